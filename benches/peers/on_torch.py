@@ -1,0 +1,86 @@
+"""The workloads in PyTorch, with fused attention and fused optimizers."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from workloads import CONTEXT, HEADS, HIDDEN, LAYERS, VOCAB, WIDTH, Run
+
+
+class Block(nn.Module):
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.attn_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
+        return x + self.dropout(self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh")))
+
+
+class Gpt(nn.Module):
+    def __init__(self, dropout: float) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(VOCAB, WIDTH), nn.Parameter(torch.empty(CONTEXT, WIDTH))
+        self.rest = nn.Sequential(*(Block(dropout) for _ in range(LAYERS)), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCAB))
+        for name, parameter in self.named_parameters():
+            if parameter.dim() == 2:
+                nn.init.normal_(parameter, std=0.02)
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(self, text: Tensor) -> Tensor:
+        return self.rest(self.tokens(text) + self.positions)
+
+
+def training(loss_of: Callable[[], Tensor], update: Callable[[], object], model: nn.Module, compiled: bool) -> Run:
+    if compiled:
+        loss_of = torch.compile(loss_of)
+
+    def step() -> float:
+        model.zero_grad()
+        loss = loss_of()
+        loss.backward()
+        update()
+        return loss.item()
+
+    return step
+
+
+def tiny_lm(batch: int, dropout: float, compiled: bool = False) -> Run:
+    model = Gpt(dropout)
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, 3e-4, fused=True)
+    text, following = torch.randint(VOCAB, (2, batch, CONTEXT))
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+
+    return training(lambda: functional.cross_entropy(model(text).flatten(0, 1), following.flatten()), update, model, compiled)
+
+
+def mlp(batch: int, compiled: bool = False) -> Run:
+    model = nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, fused=True)
+    images, labels = torch.rand(batch, 784), torch.randint(10, (batch,))
+    return training(lambda: functional.cross_entropy(model(images), labels), optimizer.step, model, compiled)
+
+
+def chain(side: int, compiled: bool = False) -> Run:
+    a, b, c = torch.randn(side, side), torch.randn(side, side), torch.randn(side)
+
+    def run() -> Tensor:
+        return (torch.tanh(a * b + c) * torch.sigmoid(a) + 0.5 * b).sum(-1)
+
+    return torch.compile(run) if compiled else run
+
+
+def gemm(m: int, k: int, n: int) -> Run:
+    a, b, product = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
+    return lambda: torch.mm(a, b, out=product)

@@ -1,0 +1,52 @@
+"""The standard workloads in other frameworks: `workloads.py PEER NAME...` prints `NAME MEDIAN_MS` for each.
+
+The peers are `torch`, `torch-compile`, `jax` and `openblas` (through NumPy). Each gets its best known settings.
+`OMP_NUM_THREADS` sets the threads.
+"""
+
+import importlib
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+Run = Callable[[], object]
+
+WARM_UP_SECONDS = 0.5
+MEASURED_SECONDS = 3.0
+
+VOCAB, CONTEXT, WIDTH, HEADS, HIDDEN, LAYERS = 256, 128, 192, 6, 768, 4
+
+
+def times(run: Run, seconds: float) -> list[float]:
+    measured: list[float] = []
+    started = time.perf_counter()
+    while len(measured) < 3 or time.perf_counter() - started < seconds:
+        before = time.perf_counter()
+        run()
+        measured.append(time.perf_counter() - before)
+    return measured
+
+
+def workload(peer: str, name: str) -> Run:
+    framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
+    kind, _, text = name.removesuffix("_nodrop").rpartition("_")
+    arguments: list[float] = [int(size) for size in text.removeprefix("b").split("x")]
+    if kind == "tiny_lm":
+        arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
+    options = {"compiled": True} if peer.endswith("-compile") else {}
+    run: Run = getattr(framework, kind)(*arguments, **options)
+    return run
+
+
+def main() -> None:
+    peer, *names = sys.argv[1:]
+    for name in names:
+        run = workload(peer, name)
+        times(run, 0.0)  # Whatever compiles does so here.
+        times(run, WARM_UP_SECONDS)
+        print(f"{name} {statistics.median(times(run, MEASURED_SECONDS)) * 1e3:.5f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+//! Times whole workloads: `cargo bench --bench workloads -- [--profile] [NAME...]` prints `NAME MEDIAN_MS` for each.
+//!
+//! Every timed run builds its graph as a user's code would, and computes its result from inputs in memory.
+//! `RAYON_NUM_THREADS` sets the threads. `--profile` prints to stderr where the time of further runs went.
+
+#[path = "../examples/tiny_lm/model.rs"]
+mod gpt;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use gpt::{Batch, CONTEXT, Gpt};
+use shapewise::Profile;
+use shapewise::prelude::*;
+
+const STANDARD: [&str; 12] = [
+    "tiny_lm_b1",
+    "tiny_lm_b16",
+    "tiny_lm_b16_nodrop",
+    "mlp_b64",
+    "chain_2048",
+    "gemm_64x64x64",
+    "gemm_256x256x256",
+    "gemm_1024x1024x1024",
+    "gemm_2048x2048x2048",
+    "gemm_2048x192x768",
+    "gemm_192x2048x768",
+    "gemm_1x768x50257",
+];
+const WARM_UP: Duration = Duration::from_millis(500);
+const MEASURED: Duration = Duration::from_secs(3);
+
+type Run = Box<dyn FnMut() -> Result<()>>;
+
+fn main() -> ExitCode {
+    let (flags, mut names): (Vec<String>, Vec<String>) =
+        std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
+    // `cargo bench` passes `--bench`. Under `cargo test --benches` there is nothing to time.
+    if names.is_empty() && flags.iter().any(|flag| flag == "--bench") {
+        names = STANDARD.map(String::from).to_vec();
+    }
+    for name in names {
+        let Some(run) = workload(&name) else {
+            eprintln!("error: unknown workload `{name}`; the standard ones are {}", STANDARD.join(", "));
+            return ExitCode::FAILURE;
+        };
+        if let Err(error) =
+            run.and_then(|run| measure(&name, run, flags.iter().any(|flag| flag == "--profile")))
+        {
+            eprintln!("error: {name}: {error}");
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn measure(name: &str, mut run: Run, profile: bool) -> Result<()> {
+    times(&mut run, WARM_UP)?;
+    let mut measured = times(&mut run, MEASURED)?;
+    measured.sort_unstable();
+    println!("{name} {:.5}", measured[measured.len() / 2].as_secs_f64() * 1e3);
+    if profile {
+        let (runs, profile) = Profile::record(|| times(&mut run, MEASURED));
+        eprintln!("{profile}\nover {} runs", runs?.len());
+    }
+    Ok(())
+}
+
+fn times(run: &mut Run, at_least: Duration) -> Result<Vec<Duration>> {
+    let (started, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 3 || started.elapsed() < at_least {
+        let before = Instant::now();
+        run()?;
+        times.push(before.elapsed());
+    }
+    Ok(times)
+}
+
+fn workload(name: &str) -> Option<Result<Run>> {
+    let (kind, sizes) = name.trim_end_matches("_nodrop").rsplit_once('_')?;
+    let sizes = sizes
+        .trim_start_matches('b')
+        .split('x')
+        .map(|size| size.parse().ok())
+        .collect::<Option<Vec<usize>>>()?;
+    let rng = &mut Rng::new(0);
+    match (kind, &sizes[..]) {
+        ("tiny_lm", &[batch]) => Some(tiny_lm(batch, if name.ends_with("_nodrop") { 0.0 } else { 0.1 }, rng)),
+        ("mlp", &[batch]) => Some(mlp(batch, rng)),
+        ("chain", &[side]) => Some(chain(side, rng)),
+        ("gemm", &[m, k, n]) => Some(gemm(m, k, n, rng)),
+        _ => None,
+    }
+}
+
+fn tiny_lm(batch: usize, dropout: f64, rng: &mut Rng) -> Result<Run> {
+    let mut model = Gpt::new(dropout, rng)?;
+    let mut optimizer = AdamW::new(3e-4).clip_norm(1.0);
+    let mut bytes =
+        || Tensor::from_vec((0..batch * CONTEXT).map(|_| rng.next_u64() as u8).collect(), [batch, CONTEXT]);
+    let (text, next) = (bytes()?, bytes()?);
+    Ok(Box::new(move || {
+        let (loss, grads) = value_and_grad(&model, |model| model.loss(&text, &next));
+        optimizer.step(&mut model, grads)?;
+        loss.item().map(drop)
+    }))
+}
+
+fn mlp(batch: usize, rng: &mut Rng) -> Result<Run> {
+    let mut model: (Linear<784, 128>, Linear<128, 10>) = (Linear::new(rng), Linear::new(rng));
+    let mut optimizer = Sgd::new(0.05);
+    let images = Tensor::uniform_sized(sizes![Batch::size(batch), 784], rng);
+    images.eval()?;
+    let labels =
+        Tensor::<shape![Batch], u32>::from_vec((0..batch).map(|_| rng.below(10) as u32).collect(), [batch])?;
+    Ok(Box::new(move || {
+        let (loss, grads) = value_and_grad(&model, |(hidden, output)| {
+            cross_entropy(&output.forward(&hidden.forward(&images).relu()), &labels)
+        });
+        optimizer.step(&mut model, grads)?;
+        loss.item().map(drop)
+    }))
+}
+
+dim!(M, K, N);
+
+fn chain(side: usize, rng: &mut Rng) -> Result<Run> {
+    let [a, b] = [(); 2].map(|()| Tensor::<_>::normal_sized(sizes![M::size(side), N::size(side)], rng));
+    let c = Tensor::normal_sized(sizes![N::size(side)], rng);
+    eval((&a, &b, &c))?;
+    Ok(Box::new(move || ((&a * &b + &c).tanh() * a.sigmoid() + &b * 0.5).sum::<-1>().eval()))
+}
+
+fn gemm(m: usize, k: usize, n: usize, rng: &mut Rng) -> Result<Run> {
+    let a = Tensor::<_>::normal_sized(sizes![M::size(m), K::size(k)], rng);
+    let b = Tensor::normal_sized(sizes![K::size(k), N::size(n)], rng);
+    eval((&a, &b))?;
+    Ok(Box::new(move || a.matmul(&b).eval()))
+}

@@ -1,0 +1,61 @@
+//! The text to learn from, and batches of it.
+
+use std::path::Path;
+
+use shapewise::prelude::*;
+
+use crate::model::{Bytes, CONTEXT};
+
+const MANUAL: &str = concat!(
+    include_str!("../../README.md"),
+    include_str!("../../docs/shapes.md"),
+    include_str!("../../docs/from-pytorch.md"),
+    include_str!("../../docs/performance.md"),
+    include_str!("../../docs/architecture.md"),
+);
+
+/// The held-out tenth must hold one window and the byte that follows it.
+const SHORTEST: usize = 10 * (CONTEXT + 1);
+
+pub struct Corpus {
+    pub training: Vec<u8>,
+    pub validation: Vec<u8>,
+}
+
+impl Corpus {
+    pub fn read(path: Option<&Path>) -> Result<Self, String> {
+        let mut training = match path {
+            None => MANUAL.into(),
+            Some(path) => match std::fs::read(path) {
+                Ok(text) if text.len() >= SHORTEST => text,
+                Ok(text) if text.is_empty() => return Err(format!("the corpus {} is empty", path.display())),
+                Ok(text) => {
+                    return Err(format!(
+                        "the corpus {} is too short: it has {} bytes and needs {SHORTEST}",
+                        path.display(),
+                        text.len()
+                    ));
+                }
+                Err(error) => return Err(format!("cannot read the corpus {}: {error}", path.display())),
+            },
+        };
+        let validation = training.split_off(training.len() - training.len() / 10);
+        Ok(Self { training, validation })
+    }
+}
+
+/// Random windows of `text`, and the same windows one byte on.
+pub fn batch(text: &[u8], size: usize, rng: &mut Rng) -> Result<(Bytes, Bytes), Box<dyn std::error::Error>> {
+    let (mut inputs, mut targets) = (Vec::new(), Vec::new());
+    let bytes = size.saturating_mul(CONTEXT);
+    inputs
+        .try_reserve(bytes)
+        .and_then(|()| targets.try_reserve(bytes))
+        .map_err(|_| format!("a batch of {size} does not fit in memory"))?;
+    for _ in 0..size {
+        let window = &text[rng.below(text.len() - CONTEXT)..][..=CONTEXT];
+        inputs.extend(&window[..CONTEXT]);
+        targets.extend(&window[1..]);
+    }
+    Ok((Tensor::from_vec(inputs, [size, CONTEXT])?, Tensor::from_vec(targets, [size, CONTEXT])?))
+}

@@ -1,0 +1,52 @@
+//! A byte-level GPT. Change any size here so that two layers disagree, and it no longer compiles.
+
+use shapewise::prelude::*;
+
+dim!(pub Batch, pub Seq);
+
+pub const CONTEXT: usize = 128;
+type Vocab = Const<256>;
+type Width = Const<192>;
+type Heads = Const<6>;
+type Hidden = Const<768>;
+
+pub type Bytes = Tensor<shape![Batch, Seq], u8>;
+
+#[derive(Module)]
+pub struct Gpt {
+    tokens: Embedding<Vocab, Width>,
+    positions: LearnedPositions<Const<CONTEXT>, Width>,
+    decoder: Decoder<Width, Heads, Hidden>,
+    head: Dense<Width, Vocab>,
+}
+
+impl Gpt {
+    pub fn new(dropout: f64, rng: &mut Rng) -> Result<Self> {
+        let model = Self {
+            tokens: Embedding::new(rng),
+            positions: LearnedPositions::new(rng),
+            decoder: Decoder::new(4, dropout, rng),
+            head: Dense::new(rng),
+        };
+        // As in GPT-2: matrices start small, and biases at zero.
+        for (path, mut param) in model.parameters() {
+            let sizes = param.tensor().sizes();
+            if sizes.len() == 2 {
+                param.set(&(Tensor::normal_sized(sizes, rng) * 0.02))?;
+            } else if path.ends_with("bias") {
+                param.set(&Tensor::zeros_sized(sizes))?;
+            }
+        }
+        Ok(model)
+    }
+
+    /// The logits of the byte that follows each position.
+    pub fn forward(&self, text: &Bytes) -> Tensor<shape![Batch, Seq, Vocab]> {
+        let x = self.positions.forward(&self.tokens.forward(text));
+        self.head.forward(&self.decoder.forward(&x))
+    }
+
+    pub fn loss(&self, text: &Bytes, next: &Bytes) -> Tensor<shape![]> {
+        cross_entropy(&self.forward(text), next)
+    }
+}

@@ -1,0 +1,166 @@
+//! The gradient of each op. The matches are exhaustive, so a new op does not compile without a rule.
+
+use std::f64::consts::FRAC_2_SQRT_PI;
+use std::ops::Range;
+
+use super::pull_back;
+use crate::graph::{Node, composite};
+use crate::ir::{Binary, Composite, DType, Dims, Elementwise, Op, Reduction, Unary, View, count};
+
+/// The gradient of `inputs[which]`, given that of the result `y`. `None` stands for zero, where that is the
+/// true derivative. The caller sums over the axes along which the input was broadcast.
+pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
+    let x = inputs[which];
+    let site = || y.arg().expect("an indexing op knows its line").site();
+    Some(match *y.op() {
+        Op::Map(Elementwise::Unary(op)) => unary(op, x, y, dy)?,
+        Op::Map(Elementwise::Binary(op)) => binary(op, [inputs[0], inputs[1]], which == 0, y, dy),
+        Op::Map(Elementwise::Select) if which == 1 => dy.only_where(inputs[0], 0.0),
+        Op::Map(Elementwise::Select) => dy.except_where(inputs[0], 0.0),
+        Op::Map(Elementwise::Cast) => dy.cast(x.dtype()),
+        Op::Reduce(Reduction::Sum, _) => dy.expand(x.shape()),
+        Op::Reduce(Reduction::Prod, ref axes) => dy.mul(product_of_others(x, axes.clone())),
+        Op::Reduce(Reduction::Max | Reduction::Min, ref axes) => {
+            let winners = x.attains(y);
+            dy.div(winners.cast(x.dtype()).sum(&axes.clone().collect::<Dims>())).only_where(&winners, 0.0)
+        }
+        Op::View(View::Reshape) => dy.reshape(x.shape()),
+        Op::View(View::Permute(ref order)) => {
+            let mut inverse = x.all_axes();
+            inverse.sort_by_key(|&axis| order[axis]);
+            dy.permute(&inverse)
+        }
+        Op::View(ref view @ (View::Slice { .. } | View::Unfold { .. })) => {
+            Node::new(Op::Spread(view.clone()), &[dy], x.shape(), x.dtype(), y.arg())
+        }
+        Op::Spread(ref view) => Node::new(Op::View(view.clone()), &[dy], x.shape(), x.dtype(), y.arg()),
+        Op::View(View::Expand) | Op::Alias | Op::Fence | Op::RequireFinite => dy.clone(),
+        Op::Matmul => matmul([inputs[0], inputs[1]], which == 0, dy),
+        Op::Gather { axis } => x.zeros_like().scatter(axis, inputs[1], dy, true, site()),
+        Op::Scatter { add: true, .. } if which == 0 => dy.clone(),
+        Op::Scatter { axis, add: true } => dy.gather(axis, inputs[1], site()),
+        Op::Scatter { axis, .. } if which == 0 => {
+            dy.scatter(axis, inputs[1], &inputs[2].zeros_like(), false, site())
+        }
+        Op::Scatter { axis, .. } => {
+            // Of the values with one index, only the last reached the result.
+            let (index, positions) = (inputs[1], x.positions(axis).expand(x.shape()));
+            let winners =
+                Node::constant(0.0, y.shape(), DType::U32).scatter(axis, index, &positions, false, site());
+            dy.gather(axis, index, site()).only_where(&winners.gather(axis, index, site()).eq(positions), 0.0)
+        }
+        Op::CumSum { axis } => dy.flip(axis).cumsum(axis).flip(axis),
+        Op::Composite(op) => of_composite(op, y, inputs, which, dy)?,
+        Op::Concat { .. } | Op::Recompute => {
+            unreachable!("the reverse walk handles all of their inputs at once")
+        }
+        Op::Input(_) | Op::Const(_) | Op::Scalar | Op::Iota | Op::ArgSort { .. } | Op::Detach => {
+            unreachable!("the reverse walk stops at {}", y.op().name())
+        }
+    })
+}
+
+fn unary(op: Unary, x: &Node, y: &Node, dy: &Node) -> Option<Node> {
+    Some(match op {
+        Unary::Neg => dy.neg(),
+        Unary::Abs => dy.mul(x.sign()),
+        Unary::Exp => dy.mul(y),
+        Unary::Log => dy.div(x),
+        Unary::Log1p => dy.div(x.add(1.0)),
+        Unary::Sqrt => dy.div(y.add(y)),
+        Unary::Sin => dy.mul(x.cos()),
+        Unary::Cos => dy.mul(x.sin()).neg(),
+        Unary::Tanh => dy.mul(y.square().taken_from(1.0)),
+        Unary::Erf => dy.mul(x.square().neg().exp().mul(FRAC_2_SQRT_PI)),
+        Unary::Floor | Unary::Round => return None,
+    })
+}
+
+fn binary(op: Binary, [a, b]: [&Node; 2], of_a: bool, y: &Node, dy: &Node) -> Node {
+    let (own, other) = if of_a { (a, b) } else { (b, a) };
+    match op {
+        Binary::Add => dy.clone(),
+        Binary::Sub if of_a => dy.clone(),
+        Binary::Sub => dy.neg(),
+        Binary::Mul => dy.mul(other),
+        Binary::Div if of_a => dy.div(b),
+        // Through `y`, because `b * b` can overflow.
+        Binary::Div => dy.div(b).mul(y).neg(),
+        // The exceptions go inside the power and the logarithm, where they keep higher derivatives finite too.
+        Binary::Pow if of_a => dy.mul(b.mul(a.pow(b.sub(1.0).except_where(&b.eq(0.0).min(a.eq(0.0)), 0.0)))),
+        Binary::Pow => dy.mul(y.mul(a.except_where(&a.eq(0.0).min(b.lt(0.0).not()), 1.0).log())),
+        Binary::Max | Binary::Min => {
+            let loses = if op == Binary::Max { own.lt(other) } else { other.lt(own) };
+            dy.except_where(&a.eq(b), dy.mul(0.5)).except_where(&loses, 0.0)
+        }
+        Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le | Binary::Scramble => {
+            unreachable!("{op:?} gives no floats")
+        }
+    }
+}
+
+/// An operand that is a transposed view gets a transposed gradient, so that what it views gets a dense one.
+fn matmul([a, b]: [&Node; 2], of_a: bool, dy: &Node) -> Node {
+    let is_transposed = |x: &Node| matches!(x.op(), Op::View(View::Permute(order)) if usize::from(order[x.rank() - 2]) == x.rank() - 1);
+    match of_a {
+        true if is_transposed(a) => b.matmul(&dy.t()).t(),
+        true => dy.matmul(&b.t()),
+        false if is_transposed(b) => dy.t().matmul(a).t(),
+        false => a.t().matmul(dy),
+    }
+}
+
+/// For each element, the product of the others over `axes`. It never divides, so zeros need no exception.
+fn product_of_others(x: &Node, axes: Range<usize>) -> Node {
+    let (axis, len, one) = (axes.start, count(&x.shape()[axes.clone()]), Node::constant(1.0, &[], x.dtype()));
+    let shifted = |x: &Node, by: usize| x.pad(axis, by, 0, &one).narrow(axis, 0, len);
+    let product_before = |x: &Node| {
+        let distances = (0..len.next_power_of_two().ilog2()).map(|power| 1 << power);
+        distances.fold(shifted(x, 1), |products, distance| products.mul(shifted(&products, distance)))
+    };
+    let line = x.regroup(axes, &[len]);
+    product_before(&line).mul(product_before(&line.flip(axis)).flip(axis)).reshape(x.shape())
+}
+
+fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
+    let (x, last) = (inputs[0], inputs[0].rank().saturating_sub(1));
+    Some(match op {
+        // From the result, which the next layer keeps anyway.
+        Composite::Relu => dy.except_where(&y.le(0.0), 0.0),
+        Composite::Sigmoid => dy.mul(y.mul(y.taken_from(1.0))),
+        Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
+        Composite::GeluTanh => {
+            let (linear, cubic) = composite::gelu_coefficients();
+            let gate = x.then(Op::Composite(Composite::GeluGate));
+            let inner_slope = x.square().mul(3.0 * cubic).add(linear);
+            dy.mul(gate.taken_from(1.0).mul(x).mul(inner_slope).add(1.0).mul(gate))
+        }
+        Composite::GeluGate => {
+            let (linear, cubic) = composite::gelu_coefficients();
+            dy.mul(y.mul(y.taken_from(1.0))).mul(x.square().mul(3.0 * cubic).add(linear))
+        }
+        Composite::Softmax { axis } => y.mul(dy.sub(dy.mul(y).sum(&[axis]))),
+        Composite::LogSoftmax { axis } => dy.sub(y.exp().mul(dy.sum(&[axis]))),
+        Composite::InverseStd { eps } => {
+            x.composite(Composite::Standardize { eps }).mul(dy.mul(y.square()).div(-(x.shape()[last] as f64)))
+        }
+        Composite::Standardize { eps } => {
+            let (mean, along_y) = (dy.mean(&[last]), dy.mul(y).mean(&[last]));
+            dy.sub(mean).sub(y.mul(along_y)).mul(x.inverse_std(eps))
+        }
+        Composite::CrossEntropy => {
+            let is_class = x.positions(last).eq(inputs[1]).cast(x.dtype());
+            x.composite(Composite::Softmax { axis: last }).sub(is_class).mul(dy)
+        }
+        Composite::Attention(kind) => {
+            let op = Op::Composite(Composite::AttentionGrad(kind, which));
+            Node::new(op, &[&[dy], inputs].concat(), inputs[which].shape(), dy.dtype(), None)
+        }
+        Composite::AttentionGrad(..) => {
+            let variable = [inputs[which].then(Op::Alias)];
+            let (start, mut inputs) = (Node::fresh_id(), inputs.to_vec());
+            inputs[which] = &variable[0];
+            pull_back(&composite::define(op, &inputs), dy.clone(), &variable, start).pop()??
+        }
+    })
+}

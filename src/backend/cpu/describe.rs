@@ -1,0 +1,64 @@
+//! Names kernels and counts their work, for the profile.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::backend::profile::KernelProfile;
+use crate::ir::plan::{Action, Buffer, Call, Home, Kernel, Loop, Routine};
+use crate::ir::{Op, count};
+
+pub(super) fn call_of(kernel: &Kernel, buffers: &[Buffer], time: Duration) -> KernelProfile {
+    let ops = kernel.loops().iter().flat_map(ops).collect::<Vec<_>>();
+    let (mut name, mut flops) = match kernel {
+        Kernel::Call { call, .. } => routine(call),
+        Kernel::Loops { rows, loops } => (format!("loop {rows}x{}", loops[0].len / rows), 0.0),
+    };
+    for (at, (op, len)) in ops.iter().enumerate() {
+        flops += *len as f64;
+        if ops[..at].iter().all(|(earlier, _)| earlier != op) {
+            name = format!("{name} {op}");
+        }
+    }
+    let mut touched = BTreeMap::<usize, usize>::new();
+    kernel.reads().for_each(|read| *touched.entry(read.buffer).or_default() += read.layout.len());
+    let read = touched.into_iter().map(|(buffer, len)| (buffer, len.min(buffers[buffer].len)));
+    let in_memory = |&(buffer, _): &(usize, usize)| !matches!(buffers[buffer].home, Home::Iota | Home::Tile);
+    let all = read.chain(kernel.written().map(|buffer| (buffer, buffers[buffer].len))).filter(in_memory);
+    let bytes = all.map(|(buffer, len)| (len * buffers[buffer].dtype.size()) as f64).sum();
+    KernelProfile { name, calls: 1, time, flops, bytes }
+}
+
+/// Each op of a loop, and how often it runs.
+fn ops(pass: &Loop) -> impl Iterator<Item = (String, usize)> {
+    let maps = pass.steps.iter().filter_map(|step| match step.action {
+        Action::Apply(op, _) => Some(op.name()),
+        _ => None,
+    });
+    maps.chain(pass.totals.iter().map(|total| Op::Reduce(total.op, 0..0).name())).map(|op| (op, pass.len))
+}
+
+fn routine(call: &Call) -> (String, f64) {
+    let shape = |input: usize| &call.inputs[input].layout.shape[..];
+    let sized = |name: &str, sizes: &[usize]| {
+        format!("{name} {}", sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x"))
+    };
+    let attention = |name, queries: usize, products: f64, causal: bool| {
+        let keys = shape(queries + 1)[shape(queries).len() - 2];
+        let visible = if causal { 0.5 } else { 1.0 };
+        (sized(name, shape(queries)), 2.0 * products * visible * count(shape(queries)) as f64 * keys as f64)
+    };
+    let plain = |name| (sized(name, &call.outputs[0].layout.shape), 0.0);
+    match call.routine {
+        Routine::Matmul => {
+            let sizes = [shape(0), &[call.inputs[1].layout.innermost().0]].concat();
+            (sized("matmul", &sizes), 2.0 * count(&sizes) as f64)
+        }
+        Routine::Attention(kind) => attention("attention", 0, 2.0, kind.causal),
+        Routine::AttentionGrad(kind) => attention("attention_grad", 1, 5.0, kind.causal),
+        Routine::Gather { .. } => plain("gather"),
+        Routine::Scatter { .. } => plain("scatter"),
+        Routine::CumSum { .. } => plain("cumsum"),
+        Routine::ArgSort { .. } => plain("argsort"),
+        Routine::RequireFinite => plain("require_finite"),
+    }
+}

@@ -1,0 +1,158 @@
+//! Gather and scatter. Every index is checked before it is used.
+
+use std::sync::{Mutex, PoisonError};
+
+use super::lane::{Lane, Stored};
+use super::loops::{stretch, stretches};
+use super::{Frame, team};
+use crate::error::{Error, Result};
+use crate::ir::plan::Call;
+use crate::ir::{Element, Layout, with_element};
+
+/// The elements that are worth a task of their own.
+const TASK: usize = 1 << 14;
+
+/// Goes through the positions of an index tensor, and finds where each leads in the indexed one.
+struct Walk<'a> {
+    frame: &'a Frame<'a>,
+    call: &'a Call,
+    /// The indexed tensor in the index's shape, with a stride of 0 along the axis.
+    indexed: Layout,
+    axis_size: usize,
+    axis_stride: isize,
+    site: usize,
+}
+
+impl<'a> Walk<'a> {
+    fn new(call: &'a Call, indexed: &Layout, axis: usize, site: usize, frame: &'a Frame) -> Self {
+        let mut flattened = Layout { shape: call.inputs[1].layout.shape.clone(), ..indexed.clone() };
+        let axis_stride = std::mem::take(&mut flattened.strides[axis]);
+        Self { frame, call, indexed: flattened, axis_size: indexed.shape[axis], axis_stride, site }
+    }
+
+    fn row_len(&self) -> usize {
+        self.indexed.innermost().0
+    }
+
+    fn rows(&self) -> usize {
+        self.indexed.len().checked_div(self.row_len()).unwrap_or(0)
+    }
+
+    /// Calls `visit(position, address, stride, length)` on each stretch of a row that has one index.
+    ///
+    /// # Safety
+    /// See `Frame`.
+    #[inline(always)]
+    unsafe fn row(&self, row: usize, mut visit: impl FnMut(usize, isize, isize, usize)) -> Result<()> {
+        let (indices, first) = (&self.call.inputs[1], row * self.row_len());
+        let (index_start, index_stride) = (indices.layout.address(first), indices.layout.innermost().1);
+        let (start, stride) = (self.indexed.address(first), self.indexed.innermost().1);
+        for cols in stretches(0..self.row_len(), if index_stride == 0 { self.row_len() } else { 1 }) {
+            let address = index_start + cols.start as isize * index_stride;
+            // SAFETY: the address is that of one of the index tensor's elements.
+            let index = with_element!(self.frame.dtype(indices), T => unsafe { *self.frame.origin::<T>(indices).offset(address) }.to_scalar().to_int());
+            if !(0..self.axis_size as i128).contains(&index) {
+                return Err(Error::Index {
+                    index,
+                    size: self.axis_size,
+                    site: self.frame.args[self.site].site(),
+                });
+            }
+            visit(
+                first + cols.start,
+                start + cols.start as isize * stride + index as isize * self.axis_stride,
+                stride,
+                cols.len(),
+            );
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// See `Frame`.
+pub(super) unsafe fn gather(call: &Call, axis: usize, site: usize, frame: &Frame) -> Result<()> {
+    let (source, result) = (&call.inputs[0], &call.outputs[0]);
+    let walk = Walk::new(call, &source.layout, axis, site, frame);
+    let task_rows = TASK.div_ceil(walk.row_len());
+    // The earliest task's error wins, whichever thread finds one first.
+    let failure = Mutex::new(None);
+    team::for_each(walk.rows().div_ceil(task_rows), |task| {
+        // SAFETY: the walk gives addresses inside the source, and each task has its own rows of the result.
+        let copy = |row| {
+            with_element!(frame.dtype(source), T => unsafe {
+                walk.row(row, |position, address, stride, length| {
+                    let (from, to) = (frame.origin::<T>(source).offset(address), frame.origin::<T>(result).add(position));
+                    copy_run(from, stride, to, length);
+                })
+            })
+        };
+        if let Err(error) = stretch(task, task_rows, walk.rows()).try_for_each(copy) {
+            let mut failure = failure.lock().unwrap_or_else(PoisonError::into_inner);
+            if failure.as_ref().is_none_or(|&(earlier, _)| task < earlier) {
+                *failure = Some((task, error));
+            }
+        }
+    });
+    failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), |(_, error)| Err(error))
+}
+
+/// # Safety
+/// `from` has `length` elements `stride` apart, and `to` has room for them.
+#[inline(always)]
+unsafe fn copy_run<T: Copy>(from: *const T, stride: isize, to: *mut T, length: usize) {
+    // SAFETY: the caller's.
+    unsafe {
+        match stride {
+            0 => (0..length).for_each(|i| to.add(i).write(*from)),
+            1 if length > 1 => to.copy_from_nonoverlapping(from, length),
+            _ => (0..length).for_each(|i| to.add(i).write(*from.offset(i as isize * stride))),
+        }
+    }
+}
+
+/// One thread places the values, in order, so that repeated indices give one result.
+///
+/// # Safety
+/// See `Frame`.
+pub(super) unsafe fn scatter(call: &Call, axis: usize, add: bool, site: usize, frame: &Frame) -> Result<()> {
+    // SAFETY: the caller's, and the result's type is that of the base and the values.
+    with_element!(frame.dtype(&call.outputs[0]), T => unsafe { scatter_as::<T>(call, axis, add, site, frame) })
+}
+
+unsafe fn scatter_as<T: Stored>(
+    call: &Call,
+    axis: usize,
+    add: bool,
+    site: usize,
+    frame: &Frame,
+) -> Result<()> {
+    let (base, values, result) = (&call.inputs[0], &call.inputs[2], &call.outputs[0]);
+    let (layout, len) = (base.layout.coalesced(), base.layout.len());
+    team::for_each(len.div_ceil(TASK), |task| {
+        let part = stretch(task, TASK, len);
+        let mut to = frame.origin::<T>(result).wrapping_add(part.start);
+        // SAFETY: the result is dense and as long as the base, and each task has its own part of it.
+        layout.for_each_run(part.start, part.len(), |address, stride, length| unsafe {
+            copy_run(frame.origin::<T>(base).offset(address), stride, to, length);
+            to = to.add(length);
+        });
+    });
+    let walk = Walk::new(call, &result.layout, axis, site, frame);
+    let combine = |old: T, new: T| if add { T::narrow(old.widen().add(new.widen())) } else { new };
+    // SAFETY: the walk gives addresses inside the result, and the values have the index's shape.
+    (0..walk.rows()).try_for_each(|row| unsafe {
+        walk.row(row, |position, address, stride, length| {
+            let (from, to) = (
+                frame.origin::<T>(values).offset(values.layout.address(position)),
+                frame.origin::<T>(result).offset(address),
+            );
+            match (values.layout.innermost().1, stride) {
+                (1, 1) => (0..length).for_each(|i| *to.add(i) = combine(*to.add(i), *from.add(i))),
+                (step, _) => (0..length as isize).for_each(|i| {
+                    *to.offset(i * stride) = combine(*to.offset(i * stride), *from.offset(i * step))
+                }),
+            }
+        })
+    })
+}

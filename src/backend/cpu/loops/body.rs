@@ -1,0 +1,87 @@
+//! The inner loops of a pass: machine code where the JIT can make it, else the interpreter.
+
+use super::interpret::Interpreter;
+use crate::backend::cpu::Options;
+use crate::ir::Reduction;
+use crate::ir::plan::Step;
+
+/// All that a body depends on. Its cursors come in this order: loads, stores, totals, scalars.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(in crate::backend::cpu) struct Signature {
+    pub steps: Vec<Step>,
+    /// For each load, whether it has a value a column, and not one a row.
+    pub varying: Vec<bool>,
+    /// The registers to store.
+    pub stores: Vec<usize>,
+    /// `(op, whether it totals rows, register)`. A row's total is written; a column's is added to.
+    pub totals: Vec<(Reduction, bool, usize)>,
+}
+
+impl Signature {
+    pub fn store_cursor(&self, store: usize) -> usize {
+        self.varying.len() + store
+    }
+
+    pub fn total_cursor(&self, total: usize) -> usize {
+        self.store_cursor(self.stores.len()) + total
+    }
+
+    pub fn scalar_cursor(&self, scalar: usize) -> usize {
+        self.total_cursor(self.totals.len()) + scalar
+    }
+}
+
+/// Where an operand's lanes for the current row start, and the bytes to the next row's.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(in crate::backend::cpu) struct Cursor {
+    pub at: *mut u8,
+    pub row_step: isize,
+}
+
+pub(super) enum Body {
+    Interpreted(Interpreter),
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    Compiled(std::sync::Arc<crate::backend::cpu::jit::Function>),
+}
+
+impl Body {
+    /// `len` is the number of elements in the whole loop.
+    pub fn new(signature: Signature, len: usize, options: Options) -> Self {
+        /// Fewer elements than this never repay a compilation.
+        const SHORTEST_COMPILED: usize = 16;
+        if options.jit && len >= SHORTEST_COMPILED {
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            if let Some(function) = crate::backend::cpu::jit::compile(&signature, options.isa) {
+                return Self::Compiled(function);
+            }
+        }
+        Self::Interpreted(Interpreter::new(signature, options.isa))
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        match self {
+            Self::Interpreted(interpreter) => interpreter.scratch_bytes(),
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Self::Compiled(function) => function.scratch_bytes(),
+        }
+    }
+
+    /// Leaves the cursors anywhere.
+    ///
+    /// # Safety
+    /// 1. `rows` and `cols` are at least 1, and the cursors are those that the signature lists.
+    /// 2. For each row, each cursor has `cols` lanes of its type, or one if it has a value a row.
+    /// 3. A store overlaps a load either exactly or not at all, and no other thread touches what is written.
+    /// 4. `scratch` has `scratch_bytes`, aligned to a cache line.
+    pub unsafe fn run(&self, cursors: &mut [Cursor], rows: usize, cols: usize, scratch: *mut u8) {
+        // SAFETY: both require just what this function does.
+        unsafe {
+            match self {
+                Self::Interpreted(interpreter) => interpreter.run(cursors, rows, cols, scratch),
+                #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+                Self::Compiled(function) => function.run(cursors, rows, cols, scratch),
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Fused loops: cuts them into tasks and tiles. Every cut depends on the shape alone, never on the threads.
+
+mod body;
+mod interpret;
+mod pass;
+mod port;
+mod totals;
+
+use std::ops::Range;
+
+pub(super) use body::{Cursor, Signature};
+pub(super) use pass::{Pass, Tile};
+
+use super::scratch::{Parts, Scratch};
+use super::{Frame, Options, team};
+use crate::ir::plan::{Buffer, Home, Loop};
+
+/// The most columns that a body sees at once. It bounds the rounding error of a row's running total.
+const PIECE: usize = 2048;
+/// The elements of a tile, which should leave a few operands in the first two levels of cache.
+const TILE: usize = 4096;
+/// The rows that one running total of a column may take, for the same reason as `PIECE`.
+const MAX_SUMMED_ROWS: usize = 256;
+/// The fewest rows that make up for the memory of their own partial column totals.
+const MIN_SUMMED_ROWS: usize = 32;
+/// The side of a task that reads or writes across rows.
+const TRANSPOSED_SIDE: usize = 64;
+
+/// The `index`-th stretch of `size` in `0..total`.
+pub(super) fn stretch(index: usize, size: usize, total: usize) -> Range<usize> {
+    index * size..total.min((index + 1) * size)
+}
+
+/// `range` in stretches of `size`.
+pub(super) fn stretches(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}
+
+/// The size nearest to `most` from below, in multiples of `unit`, that cuts `total` into even parts.
+pub(super) fn even_size(total: usize, most: usize, unit: usize) -> usize {
+    let units = total.div_ceil(unit);
+    units.div_ceil(units.div_ceil((most / unit).max(1))) * unit
+}
+
+/// A `Kernel::Loops`, ready to run. A task is a block of rows and a span of columns.
+pub(super) struct Tiled {
+    passes: Vec<Pass>,
+    rows: usize,
+    /// No block crosses a multiple of this.
+    segment: usize,
+    block_rows: usize,
+    span: usize,
+    /// The rows that several passes take turns on.
+    tile_rows: usize,
+    tile_bytes: usize,
+    workspace_bytes: usize,
+}
+
+impl Tiled {
+    pub fn new(rows: usize, loops: &[Loop], buffers: &[Buffer], options: Options) -> Self {
+        let alone = loops.len() == 1;
+        let rows = if alone { loops[0].len / pass::best_cols(&loops[0], buffers) } else { rows };
+        let widest = loops.iter().map(|pass| pass.len / rows).max().unwrap_or(1);
+        let task = (rows * widest / 64).clamp(2 * TILE, 16 * TILE);
+        let summed = loops.iter().find_map(Loop::segment);
+        let segment = summed.unwrap_or(rows);
+        let (mut block_rows, mut span) = ((task / widest).max(1), widest);
+        if alone && summed.is_some() {
+            span = PIECE;
+        } else if alone && !loops[0].reduces_rows() && rows > 1 && port::any_transposed(&loops[0], widest) {
+            (block_rows, span) = (TRANSPOSED_SIDE, TRANSPOSED_SIDE * 2);
+        } else if alone {
+            span = even_size(widest, task, PIECE);
+        }
+        if summed.is_some() {
+            block_rows = block_rows.clamp(MIN_SUMMED_ROWS, MAX_SUMMED_ROWS);
+        }
+        block_rows = even_size(segment, block_rows, 1);
+        let tile_rows = even_size(block_rows, (2 * TILE / widest).max(1), 1);
+
+        let (mut tiles, mut workspace) = (Parts::default(), Parts::default());
+        let local = loops.iter().flat_map(Loop::written).filter(|&buffer| buffers[buffer].home == Home::Tile);
+        let homes: Vec<_> =
+            local.map(|at| (at, tiles.add(tile_rows * (buffers[at].bytes() / rows)))).collect();
+        let blocks = segment.div_ceil(block_rows);
+        let prepare = |pass: &Loop| {
+            // A loop over one value a row, such as a norm's square root, vectorizes across the rows.
+            let rows_seen = if !alone && pass.len == rows && pass.totals.is_empty() { 1 } else { rows };
+            Pass::new(pass, pass.len / rows_seen, blocks, buffers, options, &mut workspace)
+                .with_tiles(&homes, rows, buffers)
+        };
+        let passes = loops.iter().map(prepare).collect();
+        Self {
+            passes,
+            rows,
+            segment,
+            block_rows,
+            span,
+            tile_rows,
+            tile_bytes: tiles.bytes,
+            workspace_bytes: workspace.bytes,
+        }
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    pub unsafe fn run(&self, frame: &Frame) {
+        let blocks = self.segment.div_ceil(self.block_rows);
+        let rows_of = |block: usize| {
+            let (first, within) =
+                (block / blocks * self.segment, stretch(block % blocks, self.block_rows, self.segment));
+            first + within.start..first + within.end
+        };
+        let all_blocks = self.rows / self.segment * blocks;
+        if let [pass] = &self.passes[..] {
+            let spans = pass.cols.div_ceil(self.span);
+            team::for_each(all_blocks * spans, |task| {
+                let (block, cols) = (task / spans, stretch(task % spans, self.span, pass.cols));
+                // SAFETY: tasks cover the pass's rows and columns once, each block with its own number.
+                unsafe { pass.run_block(frame, &Tile { block, rows: rows_of(block), cols }) }
+            });
+            // SAFETY: every tile has run.
+            unsafe { pass.totals.finish_rows(frame, 0..self.rows) }
+        } else {
+            // SAFETY: as above.
+            team::for_each(all_blocks, |block| unsafe { self.take_turns(frame, block, rows_of(block)) });
+        }
+        // SAFETY: every block has run.
+        self.passes.iter().for_each(|pass| unsafe { pass.totals.finish_columns(frame) });
+    }
+
+    /// # Safety
+    /// See `Frame`. No other thread works on these rows or this block.
+    unsafe fn take_turns(&self, frame: &Frame, block: usize, rows: Range<usize>) {
+        let mut scratch = Scratch::new(self.tile_bytes);
+        // SAFETY: the compiler merged these loops because a row of one needs only the same row of the others,
+        // and `scratch` has room for `tile_rows` rows of each buffer that lives in a tile.
+        unsafe {
+            self.passes.iter().for_each(|pass| pass.totals.begin_block(frame, block, 0..pass.cols));
+            for rows in stretches(rows, self.tile_rows) {
+                for pass in &self.passes {
+                    let tile = match pass.rows == self.rows {
+                        true => Tile { block, rows: rows.clone(), cols: 0..pass.cols },
+                        false => Tile { block, rows: 0..1, cols: rows.clone() },
+                    };
+                    pass.run(frame, &tile, (scratch.start(), rows.start));
+                    pass.totals.finish_rows(frame, tile.rows);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Runs one loop on a tile: points the body at each operand, through a copy where it must.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::body::{Body, Cursor, Signature};
+use super::port::Port;
+use super::totals::Totals;
+use super::{PIECE, TILE, stretches};
+use crate::backend::cpu::lane::AnyLane;
+use crate::backend::cpu::scratch::{Parts, Scratch};
+use crate::backend::cpu::{Frame, Options};
+use crate::ir::DType;
+use crate::ir::plan::{Access, Action, Along, Buffer, Home, Loop, Step};
+
+/// Rows shorter than this are slower than copying the operands that ask for them.
+const SHORTEST_ROW: usize = 8;
+/// Room for one operand's copy of a tile.
+const STAGE_BYTES: usize = TILE * size_of::<AnyLane>();
+
+pub(in crate::backend::cpu) struct Tile {
+    /// The number of its block of rows, among which column totals are kept apart.
+    pub block: usize,
+    pub rows: Range<usize>,
+    pub cols: Range<usize>,
+}
+
+pub(in crate::backend::cpu) struct Pass {
+    pub rows: usize,
+    pub cols: usize,
+    pub totals: Totals,
+    /// The loads, then the stores.
+    ports: Vec<Port>,
+    loads: usize,
+    scalars: Vec<(usize, DType)>,
+    body: Body,
+}
+
+pub(super) fn accesses(pass: &Loop) -> impl Iterator<Item = &Access> {
+    pass.loads.iter().chain(pass.stores.iter().map(|(_, to)| to))
+}
+
+/// The longest row along which every operand has one stride.
+pub(super) fn best_cols(pass: &Loop, buffers: &[Buffer]) -> usize {
+    let gcd = |mut a: usize, mut b: usize| {
+        while b != 0 {
+            (a, b) = (b, a % b);
+        }
+        a
+    };
+    let in_memory = accesses(pass).filter(|access| buffers[access.buffer].home != Home::Iota);
+    let common = in_memory.map(|access| access.layout.coalesced().innermost().0).fold(pass.len, gcd);
+    pass.cols.unwrap_or(if common >= SHORTEST_ROW { common } else { pass.len })
+}
+
+impl Pass {
+    /// `blocks` is the number of blocks that the rows of one column total are cut into.
+    pub fn new(
+        pass: &Loop,
+        cols: usize,
+        blocks: usize,
+        buffers: &[Buffer],
+        options: Options,
+        workspace: &mut Parts,
+    ) -> Self {
+        let loads = pass.loads.len();
+        let port =
+            |(at, access): (usize, &Access)| Port::new(access, &buffers[access.buffer], cols, at >= loads);
+        let ports: Vec<Port> = accesses(pass).enumerate().map(port).collect();
+        let scalar = |step: &Step| match step.action {
+            Action::Scalar(at) => Some((pass.scalars[at], step.dtype)),
+            _ => None,
+        };
+        let signature = Signature {
+            steps: pass.steps.clone(),
+            varying: ports[..loads].iter().map(Port::varies).collect(),
+            stores: pass.stores.iter().map(|&(register, _)| register).collect(),
+            totals: pass
+                .totals
+                .iter()
+                .map(|total| (total.op, total.along == Along::Row, total.register))
+                .collect(),
+        };
+        Self {
+            rows: pass.len / cols,
+            cols,
+            totals: Totals::new(pass, cols, blocks, buffers, options.isa, workspace),
+            ports,
+            loads,
+            scalars: pass.steps.iter().filter_map(scalar).collect(),
+            body: Body::new(signature, pass.len, options),
+        }
+    }
+
+    /// Places the buffers that live in a tile: `homes` has each one's offset in the thread's memory.
+    pub(super) fn with_tiles(mut self, homes: &[(usize, usize)], rows: usize, buffers: &[Buffer]) -> Self {
+        for &(buffer, offset) in homes {
+            self.ports
+                .iter_mut()
+                .for_each(|port| port.place_in_tile(buffer, offset, buffers[buffer].bytes() / rows));
+        }
+        self
+    }
+
+    /// Runs all the rows of a block.
+    ///
+    /// # Safety
+    /// As for `run`, and no buffer lives in a tile.
+    pub unsafe fn run_block(&self, frame: &Frame, tile: &Tile) {
+        // SAFETY: the caller's.
+        unsafe {
+            self.totals.begin_block(frame, tile.block, tile.cols.clone());
+            self.run(frame, tile, (std::ptr::null_mut(), 0));
+        }
+    }
+
+    /// `local` is the memory of the buffers that live in a tile, and the row that comes first there.
+    ///
+    /// # Safety
+    /// See `Frame`. The tile lies within the pass, its block has begun, and no other thread works on it.
+    /// If there are row totals, its columns start at a multiple of `PIECE`.
+    pub(super) unsafe fn run(&self, frame: &Frame, tile: &Tile, local: (*mut u8, usize)) {
+        let scalar = |&(slot, dtype): &(usize, DType)| AnyLane::new(frame.args[slot].bits(), dtype);
+        let mut scalars: SmallVec<[AnyLane; 16]> = self.scalars.iter().map(scalar).collect();
+        let origins: SmallVec<[*mut u8; 16]> =
+            self.ports.iter().map(|port| port.origin(frame, local)).collect();
+        let staged = self.ports.iter().filter(|port| port.is_staged()).count();
+        let mut scratch = Scratch::new(self.body.scratch_bytes() + staged * STAGE_BYTES);
+        let body_scratch = scratch.start::<u8>().wrapping_add(staged * STAGE_BYTES);
+        let mut cursors = SmallVec::<[Cursor; 32]>::new();
+        for cols in stretches(tile.cols.clone(), PIECE) {
+            let most_rows = if staged > 0 { TILE / cols.len() } else { usize::MAX };
+            let mut row = tile.rows.start;
+            while row < tile.rows.end {
+                let rows = self.ports.iter().map(|port| port.rows_at_one_stride(row));
+                let rows = row..row + rows.fold(most_rows.min(tile.rows.end - row), usize::min);
+                let (mut stage, mut pending) = (scratch.start::<u8>(), SmallVec::<[_; 4]>::new());
+                cursors.clear();
+                for (at, (port, &origin)) in self.ports.iter().zip(&origins).enumerate() {
+                    cursors.push(port.cursor(origin, stage, row, &cols));
+                    if port.is_staged() {
+                        if at < self.loads {
+                            // SAFETY: the tile is inside the access, and has at most `TILE` elements.
+                            unsafe { port.stage_in(origin, stage, &rows, &cols) };
+                        } else {
+                            pending.push((port, origin, stage));
+                        }
+                        stage = stage.wrapping_add(STAGE_BYTES);
+                    }
+                }
+                cursors.extend(self.totals.cursors(frame, tile.block, row, cols.start));
+                cursors
+                    .extend(scalars.iter_mut().map(|lane| Cursor { at: lane.0.as_mut_ptr(), row_step: 0 }));
+                // SAFETY: the cursors are in the signature's order, and each covers these rows and columns.
+                unsafe {
+                    self.body.run(&mut cursors, rows.len(), cols.len(), body_scratch);
+                    pending
+                        .into_iter()
+                        .for_each(|(port, origin, stage)| port.stage_out(origin, stage, &rows, &cols));
+                }
+                row = rows.end;
+            }
+        }
+    }
+}

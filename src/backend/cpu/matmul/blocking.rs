@@ -1,0 +1,125 @@
+//! Decides how a product is cut into tasks and cache blocks, and what is packed by whom.
+//!
+//! A strip of the left operand stays in the first-level cache while it meets a block of the right operand,
+//! which stays in the second. Nothing here depends on the number of threads, so no result does.
+
+use super::caches::CACHES;
+use super::kernels::{Kernels, STRIP};
+use crate::backend::cpu::loops::even_size;
+
+/// Up to this many rows, the product is bound by reading the right operand, so packing it cannot pay.
+const FEW_ROWS: usize = 4;
+/// The rows of the right operand that such a product streams side by side.
+const STREAMS: usize = 8;
+/// The multiply-adds that are worth a task of their own.
+const TASK_WORK: usize = 1 << 17;
+/// Enough tasks to even out the threads' shares.
+const TASKS: usize = 16;
+const MOST_ROWS: usize = 192;
+/// The most that is packed for all threads at once.
+const SHARED_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Source {
+    InPlace,
+    /// Each task packs what it needs.
+    Own,
+    /// Packed once into the workspace, before the tasks that share it.
+    Shared,
+}
+
+/// The sizes of one product, and the strides of its operands as `(row, column)`.
+#[derive(Clone, Copy)]
+pub(super) struct Problem {
+    pub batches: usize,
+    pub rows: usize,
+    pub depth: usize,
+    pub cols: usize,
+    pub a: (isize, isize),
+    pub b: (isize, isize),
+}
+
+#[derive(Debug)]
+pub(super) struct Blocking {
+    /// The size of a task.
+    pub rows: usize,
+    pub cols: usize,
+    /// The depth of one pass over a task.
+    pub depth: usize,
+    /// The columns of the right operand that are packed at once, if it is shared.
+    pub slab: usize,
+    pub a: Source,
+    pub b: Source,
+    /// Whether to compute dot products, and ignore the above.
+    pub dots: bool,
+}
+
+impl Blocking {
+    pub fn new<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
+        let Problem { batches, rows: m, depth: k, cols: n, a, b } = problem;
+        let (size, panel) = (size_of::<T>(), kernels.panel);
+        let work = m.max(STRIP).saturating_mul(k).saturating_mul(n);
+        let tasks = (work / TASK_WORK).clamp(1, TASKS.div_ceil(batches));
+        let a_in_place = if a.1 == 1 { Source::InPlace } else { Source::Own };
+
+        if a.1 == 1 && b.0 == 1 && m.min(n) <= FEW_ROWS && k >= kernels.lanes {
+            let (rows, cols) =
+                if m <= FEW_ROWS { (m, n.div_ceil(tasks)) } else { (m.div_ceil(tasks).min(MOST_ROWS), n) };
+            return Self {
+                rows,
+                cols,
+                depth: k,
+                slab: n,
+                a: Source::InPlace,
+                b: Source::InPlace,
+                dots: true,
+            };
+        }
+        if m <= FEW_ROWS && b.1 == 1 && n >= panel * STREAMS {
+            let cols =
+                even_size(n, n.div_ceil(tasks).clamp(panel * STREAMS, CACHES.first / 2 / size / m), panel);
+            return Self {
+                rows: m,
+                cols,
+                depth: STREAMS,
+                slab: n,
+                a: a_in_place,
+                b: Source::InPlace,
+                dots: false,
+            };
+        }
+
+        let depth = even_size(k, CACHES.first / size / 32, STREAMS).min(k);
+        let most_cols = (CACHES.second / 2 / size / depth).min(1024);
+        let (mut rows, mut cols) = (even_size(m, MOST_ROWS, STRIP), even_size(n, most_cols, panel));
+        // Cutting one side makes several tasks read the whole of the other operand, so cut the longer.
+        if m >= n {
+            rows = even_size(
+                m,
+                m.div_ceil(tasks.div_ceil(n.div_ceil(cols))).next_multiple_of(STRIP).min(rows),
+                STRIP,
+            );
+        } else {
+            cols = even_size(
+                n,
+                n.div_ceil(tasks.div_ceil(m.div_ceil(rows))).next_multiple_of(panel).max(2 * panel).min(cols),
+                panel,
+            );
+        }
+
+        let can_share = |elements: usize| batches < TASKS / 2 && elements * size <= SHARED_BYTES;
+        let is_small = |rows: usize, stride: isize| rows * stride.unsigned_abs() * size <= CACHES.first;
+        let a = match a {
+            (1, stride) if is_small(depth, stride) => Source::InPlace,
+            (_, stride) if stride != 1 && n > cols && can_share(m * k) => Source::Shared,
+            _ => a_in_place,
+        };
+        let b = match b {
+            (stride, 1) if is_small(k, stride) || m <= STRIP => Source::InPlace,
+            _ if m > rows && can_share(k * cols) => Source::Shared,
+            _ => Source::Own,
+        };
+        let slab = if b == Source::Shared { even_size(n, SHARED_BYTES / size / k, cols) } else { n };
+        Self { rows, cols, depth, slab, a, b, dots: false }
+    }
+}

@@ -1,0 +1,326 @@
+//! Matrix products: packs operands, shares out tiles of the product, and runs the epilogue on each.
+
+#[cfg(feature = "blas")]
+mod blas;
+mod blocking;
+mod caches;
+mod kernels;
+mod simd;
+
+use std::ops::Range;
+
+use blocking::{Blocking, Problem, Source};
+pub(super) use kernels::{HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
+
+use super::loops::{Pass, Tile, stretch, stretches};
+use super::scratch::{Parts, Scratch};
+use super::{Frame, Options, team};
+use crate::error::Result;
+use crate::ir::Layout;
+use crate::ir::plan::{Access, Buffer, Call, Loop};
+
+/// The elements that are worth packing in a task of their own.
+const PACK_TASK: usize = 1 << 13;
+
+/// The matrices that the last two axes of an access hold.
+pub(super) struct Batched {
+    access: Access,
+    starts: Layout,
+    pub rows: usize,
+    pub cols: usize,
+    strides: (isize, isize),
+}
+
+impl Batched {
+    pub fn new(access: &Access) -> Self {
+        let (layout, at) = (&access.layout, access.layout.rank() - 2);
+        let (rows, cols) = (layout.shape[at], layout.shape[at + 1]);
+        // The stride of an axis of one element is ours to choose, and 1 opens the most routes.
+        let stride = |axis: usize| if layout.shape[axis] == 1 { 1 } else { layout.strides[axis] };
+        Self {
+            access: access.clone(),
+            starts: layout.leading(at).coalesced(),
+            rows,
+            cols,
+            strides: (stride(at), stride(at + 1)),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.starts.len()
+    }
+
+    pub fn matrix<T>(&self, frame: &Frame, index: usize) -> Matrix<T> {
+        let start = frame.origin::<T>(&self.access).wrapping_offset(self.starts.address(index));
+        Matrix { start, row_stride: self.strides.0, col_stride: self.strides.1 }
+    }
+}
+
+pub(super) struct Matmul<T> {
+    a: Batched,
+    b: Batched,
+    c: Batched,
+    kernels: Kernels<T>,
+    blocking: Blocking,
+    epilogue: Option<Pass>,
+    /// Where the shared packed operands lie in the workspace.
+    shared_a: usize,
+    shared_b: usize,
+    workspace_bytes: usize,
+    #[cfg(feature = "blas")]
+    blas: Option<blas::Gemm>,
+}
+
+impl<T: HasKernels> Matmul<T> {
+    pub fn new(call: &Call, epilogue: Option<&Loop>, buffers: &[Buffer], options: Options) -> Result<Self> {
+        let [a, b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(Batched::new);
+        let problem = Problem {
+            batches: c.count(),
+            rows: c.rows,
+            depth: a.cols,
+            cols: c.cols,
+            a: a.strides,
+            b: b.strides,
+        };
+        let kernels = T::kernels(options.isa);
+        let blocking = Blocking::new(problem, &kernels);
+        let mut workspace = Parts::default();
+        let mut shared = |source, len: usize| {
+            workspace.add(if source == Source::Shared { len * size_of::<T>() } else { 0 })
+        };
+        let shared_a = shared(blocking.a, a.rows.next_multiple_of(STRIP) * a.cols);
+        let shared_b = shared(blocking.b, kernels.panels_len(b.rows, blocking.slab));
+        let blocks = c.count() * c.rows.div_ceil(blocking.rows);
+        let epilogue = epilogue.map(|pass| Pass::new(pass, c.cols, blocks, buffers, options, &mut workspace));
+        Ok(Self {
+            #[cfg(feature = "blas")]
+            blas: if options.blas { blas::Gemm::new::<T>(problem)? } else { None },
+            a,
+            b,
+            c,
+            kernels,
+            blocking,
+            epilogue,
+            shared_a,
+            shared_b,
+            workspace_bytes: workspace.bytes,
+        })
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    pub unsafe fn run(&self, frame: &Frame) {
+        let Blocking { slab, a, b, .. } = self.blocking;
+        let (batches, cols) = (self.c.count(), self.c.cols);
+        // SAFETY: tiles cover the product once, and each runs after what it reads has been packed.
+        unsafe {
+            if self.handed_to_blas(frame) {
+                self.for_each_tile(0..batches, 0..cols, |batch, rows, cols| {
+                    self.finish(frame, batch, rows, cols)
+                });
+            } else if a != Source::Shared && b != Source::Shared {
+                self.tiles(frame, 0..batches, 0..cols);
+            } else {
+                for batch in 0..batches {
+                    for slab in stretches(0..cols, slab) {
+                        self.pack_shared(frame, batch, slab.clone());
+                        self.tiles(frame, batch..batch + 1, slab);
+                    }
+                }
+            }
+            self.epilogue.iter().for_each(|pass| pass.totals.finish_columns(frame));
+        }
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    #[cfg_attr(not(feature = "blas"), allow(unused_variables))]
+    unsafe fn handed_to_blas(&self, frame: &Frame) -> bool {
+        #[cfg(feature = "blas")]
+        if let Some(gemm) = &self.blas {
+            for batch in 0..self.c.count() {
+                let [a, b, c] =
+                    [&self.a, &self.b, &self.c].map(|side| side.matrix::<f32>(frame, batch).start);
+                // SAFETY: `gemm` was made for the sizes and strides of these matrices, which hold f32.
+                unsafe { gemm.run(a, b, c) };
+            }
+            return true;
+        }
+        false
+    }
+
+    fn for_each_tile(
+        &self,
+        batches: Range<usize>,
+        slab: Range<usize>,
+        job: impl Fn(usize, Range<usize>, Range<usize>) + Sync,
+    ) {
+        let Blocking { rows, cols, .. } = self.blocking;
+        let (down, across) = (self.c.rows.div_ceil(rows), slab.len().div_ceil(cols));
+        team::for_each(batches.len() * down * across, |task| {
+            let (batch, tile) = (batches.start + task / (down * across), task % (down * across));
+            let within = stretch(tile % across, cols, slab.len());
+            job(
+                batch,
+                stretch(tile / across, rows, self.c.rows),
+                slab.start + within.start..slab.start + within.end,
+            );
+        });
+    }
+
+    /// The shared strips at the depths from `first` on, where a pass begins.
+    fn shared_strips(&self, frame: &Frame, first: usize, depth: usize) -> Sliced<T> {
+        let start = frame.workspace.wrapping_add(self.shared_a).cast::<T>();
+        Sliced::packed_strips(start.wrapping_add(first * self.a.rows.next_multiple_of(STRIP)), depth)
+    }
+
+    fn shared_panels(&self, frame: &Frame, first: usize, depth: usize) -> Sliced<T> {
+        let start = frame.workspace.wrapping_add(self.shared_b).cast::<T>();
+        self.kernels
+            .packed_panels(start.wrapping_add(self.kernels.panels_len(first, self.blocking.slab)), depth)
+    }
+
+    /// # Safety
+    /// See `Frame`. No tile is running.
+    unsafe fn pack_shared(&self, frame: &Frame, batch: usize, slab: Range<usize>) {
+        let Blocking { depth, a, b, .. } = self.blocking;
+        let (passes, panel) = (self.a.cols.div_ceil(depth), self.kernels.panel);
+        let (rows, cols) = (
+            (PACK_TASK / depth).max(96).next_multiple_of(STRIP),
+            (PACK_TASK / depth).max(64).next_multiple_of(panel),
+        );
+        let of_a = if a == Source::Shared && slab.start == 0 { self.a.rows.div_ceil(rows) } else { 0 };
+        let of_b = if b == Source::Shared { slab.len().div_ceil(cols) } else { 0 };
+        team::for_each(passes * (of_a + of_b), |task| {
+            let (ks, part) = (stretch(task / (of_a + of_b), depth, self.a.cols), task % (of_a + of_b));
+            // SAFETY: each task packs its own strips or panels, for which the workspace has room.
+            unsafe {
+                if part < of_a {
+                    let rows = stretch(part, rows, self.a.rows);
+                    let to = self.shared_strips(frame, ks.start, ks.len()).from(rows.start / STRIP, 0, 0);
+                    (self.kernels.pack_strips)(
+                        self.a.matrix(frame, batch).from(rows.start, ks.start),
+                        rows.len(),
+                        ks.len(),
+                        to.first.start,
+                    );
+                } else {
+                    let cols = stretch(part - of_a, cols, slab.len());
+                    let to = self.shared_panels(frame, ks.start, ks.len()).from(cols.start / panel, 0, 0);
+                    let from = self.b.matrix(frame, batch).from(ks.start, slab.start + cols.start);
+                    (self.kernels.pack_panels)(from, ks.len(), cols.len(), to.first.start);
+                }
+            }
+        });
+    }
+
+    /// # Safety
+    /// See `Frame`. What is shared has been packed for this batch and slab.
+    unsafe fn tiles(&self, frame: &Frame, batches: Range<usize>, slab: Range<usize>) {
+        // SAFETY: each tile has one task.
+        self.for_each_tile(batches, slab.clone(), |batch, rows, cols| unsafe {
+            self.tile(frame, batch, rows.clone(), cols.clone(), slab.start);
+            self.finish(frame, batch, rows, cols);
+        });
+    }
+
+    /// # Safety
+    /// As for `tiles`, and no other thread works on this tile.
+    unsafe fn tile(
+        &self,
+        frame: &Frame,
+        batch: usize,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        slab_start: usize,
+    ) {
+        let (kernels, blocking) = (&self.kernels, &self.blocking);
+        let (a, b) = (
+            self.a.matrix(frame, batch).from(rows.start, 0),
+            self.b.matrix(frame, batch).from(0, cols.start),
+        );
+        let c = self.c.matrix::<T>(frame, batch).from(rows.start, cols.start);
+        let mut own = Parts::default();
+        let own_a = own.add(if blocking.a == Source::Own {
+            blocking.rows.next_multiple_of(STRIP) * blocking.depth * size_of::<T>()
+        } else {
+            0
+        });
+        let own_cols = if blocking.b == Source::Own { cols.len() } else { 1 };
+        let own_b = own.add(if blocking.dots {
+            0
+        } else {
+            kernels.panels_len(blocking.depth, own_cols) * size_of::<T>()
+        });
+        let mut scratch = Scratch::new(own.bytes);
+        let [own_a, own_b] =
+            [own_a, own_b].map(|offset| scratch.start::<u8>().wrapping_add(offset).cast::<T>());
+        for ks in stretches(0..self.a.cols, blocking.depth) {
+            let (a, b, depth) = (a.from(0, ks.start), b.from(ks.start, 0), ks.len());
+            let (strips, panels) = (Sliced::strips_of(a), kernels.panels_of(b));
+            let mut product = Product {
+                a: strips,
+                b: panels,
+                c,
+                rows: rows.len(),
+                depth,
+                cols: cols.len(),
+                accumulate: ks.start > 0,
+            };
+            // SAFETY: the blocks lie inside the operands, the scratch memory has room for what is packed, and
+            // `Blocking` reads an operand in place only where its strides suit the kernel.
+            unsafe {
+                if blocking.dots {
+                    return (kernels.dots)(&product);
+                }
+                match blocking.a {
+                    Source::InPlace => {}
+                    Source::Shared => {
+                        product.a = self.shared_strips(frame, ks.start, depth).from(rows.start / STRIP, 0, 0)
+                    }
+                    Source::Own => {
+                        (kernels.pack_strips)(a, rows.len(), depth, own_a);
+                        product.a = Sliced::packed_strips(own_a, depth);
+                    }
+                }
+                // In place, columns that do not fill a vector would be read past their end, so those are packed.
+                let packed_from =
+                    if blocking.b == Source::Own { 0 } else { cols.len() - cols.len() % kernels.lanes };
+                if blocking.b == Source::Shared {
+                    product.b = self.shared_panels(frame, ks.start, depth).from(
+                        (cols.start - slab_start) / kernels.panel,
+                        0,
+                        0,
+                    );
+                    (kernels.multiply)(&product);
+                    continue;
+                }
+                if packed_from > 0 {
+                    (kernels.multiply)(&Product { cols: packed_from, ..product });
+                }
+                if packed_from < cols.len() {
+                    let (cols, panels) = (cols.len() - packed_from, kernels.packed_panels(own_b, depth));
+                    (kernels.pack_panels)(b.from(0, packed_from), depth, cols, own_b);
+                    (kernels.multiply)(&Product { b: panels, c: c.from(0, packed_from), cols, ..product });
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// See `Frame`. This tile of the product is complete, and no other thread works on it.
+    unsafe fn finish(&self, frame: &Frame, batch: usize, rows: Range<usize>, cols: Range<usize>) {
+        if let Some(pass) = &self.epilogue {
+            let block = batch * self.c.rows.div_ceil(self.blocking.rows) + rows.start / self.blocking.rows;
+            let first = batch * self.c.rows;
+            // SAFETY: the epilogue reads the product only where it is about to write.
+            unsafe {
+                pass.run_block(frame, &Tile { block, rows: first + rows.start..first + rows.end, cols })
+            }
+        }
+    }
+}

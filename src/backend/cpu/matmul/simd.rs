@@ -1,0 +1,213 @@
+//! The few vector instructions that the matmul kernels are written in, for each instruction set.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "every method has the one requirement that `Simd` states")]
+
+use std::ops::{Add, Mul};
+
+/// A type that matrices are multiplied in.
+pub(in crate::backend::cpu) trait Real:
+    Copy + Default + Add<Output = Self> + Mul<Output = Self> + Send + Sync + 'static
+{
+    fn fused(self, factor: Self, term: Self) -> Self;
+}
+
+impl Real for f32 {
+    #[inline(always)]
+    fn fused(self, factor: Self, term: Self) -> Self {
+        self.mul_add(factor, term)
+    }
+}
+
+impl Real for f64 {
+    #[inline(always)]
+    fn fused(self, factor: Self, term: Self) -> Self {
+        self.mul_add(factor, term)
+    }
+}
+
+/// The side of the square that `Simd::transpose` turns.
+pub(super) const SQUARE: usize = 8;
+
+/// Every method requires a CPU with the instruction set, and pointers to as many elements as it moves.
+pub(super) trait Simd {
+    type Real: Real;
+    type Vector: Copy;
+    const LANES: usize;
+    /// The width of the micro-kernel in vectors: as many as leave registers for the operands.
+    const VECTORS: usize;
+
+    /// Runs `work` compiled for the instruction set.
+    #[inline(always)]
+    unsafe fn enable(work: impl FnOnce()) {
+        work();
+    }
+    unsafe fn splat(value: Self::Real) -> Self::Vector;
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    #[inline(always)]
+    unsafe fn load(from: *const Self::Real) -> Self::Vector {
+        from.cast::<Self::Vector>().read_unaligned()
+    }
+
+    #[inline(always)]
+    unsafe fn store(to: *mut Self::Real, vector: Self::Vector) {
+        to.cast::<Self::Vector>().write_unaligned(vector);
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(from: *const Self::Real, from_stride: isize, to: *mut Self::Real, to_stride: usize) {
+        for row in 0..SQUARE {
+            for col in 0..SQUARE {
+                to.add(col * to_stride + row).write(*from.offset(row as isize * from_stride).add(col));
+            }
+        }
+    }
+}
+
+/// Asks for a cache line ahead of its use. Any address will do.
+#[inline(always)]
+pub(in crate::backend::cpu) fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Arrays that the compiler vectorizes: with AVX2 and FMA if `WIDE`, else with what every CPU has.
+pub(super) struct Arrays<T, const LANES: usize, const WIDE: bool>(T);
+
+impl<T: Real, const LANES: usize, const WIDE: bool> Simd for Arrays<T, LANES, WIDE> {
+    type Real = T;
+    type Vector = [T; LANES];
+    const LANES: usize = LANES;
+    const VECTORS: usize = 2;
+
+    #[inline(always)]
+    unsafe fn enable(work: impl FnOnce()) {
+        #[cfg(target_arch = "x86_64")]
+        if WIDE {
+            return crate::backend::cpu::isa::with_avx2(work);
+        }
+        work();
+    }
+
+    #[inline(always)]
+    unsafe fn splat(value: T) -> [T; LANES] {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    unsafe fn add(mut a: [T; LANES], b: [T; LANES]) -> [T; LANES] {
+        for i in 0..LANES {
+            a[i] = a[i] + b[i];
+        }
+        a
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: [T; LANES], b: [T; LANES], mut c: [T; LANES]) -> [T; LANES] {
+        for i in 0..LANES {
+            c[i] = if WIDE { a[i].fused(b[i], c[i]) } else { a[i] * b[i] + c[i] };
+        }
+        c
+    }
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($vector:ty, $lanes:literal x $vectors:literal, $splat:ident, $add:ident, |$a:ident, $b:ident, $c:ident| $mul_add:expr) => {
+        type Real = f32;
+        type Vector = $vector;
+        const LANES: usize = $lanes;
+        const VECTORS: usize = $vectors;
+
+        #[inline(always)]
+        unsafe fn splat(value: f32) -> $vector {
+            $splat(value)
+        }
+
+        #[inline(always)]
+        unsafe fn add(a: $vector, b: $vector) -> $vector {
+            $add(a, b)
+        }
+
+        #[inline(always)]
+        unsafe fn mul_add($a: $vector, $b: $vector, $c: $vector) -> $vector {
+            $mul_add
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::Simd;
+    use crate::backend::cpu::isa::{with_avx2, with_avx512};
+
+    pub struct Avx2;
+
+    impl Simd for Avx2 {
+        intrinsics!(__m256, 8 x 2, _mm256_set1_ps, _mm256_add_ps, |a, b, c| _mm256_fmadd_ps(a, b, c));
+
+        #[inline(always)]
+        unsafe fn enable(work: impl FnOnce()) {
+            with_avx2(work);
+        }
+
+        /// Rows `i` and `i + 4` are loaded into the halves of one register, so no shuffle crosses them.
+        #[inline(always)]
+        unsafe fn transpose(from: *const f32, from_stride: isize, to: *mut f32, to_stride: usize) {
+            for half in [0, 4] {
+                let mut rows = [_mm256_setzero_ps(); 4];
+                for (i, row) in (0..).zip(&mut rows) {
+                    *row = _mm256_loadu2_m128(
+                        from.offset((i + 4) * from_stride).add(half),
+                        from.offset(i * from_stride).add(half),
+                    );
+                }
+                let (low_01, high_01) =
+                    (_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[0], rows[1]));
+                let (low_23, high_23) =
+                    (_mm256_unpacklo_ps(rows[2], rows[3]), _mm256_unpackhi_ps(rows[2], rows[3]));
+                Self::store(to.add(half * to_stride), _mm256_shuffle_ps::<0x44>(low_01, low_23));
+                Self::store(to.add((half + 1) * to_stride), _mm256_shuffle_ps::<0xee>(low_01, low_23));
+                Self::store(to.add((half + 2) * to_stride), _mm256_shuffle_ps::<0x44>(high_01, high_23));
+                Self::store(to.add((half + 3) * to_stride), _mm256_shuffle_ps::<0xee>(high_01, high_23));
+            }
+        }
+    }
+
+    pub struct Avx512;
+
+    impl Simd for Avx512 {
+        intrinsics!(__m512, 16 x 4, _mm512_set1_ps, _mm512_add_ps, |a, b, c| _mm512_fmadd_ps(a, b, c));
+
+        #[inline(always)]
+        unsafe fn enable(work: impl FnOnce()) {
+            with_avx512(work);
+        }
+
+        #[inline(always)]
+        unsafe fn transpose(from: *const f32, from_stride: isize, to: *mut f32, to_stride: usize) {
+            Avx2::transpose(from, from_stride, to, to_stride);
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+pub(super) mod arm {
+    use std::arch::aarch64::{float32x4_t, vaddq_f32, vdupq_n_f32, vfmaq_f32};
+
+    use super::Simd;
+
+    pub struct Neon;
+
+    impl Simd for Neon {
+        intrinsics!(float32x4_t, 4 x 4, vdupq_n_f32, vaddq_f32, |a, b, c| vfmaq_f32(c, a, b));
+    }
+}

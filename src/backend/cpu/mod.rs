@@ -1,0 +1,255 @@
+//! The CPU backend: prepares each kernel of a plan once, and runs them in order on a team of threads.
+
+mod attention;
+mod describe;
+mod indexing;
+mod isa;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod jit;
+mod lane;
+mod loops;
+mod math;
+mod matmul;
+mod scan;
+mod scratch;
+mod team;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+pub use isa::InstructionSet;
+pub(super) use isa::Isa;
+
+use super::{Array, Bindings, Storage, profile};
+use crate::error::{Error, Result};
+use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, Routine};
+use crate::ir::{Arg, DType, with_element};
+
+#[derive(Clone, Copy)]
+pub(super) struct Options {
+    pub isa: Isa,
+    pub jit: bool,
+    /// Whether the `blas` feature, if it is on, may take over.
+    #[cfg_attr(not(feature = "blas"), allow(dead_code))]
+    pub blas: bool,
+}
+
+/// The memory of one run, as every kernel sees it.
+///
+/// Each `unsafe fn` that takes a frame requires the same of it: it was made by `Executable::run` for the
+/// plan that the kernel is part of, and all earlier kernels have finished. Then every access of the kernel
+/// lies inside its buffer (`Executable::check_bounds`), whatever the kernel reads has been written, and the
+/// memory planner has given it what it writes to itself.
+struct Frame<'a> {
+    /// Where each buffer starts.
+    starts: SmallVec<[*mut u8; 8]>,
+    buffers: &'a [Buffer],
+    args: &'a [Arg],
+    /// Shared by the threads of one kernel, and as large as any kernel asked for.
+    workspace: *mut u8,
+}
+
+// SAFETY: the threads of a kernel write to disjoint parts of the buffers, and read none that another writes.
+unsafe impl Sync for Frame<'_> {}
+
+impl Frame<'_> {
+    /// Where address 0 of the access's layout lies.
+    fn origin<T>(&self, access: &Access) -> *mut T {
+        self.starts[access.buffer].cast::<T>().wrapping_offset(access.shift(self.args))
+    }
+
+    fn dtype(&self, access: &Access) -> DType {
+        self.buffers[access.buffer].dtype
+    }
+}
+
+/// A kernel with whatever could be worked out before it runs.
+enum Prepared {
+    Loops(loops::Tiled),
+    MatmulF32(Box<matmul::Matmul<f32>>),
+    MatmulF64(Box<matmul::Matmul<f64>>),
+    Call(Call),
+}
+
+pub(crate) struct Executable {
+    plan: Plan,
+    kernels: Vec<Prepared>,
+    isa: Isa,
+    workspace_bytes: usize,
+    /// The accesses whose bounds depend on the run: inputs and slices.
+    unchecked: Vec<(Access, (isize, isize))>,
+}
+
+impl Executable {
+    pub(super) fn new(plan: Plan, options: Options) -> Result<Self> {
+        let prepare = |kernel: &Kernel| {
+            Ok(match kernel {
+                Kernel::Loops { rows, loops } => {
+                    Prepared::Loops(loops::Tiled::new(*rows, loops, &plan.buffers, options))
+                }
+                Kernel::Call { call, .. } if call.routine != Routine::Matmul => Prepared::Call(call.clone()),
+                Kernel::Call { call, epilogue }
+                    if plan.buffers[call.outputs[0].buffer].dtype == DType::F32 =>
+                {
+                    Prepared::MatmulF32(Box::new(matmul::Matmul::new(
+                        call,
+                        epilogue.as_ref(),
+                        &plan.buffers,
+                        options,
+                    )?))
+                }
+                Kernel::Call { call, epilogue } => Prepared::MatmulF64(Box::new(matmul::Matmul::new(
+                    call,
+                    epilogue.as_ref(),
+                    &plan.buffers,
+                    options,
+                )?)),
+            })
+        };
+        let kernels = plan.kernels.iter().map(prepare).collect::<Result<Vec<_>>>()?;
+        let workspace = |kernel: &Prepared| match kernel {
+            Prepared::Loops(loops) => loops.workspace_bytes(),
+            Prepared::MatmulF32(matmul) => matmul.workspace_bytes(),
+            Prepared::MatmulF64(matmul) => matmul.workspace_bytes(),
+            Prepared::Call(_) => 0,
+        };
+        let workspace_bytes = kernels.iter().map(workspace).max().unwrap_or(0);
+        let unchecked = Self::check_fixed_bounds(&plan);
+        Ok(Self { plan, kernels, isa: options.isa, workspace_bytes, unchecked })
+    }
+
+    /// Checks the accesses that are the same in every run, and returns the others with their extents.
+    fn check_fixed_bounds(plan: &Plan) -> Vec<(Access, (isize, isize))> {
+        let mut unchecked = Vec::new();
+        for kernel in &plan.kernels {
+            let stores = kernel.loops().iter().flat_map(|pass| &pass.stores).map(|(_, to)| to);
+            let writes = stores.chain(kernel.call().into_iter().flat_map(|call| &call.outputs));
+            for access in kernel.reads().chain(writes).filter(|access| access.layout.len() > 0) {
+                let (buffer, (low, high)) = (&plan.buffers[access.buffer], access.layout.extent());
+                assert_ne!(buffer.home, Home::Nowhere, "a kernel uses a buffer that has no memory");
+                if matches!(buffer.home, Home::Input(_)) || !access.shifts.is_empty() {
+                    unchecked.push((access.clone(), (low, high)));
+                } else {
+                    assert!(low >= 0 && high < buffer.len as isize, "a kernel reaches outside a buffer");
+                }
+            }
+        }
+        unchecked
+    }
+
+    fn check_bounds(&self, bindings: &Bindings) {
+        for (access, (low, high)) in &self.unchecked {
+            let buffer = &self.plan.buffers[access.buffer];
+            let (len, offset) = match buffer.home {
+                Home::Input(slot) => {
+                    (bindings.input(slot).0.bytes() / buffer.dtype.size(), bindings.input(slot).1)
+                }
+                _ => (buffer.len, 0),
+            };
+            let offset = offset + access.shift(&bindings.args);
+            assert!(offset + low >= 0 && offset + high < len as isize, "a kernel reaches outside a buffer");
+        }
+    }
+
+    pub(super) fn run(&self, bindings: &mut Bindings) -> Result<Vec<Array>> {
+        self.check_bounds(bindings);
+        // All memory is found before the first write, so that running out of it changes nothing.
+        let results = self.results(bindings)?;
+        let arena_bytes = self.plan.arena_bytes.saturating_add(self.workspace_bytes);
+        let arena = (arena_bytes > 0).then(|| Storage::for_arena(arena_bytes)).transpose()?;
+        let arena_start = arena.as_ref().map_or(std::ptr::null_mut(), Storage::start);
+        let start = |buffer: &Buffer| match buffer.home {
+            Home::Input(slot) => {
+                let (storage, offset) = bindings.input(slot);
+                storage.start().wrapping_offset(offset * buffer.dtype.size() as isize)
+            }
+            Home::Result(result) => results[result].start(),
+            Home::Arena(offset) => arena_start.wrapping_add(offset),
+            Home::Nowhere | Home::Iota | Home::Tile => std::ptr::null_mut(),
+        };
+        let frame = Frame {
+            starts: self.plan.buffers.iter().map(start).collect(),
+            buffers: &self.plan.buffers,
+            args: &bindings.args,
+            workspace: arena_start.wrapping_add(self.plan.arena_bytes),
+        };
+        let profiling = profile::is_recording();
+        for (kernel, prepared) in self.plan.kernels.iter().zip(&self.kernels) {
+            let started = profiling.then(Instant::now);
+            // SAFETY: the frame was just made for this plan, and kernels run one after another.
+            unsafe { self.launch(prepared, &frame) }?;
+            if let Some(started) = started {
+                profile::note_kernel(&describe::call_of(kernel, &self.plan.buffers, started.elapsed()));
+            }
+        }
+        let output = |access: &Access| {
+            let buffer = &self.plan.buffers[access.buffer];
+            let (storage, offset) = match buffer.home {
+                Home::Input(slot) => bindings.input(slot),
+                Home::Result(result) => (&results[result], 0),
+                home => unreachable!("an output lives in {home:?}"),
+            };
+            let mut layout = access.layout.clone();
+            layout.offset += offset + access.shift(&bindings.args);
+            Array { storage: storage.clone(), layout, dtype: buffer.dtype }
+        };
+        Ok(self.plan.outputs.iter().map(output).collect())
+    }
+
+    fn results(&self, bindings: &mut Bindings) -> Result<SmallVec<[Arc<Storage>; 2]>> {
+        let mut results = SmallVec::new();
+        for result in &self.plan.results {
+            let bytes = result.len * result.dtype.size();
+            let donated = result.donor.and_then(|slot| {
+                let storage = bindings.inputs[slot].as_mut()?;
+                (Arc::get_mut(storage)?.bytes() == bytes).then(|| storage.clone())
+            });
+            results.push(donated.map_or_else(|| Storage::for_result(bytes).map(Arc::new), Ok)?);
+        }
+        Ok(results)
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    unsafe fn launch(&self, kernel: &Prepared, frame: &Frame) -> Result<()> {
+        // SAFETY: each kernel requires just what this function does.
+        unsafe {
+            match kernel {
+                Prepared::Loops(loops) => loops.run(frame),
+                Prepared::MatmulF32(matmul) => matmul.run(frame),
+                Prepared::MatmulF64(matmul) => matmul.run(frame),
+                Prepared::Call(call) => match call.routine {
+                    Routine::Gather { axis, site } => indexing::gather(call, axis, site, frame)?,
+                    Routine::Scatter { axis, add, site } => indexing::scatter(call, axis, add, site, frame)?,
+                    Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
+                    Routine::ArgSort { axis, descending } => scan::argsort(call, axis, descending, frame),
+                    Routine::RequireFinite => require_finite(call, frame)?,
+                    Routine::Attention(kind) => attention::forward(call, kind, self.isa, frame),
+                    Routine::AttentionGrad(kind) => attention::backward(call, kind, self.isa, frame),
+                    Routine::Matmul => unreachable!("a matmul is prepared"),
+                },
+            }
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// See `Frame`.
+unsafe fn require_finite(call: &Call, frame: &Frame) -> Result<()> {
+    use crate::ir::Element;
+    let (from, to) = (&call.inputs[0], &call.outputs[0]);
+    with_element!(frame.dtype(from), T => for index in 0..from.layout.len() {
+        // SAFETY: both accesses have an element `index`.
+        unsafe {
+            let value = *frame.origin::<T>(from).offset(from.layout.address(index));
+            if !value.to_scalar().to_f64().is_finite() {
+                return Err(Error::NonFiniteGradients);
+            }
+            frame.origin::<T>(to).add(index).write(value);
+        }
+    });
+    Ok(())
+}

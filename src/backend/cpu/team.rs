@@ -1,0 +1,150 @@
+//! Shares a kernel's tasks between the calling thread and helpers from rayon's pool.
+//!
+//! There is no barrier. The caller works through the tasks itself and waits only for those that a helper
+//! has already begun, so a helper that is late, or never comes, stalls nothing.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+/// How long a helper stays without work. Waking one costs more than a small kernel takes.
+const LINGER: Duration = Duration::from_millis(2);
+/// How long a waiting thread spins before it offers its core to others.
+const SPIN: Duration = Duration::from_micros(100);
+
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Team {
+    /// The tasks that nobody has claimed: the first in the low half, the end in the high half.
+    unclaimed: AtomicU64,
+    /// Points to a `Job` that lives while any task is unclaimed or unfinished.
+    job: AtomicPtr<()>,
+    finished_by_helpers: AtomicUsize,
+    helpers: AtomicUsize,
+    panicked: AtomicBool,
+}
+
+thread_local! {
+    static TEAM: Arc<Team> = Arc::default();
+}
+
+/// Calls `job` on each of `0..tasks`, in any order and on any thread, and returns when all are done.
+pub(super) fn for_each(tasks: usize, job: impl Fn(usize) + Sync) {
+    let helpers = if tasks > 1 { rayon::current_num_threads().min(tasks) - 1 } else { 0 };
+    match u32::try_from(tasks) {
+        Ok(tasks) if helpers > 0 => TEAM.with(|team| team.lead(tasks, helpers, &job)),
+        _ => (0..tasks).for_each(job),
+    }
+}
+
+impl Team {
+    fn lead(self: &Arc<Self>, tasks: u32, helpers: usize, job: Job) {
+        self.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        self.finished_by_helpers.store(0, Relaxed);
+        self.unclaimed.store(u64::from(tasks) << 32, Release);
+        while self.helpers.load(Relaxed) < helpers {
+            self.helpers.fetch_add(1, Relaxed);
+            let team = self.clone();
+            rayon::spawn(move || team.help());
+        }
+        let mut left = tasks as usize;
+        while let Some(task) = self.claim(true) {
+            self.work(job, task);
+            left -= 1;
+        }
+        wait_until(Duration::MAX, || self.finished_by_helpers.load(Acquire) == left);
+        assert!(!self.panicked.swap(false, Relaxed), "a kernel panicked");
+    }
+
+    fn help(&self) {
+        let has_work = || Self::is_open(self.unclaimed.load(Relaxed));
+        while wait_until(LINGER, has_work) {
+            while let Some(task) = self.claim(false) {
+                // SAFETY: the leader stored the job before it opened the range that this task came from,
+                // and does not leave `lead` until the task is counted as finished.
+                self.work(unsafe { *self.job.load(Relaxed).cast::<Job>() }, task);
+                self.finished_by_helpers.fetch_add(1, Release);
+            }
+        }
+        self.helpers.fetch_sub(1, Relaxed);
+    }
+
+    /// A panic must not unwind past the job while other threads are in it.
+    fn work(&self, job: Job, task: usize) {
+        if catch_unwind(AssertUnwindSafe(|| job(task))).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+
+    fn is_open(range: u64) -> bool {
+        (range as u32) < (range >> 32) as u32
+    }
+
+    /// The leader starts at the front and helpers at the back, so that from one kernel to the next a
+    /// thread mostly meets the rows that are already in its cache.
+    fn claim(&self, front: bool) -> Option<usize> {
+        let shrink = |range| Self::is_open(range).then(|| if front { range + 1 } else { range - (1 << 32) });
+        let range = self.unclaimed.fetch_update(AcqRel, Relaxed, shrink).ok()?;
+        Some(if front { range as u32 } else { (range >> 32) as u32 - 1 } as usize)
+    }
+}
+
+/// Whether `ready` came true within `limit`.
+fn wait_until(limit: Duration, ready: impl Fn() -> bool) -> bool {
+    let mut started = None;
+    loop {
+        for _ in 0..64 {
+            if ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        match started.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited > limit => return false,
+            waited if waited > SPIN => std::thread::yield_now(),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pool() -> rayon::ThreadPool {
+        rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap()
+    }
+
+    #[test]
+    fn every_task_runs_once() {
+        pool().install(|| {
+            for tasks in 0..200 {
+                let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+                for_each(tasks, |task| _ = runs[task].fetch_add(1, Relaxed));
+                assert!(runs.iter().all(|count| count.load(Relaxed) == 1), "{tasks} tasks");
+            }
+        });
+    }
+
+    #[test]
+    fn the_caller_finishes_alone_when_no_helper_comes() {
+        let (pool, released, total) = (pool(), AtomicBool::new(false), AtomicUsize::new(0));
+        pool.broadcast(|thread| {
+            if thread.index() == 0 {
+                for_each(100, |task| _ = total.fetch_add(task, Relaxed));
+                released.store(true, Release);
+            }
+            wait_until(Duration::MAX, || released.load(Acquire));
+        });
+        assert_eq!(total.into_inner(), 4950);
+    }
+
+    #[test]
+    fn a_panic_in_a_task_reaches_the_caller() {
+        pool().install(|| assert!(catch_unwind(|| for_each(8, |task| assert_ne!(task, 7))).is_err()));
+    }
+}

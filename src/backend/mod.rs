@@ -1,0 +1,53 @@
+//! Runs programs: on the CPU's kernels, or on the scalar reference evaluator.
+
+mod cpu;
+mod device;
+pub(crate) mod profile;
+mod reference;
+mod storage;
+
+use std::sync::Arc;
+
+pub use cpu::InstructionSet;
+pub use device::Device;
+pub(crate) use storage::{Array, Storage};
+
+use crate::error::Result;
+use crate::ir::{Arg, Program};
+
+/// What one run of a program is given, by slot.
+#[derive(Default)]
+pub(crate) struct Bindings {
+    pub args: Vec<Arg>,
+    /// A run may overwrite a donated input only if this is the one handle on it.
+    pub inputs: Vec<Option<Arc<Storage>>>,
+}
+
+impl Bindings {
+    pub fn push(&mut self, arg: Arg, input: Option<Arc<Storage>>) -> u32 {
+        self.args.push(arg);
+        self.inputs.push(input);
+        self.args.len() as u32 - 1
+    }
+
+    /// The memory of the input in `slot`, and its offset there.
+    fn input(&self, slot: usize) -> (&Arc<Storage>, isize) {
+        (self.inputs[slot].as_ref().expect("an input's slot holds its data"), self.args[slot].bits() as isize)
+    }
+}
+
+/// A program made ready for one device.
+pub(crate) enum Executable {
+    Reference(Program),
+    Cpu(cpu::Executable),
+}
+
+impl Executable {
+    /// The program's outputs. After an error, every input is as it was.
+    pub fn run(&self, bindings: &mut Bindings) -> Result<Vec<Array>> {
+        match self {
+            Self::Reference(program) => reference::run(program, bindings),
+            Self::Cpu(executable) => executable.run(bindings),
+        }
+    }
+}

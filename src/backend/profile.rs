@@ -1,0 +1,115 @@
+//! Measurements of what evaluation does, for users to switch on.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use super::storage;
+
+thread_local! {
+    /// The recordings in progress on this thread, outermost first.
+    static RECORDINGS: RefCell<Vec<Profile>> = const { RefCell::new(Vec::new()) };
+}
+
+/// What the evaluations of one thread did. It prints as a table.
+///
+/// ```
+/// # use shapewise::{Profile, prelude::*};
+/// let x = Tensor::<shape![64, 64]>::ones();
+/// let (result, profile) = Profile::record(|| x.matmul(&x).eval());
+/// assert_eq!(profile.kernels()[0].calls, 1);
+/// println!("{profile}");
+/// # result
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Profile {
+    /// How many graphs were not in the plan cache.
+    pub plans_compiled: usize,
+    /// How often memory for tensors was asked of the system.
+    pub allocations: usize,
+    /// The most bytes that the tensors and arenas of the whole process held at once.
+    pub peak_bytes: usize,
+    kernels: BTreeMap<String, KernelProfile>,
+}
+
+/// The totals of all calls of one kernel at one size.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct KernelProfile {
+    /// Its ops and sizes.
+    pub name: String,
+    /// How often it ran.
+    pub calls: usize,
+    /// Wall-clock time.
+    pub time: Duration,
+    /// Arithmetic operations, with a function such as `exp` counted as one.
+    pub flops: f64,
+    /// Bytes of operands and results, each counted once a call.
+    pub bytes: f64,
+}
+
+impl Profile {
+    /// Runs `work`, and records whatever it evaluates on this thread.
+    pub fn record<R>(work: impl FnOnce() -> R) -> (R, Self) {
+        struct Recording;
+        impl Drop for Recording {
+            fn drop(&mut self) {
+                RECORDINGS.with_borrow_mut(Vec::pop);
+            }
+        }
+        RECORDINGS
+            .with_borrow_mut(|all| all.push(Self { peak_bytes: storage::live_bytes(), ..Self::default() }));
+        let _recording = Recording;
+        let result = work();
+        (result, RECORDINGS.with_borrow_mut(|all| all.last_mut().map(std::mem::take).unwrap_or_default()))
+    }
+
+    /// The kernels that ran, the one with the most time first.
+    pub fn kernels(&self) -> Vec<&KernelProfile> {
+        let mut kernels: Vec<_> = self.kernels.values().collect();
+        kernels.sort_by_key(|kernel| Reverse(kernel.time));
+        kernels
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let total: f64 = self.kernels.values().map(|kernel| kernel.time.as_secs_f64()).sum();
+        writeln!(f, "{:>10} {:>6} {:>7} {:>8} {:>7}  kernel", "ms", "share", "calls", "GFLOP/s", "GB/s")?;
+        for KernelProfile { name, calls, time, flops, bytes } in self.kernels() {
+            let seconds = time.as_secs_f64();
+            let (ms, share) = (seconds * 1e3, seconds / total * 100.0);
+            let (gflops, gb) = (flops / seconds / 1e9, bytes / seconds / 1e9);
+            writeln!(f, "{ms:>10.3} {share:>5.1}% {calls:>7} {gflops:>8.1} {gb:>7.1}  {name}")?;
+        }
+        let Self { plans_compiled, allocations, .. } = self;
+        write!(
+            f,
+            "{:.3} ms in kernels, {plans_compiled} plans compiled, {allocations} allocations, ",
+            total * 1e3
+        )?;
+        write!(f, "peak memory {:.1} MB", self.peak_bytes as f64 / 1e6)
+    }
+}
+
+pub(crate) fn is_recording() -> bool {
+    RECORDINGS.with_borrow(|all| !all.is_empty())
+}
+
+pub(crate) fn note(update: impl Fn(&mut Profile)) {
+    RECORDINGS.with_borrow_mut(|all| all.iter_mut().for_each(update));
+}
+
+pub(super) fn note_kernel(call: &KernelProfile) {
+    note(|profile| {
+        let total = profile.kernels.entry(call.name.clone()).or_default();
+        total.name.clone_from(&call.name);
+        total.calls += call.calls;
+        total.time += call.time;
+        total.flops += call.flops;
+        total.bytes += call.bytes;
+    });
+}

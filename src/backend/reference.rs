@@ -1,0 +1,188 @@
+//! The reference device: each primitive by its definition, one element at a time, in f64.
+//!
+//! It shares neither the compiler nor any kernel with the other devices, which are tested against it.
+
+use super::{Array, Bindings};
+use crate::error::{Error, Result};
+use crate::ir::{
+    Binary, Dims, Element, Elementwise, Instr, Layout, Op, Program, Scalar, View, count, with_element,
+};
+
+struct Dense {
+    shape: Dims,
+    values: Vec<Scalar>,
+}
+
+impl Dense {
+    fn new(shape: &[usize], mut element: impl FnMut(Dims) -> Scalar) -> Result<Self> {
+        let (mut values, len) = (Vec::new(), count(shape));
+        let bytes = len.saturating_mul(size_of::<Scalar>());
+        values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
+        values.extend(positions(shape).map(&mut element));
+        Ok(Self { shape: Dims::from_slice(shape), values })
+    }
+
+    /// The element at `position`, which may be of a shape that this one broadcasts to.
+    fn at(&self, position: &[usize]) -> Scalar {
+        self.values[flat(&position[position.len() - self.shape.len()..], &self.shape)]
+    }
+
+    fn update(&mut self, position: &[usize], change: impl FnOnce(Scalar) -> Scalar) {
+        let value = &mut self.values[flat(position, &self.shape)];
+        *value = change(*value);
+    }
+}
+
+fn flat(position: &[usize], shape: &[usize]) -> usize {
+    position.iter().zip(shape).fold(0, |index, (&i, &size)| index * size + if size == 1 { 0 } else { i })
+}
+
+fn unflat(mut index: usize, shape: &[usize]) -> Dims {
+    let mut position = Dims::from_slice(shape);
+    for i in position.iter_mut().rev() {
+        (index, *i) = (index / *i, index % *i);
+    }
+    position
+}
+
+fn positions(shape: &[usize]) -> impl Iterator<Item = Dims> {
+    (0..count(shape)).map(|index| unflat(index, shape))
+}
+
+fn moved(position: &[usize], axis: usize, to: usize) -> Dims {
+    let mut position = Dims::from_slice(position);
+    position[axis] = to;
+    position
+}
+
+pub(super) fn run(program: &Program, bindings: &Bindings) -> Result<Vec<Array>> {
+    let mut done: Vec<Dense> = Vec::new();
+    for instr in &program.instrs {
+        let inputs: Vec<&Dense> = instr.inputs().map(|input| &done[input]).collect();
+        done.push(evaluate(instr, &inputs, bindings)?);
+    }
+    let output = |&at: &usize| {
+        let Dense { shape, values } = &done[at];
+        with_element!(program.instrs[at].dtype, T => Array::from_vec(values.iter().map(|&x| T::from_scalar(x)).collect(), shape))
+    };
+    Ok(program.outputs.iter().map(output).collect())
+}
+
+fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Dense> {
+    let (shape, dtype) = (&instr.shape[..], instr.dtype);
+    let arg = || bindings.args[instr.slot()];
+    let zero = Scalar::Int(0).cast(dtype);
+    let binary = |op, a, b| Elementwise::Binary(op).apply(&[a, b], dtype);
+    let checked = |index: Scalar, size: usize| {
+        let index = index.to_int();
+        usize::try_from(index).ok().filter(|&i| i < size).ok_or_else(|| Error::Index {
+            index,
+            size,
+            site: arg().site(),
+        })
+    };
+    // Where a view of a tensor of shape `source` finds its element at `position`.
+    let viewed = |view: &View, mut position: Dims, viewed: &[usize], source: &[usize]| match *view {
+        View::Reshape => unflat(flat(&position, viewed), source),
+        View::Expand => position,
+        View::Permute(ref order) => {
+            let mut from = position.clone();
+            order.iter().zip(position).for_each(|(&axis, i)| from[usize::from(axis)] = i);
+            from
+        }
+        View::Slice { axis, step } => {
+            moved(&position, axis, (arg().bits() as isize + position[axis] as isize * step) as usize)
+        }
+        View::Unfold { axis, step, dilation } => {
+            let inside = position.pop().unwrap_or(0);
+            moved(&position, axis, position[axis] * step + inside * dilation)
+        }
+    };
+    match instr.op {
+        Op::Input(ref strides) => {
+            let (storage, offset) = bindings.input(instr.slot());
+            let layout = Layout { shape: instr.shape.clone(), strides: strides.clone(), offset };
+            let array = Array { storage: storage.clone(), layout, dtype };
+            Dense::new(shape, |at| with_element!(dtype, T => array.get::<T>(flat(&at, shape)).to_scalar()))
+        }
+        Op::Const(bits) => Dense::new(shape, |_| Scalar::decode(bits, dtype)),
+        Op::Scalar => Dense::new(shape, |_| Scalar::decode(arg().bits(), dtype)),
+        Op::Iota => Dense::new(shape, |at| Scalar::Int(flat(&at, shape) as i128)),
+        Op::Map(op) => Dense::new(shape, |at| {
+            op.apply(&inputs.iter().map(|x| x.at(&at)).collect::<smallvec::SmallVec<[_; 3]>>(), dtype)
+        }),
+        Op::Reduce(op, _) => {
+            let mut totals = Dense::new(shape, |_| op.identity(dtype))?;
+            for at in positions(&inputs[0].shape) {
+                totals.update(&at, |total| binary(op.combiner(), total, inputs[0].at(&at)));
+            }
+            Ok(totals)
+        }
+        Op::View(ref view) => {
+            Dense::new(shape, |at| inputs[0].at(&viewed(view, at, shape, &inputs[0].shape)))
+        }
+        Op::Spread(ref view) => {
+            let mut spread = Dense::new(shape, |_| zero)?;
+            for (at, &value) in positions(&inputs[0].shape).zip(&inputs[0].values) {
+                spread.update(&viewed(view, at, &inputs[0].shape, shape), |total| {
+                    binary(Binary::Add, total, value)
+                });
+            }
+            Ok(spread)
+        }
+        Op::Concat { axis } => Dense::new(shape, |mut at| {
+            let mut piece = 0;
+            while at[axis] >= inputs[piece].shape[axis] {
+                at[axis] -= inputs[piece].shape[axis];
+                piece += 1;
+            }
+            inputs[piece].at(&at)
+        }),
+        Op::Matmul => {
+            let (a, b, rank) = (inputs[0], inputs[1], shape.len());
+            let (depth, cols) = (a.shape[rank - 1], shape[rank - 1]);
+            Dense::new(shape, |at| {
+                let row = flat(&moved(&at, rank - 1, 0), &a.shape);
+                let col = flat(&moved(&at, rank - 2, 0), &b.shape);
+                Scalar::Float(
+                    (0..depth).fold(0.0, |sum, k| {
+                        sum + a.values[row + k].to_f64() * b.values[col + k * cols].to_f64()
+                    }),
+                )
+            })
+        }
+        Op::Gather { axis } => {
+            let size = inputs[0].shape[axis];
+            inputs[1].values.iter().try_for_each(|&index| checked(index, size).map(drop))?;
+            Dense::new(shape, |at| inputs[0].at(&moved(&at, axis, inputs[1].at(&at).to_int() as usize)))
+        }
+        Op::Scatter { axis, add } => {
+            let mut result = Dense::new(shape, |at| inputs[0].at(&at))?;
+            for at in positions(&inputs[1].shape) {
+                let (to, value) =
+                    (moved(&at, axis, checked(inputs[1].at(&at), shape[axis])?), inputs[2].at(&at));
+                result.update(&to, |old| if add { binary(Binary::Add, old, value) } else { value });
+            }
+            Ok(result)
+        }
+        Op::CumSum { axis } => Dense::new(shape, |at| {
+            (0..=at[axis])
+                .fold(zero, |total, i| binary(Binary::Add, total, inputs[0].at(&moved(&at, axis, i))))
+        }),
+        Op::ArgSort { axis, descending } => Dense::new(shape, |at| {
+            let value = |i| inputs[0].at(&moved(&at, axis, i));
+            let mut order: Vec<usize> = (0..shape[axis]).collect();
+            order.sort_by(|&i, &j| {
+                if descending { value(j).sort_order(value(i)) } else { value(i).sort_order(value(j)) }
+            });
+            Scalar::Int(order[at[axis]] as i128)
+        }),
+        Op::RequireFinite if inputs[0].values.iter().any(|x| !x.to_f64().is_finite()) => {
+            Err(Error::NonFiniteGradients)
+        }
+        Op::RequireFinite | Op::Alias | Op::Detach | Op::Fence | Op::Recompute => {
+            Dense::new(shape, |at| inputs[0].at(&at))
+        }
+        Op::Composite(op) => unreachable!("{op:?} is expanded for this device"),
+    }
+}

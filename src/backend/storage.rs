@@ -1,0 +1,215 @@
+//! Memory for tensors and arenas, recycled so that a repeated step asks the system for none.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use super::profile;
+use crate::error::{Error, Result};
+use crate::ir::{DType, Element, Layout};
+
+/// From this size on, memory is mapped directly, in huge pages where the system has them.
+const MAPPED_FROM: usize = 1 << 20;
+const MAX_SPARE_BLOCKS: usize = 64;
+const MAX_SPARE_BYTES: usize = 128 << 20;
+
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+static SPARE: Mutex<Spare> = Mutex::new(Spare { blocks: VecDeque::new(), bytes: 0, arenas: Vec::new() });
+
+struct Spare {
+    /// Oldest first.
+    blocks: VecDeque<Block>,
+    bytes: usize,
+    /// One for each thread that has evaluated at the same time as the others.
+    arenas: Vec<Block>,
+}
+
+fn spare() -> MutexGuard<'static, Spare> {
+    SPARE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn live_bytes() -> usize {
+    LIVE_BYTES.load(Relaxed)
+}
+
+pub(super) fn release_spare() {
+    *spare() = Spare { blocks: VecDeque::new(), bytes: 0, arenas: Vec::new() };
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub(super) struct CacheLine(pub [u32; 16]);
+
+struct Block {
+    start: *mut u8,
+    bytes: usize,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+// SAFETY: `start` points into `_owner`, which is `Send + Sync`, and is written only by whoever holds the block alone.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    fn new(bytes: usize) -> Result<Self> {
+        profile::note(|profile| profile.allocations += 1);
+        Self::ask_system(bytes)
+            .or_else(|| {
+                release_spare();
+                Self::ask_system(bytes)
+            })
+            .ok_or(Error::OutOfMemory { bytes })
+    }
+
+    fn ask_system(bytes: usize) -> Option<Self> {
+        if bytes < MAPPED_FROM {
+            let mut lines = Vec::<MaybeUninit<CacheLine>>::new();
+            lines.try_reserve_exact(bytes.div_ceil(size_of::<CacheLine>())).ok()?;
+            return Some(Self { start: lines.as_mut_ptr().cast(), bytes, _owner: Box::new(lines) });
+        }
+        let mut map = memmap2::MmapMut::map_anon(bytes).ok()?;
+        // Only a hint: small pages work too.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Some(Self { start: map.as_mut_ptr(), bytes, _owner: Box::new(map) })
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Origin {
+    User,
+    Result,
+    Arena,
+}
+
+/// Memory that holds elements of one type. It changes only while its holder is the only one.
+pub(crate) struct Storage {
+    block: Option<Block>,
+    origin: Origin,
+}
+
+impl Storage {
+    fn new(block: Block, origin: Origin) -> Self {
+        let live = LIVE_BYTES.fetch_add(block.bytes, Relaxed) + block.bytes;
+        profile::note(|profile| profile.peak_bytes = profile.peak_bytes.max(live));
+        Self { block: Some(block), origin }
+    }
+
+    /// Not initialized: it becomes part of an `Array` only after a kernel has filled it.
+    pub(super) fn for_result(bytes: usize) -> Result<Self> {
+        let mut spare = spare();
+        let reused = spare
+            .blocks
+            .iter()
+            .rposition(|block| block.bytes == bytes)
+            .and_then(|at| spare.blocks.remove(at));
+        spare.bytes -= reused.as_ref().map_or(0, |block| block.bytes);
+        drop(spare);
+        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, Origin::Result))
+    }
+
+    /// At least `bytes`, not initialized.
+    pub(super) fn for_arena(bytes: usize) -> Result<Self> {
+        let reused = spare().arenas.pop().filter(|block| block.bytes >= bytes);
+        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, Origin::Arena))
+    }
+
+    pub(super) fn start(&self) -> *mut u8 {
+        self.block.as_ref().map_or(std::ptr::null_mut(), |block| block.start)
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.block.as_ref().map_or(0, |block| block.bytes)
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        let Some(block) = self.block.take() else { return };
+        LIVE_BYTES.fetch_sub(block.bytes, Relaxed);
+        match self.origin {
+            Origin::Arena => spare().arenas.push(block),
+            Origin::Result if block.bytes <= MAX_SPARE_BYTES => {
+                let mut spare = spare();
+                spare.bytes += block.bytes;
+                spare.blocks.push_back(block);
+                while spare.bytes > MAX_SPARE_BYTES || spare.blocks.len() > MAX_SPARE_BLOCKS {
+                    spare.bytes -= spare.blocks.pop_front().map_or(0, |oldest| oldest.bytes);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// An evaluated tensor: a view of initialized storage.
+#[derive(Clone)]
+pub(crate) struct Array {
+    pub(super) storage: Arc<Storage>,
+    pub(super) layout: Layout,
+    pub(super) dtype: DType,
+}
+
+impl Array {
+    pub fn from_vec<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Self {
+        let layout = Layout::dense(shape);
+        assert_eq!(values.len(), layout.len());
+        let block = Block {
+            start: values.as_mut_ptr().cast(),
+            bytes: size_of_val(&values[..]),
+            _owner: Box::new(values),
+        };
+        Self { storage: Arc::new(Storage::new(block, Origin::User)), layout, dtype: T::DTYPE }
+    }
+
+    pub fn storage(&self) -> &Arc<Storage> {
+        &self.storage
+    }
+
+    /// Lets go of the storage, and returns what makes the array again from the same storage.
+    pub fn give_up_storage(self) -> impl FnOnce(Arc<Storage>) -> Self {
+        let (identity, Self { layout, dtype, .. }) = (Arc::as_ptr(&self.storage), self);
+        move |storage| {
+            assert_eq!(Arc::as_ptr(&storage), identity);
+            Self { storage, layout, dtype }
+        }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn elements<T: Element>(&self) -> &[T] {
+        assert_eq!(self.dtype, T::DTYPE);
+        // SAFETY: an array's storage is filled with elements of its dtype, and not written while `self` holds it.
+        unsafe {
+            std::slice::from_raw_parts(self.storage.start().cast(), self.storage.bytes() / size_of::<T>())
+        }
+    }
+
+    /// The `index`-th element in row-major order.
+    pub fn get<T: Element>(&self, index: usize) -> T {
+        self.elements()[self.layout.address(index) as usize]
+    }
+
+    /// The elements in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        let (elements, len) = (self.elements::<T>(), self.layout.len());
+        let mut values = Vec::new();
+        values
+            .try_reserve_exact(len)
+            .map_err(|_| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })?;
+        self.layout.coalesced().for_each_run(0, len, |start, stride, length| match stride {
+            1 => values.extend_from_slice(&elements[start as usize..][..length]),
+            _ => values.extend((0..length as isize).map(|i| elements[(start + i * stride) as usize])),
+        });
+        Ok(values)
+    }
+}

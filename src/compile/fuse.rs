@@ -1,0 +1,298 @@
+//! Gathers roots into loops, so that a chain of ops, and siblings that read the same data, take one pass.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::roots::{self, Role};
+use super::value::{Kind, Lowered, Part};
+use crate::ir::plan::{Access, Action, Along, Call, Kernel, Loop, Step, Total};
+use crate::ir::{Binary, DType, Elementwise};
+
+/// Limits on one loop, past which it would run out of registers or of prefetch streams.
+const MAX_STEPS: usize = 160;
+const MAX_ARRAYS: usize = 20;
+const MAX_TOTALS: usize = 4;
+
+pub(super) fn fuse(lowered: &Lowered, roles: &[Role], share_loops: bool) -> Vec<Kernel> {
+    let count = lowered.values.len();
+    let mut fuser = Fuser {
+        lowered,
+        roles,
+        groups: Vec::new(),
+        group_of: vec![None; count],
+        last_reader: vec![None; count],
+        stored: vec![false; count],
+        clock: 0,
+    };
+    lowered.outputs.iter().for_each(|output| fuser.stored[lowered.unfenced(output).buffer] = true);
+    for (at, era) in roots::eras(lowered).into_iter().enumerate() {
+        match lowered.values[at].kind {
+            Kind::OutputOf(call) => fuser.group_of[at] = fuser.group_of[call],
+            _ if roles[at] != Role::Root => {}
+            Kind::Map(..) | Kind::Reduce { .. } | Kind::Assembled(_) | Kind::Call(_) => {
+                fuser.place(at, era, share_loops)
+            }
+            _ => {}
+        }
+    }
+    fuser.groups.sort_by_key(|group| group.time);
+    fuser.groups.iter().flat_map(|group| fuser.kernels(group)).collect()
+}
+
+/// The elements that a loop runs over, and how its reductions cut them.
+#[derive(Clone, Copy)]
+struct Space {
+    len: usize,
+    cols: Option<usize>,
+    segment: Option<usize>,
+}
+
+impl Space {
+    fn shared_with(self, other: Self) -> Option<Self> {
+        let agree = |a: Option<usize>, b: Option<usize>| a.is_none() || b.is_none() || a == b;
+        (self.len == other.len && agree(self.cols, other.cols) && agree(self.segment, other.segment)).then(
+            || Self {
+                len: self.len,
+                cols: self.cols.or(other.cols),
+                segment: self.segment.or(other.segment),
+            },
+        )
+    }
+}
+
+struct Group {
+    roots: Vec<usize>,
+    /// `None` where nothing can join it.
+    space: Option<Space>,
+    /// When it runs. It may move later until something depends on it.
+    time: usize,
+    has_dependents: bool,
+    era: usize,
+    inlined: FxHashSet<usize>,
+    loads: FxHashSet<usize>,
+    totals: usize,
+}
+
+/// What a root is computed from.
+#[derive(Default)]
+struct Needs {
+    inlined: FxHashSet<usize>,
+    /// `(value, whether it is read aligned)`
+    leaves: Vec<(usize, bool)>,
+}
+
+struct Fuser<'a> {
+    lowered: &'a Lowered,
+    roles: &'a [Role],
+    groups: Vec<Group>,
+    group_of: Vec<Option<usize>>,
+    /// The group that last read each value aligned.
+    last_reader: Vec<Option<usize>>,
+    /// Whether anything outside a value's own group reads it.
+    stored: Vec<bool>,
+    clock: usize,
+}
+
+impl Fuser<'_> {
+    fn place(&mut self, root: usize, era: usize, share_loops: bool) {
+        let value = &self.lowered.values[root];
+        let space = match value.kind {
+            Kind::Map(..) => Some(Space { len: value.len, cols: None, segment: None }),
+            Kind::Reduce { along, cols, ref source, .. } => {
+                let segment = if let Along::Column { segment } = along { Some(segment) } else { None };
+                Some(Space { len: source.layout.len(), cols: Some(cols), segment })
+            }
+            _ => None,
+        };
+        let needs = self.needs(root);
+        self.clock += 1;
+        let host = space.filter(|_| share_loops).and_then(|space| self.host(space, era, &needs));
+        let at = host.unwrap_or_else(|| {
+            let (inlined, loads) = Default::default();
+            let time = self.clock;
+            self.groups.push(Group {
+                roots: vec![],
+                space,
+                time,
+                has_dependents: false,
+                era,
+                inlined,
+                loads,
+                totals: 0,
+            });
+            self.groups.len() - 1
+        });
+        if !self.is_ready(at, &needs) {
+            self.groups[at].time = self.clock;
+        }
+        for &(leaf, aligned) in &needs.leaves {
+            if aligned && space.is_some() {
+                self.last_reader[leaf] = Some(at);
+            }
+            if self.group_of[leaf] != Some(at) {
+                self.stored[leaf] = true;
+                self.groups[at].loads.insert(leaf);
+                if let Some(producer) = self.group_of[leaf] {
+                    self.groups[producer].has_dependents = true;
+                }
+            }
+        }
+        let group = &mut self.groups[at];
+        group.space = group.space.zip(space).and_then(|(old, new)| old.shared_with(new));
+        group.roots.push(root);
+        group.inlined.extend(needs.inlined);
+        group.totals += usize::from(matches!(value.kind, Kind::Reduce { .. }));
+        self.group_of[root] = Some(at);
+    }
+
+    fn needs(&self, root: usize) -> Needs {
+        let mut needs = Needs::default();
+        let mut pending = self.lowered.values[root].sources();
+        while let Some(source) = pending.pop() {
+            let value = &self.lowered.values[source.buffer];
+            match value.kind {
+                _ if value.is_generated() => {}
+                Kind::Fence(behind) => needs.leaves.push((behind, false)),
+                _ if self.roles[source.buffer] != Role::Inlined => {
+                    needs.leaves.push((source.buffer, self.lowered.is_aligned(source)));
+                }
+                _ if needs.inlined.insert(source.buffer) => pending.extend(value.sources()),
+                _ => {}
+            }
+        }
+        needs
+    }
+
+    /// Whether all that `needs` takes from other groups is there by the time group `at` runs.
+    fn is_ready(&self, at: usize, needs: &Needs) -> bool {
+        let mut producers = needs.leaves.iter().filter_map(|&(leaf, _)| self.group_of[leaf]);
+        producers.all(|producer| self.groups[producer].time <= self.groups[at].time)
+    }
+
+    /// The latest group that a root can join: one that makes or reads the same elements as it does.
+    fn host(&self, space: Space, era: usize, needs: &Needs) -> Option<usize> {
+        let aligned = needs.leaves.iter().filter(|(_, aligned)| *aligned);
+        let candidates =
+            aligned.flat_map(|&(leaf, _)| [self.group_of[leaf], self.last_reader[leaf]]).flatten();
+        let admits = |&at: &usize| {
+            let group = &self.groups[at];
+            let in_register = |&(leaf, aligned): &(usize, bool)| {
+                self.group_of[leaf] != Some(at)
+                    || (aligned && matches!(self.lowered.values[leaf].kind, Kind::Map(..)))
+            };
+            let new_loads = needs.leaves.iter().filter(|(leaf, _)| !group.loads.contains(leaf)).count();
+            group.space.is_some_and(|theirs| theirs.shared_with(space).is_some())
+                // Computing a full-size value before a heavy kernel would hold it in memory through that kernel.
+                && (group.era == era || space.cols.is_some())
+                && needs.leaves.iter().all(in_register)
+                && (!group.has_dependents || self.is_ready(at, needs))
+                && group.inlined.len() + group.roots.len() + needs.inlined.len() < MAX_STEPS
+                && group.loads.len() + group.roots.len() + new_loads < MAX_ARRAYS
+                && (space.cols.is_none() || group.totals < MAX_TOTALS)
+        };
+        candidates.filter(admits).max_by_key(|&at| self.groups[at].time)
+    }
+
+    fn kernels(&self, group: &Group) -> Vec<Kernel> {
+        let alone = |pass| Kernel::Loops { rows: 1, loops: vec![pass] };
+        match &self.lowered.values[group.roots[0]].kind {
+            Kind::Call(call) => {
+                let inputs = call.inputs.iter().map(|input| self.lowered.unfenced(input)).collect();
+                vec![Kernel::Call { call: Call { inputs, ..call.clone() }, epilogue: None }]
+            }
+            Kind::Assembled(parts) => parts.iter().map(|part| alone(self.writer().part(part))).collect(),
+            _ => vec![alone(self.writer().group(group, &self.stored))],
+        }
+    }
+
+    fn writer(&self) -> LoopWriter<'_> {
+        LoopWriter {
+            lowered: self.lowered,
+            roles: self.roles,
+            pass: Loop::default(),
+            registers: Default::default(),
+        }
+    }
+}
+
+/// Writes the register program of one loop.
+struct LoopWriter<'a> {
+    lowered: &'a Lowered,
+    roles: &'a [Role],
+    pass: Loop,
+    /// The registers of the values computed so far.
+    registers: FxHashMap<usize, usize>,
+}
+
+impl LoopWriter<'_> {
+    fn group(mut self, group: &Group, stored: &[bool]) -> Loop {
+        let space = group.space.expect("a group of maps and reductions has a space");
+        (self.pass.len, self.pass.cols) = (space.len, space.cols);
+        for &root in &group.roots {
+            if let Kind::Reduce { op, along, ref source, .. } = self.lowered.values[root].kind {
+                let register = self.read(source);
+                self.pass.totals.push(Total { op, along, register, buffer: root });
+            } else {
+                let register = self.compute(root);
+                if stored[root] {
+                    self.pass.stores.push((register, Access::dense(root, &[space.len])));
+                }
+            }
+        }
+        self.pass
+    }
+
+    fn part(mut self, part: &Part) -> Loop {
+        self.pass.len = part.source.layout.len();
+        let mut register = self.read(&part.source);
+        if part.add {
+            let there = self.load(&part.destination);
+            let sum = Action::Apply(Elementwise::Binary(Binary::Add), smallvec::smallvec![there, register]);
+            register = self.step(sum, self.pass.steps[there].dtype);
+        }
+        self.pass.stores.push((register, part.destination.clone()));
+        self.pass
+    }
+
+    fn compute(&mut self, at: usize) -> usize {
+        let value = &self.lowered.values[at];
+        let Kind::Map(op, sources) = &value.kind else { unreachable!("only maps are computed in registers") };
+        let inputs: smallvec::SmallVec<_> = sources.iter().map(|source| self.read(source)).collect();
+        let register = match *op {
+            Some(op) => self.step(Action::Apply(op, inputs), value.dtype),
+            None => inputs[0],
+        };
+        self.registers.insert(at, register);
+        register
+    }
+
+    fn read(&mut self, source: &Access) -> usize {
+        let value = &self.lowered.values[source.buffer];
+        match (self.registers.get(&source.buffer), &value.kind) {
+            (Some(&register), _) => register,
+            (_, &Kind::Const(bits)) => self.step(Action::Const(bits), value.dtype),
+            (_, &Kind::Scalar(slot)) => {
+                let scalar = position_or_push(&mut self.pass.scalars, slot);
+                self.step(Action::Scalar(scalar), value.dtype)
+            }
+            _ if self.roles[source.buffer] == Role::Inlined => self.compute(source.buffer),
+            _ => self.load(source),
+        }
+    }
+
+    fn load(&mut self, source: &Access) -> usize {
+        let source = self.lowered.unfenced(source);
+        let load = position_or_push(&mut self.pass.loads, source.with_layout(source.layout.coalesced()));
+        self.step(Action::Load(load), self.lowered.values[source.buffer].dtype)
+    }
+
+    fn step(&mut self, action: Action, dtype: DType) -> usize {
+        position_or_push(&mut self.pass.steps, Step { action, dtype })
+    }
+}
+
+fn position_or_push<T: PartialEq>(items: &mut Vec<T>, item: T) -> usize {
+    items.iter().position(|known| *known == item).unwrap_or_else(|| {
+        items.push(item);
+        items.len() - 1
+    })
+}

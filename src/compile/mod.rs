@@ -1,0 +1,27 @@
+//! Turns a program into a plan. Each pass maps data to data and takes time linear in the program.
+
+mod fuse;
+mod lower;
+mod memory;
+mod roots;
+mod simplify;
+mod tile;
+mod value;
+
+use crate::error::Result;
+use crate::ir::plan::Plan;
+use crate::ir::{Program, Target};
+
+/// `program` holds only the composites that `target` has kernels for.
+pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
+    let program = if target.optimize { simplify::simplify(program) } else { program };
+    let lowered = lower::lower(&program);
+    let roots = roots::choose(&lowered, target.optimize);
+    let mut kernels = fuse::fuse(&lowered, &roots, target.optimize);
+    let buffers = lowered.buffers();
+    if target.optimize {
+        kernels = tile::merge(kernels, &buffers);
+    }
+    let outputs = lowered.outputs.iter().map(|output| lowered.unfenced(output)).collect();
+    memory::plan(kernels, buffers, outputs, &program.donations)
+}

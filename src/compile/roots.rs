@@ -1,0 +1,114 @@
+//! Decides which elementwise values are computed once, as roots, and which again in each loop that uses them.
+//!
+//! A root costs memory if another loop needs it. So a value that the backward pass needs long after the
+//! forward pass is recomputed whenever that reads no more arrays than keeping it would.
+
+use smallvec::SmallVec;
+
+use super::value::{Kind, Lowered};
+
+/// Above this cost a value becomes a root, which also bounds the size of a loop and the depth of its expression.
+const MAX_INLINED_COST: usize = 200;
+const MAX_INLINED_LOADS: usize = 8;
+/// The cost up to which recomputing beats a round trip through the cache, and through main memory.
+const CACHE_TRIP: usize = 2;
+const MEMORY_TRIP: usize = 120;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Dead,
+    Inlined,
+    Root,
+}
+
+#[derive(Clone, Default)]
+struct Uses {
+    count: usize,
+    last_user: Option<usize>,
+    /// Whether something reads it that cannot compute it on the spot.
+    needs_memory: bool,
+    /// How many heavy kernels precede its last use, direct or through recomputed values.
+    reach: usize,
+}
+
+/// What computing a value on the spot takes.
+#[derive(Clone, Default)]
+struct Recipe {
+    cost: usize,
+    /// `(buffer, whether it is read in full)`
+    loads: SmallVec<[(usize, bool); 4]>,
+}
+
+/// For each value, the number of heavy kernels up to it.
+pub(super) fn eras(lowered: &Lowered) -> Vec<usize> {
+    let running = |era: &mut usize, heavy: bool| {
+        *era += usize::from(heavy);
+        Some(*era)
+    };
+    lowered.values.iter().map(|value| value.is_heavy()).scan(0, running).collect()
+}
+
+pub(super) fn choose(lowered: &Lowered, fuse: bool) -> Vec<Role> {
+    let eras = eras(lowered);
+    let uses = uses(lowered, &eras);
+    let mut roles = Vec::with_capacity(uses.len());
+    let mut recipes = vec![Recipe::default(); uses.len()];
+    for (at, value) in lowered.values.iter().enumerate() {
+        let role = match &value.kind {
+            _ if uses[at].count == 0 => Role::Dead,
+            Kind::Map(op, sources) if fuse && !uses[at].needs_memory => {
+                let mut recipe = Recipe { cost: op.map_or(1, |op| op.cost()), loads: SmallVec::new() };
+                for source in sources.iter().filter(|source| !lowered.values[source.buffer].is_generated()) {
+                    if roles[source.buffer] == Role::Inlined {
+                        recipe.cost += recipes[source.buffer].cost;
+                        recipe.loads.extend_from_slice(&recipes[source.buffer].loads);
+                    } else {
+                        recipe.loads.push((source.buffer, !source.layout.is_broadcast()));
+                    }
+                }
+                recipe.loads.sort_unstable();
+                recipe.loads.dedup();
+                let inline = recipe.is_worth_inlining(uses[at].count, uses[at].reach > eras[at]);
+                recipes[at] = recipe;
+                if inline { Role::Inlined } else { Role::Root }
+            }
+            _ => Role::Root,
+        };
+        roles.push(role);
+    }
+    roles
+}
+
+impl Recipe {
+    fn is_worth_inlining(&self, uses: usize, used_much_later: bool) -> bool {
+        if uses == 1 {
+            return self.cost <= MAX_INLINED_COST && self.loads.len() <= MAX_INLINED_LOADS;
+        }
+        let arrays = self.loads.iter().filter(|(_, in_full)| *in_full).count();
+        let budget = if used_much_later { MEMORY_TRIP } else { CACHE_TRIP };
+        arrays <= 1 && self.cost <= budget && self.loads.len() <= MAX_INLINED_LOADS
+    }
+}
+
+fn uses(lowered: &Lowered, eras: &[usize]) -> Vec<Uses> {
+    let mut uses = vec![Uses::default(); lowered.values.len()];
+    let keep = |uses: &mut Uses| (uses.count, uses.needs_memory) = (uses.count + 1, true);
+    lowered.outputs.iter().for_each(|output| keep(&mut uses[output.buffer]));
+    for (at, value) in lowered.values.iter().enumerate().rev() {
+        if uses[at].count == 0 {
+            continue;
+        }
+        if let Kind::OutputOf(behind) | Kind::Fence(behind) = value.kind {
+            keep(&mut uses[behind]);
+        }
+        let may_move = matches!(value.kind, Kind::Map(..)) && !uses[at].needs_memory;
+        let reach = if may_move { uses[at].reach } else { eras[at] };
+        for source in value.sources() {
+            let used = &mut uses[source.buffer];
+            used.count += usize::from(used.last_user.replace(at) != Some(at));
+            used.reach = used.reach.max(reach);
+            used.needs_memory |= matches!(value.kind, Kind::Call(_)) || !lowered.is_aligned(source);
+        }
+    }
+    uses
+}

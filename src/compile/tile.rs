@@ -1,0 +1,81 @@
+//! Merges neighbouring kernels that can take turns on a tile while it is in cache.
+//!
+//! This is what makes a softmax, a norm, a loss or any of their gradients a single kernel: each is a few
+//! loops over the same rows. It also hands a matmul the loop that follows it, as its epilogue.
+
+use crate::ir::plan::{Access, Along, Buffer, Call, Kernel, Loop, Routine};
+
+const MAX_LOOPS: usize = 12;
+/// Longer rows would not stay in cache, and are better shared among threads.
+const MAX_ROW: usize = 1 << 17;
+
+pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
+    let mut merged: Vec<Kernel> = Vec::with_capacity(kernels.len());
+    for kernel in kernels {
+        let Kernel::Loops { mut loops, .. } = kernel else {
+            merged.push(kernel);
+            continue;
+        };
+        let next = loops.remove(0);
+        match merged.last_mut() {
+            Some(Kernel::Call { call, epilogue: epilogue @ None }) if is_epilogue(call, &next, buffers) => {
+                *epilogue = Some(next);
+            }
+            Some(Kernel::Loops { rows, loops }) if continues(loops, *rows, &next, buffers) => {
+                loops.push(next)
+            }
+            _ => merged
+                .push(Kernel::Loops { rows: next.len / next.cols.unwrap_or(next.len), loops: vec![next] }),
+        }
+    }
+    merged
+}
+
+/// Whether `pass` can run on any range of its `rows` rows.
+fn splits_into(pass: &Loop, rows: usize, buffers: &[Buffer]) -> bool {
+    pass.len.is_multiple_of(rows)
+        && pass.cols.is_none_or(|cols| cols == pass.len / rows)
+        && pass.segment().is_none_or(|segment| segment == rows)
+        && pass.stores.iter().all(|(_, to)| to.is_whole(buffers[to.buffer].len))
+        // A loop that adds to its own destination follows others that write it.
+        && pass.loads.iter().all(|load| pass.written().all(|written| written != load.buffer))
+}
+
+fn is_epilogue(call: &Call, next: &Loop, buffers: &[Buffer]) -> bool {
+    let product = &call.outputs[0];
+    let (len, cols) = (product.layout.len(), product.layout.innermost().0);
+    let mut reads = next.loads.iter().filter(|load| load.buffer == product.buffer).peekable();
+    call.routine == Routine::Matmul
+        && next.len == len
+        && !next.reduces_rows()
+        && splits_into(next, len / cols, buffers)
+        && reads.peek().is_some()
+        && reads.all(|load| load.is_whole(len))
+}
+
+fn continues(loops: &[Loop], rows: usize, next: &Loop, buffers: &[Buffer]) -> bool {
+    let fits = |pass: &Loop| splits_into(pass, rows, buffers) && pass.len / rows <= MAX_ROW;
+    if !loops[0].reduces_rows() || loops.len() == MAX_LOOPS || !fits(&loops[0]) || !fits(next) {
+        return false;
+    }
+    let written_here =
+        |load: &&Access| loops.iter().flat_map(Loop::written).any(|buffer| buffer == load.buffer);
+    let needs_all_rows = |load: &Access| {
+        let mut totals = loops.iter().flat_map(|pass| &pass.totals);
+        totals.any(|total| total.buffer == load.buffer && total.along != Along::Row)
+    };
+    let mut dependencies = next.loads.iter().filter(written_here).peekable();
+    dependencies.peek().is_some()
+        && dependencies
+            .all(|load| !needs_all_rows(load) && stays_in_row(load, rows, buffers[load.buffer].len / rows))
+}
+
+/// Whether each row of `load` reads only the same row of a buffer whose rows are `width` long.
+fn stays_in_row(load: &Access, rows: usize, width: usize) -> bool {
+    let Some((outer, inner)) = load.layout.split_rows(load.layout.len() / rows) else { return false };
+    let (low, high) = inner.extent();
+    load.shifts.is_empty()
+        && (rows == 1 || outer.coalesced().innermost() == (rows, width as isize))
+        && outer.offset + low >= 0
+        && outer.offset + high < width as isize
+}

@@ -1,0 +1,197 @@
+//! Constants, and ops that work element by element.
+
+use std::borrow::Cow;
+use std::f64::consts::FRAC_1_SQRT_2;
+
+use super::Node;
+use crate::ir::{Arg, Binary, Composite, DType, Dims, Elementwise, Op, Scalar, Unary};
+
+/// The shape that both stretch to, if they fit.
+pub(crate) fn broadcast_shapes(a: &[usize], b: &[usize]) -> Dims {
+    let (long, short) = if a.len() < b.len() { (b, a) } else { (a, b) };
+    let mut shape = Dims::from_slice(long);
+    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        assert!(*size == other || *size == 1 || other == 1, "{a:?} and {b:?} do not broadcast");
+        *size = if *size == 1 { other } else { *size };
+    }
+    shape
+}
+
+/// A node, or a number that becomes a constant of the other operand's type.
+pub(crate) trait Operand {
+    fn beside(&self, other: &Node) -> Cow<'_, Node>;
+}
+
+impl Operand for Node {
+    fn beside(&self, _: &Node) -> Cow<'_, Node> {
+        Cow::Borrowed(self)
+    }
+}
+
+impl Operand for &Node {
+    fn beside(&self, _: &Node) -> Cow<'_, Node> {
+        Cow::Borrowed(self)
+    }
+}
+
+impl Operand for f64 {
+    fn beside(&self, other: &Node) -> Cow<'_, Node> {
+        Cow::Owned(Node::constant(*self, &[], other.dtype()))
+    }
+}
+
+macro_rules! shorthands {
+    (unary: $($unary:ident)*; binary: $($binary:ident)*) => { paste::paste! {
+        $(pub fn [<$unary:lower>](&self) -> Self {
+            self.unary(Unary::$unary)
+        })*
+        $(#[track_caller] pub fn [<$binary:lower>](&self, other: impl Operand) -> Self {
+            self.binary(Binary::$binary, &other.beside(self))
+        })*
+    }};
+}
+
+impl Node {
+    /// A value that is part of the plan's key.
+    pub fn constant(value: f64, shape: &[usize], dtype: DType) -> Self {
+        Self::new(Op::Const(Scalar::Float(value).encode(dtype)), &[], shape, dtype, None)
+    }
+
+    /// A value that can change from run to run.
+    pub fn scalar(value: Scalar, shape: &[usize], dtype: DType) -> Self {
+        Self::new(Op::Scalar, &[], shape, dtype, Some(Arg::Bits(value.encode(dtype))))
+    }
+
+    /// A run-time number of this node's type.
+    pub fn number(&self, value: f64) -> Self {
+        Self::scalar(Scalar::Float(value), &[], self.dtype())
+    }
+
+    /// Each element's position in row-major order, as an integer type.
+    pub fn iota(shape: &[usize], dtype: DType) -> Self {
+        Self::new(Op::Iota, &[], shape, dtype, None)
+    }
+
+    /// The positions along `axis` as u32, in a shape that broadcasts to this node's.
+    pub fn positions(&self, axis: usize) -> Self {
+        let size = |at| if at == axis { self.shape()[axis] } else { 1 };
+        Self::iota(&(axis..self.rank()).map(size).collect::<Dims>(), DType::U32)
+    }
+
+    pub fn zeros_like(&self) -> Self {
+        Self::constant(0.0, self.shape(), self.dtype())
+    }
+
+    pub fn unary(&self, op: Unary) -> Self {
+        self.then(Op::Map(Elementwise::Unary(op)))
+    }
+
+    #[track_caller]
+    pub fn binary(&self, op: Binary, other: &Self) -> Self {
+        assert_eq!(self.dtype(), other.dtype());
+        let dtype = if op.is_comparison() { DType::Bool } else { self.dtype() };
+        let shape = broadcast_shapes(self.shape(), other.shape());
+        Self::new(Op::Map(Elementwise::Binary(op)), &[self, other], &shape, dtype, None)
+    }
+
+    shorthands!(unary: Neg Abs Exp Log Log1p Sqrt Sin Cos Erf; binary: Add Sub Mul Div Pow Max Min Eq Ne Lt Le);
+
+    #[track_caller]
+    pub fn gt(&self, other: impl Operand) -> Self {
+        other.beside(self).lt(self)
+    }
+
+    pub fn not(&self) -> Self {
+        self.eq(0.0)
+    }
+
+    pub fn is_nan(&self) -> Self {
+        self.ne(self)
+    }
+
+    pub fn is_finite(&self) -> Self {
+        self.abs().lt(f64::INFINITY)
+    }
+
+    /// This node where `condition` holds, and `otherwise` elsewhere.
+    #[track_caller]
+    pub fn only_where(&self, condition: &Self, otherwise: impl Operand) -> Self {
+        condition.select(self, &otherwise.beside(self))
+    }
+
+    /// `value` where `condition` holds, and this node elsewhere.
+    #[track_caller]
+    pub fn except_where(&self, condition: &Self, value: impl Operand) -> Self {
+        condition.select(&value.beside(self), self)
+    }
+
+    #[track_caller]
+    pub fn select(&self, yes: &Self, no: &Self) -> Self {
+        assert_eq!((self.dtype(), yes.dtype()), (DType::Bool, no.dtype()));
+        let shape = broadcast_shapes(&broadcast_shapes(self.shape(), yes.shape()), no.shape());
+        Self::new(Op::Map(Elementwise::Select), &[self, yes, no], &shape, yes.dtype(), None)
+    }
+
+    pub fn cast(&self, dtype: DType) -> Self {
+        if dtype == self.dtype() {
+            self.clone()
+        } else {
+            Self::new(Op::Map(Elementwise::Cast), &[self], self.shape(), dtype, None)
+        }
+    }
+
+    pub fn widened(&self) -> Self {
+        self.cast(self.dtype().wide())
+    }
+
+    /// `formula` computed in the wide type, and rounded once.
+    pub fn in_wide_type(&self, formula: impl FnOnce(&Self) -> Self) -> Self {
+        formula(&self.widened()).cast(self.dtype())
+    }
+
+    /// `value - self`
+    pub fn taken_from(&self, value: f64) -> Self {
+        value.beside(self).sub(self)
+    }
+
+    pub fn recip(&self) -> Self {
+        1.0.beside(self).div(self)
+    }
+
+    pub fn square(&self) -> Self {
+        self.mul(self)
+    }
+
+    /// With no gradient. Zeros and NaN pass through.
+    pub fn sign(&self) -> Self {
+        let x = self.then(Op::Detach);
+        x.except_where(&x.gt(0.0), 1.0).except_where(&x.lt(0.0), -1.0)
+    }
+
+    /// A composite of this node alone, in its shape.
+    pub fn composite(&self, op: Composite) -> Self {
+        self.in_wide_type(|x| x.then(Op::Composite(op)))
+    }
+
+    pub fn silu(&self) -> Self {
+        self.in_wide_type(|x| x.mul(x.composite(Composite::Sigmoid)))
+    }
+
+    pub fn gelu(&self) -> Self {
+        self.in_wide_type(|x| x.mul(0.5).mul(x.mul(FRAC_1_SQRT_2).erf().add(1.0)))
+    }
+
+    /// Selections, so that the gradient at a bound is 1 and not the half that a maximum gives.
+    pub fn clamp(&self, low: &Self, high: &Self) -> Self {
+        let raised = self.except_where(&self.lt(low), low);
+        raised.except_where(&raised.gt(high), high)
+    }
+
+    /// Zeros all but the lower or the upper triangle of the last two axes, which reaches to `diagonal`.
+    pub fn triangle(&self, lower: bool, diagonal: isize) -> Self {
+        let [rows, cols] = [2, 1].map(|back| self.positions(self.rank() - back).cast(DType::I64));
+        let (offset, diagonal) =
+            (cols.sub(rows), Self::scalar(Scalar::Int(diagonal as i128), &[], DType::I64));
+        self.only_where(&if lower { offset.le(diagonal) } else { diagonal.le(offset) }, 0.0)
+    }
+}

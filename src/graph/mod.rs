@@ -1,0 +1,29 @@
+//! The lazy, untyped graph: nodes, the ops that build them, and their evaluation.
+//!
+//! Ops here take shapes that fit, by NumPy's rules. The checks that explain a misfit are in `tensor`.
+
+mod cache;
+pub(crate) mod composite;
+mod einsum;
+mod elementwise;
+mod eval;
+mod listing;
+mod movement;
+mod node;
+mod random;
+mod reduce;
+mod replay;
+mod scope;
+mod walk;
+mod window;
+
+pub(crate) use einsum::{Term, einsum};
+pub(crate) use elementwise::broadcast_shapes;
+pub(crate) use eval::{evaluate, evaluate_donating};
+pub(crate) use listing::{as_dot, as_text};
+pub(crate) use node::Node;
+pub(crate) use random::Key;
+pub(crate) use replay::Replay;
+pub(crate) use scope::Scope;
+pub(crate) use walk::{Visit, walk};
+pub(crate) use window::{Pool, Sliding};

@@ -1,0 +1,149 @@
+//! Ops that move elements without changing them.
+
+use std::panic::Location;
+
+use super::Node;
+use crate::ir::{Arg, DType, Dims, Op, View, count};
+
+type Site = &'static Location<'static>;
+
+impl Node {
+    fn view(&self, view: View, shape: &[usize], arg: Option<Arg>) -> Self {
+        Self::new(Op::View(view), &[self], shape, self.dtype(), arg)
+    }
+
+    /// This node's shape with `size` at `axis`.
+    pub fn resized(&self, axis: usize, size: usize) -> Dims {
+        let mut shape = Dims::from_slice(self.shape());
+        shape[axis] = size;
+        shape
+    }
+
+    pub fn reshape(&self, shape: &[usize]) -> Self {
+        assert_eq!(self.len(), count(shape));
+        if self.shape() == shape { self.clone() } else { self.view(View::Reshape, shape, None) }
+    }
+
+    pub fn expand(&self, shape: &[usize]) -> Self {
+        assert_eq!(&super::broadcast_shapes(self.shape(), shape)[..], shape);
+        if self.shape() == shape { self.clone() } else { self.view(View::Expand, shape, None) }
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of this node.
+    pub fn permute(&self, order: &[usize]) -> Self {
+        if order.is_sorted() {
+            return self.clone();
+        }
+        let shape: Dims = order.iter().map(|&axis| self.shape()[axis]).collect();
+        let order =
+            order.iter().map(|&axis| u8::try_from(axis).expect("a permuted tensor has at most 256 axes"));
+        self.view(View::Permute(order.collect()), &shape, None)
+    }
+
+    pub fn transpose(&self, a: usize, b: usize) -> Self {
+        let mut order = self.all_axes();
+        order.swap(a, b);
+        self.permute(&order)
+    }
+
+    /// Swaps the last two axes.
+    pub fn t(&self) -> Self {
+        self.transpose(self.rank() - 2, self.rank() - 1)
+    }
+
+    /// Replaces `axes` by others with as many elements.
+    pub fn regroup(&self, axes: std::ops::Range<usize>, sizes: &[usize]) -> Self {
+        let (before, after) = (&self.shape()[..axes.start], &self.shape()[axes.end..]);
+        self.reshape(&before.iter().chain(sizes).chain(after).copied().collect::<Dims>())
+    }
+
+    pub fn unsqueeze(&self, axis: usize) -> Self {
+        self.regroup(axis..axis, &[1])
+    }
+
+    /// Drops `axes`, which have size 1.
+    pub fn squeeze(&self, axes: &[usize]) -> Self {
+        self.reshape(
+            &(0..self.rank())
+                .filter(|axis| !axes.contains(axis))
+                .map(|axis| self.shape()[axis])
+                .collect::<Dims>(),
+        )
+    }
+
+    pub fn slice(&self, axis: usize, start: usize, step: isize, len: usize) -> Self {
+        let (size, last) = (self.shape()[axis] as i128, start as i128 + (len as i128 - 1) * step as i128);
+        assert!(len == 0 || ((start as i128) < size && (0..size).contains(&last)));
+        let step = if len > 1 { step } else { 1 };
+        self.view(View::Slice { axis, step }, &self.resized(axis, len), Some(Arg::Bits(start as u64)))
+    }
+
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
+        if len == self.shape()[axis] { self.clone() } else { self.slice(axis, start, 1, len) }
+    }
+
+    pub fn flip(&self, axis: usize) -> Self {
+        self.slice(axis, self.shape()[axis].saturating_sub(1), -1, self.shape()[axis])
+    }
+
+    /// `windows` windows of `size` along `axis`. A new last axis runs through each.
+    pub fn unfold(&self, axis: usize, windows: usize, size: usize, step: usize, dilation: usize) -> Self {
+        let mut shape = self.resized(axis, windows);
+        shape.push(size);
+        self.view(View::Unfold { axis, step, dilation }, &shape, None)
+    }
+
+    #[track_caller]
+    pub fn concat(pieces: &[&Self], axis: usize) -> Self {
+        let size = pieces.iter().fold(0usize, |size, piece| size.saturating_add(piece.shape()[axis]));
+        Self::new(Op::Concat { axis }, pieces, &pieces[0].resized(axis, size), pieces[0].dtype(), None)
+    }
+
+    /// `value` has no axes.
+    pub fn pad(&self, axis: usize, before: usize, after: usize, value: &Self) -> Self {
+        if before == 0 && after == 0 {
+            return self.clone();
+        }
+        Self::concat(
+            &[&value.expand(&self.resized(axis, before)), self, &value.expand(&self.resized(axis, after))],
+            axis,
+        )
+    }
+
+    /// `index` has this node's shape on every other axis.
+    #[track_caller]
+    pub fn gather(&self, axis: usize, index: &Self, site: Site) -> Self {
+        assert_eq!(self.resized(axis, 0), index.resized(axis, 0));
+        Self::new(Op::Gather { axis }, &[self, index], index.shape(), self.dtype(), Some(Arg::Site(site)))
+    }
+
+    /// Replaces `axis` by the axes of `index`.
+    #[track_caller]
+    pub fn take(&self, axis: usize, index: &Self, site: Site) -> Self {
+        let (before, after) = (&self.shape()[..axis], &self.shape()[axis + 1..]);
+        // With nothing after the axis, the indices themselves are the long last axis that the kernel runs along.
+        let (source, spread) = match count(after) {
+            1 => (self.reshape(&[count(before), self.shape()[axis]]), index.reshape(&[index.len()])),
+            inner => {
+                (self.reshape(&[count(before), self.shape()[axis], inner]), index.reshape(&[index.len(), 1]))
+            }
+        };
+        let taken = source.gather(1, &spread.expand(&source.resized(1, index.len())), site);
+        taken.reshape(&[before, index.shape(), after].concat())
+    }
+
+    /// These indices as u32. Evaluating them is an error unless all are below `bound`.
+    pub fn checked_below(&self, bound: usize, site: Site) -> Self {
+        Self::iota(&[bound], DType::U32).take(0, self, site)
+    }
+
+    /// `index` and `values` have one shape, which is this node's on every other axis.
+    #[track_caller]
+    pub fn scatter(&self, axis: usize, index: &Self, values: &Self, add: bool, site: Site) -> Self {
+        assert_eq!((self.resized(axis, 0), index.shape()), (index.resized(axis, 0), values.shape()));
+        let dtype = if add { self.dtype().wide() } else { self.dtype() };
+        let inputs = [&self.cast(dtype), index, &values.cast(dtype)];
+        Self::new(Op::Scatter { axis, add }, &inputs, self.shape(), dtype, Some(Arg::Site(site)))
+            .cast(self.dtype())
+    }
+}

@@ -1,0 +1,62 @@
+//! Counter-based randomness: each element is a hash of its position and of a key that is drawn when the op
+//! is built. So no order of evaluation, fusion, thread count or recomputation can change it.
+
+use std::f64::consts::TAU;
+
+use super::Node;
+use crate::backend::Array;
+use crate::ir::{Binary, DType, Scalar};
+
+const TWO_TO_THE_32: f64 = 4_294_967_296.0;
+
+/// 64 random bits, as two run-time scalars.
+#[derive(Clone)]
+pub(crate) struct Key(pub [Node; 2]);
+
+impl Key {
+    pub fn new(bits: u64) -> Self {
+        Self(Self::halves(bits).map(|half| Node::scalar(Scalar::Int(half.into()), &[], DType::U32)))
+    }
+
+    /// The same key as data, which needs no evaluation.
+    pub fn evaluated(bits: u64) -> Self {
+        Self(Self::halves(bits).map(|half| Node::from_array(Array::from_vec(vec![half], &[]), None)))
+    }
+
+    fn halves(bits: u64) -> [u32; 2] {
+        [bits as u32, (bits >> 32) as u32]
+    }
+
+    fn bits(&self, shape: &[usize]) -> Node {
+        self.0.iter().fold(Node::iota(shape, DType::U32), |x, half| x.binary(Binary::Scramble, half))
+    }
+
+    /// In `[0, 1)`.
+    pub fn uniform(&self, shape: &[usize], dtype: DType) -> Node {
+        let precision = match dtype {
+            DType::BF16 => 8,
+            DType::F16 => 11,
+            DType::F32 => 24,
+            _ => 53,
+        };
+        // Rounding may have reached 1.
+        self.bits(shape)
+            .cast(dtype.wide())
+            .mul(TWO_TO_THE_32.recip())
+            .cast(dtype)
+            .min(1.0 - 0.5f64.powi(precision))
+    }
+
+    /// By the Box-Muller transform, with this key for the radius.
+    pub fn normal(&self, angle: &Self, shape: &[usize], dtype: DType) -> Node {
+        let above_zero = self.bits(shape).cast(dtype.wide()).add(1.0).mul(TWO_TO_THE_32.recip());
+        above_zero.log().mul(-2.0).sqrt().mul(angle.uniform(shape, dtype.wide()).mul(TAU).cos()).cast(dtype)
+    }
+
+    /// Zeros each element with probability `rate`, and scales up the rest.
+    pub fn dropout(&self, x: &Node, rate: f64) -> Node {
+        let threshold = Node::scalar(Scalar::Float(rate * TWO_TO_THE_32), &[], DType::U32);
+        let scale = if rate < 1.0 { (1.0 - rate).recip() } else { 0.0 };
+        x.mul(x.number(scale)).except_where(&self.bits(x.shape()).lt(threshold), 0.0)
+    }
+}

@@ -1,0 +1,113 @@
+//! Ops that combine the elements along axes. Reduced axes stay, with size 1.
+
+use std::panic::Location;
+
+use super::{Node, broadcast_shapes};
+use crate::ir::{DType, Dims, Op, Reduction, count};
+
+impl Node {
+    /// `axes` are in increasing order.
+    pub fn reduce(&self, op: Reduction, axes: &[usize]) -> Self {
+        let over_run = |x: Self, run: &[usize]| {
+            let (mut shape, run) = (Dims::from_slice(x.shape()), run[0]..run[0] + run.len());
+            shape[run.clone()].fill(1);
+            Self::new(Op::Reduce(op, run), &[&x], &shape, x.dtype(), None)
+        };
+        self.in_wide_type(|x| axes.chunk_by(|a, b| a + 1 == *b).rev().fold(x.clone(), over_run))
+    }
+
+    pub fn sum(&self, axes: &[usize]) -> Self {
+        self.reduce(Reduction::Sum, axes)
+    }
+
+    pub fn all_axes(&self) -> Dims {
+        (0..self.rank()).collect()
+    }
+
+    /// The sum of all elements, with no axes.
+    pub fn total(&self) -> Self {
+        self.sum(&self.all_axes()).reshape(&[])
+    }
+
+    /// Undoes a broadcast from `shape`.
+    pub fn sum_to(&self, shape: &[usize]) -> Self {
+        if self.shape() == shape {
+            return self.clone();
+        }
+        let added = self.rank() - shape.len();
+        let stretched: Dims =
+            (0..self.rank()).filter(|&axis| axis < added || shape[axis - added] == 1).collect();
+        self.sum(&stretched).reshape(shape)
+    }
+
+    fn count_over(&self, axes: &[usize]) -> usize {
+        count(&axes.iter().map(|&axis| self.shape()[axis]).collect::<Dims>())
+    }
+
+    pub fn mean(&self, axes: &[usize]) -> Self {
+        self.in_wide_type(|x| x.sum(axes).div(x.count_over(axes) as f64))
+    }
+
+    /// From the distances to the mean, which keeps it accurate far from zero.
+    pub fn variance(&self, axes: &[usize], correction: usize) -> Self {
+        self.in_wide_type(|x| {
+            x.sub(x.mean(axes)).square().sum(axes).div(x.count_over(axes).saturating_sub(correction) as f64)
+        })
+    }
+
+    pub fn logsumexp(&self, axes: &[usize]) -> Self {
+        self.in_wide_type(|x| {
+            // Any shift gives the same value, so it needs no gradient. An infinite one would give NaN.
+            let peak = x.then(Op::Detach).reduce(Reduction::Max, axes);
+            let shift = peak.only_where(&peak.is_finite(), 0.0);
+            x.sub(&shift).exp().sum(axes).log().add(&shift)
+        })
+    }
+
+    /// Whether each element is `extreme`, the maximum or minimum that it is part of.
+    pub fn attains(&self, extreme: &Self) -> Self {
+        self.eq(extreme).max(self.is_nan())
+    }
+
+    /// The first position of the maximum or minimum, counted in row-major order over `axes`.
+    pub fn position_of(&self, op: Reduction, axes: &[usize]) -> Self {
+        let shape: Dims =
+            (0..self.rank()).map(|axis| if axes.contains(&axis) { self.shape()[axis] } else { 1 }).collect();
+        let positions = Self::iota(&shape, DType::U32)
+            .only_where(&self.attains(&self.reduce(op, axes)), f64::from(u32::MAX));
+        positions.reduce(Reduction::Min, axes)
+    }
+
+    pub fn cumsum(&self, axis: usize) -> Self {
+        self.in_wide_type(|x| x.then(Op::CumSum { axis }))
+    }
+
+    pub fn argsort(&self, axis: usize, descending: bool) -> Self {
+        Self::new(Op::ArgSort { axis, descending }, &[self], self.shape(), DType::U32, None)
+    }
+
+    /// The first `len` values in order, and where they were.
+    #[track_caller]
+    pub fn sorted(&self, axis: usize, descending: bool, len: usize) -> [Self; 2] {
+        let order = self.argsort(axis, descending).narrow(axis, 0, len);
+        [self.gather(axis, &order, Location::caller()), order]
+    }
+
+    /// Both have at least two axes. Those before the last two broadcast.
+    #[track_caller]
+    pub fn matmul(&self, other: &Self) -> Self {
+        let (batch, &[rows, depth]) = self.shape().split_last_chunk().expect("a matrix");
+        let (other_batch, &[other_depth, cols]) = other.shape().split_last_chunk().expect("a matrix");
+        assert_eq!((depth, self.dtype()), (other_depth, other.dtype()));
+        let batch = broadcast_shapes(batch, other_batch);
+        let with = |matrix: [usize; 2]| batch.iter().copied().chain(matrix).collect::<Dims>();
+        if !batch.is_empty() && count(other_batch) == 1 {
+            // One tall product, whose gradient needs no sum over the batch.
+            let tall = self.reshape(&[count(&batch).saturating_mul(rows), depth]);
+            return tall.matmul(&other.reshape(&[depth, cols])).reshape(&with([rows, cols]));
+        }
+        let (a, b) =
+            (self.widened().expand(&with([rows, depth])), other.widened().expand(&with([depth, cols])));
+        Self::new(Op::Matmul, &[&a, &b], &with([rows, cols]), a.dtype(), None).cast(self.dtype())
+    }
+}

@@ -1,0 +1,237 @@
+//! The primitives, and the composites that are defined in them.
+
+use std::ops::Range;
+use std::panic::Location;
+
+use super::{Strides, View};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Op {
+    /// Data in memory. Its offset is a run-time argument.
+    Input(Strides),
+    /// One value everywhere, as `Scalar::encode` writes it.
+    Const(u64),
+    /// One value everywhere, given at run time so that changing it compiles nothing.
+    Scalar,
+    /// Each element's position in row-major order.
+    Iota,
+    /// Inputs broadcast by NumPy's rules.
+    Map(Elementwise),
+    /// Over adjacent axes, which remain with size 1.
+    Reduce(Reduction, Range<usize>),
+    View(View),
+    /// The adjoint of a slice or an unfolding: zeros, with each element added where the view would read it.
+    Spread(View),
+    Concat {
+        axis: usize,
+    },
+    /// `[.., m, k] x [.., k, n]`, with equal leading axes.
+    Matmul,
+    /// `(source, index)`: the index has the result's shape and picks along `axis`.
+    Gather {
+        axis: usize,
+    },
+    /// `(base, index, values)`: the reverse of a gather. Without `add`, the last of repeated indices wins.
+    Scatter {
+        axis: usize,
+        add: bool,
+    },
+    CumSum {
+        axis: usize,
+    },
+    /// Stable, with NaN as the greatest value.
+    ArgSort {
+        axis: usize,
+        descending: bool,
+    },
+    /// Its input, or an error if that is not finite.
+    RequireFinite,
+    /// Its input under a new identity.
+    Alias,
+    /// Its input, with no gradient.
+    Detach,
+    /// Its input, which the compiler may not recognise as such.
+    Fence,
+    /// Its input. The backward pass rebuilds the nodes from the argument's id on.
+    Recompute,
+    Composite(Composite),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Elementwise {
+    Unary(Unary),
+    Binary(Binary),
+    /// `(condition, yes, no)`
+    Select,
+    Cast,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Unary {
+    Neg,
+    Abs,
+    Exp,
+    Log,
+    Log1p,
+    Sqrt,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Floor,
+    Round,
+}
+
+/// `Max` and `Min` pass NaN on, and are "or" and "and" on booleans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Max,
+    Min,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    /// A keyed hash of a `u32`: the source of all randomness.
+    Scramble,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reduction {
+    Sum,
+    Prod,
+    Max,
+    Min,
+}
+
+/// An op with its own gradient rule or kernel. `graph::composite` defines each in primitives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Composite {
+    Relu,
+    Sigmoid,
+    Softplus,
+    GeluTanh,
+    /// `gelu_tanh(x) / x`, which the gradient is written in.
+    GeluGate,
+    Softmax {
+        axis: usize,
+    },
+    LogSoftmax {
+        axis: usize,
+    },
+    /// `1 / sqrt(variance + eps)` of the last axis, with `eps` as the bits of an f64.
+    InverseStd {
+        eps: u64,
+    },
+    /// Zero mean and unit variance along the last axis.
+    Standardize {
+        eps: u64,
+    },
+    /// `(logits, classes)`: one loss a row. Classes and result have a last axis of 1.
+    CrossEntropy,
+    /// `(queries, keys, values)` with equal leading axes, then a mask if there is one.
+    Attention(Attention),
+    /// The gradient of one of attention's first three inputs. It takes the result's gradient, then those inputs.
+    AttentionGrad(Attention, usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Attention {
+    /// Query `i` of `m` sees only the first `i + 1 + n - m` of `n` keys.
+    pub causal: bool,
+}
+
+/// What an op is told at run time, outside the plan's key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Arg {
+    /// A scalar's value, a slice's start or an input's offset.
+    Bits(u64),
+    /// The line to blame for an index out of range.
+    Site(&'static Location<'static>),
+    /// Stands for another argument while a program is being rewritten.
+    Slot(usize),
+}
+
+impl Arg {
+    pub fn bits(self) -> u64 {
+        let Self::Bits(bits) = self else { unreachable!("{self:?} is not a number") };
+        bits
+    }
+
+    pub fn site(self) -> &'static Location<'static> {
+        let Self::Site(site) = self else { unreachable!("{self:?} is not a location") };
+        site
+    }
+}
+
+impl Binary {
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le)
+    }
+}
+
+impl Reduction {
+    pub fn combiner(self) -> Binary {
+        match self {
+            Self::Sum => Binary::Add,
+            Self::Prod => Binary::Mul,
+            Self::Max => Binary::Max,
+            Self::Min => Binary::Min,
+        }
+    }
+}
+
+impl Elementwise {
+    /// Roughly how many vector instructions it takes.
+    pub fn cost(self) -> usize {
+        use Unary::{Cos, Erf, Exp, Log, Log1p, Sin, Sqrt, Tanh};
+        match self {
+            Self::Unary(Exp | Log | Log1p | Sin | Cos | Tanh | Erf) | Self::Binary(Binary::Pow) => 16,
+            Self::Binary(Binary::Scramble) => 10,
+            Self::Unary(Sqrt) | Self::Binary(Binary::Div) => 4,
+            _ => 1,
+        }
+    }
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Unary(op) => snake_case(op),
+            Self::Binary(op) => snake_case(op),
+            other => snake_case(other),
+        }
+    }
+}
+
+impl Op {
+    /// A short name for graph listings and profiles.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Map(op) => op.name(),
+            Self::Reduce(op, _) => snake_case(op),
+            Self::View(view) => snake_case(view),
+            Self::Composite(op) => snake_case(op),
+            other => snake_case(other),
+        }
+    }
+
+    /// Whether the result is the first input, unchanged.
+    pub fn is_identity(&self) -> bool {
+        matches!(self, Self::Alias | Self::Detach | Self::Recompute | Self::Fence)
+    }
+}
+
+/// The name of an enum's variant, in snake case.
+fn snake_case(variant: impl std::fmt::Debug) -> String {
+    let mut name = String::new();
+    for letter in format!("{variant:?}").chars().take_while(char::is_ascii_alphanumeric) {
+        if letter.is_ascii_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}

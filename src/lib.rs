@@ -1,0 +1,84 @@
+//! Deep learning in which a wrong shape does not compile.
+//!
+//! A [`Tensor`] carries its shape in its type. `#[derive(Module)]` makes a struct a model. Underneath, one lazy
+//! graph is differentiated, fused and run on SIMD kernels.
+//!
+//! ```
+//! use shapewise::prelude::*;
+//!
+//! dim!(Batch); // a named size, known only at run time
+//!
+//! #[derive(Module)]
+//! struct Mlp {
+//!     hidden: Linear<784, 128>,
+//!     output: Linear<128, 10>,
+//! }
+//!
+//! impl Mlp {
+//!     fn forward(&self, x: &Tensor<shape![Batch, 784]>) -> Tensor<shape![Batch, 10]> {
+//!         self.output.forward(&self.hidden.forward(x).relu())
+//!     }
+//! }
+//!
+//! fn train(images: &Tensor<shape![Batch, 784]>, labels: &Tensor<shape![Batch], u32>) -> Result<Mlp> {
+//!     let mut rng = Rng::new(0);
+//!     let mut model = Mlp { hidden: Linear::new(&mut rng), output: Linear::new(&mut rng) };
+//!     let mut optimizer = AdamW::new(1e-3);
+//!     for _ in 0..100 {
+//!         let (loss, grads) = value_and_grad(&model, |m| cross_entropy(&m.forward(images), labels));
+//!         optimizer.step(&mut model, grads)?;
+//!         println!("{}", loss.item()?);
+//!     }
+//!     Ok(model)
+//! }
+//! # let images = Tensor::uniform_sized(sizes![Batch::size(4), 784], &mut Rng::new(1));
+//! # let model = train(&images, &Tensor::from_vec(vec![3, 1, 4, 1], [4])?)?;
+//! # assert_eq!(model.forward(&images).argmax::<-1>().to_vec()?, [3, 1, 4, 1]);
+//! # Ok::<(), Error>(())
+//! ```
+
+#![deny(unsafe_code)]
+
+// The derive names this crate as users do.
+extern crate self as shapewise;
+
+mod autodiff;
+#[allow(unsafe_code)]
+mod backend;
+mod compile;
+mod error;
+mod graph;
+mod ir;
+mod module;
+pub mod nn;
+pub mod optim;
+pub mod shape;
+mod tensor;
+
+pub use backend::profile::{KernelProfile, Profile};
+pub use backend::{Device, InstructionSet};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use ir::{DType, Element, Float, Index, Number};
+pub use module::{Forward, Grads, Module, Param, Traced, Visitor, trace, value_and_grad};
+pub use shapewise_macros::Module;
+pub use tensor::{DynTensor, Logical, Nested, Operand, Rng, Tensor, Tensors, einsum, eval, grad, recompute};
+
+/// What most programs need: `use shapewise::prelude::*;`.
+pub mod prelude {
+    pub use crate::nn::*;
+    pub use crate::optim::*;
+    pub use crate::shape::{Any, Const, Dim, One, Prod, Quot, Ranked, Shape, Size, Sizes, Sum, Window};
+    pub use crate::{
+        Device, DynTensor, Error, Forward, Grads, Module, Param, Result, Rng, Tensor, axes, bf16, dim,
+        einsum, eval, f16, grad, rearrange, recompute, shape, sizes, trace, value_and_grad,
+    };
+}
+
+/// What the macros expand to. It is no part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use shapewise_macros::{einsum, rearrange};
+
+    pub use crate::tensor::pattern::{raw_of, typed_einsum, typed_rearrange};
+}

@@ -1,0 +1,139 @@
+//! Models: structs whose parameters can be found by path, differentiated and traced.
+
+mod containers;
+mod grads;
+mod param;
+mod stream;
+mod trace;
+
+use std::fmt::{Display, Write};
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+pub use grads::{Grads, value_and_grad};
+pub use param::Param;
+pub(crate) use param::Slot;
+pub(crate) use stream::Stream;
+pub use trace::{Traced, trace};
+
+use crate::backend::Device;
+use crate::error::Result;
+use crate::shape::Any;
+
+/// A model, or a part of one. Derive it:
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// #[derive(Module)]
+/// struct Net {
+///     layers: Vec<Linear<4, 4>>,
+///     #[module(rename = "scale")]
+///     gain: Param<shape![4]>,
+///     #[module(skip)]
+///     name: String,
+/// }
+/// let net = Net { layers: vec![Linear::new(&mut Rng::new(0))], gain: Param::new(Tensor::ones()), name: "net".into() };
+/// let paths: Vec<String> = net.parameters().into_iter().map(|(path, _)| path).collect();
+/// assert_eq!(paths, ["layers.0.weight", "layers.0.bias", "scale"]);
+/// ```
+///
+/// The derive takes structs, tuple structs and enums. A field's name or position is one step of the path; an
+/// enum's variant, an `Option` and a `Box` add none.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a `Module`",
+    note = "derive `Module` for it, wrap a trainable tensor in `Param`, or mark the field `#[module(skip)]`"
+)]
+pub trait Module {
+    /// Hands each part to `visitor`.
+    fn visit(&self, visitor: &mut Visitor<'_>);
+
+    /// Each parameter once, under the first dotted path that leads to it. Setting one changes the model.
+    fn parameters(&self) -> Vec<(String, Param<Any>)> {
+        slots(self).into_iter().map(|(path, slot)| (path, Param::of_slot(slot))).collect()
+    }
+
+    /// The number of trainable numbers.
+    fn parameter_count(&self) -> usize {
+        slots(self).iter().map(|(_, slot)| slot.lock().len()).sum()
+    }
+
+    /// Turns dropout on or off. A new model is in training mode.
+    fn set_training(&mut self, training: bool) {
+        for_each(self, |_, item| {
+            if let Item::Stream(stream) = item {
+                stream.set_training(training);
+            }
+        });
+    }
+
+    /// Moves every parameter to `device`.
+    ///
+    /// # Errors
+    /// As for [`Tensor::to_device`](crate::Tensor::to_device). Then none has moved.
+    fn to_device(&mut self, device: Device) -> Result<()> {
+        param::move_all(&slots(self), device)
+    }
+
+    /// A copy with parameters of its own, in which those that are tied here are tied too.
+    fn duplicate(&self) -> Self
+    where
+        Self: Clone,
+    {
+        param::keeping_ties(|| self.clone())
+    }
+}
+
+/// A layer: something that maps an `Input` to an output.
+#[diagnostic::on_unimplemented(message = "`{Self}` cannot take an input of type `{Input}`")]
+pub trait Forward<Input: ?Sized> {
+    /// What it gives.
+    type Output;
+
+    /// Builds the output.
+    fn forward(&self, input: &Input) -> Self::Output;
+}
+
+/// What a model is made of in the end.
+pub(crate) enum Item<'a> {
+    Param(&'a Arc<Slot>),
+    Stream(&'a Stream),
+}
+
+/// Walks a model, and keeps track of the path. A hand-written [`Module`] calls [`child`](Self::child) on each part.
+pub struct Visitor<'a> {
+    path: String,
+    on_item: &'a mut dyn FnMut(&str, Item),
+}
+
+impl Visitor<'_> {
+    /// Visits `module` with `name` added to the path.
+    pub fn child<M: Module + ?Sized>(&mut self, name: impl Display, module: &M) {
+        let parent = self.path.len();
+        // Writing to a string cannot fail.
+        let _ = write!(self.path, "{}{name}", if parent == 0 { "" } else { "." });
+        module.visit(self);
+        self.path.truncate(parent);
+    }
+
+    pub(crate) fn item(&mut self, item: Item) {
+        (self.on_item)(&self.path, item);
+    }
+}
+
+fn for_each<M: Module + ?Sized>(model: &M, mut on_item: impl FnMut(&str, Item)) {
+    model.visit(&mut Visitor { path: String::new(), on_item: &mut on_item });
+}
+
+/// Each parameter once, with its first path.
+pub(crate) fn slots<M: Module + ?Sized>(model: &M) -> Vec<(String, Arc<Slot>)> {
+    let (mut slots, mut seen) = (Vec::new(), FxHashSet::default());
+    for_each(model, |path, item| {
+        if let Item::Param(slot) = item
+            && seen.insert(slot.id)
+        {
+            slots.push((path.to_owned(), slot.clone()));
+        }
+    });
+    slots
+}

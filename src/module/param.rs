@@ -1,0 +1,165 @@
+//! Trainable tensors.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustc_hash::FxHashMap;
+
+use super::{Item, Module, Visitor, trace};
+use crate::backend::Device;
+use crate::error::{Error, Result};
+use crate::graph::{self, Node};
+use crate::ir::Op;
+use crate::shape::Shape;
+use crate::tensor::{Tensor, raw};
+
+/// The one place that a parameter's weights are kept in. The id of the node is their version.
+pub(crate) struct Slot {
+    pub id: u64,
+    weights: Mutex<Node>,
+}
+
+/// A node that nothing else has, since gradients tell parameters apart by their nodes.
+fn own_node(value: &Node) -> Node {
+    value.then(Op::Detach).kept_once_computed()
+}
+
+impl Slot {
+    fn new(value: &Node) -> Arc<Self> {
+        Arc::new(Self { id: Node::fresh_id(), weights: Mutex::new(own_node(value)) })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Node> {
+        self.weights.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn node(&self) -> Node {
+        self.lock().clone()
+    }
+}
+
+/// A trainable f32 tensor of shape `S`.
+///
+/// A clone has weights of its own. [`tie`](Self::tie) makes a second handle on the same ones.
+pub struct Param<S> {
+    handle: Handle,
+    marker: PhantomData<fn() -> S>,
+}
+
+struct Handle {
+    slot: Arc<Slot>,
+    /// Shared by tied handles only.
+    tie: Arc<()>,
+}
+
+impl<S: Shape> Param<S> {
+    /// A parameter that starts as `value`.
+    pub fn new(value: Tensor<S>) -> Self {
+        Self::of_slot(Slot::new(value.node()))
+    }
+
+    pub(super) fn of_slot(slot: Arc<Slot>) -> Self {
+        Self { handle: Handle { slot, tie: Arc::default() }, marker: PhantomData }
+    }
+
+    pub(super) fn slot(&self) -> &Slot {
+        &self.handle.slot
+    }
+
+    /// The current weights. A later step does not change the tensor that this returns.
+    pub fn tensor(&self) -> Tensor<S> {
+        Tensor::wrap(trace::read_weights(&self.handle.slot))
+    }
+
+    /// Replaces the weights, on the device that they were on.
+    ///
+    /// # Errors
+    /// If `value` has other run-time sizes, or has to be moved and cannot be.
+    pub fn set(&mut self, value: &Tensor<S>) -> Result<()> {
+        let old = self.slot().node();
+        if old.shape() != value.node().shape() {
+            return Err(Error::shape(
+                "set",
+                format!("the parameter has the shape {:?}, the value {}", old.shape(), value.raw),
+            ));
+        }
+        let new = own_node(value.node());
+        *self.slot().lock() = match old.device() {
+            Some(device) => raw::to_device(&new, device)?,
+            None => new,
+        };
+        Ok(())
+    }
+
+    /// Another handle on the same weights. They are visited, differentiated and stepped as one.
+    ///
+    /// A model with tied weights is copied with [`Module::duplicate`]. `clone` would untie them, so it panics.
+    pub fn tie(&self) -> Self {
+        Self { handle: self.handle.shared(), marker: PhantomData }
+    }
+}
+
+thread_local! {
+    /// While a model is being duplicated: the copy of each parameter so far.
+    static COPIES: RefCell<Option<FxHashMap<u64, Handle>>> = const { RefCell::new(None) };
+}
+
+pub(super) fn keeping_ties<M>(clone: impl FnOnce() -> M) -> M {
+    struct Restore(Option<FxHashMap<u64, Handle>>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            COPIES.set(self.0.take());
+        }
+    }
+    let _restore = Restore(COPIES.replace(Some(FxHashMap::default())));
+    clone()
+}
+
+impl Handle {
+    fn shared(&self) -> Self {
+        Self { slot: self.slot.clone(), tie: self.tie.clone() }
+    }
+
+    #[track_caller]
+    fn copy(&self) -> Self {
+        let fresh = || Self { slot: Slot::new(&self.slot.node()), tie: Arc::default() };
+        if Arc::strong_count(&self.tie) == 1 {
+            return fresh();
+        }
+        let copy = COPIES.with_borrow_mut(|copies| {
+            Some(copies.as_mut()?.entry(self.slot.id).or_insert_with(fresh).shared())
+        });
+        copy.expect("clone: this would untie a tied parameter; copy the model with `duplicate`")
+    }
+}
+
+impl<S> Clone for Param<S> {
+    #[track_caller]
+    fn clone(&self) -> Self {
+        Self { handle: self.handle.copy(), marker: PhantomData }
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<S> Module for Param<S> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.item(Item::Param(&self.handle.slot));
+    }
+}
+
+/// The shape only, so that printing a model evaluates nothing.
+impl<S> fmt::Debug for Param<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Param {:?}", self.handle.slot.lock().shape())
+    }
+}
+
+pub(super) fn move_all(slots: &[(String, Arc<Slot>)], device: Device) -> Result<()> {
+    let nodes: Vec<Node> = slots.iter().map(|(_, slot)| slot.node()).collect();
+    graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
+    let moved = nodes.iter().map(|node| raw::to_device(node, device)).collect::<Result<Vec<_>>>()?;
+    slots.iter().zip(moved).for_each(|((_, slot), node)| *slot.lock() = node);
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! Functions whose graph is built once and run many times.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::Slot;
+use super::stream::Source;
+use crate::error::{Error, Result};
+use crate::graph::{Key, Node, Replay};
+use crate::tensor::Tensors;
+use crate::tensor::transform::{map_nodes, nodes};
+
+/// The classes of inputs that change together. Each argument has one of its own, as far as they last.
+const WEIGHTS: usize = 0;
+const KEYS: usize = 1;
+const ARGUMENTS: std::ops::Range<usize> = 2..Replay::CLASSES;
+
+/// What a function that is being traced has read besides its arguments.
+#[derive(Default)]
+struct Reads {
+    weights: Vec<(Arc<Slot>, Node)>,
+    keys: Vec<(Arc<Source>, Key)>,
+}
+
+thread_local! {
+    static READS: RefCell<Option<Reads>> = const { RefCell::new(None) };
+}
+
+pub(super) fn read_weights(slot: &Arc<Slot>) -> Node {
+    let node = slot.node();
+    READS.with_borrow_mut(|reads| {
+        if let Some(reads) =
+            reads.as_mut().filter(|reads| reads.weights.iter().all(|(_, read)| read.id() != node.id()))
+        {
+            reads.weights.push((slot.clone(), node.clone()));
+        }
+    });
+    node
+}
+
+pub(super) fn draw_key(source: &Arc<Source>) -> Key {
+    READS.with_borrow_mut(|reads| {
+        let Some(reads) = reads else { return Key::new(source.draw()) };
+        // Tracing uses up no draw: each call makes its own.
+        let key = Key::new(0);
+        reads.keys.push((source.clone(), key.clone()));
+        key
+    })
+}
+
+/// Builds the graph of `function` once, for inputs like `example`, so that [`Traced::call`] need not.
+///
+/// Each call reads the current weights of the parameters that the function used, and draws new dropout masks.
+/// Everything else that it used is fixed now: other tensors, numbers, branches and the training mode. It
+/// cannot read a value that depends on its inputs.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// let (a, b) = (Tensor::new([1.0f32, 4.0]), Tensor::new([10.0f32, 20.0]));
+/// let mut f = trace((&a, &b), |(a, b)| a.sqrt() + b)?;
+/// assert_eq!(f.call((&a, &b))?.to_vec()?, [11.0, 22.0]);
+/// // `a` is the same tensor as before, so its square root is not taken again.
+/// assert_eq!(f.call((&a, &a))?.to_vec()?, [2.0, 6.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Errors
+/// If the result depends on the inputs of another function that is being traced.
+pub fn trace<X: Tensors, Y: Tensors>(
+    example: X,
+    function: impl FnOnce(&X::Owned) -> Y,
+) -> Result<Traced<X::Owned, Y::Owned>> {
+    struct Restore(Option<Reads>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            READS.set(self.0.take());
+        }
+    }
+    let arguments = map_nodes(&example, Node::placeholder);
+    let _restore = Restore(READS.replace(Some(Reads::default())));
+    let outputs = function(&arguments);
+    let recording = Recording::new(nodes(&arguments), READS.take().unwrap_or_default(), &nodes(&outputs))?;
+    Ok(Traced { recording, outputs: map_nodes(&outputs, Node::placeholder), marker: PhantomData })
+}
+
+/// A function from `X` to `Y`, made by [`trace`].
+pub struct Traced<X, Y> {
+    recording: Recording,
+    /// How the outputs are arranged.
+    outputs: Y,
+    marker: PhantomData<fn(X)>,
+}
+
+impl<X, Y: Tensors<Owned = Y>> Traced<X, Y> {
+    /// Evaluates the function. Only the kernels run that depend on an input which is not the same tensor as in
+    /// the last call, or on weights that have changed.
+    ///
+    /// # Errors
+    /// If an input has other run-time sizes or another device than the example's, if a gradient would have
+    /// to pass through the call, or as for [`Tensor::eval`](crate::Tensor::eval).
+    pub fn call(&mut self, inputs: impl Tensors<Owned = X>) -> Result<Y> {
+        let mut results = self.recording.call(nodes(&inputs))?.into_iter();
+        Ok(map_nodes(&self.outputs, |_| results.next().expect("there is a result for each output")))
+    }
+}
+
+struct Recording {
+    replay: Replay,
+    arguments: Vec<Node>,
+    weights: Vec<Arc<Slot>>,
+    keys: Vec<Arc<Source>>,
+}
+
+impl Recording {
+    fn new(arguments: Vec<Node>, reads: Reads, outputs: &[Node]) -> Result<Self> {
+        let mut inputs: Vec<(&Node, usize)> = arguments.iter().zip(ARGUMENTS.cycle()).collect();
+        inputs.extend(reads.weights.iter().map(|(_, node)| (node, WEIGHTS)));
+        inputs.extend(reads.keys.iter().flat_map(|(_, key)| &key.0).map(|half| (half, KEYS)));
+        let replay = Replay::new(&inputs, &outputs.iter().collect::<Vec<_>>())?;
+        let weights = reads.weights.into_iter().map(|(slot, _)| slot).collect();
+        Ok(Self {
+            replay,
+            arguments,
+            weights,
+            keys: reads.keys.into_iter().map(|(source, _)| source).collect(),
+        })
+    }
+
+    fn call(&mut self, mut inputs: Vec<Node>) -> Result<Vec<Node>> {
+        if inputs.len() != self.arguments.len() {
+            return Err(Error::shape(
+                "call",
+                format!("it was traced with {} inputs, but is given {}", self.arguments.len(), inputs.len()),
+            ));
+        }
+        for (number, (input, traced)) in (1..).zip(inputs.iter().zip(&self.arguments)) {
+            if input.shape() != traced.shape() {
+                let (shape, traced) = (input.shape(), traced.shape());
+                return Err(Error::shape(
+                    "call",
+                    format!("input {number} has the shape {shape:?}, but was traced with {traced:?}"),
+                ));
+            }
+            if let Some(device) = input.device().filter(|&device| device != self.replay.device()) {
+                return Err(Error::device(format!(
+                    "input {number} is on {device}, but the function was traced on {}",
+                    self.replay.device()
+                )));
+            }
+        }
+        inputs.extend(self.weights.iter().map(|slot| slot.node()));
+        inputs.iter().try_for_each(|input| input.refuse_if_tracked("a traced function"))?;
+        inputs.extend(self.keys.iter().flat_map(|source| Key::evaluated(source.draw()).0));
+        self.replay.call(&inputs.iter().collect::<Vec<_>>())
+    }
+}

@@ -1,0 +1,142 @@
+//! The transformer decoder, as in GPT-2.
+
+use super::{CausalSelfAttention, Dense, Dropout, LayerNorm};
+use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
+use crate::{__require, Forward, Module, Rng, Tensor, shape};
+
+/// The transformer's MLP: out to `F` features, through the tanh GELU, and back. `[.., D] -> [.., D]`.
+#[derive(Module, Clone, Debug)]
+#[non_exhaustive]
+pub struct FeedForward<D: Dim, F: Dim> {
+    /// Before the GELU.
+    pub up: Dense<D, F>,
+    /// After it.
+    pub down: Dense<F, D>,
+}
+
+impl<D: Dim, F: Dim> FeedForward<D, F> {
+    /// With the weights of [`Dense::new`].
+    pub fn new(rng: &mut Rng) -> Self {
+        __require!(check::constant("new", D::AXIS), check::constant("new", F::AXIS));
+        Self::new_sized(Size::constant(), Size::constant(), rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    pub fn new_sized(width: Size<D>, hidden: Size<F>, rng: &mut Rng) -> Self {
+        Self { up: Dense::new_sized(width, hidden, rng), down: Dense::new_sized(hidden, width, rng) }
+    }
+}
+
+impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for FeedForward<D, F> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        self.down.forward(&self.up.forward(x).gelu_tanh().into_dyn()).fit()
+    }
+}
+
+/// Attention with `H` heads and an MLP of width `F`, each with a norm before it, and dropout and a residual
+/// connection after it. `[.., length, D] -> [.., length, D]`.
+#[derive(Module, Clone, Debug)]
+pub struct DecoderBlock<D: Dim, H: Dim, F: Dim> {
+    /// Before the attention.
+    pub attn_norm: LayerNorm<D>,
+    /// The attention.
+    pub attn: CausalSelfAttention<D, H>,
+    /// Before the MLP.
+    pub mlp_norm: LayerNorm<D>,
+    /// The MLP.
+    pub mlp: FeedForward<D, F>,
+    dropout: Dropout,
+}
+
+impl<D: Dim, H: Dim, F: Dim> DecoderBlock<D, H, F> {
+    /// A width that does not split into the heads fails the build.
+    ///
+    /// # Panics
+    /// If `dropout` is not between 0 and 1.
+    #[track_caller]
+    pub fn new(dropout: f64, rng: &mut Rng) -> Self {
+        __require!(constant_sizes::<D, H, F>());
+        Self::new_sized(Size::constant(), Size::constant(), Size::constant(), dropout, rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    #[track_caller]
+    pub fn new_sized(width: Size<D>, heads: Size<H>, hidden: Size<F>, dropout: f64, rng: &mut Rng) -> Self {
+        Self {
+            attn_norm: LayerNorm::new_sized(width),
+            attn: CausalSelfAttention::new_sized(width, heads, rng),
+            mlp_norm: LayerNorm::new_sized(width),
+            mlp: FeedForward::new_sized(width, hidden, rng),
+            dropout: Dropout::new(dropout, rng),
+        }
+    }
+}
+
+const fn constant_sizes<D: Dim, H: Dim, F: Dim>() -> check::Verdict {
+    match check::all_constant("new", <shape![D, H, F]>::AXES) {
+        None => check::heads(D::SIZE, H::SIZE),
+        objection => objection,
+    }
+}
+
+impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for DecoderBlock<D, H, F> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        let x = x + self.dropout.forward(&self.attn.forward(&self.attn_norm.forward(x)));
+        &x + self.dropout.forward(&self.mlp.forward(&self.mlp_norm.forward(&x)))
+    }
+}
+
+/// [`DecoderBlock`]s and a final norm: `[.., length, D] -> [.., length, D]`.
+#[derive(Module, Clone, Debug)]
+#[non_exhaustive]
+pub struct Decoder<D: Dim, H: Dim, F: Dim> {
+    /// In the order in which they run.
+    pub blocks: Vec<DecoderBlock<D, H, F>>,
+    /// After the last block.
+    pub norm: LayerNorm<D>,
+}
+
+impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
+    /// With `layers` blocks, as [`DecoderBlock::new`] makes them.
+    #[track_caller]
+    pub fn new(layers: usize, dropout: f64, rng: &mut Rng) -> Self {
+        __require!(constant_sizes::<D, H, F>());
+        Self::new_sized(Size::constant(), Size::constant(), Size::constant(), layers, dropout, rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    #[track_caller]
+    pub fn new_sized(
+        width: Size<D>,
+        heads: Size<H>,
+        hidden: Size<F>,
+        layers: usize,
+        dropout: f64,
+        rng: &mut Rng,
+    ) -> Self {
+        let mut blocks = Vec::with_capacity(layers);
+        for _ in 0..layers {
+            blocks.push(DecoderBlock::new_sized(width, heads, hidden, dropout, rng));
+        }
+        Self { blocks, norm: LayerNorm::new_sized(width) }
+    }
+}
+
+impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for Decoder<D, H, F> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        let mut x = x.clone();
+        for block in &self.blocks {
+            x = block.forward(&x);
+        }
+        self.norm.forward(&x)
+    }
+}

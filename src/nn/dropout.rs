@@ -1,0 +1,36 @@
+//! Dropout.
+
+use crate::module::Stream;
+use crate::shape::Shape;
+use crate::{Float, Forward, Module, Rng, Tensor};
+
+/// In training mode, zeros each element at random and scales up the rest. In evaluation mode it does nothing.
+///
+/// The mask is never stored: the kernels of both passes compute it from a key.
+#[derive(Module, Clone, Debug)]
+pub struct Dropout {
+    #[module(skip)]
+    rate: f64,
+    stream: Stream,
+}
+
+impl Dropout {
+    /// `rate` is the share of elements to drop.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[track_caller]
+    pub fn new(rate: f64, rng: &mut Rng) -> Self {
+        assert!((0.0..=1.0).contains(&rate), "Dropout: the rate must be between 0 and 1, but is {rate}");
+        Self { rate, stream: Stream::new(rng) }
+    }
+}
+
+impl<S: Shape, T: Float> Forward<Tensor<S, T>> for Dropout {
+    type Output = Tensor<S, T>;
+
+    fn forward(&self, x: &Tensor<S, T>) -> Tensor<S, T> {
+        let key = if self.rate > 0.0 { self.stream.key() } else { None };
+        key.map_or_else(|| x.clone(), |key| Tensor::wrap(key.dropout(x.node(), self.rate)))
+    }
+}

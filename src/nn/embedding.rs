@@ -1,0 +1,71 @@
+//! Tables of vectors, for tokens and for positions.
+
+use super::Matrix;
+use crate::shape::{At, Dim, DimAt, Project, Shape, Size, Then, check};
+use crate::{__require, Forward, Index, Module, Param, Rng, Tensor, sizes};
+
+/// A vector of `D` for each of `V` ids: `[..] -> [.., D]`. An id out of range is an error at evaluation.
+#[derive(Module, Clone, Debug)]
+#[non_exhaustive]
+pub struct Embedding<V: Dim, D: Dim> {
+    /// One row an id.
+    pub weight: Param<Matrix<V, D>>,
+}
+
+impl<V: Dim, D: Dim> Embedding<V, D> {
+    /// With standard normal weights, as in PyTorch.
+    pub fn new(rng: &mut Rng) -> Self {
+        __require!(check::constant("new", V::AXIS), check::constant("new", D::AXIS));
+        Self::new_sized(Size::constant(), Size::constant(), rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    pub fn new_sized(ids: Size<V>, width: Size<D>, rng: &mut Rng) -> Self {
+        Self { weight: Param::new(Tensor::normal_sized(sizes![ids, width], rng)) }
+    }
+}
+
+impl<S: Shape, T: Index, V: Dim, D: Dim> Forward<Tensor<S, T>> for Embedding<V, D> {
+    type Output = Tensor<Then<S, D>>;
+
+    #[track_caller]
+    fn forward(&self, ids: &Tensor<S, T>) -> Self::Output {
+        Tensor::wrap(self.weight.tensor().raw.gather_rows(&ids.raw))
+    }
+}
+
+/// Adds a learned vector to each position of `[.., length, D]`, for lengths up to `Context`.
+#[derive(Module, Clone, Debug)]
+#[non_exhaustive]
+pub struct LearnedPositions<Context: Dim, D: Dim> {
+    /// One row a position.
+    pub weight: Param<Matrix<Context, D>>,
+}
+
+impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
+    /// With standard normal weights, like an [`Embedding`].
+    pub fn new(rng: &mut Rng) -> Self {
+        __require!(check::constant("new", Context::AXIS), check::constant("new", D::AXIS));
+        Self::new_sized(Size::constant(), Size::constant(), rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    pub fn new_sized(context: Size<Context>, width: Size<D>, rng: &mut Rng) -> Self {
+        Self { weight: Embedding::new_sized(context, width, rng).weight }
+    }
+}
+
+impl<S: Project<D> + At<-2>, Context: Dim, D: Dim> Forward<Tensor<S>> for LearnedPositions<Context, D> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const LAYER: &str = "LearnedPositions";
+        const TOO_LONG: &str = "a sequence of # is longer than the context of #";
+        __require!(check::at_most(DimAt::<S, -2>::SIZE, Context::SIZE, TOO_LONG));
+        let (table, length) = (self.weight.tensor().raw.node, x.raw.size(LAYER, -2));
+        x.raw.has_features(LAYER, table.shape()[1]);
+        x.raw.require(LAYER, check::at_most(Some(length), Some(table.shape()[0]), TOO_LONG));
+        Tensor::wrap(x.node().add(table.narrow(0, 0, length)))
+    }
+}

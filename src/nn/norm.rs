@@ -1,0 +1,57 @@
+//! Layer normalization.
+
+use super::Vector;
+use crate::ir::Composite;
+use crate::shape::{Dim, Project, Size, check};
+use crate::{__require, Forward, Module, Param, Tensor, sizes};
+
+/// Gives the last axis a mean of 0 and a variance of 1, then scales and shifts it: `[.., D] -> [.., D]`.
+#[derive(Module, Clone, Debug)]
+pub struct LayerNorm<D: Dim> {
+    /// The scale.
+    pub weight: Param<Vector<D>>,
+    /// The shift.
+    pub bias: Param<Vector<D>>,
+    #[module(skip)]
+    eps: f64,
+}
+
+impl<D: Dim> LayerNorm<D> {
+    /// With a scale of 1, a shift of 0 and an epsilon of 1e-5.
+    #[allow(clippy::new_without_default, reason = "layers are made in one way")]
+    pub fn new() -> Self {
+        __require!(check::constant("new", D::AXIS));
+        Self::new_sized(Size::constant())
+    }
+
+    /// [`new`](Self::new) with a run-time size.
+    pub fn new_sized(width: Size<D>) -> Self {
+        Self {
+            weight: Param::new(Tensor::ones_sized(sizes![width])),
+            bias: Param::new(Tensor::zeros_sized(sizes![width])),
+            eps: 1e-5,
+        }
+    }
+
+    /// What is added to the variance before its square root is taken.
+    #[must_use]
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+}
+
+impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        let (weight, bias) = (self.weight.tensor(), self.bias.tensor());
+        x.raw.has_features("LayerNorm", weight.len());
+        Tensor::wrap(
+            x.node()
+                .composite(Composite::Standardize { eps: self.eps.to_bits() })
+                .mul(weight.node())
+                .add(bias.node()),
+        )
+    }
+}

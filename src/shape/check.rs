@@ -1,0 +1,284 @@
+//! The checks that need arithmetic. Each is a `const fn` on sizes that may be unknown, so the one function
+//! refuses a mistake in constants when the program is built, and a mistake in run-time sizes when it runs.
+
+use super::describe::Part::{Axis as Dim, Number, Shape, Text};
+use super::describe::{Axes, Axis, Form, Message, Operator, Part};
+
+/// What is wrong, if anything.
+pub type Verdict = Option<Message>;
+type Size = Option<usize>;
+
+/// Fails the build with the first verdict that objects.
+///
+/// It must stand directly in the function that the user calls, since rustc names only that function's caller.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __require {
+    ($($verdict:expr),+ $(,)?) => {
+        const {
+            if let Some(message) = $crate::shape::check::first(&[$($verdict),+]) {
+                panic!("{}", message.as_str())
+            }
+        }
+    };
+}
+
+pub const fn first(verdicts: &[Verdict]) -> Option<&Message> {
+    match verdicts {
+        [] => None,
+        [Some(message), ..] => Some(message),
+        [None, rest @ ..] => first(rest),
+    }
+}
+
+pub const fn unless(holds: bool, text: &str, parts: &[Part]) -> Verdict {
+    if holds { None } else { Some(Message::new(text, parts)) }
+}
+
+/// For the form of an op that takes no sizes.
+pub const fn constant(op: &str, axis: &Axis) -> Verdict {
+    unless(
+        axis.size.is_some(),
+        "`#` needs a constant size, but # is known only at run time: use `#_sized`",
+        &[Text(op), Dim(axis), Text(op)],
+    )
+}
+
+pub const fn all_constant(op: &str, axes: &Axes) -> Verdict {
+    let text = "`#` needs constant sizes, but # has one that is known only at run time: use `#_sized`";
+    unless(axes.count_from(0).is_some(), text, &[Text(op), Shape(axes), Text(op)])
+}
+
+/// `text` takes the whole, then the number of parts.
+pub const fn divides(whole: Size, parts: Size, text: &str) -> Verdict {
+    let (Some(whole), Some(parts)) = (whole, parts) else { return None };
+    unless(parts > 0 && whole % parts == 0, text, &[Number(whole), Number(parts)])
+}
+
+/// `text` takes both, in order.
+pub const fn equal(a: Size, b: Size, text: &str) -> Verdict {
+    let (Some(a), Some(b)) = (a, b) else { return None };
+    unless(a == b, text, &[Number(a), Number(b)])
+}
+
+pub const fn at_most(a: Size, b: Size, text: &str) -> Verdict {
+    let (Some(a), Some(b)) = (a, b) else { return None };
+    unless(a <= b, text, &[Number(a), Number(b)])
+}
+
+pub const fn heads(width: Size, heads: Size) -> Verdict {
+    divides(width, heads, "a width of # does not split into # heads")
+}
+
+pub const fn not_empty(op: &str, size: Size) -> Verdict {
+    unless(!matches!(size, Some(0)), "`#` needs at least 1 element, but the axis has 0", &[Text(op)])
+}
+
+pub const fn narrow(len: Size, size: Size) -> Verdict {
+    at_most(len, size, "cannot narrow to # elements an axis of #")
+}
+
+pub const fn topk(k: Size, size: Size) -> Verdict {
+    at_most(k, size, "cannot take the top # of an axis of #")
+}
+
+pub const fn chunk(size: Size, chunks: usize) -> Verdict {
+    divides(size, Some(chunks), "an axis of # does not split into # equal chunks")
+}
+
+pub const fn split(size: Size, first: Size, second: Size) -> Verdict {
+    let (Some(size), Some(a), Some(b)) = (size, first, second) else { return None };
+    unless(
+        a.saturating_add(b) == size,
+        "cannot split an axis of # into # and #",
+        &[Number(size), Number(a), Number(b)],
+    )
+}
+
+/// An axis that `rearrange!` splits, the product of the parts with given sizes, and whether another is left.
+pub const fn parts(size: Size, given: Size, one_is_left: bool) -> Verdict {
+    if one_is_left {
+        divides(size, given, "rearrange: an axis of # does not split into parts of #")
+    } else {
+        equal(size, given, "rearrange: the axis has size #, but the pattern says #")
+    }
+}
+
+pub const fn flatten(found: Size, expected: Size) -> Verdict {
+    equal(found, expected, "flattening gives # features, but # are expected")
+}
+
+pub const fn slice(start: usize, end: usize, step: usize, size: Size) -> Verdict {
+    match size {
+        Some(size) if end > size => unless(
+            false,
+            "the slice #..# reaches past an axis of #",
+            &[Number(start), Number(end), Number(size)],
+        ),
+        _ if step == 0 => unless(false, "the step of a slice must be at least 1, but is 0", &[]),
+        _ => unless(start <= end, "the slice #..# ends before it starts", &[Number(start), Number(end)]),
+    }
+}
+
+pub const fn window(size: Size, kernel: Size, [stride, padding, dilation]: [usize; 3]) -> Verdict {
+    if stride == 0 || dilation == 0 || matches!(kernel, Some(0)) {
+        return unless(false, "a window's kernel, stride and dilation must each be at least 1, not 0", &[]);
+    }
+    let (Some(size), Some(kernel)) = (size, kernel) else { return None };
+    let fits = Operator::Windows { stride, padding, dilation }.apply(size, kernel) > 0;
+    unless(
+        fits,
+        "a kernel of # does not fit an axis of # (padding #, dilation #)",
+        &[Number(kernel), Number(size), Number(padding), Number(dilation)],
+    )
+}
+
+/// A window of padding alone would pool nothing.
+pub const fn pool_padding(kernel: usize, padding: usize) -> Verdict {
+    unless(
+        padding <= kernel / 2,
+        "a pool's padding of # is more than half its kernel of #",
+        &[Number(padding), Number(kernel)],
+    )
+}
+
+pub const fn conv_groups(channels: Size, per_group: Size, outputs: Size, groups: Size) -> Verdict {
+    if let (Some(channels), Some(each), Some(groups)) = (channels, per_group, groups)
+        && each.saturating_mul(groups) != channels
+    {
+        return unless(
+            false,
+            "the convolution takes # groups of # channels, but the input has #",
+            &[Number(groups), Number(each), Number(channels)],
+        );
+    }
+    divides(outputs, groups, "the convolution's # output channels do not split into # groups")
+}
+
+pub const fn fit(from: &Axes, to: &Axes) -> Verdict {
+    let (Some(rank), Some(other)) = (from.rank(), to.rank()) else { return None };
+    let (mut later, mut agree) = (0, rank == other);
+    while agree && later < rank {
+        agree = equal(from.before(later).size, to.before(later).size, "").is_none();
+        later += 1;
+    }
+    unless(agree, "a tensor of shape # does not fit the shape #", &[Shape(from), Shape(to)])
+}
+
+/// `axes` in a list of distinct ones that follows their order in the shape.
+pub const fn increasing(axes: &[isize], rank: Size) -> Verdict {
+    const FAR: usize = 1 << 20;
+    let rank = if let Some(rank) = rank { rank } else { FAR } as isize;
+    let (mut at, mut ordered) = (1, true);
+    while at < axes.len() && rank > 0 {
+        ordered &=
+            axes[at - 1].rem_euclid(rank) < axes[at].rem_euclid(rank) && (axes[at - 1] >= 0 || axes[at] < 0);
+        at += 1;
+    }
+    unless(ordered, "list the axes to reduce once each, from left to right, and any negative ones last", &[])
+}
+
+/// The sizes of `to` are known if at most one of them does not follow from `from`.
+pub const fn reshape_is_determined(from: &Axes, to: &Axes) -> Verdict {
+    let (mut left, is_all) = to.listed();
+    let mut unknown = 0;
+    while left > 0 {
+        left -= 1;
+        unknown += !to.before(left).follows_from(from) as usize;
+    }
+    unless(
+        is_all && unknown <= 1,
+        "the sizes of # do not follow from those of #: use `reshape_sized`",
+        &[Shape(to), Shape(from)],
+    )
+}
+
+/// Over the same run-time dims, the two lists of factors must be equal. Anything else is left to run time.
+pub const fn reshape(from: &Axes, to: &Axes) -> Verdict {
+    let (Some(a), Some(b)) = (Factors::of(from), Factors::of(to)) else { return None };
+    if !a.has_names_of(&b) || !b.has_names_of(&a) {
+        return None;
+    }
+    let (shapes, counts) = ((Shape(from), Shape(to)), (a.constant(), b.constant()));
+    if counts.0 != counts.1 {
+        let text = if a.names == 0 {
+            "cannot reshape # into #: # elements are not #"
+        } else {
+            "cannot reshape # into #: the constant axes hold # elements, not #"
+        };
+        return unless(false, text, &[shapes.0, shapes.1, Number(counts.0), Number(counts.1)]);
+    }
+    let (mut at, mut same) = (0, true);
+    while at < a.names {
+        same &= a.name[at].is(b.name[at]) && a.between[at] == b.between[at];
+        at += 1;
+    }
+    unless(
+        same,
+        "cannot reshape # into #: a reshape never reorders axes, use `transpose` or `permute`",
+        &[shapes.0, shapes.1],
+    )
+}
+
+const MAX_NAMES: usize = 16;
+
+/// A shape as a product: its named dims in order, and the constant before each and after the last.
+struct Factors {
+    name: [&'static Axis; MAX_NAMES],
+    between: [usize; MAX_NAMES + 1],
+    names: usize,
+}
+
+impl Factors {
+    const fn of(axes: &Axes) -> Option<Self> {
+        let Some(mut left) = axes.rank() else { return None };
+        let mut factors = Self { name: [&Axis::DYN; MAX_NAMES], between: [1; MAX_NAMES + 1], names: 0 };
+        while left > 0 {
+            left -= 1;
+            if !factors.push(axes.before(left)) {
+                return None;
+            }
+        }
+        Some(factors)
+    }
+
+    const fn push(&mut self, axis: &'static Axis) -> bool {
+        match (axis.size, axis.form) {
+            (Some(size), _) => self.between[self.names] = self.between[self.names].saturating_mul(size),
+            (_, Form::Arithmetic(Operator::Prod, a, b)) => return self.push(a) && self.push(b),
+            _ if self.names == MAX_NAMES => return false,
+            _ => {
+                self.name[self.names] = axis;
+                self.names += 1;
+            }
+        }
+        true
+    }
+
+    const fn occurrences(&self, name: &Axis) -> usize {
+        let (mut at, mut count) = (0, 0);
+        while at < self.names {
+            (count, at) = (count + self.name[at].is(name) as usize, at + 1);
+        }
+        count
+    }
+
+    const fn has_names_of(&self, other: &Self) -> bool {
+        let mut at = 0;
+        while at < other.names
+            && self.occurrences(other.name[at]) > 0
+            && self.occurrences(other.name[at]) == other.occurrences(other.name[at])
+        {
+            at += 1;
+        }
+        at == other.names
+    }
+
+    const fn constant(&self) -> usize {
+        let (mut at, mut product) = (0, 1usize);
+        while at <= self.names {
+            (product, at) = (product.saturating_mul(self.between[at]), at + 1);
+        }
+        product
+    }
+}

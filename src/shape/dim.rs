@@ -1,0 +1,193 @@
+//! The size of one axis, as a type.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Add, Div, Mul};
+
+use super::check;
+use super::describe::{Axis, Form, Operator, Part};
+use crate::__require;
+
+/// One axis: a [`Const`], [`One`], a name made by [`dim!`](crate::dim!), or arithmetic on those.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a dim",
+    note = "use `Const<N>`, or declare a run-time dim with `dim!`"
+)]
+pub trait Dim: Copy + fmt::Debug + 'static + Stretch<Self, Out = Self> + Stretch<One, Out = Self> {
+    #[doc(hidden)]
+    const AXIS: &'static Axis;
+    /// `None` where the size is known only at run time.
+    const SIZE: Option<usize> = Self::AXIS.size;
+
+    /// This dim with a size, for an op or a layer that introduces it.
+    ///
+    /// # Panics
+    /// If the dim is a different constant.
+    #[track_caller]
+    fn size(size: usize) -> Size<Self> {
+        assert!(
+            Self::SIZE.is_none_or(|fixed| fixed == size),
+            "size: an axis of {} cannot have size {size}",
+            Self::AXIS
+        );
+        Size(size, PhantomData)
+    }
+}
+
+/// Broadcasting of two axes: they are the same, or one of them is [`One`].
+#[diagnostic::on_unimplemented(
+    message = "cannot broadcast an axis of `{Self}` with an axis of `{Rhs}`",
+    label = "axes line up from the right, and only a literal `1` stretches"
+)]
+pub trait Stretch<Rhs> {
+    /// The axis of the result.
+    type Out: Dim;
+}
+
+/// Equality of dims. `Const<1>` and [`One`] are equal, though only `One` stretches.
+#[diagnostic::on_unimplemented(message = "expected an axis of `{Self}`, found an axis of `{Found}`")]
+pub trait Same<Found> {}
+#[diagnostic::do_not_recommend]
+impl<D: Dim> Same<D> for D {}
+#[diagnostic::do_not_recommend]
+impl Same<One> for Const<1> {}
+#[diagnostic::do_not_recommend]
+impl Same<Const<1>> for One {}
+#[diagnostic::do_not_recommend]
+impl Same<Dyn> for One {}
+
+/// Declares dims whose sizes are known only at run time.
+///
+/// Two names never match, whatever their sizes. Tensors that meet in an op must agree on the size of a name.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// dim!(Batch, pub Seq);
+/// let x = Tensor::<shape![Batch, Seq]>::zeros_sized(sizes![Batch::size(2), Seq::size(5)]);
+/// assert_eq!(x.size::<1>().get(), 5);
+/// ```
+#[macro_export]
+macro_rules! dim {
+    (@impl [$($generics:tt)*] $dim:ty = $axis:expr) => {
+        impl<$($generics)*> $crate::shape::Dim for $dim {
+            const AXIS: &'static $crate::shape::describe::Axis = &$axis;
+        }
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> $crate::shape::Stretch<Self> for $dim {
+            type Out = Self;
+        }
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> $crate::shape::Stretch<$crate::shape::One> for $dim {
+            type Out = Self;
+        }
+    };
+    ($($(#[$attribute:meta])* $visibility:vis $name:ident),+ $(,)?) => {$(
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug)]
+        $visibility struct $name;
+        $crate::dim!(@impl [] $name = $crate::shape::describe::Axis::named(stringify!($name), module_path!()));
+    )+};
+}
+
+/// The only axis that stretches: a literal `1`, a kept axis, an unsqueezed axis.
+#[derive(Clone, Copy, Debug)]
+pub struct One;
+
+impl Dim for One {
+    const AXIS: &'static Axis = &Axis { size: Some(1), form: Form::One };
+}
+
+#[diagnostic::do_not_recommend]
+impl<D: Dim> Stretch<D> for One {
+    type Out = D;
+}
+
+/// An axis of constant size.
+#[derive(Clone, Copy, Debug)]
+pub struct Const<const N: usize>;
+dim!(@impl [const N: usize] Const<N> = Axis::constant(N));
+
+/// An axis of a [`DynTensor`](crate::DynTensor): any size, and no name.
+#[derive(Clone, Copy, Debug)]
+pub struct Dyn;
+dim!(@impl [] Dyn = Axis::DYN);
+
+/// The length of the slice `START..END` with a step. [`fit`](crate::Tensor::fit) respells it as a number.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<const START: usize, const END: usize, const STEP: usize>;
+dim!(@impl [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP> =
+    Axis::constant(if STEP == 0 { 0 } else { END.saturating_sub(START).div_ceil(STEP) }));
+
+macro_rules! arithmetic {
+    ($($(#[$doc:meta])* $name:ident, $operator:ident, $method:ident;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// It equals only itself; [`fit`](crate::Tensor::fit) respells it.
+        #[derive(Clone, Copy, Debug)]
+        pub struct $name<A, B>(PhantomData<(A, B)>);
+        dim!(@impl [A: Dim, B: Dim] $name<A, B> = Axis::arithmetic(Operator::$name, A::AXIS, B::AXIS));
+
+        impl<A: Dim, B: Dim> $operator<Size<B>> for Size<A> {
+            type Output = Size<$name<A, B>>;
+
+            fn $method(self, other: Size<B>) -> Self::Output {
+                Size(Operator::$name.apply(self.0, other.0), PhantomData)
+            }
+        }
+    )*};
+}
+arithmetic! {
+    /// The dim `A + B`.
+    Sum, Add, add;
+    /// The dim `A * B`.
+    Prod, Mul, mul;
+    /// The dim `A / B`.
+    Quot, Div, div;
+}
+
+/// The size of the dim `D`, as a value: from `D::size(768)` or [`x.size::<-1>()`](crate::Tensor::size).
+pub struct Size<D>(usize, PhantomData<fn() -> D>);
+
+impl<D: Dim> Size<D> {
+    /// The size of a constant dim. On any other, it fails to build.
+    pub fn fixed() -> Self {
+        __require!(check::unless(
+            D::SIZE.is_some(),
+            "# is known only at run time: give its size with `size(n)`",
+            &[Part::Axis(D::AXIS)]
+        ));
+        Self::constant()
+    }
+
+    /// For callers that have checked, in their own words, that the dim is constant.
+    pub(crate) fn constant() -> Self {
+        Self(D::SIZE.unwrap_or(0), PhantomData)
+    }
+
+    /// The number.
+    pub fn get(self) -> usize {
+        self.0
+    }
+}
+
+impl<D> Clone for Size<D> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<D> Copy for Size<D> {}
+
+impl<D> PartialEq for Size<D> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<D> Eq for Size<D> {}
+
+impl<D> fmt::Debug for Size<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,114 @@
+//! Shapes as types, and the rules by which ops combine them.
+//!
+//! Most code needs only [`shape!`](crate::shape!), [`dim!`](crate::dim!) and the bounds [`Dim`] and [`Shape`].
+//! The other traits here are each the rule of some op, and appear in its signature and its errors.
+
+mod axis;
+#[doc(hidden)]
+pub mod check;
+#[doc(hidden)]
+pub mod describe;
+mod dim;
+mod rules;
+mod sizes;
+mod window;
+
+use generic_array::ArrayLength;
+
+pub use axis::{At, Ax, AxisList, Before, DimAt, Insert, Over, Permutes, Pick, Swap, With, Without};
+use describe::Axes;
+pub use dim::{Const, Dim, Dyn, One, Prod, Quot, Same, Size, Span, Stretch, Sum};
+pub use rules::*;
+pub use sizes::{SizeList, Sizes};
+pub use window::{ConvChannels, Convolve1d, Convolve2d, Pool2d, Slide, Slide2d, Window, Windows};
+
+/// The axes of a tensor: a left-nested tuple of [`Dim`]s, written with [`shape!`](crate::shape!), or [`Any`].
+///
+/// Its supertraits are what spares generic code its where-clauses.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a shape",
+    note = "write one as `shape![Batch, 784]`"
+)]
+pub trait Shape:
+    Sized + 'static + Broadcast<Self, Out = Self> + Broadcast<(), Out = Self> + SameShape<Self>
+{
+    #[doc(hidden)]
+    const AXES: &'static Axes;
+    /// `R`, unless this shape is [`Any`].
+    type Like<R: Shape>: Shape;
+}
+
+impl Shape for () {
+    const AXES: &'static Axes = &Axes::None;
+    type Like<R: Shape> = R;
+}
+
+impl<P: Shape, D: Dim> Shape for (P, D) {
+    const AXES: &'static Axes = &Axes::More(P::AXES, D::AXIS);
+    type Like<R: Shape> = R;
+}
+
+/// The shape that is known only at run time, where NumPy's rules apply. See [`DynTensor`](crate::DynTensor).
+pub struct Any;
+
+impl Shape for Any {
+    const AXES: &'static Axes = &Axes::Any;
+    type Like<R: Shape> = Self;
+}
+
+/// A shape whose number of axes the compiler knows, up to 32.
+#[diagnostic::on_unimplemented(message = "the number of axes of `{Self}` is not known at compile time")]
+pub trait Ranked: Shape {
+    /// The number of axes, as a `typenum` integer.
+    type Rank: Rank;
+}
+
+impl Ranked for () {
+    type Rank = typenum::U0;
+}
+
+impl<P: Ranked, D: Dim> Ranked for (P, D) {
+    type Rank = <P::Rank as Rank>::Next;
+}
+
+/// A `typenum` integer with its successor. `Add1` would do, but at the price of a where-clause at every use.
+pub trait Rank: ArrayLength {
+    /// One more. The last of the table is its own successor, which [`Tensor::dims`](crate::Tensor::dims) refuses.
+    type Next: Rank;
+}
+
+macro_rules! successors {
+    ($last:ident) => {
+        impl Rank for typenum::$last { type Next = Self; }
+    };
+    ($rank:ident $next:ident $($rest:ident)*) => {
+        impl Rank for typenum::$rank { type Next = typenum::$next; }
+        successors!($next $($rest)*);
+    };
+}
+successors!(U0 U1 U2 U3 U4 U5 U6 U7 U8 U9 U10 U11 U12 U13 U14 U15 U16 U17 U18 U19 U20 U21 U22 U23 U24 U25 U26 U27 U28 U29 U30 U31 U32);
+
+/// A shape, from its axes: numbers, `{ CONSTANTS }` in braces, and [`Dim`] types.
+///
+/// `..P` first stands for any leading axes. A literal `1` is [`One`], the only axis that stretches.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// dim!(Batch);
+/// const SIDE: usize = 28;
+/// type Images = shape![Batch, 1, { SIDE }, 28];
+///
+/// fn row_sums<P: Shape, D: Dim>(x: &Tensor<shape![..P, D]>) -> Tensor<P> {
+///     x.sum::<-1>()
+/// }
+/// ```
+#[macro_export]
+macro_rules! shape {
+    (@ $done:ty;) => { $done };
+    (@ $done:ty; 1 $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $crate::shape::One); $($($rest)*)?) };
+    (@ $done:ty; $size:literal $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $crate::shape::Const<$size>); $($($rest)*)?) };
+    (@ $done:ty; { $size:expr } $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $crate::shape::Const<{ $size }>); $($($rest)*)?) };
+    (@ $done:ty; $dim:ty $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $dim); $($($rest)*)?) };
+    (.. $prefix:ty $(, $($rest:tt)*)?) => { $crate::shape!(@ $prefix; $($($rest)*)?) };
+    ($($axes:tt)*) => { $crate::shape!(@ (); $($axes)*) };
+}

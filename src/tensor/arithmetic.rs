@@ -1,0 +1,207 @@
+//! Ops on two or three operands that broadcast: the operators, comparisons, logic and selection.
+
+use std::borrow::Cow;
+use std::ops;
+
+use half::{bf16, f16};
+use paste::paste;
+
+use super::Tensor;
+use super::raw::Raw;
+use crate::graph::Node;
+use crate::ir::{Binary, Element, Float, Number, Scalar};
+use crate::shape::{Both, Broadcast, ExpandsTo, Shape};
+
+/// What can stand beside a tensor of `T`: another, a reference to one, or one `T`.
+#[diagnostic::on_unimplemented(
+    message = "expected a tensor or a number of type `{T}`, found `{Self}`",
+    note = "element types never mix: convert one side with `.cast::<{T}>()`"
+)]
+pub trait Operand<T> {
+    /// Its shape. A number has no axes.
+    type Shape: Shape;
+    #[doc(hidden)]
+    fn raw(&self) -> Cow<'_, Raw>;
+    #[doc(hidden)]
+    fn number(&self) -> Option<Scalar> {
+        None
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Element> Operand<T> for T {
+    type Shape = ();
+
+    fn raw(&self) -> Cow<'_, Raw> {
+        Cow::Owned(Raw::new(Node::scalar(self.to_scalar(), &[], T::DTYPE), <()>::AXES))
+    }
+
+    fn number(&self) -> Option<Scalar> {
+        Some(self.to_scalar())
+    }
+}
+
+macro_rules! tensor_operand {
+    ($($type:ty),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape, T: Element> Operand<T> for $type {
+            type Shape = S;
+
+            fn raw(&self) -> Cow<'_, Raw> {
+                Cow::Borrowed(&self.raw)
+            }
+        }
+    )*};
+}
+tensor_operand!(Tensor<S, T>, &Tensor<S, T>);
+
+/// One operator, for a tensor and a reference to one on the left, and for each type of number there.
+macro_rules! operator {
+    ($bound:ident: $operator:ident $method:ident $primitive:ident, $($number:ty)*) => {
+        operator!(@left $bound, $operator, $method, $primitive, Tensor<S, T>);
+        operator!(@left $bound, $operator, $method, $primitive, &Tensor<S, T>);
+        $(
+            operator!(@right $operator, $method, $primitive, $number, Tensor<S, $number>);
+            operator!(@right $operator, $method, $primitive, $number, &Tensor<S, $number>);
+        )*
+    };
+    (@left $bound:ident, $operator:ident, $method:ident, $primitive:ident, $left:ty) => {
+        impl<S: Shape + Broadcast<R::Shape>, T: $bound, R: Operand<T>> ops::$operator<R> for $left {
+            type Output = Tensor<Both<S, R::Shape>, T>;
+
+            #[track_caller]
+            fn $method(self, other: R) -> Self::Output {
+                Tensor::wrap(self.raw.binary(stringify!($method), Binary::$primitive, &other.raw(), false))
+            }
+        }
+    };
+    (@right $operator:ident, $method:ident, $primitive:ident, $number:ty, $right:ty) => {
+        #[diagnostic::do_not_recommend]
+        impl<S: Shape> ops::$operator<$right> for $number {
+            type Output = Tensor<S, $number>;
+
+            fn $method(self, other: $right) -> Self::Output {
+                Tensor::wrap(other.raw.binary(stringify!($method), Binary::$primitive, &Operand::<$number>::raw(&self), true))
+            }
+        }
+    };
+}
+
+/// `bool` alone, as a bound for the macro above.
+#[diagnostic::on_unimplemented(
+    message = "expected a tensor of `bool`, found a tensor of `{Self}`",
+    note = "compare it first, as in `x.ne(0.0)`"
+)]
+pub trait Logical: Element {}
+#[diagnostic::do_not_recommend]
+impl Logical for bool {}
+
+operator!(Number: Add add Add, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Sub sub Sub, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Mul mul Mul, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Div div Div, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Logical: BitAnd bitand Min,);
+operator!(Logical: BitOr bitor Max,);
+operator!(Logical: BitXor bitxor Ne,);
+
+macro_rules! prefix_operator {
+    ($($bound:ident: $operator:ident for $type:ty;)*) => { paste! {$(
+        impl<S: Shape, T: $bound> ops::$operator for $type {
+            type Output = Tensor<S, T>;
+
+            fn [<$operator:lower>](self) -> Tensor<S, T> {
+                Tensor::wrap(self.node().[<$operator:lower>]())
+            }
+        }
+    )*}};
+}
+prefix_operator! {
+    Number: Neg for Tensor<S, T>;
+    Number: Neg for &Tensor<S, T>;
+    Logical: Not for Tensor<S, T>;
+    Logical: Not for &Tensor<S, T>;
+}
+
+macro_rules! binary_methods {
+    ($($(#[$doc:meta])* $name:ident -> $element:ty = $primitive:ident $($swapped:ident)?;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// `other` is a tensor or a number, and the two broadcast.
+        #[track_caller]
+        pub fn $name<R: Operand<T>>(&self, other: R) -> Tensor<Both<S, R::Shape>, $element>
+        where
+            S: Broadcast<R::Shape>,
+        {
+            Tensor::wrap(self.raw.binary(stringify!($name), Binary::$primitive, &other.raw(), !stringify!($($swapped)?).is_empty()))
+        }
+    )*};
+}
+
+impl<S: Shape, T: Element> Tensor<S, T> {
+    binary_methods! {
+        /// The larger of each pair, or NaN if either is. A tie splits the gradient evenly.
+        maximum -> T = Max;
+        /// The smaller of each pair, or NaN if either is. A tie splits the gradient evenly.
+        minimum -> T = Min;
+        /// `self == other`, element by element.
+        eq -> bool = Eq;
+        /// `self != other`, element by element.
+        ne -> bool = Ne;
+        /// `self < other`, element by element.
+        lt -> bool = Lt;
+        /// `self <= other`, element by element.
+        le -> bool = Le;
+        /// `self > other`, element by element.
+        gt -> bool = Lt swapped;
+        /// `self >= other`, element by element.
+        ge -> bool = Le swapped;
+    }
+
+    /// Each element to the power of `exponent`, which is a tensor or a number. The two broadcast.
+    #[track_caller]
+    pub fn pow<R: Operand<T>>(&self, exponent: R) -> Tensor<Both<S, R::Shape>, T>
+    where
+        S: Broadcast<R::Shape>,
+        T: Float,
+    {
+        Tensor::wrap(match exponent.number() {
+            Some(Scalar::Float(2.0)) => self.node().square(),
+            _ => self.raw.binary("pow", Binary::Pow, &exponent.raw(), false),
+        })
+    }
+
+    /// Each element, held between `low` and `high`. NaN stays NaN.
+    #[track_caller]
+    pub fn clamp(&self, low: T, high: T) -> Self
+    where
+        T: Number,
+    {
+        Self::wrap(self.node().clamp(&Operand::<T>::raw(&low).node, &Operand::<T>::raw(&high).node))
+    }
+
+    /// `value` where `mask` is true, and this tensor elsewhere. The mask broadcasts to this shape.
+    #[track_caller]
+    pub fn masked_fill<M: ExpandsTo<S>>(&self, mask: &Tensor<M, bool>, value: T) -> Self {
+        mask.raw.expands_to("masked_fill", self.node().shape());
+        Self::wrap(self.node().except_where(&mask.raw.node, &Operand::<T>::raw(&value).node))
+    }
+
+    /// `yes` where this mask is true, and `no` elsewhere. Each is a tensor or a number, and all three
+    /// broadcast. PyTorch's `where`.
+    #[track_caller]
+    #[allow(clippy::type_complexity, reason = "it is the rule")]
+    pub fn select<U: Element, A: Operand<U>, B: Operand<U>>(
+        &self,
+        yes: A,
+        no: B,
+    ) -> Tensor<Both<Both<S, A::Shape>, B::Shape>, U>
+    where
+        T: Logical,
+        S: Broadcast<A::Shape>,
+        Both<S, A::Shape>: Broadcast<B::Shape>,
+    {
+        let (yes, no) = (yes.raw(), no.raw());
+        self.raw.broadcasts_with_both("select", &yes, &no, 0);
+        Tensor::wrap(self.node().select(&yes.node, &no.node))
+    }
+}

@@ -1,0 +1,153 @@
+//! Ways to make a tensor.
+
+use paste::paste;
+
+use super::raw::{self, Raw};
+use super::{Rng, Tensor};
+use crate::__require;
+use crate::backend::{Array, Device};
+use crate::error::{Error, Result};
+use crate::graph::Node;
+use crate::ir::{DType, Element, Float, Number, count};
+use crate::shape::describe::Axes;
+use crate::shape::{At, Const, Literal, Shape, SizeList, Sizes, check};
+
+/// An element, or arrays of them nested to any depth.
+#[diagnostic::on_unimplemented(message = "`{Self}` is neither an element nor nested arrays of elements")]
+pub trait Nested {
+    /// What the innermost arrays hold.
+    type Element: Element;
+    /// `P`, followed by the lengths of the arrays.
+    type After<P: Shape>: Shape;
+    #[doc(hidden)]
+    fn append_to(self, values: &mut Vec<Self::Element>);
+}
+
+impl<T: Element> Nested for T {
+    type Element = T;
+    type After<P: Shape> = P;
+
+    fn append_to(self, values: &mut Vec<T>) {
+        values.push(self);
+    }
+}
+
+impl<A: Nested, const N: usize> Nested for [A; N]
+where
+    Const<N>: Literal,
+{
+    type Element = A::Element;
+    type After<P: Shape> = A::After<(P, <Const<N> as Literal>::Dim)>;
+
+    fn append_to(self, values: &mut Vec<A::Element>) {
+        self.into_iter().for_each(|inner| inner.append_to(values));
+    }
+}
+
+/// Each constructor for a constant shape, and for run-time sizes.
+macro_rules! constructors {
+    ($sizes:ident: $($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty),*) where [$($bounds:tt)*] = $node:expr;)*) => { paste! {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name($($argument: $type),*) -> Self
+        where
+            $($bounds)*
+        {
+            __require!(check::all_constant(stringify!($name), S::AXES));
+            Self::[<$name _sized>](Sizes::constant() $(, $argument)*)
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") for a shape with run-time dims.")]
+        #[track_caller]
+        pub fn [<$name _sized>]($sizes: Sizes<S> $(, $argument: $type)*) -> Self
+        where
+            $($bounds)*
+        {
+            Self::wrap(Raw::fitted(stringify!($name), $node, S::AXES))
+        }
+    )*}};
+}
+
+impl<S: Shape, T: Element> Tensor<S, T> {
+    /// From nested arrays of up to 64 each, whose lengths are the shape.
+    ///
+    /// ```
+    /// # use shapewise::prelude::*;
+    /// let x: Tensor<shape![2, 3]> = Tensor::new([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]);
+    /// ```
+    pub fn new<A: Nested<Element = T, After<()> = S>>(arrays: A) -> Self {
+        let mut values = Vec::new();
+        arrays.append_to(&mut values);
+        Self::wrap(on_cpu(Array::from_vec(values, &Sizes::<S>::constant())))
+    }
+
+    /// From elements in row-major order, with the size of every axis. It copies nothing.
+    ///
+    /// # Errors
+    /// If the sizes do not fit the shape, or the number of values.
+    pub fn from_vec(values: Vec<T>, sizes: impl SizeList<S>) -> Result<Self> {
+        holds(S::AXES, sizes.as_ref(), values.len())?;
+        Ok(Self::wrap(on_cpu(Array::from_vec(values, sizes.as_ref()))))
+    }
+
+    /// [`from_vec`](Self::from_vec) on a copy of `values`.
+    ///
+    /// # Errors
+    /// As for `from_vec`.
+    pub fn from_slice(values: &[T], sizes: impl SizeList<S>) -> Result<Self> {
+        Self::from_vec(values.to_vec(), sizes)
+    }
+
+    constructors! { sizes:
+        /// All zeros, or all false.
+        zeros() where [] = Node::constant(0.0, &sizes, T::DTYPE);
+        /// All ones, or all true.
+        ones() where [] = Node::constant(1.0, &sizes, T::DTYPE);
+        /// `value` everywhere.
+        full(value: T) where [] = Node::scalar(value.to_scalar(), &sizes, T::DTYPE);
+        /// 0, 1, 2 and so on, in row-major order.
+        arange() where [T: Number] = positions(&sizes).cast(T::DTYPE);
+        /// Evenly spaced numbers from `first` to `last`, both included, in row-major order.
+        linspace(first: f64, last: f64) where [T: Float] = evenly_spaced(&sizes, first, last).cast(T::DTYPE);
+        /// Ones on the diagonal of the last two axes, and zeros elsewhere.
+        eye() where [S: At<-2>] = identity(&sizes).cast(T::DTYPE);
+        /// Random numbers in `[0, 1)`. PyTorch's `rand`.
+        uniform(rng: &mut Rng) where [T: Float] = rng.key().uniform(&sizes, T::DTYPE).kept_once_computed();
+        /// Random numbers with mean 0 and variance 1. PyTorch's `randn`.
+        normal(rng: &mut Rng) where [T: Float] = rng.key().normal(&rng.key(), &sizes, T::DTYPE).kept_once_computed();
+    }
+}
+
+fn on_cpu(array: Array) -> Node {
+    Node::from_array(array, Some(Device::cpu()))
+}
+
+fn holds(axes: &Axes, sizes: &[usize], values: usize) -> Result<()> {
+    axes.admit(sizes).map_err(|problem| Error::shape("from_vec", problem))?;
+    match count(sizes) {
+        usize::MAX => Err(Error::TooLarge { sizes: sizes.to_vec() }),
+        needed if needed != values => Err(Error::shape(
+            "from_vec",
+            format!("the shape {sizes:?} takes {needed} values, but there are {values}"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn positions(sizes: &[usize]) -> Node {
+    Node::iota(sizes, if i32::try_from(count(sizes)).is_ok() { DType::I32 } else { DType::I64 })
+}
+
+/// A weighted mean of the ends, so that both come out exactly.
+fn evenly_spaced(sizes: &[usize], first: f64, last: f64) -> Node {
+    let share = positions(sizes).cast(DType::F64).div(count(sizes).saturating_sub(1).max(1) as f64);
+    share.taken_from(1.0).mul(share.number(first)).add(share.mul(share.number(last)))
+}
+
+#[track_caller]
+fn identity(sizes: &[usize]) -> Node {
+    let Some(&[rows, cols]) = sizes.last_chunk() else {
+        raw::fail("eye", format_args!("needs two axes, but the sizes are {sizes:?}"))
+    };
+    Node::iota(&[rows, 1], DType::I64).eq(Node::iota(&[cols], DType::I64)).expand(sizes)
+}

@@ -1,0 +1,332 @@
+//! Ops that rearrange elements. All but padding and joining are views, which copy nothing.
+
+use super::Tensor;
+use super::raw::Raw;
+use crate::__require;
+use crate::graph::Node;
+use crate::ir::Element;
+use crate::shape::{
+    At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, MergeHeads, One, Permutes, Quot, Sequence,
+    Shape, Size, Sizes, Span, Squeezable, Sum, Swap, Then, With, Without, check,
+};
+
+type Inserted<S, const AXIS: isize, D> = <S as Insert<AXIS>>::Out<D>;
+type Padded<S, const AXIS: isize, A, B> = With<S, AXIS, Sum<Sum<A, DimAt<S, AXIS>>, B>>;
+type Joined<S, R, const AXIS: isize> = With<S, AXIS, Sum<DimAt<S, AXIS>, DimAt<R, AXIS>>>;
+type Chunk<S, const AXIS: isize, const N: usize> = With<S, AXIS, Quot<DimAt<S, AXIS>, Const<N>>>;
+type Pair<S, const AXIS: isize, A, B, T> = (Tensor<With<S, AXIS, A>, T>, Tensor<With<S, AXIS, B>, T>);
+
+impl<S: Shape, T: Element> Tensor<S, T> {
+    /// The same elements, in the same order, in the shape `R`.
+    ///
+    /// Run-time dims of `R` take their sizes from this tensor's dims of the same names, and one may be new.
+    /// Counts that differ, or named dims in another order, fail the build where the types tell.
+    ///
+    /// ```
+    /// # use shapewise::prelude::*;
+    /// dim!(Batch);
+    /// let flat = Tensor::<shape![Batch, 784]>::zeros_sized(sizes![Batch::size(5), 784]);
+    /// assert_eq!(*flat.reshape::<shape![Batch, 28, 28]>().sizes(), [5, 28, 28]);
+    /// ```
+    #[track_caller]
+    pub fn reshape<R: Shape>(&self) -> Tensor<R, T> {
+        __require!(check::reshape(S::AXES, R::AXES), check::reshape_is_determined(S::AXES, R::AXES));
+        Tensor::wrap(self.raw.reshape(R::AXES))
+    }
+
+    /// [`reshape`](Self::reshape) to sizes that do not follow from this tensor's.
+    #[track_caller]
+    pub fn reshape_sized<R: Shape>(&self, sizes: Sizes<R>) -> Tensor<R, T> {
+        __require!(check::reshape(S::AXES, R::AXES));
+        Tensor::wrap(self.raw.reshape_sized(&sizes))
+    }
+
+    /// The same sizes, spelt as `R`: `Quot<192, 6>` as `32`, or a padded convolution's output as its input.
+    ///
+    /// Each axis is checked at build where both are constant, and otherwise at run time.
+    #[track_caller]
+    pub fn fit<R: Shape>(&self) -> Tensor<R, T> {
+        __require!(check::fit(S::AXES, R::AXES));
+        Tensor::wrap(Raw::fitted("fit", self.node().clone(), R::AXES))
+    }
+
+    /// Merges all axes after the first: `[N, ..] -> [N, O]`. `O` is inferred from what takes the result, then checked.
+    #[track_caller]
+    pub fn flatten<O: Dim>(&self) -> Tensor<Then<Before<S, 1>, O>, T>
+    where
+        S: At<1>,
+    {
+        __require!(check::flatten(S::AXES.count_from(1), O::SIZE));
+        Tensor::wrap(self.raw.flatten(1, O::AXIS))
+    }
+
+    /// Merges the axes from `AXIS` on into `O`.
+    #[track_caller]
+    pub fn flatten_from<const AXIS: isize, O: Dim>(&self) -> Tensor<Then<Before<S, AXIS>, O>, T>
+    where
+        S: At<AXIS>,
+    {
+        __require!(check::flatten(S::AXES.count_from(Before::<S, AXIS>::AXES.listed().0), O::SIZE));
+        Tensor::wrap(self.raw.flatten(AXIS, O::AXIS))
+    }
+
+    /// Reorders the axes: axis `i` of the result is the `i`-th of the [`axes!`](crate::axes!).
+    #[track_caller]
+    pub fn permute<L: Permutes<S>>(&self) -> Tensor<L::Out, T> {
+        Tensor::wrap(self.raw.permute(L::AXES))
+    }
+
+    /// Swaps two axes.
+    #[track_caller]
+    pub fn transpose<const A: isize, const B: isize>(&self) -> Tensor<<S as Swap<A, B>>::Out, T>
+    where
+        S: Swap<A, B>,
+    {
+        Tensor::wrap(self.node().transpose(self.raw.axis("transpose", A), self.raw.axis("transpose", B)))
+    }
+
+    /// Swaps the last two axes. PyTorch's `mT`.
+    #[track_caller]
+    pub fn t(&self) -> Tensor<<S as Swap<-2, -1>>::Out, T>
+    where
+        S: Swap<-2, -1>,
+    {
+        self.transpose::<-2, -1>()
+    }
+
+    /// Drops an axis of size 1.
+    #[track_caller]
+    pub fn squeeze<const AXIS: isize>(&self) -> Tensor<Without<S, AXIS>, T>
+    where
+        S: At<AXIS, Dim: Squeezable>,
+    {
+        Tensor::wrap(self.raw.squeeze(AXIS))
+    }
+
+    /// Adds a `1` that broadcasts, as the axis `AXIS` of the result.
+    #[track_caller]
+    pub fn unsqueeze<const AXIS: isize>(&self) -> Tensor<Inserted<S, AXIS, One>, T>
+    where
+        S: Insert<AXIS>,
+    {
+        Tensor::wrap(self.raw.unsqueeze(AXIS))
+    }
+
+    /// Broadcasts to the constant shape `R`.
+    #[track_caller]
+    pub fn expand<R: Shape>(&self) -> Tensor<R, T>
+    where
+        S: ExpandsTo<R>,
+    {
+        __require!(check::all_constant("expand", R::AXES));
+        self.expand_sized(Sizes::constant())
+    }
+
+    /// [`expand`](Self::expand) to run-time sizes.
+    #[track_caller]
+    pub fn expand_sized<R: Shape>(&self, sizes: Sizes<R>) -> Tensor<R, T>
+    where
+        S: ExpandsTo<R>,
+    {
+        Tensor::wrap(self.raw.expand(&sizes))
+    }
+
+    /// `L` elements of an axis, from `start` on. Another `start` compiles no new plan.
+    #[track_caller]
+    pub fn narrow<const AXIS: isize, L: Dim>(&self, start: usize) -> Tensor<With<S, AXIS, L>, T>
+    where
+        S: At<AXIS>,
+    {
+        __require!(check::constant("narrow", L::AXIS), check::narrow(L::SIZE, DimAt::<S, AXIS>::SIZE));
+        self.narrow_sized::<AXIS, L>(start, Size::constant())
+    }
+
+    /// [`narrow`](Self::narrow) to a run-time size.
+    #[track_caller]
+    pub fn narrow_sized<const AXIS: isize, L: Dim>(
+        &self,
+        start: usize,
+        len: Size<L>,
+    ) -> Tensor<With<S, AXIS, L>, T>
+    where
+        S: At<AXIS>,
+    {
+        Tensor::wrap(self.raw.slice("narrow", AXIS, start, 1, len.get()))
+    }
+
+    /// The elements at `index` of an axis, which goes. PyTorch's `select`.
+    #[track_caller]
+    pub fn at<const AXIS: isize>(&self, index: usize) -> Tensor<Without<S, AXIS>, T>
+    where
+        S: At<AXIS>,
+    {
+        Tensor::wrap(self.raw.slice("at", AXIS, index, 1, 1).squeeze(&[self.raw.axis("at", AXIS)]))
+    }
+
+    /// Every `STEP`-th element of `START..END` along an axis. Python's `x[START:END:STEP]`.
+    #[track_caller]
+    pub fn slice<const AXIS: isize, const START: usize, const END: usize, const STEP: usize>(
+        &self,
+    ) -> Tensor<With<S, AXIS, Span<START, END, STEP>>, T>
+    where
+        S: At<AXIS>,
+    {
+        __require!(check::slice(START, END, STEP, DimAt::<S, AXIS>::SIZE));
+        self.slice_sized::<AXIS, _>(START, STEP, Size::constant())
+    }
+
+    /// `len` elements of an axis, `step` apart, from `start` on.
+    #[track_caller]
+    pub fn slice_sized<const AXIS: isize, L: Dim>(
+        &self,
+        start: usize,
+        step: usize,
+        len: Size<L>,
+    ) -> Tensor<With<S, AXIS, L>, T>
+    where
+        S: At<AXIS>,
+    {
+        Tensor::wrap(self.raw.slice("slice", AXIS, start, step, len.get()))
+    }
+
+    /// Reverses an axis.
+    #[track_caller]
+    pub fn flip<const AXIS: isize>(&self) -> Self
+    where
+        S: At<AXIS>,
+    {
+        Self::wrap(self.node().flip(self.raw.axis("flip", AXIS)))
+    }
+
+    /// Adds `BEFORE` and `AFTER` copies of `value` at the ends of an axis.
+    #[track_caller]
+    pub fn pad<const AXIS: isize, const BEFORE: usize, const AFTER: usize>(
+        &self,
+        value: T,
+    ) -> Tensor<Padded<S, AXIS, Const<BEFORE>, Const<AFTER>>, T>
+    where
+        S: At<AXIS>,
+    {
+        self.pad_sized::<AXIS, _, _>(Size::constant(), Size::constant(), value)
+    }
+
+    /// [`pad`](Self::pad) by run-time sizes.
+    #[track_caller]
+    pub fn pad_sized<const AXIS: isize, A: Dim, B: Dim>(
+        &self,
+        before: Size<A>,
+        after: Size<B>,
+        value: T,
+    ) -> Tensor<Padded<S, AXIS, A, B>, T>
+    where
+        S: At<AXIS>,
+    {
+        let value = Node::scalar(value.to_scalar(), &[], T::DTYPE);
+        Tensor::wrap(self.node().pad(self.raw.axis("pad", AXIS), before.get(), after.get(), &value))
+    }
+
+    /// Joins two tensors along an axis: `a.cat::<1, _>(&b)`. The other axes must be equal.
+    #[track_caller]
+    pub fn cat<const AXIS: isize, R: At<AXIS>>(&self, other: &Tensor<R, T>) -> Tensor<Joined<S, R, AXIS>, T>
+    where
+        S: At<AXIS, Without: Joins<R::Without>>,
+    {
+        Tensor::wrap(Raw::cat(&[&self.raw, &other.raw], AXIS, Sum::<S::Dim, R::Dim>::AXIS))
+    }
+
+    /// Joins any number of tensors along an axis, which becomes `D`. Its size is checked at run time.
+    #[track_caller]
+    pub fn cat_all<const AXIS: isize, D: Dim>(pieces: &[Self]) -> Tensor<With<S, AXIS, D>, T>
+    where
+        S: At<AXIS>,
+    {
+        Tensor::wrap(Raw::cat(&pieces.iter().map(|piece| &piece.raw).collect::<Vec<_>>(), AXIS, D::AXIS))
+    }
+
+    /// Joins `N` tensors along a new axis: `Tensor::stack::<0, _>([&a, &b])`.
+    #[track_caller]
+    pub fn stack<const AXIS: isize, const N: usize>(
+        pieces: [&Self; N],
+    ) -> Tensor<Inserted<S, AXIS, Const<N>>, T>
+    where
+        S: Insert<AXIS>,
+    {
+        Tensor::wrap(Raw::stack(&pieces.map(|piece| &piece.raw), AXIS, Const::<N>::AXIS))
+    }
+
+    /// Joins any number of tensors along a new axis `D`. Its size is checked at run time.
+    #[track_caller]
+    pub fn stack_all<const AXIS: isize, D: Dim>(pieces: &[Self]) -> Tensor<Inserted<S, AXIS, D>, T>
+    where
+        S: Insert<AXIS>,
+    {
+        Tensor::wrap(Raw::stack(&pieces.iter().map(|piece| &piece.raw).collect::<Vec<_>>(), AXIS, D::AXIS))
+    }
+
+    /// Cuts an axis into two, of sizes `A` and `B`.
+    #[track_caller]
+    pub fn split<const AXIS: isize, A: Dim, B: Dim>(&self) -> Pair<S, AXIS, A, B, T>
+    where
+        S: At<AXIS>,
+    {
+        __require!(
+            check::constant("split", A::AXIS),
+            check::constant("split", B::AXIS),
+            check::split(DimAt::<S, AXIS>::SIZE, A::SIZE, B::SIZE)
+        );
+        self.split_sized::<AXIS, A, B>(Size::constant(), Size::constant())
+    }
+
+    /// [`split`](Self::split) into run-time sizes.
+    #[track_caller]
+    pub fn split_sized<const AXIS: isize, A: Dim, B: Dim>(
+        &self,
+        first: Size<A>,
+        second: Size<B>,
+    ) -> Pair<S, AXIS, A, B, T>
+    where
+        S: At<AXIS>,
+    {
+        let [first, second] = self.raw.split(AXIS, first.get(), second.get());
+        (Tensor::wrap(first), Tensor::wrap(second))
+    }
+
+    /// Cuts an axis into `N` equal parts.
+    #[track_caller]
+    pub fn chunk<const AXIS: isize, const N: usize>(&self) -> [Tensor<Chunk<S, AXIS, N>, T>; N]
+    where
+        S: At<AXIS>,
+    {
+        __require!(check::chunk(DimAt::<S, AXIS>::SIZE, N));
+        let (axis, len) = self.raw.chunks(AXIS, N);
+        std::array::from_fn(|index| Tensor::wrap(self.node().narrow(axis, index * len, len)))
+    }
+
+    /// `[.., length, width] -> [.., H, length, width / H]`
+    #[track_caller]
+    pub fn split_heads<H: Dim>(&self) -> Tensor<S::Heads<H>, T>
+    where
+        S: Sequence,
+    {
+        __require!(check::constant("split_heads", H::AXIS), check::heads(S::Width::SIZE, H::SIZE));
+        self.split_heads_sized(Size::<H>::constant())
+    }
+
+    /// [`split_heads`](Self::split_heads) into a run-time number.
+    #[track_caller]
+    pub fn split_heads_sized<H: Dim>(&self, heads: Size<H>) -> Tensor<S::Heads<H>, T>
+    where
+        S: Sequence,
+    {
+        Tensor::wrap(self.raw.split_heads(heads.get()))
+    }
+
+    /// Undoes [`split_heads`](Self::split_heads).
+    #[track_caller]
+    pub fn merge_heads(&self) -> Tensor<<S as MergeHeads>::Out, T>
+    where
+        S: MergeHeads,
+    {
+        Tensor::wrap(self.raw.merge_heads())
+    }
+}

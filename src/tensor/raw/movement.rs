@@ -1,0 +1,189 @@
+//! Views, joining, splitting and indexing.
+
+use std::panic::Location;
+
+use super::{Raw, fail, position};
+use crate::graph::Node;
+use crate::ir::{Dims, count};
+use crate::shape::check;
+use crate::shape::describe::{Axes, Axis};
+
+impl Raw {
+    /// Takes each size of `to` from this tensor's axes. One that does not follow gets what is left.
+    #[track_caller]
+    pub(crate) fn reshape(&self, to: &Axes) -> Node {
+        let known: Vec<Option<usize>> = (0..to.listed().0)
+            .rev()
+            .map(|later| to.before(later).resolve(self.axes, self.node.shape()))
+            .collect();
+        let rest = self.node.len().checked_div(count(&known.iter().flatten().copied().collect::<Dims>()));
+        let sizes: Option<Dims> = known.iter().map(|size| size.or(rest)).collect();
+        match sizes.filter(|sizes| count(sizes) == self.node.len()) {
+            Some(sizes) => Self::fitted("reshape", self.node.reshape(&sizes), to),
+            None => fail(
+                "reshape",
+                format_args!("cannot reshape {self}, of {} elements, into {to}", self.node.len()),
+            ),
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn reshape_sized(&self, sizes: &[usize]) -> Node {
+        if count(sizes) != self.node.len() {
+            fail(
+                "reshape",
+                format_args!(
+                    "cannot reshape {self} into {sizes:?}: {} elements are not {}",
+                    self.node.len(),
+                    count(sizes)
+                ),
+            );
+        }
+        self.node.reshape(sizes)
+    }
+
+    #[track_caller]
+    pub(crate) fn flatten(&self, from: isize, expected: &Axis) -> Node {
+        let from = self.axis("flatten", from);
+        let features = count(&self.node.shape()[from..]);
+        self.require("flatten", check::flatten(Some(features), expected.size));
+        self.node.regroup(from..self.node.rank(), &[features])
+    }
+
+    #[track_caller]
+    pub(crate) fn permute(&self, order: &[isize]) -> Node {
+        if order.len() != self.node.rank() {
+            fail("permute", format_args!("{order:?} does not list every axis of the shape {self}"));
+        }
+        self.node.permute(&self.axes_of("permute", order))
+    }
+
+    #[track_caller]
+    pub(crate) fn squeeze(&self, axis: isize) -> Node {
+        self.require(
+            "squeeze",
+            check::equal(Some(self.size("squeeze", axis)), Some(1), "the axis has size #, not #"),
+        );
+        self.node.squeeze(&[self.axis("squeeze", axis)])
+    }
+
+    /// Where a new axis goes.
+    #[track_caller]
+    fn gap(&self, op: &str, axis: isize) -> usize {
+        let Some(at) = position(axis, self.node.rank() + 1) else {
+            fail(op, format_args!("cannot insert an axis at {axis} in the shape {self}"))
+        };
+        at
+    }
+
+    #[track_caller]
+    pub(crate) fn unsqueeze(&self, axis: isize) -> Node {
+        self.node.unsqueeze(self.gap("unsqueeze", axis))
+    }
+
+    #[track_caller]
+    pub(crate) fn expand(&self, sizes: &[usize]) -> Node {
+        self.expands_to("expand", sizes);
+        self.node.expand(sizes)
+    }
+
+    #[track_caller]
+    pub(crate) fn slice(&self, op: &str, axis: isize, start: usize, step: usize, len: usize) -> Node {
+        let end = if len == 0 {
+            start
+        } else {
+            (len - 1).saturating_mul(step).saturating_add(start).saturating_add(1)
+        };
+        self.require(op, check::slice(start, end, step, Some(self.size(op, axis))));
+        self.node.slice(self.axis(op, axis), start, step as isize, len)
+    }
+
+    #[track_caller]
+    pub(crate) fn split(&self, axis: isize, first: usize, second: usize) -> [Node; 2] {
+        self.require("split", check::split(Some(self.size("split", axis)), Some(first), Some(second)));
+        [self.slice("split", axis, 0, 1, first), self.slice("split", axis, first, 1, second)]
+    }
+
+    /// The position of the axis, and the size of each chunk.
+    #[track_caller]
+    pub(crate) fn chunks(&self, axis: isize, chunks: usize) -> (usize, usize) {
+        let size = self.size("chunk", axis);
+        self.require("chunk", check::chunk(Some(size), chunks));
+        (self.axis("chunk", axis), size / chunks)
+    }
+
+    #[track_caller]
+    pub(crate) fn cat(pieces: &[&Self], axis: isize, expected: &Axis) -> Node {
+        let Some(first) = pieces.first() else { fail("cat", "there are no tensors to join") };
+        let axis = first.axis("cat", axis);
+        for piece in pieces {
+            first.matches_apart_from("cat", piece, axis);
+        }
+        let joined = Node::concat(&pieces.iter().map(|piece| &piece.node).collect::<Vec<_>>(), axis);
+        first.require(
+            "cat",
+            check::equal(
+                Some(joined.shape()[axis]),
+                expected.size,
+                "the joined axis has size #, but # is expected",
+            ),
+        );
+        joined
+    }
+
+    #[track_caller]
+    pub(crate) fn stack(pieces: &[&Self], axis: isize, expected: &Axis) -> Node {
+        let Some(first) = pieces.first() else { fail("stack", "there are no tensors to stack") };
+        if let Some(other) = pieces.iter().find(|piece| piece.node.shape() != first.node.shape()) {
+            first.misfit("stack", other, "they must be equal");
+        }
+        first.require(
+            "stack",
+            check::equal(Some(pieces.len()), expected.size, "there are # tensors, but # are expected"),
+        );
+        let axis = first.gap("stack", axis);
+        let layers: Vec<Node> = pieces.iter().map(|piece| piece.node.unsqueeze(axis)).collect();
+        Node::concat(&layers.iter().collect::<Vec<_>>(), axis)
+    }
+
+    #[track_caller]
+    pub(crate) fn split_heads(&self, heads: usize) -> Node {
+        let (length, width) = (self.axis("split_heads", -2), self.size("split_heads", -1));
+        self.require("split_heads", check::heads(Some(width), Some(heads)));
+        self.node.regroup(length + 1..length + 2, &[heads, width / heads]).transpose(length, length + 1)
+    }
+
+    #[track_caller]
+    pub(crate) fn merge_heads(&self) -> Node {
+        let heads = self.axis("merge_heads", -3);
+        let width = self.node.shape()[heads] * self.node.shape()[heads + 2];
+        self.node.transpose(heads, heads + 1).regroup(heads + 1..heads + 3, &[width])
+    }
+
+    #[track_caller]
+    pub(crate) fn gather_rows(&self, index: &Self) -> Node {
+        self.node.take(self.axis("gather_rows", 0), &index.node, Location::caller())
+    }
+
+    #[track_caller]
+    pub(crate) fn gather(&self, axis: isize, index: &Self) -> Node {
+        let axis = self.axis("gather", axis);
+        self.matches_apart_from("gather", index, axis);
+        self.node.gather(axis, &index.node, Location::caller())
+    }
+
+    #[track_caller]
+    pub(crate) fn scatter(&self, axis: isize, index: &Self, values: &Self, add: bool) -> Node {
+        let axis = self.axis("scatter", axis);
+        self.matches_apart_from("scatter", index, axis);
+        values.expands_to("scatter", index.node.shape());
+        self.node.scatter(axis, &index.node, &values.node.expand(index.node.shape()), add, Location::caller())
+    }
+
+    /// A new last axis, as booleans.
+    #[track_caller]
+    pub(crate) fn one_hot(&self, classes: usize) -> Node {
+        let column = self.node.checked_below(classes, Location::caller()).unsqueeze(self.node.rank());
+        Node::iota(&[classes], column.dtype()).eq(column)
+    }
+}

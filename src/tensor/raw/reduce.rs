@@ -1,0 +1,80 @@
+//! Reductions and sorting.
+
+use super::Raw;
+use crate::graph::Node;
+use crate::ir::{Composite, Reduction};
+use crate::shape::check;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Reducer {
+    Plain(Reduction),
+    /// "Any" as a maximum and "all" as a minimum, which unlike those have a value over nothing.
+    Logical(Reduction),
+    Position(Reduction),
+    Mean,
+    Variance(usize),
+    Deviation(usize),
+    LogSumExp,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Over<'a> {
+    Dropping(&'a [isize]),
+    Keeping(&'a [isize]),
+    All,
+}
+
+impl Raw {
+    #[track_caller]
+    pub(crate) fn reduce(&self, op: &str, reducer: Reducer, over: Over) -> Node {
+        let x = &self.node;
+        let mut axes = match over {
+            Over::Dropping(axes) | Over::Keeping(axes) => self.axes_of(op, axes),
+            Over::All => x.all_axes(),
+        };
+        axes.sort_unstable();
+        let count = axes.iter().fold(1usize, |count, &axis| count.saturating_mul(x.shape()[axis]));
+        if let Reducer::Plain(Reduction::Max | Reduction::Min) | Reducer::Position(_) = reducer {
+            self.require(op, check::not_empty(op, Some(count)));
+        }
+        let reduced = match reducer {
+            Reducer::Plain(reduction) | Reducer::Logical(reduction) => x.reduce(reduction, &axes),
+            Reducer::Position(reduction) => {
+                self.positions_fit(op, count);
+                x.position_of(reduction, &axes)
+            }
+            Reducer::Mean => x.mean(&axes),
+            Reducer::Variance(correction) => x.variance(&axes, correction),
+            Reducer::Deviation(correction) => x.in_wide_type(|x| x.variance(&axes, correction).sqrt()),
+            Reducer::LogSumExp => x.logsumexp(&axes),
+        };
+        if let Over::Keeping(_) = over { reduced } else { reduced.squeeze(&axes) }
+    }
+
+    #[track_caller]
+    fn positions_fit(&self, op: &str, count: usize) {
+        self.require(
+            op,
+            check::at_most(
+                Some(count),
+                Some(u32::MAX as usize),
+                "# positions do not fit a u32, which ends at #",
+            ),
+        );
+    }
+
+    #[track_caller]
+    pub(crate) fn softmax(&self, axis: isize, log: bool) -> Node {
+        let axis = self.axis("softmax", axis);
+        self.node.composite(if log { Composite::LogSoftmax { axis } } else { Composite::Softmax { axis } })
+    }
+
+    /// With `None`, the whole axis.
+    #[track_caller]
+    pub(crate) fn sorted(&self, op: &str, axis: isize, descending: bool, len: Option<usize>) -> [Node; 2] {
+        let (axis, size) = (self.axis(op, axis), self.size(op, axis));
+        self.positions_fit(op, size);
+        self.require(op, check::topk(len, Some(size)));
+        self.node.sorted(axis, descending, len.unwrap_or(size))
+    }
+}

@@ -1,0 +1,143 @@
+//! Convolution and pooling. Output sizes are computed in the type, as [`Windows`].
+
+use paste::paste;
+
+use super::Tensor;
+use crate::__require;
+use crate::graph::Pool;
+use crate::ir::{Element, Float};
+use crate::shape::{
+    At, Const, ConvChannels, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Slide, Slide2d, Window,
+    Windows, With, check,
+};
+
+/// The size of the axis that has `later` axes after it, if it is constant.
+const fn size<S: Shape>(later: usize) -> Option<usize> {
+    S::AXES.before(later).size
+}
+
+macro_rules! convolutions {
+    ($($(#[$doc:meta])* $name:ident, $rule:ident, $slide:ident, $axes:literal: $($later:literal $along:ty),*;)*) => { paste! {$(
+        $(#[$doc])*
+        ///
+        /// Unequal channels are a type error, and a kernel that does not fit fails the build.
+        #[track_caller]
+        pub fn $name<R: Shape, W: $slide>(&self, weight: &Tensor<R, T>, _window: W) -> Tensor<<S as $rule<R>>::Out<W>, T>
+        where
+            S: $rule<R, Taken: ConvChannels<<S as $rule<R>>::Given>>,
+            T: Float,
+        {
+            __require!($(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*);
+            Tensor::wrap(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], 1))
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") in groups of channels, with a weight `[out, in / groups, ..]`.")]
+        #[track_caller]
+        pub fn [<grouped_ $name>]<G: Dim, R: Shape, W: $slide>(&self, weight: &Tensor<R, T>, _window: W, groups: Size<G>) -> Tensor<<S as $rule<R>>::Out<W>, T>
+        where
+            S: $rule<R>,
+            T: Float,
+        {
+            __require!(
+                check::conv_groups(size::<S>($axes), size::<R>($axes), size::<R>($axes + 1), G::SIZE),
+                $(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*
+            );
+            Tensor::wrap(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], groups.get()))
+        }
+    )*}};
+}
+
+type Pooled1d<S, const KERNEL: usize, W> = With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, W>>;
+
+macro_rules! pools {
+    ($($name:ident = $pool:ident, $what:literal, $padding:literal;)*) => { paste! {$(
+        #[doc = concat!("The ", $what, " of each window along the last axis. ", $padding)]
+        #[track_caller]
+        pub fn [<$name _pool1d>]<const KERNEL: usize, const STRIDE: usize, const PADDING: usize>(&self) -> Tensor<Pooled1d<S, KERNEL, Window<STRIDE, PADDING>>, T>
+        where
+            S: At<-1>,
+            T: Float,
+        {
+            __require!(check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]), check::pool_padding(KERNEL, PADDING));
+            Tensor::wrap(self.raw.pool(stringify!([<$name _pool1d>]), Pool::$pool, 1, KERNEL, [STRIDE, PADDING, 1]))
+        }
+
+        #[doc = concat!("The ", $what, " of each square window of the last two axes. ", $padding)]
+        #[track_caller]
+        pub fn [<$name _pool2d>]<const KERNEL: usize, const STRIDE: usize, const PADDING: usize>(&self) -> Tensor<S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>, T>
+        where
+            S: Pool2d,
+            T: Float,
+        {
+            __require!(
+                check::window(size::<S>(1), Some(KERNEL), [STRIDE, PADDING, 1]),
+                check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]),
+                check::pool_padding(KERNEL, PADDING)
+            );
+            Tensor::wrap(self.raw.pool(stringify!([<$name _pool2d>]), Pool::$pool, 2, KERNEL, [STRIDE, PADDING, 1]))
+        }
+
+        #[doc = concat!("The ", $what, " of each of `L` windows that cover the last axis.")]
+        #[track_caller]
+        pub fn [<adaptive_ $name _pool1d>]<L: Dim>(&self) -> Tensor<With<S, -1, L>, T>
+        where
+            S: At<-1>,
+            T: Float,
+        {
+            __require!(check::constant(stringify!([<adaptive_ $name _pool1d>]), L::AXIS));
+            self.[<adaptive_ $name _pool1d_sized>](Size::<L>::constant())
+        }
+
+        #[doc = concat!("The ", $what, " of each of a run-time number of windows that cover the last axis.")]
+        #[track_caller]
+        pub fn [<adaptive_ $name _pool1d_sized>]<L: Dim>(&self, len: Size<L>) -> Tensor<With<S, -1, L>, T>
+        where
+            S: At<-1>,
+            T: Float,
+        {
+            Tensor::wrap(self.raw.pool_to(stringify!([<adaptive_ $name _pool1d>]), Pool::$pool, &[len.get()]))
+        }
+
+        #[doc = concat!("The ", $what, " of each of `Y` by `X` windows that cover the last two axes.")]
+        #[track_caller]
+        pub fn [<adaptive_ $name _pool2d>]<Y: Dim, X: Dim>(&self) -> Tensor<S::Resized<Y, X>, T>
+        where
+            S: Pool2d,
+            T: Float,
+        {
+            __require!(check::all_constant(stringify!([<adaptive_ $name _pool2d>]), <(((), Y), X)>::AXES));
+            self.[<adaptive_ $name _pool2d_sized>](Size::<Y>::constant(), Size::<X>::constant())
+        }
+
+        #[doc = concat!("The ", $what, " of each of a run-time number of windows that cover the last two axes.")]
+        #[track_caller]
+        pub fn [<adaptive_ $name _pool2d_sized>]<Y: Dim, X: Dim>(&self, height: Size<Y>, width: Size<X>) -> Tensor<S::Resized<Y, X>, T>
+        where
+            S: Pool2d,
+            T: Float,
+        {
+            Tensor::wrap(self.raw.pool_to(stringify!([<adaptive_ $name _pool2d>]), Pool::$pool, &[height.get(), width.get()]))
+        }
+    )*}};
+}
+
+impl<S: Shape, T: Element> Tensor<S, T> {
+    convolutions! {
+        /// Slides a weight `[out, in, kernel]` along `[.., in, length]`, padded with zeros.
+        conv1d, Convolve1d, Slide, 1: 0 W;
+        /// Slides a weight `[out, in, kernel height, kernel width]` over `[.., in, height, width]`, padded with zeros.
+        ///
+        /// ```
+        /// # use shapewise::prelude::*;
+        /// let images = Tensor::<shape![8, 3, 32, 32]>::zeros();
+        /// let filters = Tensor::<shape![16, 3, 3, 3]>::zeros();
+        /// let _: Tensor<shape![8, 16, 16, 16]> = images.conv2d(&filters, Window::<2, 1>).fit();
+        /// ```
+        conv2d, Convolve2d, Slide2d, 2: 1 W::Down, 0 W::Across;
+    }
+
+    pools! {
+        max = Max, "maximum", "Padding never wins.";
+        avg = Average, "mean", "Padding counts, as zeros.";
+    }
+}
