@@ -1,9 +1,11 @@
 """The standard workloads in other frameworks: `workloads.py PEER NAME...` prints `NAME MEDIAN_MS` for each.
 
+With no names it reads them from its input, one to a line, and builds each workload only once.
 The peers are `torch`, `torch-compile`, `jax` and `openblas` (through NumPy). Each gets its best known settings.
 `OMP_NUM_THREADS` sets the threads.
 """
 
+import functools
 import importlib
 import statistics
 import sys
@@ -28,6 +30,7 @@ def times(run: Run, seconds: float) -> list[float]:
     return measured
 
 
+@functools.cache
 def workload(peer: str, name: str) -> Run:
     framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
     kind, _, text = name.removesuffix("_nodrop").rpartition("_")
@@ -36,14 +39,14 @@ def workload(peer: str, name: str) -> Run:
         arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
     options = {"compiled": True} if peer.endswith("-compile") else {}
     run: Run = getattr(framework, kind)(*arguments, **options)
+    times(run, 0.0)  # Whatever compiles does so here.
     return run
 
 
 def main() -> None:
     peer, *names = sys.argv[1:]
-    for name in names:
+    for name in names or (line.strip() for line in sys.stdin):
         run = workload(peer, name)
-        times(run, 0.0)  # Whatever compiles does so here.
         times(run, WARM_UP_SECONDS)
         print(f"{name} {statistics.median(times(run, MEASURED_SECONDS)) * 1e3:.5f}", flush=True)
 

@@ -65,7 +65,7 @@ fn continues(loops: &[Loop], rows: usize, next: &Loop, buffers: &[Buffer]) -> bo
         totals.any(|total| total.buffer == load.buffer && total.along != Along::Row)
     };
     let mut dependencies = next.loads.iter().filter(written_here).peekable();
-    dependencies.peek().is_some()
+    (dependencies.peek().is_some() || next.reduces_rows())
         && dependencies
             .all(|load| !needs_all_rows(load) && stays_in_row(load, rows, buffers[load.buffer].len / rows))
 }

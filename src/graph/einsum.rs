@@ -131,7 +131,7 @@ impl<'a> Order<'a> {
                     left.iter().chain(right.iter().filter(|label| !left.contains(label))).map(size).product();
                 (costs[part] + costs[set ^ part] + work, part)
             };
-            let parts = std::iter::successors(Some((set - 1) & set), |part| Some((part - 1) & set))
+            let parts = std::iter::successors(Some((set - 1) & set), |part| Some(part.checked_sub(1)? & set))
                 .take_while(|&part| part > 0);
             let best = parts.filter(|&part| part < set ^ part).map(cost).min_by(|a, b| a.0.total_cmp(&b.0));
             (costs[set], split[set]) = best.expect("a set of two or more can be split");

@@ -59,6 +59,7 @@ pub(super) struct Capture {
     pub program: Program,
     pub bindings: Bindings,
     pub is_missing_a_value: bool,
+    worth_keeping: Vec<bool>,
 }
 
 impl Capture {
@@ -66,7 +67,7 @@ impl Capture {
     pub fn new(outputs: &[&Node], is_input: impl Fn(&Node) -> bool) -> Self {
         let (mut bindings, mut is_missing_a_value) = (Bindings::default(), false);
         // Newest first, as the walk goes.
-        let mut heads = Vec::with_capacity(4);
+        let (mut heads, mut worth_keeping) = (Vec::with_capacity(4), Vec::new());
         let (visits, outputs) = walk(outputs, |node, state| {
             let (slot, strides) = match &state.value {
                 _ if is_input(node) => (Some(bindings.push(Arg::Bits(0), None)), Some(Default::default())),
@@ -82,26 +83,31 @@ impl Capture {
             };
             let is_pending = strides.is_none();
             heads.push((slot, strides));
+            worth_keeping.push(state.worth_keeping);
             is_pending
         });
         let instr = |(visit, (slot, strides)): (&Visit, (_, Option<_>))| {
             let instr = visit.to_instr(slot);
             if let Some(strides) = strides { Instr { op: Op::Input(strides), ..instr } } else { instr }
         };
+        worth_keeping.reverse();
         let instrs = visits.iter().zip(heads.into_iter().rev()).map(instr).collect();
         Self {
             visits,
             program: Program { instrs, outputs, donations: Vec::new() },
             bindings,
             is_missing_a_value,
+            worth_keeping,
         }
     }
 
-    /// Adds to the outputs the nodes that someone else holds, and so is likely to use again. Were they left
-    /// pending, a loop that carries one along would compute its whole history on every turn.
+    /// Adds to the outputs the nodes that someone else holds, and so may use again. Were they left pending, a
+    /// loop that carries one along would compute its whole history on every turn.
     ///
-    /// Elementwise work on ready values fuses so well that it is kept only when it comes up a second time.
+    /// Elementwise work fuses so well, and is so often held only as a temporary of the calling statement, that
+    /// it is kept only once it comes up a second time.
     fn keep_held_nodes(&mut self) {
+        /// What it would take to compute a node again.
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
         enum Effort {
             Free,
@@ -113,23 +119,22 @@ impl Capture {
         let mut efforts = Vec::with_capacity(self.visits.len());
         for (at, (visit, instr)) in self.visits.iter().zip(&self.program.instrs).enumerate() {
             let own = match instr.op {
+                Op::Input(_) => Effort::Elementwise,
+                _ if self.worth_keeping[at] => Effort::Costly,
                 Op::Const(_) | Op::Scalar | Op::Iota | Op::View(_) => Effort::Free,
-                Op::Input(_) | Op::Map(_) => Effort::Elementwise,
+                Op::Map(_) => Effort::Elementwise,
+                Op::Composite(op) if op.is_elementwise() => Effort::Elementwise,
                 ref op if op.is_identity() => Effort::Elementwise,
                 _ => Effort::Costly,
             };
             let effort = instr.inputs().map(|input| efforts[input]).fold(own, Effort::max);
-            efforts.push(effort);
-            if visit.outside_handles > 0
-                && !is_output[at]
-                && !instr.inputs.is_empty()
-                && effort > Effort::Free
-            {
-                let came_up_before = std::mem::replace(&mut visit.node.state().worth_keeping, true);
-                if came_up_before || effort == Effort::Costly {
-                    self.program.outputs.push(at);
-                }
+            let is_held = visit.outside_handles > 0 && !is_output[at] && !instr.inputs.is_empty();
+            if is_held && effort == Effort::Costly {
+                self.program.outputs.push(at);
+            } else if is_held && effort == Effort::Elementwise {
+                visit.node.state().worth_keeping = true;
             }
+            efforts.push(if is_held || is_output[at] { effort.min(Effort::Elementwise) } else { effort });
         }
     }
 

@@ -48,7 +48,7 @@ impl Replay {
     pub fn new(inputs: &[(&Node, usize)], outputs: &[&Node]) -> Result<Self> {
         let class_of: FxHashMap<u64, usize> =
             inputs.iter().map(|(node, class)| (node.id(), *class)).collect();
-        let Capture { visits, program, mut bindings, is_missing_a_value } =
+        let Capture { visits, program, mut bindings, is_missing_a_value, .. } =
             Capture::new(outputs, |node| class_of.contains_key(&node.id()));
         if is_missing_a_value {
             return Err(Error::NoValue);

@@ -174,6 +174,12 @@ impl Binary {
     }
 }
 
+impl Composite {
+    pub fn is_elementwise(self) -> bool {
+        matches!(self, Self::Relu | Self::Sigmoid | Self::Softplus | Self::GeluTanh | Self::GeluGate)
+    }
+}
+
 impl Reduction {
     pub fn combiner(self) -> Binary {
         match self {

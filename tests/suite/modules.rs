@@ -1,0 +1,114 @@
+use std::marker::PhantomData;
+
+use shapewise::prelude::*;
+
+use crate::common::*;
+
+fn paths(model: &(impl Module + ?Sized)) -> Vec<String> {
+    model.parameters().into_iter().map(|(path, _)| path).collect()
+}
+
+type Number = Param<shape![]>;
+
+fn number(value: f32) -> Number {
+    Param::new(Tensor::new(value))
+}
+
+#[derive(Module)]
+struct Unit;
+
+#[derive(Module)]
+struct Tuple(Number, #[module(skip)] &'static str, #[module(rename = "last")] Number);
+
+#[derive(Module)]
+enum Choice<M> {
+    Nothing,
+    Wrapped(M),
+    Named { r#type: Number, #[module(skip)] note: u8 },
+}
+
+#[derive(Module)]
+enum Tree<M> {
+    Leaf(M),
+    Branch(Vec<Tree<M>>),
+}
+
+#[derive(Module)]
+struct Everything<'a, M, D: Dim, const N: usize, Skipped>
+where
+    M: Send,
+{
+    array: [M; N],
+    pair: (Option<Number>, Option<Number>),
+    boxed: Vec<Box<dyn Module>>,
+    #[module(rename = "model.norm")]
+    visitor: Param<shape![D]>,
+    size: Size<D>,
+    marker: PhantomData<Skipped>,
+    #[module(skip)]
+    borrowed: &'a Skipped,
+}
+
+#[test]
+fn the_derive_reaches_every_kind_of_field() {
+    let tuple = Tuple(number(0.), "kept", number(0.));
+    assert_eq!((paths(&tuple), tuple.1), (vec!["0".to_owned(), "last".to_owned()], "kept"));
+    let named = Choice::<Unit>::Named { r#type: number(0.), note: 7 };
+    assert!(matches!(named, Choice::Named { note: 7, .. }));
+    let tree = Tree::Branch(vec![Tree::Leaf(number(0.)), Tree::Branch(vec![Tree::Leaf(number(0.))])]);
+    let model = Everything {
+        array: [Choice::Nothing, Choice::Wrapped(number(0.))],
+        pair: (None, Some(number(0.))),
+        boxed: vec![Box::new(Unit), Box::new(named), Box::new(tree)],
+        visitor: Param::new(Tensor::<shape![3]>::ones()),
+        size: Size::fixed(),
+        marker: PhantomData,
+        borrowed: &"no module",
+    };
+    assert_eq!(paths(&model as &dyn Module), ["array.1.0", "pair.1", "boxed.1.type", "boxed.2.0.0.0", "boxed.2.0.1.0.0.0", "model.norm"]);
+    assert_eq!((model.parameter_count(), *model.borrowed), (8, "no module"));
+}
+
+#[test]
+fn a_decoder_has_dotted_paths() {
+    let all = paths(&Gpt::new(0.1, 0).decoder);
+    assert_eq!(all[2..6], ["blocks.0.attn.qkv.weight", "blocks.0.attn.qkv.bias", "blocks.0.attn.out.weight", "blocks.0.attn.out.bias"]);
+    assert_eq!((all.len(), all[25].as_str()), (26, "norm.bias"));
+}
+
+#[test]
+fn a_clone_has_the_same_weights_as_its_own() -> Result<()> {
+    let original = Linear::<3, 2>::new(&mut Rng::new(0));
+    let mut both = (original.clone(), original);
+    assert_eq!((weights(&both.0), both.parameter_count()), (weights(&both.1), 16));
+    let before = weights(&both.1);
+    let (_, grads) = value_and_grad(&both, |(copy, _)| copy.forward(&Tensor::<shape![3]>::ones()).sum_all());
+    Sgd::new(1.).step(&mut both, grads)?;
+    assert!(weights(&both.0) != before && weights(&both.1) == before);
+    Ok(())
+}
+
+#[test]
+fn ties_survive_duplication_and_are_never_cut_in_silence() -> Result<()> {
+    let w = number(1.);
+    let model = (w.tie(), w);
+    assert_eq!(paths(&model), ["0"]);
+    assert!(panic_message(|| model.clone()).contains("copy the model with `duplicate`"));
+    let mut copy = model.duplicate();
+    copy.0.set(&Tensor::new(5.))?;
+    assert_eq!((copy.1.tensor().item()?, model.1.tensor().item()?, paths(&copy).len()), (5., 1., 1));
+    Ok(())
+}
+
+#[test]
+fn a_parameter_keeps_its_sizes_and_its_device() -> Result<()> {
+    let mut model = Linear::<3, 2>::new(&mut Rng::new(0));
+    model.to_device(Device::reference())?;
+    let (_, mut weight) = model.parameters().remove(0);
+    assert_eq!(error_message(weight.set(&tensor(&[0.; 6], &[3, 2]))), "set: the parameter has the shape [2, 3], the value [3, 2]");
+    weight.set(&tensor(&[7.; 6], &[2, 3]))?;
+    assert_eq!((model.weight.tensor().to_vec()?, model.weight.tensor().device()), (vec![7.; 6], Device::reference()));
+    let mixed = panic_message(|| model.forward(&Tensor::new([1., 2., 3.])));
+    assert_eq!(mixed, "matmul: its inputs are on different devices, cpu and reference; move one with `to_device`");
+    Ok(())
+}

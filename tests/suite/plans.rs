@@ -1,0 +1,97 @@
+//! What gets compiled and which kernels run, as the profile reports it.
+
+use shapewise::Profile;
+use shapewise::prelude::*;
+
+use crate::common::*;
+
+/// The names of the kernels that evaluating `outputs` runs, once for each call.
+pub fn kernels(work: impl FnOnce() -> Result<()>) -> Vec<String> {
+    let (result, profile) = Profile::record(work);
+    result.unwrap();
+    let mut names: Vec<String> = profile.kernels().iter().flat_map(|kernel| vec![kernel.name.clone(); kernel.calls]).collect();
+    names.sort();
+    names
+}
+
+fn data(sizes: &[usize]) -> DynTensor {
+    normal(sizes, &mut Rng::new(0))
+}
+
+#[test]
+fn views_run_no_kernel() {
+    let x = data(&[6, 8]);
+    let view = x.t().narrow::<0, Const<4>>(2).flip::<1>().unsqueeze::<0>().expand::<shape![5, 4, 6]>();
+    assert_eq!(kernels(|| eval((&view, x.reshape::<shape![2, 24]>()))), [""; 0]);
+}
+
+#[test]
+fn a_chain_with_its_reduction_is_one_kernel() {
+    let (a, b, c) = (data(&[40, 50]), data(&[40, 50]), data(&[50]));
+    let chain = || ((&a * &b + &c).tanh() * a.sigmoid() + &b * 0.5).sum::<-1>();
+    assert_eq!(kernels(|| chain().eval()), ["loop 40x50 mul add tanh neg exp div sum"]);
+    let unfused = on(Device::cpu().without_fusion(), &a);
+    assert_eq!(kernels(|| (unfused.exp() + 1.).sum::<-1>().eval()).len(), 3);
+}
+
+#[test]
+fn softmax_norms_and_their_gradients_are_one_kernel_each() -> Result<()> {
+    let (x, dy, norm) = (data(&[40, 50]), data(&[40, 50]), LayerNorm::<Const<50>>::new());
+    eval((norm.weight.tensor(), norm.bias.tensor()))?;
+    let rms_norm = |x: &DynTensor| x * (x.square().mean_keep::<-1>() + 1e-5).rsqrt();
+    for op in [&Tensor::softmax::<-1> as &dyn Fn(&DynTensor) -> DynTensor, &Tensor::log_softmax::<-1>, &|x| norm.forward(x), &rms_norm] {
+        assert_eq!(kernels(|| op(&x).eval()).len(), 1);
+        let backward = kernels(|| grad(&x, |x| (op(x) * &dy).sum_all()).eval());
+        assert_eq!(backward.len(), 1, "{backward:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn bias_activation_and_residual_join_the_matmul() {
+    let (x, w, bias) = (data(&[3, 10, 20]), data(&[20, 20]), data(&[20]));
+    assert_eq!(kernels(|| ((x.matmul(&w) + &bias).relu() + &x).eval()), ["matmul 30x20x20 add max"]);
+}
+
+#[test]
+fn repeated_and_constant_work_is_done_once_or_never() {
+    let (x, ones) = (data(&[20, 20]), Tensor::<shape![20]>::ones());
+    assert_eq!(kernels(|| (x.matmul(&x) - x.matmul(&x)).eval()), ["matmul 20x20x20 sub"]);
+    assert_eq!(kernels(|| (-(-&x) * ((&ones + &ones) / (&ones + &ones))).eval()), [""; 0]);
+}
+
+#[test]
+fn einsum_contracts_in_the_cheapest_order() {
+    let (a, b, c) = (Tensor::<shape![50, 2]>::ones(), Tensor::<shape![2, 60]>::ones(), Tensor::<shape![60, 3]>::ones());
+    let products = |names: Vec<String>| names.into_iter().filter(|name| name.starts_with("matmul")).collect::<Vec<_>>();
+    assert_eq!(products(kernels(|| einsum!("ij,jk,kl->il", &a, &b, &c).eval())), ["matmul 2x60x3", "matmul 50x2x3"]);
+}
+
+#[test]
+fn convolution_runs_on_the_matmul() {
+    let names = kernels(|| data(&[2, 3, 8, 8]).conv2d(&data(&[5, 3, 3, 3]), Window::<1>).eval());
+    assert!(names.contains(&"matmul 2x1x5x27x36".to_owned()), "{names:?}");
+}
+
+#[test]
+fn a_tensor_that_a_loop_carries_is_not_computed_from_the_start_each_time() -> Result<()> {
+    let w = data(&[8, 8]);
+    for step in [&|h: &DynTensor| h.matmul(&w).tanh(), &(|h: &DynTensor| h.tanh()) as &dyn Fn(&DynTensor) -> DynTensor] {
+        let mut h = data(&[8, 8]);
+        for _ in 0..50 {
+            h = step(&h);
+            h.sum_all().item()?;
+            assert!(h.graph_text().lines().count() <= 3, "{}", h.graph_text());
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_profile_counts_work() {
+    let (a, b) = (data(&[7, 11]), data(&[11, 13]));
+    let (_, profile) = Profile::record(|| (0..3).try_for_each(|_| a.matmul(&b).eval()));
+    let kernel = profile.kernels()[0];
+    assert_eq!((kernel.calls, kernel.flops, kernel.bytes), (3, 3. * 2. * 7. * 11. * 13., 3. * 4. * (77. + 143. + 91.)));
+    assert!(profile.to_string().contains("matmul 7x11x13") && profile.plans_compiled >= 1 && !kernel.time.is_zero());
+}

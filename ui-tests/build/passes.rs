@@ -1,0 +1,8 @@
+use shapewise::prelude::*;
+
+dim!(Batch, Seq);
+
+fn main() {
+    let x = Tensor::<shape![Batch, Seq, 192]>::zeros_sized(sizes![Batch::size(2), Seq::size(5), 192]);
+    assert_eq!(*x.split_heads::<Const<6>>().sizes(), [2, 6, 5, 32]);
+}

@@ -1,0 +1,7 @@
+use shapewise::prelude::*;
+
+dim!(Batch);
+
+fn main() {
+    Tensor::<shape![Batch, 784]>::zeros();
+}

@@ -1,0 +1,9 @@
+use shapewise::prelude::*;
+
+dim!(pub Seq);
+
+pub fn mistake(q: &Tensor<shape![Seq, 64]>, k: &Tensor<shape![Seq, 32]>) {
+    q.causal_attention(k, k);
+}
+
+fn main() {}

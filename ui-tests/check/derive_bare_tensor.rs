@@ -1,0 +1,8 @@
+use shapewise::prelude::*;
+
+#[derive(Module)]
+pub struct Net {
+    scale: Tensor<shape![4]>,
+}
+
+fn main() {}

@@ -1,0 +1,7 @@
+use shapewise::prelude::*;
+
+#[derive(Module)]
+#[module(skip)]
+pub struct Net(pub Linear<4, 4>);
+
+fn main() {}

@@ -1,0 +1,8 @@
+use shapewise::prelude::*;
+
+#[derive(Module)]
+pub union Net {
+    pub bits: u32,
+}
+
+fn main() {}

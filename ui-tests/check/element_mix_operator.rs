@@ -1,0 +1,7 @@
+use shapewise::prelude::*;
+
+pub fn mistake(a: &Tensor<shape![3]>, b: &Tensor<shape![3], f64>) {
+    let _ = a + b;
+}
+
+fn main() {}

@@ -1,0 +1,7 @@
+use shapewise::prelude::*;
+
+pub fn mistake(x: &Tensor<shape![6, 10, 32]>) {
+    x.merge_heads();
+}
+
+fn main() {}

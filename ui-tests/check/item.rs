@@ -1,0 +1,7 @@
+use shapewise::prelude::*;
+
+pub fn mistake(losses: &Tensor<shape![32]>) {
+    let _ = losses.item();
+}
+
+fn main() {}
