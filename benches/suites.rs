@@ -26,7 +26,13 @@ fn data(sizes: &[usize]) -> DynTensor {
 
 impl Suites {
     /// `sizes` has one for smoke, two more for quick, and any others for full.
-    fn measure<R: FnMut() -> Result<()>>(&mut self, name: &str, sizes: &[usize], work: fn(u64) -> u64, setup: impl Fn(usize) -> R) {
+    fn measure<R: FnMut() -> Result<()>>(
+        &mut self,
+        name: &str,
+        sizes: &[usize],
+        work: fn(u64) -> u64,
+        setup: impl Fn(usize) -> R,
+    ) {
         let sizes = match self.depth {
             Depth::Smoke => &sizes[..1],
             Depth::Quick => &sizes[1..3],
@@ -36,10 +42,13 @@ impl Suites {
         group.sampling_mode(SamplingMode::Flat);
         for &size in sizes {
             let mut run = None;
-            group.throughput(Throughput::Elements(work(size as u64))).bench_function(BenchmarkId::from_parameter(size), |bencher| {
-                let run = run.get_or_insert_with(|| setup(size));
-                bencher.iter(|| run().expect("a benchmark evaluates"));
-            });
+            group.throughput(Throughput::Elements(work(size as u64))).bench_function(
+                BenchmarkId::from_parameter(size),
+                |bencher| {
+                    let run = run.get_or_insert_with(|| setup(size));
+                    bencher.iter(|| run().expect("a benchmark evaluates"));
+                },
+            );
         }
     }
 
@@ -62,10 +71,15 @@ impl Suites {
         self.square("kernels/softmax", elements, Tensor::softmax::<-1>);
         self.square("kernels/row_sums", elements, Tensor::sum::<1>);
         self.square("kernels/column_sums", elements, Tensor::sum::<0>);
-        self.measure("kernels/conv2d", &[8, 28, 56, 112], |side| 2 * 4 * 32 * 32 * 9 * side * side, |side| {
-            let (images, filters) = (data(&[4, 32, side, side]), data(&[32, 32, 3, 3]));
-            move || images.conv2d(&filters, Window::<1, 1>).eval()
-        });
+        self.measure(
+            "kernels/conv2d",
+            &[8, 28, 56, 112],
+            |side| 2 * 4 * 32 * 32 * 9 * side * side,
+            |side| {
+                let (images, filters) = (data(&[4, 32, side, side]), data(&[32, 32, 3, 3]));
+                move || images.conv2d(&filters, Window::<1, 1>).eval()
+            },
+        );
     }
 
     fn autograd(&mut self) {
@@ -74,28 +88,59 @@ impl Suites {
             grad(x, |x| (0..nodes / 10).fold(x.clone(), |y, _| (&y * x).tanh()).sum_all())
         }
         const NODES: &[usize] = &[100, 10_000, 100_000];
-        self.measure("autograd/build", NODES, |nodes| nodes, |nodes| {
-            let x = data(&[4]);
-            move || chain(&x, nodes).typed::<Any>().map(drop)
-        });
-        self.measure("autograd/cached_plan", NODES, |nodes| nodes, |nodes| {
-            let x = data(&[4]);
-            move || chain(&x, nodes).eval()
-        });
+        self.measure(
+            "autograd/build",
+            NODES,
+            |nodes| nodes,
+            |nodes| {
+                let x = data(&[4]);
+                move || chain(&x, nodes).typed::<Any>().map(drop)
+            },
+        );
+        self.measure(
+            "autograd/cached_plan",
+            NODES,
+            |nodes| nodes,
+            |nodes| {
+                let x = data(&[4]);
+                move || chain(&x, nodes).eval()
+            },
+        );
         // A shape that has not been seen for a while misses the cache.
-        self.measure("autograd/new_plan", NODES, |nodes| nodes, |nodes| {
-            let mut shapes = (0..1024).map(|bits| (0..4).map(|axis| 1 + (bits >> (2 * axis) & 3)).collect::<Vec<usize>>()).cycle();
-            move || chain(&data(&shapes.next().unwrap_or_default()), nodes).eval()
-        });
-        self.measure("autograd/traced", NODES, |nodes| nodes, |nodes| {
-            let mut traced = trace(data(&[4]), |x| chain(x, nodes)).expect("the function traces");
-            move || traced.call(data(&[4])).map(drop)
-        });
+        self.measure(
+            "autograd/new_plan",
+            NODES,
+            |nodes| nodes,
+            |nodes| {
+                let mut shapes = (0..1024)
+                    .map(|bits| (0..4).map(|axis| 1 + (bits >> (2 * axis) & 3)).collect::<Vec<usize>>())
+                    .cycle();
+                move || chain(&data(&shapes.next().unwrap_or_default()), nodes).eval()
+            },
+        );
+        self.measure(
+            "autograd/traced",
+            NODES,
+            |nodes| nodes,
+            |nodes| {
+                let mut traced = trace(data(&[4]), |x| chain(x, nodes)).expect("the function traces");
+                move || traced.call(data(&[4])).map(drop)
+            },
+        );
     }
 
     /// The forward and backward pass of a layer of width 192, by the length of one sequence.
-    fn layer<M: Module + Forward<DynTensor, Output = DynTensor>>(&mut self, name: &str, new: fn(&mut Rng) -> M) {
-        self.measure(name, &[8, 128, 512, 5120], |length| length, |length| training(new(&mut Rng::new(0)), data(&[length, 192])));
+    fn layer<M: Module + Forward<DynTensor, Output = DynTensor>>(
+        &mut self,
+        name: &str,
+        new: fn(&mut Rng) -> M,
+    ) {
+        self.measure(
+            name,
+            &[8, 128, 512, 5120],
+            |length| length,
+            |length| training(new(&mut Rng::new(0)), data(&[length, 192])),
+        );
     }
 
     fn layers(&mut self) {
@@ -107,13 +152,20 @@ impl Suites {
 
     fn threads(&mut self) {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let counts: Vec<usize> = [2, 1, 2].into_iter().chain((2..=cores.ilog2()).map(|power| 1 << power)).collect();
+        let counts: Vec<usize> =
+            [2, 1, 2].into_iter().chain((2..=cores.ilog2()).map(|power| 1 << power)).collect();
         let batch = if let Depth::Smoke = self.depth { 1 } else { 16 };
-        self.measure("threads/decoder_block", &counts, |_| 1, |threads| {
-            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().expect("the threads start");
-            let mut run = training(block(&mut Rng::new(0)), data(&[batch, 128, 192]));
-            move || pool.install(&mut run)
-        });
+        self.measure(
+            "threads/decoder_block",
+            &counts,
+            |_| 1,
+            |threads| {
+                let pool =
+                    rayon::ThreadPoolBuilder::new().num_threads(threads).build().expect("the threads start");
+                let mut run = training(block(&mut Rng::new(0)), data(&[batch, 128, 192]));
+                move || pool.install(&mut run)
+            },
+        );
     }
 }
 
@@ -121,7 +173,10 @@ fn block(rng: &mut Rng) -> DecoderBlock<Const<192>, Const<6>, Const<768>> {
     DecoderBlock::new(0.1, rng)
 }
 
-fn training<M: Module + Forward<DynTensor, Output = DynTensor>>(layer: M, x: DynTensor) -> impl FnMut() -> Result<()> {
+fn training<M: Module + Forward<DynTensor, Output = DynTensor>>(
+    layer: M,
+    x: DynTensor,
+) -> impl FnMut() -> Result<()> {
     move || {
         let (_, mut grads) = value_and_grad(&layer, |layer| layer.forward(&x).square().sum_all());
         grads.eval()
@@ -129,14 +184,19 @@ fn training<M: Module + Forward<DynTensor, Output = DynTensor>>(layer: M, x: Dyn
 }
 
 fn main() -> Result<(), String> {
-    let (depth, samples, milliseconds) = match std::env::var("SHAPEWISE_BENCH").as_deref().unwrap_or("quick") {
+    let (depth, samples, milliseconds) = match std::env::var("SHAPEWISE_BENCH").as_deref().unwrap_or("quick")
+    {
         "smoke" => (Depth::Smoke, 10, 30),
         "quick" => (Depth::Quick, 10, 1000),
         "full" => (Depth::Full, 50, 5000),
         other => return Err(format!("SHAPEWISE_BENCH is `{other}`; set it to smoke, quick or full")),
     };
     let time = Duration::from_millis(milliseconds);
-    let criterion = Criterion::default().sample_size(samples).warm_up_time(time / 3).measurement_time(time).nresamples(2000);
+    let criterion = Criterion::default()
+        .sample_size(samples)
+        .warm_up_time(time / 3)
+        .measurement_time(time)
+        .nresamples(2000);
     let mut suites = Suites { criterion: criterion.configure_from_args(), depth };
     suites.kernels();
     suites.autograd();

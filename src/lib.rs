@@ -61,6 +61,9 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ir::{DType, Element, Float, Index, Number};
 pub use module::{Forward, Grads, Module, Param, Traced, Visitor, trace, value_and_grad};
+// The compiler's messages use the shortest path to a type, and are full of this one.
+#[doc(hidden)]
+pub use shape::Const;
 pub use shapewise_macros::Module;
 pub use tensor::{DynTensor, Logical, Nested, Operand, Rng, Tensor, Tensors, einsum, eval, grad, recompute};
 
@@ -80,5 +83,5 @@ pub mod prelude {
 pub mod __private {
     pub use shapewise_macros::{einsum, rearrange};
 
-    pub use crate::tensor::pattern::{raw_of, typed_einsum, typed_rearrange};
+    pub use crate::tensor::pattern::{borrowed, raw_of, typed_einsum, typed_rearrange};
 }

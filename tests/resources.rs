@@ -78,10 +78,16 @@ fn numbers_offsets_and_step_counts_compile_nothing_new() -> Result<()> {
             let [for_w, for_v] = [&w, &v].map(|w| value_and_grad(w, |w| w.tensor().sum_all()).1);
             sgd.step(&mut w, for_w)?;
             adam.step(&mut v, for_v)?;
-            grad(&table, |table| dropout.forward(&(table.narrow::<0, Const<9>>(t as usize) * t as f32)).sum_all()).eval()
+            grad(&table, |table| {
+                dropout.forward(&(table.narrow::<0, Const<9>>(t as usize) * t as f32)).sum_all()
+            })
+            .eval()
         });
         result?;
-        assert!(if t == 1 { profile.plans_compiled == 3 } else { t == 2 || profile.plans_compiled == 0 }, "step {t}: {profile}");
+        assert!(
+            if t == 1 { profile.plans_compiled == 3 } else { t == 2 || profile.plans_compiled == 0 },
+            "step {t}: {profile}"
+        );
     }
     assert_eq!(w.tensor().item()?.to_bits(), (-5050f32 / 1024.).to_bits());
     Ok(())
@@ -91,7 +97,8 @@ fn numbers_offsets_and_step_counts_compile_nothing_new() -> Result<()> {
 fn a_steady_training_step_allocates_no_tensor_and_keeps_no_more() -> Result<()> {
     let _turn = turn();
     let (rng, x) = (&mut Rng::new(0), data(sizes![4, 32, 48]));
-    let (mut model, mut optimizer) = (Decoder::<Const<48>, Const<4>, Const<96>>::new(2, 0.1, rng), AdamW::new(1e-3).clip_norm(1.));
+    let (mut model, mut optimizer) =
+        (Decoder::<Const<48>, Const<4>, Const<96>>::new(2, 0.1, rng), AdamW::new(1e-3).clip_norm(1.));
     let mut steps = |count: usize| {
         (0..count).try_for_each(|_| {
             let (_, grads) = value_and_grad(&model, |model| model.forward(&x).square().mean_all());
@@ -121,6 +128,13 @@ fn a_step_updates_weights_and_moments_in_place() -> Result<()> {
 }
 
 #[test]
+fn a_running_average_of_weights_holds_no_history() {
+    let _turn = turn();
+    let mut average = Param::new(data(sizes![1000]));
+    assert!(extra_bytes(|| (0..100).try_for_each(|_| average.set(&(average.tensor() * 0.9 + data(sizes![1000]) * 0.1)))) < 5 * 4000);
+}
+
+#[test]
 fn buffers_are_reused_after_their_last_use() {
     let _turn = turn();
     const BYTES: usize = 4 * 2000 * 64;
@@ -134,8 +148,14 @@ fn recomputation_trades_time_for_memory() {
     let _turn = turn();
     let (x, w) = (data(sizes![2000, 64]), data(sizes![64, 64]));
     let peak = |again: bool| {
-        let block = |x: &Tensor<shape![2000, 64]>, w: &Tensor<shape![64, 64]>| (0..6).fold(x.clone(), |x, _| x.matmul(w).tanh());
-        let stack = |w: &_| (0..6).fold(x.clone(), |x, _| if again { recompute(|| block(&x, w)) } else { block(&x, w) }).sum_all();
+        let block = |x: &Tensor<shape![2000, 64]>, w: &Tensor<shape![64, 64]>| {
+            (0..6).fold(x.clone(), |x, _| x.matmul(w).tanh())
+        };
+        let stack = |w: &_| {
+            (0..6)
+                .fold(x.clone(), |x, _| if again { recompute(|| block(&x, w)) } else { block(&x, w) })
+                .sum_all()
+        };
         extra_bytes(|| grad(&w, stack).eval())
     };
     let (kept, recomputed) = (peak(false), peak(true));
@@ -153,7 +173,9 @@ fn attention_memory_grows_linearly_with_the_length() {
         let before = HEAP_BYTES.load(Relaxed);
         HEAP_PEAK.store(before, Relaxed);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-        let tensors = pool.install(|| extra_bytes(|| eval(grad(&inputs, |[q, k, v]| q.causal_attention(k, v).square().sum_all()))));
+        let tensors = pool.install(|| {
+            extra_bytes(|| eval(grad(&inputs, |[q, k, v]| q.causal_attention(k, v).square().sum_all())))
+        });
         std::mem::forget(pool);
         tensors + HEAP_PEAK.load(Relaxed) - before
     };

@@ -8,12 +8,20 @@ const PINNED_TO: &str = "rustc 1.95.";
 
 fn cases(folder: &str) -> Vec<PathBuf> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    paths.filter(|path| path.extension().is_some_and(|extension| extension == "rs") && !path.ends_with("passes.rs")).collect()
+    paths
+        .filter(|path| {
+            path.extension().is_some_and(|extension| extension == "rs") && !path.ends_with("passes.rs")
+        })
+        .collect()
 }
 
 #[test]
 fn mistakes_do_not_compile() {
-    let version = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into())).arg("--version").output().unwrap().stdout;
+    let version = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
+        .arg("--version")
+        .output()
+        .unwrap()
+        .stdout;
     if !version.starts_with(PINNED_TO.as_bytes()) {
         // Written directly, since the test harness hides `eprintln!`.
         let note = format!("skipped the compile errors: their wording is pinned to {PINNED_TO}x\n");

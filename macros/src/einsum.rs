@@ -1,7 +1,7 @@
 //! `einsum!`.
 
 use proc_macro2::{Ident, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
+use quote::{format_ident, quote};
 use syn::Result;
 
 use crate::operand::{Call, after_ellipsis, axis, nested};
@@ -101,12 +101,12 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         type_of('.').filter(|_| output.has_rest).unwrap_or(quote!(())),
         output.letters.iter().copied().filter_map(type_of),
     );
-    let invocation = quote_spanned!(pattern.span()=> __einsum(#(#arguments),*));
+    let invocation = call.invocation("__einsum", arguments, &[]);
     Ok(quote!({
         #(#items)*
         #[track_caller]
         #[allow(clippy::too_many_arguments, clippy::type_complexity)]
-        fn __einsum<T: #library::Float, #(#shapes: #traits),*>(#(#tensors: &#library::Tensor<#shapes, T>),*) -> #library::Tensor<#result, T>
+        fn __einsum<T: #library::Float, #(#shapes: #traits),*>((#(#tensors,)*): (#(&#library::Tensor<#shapes, T>,)*)) -> #library::Tensor<#result, T>
         where
             #(#bounds),*
         {

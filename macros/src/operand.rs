@@ -4,7 +4,7 @@
 //! that their messages can quote it.
 
 use proc_macro2::{TokenStream, TokenTree};
-use quote::{format_ident, quote};
+use quote::{format_ident, quote, quote_spanned};
 use syn::parse::{Parse, ParseStream};
 use syn::punctuated::Punctuated;
 use syn::{Error, Expr, Ident, LitStr, Result, Token};
@@ -33,6 +33,15 @@ impl Parse for Call {
 impl Call {
     pub fn error<T>(&self, message: String) -> Result<T> {
         Err(Error::new(self.pattern.span(), message))
+    }
+
+    /// Calls `function` on one tuple. Given the arguments one by one, the compiler would infer later shapes from
+    /// the bounds, and report a bare type mismatch in place of our message.
+    pub fn invocation(&self, function: &str, tensors: &[Expr], others: &[TokenStream]) -> TokenStream {
+        let (library, span) = (&self.library, self.pattern.span());
+        let (function, operands) = (Ident::new(function, span), Ident::new("__operands", span));
+        let call = quote_spanned!(span=> #function(#operands));
+        quote!(match (#(#library::__private::borrowed(#tensors),)* #(#others,)*) { #operands => #call })
     }
 
     /// A trait `name` for shapes of `rank` axes, behind any others if `has_rest`. It gives them as `Rest` and

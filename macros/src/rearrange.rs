@@ -1,7 +1,9 @@
 //! `rearrange!`.
 
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote, quote_spanned};
+use quote::{format_ident, quote};
+use syn::ext::IdentExt;
+use syn::parse::Parser;
 use syn::{Error, Expr, ExprAssign, Ident, Result};
 
 use crate::operand::{Call, after_ellipsis, axis, nested};
@@ -30,7 +32,7 @@ impl Side {
                 }
                 "1" => {}
                 "..." => return call.error("rearrange: `...` may only come first".to_owned()),
-                _ if syn::parse_str::<Ident>(word).is_err() => {
+                _ if Ident::parse_any.parse_str(word).is_err() => {
                     return call.error(format!("rearrange: `{word}` is not a name"));
                 }
                 _ if side.names().any(|name| name == word) => {
@@ -148,25 +150,31 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         quote!(<S as Input>::Rest),
         order.iter().map(|group| product(group.iter().map(|&at| types[at].clone()).collect())),
     );
+    let (has_rest, axes) = (from.has_rest, (0..from.groups.len()).map(axis));
     let require = (!checks.is_empty()).then(|| quote!(#library::__require!(#(#checks),*);));
     let arguments = given.iter().map(|(_, size)| match size {
         Expr::Lit(number) => quote!(#shape::Size::<#shape::Const<#number>>::fixed()),
         size => quote!(#size),
     });
-    let invocation = quote_spanned!(call.pattern.span()=> __rearrange(#tensor, #(#arguments),*));
+    let invocation =
+        call.invocation("__rearrange", std::slice::from_ref(tensor), &arguments.collect::<Vec<_>>());
     Ok(quote!({
         #(#items)*
+        #[diagnostic::do_not_recommend]
+        impl Input for #shape::Any {
+            type Rest = Self;
+            #(type #axes = #shape::Dyn;)*
+        }
         #[track_caller]
         #[allow(clippy::too_many_arguments, clippy::type_complexity)]
-        fn __rearrange<T: #library::Element, S: Input, #(#dims: #shape::Dim),*>(
-            tensor: &#library::Tensor<S, T>,
-            #(#values: #shape::Size<#dims>),*
-        ) -> #library::Tensor<#result, T>
+        fn __rearrange<T: #library::Element, S: Input + #shape::Shape, #(#dims: #shape::Dim),*>(
+            (tensor, #(#values,)*): (&#library::Tensor<S, T>, #(#shape::Size<#dims>,)*)
+        ) -> #library::Tensor<S::Like<#result>, T>
         where
             #(#bounds),*
         {
             #require
-            #library::__private::typed_rearrange(#library::__private::raw_of(tensor), &[#(#groups),*], &[#(&[#(#order),*]),*])
+            #library::__private::typed_rearrange(#library::__private::raw_of(tensor), #has_rest, &[#(#groups),*], &[#(&[#(#order),*]),*])
         }
         #invocation
     }))

@@ -26,7 +26,8 @@ fn position(visits: &[Visit], node: &Node) -> Option<usize> {
 fn pull_back(output: &Node, seed: Node, variables: &[Node], start: u64) -> Vec<Option<Node>> {
     let (visits, _) =
         walk(&[output], |node, _| node.id() > start && node.dtype().is_float() && *node.op() != Op::Detach);
-    let places: Vec<Option<usize>> = variables.iter().map(|variable| position(&visits, variable)).collect();
+    let place = |variable: &Node| position(&visits, variable).filter(|_| variable.dtype().is_float());
+    let places: Vec<Option<usize>> = variables.iter().map(place).collect();
     let mut is_active = vec![false; visits.len()];
     places.iter().flatten().for_each(|&place| is_active[place] = true);
     for (at, visit) in visits.iter().enumerate() {

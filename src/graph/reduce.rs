@@ -55,6 +55,15 @@ impl Node {
         })
     }
 
+    /// Where all elements are equal, the gradient is 0 and not the root's infinite slope times 0.
+    pub fn deviation(&self, axes: &[usize], correction: usize) -> Self {
+        self.in_wide_type(|x| {
+            let variance = x.variance(axes, correction);
+            let is_flat = variance.eq(0.0);
+            variance.except_where(&is_flat, 1.0).sqrt().except_where(&is_flat, 0.0)
+        })
+    }
+
     pub fn logsumexp(&self, axes: &[usize]) -> Self {
         self.in_wide_type(|x| {
             // Any shift gives the same value, so it needs no gradient. An infinite one would give NaN.

@@ -70,13 +70,15 @@ impl<S: Shape> Param<S> {
 
     /// The current weights. A later step does not change the tensor that this returns.
     pub fn tensor(&self) -> Tensor<S> {
-        Tensor::wrap(trace::read_weights(&self.handle.slot))
+        let node = trace::read_weights(&self.handle.slot);
+        // Read before a gradient is taken, it is a constant there like any other tensor.
+        Tensor::wrap(if node.is_tracked() { node } else { node.then(Op::Detach) })
     }
 
-    /// Replaces the weights, on the device that they were on.
+    /// Evaluates `value` and makes it the weights, on the device that they were on.
     ///
     /// # Errors
-    /// If `value` has other run-time sizes, or has to be moved and cannot be.
+    /// If `value` has other run-time sizes, or as for [`Tensor::eval`].
     pub fn set(&mut self, value: &Tensor<S>) -> Result<()> {
         let old = self.slot().node();
         if old.shape() != value.node().shape() {
@@ -86,6 +88,8 @@ impl<S: Shape> Param<S> {
             ));
         }
         let new = own_node(value.node());
+        // Left pending, a running average would hold on to every value that went into it.
+        graph::evaluate(&[&new])?;
         *self.slot().lock() = match old.device() {
             Some(device) => raw::to_device(&new, device)?,
             None => new,

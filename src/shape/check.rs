@@ -193,11 +193,14 @@ pub const fn reshape_is_determined(from: &Axes, to: &Axes) -> Verdict {
     )
 }
 
-/// Over the same run-time dims, the two lists of factors must be equal. Anything else is left to run time.
+pub const REORDERS: &str = "cannot reshape # into #: a reshape never reorders axes, use `transpose` or `permute`";
+
+/// Over the same run-time dims, the two lists of factors must be equal. Otherwise the dims that they share must
+/// keep their order, and the rest is left to run time.
 pub const fn reshape(from: &Axes, to: &Axes) -> Verdict {
     let (Some(a), Some(b)) = (Factors::of(from), Factors::of(to)) else { return None };
     if !a.has_names_of(&b) || !b.has_names_of(&a) {
-        return None;
+        return unless(a.keeps_order_in(&b), REORDERS, &[Shape(from), Shape(to)]);
     }
     let (shapes, counts) = ((Shape(from), Shape(to)), (a.constant(), b.constant()));
     if counts.0 != counts.1 {
@@ -215,7 +218,7 @@ pub const fn reshape(from: &Axes, to: &Axes) -> Verdict {
     }
     unless(
         same,
-        "cannot reshape # into #: a reshape never reorders axes, use `transpose` or `permute`",
+        REORDERS,
         &[shapes.0, shapes.1],
     )
 }
@@ -272,6 +275,22 @@ impl Factors {
             at += 1;
         }
         at == other.names
+    }
+
+    const fn keeps_order_in(&self, other: &Self) -> bool {
+        let (mut at, mut theirs) = (0, 0);
+        while at < self.names {
+            if self.occurrences(self.name[at]) == 1 && other.occurrences(self.name[at]) == 1 {
+                while theirs < other.names && !other.name[theirs].is(self.name[at]) {
+                    theirs += 1;
+                }
+                if theirs == other.names {
+                    return false;
+                }
+            }
+            at += 1;
+        }
+        true
     }
 
     const fn constant(&self) -> usize {

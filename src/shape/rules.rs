@@ -2,7 +2,7 @@
 //!
 //! Each op compares axes through a trait of its own, so that a mistake is explained in that op's terms.
 
-use super::{Any, Const, Dim, Dyn, One, Quot, Same, Shape, Stretch};
+use super::{Any, Const, Dim, One, Quot, Same, Shape, Stretch};
 use crate::shape;
 
 /// A comparison under another name, with another message.
@@ -16,6 +16,11 @@ macro_rules! comparison {
     };
 }
 pub(super) use comparison;
+
+/// No shape and no dim. An impl for it never applies, but while an argument's shape is still unknown it keeps the
+/// compiler from settling on another impl, and then reporting a bare "mismatched types" in place of our message.
+#[doc(hidden)]
+pub enum Undecided {}
 
 /// Equality of shapes, axis by axis as [`Same`]. [`Any`] may equal any.
 #[diagnostic::on_unimplemented(message = "expected the shape `{Self}`, found `{Found}`")]
@@ -37,18 +42,22 @@ pub trait Broadcast<Rhs> {
     /// The shape of the result.
     type Out: Shape;
 }
+#[diagnostic::do_not_recommend]
 impl<S: Shape> Broadcast<S> for () {
     type Out = S;
 }
+#[diagnostic::do_not_recommend]
 impl<P: Shape, A: Dim> Broadcast<()> for (P, A) {
     type Out = Self;
 }
 impl<P: Broadcast<Q>, Q, A: Stretch<B>, B> Broadcast<(Q, B)> for (P, A) {
     type Out = (P::Out, A::Out);
 }
+#[diagnostic::do_not_recommend]
 impl<S: Shape> Broadcast<S> for Any {
     type Out = Self;
 }
+#[diagnostic::do_not_recommend]
 impl<P: Shape, A: Dim> Broadcast<Any> for (P, A) {
     type Out = Any;
 }
@@ -90,9 +99,11 @@ impl<Q: Shape, K: InnerAxes<L>, L, N: Dim> Matmul<shape![..Q, L, N]> for shape![
 impl<K: InnerAxes<L>, L> Matmul<shape![L]> for shape![K] {
     type Out = ();
 }
+#[diagnostic::do_not_recommend]
 impl<S> Matmul<S> for Any {
     type Out = Self;
 }
+#[diagnostic::do_not_recommend]
 impl<P, K> Matmul<Any> for (P, K) {
     type Out = Any;
 }
@@ -114,27 +125,36 @@ pub trait Project<I>: Shape {
 impl<P: Shape, D: Dim, I: Features<D>> Project<I> for (P, D) {
     type Projected<O: Dim> = (P, O);
 }
+#[diagnostic::do_not_recommend]
 impl<I> Project<I> for Any {
     type Projected<O: Dim> = Self;
 }
 
 /// A shape `[.., length, width]`.
 #[diagnostic::on_unimplemented(message = "expected a shape `[.., length, width]`, found `{Self}`")]
-pub trait Sequence: Shape {
-    /// The last axis.
-    type Width: Dim;
-    /// `[.., heads, length, width / heads]`
-    type Heads<H: Dim>: Shape;
+pub trait Sequence: Shape {}
+#[diagnostic::do_not_recommend]
+impl<P: Shape, T: Dim, D: Dim> Sequence for shape![..P, T, D] {}
+#[diagnostic::do_not_recommend]
+impl Sequence for Any {}
+
+/// A shape `[.., length, width]` whose width is to be split into `H` heads.
+#[diagnostic::on_unimplemented(message = "`split_heads` needs a shape `[.., length, width]`, found `{Self}`")]
+pub trait SplitHeads<H> {
+    /// `[.., H, length, width / H]`
+    type Out: Shape;
 }
 #[diagnostic::do_not_recommend]
-impl<P: Shape, T: Dim, D: Dim> Sequence for shape![..P, T, D] {
-    type Width = D;
-    type Heads<H: Dim> = shape![..P, H, T, Quot<D, H>];
+impl<P: Shape, T: Dim, D: Dim, H: Dim> SplitHeads<H> for shape![..P, T, D] {
+    type Out = shape![..P, H, T, Quot<D, H>];
 }
 #[diagnostic::do_not_recommend]
-impl Sequence for Any {
-    type Width = Dyn;
-    type Heads<H: Dim> = Self;
+impl<H: Dim> SplitHeads<H> for Any {
+    type Out = Self;
+}
+#[diagnostic::do_not_recommend]
+impl<S> SplitHeads<Undecided> for S {
+    type Out = ();
 }
 
 /// A shape that splitting heads gives.
@@ -185,17 +205,25 @@ where
     type Scores = shape![..Both<P::Out, R>, T, U];
     type Out = shape![..Both<P::Out, R>, T, E];
 }
+#[diagnostic::do_not_recommend]
 impl<K, V> Attend<K, V> for Any {
     type Scores = Self;
     type Out = Self;
 }
+#[diagnostic::do_not_recommend]
 impl<P, D, V> Attend<Any, V> for (P, D) {
     type Scores = Any;
     type Out = Any;
 }
+#[diagnostic::do_not_recommend]
 impl<P, D, Q, C> Attend<(Q, C), Any> for (P, D) {
     type Scores = Any;
     type Out = Any;
+}
+#[diagnostic::do_not_recommend]
+impl<P, D, Q, C> Attend<(Q, C), Undecided> for (P, D) {
+    type Scores = ();
+    type Out = ();
 }
 
 comparison! {

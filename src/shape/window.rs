@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::describe::{Axis, Operator};
 use super::rules::comparison;
-use super::{Any, Dim, Dyn, Same, Shape};
+use super::{Any, Dim, Dyn, Same, Shape, Undecided};
 use crate::{dim, shape};
 
 /// How a kernel moves along an axis: `Window::<2, 1>` has a stride of 2 and a padding of 1.
@@ -78,6 +78,7 @@ macro_rules! convolution {
         }
         convolution!(@any $name, $slide, [S] Any, S);
         convolution!(@any $name, $slide, [P, D] (P, D), Any);
+        convolution!(@any $name, $slide, [P, D] (P, D), Undecided);
     };
     (@any $name:ident, $slide:ident, [$($generic:ident),*] $input:ty, $weight:ty) => {
         #[diagnostic::do_not_recommend]

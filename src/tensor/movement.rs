@@ -6,8 +6,8 @@ use crate::__require;
 use crate::graph::Node;
 use crate::ir::Element;
 use crate::shape::{
-    At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, MergeHeads, One, Permutes, Quot, Sequence,
-    Shape, Size, Sizes, Span, Squeezable, Sum, Swap, Then, With, Without, check,
+    At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, MergeHeads, One, Permutes, Quot, Shape, Size,
+    Sizes, Span, SplitHeads, Squeezable, Sum, Swap, Then, With, Without, check,
 };
 
 type Inserted<S, const AXIS: isize, D> = <S as Insert<AXIS>>::Out<D>;
@@ -38,7 +38,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     #[track_caller]
     pub fn reshape_sized<R: Shape>(&self, sizes: Sizes<R>) -> Tensor<R, T> {
         __require!(check::reshape(S::AXES, R::AXES));
-        Tensor::wrap(self.raw.reshape_sized(&sizes))
+        Tensor::wrap(self.raw.reshape_sized(&sizes, R::AXES))
     }
 
     /// The same sizes, spelt as `R`: `Quot<192, 6>` as `32`, or a padded convolution's output as its input.
@@ -87,9 +87,9 @@ impl<S: Shape, T: Element> Tensor<S, T> {
 
     /// Swaps the last two axes. PyTorch's `mT`.
     #[track_caller]
-    pub fn t(&self) -> Tensor<<S as Swap<-2, -1>>::Out, T>
+    pub fn t<R: Shape>(&self) -> Tensor<R, T>
     where
-        S: Swap<-2, -1>,
+        S: Swap<-2, -1, Out = R>,
     {
         self.transpose::<-2, -1>()
     }
@@ -304,28 +304,28 @@ impl<S: Shape, T: Element> Tensor<S, T> {
 
     /// `[.., length, width] -> [.., H, length, width / H]`
     #[track_caller]
-    pub fn split_heads<H: Dim>(&self) -> Tensor<S::Heads<H>, T>
+    pub fn split_heads<H: Dim>(&self) -> Tensor<<S as SplitHeads<H>>::Out, T>
     where
-        S: Sequence,
+        S: SplitHeads<H>,
     {
-        __require!(check::constant("split_heads", H::AXIS), check::heads(S::Width::SIZE, H::SIZE));
+        __require!(check::constant("split_heads", H::AXIS), check::heads(S::AXES.before(0).size, H::SIZE));
         self.split_heads_sized(Size::<H>::constant())
     }
 
     /// [`split_heads`](Self::split_heads) into a run-time number.
     #[track_caller]
-    pub fn split_heads_sized<H: Dim>(&self, heads: Size<H>) -> Tensor<S::Heads<H>, T>
+    pub fn split_heads_sized<H: Dim>(&self, heads: Size<H>) -> Tensor<<S as SplitHeads<H>>::Out, T>
     where
-        S: Sequence,
+        S: SplitHeads<H>,
     {
         Tensor::wrap(self.raw.split_heads(heads.get()))
     }
 
     /// Undoes [`split_heads`](Self::split_heads).
     #[track_caller]
-    pub fn merge_heads(&self) -> Tensor<<S as MergeHeads>::Out, T>
+    pub fn merge_heads<R: Shape>(&self) -> Tensor<R, T>
     where
-        S: MergeHeads,
+        S: MergeHeads<Out = R>,
     {
         Tensor::wrap(self.raw.merge_heads())
     }

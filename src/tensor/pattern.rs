@@ -57,6 +57,11 @@ pub fn einsum<T: Float>(pattern: &str, operands: &[&DynTensor<T>]) -> Result<Dyn
 }
 
 #[doc(hidden)]
+pub fn borrowed<S, T>(tensor: &Tensor<S, T>) -> &Tensor<S, T> {
+    tensor
+}
+
+#[doc(hidden)]
 pub fn raw_of<S, T>(tensor: &Tensor<S, T>) -> &Raw {
     &tensor.raw
 }
@@ -165,16 +170,19 @@ fn contract(pattern: &str, operands: &[&Node], broadcast: bool) -> Result<Node, 
 #[doc(hidden)]
 #[track_caller]
 pub fn typed_rearrange<S: Shape, T: Element>(
-    tensor: &Raw,
+    tensor: &Raw, has_rest: bool,
     from: &[&[Option<usize>]],
     to: &[&[usize]],
 ) -> Tensor<S, T> {
-    Tensor::wrap(rearranged(tensor, from, to))
+    Tensor::wrap(rearranged(tensor, has_rest, from, to))
 }
 
 #[track_caller]
-fn rearranged(tensor: &Raw, from: &[&[Option<usize>]], to: &[&[usize]]) -> Node {
-    let (node, leading) = (&tensor.node, tensor.node.rank() - from.len());
+fn rearranged(tensor: &Raw, has_rest: bool, from: &[&[Option<usize>]], to: &[&[usize]]) -> Node {
+    let node = &tensor.node;
+    let Some(leading) = node.rank().checked_sub(from.len()).filter(|&leading| has_rest || leading == 0) else {
+        fail("rearrange", format_args!("the pattern names {} axes, but the shape is {tensor}", from.len()))
+    };
     let mut parts = Dims::new();
     for (group, &size) in from.iter().zip(&node.shape()[leading..]) {
         let given = count(&group.iter().flatten().copied().collect::<Dims>());

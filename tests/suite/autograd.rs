@@ -30,7 +30,10 @@ fn a_deep_chain_needs_no_deep_stack() {
         });
         (y.item().unwrap(), dx.item().unwrap())
     };
-    assert_eq!(std::thread::Builder::new().stack_size(2 << 20).spawn(work).unwrap().join().unwrap(), (100_000., 1.));
+    assert_eq!(
+        std::thread::Builder::new().stack_size(2 << 20).spawn(work).unwrap().join().unwrap(),
+        (100_000., 1.)
+    );
 }
 
 #[test]
@@ -46,6 +49,8 @@ fn tensors_built_earlier_are_constants() {
     let earlier = w.tensor() * 3.;
     let (_, grads) = value_and_grad(&w, |w| (w.tensor() * &earlier + w.tensor().detach().square()).sum_all());
     assert_values(&grads.get(&w).unwrap(), &[6., 15.]);
+    let snapshot = w.tensor();
+    assert_values(&value_and_grad(&w, |w| (w.tensor() * &snapshot).sum_all()).1.get(&w).unwrap(), &[2., 5.]);
 }
 
 #[test]
@@ -54,6 +59,8 @@ fn an_unused_input_has_a_zero_gradient() {
     let (used, unused, _) = grad((&x, &x, &ids), |(x, _, ids)| x.gather_rows(ids).sum_all());
     assert_values(&used, &[0., 1.]);
     assert_values(&unused, &[0., 0.]);
+    let (_, of_mask, of_ids) = grad((&x, x.gt(1.), &ids), |(x, mask, ids)| (mask.select(x, 0.) * ids.cast::<f32>()).sum_all());
+    assert_eq!((of_mask.to_vec().unwrap(), of_ids.to_vec().unwrap()), (vec![false; 2], vec![0]));
 }
 
 #[test]
@@ -80,7 +87,8 @@ fn other_threads_may_build_the_loss() {
         let squares = w.tensor().square().sum_all();
         squares.eval().map(|()| squares).unwrap()
     };
-    let (_, grads) = value_and_grad(&w, |w| std::thread::scope(|scope| scope.spawn(|| part(w)).join().unwrap()));
+    let (_, grads) =
+        value_and_grad(&w, |w| std::thread::scope(|scope| scope.spawn(|| part(w)).join().unwrap()));
     assert_values(&grads.get(&w).unwrap(), &[4., 10.]);
 }
 
@@ -89,7 +97,11 @@ fn recomputation_keeps_gradients_and_dropout_masks() {
     let gradients = |again: bool| {
         let (model, (ids, next)) = (Gpt::new(0.3, 1), text(2, 9));
         let (_, grads) = value_and_grad(&model, |model| {
-            let blocks = |x| model.decoder.blocks.iter().fold(x, |x, block| if again { recompute(|| block.forward(&x)) } else { block.forward(&x) });
+            let blocks = |x| {
+                model.decoder.blocks.iter().fold(x, |x, block| {
+                    if again { recompute(|| block.forward(&x)) } else { block.forward(&x) }
+                })
+            };
             let x = model.positions.forward(&model.tokens.forward(&ids));
             let x = if again { recompute(|| blocks(x)) } else { blocks(x) };
             cross_entropy(&model.head.forward(&model.decoder.norm.forward(&x)), &next)

@@ -10,11 +10,18 @@ pub fn cpus() -> Vec<Device> {
     REPORT.call_once(|| {
         for set in InstructionSet::ALL.iter().filter(|set| !set.is_available()) {
             // Written directly, since the test harness hides `eprintln!`.
-            std::io::Write::write_all(&mut std::io::stderr(), format!("skipped {set}: this CPU lacks it\n").as_bytes()).unwrap();
+            std::io::Write::write_all(
+                &mut std::io::stderr(),
+                format!("skipped {set}: this CPU lacks it\n").as_bytes(),
+            )
+            .unwrap();
         }
     });
-    let mut devices: Vec<Device> = InstructionSet::ALL.iter().filter_map(|&set| Device::cpu_with(set).ok()).collect();
-    let compiled = [InstructionSet::Avx2, InstructionSet::Avx512].into_iter().filter_map(|set| Device::cpu_with(set).ok());
+    let mut devices: Vec<Device> =
+        InstructionSet::ALL.iter().filter_map(|&set| Device::cpu_with(set).ok()).collect();
+    let compiled = [InstructionSet::Avx2, InstructionSet::Avx512]
+        .into_iter()
+        .filter_map(|set| Device::cpu_with(set).ok());
     devices.extend(compiled.map(Device::without_jit));
     devices
 }
@@ -51,7 +58,10 @@ pub fn assert_near(name: &str, got: &[f64], expected: &[f64], absolute: f64, rel
     assert_eq!(got.len(), expected.len(), "{name}: lengths");
     for (at, (&got, &expected)) in got.iter().zip(expected).enumerate() {
         let near = expected.is_finite() && (got - expected).abs() <= absolute + relative * expected.abs();
-        assert!(near || got == expected || (got.is_nan() && expected.is_nan()), "{name}: element {at} is {got}, not {expected}");
+        assert!(
+            near || got == expected || (got.is_nan() && expected.is_nan()),
+            "{name}: element {at} is {got}, not {expected}"
+        );
     }
 }
 
@@ -71,7 +81,10 @@ pub fn weights(model: &impl Module) -> Vec<Vec<u32>> {
 #[track_caller]
 pub fn panic_message<R>(work: impl FnOnce() -> R) -> String {
     let Err(payload) = catch_unwind(AssertUnwindSafe(work)) else { panic!("it did not panic") };
-    payload.downcast_ref::<String>().cloned().unwrap_or_else(|| payload.downcast_ref::<&str>().unwrap().to_string())
+    payload
+        .downcast_ref::<String>()
+        .cloned()
+        .unwrap_or_else(|| payload.downcast_ref::<&str>().unwrap().to_string())
 }
 
 #[track_caller]
@@ -99,7 +112,12 @@ pub type Ids = Tensor<shape![Batch, Seq], u32>;
 impl Gpt {
     pub fn new(dropout: f64, seed: u64) -> Self {
         let rng = &mut Rng::new(seed);
-        Self { tokens: Embedding::new(rng), positions: LearnedPositions::new(rng), decoder: Decoder::new(2, dropout, rng), head: Dense::new(rng) }
+        Self {
+            tokens: Embedding::new(rng),
+            positions: LearnedPositions::new(rng),
+            decoder: Decoder::new(2, dropout, rng),
+            head: Dense::new(rng),
+        }
     }
 
     pub fn forward(&self, ids: &Ids) -> Tensor<shape![Batch, Seq, 11]> {
@@ -112,6 +130,7 @@ impl Gpt {
 }
 
 pub fn text(batch: usize, length: usize) -> (Ids, Ids) {
-    let ids = |offset: usize| (0..batch * length).map(|i| ((i + offset) * (i + offset) / 3 % 11) as u32).collect();
+    let ids =
+        |offset: usize| (0..batch * length).map(|i| ((i + offset) * (i + offset) / 3 % 11) as u32).collect();
     (Tensor::from_vec(ids(0), [batch, length]).unwrap(), Tensor::from_vec(ids(1), [batch, length]).unwrap())
 }

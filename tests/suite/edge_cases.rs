@@ -11,7 +11,9 @@ const NAN: f64 = f64::NAN;
 
 /// Runs `case` on every device, with a way to make tensors there.
 fn everywhere(case: impl Fn(&dyn Fn(&[f32], &[usize]) -> DynTensor, Device)) {
-    devices().into_iter().for_each(|device| case(&|values, sizes| on(device, &tensor(values, sizes)), device));
+    devices()
+        .into_iter()
+        .for_each(|device| case(&|values, sizes| on(device, &tensor(values, sizes)), device));
 }
 
 fn counting(sizes: &[usize], device: Device) -> DynTensor {
@@ -28,13 +30,19 @@ fn layer_norm(width: usize, device: Device) -> LayerNorm<Seq> {
 fn norms_have_gradients_on_dense_and_strided_inputs() {
     everywhere(|t, device| {
         for x in [t(&[1., 2., 4.], &[3]), t(&[1., 9., 2., 9., 4., 9.], &[6]).slice::<0, 0, 6, 2>()] {
-            let (gain, weights, mut norm) = (t(&[1., 2., 3.], &[3]), t(&[2., -1., 1.], &[3]), layer_norm(3, device));
+            let (gain, weights, mut norm) =
+                (t(&[1., 2., 3.], &[3]), t(&[2., -1., 1.], &[3]), layer_norm(3, device));
             norm.weight.set(&gain.typed().unwrap()).unwrap();
-            assert_values(&grad(&x, |x| (norm.forward(x) * &weights).sum_all()), &[1.489018, -2.233534, 0.744517]);
+            assert_values(
+                &grad(&x, |x| (norm.forward(x) * &weights).sum_all()),
+                &[1.489018, -2.233534, 0.744517],
+            );
             let (_, grads) = value_and_grad(&norm, |norm| (norm.forward(&x) * &weights).sum_all());
             assert_values(&grads.get(&norm.weight).unwrap(), &[-2.138083, 0.26726, 1.336302]);
             assert_values(&grads.get(&norm.bias).unwrap(), &[2., -1., 1.]);
-            let (dx, dgain) = grad((&x, &gain), |(x, gain)| (x * (x.square().mean_keep::<-1>() + 1e-5).rsqrt() * gain * &weights).sum_all());
+            let (dx, dgain) = grad((&x, &gain), |(x, gain)| {
+                (x * (x.square().mean_keep::<-1>() + 1e-5).rsqrt() * gain * &weights).sum_all()
+            });
             assert_values(&dx, &[0.575946, -1.115894, 0.413962]);
             assert_values(&dgain, &[0.755928, -0.755928, 1.511857]);
         }
@@ -84,7 +92,8 @@ fn reductions_take_offset_and_broadcast_views() {
 #[test]
 fn gather_and_cat_take_views() {
     everywhere(|t, device| {
-        let (x, index) = (counting(&[2, 3], device), on(device, &vector(&[1u32, 2, 0, 1])).slice::<0, 1, 3, 1>());
+        let (x, index) =
+            (counting(&[2, 3], device), on(device, &vector(&[1u32, 2, 0, 1])).slice::<0, 1, 3, 1>());
         assert_values(&x.t().gather_rows(&index), &[2., 5., 0., 3.]);
         assert_values(&grad(&x, |x| x.t().gather_rows(&index).sum_all()), &[1., 0., 1., 1., 0., 1.]);
 
@@ -99,9 +108,12 @@ fn gather_and_cat_take_views() {
 fn nan_passes_through_at_every_position() {
     everywhere(|t, _| {
         for (n, p) in [1, 7, 8, 9, 33, 67].into_iter().flat_map(|n| (0..n).map(move |p| (n, p))) {
-            let with_nan = |others: f64| (0..n).map(|i| if i == p { NAN } else { others }).collect::<Vec<_>>();
+            let with_nan =
+                |others: f64| (0..n).map(|i| if i == p { NAN } else { others }).collect::<Vec<_>>();
             let x = t(&with_nan(-2.).iter().map(|&x| x as f32).collect::<Vec<_>>(), &[n]);
-            [x.relu(), x.maximum(0.), t(&[0.], &[]).maximum(&x)].iter().for_each(|y| assert_values(y, &with_nan(0.)));
+            [x.relu(), x.maximum(0.), t(&[0.], &[]).maximum(&x)]
+                .iter()
+                .for_each(|y| assert_values(y, &with_nan(0.)));
             assert_values(&x.clamp(-1., 1.), &with_nan(-1.));
             [x.max::<0>(), x.min::<0>()].iter().for_each(|y| assert_values(y, &[NAN]));
             assert_values(&x.argmax::<0>(), &[p as f64]);
@@ -116,7 +128,9 @@ fn nan_passes_through_at_every_position() {
 fn no_simplification_hides_nan_or_the_sign_of_zero() {
     everywhere(|t, device| {
         let x = t(&[f32::INFINITY, f32::NAN, 2.], &[3]);
-        [&x * 0., &x * Tensor::<shape![3]>::zeros(), &x - &x].iter().for_each(|y| assert_values(y, &[NAN, NAN, 0.]));
+        [&x * 0., &x * Tensor::<shape![3]>::zeros(), &x - &x]
+            .iter()
+            .for_each(|y| assert_values(y, &[NAN, NAN, 0.]));
         assert_values(&(&x / &x), &[NAN, NAN, 1.]);
         assert_values(&on(device, &vector(&[false, false, true])).select(&x, 0.), &[0., 0., 2.]);
         assert_eq!(bits(&(t(&[-0.], &[1]) + Tensor::<shape![1]>::zeros())), [0]);
@@ -126,10 +140,19 @@ fn no_simplification_hides_nan_or_the_sign_of_zero() {
 #[test]
 fn kinks_and_ties_have_fixed_gradients() {
     everywhere(|t, _| {
+        assert_values(&grad(t(&[1., 1.], &[2]), |x| x.std_all(1)), &[0., 0.]);
         assert_values(&grad(t(&[-1., 0., 2.], &[3]), |x| x.relu().sum_all()), &[0., 0., 1.]);
-        assert_values(&grad(t(&[3., 1., 3., 0., 2., 1.], &[2, 3]), |x| x.max::<1>().sum_all()), &[0.5, 0., 0.5, 0., 1., 0.]);
-        grad([t(&[1.], &[]), t(&[1.], &[])], |[a, b]| a.maximum(b).sum_all()).iter().for_each(|d| assert_values(d, &[0.5]));
-        assert_values(&grad(t(&[2., 0., 3., 0., 0., 5.], &[2, 3]), |x| x.prod::<1>().sum_all()), &[0., 6., 0., 0., 0., 0.]);
+        assert_values(
+            &grad(t(&[3., 1., 3., 0., 2., 1.], &[2, 3]), |x| x.max::<1>().sum_all()),
+            &[0.5, 0., 0.5, 0., 1., 0.],
+        );
+        grad([t(&[1.], &[]), t(&[1.], &[])], |[a, b]| a.maximum(b).sum_all())
+            .iter()
+            .for_each(|d| assert_values(d, &[0.5]));
+        assert_values(
+            &grad(t(&[2., 0., 3., 0., 0., 5.], &[2, 3]), |x| x.prod::<1>().sum_all()),
+            &[0., 6., 0., 0., 0., 0.],
+        );
     });
 }
 
@@ -145,7 +168,9 @@ fn activations_saturate() {
         (Tensor::softplus, [0., LN_2.into(), 200.], [0., 0.5, 1.]),
     ];
     everywhere(|t, _| {
-        for ((f, value, slope), tiles) in activations.into_iter().flat_map(|activation| [(activation, 1), (activation, 22)]) {
+        for ((f, value, slope), tiles) in
+            activations.into_iter().flat_map(|activation| [(activation, 1), (activation, 22)])
+        {
             let x = t(&[-200., 0., 200.].repeat(tiles), &[3 * tiles]);
             assert_values(&f(&x), &value.repeat(tiles));
             assert_values(&grad(&x, |x| f(x).sum_all()), &slope.repeat(tiles));
@@ -164,7 +189,13 @@ fn layer_norm_works_far_from_zero() {
         }
         let (x, norm) = (t(&[4099.; 4], &[4]), layer_norm(4, device));
         assert_values(&norm.forward(&x), &[0.; 4]);
-        assert_near("slope", &values(&grad(&x, |x| norm.forward(x).at::<0>(0).sum_all())), &[237.171, -79.057, -79.057, -79.057], 1e-2, 0.);
+        assert_near(
+            "slope",
+            &values(&grad(&x, |x| norm.forward(x).at::<0>(0).sum_all())),
+            &[237.171, -79.057, -79.057, -79.057],
+            1e-2,
+            0.,
+        );
     });
 }
 
@@ -176,12 +207,21 @@ fn masked_rows_have_fixed_answers() {
         assert_values(&rows.softmax::<1>(), &[NAN, NAN, 1., 0., 0.5, 0.5, 0.5, 0.5]);
         assert_values(&rows.narrow::<0, Const<2>>(0).logsumexp::<1>(), &[-INF, 0.]);
 
-        let (inputs, mask) = ([[1., 1.], [0., 0.], [2., 6.]].map(|x| t(&x, &[2, 1])), on(device, &tensor(&[true, true, false, false], &[2, 2])));
+        let (inputs, mask) = (
+            [[1., 1.], [0., 0.], [2., 6.]].map(|x| t(&x, &[2, 1])),
+            on(device, &tensor(&[true, true, false, false], &[2, 2])),
+        );
         assert_values(&inputs[0].masked_attention(&inputs[1], &inputs[2], &mask), &[4., 0.]);
         let grads = grad(&inputs, |[q, k, v]| q.masked_attention(k, v, &mask).sum_all());
-        grads.iter().zip([[0., 0.], [-1., 1.], [0.5, 0.5]]).for_each(|(got, expected)| assert_values(got, &expected));
+        grads
+            .iter()
+            .zip([[0., 0.], [-1., 1.], [0.5, 0.5]])
+            .for_each(|(got, expected)| assert_values(got, &expected));
 
-        for (logits, class, loss, slope) in [(&[0., OFF, 0.][..], 0u32, LN_2.into(), &[-0.5, 0., 0.5][..]), (&[1000., -1000.], 1, 2000., &[1., -1.])] {
+        for (logits, class, loss, slope) in [
+            (&[0., OFF, 0.][..], 0u32, LN_2.into(), &[-0.5, 0., 0.5][..]),
+            (&[1000., -1000.], 1, 2000., &[1., -1.]),
+        ] {
             let (logits, class) = (t(logits, &[logits.len()]), on(device, &tensor(&[class], &[])));
             assert_values(&cross_entropy(&logits, &class), &[loss]);
             assert_values(&grad(&logits, |logits| cross_entropy(logits, &class)), slope);
@@ -213,14 +253,22 @@ fn empty_tensors_work() {
         let (a, b, w, e) = (t(&[], &[2, 0]), t(&[], &[0, 3]), t(&[1.; 6], &[3, 2]), t(&[], &[0]));
         assert_values(&a.matmul(&b), &[0.; 6]);
         let (da, db) = grad((&a, &b), |(a, b)| a.matmul(b).sum_all());
-        assert_eq!((da.sizes(), db.sizes(), values(&da), values(&db)), (a.sizes(), b.sizes(), vec![], vec![]));
+        assert_eq!(
+            (da.sizes(), db.sizes(), values(&da), values(&db)),
+            (a.sizes(), b.sizes(), vec![], vec![])
+        );
         assert_eq!(*b.matmul(&w).sizes(), [0, 2]);
         assert_values(&grad(&w, |w| b.matmul(w).sum_all()), &[0.; 6]);
-        assert!(panic_message(|| b.matmul(&t(&[0.; 8], &[4, 2]))).contains("3 columns, the right has 4 rows"));
+        assert!(
+            panic_message(|| b.matmul(&t(&[0.; 8], &[4, 2]))).contains("3 columns, the right has 4 rows")
+        );
 
         assert_values(&e.sum_all(), &[0.]);
         assert_values(&e.mean_all(), &[NAN]);
-        assert_eq!(panic_message(|| e.max::<0>()), "max: `max` needs at least 1 element, but the axis has 0; the shape is [0]");
+        assert_eq!(
+            panic_message(|| e.max::<0>()),
+            "max: `max` needs at least 1 element, but the axis has 0; the shape is [0]"
+        );
         assert!(panic_message(|| e.argmax_all()).contains("needs at least 1 element"));
         assert_eq!(*(&e + t(&[5.], &[1])).sizes(), [0]);
         assert_values(&a.sum::<1>(), &[0., 0.]);
@@ -232,7 +280,10 @@ fn empty_tensors_work() {
 fn gather_adds_repeats_in_its_gradient() {
     everywhere(|t, device| {
         let index = on(device, &vector(&[2i32, 0, 2, 2]));
-        for (x, weights) in [(t(&[10., 20., 30.], &[3]), t(&[1., 2., 3., 4.], &[4])), (t(&[10., 20., 30.], &[3, 1]), t(&[1., 2., 3., 4.], &[4, 1]))] {
+        for (x, weights) in [
+            (t(&[10., 20., 30.], &[3]), t(&[1., 2., 3., 4.], &[4])),
+            (t(&[10., 20., 30.], &[3, 1]), t(&[1., 2., 3., 4.], &[4, 1])),
+        ] {
             assert_values(&x.gather_rows(&index), &[30., 10., 30., 30.]);
             assert_values(&grad(&x, |x| (x.gather_rows(&index) * &weights).sum_all()), &[2., 0., 8.]);
         }
@@ -255,7 +306,10 @@ fn an_index_out_of_range_is_an_error_that_names_the_line() {
                 &|x| cross_entropy(&x.unsqueeze::<0>(), &index).into_dyn(),
             ];
             for (line, op) in (first_line..).zip(ops) {
-                let expected = format!("index {bad} is out of range for an axis of size 3, in the op built at {}:{line}:", file!());
+                let expected = format!(
+                    "index {bad} is out of range for an axis of size 3, in the op built at {}:{line}:",
+                    file!()
+                );
                 for result in [op(&x), grad(&x, |x| op(x).sum_all())] {
                     let message = error_message(result.eval());
                     assert!(message.starts_with(&expected), "{message} on {device}");
@@ -268,7 +322,9 @@ fn an_index_out_of_range_is_an_error_that_names_the_line() {
 #[test]
 fn powers_at_zero_have_fixed_gradients() {
     everywhere(|t, _| {
-        for (x, k, value, slope) in [(0., 0., 1., 0.), (0., 0.5, 0., INF), (0., 1., 0., 1.), (0., 2., 0., 0.), (-2., 3., -8., 12.)] {
+        for (x, k, value, slope) in
+            [(0., 0., 1., 0.), (0., 0.5, 0., INF), (0., 1., 0., 1.), (0., 2., 0., 0.), (-2., 3., -8., 12.)]
+        {
             assert_values(&t(&[x], &[]).pow(k), &[value]);
             assert_values(&grad(t(&[x], &[]), |x| x.pow(k).sum_all()), &[slope]);
         }
@@ -296,7 +352,8 @@ fn half_precision_totals_are_rounded_once() {
 #[test]
 fn long_sums_do_not_drift() {
     for device in cpus() {
-        let filled = |value: f32, sizes: &[usize]| on(device, &tensor(&vec![value; sizes.iter().product()], sizes));
+        let filled =
+            |value: f32, sizes: &[usize]| on(device, &tensor(&vec![value; sizes.iter().product()], sizes));
         assert_near("one row", &values(&filled(0.1, &[1_000_000]).sum_all()), &[100_000.], 1., 0.);
         assert_near("two rows", &values(&filled(0.1, &[2, 1_000_000]).sum::<1>()), &[100_000.; 2], 1., 0.);
         assert_near("two columns", &values(&filled(0.1, &[1_000_000, 2]).sum::<0>()), &[100_000.; 2], 1., 0.);
@@ -325,6 +382,9 @@ fn similar_graphs_do_not_share_a_plan() {
             (&|| on(device, &vector(&[1u8, 2])).cast::<f32>() + 1., &[2., 3.]),
             (&|| on(device, &vector(&[1i64, 2])).cast::<f32>() + 1., &[2., 3.]),
         ];
-        cases.iter().chain(cases.iter().rev()).for_each(|(build, expected)| assert_values(&build(), expected));
+        cases
+            .iter()
+            .chain(cases.iter().rev())
+            .for_each(|(build, expected)| assert_values(&build(), expected));
     });
 }

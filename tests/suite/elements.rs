@@ -71,8 +71,14 @@ fn booleans_have_logic_and_casts() -> Result<()> {
         for (got, expected) in results.iter().zip([0b0001, 0b0111, 0b0110, 0b1100, 0b1001, 0b1100]) {
             assert_eq!(got.to_vec()?, [8, 4, 2, 1].map(|bit| expected & bit != 0).repeat(7));
         }
-        assert_eq!((a.any_all().item()?, a.all_all().item()?, a.cast::<u32>().sum_all().item()?), (true, false, 14));
-        assert_eq!(long(device, &[0., -0., 0.5, f32::NAN]).cast::<bool>().to_vec()?, [false, false, true, true].repeat(7));
+        assert_eq!(
+            (a.any_all().item()?, a.all_all().item()?, a.cast::<u32>().sum_all().item()?),
+            (true, false, 14)
+        );
+        assert_eq!(
+            long(device, &[0., -0., 0.5, f32::NAN]).cast::<bool>().to_vec()?,
+            [false, false, true, true].repeat(7)
+        );
         let none = on(device, &vector::<bool>(&[]));
         assert_eq!((none.any_all().item()?, none.all_all().item()?), (false, true));
     }
@@ -93,9 +99,14 @@ fn constructors_fill_in_row_major_order() -> Result<()> {
     fn counts<T: Number>() {
         assert_values(&Tensor::<shape![2, 3], T>::arange().t(), &[0., 3., 1., 4., 2., 5.]);
         assert_values(&Tensor::<shape![2, 3], T>::eye(), &[1., 0., 0., 0., 1., 0.]);
-        assert_values(&Tensor::<shape![2], T>::ones().cat::<0, _>(&Tensor::<shape![1], T>::zeros()), &[1., 1., 0.]);
+        assert_values(
+            &Tensor::<shape![2], T>::ones().cat::<0, _>(&Tensor::<shape![1], T>::zeros()),
+            &[1., 1., 0.],
+        );
     }
-    [counts::<f32>, counts::<f64>, counts::<f16>, counts::<i64>, counts::<u8>].iter().for_each(|check| check());
+    [counts::<f32>, counts::<f64>, counts::<f16>, counts::<i64>, counts::<u8>]
+        .iter()
+        .for_each(|check| check());
     assert_eq!(Tensor::<shape![2], u64>::full(u64::MAX - 1).to_vec()?, [u64::MAX - 1; 2]);
     assert_eq!(Tensor::<shape![5]>::linspace(0.1, -0.7).to_vec()?, [0.1, -0.1, -0.3, -0.5, -0.7]);
     assert_eq!(Tensor::<shape![1]>::linspace(3., 9.).to_vec()?, [3.]);
@@ -105,17 +116,24 @@ fn constructors_fill_in_row_major_order() -> Result<()> {
     let (column, mut out): (Tensor<shape![2, 1], i32>, _) = (Tensor::new([[1], [2]]), [0; 4]);
     (&column * Tensor::new([10, 100])).copy_to_slice(&mut out)?;
     assert_eq!(out, [10, 100, 20, 200]);
-    assert_eq!(error_message(column.copy_to_slice(&mut out)), "copy_to_slice: the shape [2, 1] has 2 elements, the slice 4");
+    assert_eq!(
+        error_message(column.copy_to_slice(&mut out)),
+        "copy_to_slice: the shape [2, 1] has 2 elements, the slice 4"
+    );
     Ok(())
 }
 
 #[test]
 fn sizes_that_cannot_exist_are_errors() {
     let huge = |sizes: &[usize]| DynTensor::<f32>::arange_sized(Sizes::any(sizes));
-    let overflow = "a tensor of shape [1099511627776, 1099511627776] is too large: its size in bytes overflows";
+    let overflow =
+        "a tensor of shape [1099511627776, 1099511627776] is too large: its size in bytes overflows";
     assert_eq!(error_message(huge(&[1 << 40, 1 << 40]).exp().sum_all().item()), overflow);
     assert_eq!(error_message(DynTensor::<f32>::from_vec(vec![], [1 << 40, 1 << 40])), overflow);
-    assert_eq!(error_message(huge(&[1 << 50]).eval()), "cannot allocate 4503599627370496 bytes; try a smaller batch or model");
+    assert_eq!(
+        error_message(huge(&[1 << 50]).eval()),
+        "cannot allocate 4503599627370496 bytes; try a smaller batch or model"
+    );
     for device in [Device::cpu(), Device::reference()] {
         let stretched = on(device, &vector(&[1f32])).expand_sized(Sizes::any([1 << 25, 1 << 25]));
         assert!(matches!(stretched.to_vec(), Err(Error::OutOfMemory { .. })));

@@ -5,8 +5,16 @@ use std::process::{Command, Output};
 
 fn run(example: &str, arguments: &[&str], environment: &[(&str, &str)]) -> Output {
     let mut command = Command::new(env!("CARGO"));
-    command.args(["run", "--quiet", "--example", example]).args((!cfg!(debug_assertions)).then_some("--release"));
-    command.arg("--").args(arguments).envs(environment.iter().copied()).current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap()
+    command
+        .args(["run", "--quiet", "--example", example])
+        .args((!cfg!(debug_assertions)).then_some("--release"));
+    command
+        .arg("--")
+        .args(arguments)
+        .envs(environment.iter().copied())
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .output()
+        .unwrap()
 }
 
 fn stdout(output: Output) -> String {
@@ -26,11 +34,21 @@ fn tiny_lm_learns_and_gives_the_same_output_on_one_and_two_threads() {
     let corpus = file("latin-1.txt", &b"abc\xe9\r\n".repeat(215));
     let flags = "--steps 21 --log-interval 7 --eval-interval 20 --learning-rate 1e-3 --generate 2 --prompt a --temperature 0";
     let arguments: Vec<&str> = [&corpus[..]].into_iter().chain(flags.split(' ')).collect();
-    let [alone, shared] = ["1", "2"].map(|threads| stdout(run("tiny_lm", &arguments, &[("RAYON_NUM_THREADS", threads)])));
+    let [alone, shared] =
+        ["1", "2"].map(|threads| stdout(run("tiny_lm", &arguments, &[("RAYON_NUM_THREADS", threads)])));
     assert_eq!(alone, shared);
 
-    let lines: Vec<(&str, &str)> = alone.lines().map(|line| line.rsplit_once(' ').unwrap_or((line, ""))).collect();
-    let labels = ["parameters", "step 7 loss", "step 14 loss", "step 20 validation loss", "step 21 loss", "step 21 validation loss", "abc"];
+    let lines: Vec<(&str, &str)> =
+        alone.lines().map(|line| line.rsplit_once(' ').unwrap_or((line, ""))).collect();
+    let labels = [
+        "parameters",
+        "step 7 loss",
+        "step 14 loss",
+        "step 20 validation loss",
+        "step 21 loss",
+        "step 21 validation loss",
+        "abc",
+    ];
     assert_eq!(lines.iter().map(|line| line.0).collect::<Vec<_>>(), labels);
     assert_eq!((lines[0].1, lines[5].1.len()), ("1902976", 8));
     assert!(lines[5].1.parse::<f64>().unwrap() < 1.0, "{alone}");
@@ -38,7 +56,10 @@ fn tiny_lm_learns_and_gives_the_same_output_on_one_and_two_threads() {
 
 #[test]
 fn tiny_lm_needs_no_arguments() {
-    assert!(stdout(run("tiny_lm", &["--steps", "1", "--generate", "1"], &[])).contains("step 1 validation loss 5."));
+    assert!(
+        stdout(run("tiny_lm", &["--steps", "1", "--generate", "1"], &[]))
+            .contains("step 1 validation loss 5.")
+    );
 }
 
 #[test]
@@ -48,9 +69,17 @@ fn tiny_lm_names_the_cause_of_bad_input_in_one_line() {
         (&["no-such-file.txt"], "", "cannot read the corpus no-such-file.txt: "),
         (&[&empty], "", "empty.txt is empty"),
         (&[&short], "", "is too short: it has 1289 bytes and needs 1290"),
-        (&["--batch-size", "0"], "", "'0' for '--batch-size <BATCH_SIZE>': expected a whole number of at least 1"),
+        (
+            &["--batch-size", "0"],
+            "",
+            "'0' for '--batch-size <BATCH_SIZE>': expected a whole number of at least 1",
+        ),
         (&["--batch-size", "99999999999999999"], "", "does not fit in memory"),
-        (&["--dropout", "1"], "", "'1' for '--dropout <DROPOUT>': expected a number of at least 0 and below 1"),
+        (
+            &["--dropout", "1"],
+            "",
+            "'1' for '--dropout <DROPOUT>': expected a number of at least 0 and below 1",
+        ),
         (&["--learning-rate", "-1"], "", "expected a number above 0"),
         (&["--steps", "many"], "", "invalid value 'many' for '--steps <STEPS>'"),
         (&["--step-count", "3"], "", "unexpected argument '--step-count'"),
@@ -59,7 +88,10 @@ fn tiny_lm_names_the_cause_of_bad_input_in_one_line() {
     for (arguments, isa, cause) in cases {
         let output = run("tiny_lm", arguments, &[("SHAPEWISE_ISA", isa)]);
         let error = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.code() == Some(1) && error.lines().count() == 1 && error.contains(cause), "{arguments:?}: {error}");
+        assert!(
+            output.status.code() == Some(1) && error.lines().count() == 1 && error.contains(cause),
+            "{arguments:?}: {error}"
+        );
     }
 }
 

@@ -25,7 +25,10 @@ fn product(a: &[f32], b: &[f32], [batch, m, k, n]: [usize; 4]) -> Vec<f32> {
     let mut c = vec![0.0; batch * m * n];
     for row in 0..batch * m {
         for (inner, &x) in a[row * k..][..k].iter().enumerate() {
-            c[row * n..][..n].iter_mut().zip(&b[(row / m * k + inner) * n..]).for_each(|(sum, y)| *sum += x * y);
+            c[row * n..][..n]
+                .iter_mut()
+                .zip(&b[(row / m * k + inner) * n..])
+                .for_each(|(sum, y)| *sum += x * y);
         }
     }
     c
@@ -35,18 +38,35 @@ fn product(a: &[f32], b: &[f32], [batch, m, k, n]: [usize; 4]) -> Vec<f32> {
 fn matmul_is_exact_on_every_route() -> Result<()> {
     let edges = (1..=13).flat_map(|m| [1, 7, 16, 29, 48, 67].map(|n| [1, m, 9 + m, n]));
     let routes = [
-        [1, 1, 70, 3001], [1, 3, 300, 700], [1, 500, 130, 1], [1, 700, 40, 3], [1, 1, 5000, 1], [1, 90, 1, 70], [1, 64, 64, 64],
-        [1, 210, 270, 83], [1, 45, 530, 290], [1, 200, 31, 1100], [3, 130, 90, 70], [20, 17, 33, 21], [1, 200, 1100, 1000],
+        [1, 1, 70, 3001],
+        [1, 3, 300, 700],
+        [1, 500, 130, 1],
+        [1, 700, 40, 3],
+        [1, 1, 5000, 1],
+        [1, 90, 1, 70],
+        [1, 64, 64, 64],
+        [1, 210, 270, 83],
+        [1, 45, 530, 290],
+        [1, 200, 31, 1100],
+        [3, 130, 90, 70],
+        [20, 17, 33, 21],
+        [1, 200, 1100, 1000],
     ];
     for sizes @ [batch, m, k, n] in edges.chain(routes) {
         let (a, b) = (whole(batch * m * k, 1), whole(batch * k * n, 2));
         let expected = product(&a, &b, sizes);
         let (a, b) = (tensor(&a, &[batch, m, k]), tensor(&b, &[batch, k, n]));
-        let layouts: &[_] = if m * k * n > 1 << 24 { &[(1, 1)] } else { &[(0, 0), (0, 1), (1, 0), (1, 1), (2, 2)] };
-        for device in cpus().into_iter().filter(|&device| device != device.without_jit()).chain([Device::cpu()]) {
+        let layouts: &[_] =
+            if m * k * n > 1 << 24 { &[(1, 1)] } else { &[(0, 0), (0, 1), (1, 0), (1, 1), (2, 2)] };
+        for device in
+            cpus().into_iter().filter(|&device| device != device.without_jit()).chain([Device::cpu()])
+        {
             for &(left, right) in layouts {
                 let (a, b) = (stored(&a, left, device), stored(&b, right, device));
-                assert!(a.matmul(&b).to_vec()? == expected, "{sizes:?}, layouts {left} and {right}, on {device}");
+                assert!(
+                    a.matmul(&b).to_vec()? == expected,
+                    "{sizes:?}, layouts {left} and {right}, on {device}"
+                );
             }
         }
     }
@@ -59,7 +79,8 @@ fn matmul_is_exact_in_f64() -> Result<()> {
         let (a, b) = (whole(batch * m * k, 1), whole(batch * k * n, 2));
         let expected = product(&a, &b, sizes);
         for (device, layout) in cpus().into_iter().flat_map(|device| [(device, 0), (device, 1)]) {
-            let [a, b] = [tensor(&a, &[batch, m, k]), tensor(&b, &[batch, k, n])].map(|x| stored(&x.cast::<f64>(), layout, device));
+            let [a, b] = [tensor(&a, &[batch, m, k]), tensor(&b, &[batch, k, n])]
+                .map(|x| stored(&x.cast::<f64>(), layout, device));
             assert!(a.matmul(&b).cast::<f32>().to_vec()? == expected, "{sizes:?} on {device}");
         }
     }
@@ -68,12 +89,18 @@ fn matmul_is_exact_in_f64() -> Result<()> {
 
 #[test]
 fn an_epilogue_sees_each_element_of_the_product_once() -> Result<()> {
-    for sizes @ [batch, m, k, n] in [[1, 5, 8, 3], [1, 410, 40, 75], [2, 50, 300, 330], [1, 2, 20, 2500], [1, 600, 32, 2]] {
+    for sizes @ [batch, m, k, n] in
+        [[1, 5, 8, 3], [1, 410, 40, 75], [2, 50, 300, 330], [1, 2, 20, 2500], [1, 600, 32, 2]]
+    {
         let (a, b, bias) = (whole(batch * m * k, 1), whole(batch * k * n, 2), whole(n, 3));
-        let expected: Vec<f32> = product(&a, &b, sizes).iter().enumerate().map(|(i, x)| (x + bias[i % n]).max(0.0)).collect();
+        let expected: Vec<f32> =
+            product(&a, &b, sizes).iter().enumerate().map(|(i, x)| (x + bias[i % n]).max(0.0)).collect();
         let columns: Vec<f32> = (0..n).map(|col| expected[col..].iter().step_by(n).sum()).collect();
         for device in cpus() {
-            let (a, b) = (stored(&tensor(&a, &[batch, m, k]), 0, device), stored(&tensor(&b, &[batch, k, n]), 1, device));
+            let (a, b) = (
+                stored(&tensor(&a, &[batch, m, k]), 0, device),
+                stored(&tensor(&b, &[batch, k, n]), 1, device),
+            );
             let result = (a.matmul(&b) + on(device, &vector(&bias))).relu();
             let (totals, total) = (result.sum_over::<axes![0, 1]>(), a.matmul(&b).abs().max_all());
             eval((&result, &totals))?;
@@ -86,15 +113,23 @@ fn an_epilogue_sees_each_element_of_the_product_once() -> Result<()> {
 
 #[test]
 fn reductions_are_exact_across_pieces_and_blocks() -> Result<()> {
-    for sizes @ [outer, len, inner] in [[1, 70_001, 1], [3, 4100, 1], [5000, 3, 1], [1, 1100, 37], [3, 290, 5], [2, 40, 2100], [70, 2, 3]] {
+    for sizes @ [outer, len, inner] in
+        [[1, 70_001, 1], [3, 4100, 1], [5000, 3, 1], [1, 1100, 37], [3, 290, 5], [2, 40, 2100], [70, 2, 3]]
+    {
         let x = whole(outer * len * inner, 4);
-        let line = |at: usize| x[at / inner * len * inner + at % inner..].iter().step_by(inner).take(len).copied();
+        let line =
+            |at: usize| x[at / inner * len * inner + at % inner..].iter().step_by(inner).take(len).copied();
         let sums: Vec<f32> = (0..outer * inner).map(|at| line(at).sum()).collect();
-        let peaks: Vec<u32> = (0..outer * inner).map(|at| line(at).position(|x| x == line(at).fold(f32::MIN, f32::max)).unwrap() as u32).collect();
+        let peaks: Vec<u32> = (0..outer * inner)
+            .map(|at| line(at).position(|x| x == line(at).fold(f32::MIN, f32::max)).unwrap() as u32)
+            .collect();
         for (device, layout) in cpus().into_iter().flat_map(|device| [(device, 0), (device, 1)]) {
             let x = stored(&tensor(&x, &sizes), layout, device);
             assert!(x.sum::<1>().to_vec()? == sums, "sum of {sizes:?} on {device}");
-            assert!(x.cast::<i64>().sum::<1>().cast::<f32>().to_vec()? == sums, "integer sum of {sizes:?} on {device}");
+            assert!(
+                x.cast::<i64>().sum::<1>().cast::<f32>().to_vec()? == sums,
+                "integer sum of {sizes:?} on {device}"
+            );
             assert!(x.argmax::<1>().to_vec()? == peaks, "argmax of {sizes:?} on {device}");
         }
     }
@@ -104,11 +139,16 @@ fn reductions_are_exact_across_pieces_and_blocks() -> Result<()> {
 #[test]
 fn attention_matches_its_definition_across_blocks() -> Result<()> {
     let rng = &mut Rng::new(5);
-    for (queries, keys, width, value_width) in [(1, 37, 8, 8), (75, 75, 5, 19), (20, 290, 4, 3), (90, 30, 33, 4), (540, 9, 2, 2)] {
-        let data = [[2, queries, width], [2, keys, width], [2, keys, value_width]].map(|sizes| normal(&sizes, rng));
+    for (queries, keys, width, value_width) in
+        [(1, 37, 8, 8), (75, 75, 5, 19), (20, 290, 4, 3), (90, 30, 33, 4), (540, 9, 2, 2)]
+    {
+        let data =
+            [[2, queries, width], [2, keys, width], [2, keys, value_width]].map(|sizes| normal(&sizes, rng));
         let weights = normal(&[2, queries, value_width], rng);
         // A band, with holes: whole blocks are hidden on both sides, and some queries see nothing.
-        let is_seen = |i: usize| (i / keys * keys / queries).abs_diff(i % keys) < 12 && !i.is_multiple_of(5) && i / keys % 17 != 3;
+        let is_seen = |i: usize| {
+            (i / keys * keys / queries).abs_diff(i % keys) < 12 && !i.is_multiple_of(5) && i / keys % 17 != 3
+        };
         let mask = tensor(&(0..queries * keys).map(is_seen).collect::<Vec<_>>(), &[queries, keys]);
         for kind in ["plain", "causal", "masked"] {
             let run = |device, layout| {
@@ -117,14 +157,23 @@ fn attention_matches_its_definition_across_blocks() -> Result<()> {
                     "causal" => q.causal_attention(k, v),
                     _ => q.masked_attention(k, v, &on(device, &mask)),
                 };
-                let (inputs, weights) = (data.each_ref().map(|x| stored(x, layout, device)), stored(&weights, layout, device));
-                let outputs = [&[attend(&inputs)][..], &grad(&inputs, |inputs| (attend(inputs) * &weights).sum_all())].concat();
+                let (inputs, weights) =
+                    (data.each_ref().map(|x| stored(x, layout, device)), stored(&weights, layout, device));
+                let outputs =
+                    [&[attend(&inputs)][..], &grad(&inputs, |inputs| (attend(inputs) * &weights).sum_all())]
+                        .concat();
                 eval(&outputs).unwrap();
                 outputs.iter().flat_map(values).collect::<Vec<f64>>()
             };
             let expected = run(Device::reference(), 0);
             for (device, layout) in cpus().into_iter().flat_map(|device| [(device, 0), (device, 1)]) {
-                assert_near(&format!("{kind} {queries}x{keys} on {device}"), &run(device, layout), &expected, 2e-5, 2e-5);
+                assert_near(
+                    &format!("{kind} {queries}x{keys} on {device}"),
+                    &run(device, layout),
+                    &expected,
+                    2e-5,
+                    2e-5,
+                );
             }
         }
     }
@@ -140,13 +189,18 @@ fn compiled_loops_give_the_interpreters_bits() {
             let run = |device| {
                 let [x, column, row] = data.each_ref().map(|x| on(device, x));
                 // More values are alive at once than there are registers.
-                let terms: Vec<DynTensor> = (0..36).map(|i| (&x * (0.1 * i as f32) + &column).maximum(&row) - &x).collect();
+                let terms: Vec<DynTensor> =
+                    (0..36).map(|i| (&x * (0.1 * i as f32) + &column).maximum(&row) - &x).collect();
                 let crowded = terms.iter().fold(x.clone(), |sum, term| sum + term).tanh();
                 let crowded = terms.iter().rev().fold(crowded, |sum, term| sum * 0.5 + term);
                 drop(terms);
-                let functions = (x.exp() + x.erf()).log1p() * x.abs().log() + (&x / &row).floor() + (&x * 4.0).round().abs().sqrt();
+                let functions = (x.exp() + x.erf()).log1p() * x.abs().log()
+                    + (&x / &row).floor()
+                    + (&x * 4.0).round().abs().sqrt();
                 let rounded = (x.cast::<bf16>() * row.cast::<bf16>()).cast::<f32>();
-                [crowded, functions, rounded].map(|x| x.to_vec().unwrap().iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>())
+                [crowded, functions, rounded].map(|x| {
+                    x.to_vec().unwrap().iter().map(|x| (!x.is_nan()).then(|| x.to_bits())).collect::<Vec<_>>()
+                })
             };
             assert!(run(device) == run(device.without_jit()), "{cols} columns on {device}");
         }
@@ -156,9 +210,13 @@ fn compiled_loops_give_the_interpreters_bits() {
 #[test]
 fn gather_and_scatter_span_many_tasks() -> Result<()> {
     let (rows, width, picks) = (300, 130, 700);
-    let (table, ids) = (whole(rows * width, 7), (0..picks).map(|i| (i * i % rows) as u32).collect::<Vec<_>>());
-    let expected: Vec<f32> = ids.iter().flat_map(|&id| &table[id as usize * width..][..width]).copied().collect();
-    let counts: Vec<f32> = (0..rows * width).map(|i| ids.iter().filter(|&&id| id as usize == i / width).count() as f32).collect();
+    let (table, ids) =
+        (whole(rows * width, 7), (0..picks).map(|i| (i * i % rows) as u32).collect::<Vec<_>>());
+    let expected: Vec<f32> =
+        ids.iter().flat_map(|&id| &table[id as usize * width..][..width]).copied().collect();
+    let counts: Vec<f32> = (0..rows * width)
+        .map(|i| ids.iter().filter(|&&id| id as usize == i / width).count() as f32)
+        .collect();
     let (table, ids) = (tensor(&table, &[rows, width]), vector(&ids));
     assert!(table.gather_rows(&ids).to_vec()? == expected);
     assert!(grad(&table, |table| table.gather_rows(&ids).sum_all()).to_vec()? == counts);

@@ -4,7 +4,8 @@ use crate::common::*;
 
 fn loss_and_gradients(model: &Gpt, batch: &(Ids, Ids)) -> Vec<Vec<f64>> {
     let (loss, grads) = value_and_grad(model, |model| model.loss(batch));
-    let mut all: Vec<DynTensor> = model.parameters().iter().map(|(_, param)| grads.get(param).unwrap()).collect();
+    let mut all: Vec<DynTensor> =
+        model.parameters().iter().map(|(_, param)| grads.get(param).unwrap()).collect();
     all.push(loss.into_dyn());
     eval(&all).unwrap();
     all.iter().map(values).collect()
@@ -32,12 +33,21 @@ fn a_whole_decoder_matches_the_reference() {
 fn every_parameter_of_a_decoder_matches_finite_differences() -> Result<()> {
     const STEP: f32 = 0.01;
     let (model, batch) = placed(Device::reference(), 0.0, 5);
-    for ((path, mut param), gradient) in model.parameters().into_iter().zip(loss_and_gradients(&model, &batch)) {
+    for ((path, mut param), gradient) in
+        model.parameters().into_iter().zip(loss_and_gradients(&model, &batch))
+    {
         // Along the gradient, where the slope is its length.
         let (start, length) = (param.tensor(), gradient.iter().map(|x| x * x).sum::<f64>().sqrt());
         let direction = on(Device::reference(), &(tensor(&gradient, &start.sizes()) / length).cast::<f32>());
-        let mut loss_at = |step: f32| param.set(&(&start + &direction * step)).and_then(|()| model.loss(&batch).item());
-        assert_near(&path, &[f64::from((loss_at(STEP)? - loss_at(-STEP)?) / (2.0 * STEP))], &[length], 3e-5, 1e-3);
+        let mut loss_at =
+            |step: f32| param.set(&(&start + &direction * step)).and_then(|()| model.loss(&batch).item());
+        assert_near(
+            &path,
+            &[f64::from((loss_at(STEP)? - loss_at(-STEP)?) / (2.0 * STEP))],
+            &[length],
+            3e-5,
+            1e-3,
+        );
         param.set(&start)?;
     }
     Ok(())
@@ -47,32 +57,52 @@ fn every_parameter_of_a_decoder_matches_finite_differences() -> Result<()> {
 fn no_position_sees_a_later_one() {
     let (model, (ids, _)) = (Gpt::new(0.0, 0), text(1, 12));
     let start = ids.narrow_sized::<1, _>(0, Seq::size(7));
-    assert_near("logits", &values(&model.forward(&start)), &values(&model.forward(&ids))[..7 * 11], 1e-5, 0.0);
+    assert_near(
+        "logits",
+        &values(&model.forward(&start)),
+        &values(&model.forward(&ids))[..7 * 11],
+        1e-5,
+        0.0,
+    );
 }
 
 #[test]
 fn the_same_layers_take_run_time_sizes_and_dyn_tensors() -> Result<()> {
     dim!(Width, Heads, Hidden);
     let fixed = Decoder::<Const<12>, Const<3>, Const<20>>::new(2, 0.0, &mut Rng::new(4));
-    let sized = Decoder::new_sized(Width::size(12), Heads::size(3), Hidden::size(20), 2, 0.0, &mut Rng::new(4));
+    let sized =
+        Decoder::new_sized(Width::size(12), Heads::size(3), Hidden::size(20), 2, 0.0, &mut Rng::new(4));
     let x = normal(&[2, 5, 12], &mut Rng::new(5));
     let expected = bits(&fixed.forward(&x.typed::<shape![2, 5, 12]>()?));
     assert_eq!(bits(&sized.forward(&x.typed::<shape![Batch, Seq, Width]>()?)), expected);
     assert_eq!(bits::<Any>(&sized.forward(&x)), expected);
 
     let narrow = x.narrow_sized::<2, _>(0, Width::size(8));
-    assert_eq!(panic_message(|| fixed.forward(&narrow)), "LayerNorm: the layer takes 12 features, but its input has 8; the shape is [2, 5, 8]");
-    let uneven = panic_message(|| CausalSelfAttention::new_sized(Width::size(10), Heads::size(4), &mut Rng::new(0)));
+    assert_eq!(
+        panic_message(|| fixed.forward(&narrow)),
+        "LayerNorm: the layer takes 12 features, but its input has 8; the shape is [2, 5, 8]"
+    );
+    let uneven =
+        panic_message(|| CausalSelfAttention::new_sized(Width::size(10), Heads::size(4), &mut Rng::new(0)));
     assert_eq!(uneven, "CausalSelfAttention: a width of 10 does not split into 4 heads");
-    assert!(panic_message(|| Gpt::new(0.0, 0).forward(&text(1, 81).0)).contains("a sequence of 81 is longer than the context of 80"));
+    assert!(
+        panic_message(|| Gpt::new(0.0, 0).forward(&text(1, 81).0))
+            .contains("a sequence of 81 is longer than the context of 80")
+    );
     Ok(())
 }
 
 #[test]
 fn a_dense_layer_is_an_affine_map() {
-    let layer = Dense::from_params(Param::new(Tensor::new([[1., 2., 3.], [4., 5., 6.]])), Some(Param::new(Tensor::new([10., 20.]))));
+    let layer = Dense::from_params(
+        Param::new(Tensor::new([[1., 2., 3.], [4., 5., 6.]])),
+        Some(Param::new(Tensor::new([10., 20.]))),
+    );
     assert_values(&layer.forward(&Tensor::new([1., 0., -1.])), &[8., 18.]);
-    assert_values(&layer.without_bias().forward(&Tensor::new([[[1., 0., -1.]], [[0., 1., 0.]]])), &[-2., -2., 2., 5.]);
+    assert_values(
+        &layer.without_bias().forward(&Tensor::new([[[1., 0., -1.]], [[0., 1., 0.]]])),
+        &[-2., -2., 2., 5.],
+    );
 }
 
 #[test]
@@ -81,7 +111,17 @@ fn four_threads_share_one_model() {
     let expected = loss_and_gradients(&Gpt::new(0.0, 0), &batch);
     std::thread::scope(|scope| {
         for _ in 0..4 {
-            scope.spawn(|| (0..5).for_each(|_| assert_near("gradients", &loss_and_gradients(&model, &batch).concat(), &expected.concat(), 1e-7, 0.0)));
+            scope.spawn(|| {
+                (0..5).for_each(|_| {
+                    assert_near(
+                        "gradients",
+                        &loss_and_gradients(&model, &batch).concat(),
+                        &expected.concat(),
+                        1e-7,
+                        0.0,
+                    )
+                })
+            });
         }
     });
 }

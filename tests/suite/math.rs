@@ -29,18 +29,42 @@ fn ulps(got: f32, exact: f64) -> f64 {
 
 /// Tries every `step`-th f32, and the special ones.
 fn assert_bounds(step: usize) {
-    let special = [0.0, -0.0, 1.0, -1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, f32::MIN, f32::MIN_POSITIVE, 1e-45, 88.72, 88.73];
+    let special = [
+        0.0,
+        -0.0,
+        1.0,
+        -1.0,
+        f32::INFINITY,
+        f32::NEG_INFINITY,
+        f32::NAN,
+        f32::MAX,
+        f32::MIN,
+        f32::MIN_POSITIVE,
+        1e-45,
+        88.72,
+        88.73,
+    ];
     for (name, function, exact, bound) in FUNCTIONS {
-        let mut inputs = special.into_iter().chain((0..=u32::MAX).step_by(step).map(f32::from_bits)).peekable();
+        let mut inputs =
+            special.into_iter().chain((0..=u32::MAX).step_by(step).map(f32::from_bits)).peekable();
         let mut worst = vec![0.0f64; cpus().len()];
         while inputs.peek().is_some() {
             let some: Vec<f32> = inputs.by_ref().take(1 << 20).collect();
             let expected: Vec<f64> = some.iter().map(|&x| exact(x.into())).collect();
             for (device, worst) in cpus().into_iter().zip(&mut worst) {
-                for ((got, &exact), x) in function(&on(device, &vector(&some))).to_vec().unwrap().into_iter().zip(&expected).zip(&some) {
+                for ((got, &exact), x) in function(&on(device, &vector(&some)))
+                    .to_vec()
+                    .unwrap()
+                    .into_iter()
+                    .zip(&expected)
+                    .zip(&some)
+                {
                     let is_flushed = matches!(name, "exp" | "sigmoid") && exact < 1.7e-38 && got < 1.7e-38;
                     let error = if is_flushed { 0.0 } else { ulps(got, exact) };
-                    assert!(error <= bound, "{name}({x:e}) is {got:e} on {device}, {error:.2} ULP from {exact:e}");
+                    assert!(
+                        error <= bound,
+                        "{name}({x:e}) is {got:e} on {device}, {error:.2} ULP from {exact:e}"
+                    );
                     *worst = worst.max(error);
                 }
             }

@@ -24,7 +24,11 @@ struct Tuple(Number, #[module(skip)] &'static str, #[module(rename = "last")] Nu
 enum Choice<M> {
     Nothing,
     Wrapped(M),
-    Named { r#type: Number, #[module(skip)] note: u8 },
+    Named {
+        r#type: Number,
+        #[module(skip)]
+        note: u8,
+    },
 }
 
 #[derive(Module)]
@@ -32,6 +36,9 @@ enum Tree<M> {
     Leaf(M),
     Branch(Vec<Tree<M>>),
 }
+
+#[derive(Module)]
+struct List<M>(Option<Box<(M, List<M>)>>);
 
 #[derive(Module)]
 struct Everything<'a, M, D: Dim, const N: usize, Skipped>
@@ -65,14 +72,30 @@ fn the_derive_reaches_every_kind_of_field() {
         marker: PhantomData,
         borrowed: &"no module",
     };
-    assert_eq!(paths(&model as &dyn Module), ["array.1.0", "pair.1", "boxed.1.type", "boxed.2.0.0.0", "boxed.2.0.1.0.0.0", "model.norm"]);
+    assert_eq!(
+        paths(&model as &dyn Module),
+        ["array.1.0", "pair.1", "boxed.1.type", "boxed.2.0.0.0", "boxed.2.0.1.0.0.0", "model.norm"]
+    );
     assert_eq!((model.parameter_count(), *model.borrowed), (8, "no module"));
+}
+
+#[test]
+fn a_recursive_type_needs_no_bound() {
+    assert_eq!(paths(&List(Some(Box::new((number(0.), List(None)))))), ["0.0"]);
 }
 
 #[test]
 fn a_decoder_has_dotted_paths() {
     let all = paths(&Gpt::new(0.1, 0).decoder);
-    assert_eq!(all[2..6], ["blocks.0.attn.qkv.weight", "blocks.0.attn.qkv.bias", "blocks.0.attn.out.weight", "blocks.0.attn.out.bias"]);
+    assert_eq!(
+        all[2..6],
+        [
+            "blocks.0.attn.qkv.weight",
+            "blocks.0.attn.qkv.bias",
+            "blocks.0.attn.out.weight",
+            "blocks.0.attn.out.bias"
+        ]
+    );
     assert_eq!((all.len(), all[25].as_str()), (26, "norm.bias"));
 }
 
@@ -105,10 +128,19 @@ fn a_parameter_keeps_its_sizes_and_its_device() -> Result<()> {
     let mut model = Linear::<3, 2>::new(&mut Rng::new(0));
     model.to_device(Device::reference())?;
     let (_, mut weight) = model.parameters().remove(0);
-    assert_eq!(error_message(weight.set(&tensor(&[0.; 6], &[3, 2]))), "set: the parameter has the shape [2, 3], the value [3, 2]");
+    assert_eq!(
+        error_message(weight.set(&tensor(&[0.; 6], &[3, 2]))),
+        "set: the parameter has the shape [2, 3], the value [3, 2]"
+    );
     weight.set(&tensor(&[7.; 6], &[2, 3]))?;
-    assert_eq!((model.weight.tensor().to_vec()?, model.weight.tensor().device()), (vec![7.; 6], Device::reference()));
+    assert_eq!(
+        (model.weight.tensor().to_vec()?, model.weight.tensor().device()),
+        (vec![7.; 6], Device::reference())
+    );
     let mixed = panic_message(|| model.forward(&Tensor::new([1., 2., 3.])));
-    assert_eq!(mixed, "matmul: its inputs are on different devices, cpu and reference; move one with `to_device`");
+    assert_eq!(
+        mixed,
+        "matmul: its inputs are on different devices, cpu and reference; move one with `to_device`"
+    );
     Ok(())
 }

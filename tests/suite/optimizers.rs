@@ -26,14 +26,18 @@ fn a_tied_weight_is_stepped_once() -> Result<()> {
     let [for_sgd, for_adam] = grads;
     Sgd::new(0.125).step(&mut with_sgd, for_sgd)?;
     AdamW::new(0.1).weight_decay(0.).step(&mut with_adam, for_adam)?;
-    [(with_sgd.0, 1.), (with_sgd.1, 1.), (with_adam.0, 1.9), (with_adam.1, 1.9)].iter().for_each(|(w, value)| assert_values(&w.tensor(), &[*value]));
+    [(with_sgd.0, 1.), (with_sgd.1, 1.), (with_adam.0, 1.9), (with_adam.1, 1.9)]
+        .iter()
+        .for_each(|(w, value)| assert_values(&w.tensor(), &[*value]));
     Ok(())
 }
 
 #[test]
 fn adam_corrects_its_bias() -> Result<()> {
     let (mut w, mut optimizer) = (pair([1., 2.]), AdamW::new(0.1).weight_decay(0.));
-    for (slope, expected) in [([1., -2.], [0.9, 2.1]), ([0.5, 4.], [0.806782, 2.06339]), ([-3., 1.], [0.841504, 2.021825])] {
+    for (slope, expected) in
+        [([1., -2.], [0.9, 2.1]), ([0.5, 4.], [0.806782, 2.06339]), ([-3., 1.], [0.841504, 2.021825])]
+    {
         let grads = gradients(&w, slope);
         optimizer.step(&mut w, grads)?;
         assert_values(&w.tensor(), &expected);
@@ -59,7 +63,10 @@ fn a_step_with_gradients_that_are_not_finite_changes_nothing() {
             assert_eq!(weights(&model), before);
         }
         step(&mut model, [-2., 3.]).unwrap();
-        model.iter().zip([0.91771, 1.769422]).for_each(|(w, expected)| assert_values(&w.tensor(), &[expected; 40]));
+        model
+            .iter()
+            .zip([0.91771, 1.769422])
+            .for_each(|(w, expected)| assert_values(&w.tensor(), &[expected; 40]));
     }
 }
 
@@ -74,14 +81,21 @@ fn a_huge_but_finite_gradient_is_taken() -> Result<()> {
 
 #[test]
 fn stale_and_foreign_gradients_are_refused() -> Result<()> {
-    let (mut model, mut other) = (Linear::<2, 1>::new(&mut Rng::new(0)), Linear::<2, 1>::new(&mut Rng::new(0)));
+    let (mut model, mut other) =
+        (Linear::<2, 1>::new(&mut Rng::new(0)), Linear::<2, 1>::new(&mut Rng::new(0)));
     let grads = || value_and_grad(&model, |model| model.forward(&Tensor::new([1., 2.])).sum_all()).1;
     let (first, second, third, mut optimizer) = (grads(), grads(), grads(), Sgd::new(0.1));
     let mut copy = model.clone();
     optimizer.step(&mut model, first)?;
     let before = (weights(&model), weights(&other), weights(&copy));
-    assert_eq!(error_message(optimizer.step(&mut model, second)), "refused, nothing changed: the gradient of `weight` belongs to older weights; compute it again");
-    assert_eq!(error_message(optimizer.step(&mut other, third.clone())), "refused, nothing changed: the gradient of `weight` belongs to another model");
+    assert_eq!(
+        error_message(optimizer.step(&mut model, second)),
+        "refused, nothing changed: the gradient of `weight` belongs to older weights; compute it again"
+    );
+    assert_eq!(
+        error_message(optimizer.step(&mut other, third.clone())),
+        "refused, nothing changed: the gradient of `weight` belongs to another model"
+    );
     assert!(matches!(optimizer.step(&mut copy, third), Err(Error::ForeignGradients { .. })));
     assert_eq!((weights(&model), weights(&other), weights(&copy)), before);
     Ok(())
@@ -105,9 +119,14 @@ fn a_bad_label_fails_the_step_and_keeps_the_model() -> Result<()> {
 fn clipping_scales_all_gradients_together() -> Result<()> {
     for (max_norm, scale) in [(6.5, 0.5), (13.5, 1.)] {
         let mut model = (pair([0., 0.]), pair([0., 0.]));
-        let (_, grads) = value_and_grad(&model, |(a, b)| (a.tensor() * Tensor::new([3., 4.]) + b.tensor() * Tensor::new([0., 12.])).sum_all());
+        let (_, grads) = value_and_grad(&model, |(a, b)| {
+            (a.tensor() * Tensor::new([3., 4.]) + b.tensor() * Tensor::new([0., 12.])).sum_all()
+        });
         Sgd::new(1.).clip_norm(max_norm).step(&mut model, grads)?;
-        assert_values(&model.0.tensor().cat::<0, _>(&model.1.tensor()), &[-3. * scale, -4. * scale, 0., -12. * scale]);
+        assert_values(
+            &model.0.tensor().cat::<0, _>(&model.1.tensor()),
+            &[-3. * scale, -4. * scale, 0., -12. * scale],
+        );
     }
     Ok(())
 }
@@ -148,7 +167,10 @@ fn gradients_accumulate() -> Result<()> {
     let mut sum = gradients(&w, [1., 10.]);
     sum.eval()?;
     sum.accumulate(gradients(&w, [3., -2.]))?;
-    assert!(matches!(sum.accumulate(gradients(&pair([1., 2.]), [9., 9.])), Err(Error::ForeignGradients { .. })));
+    assert!(matches!(
+        sum.accumulate(gradients(&pair([1., 2.]), [9., 9.])),
+        Err(Error::ForeignGradients { .. })
+    ));
     Sgd::new(1.).step(&mut w, sum.scale(0.5))?;
     assert_values(&w.tensor(), &[-1., -2.]);
     Ok(())

@@ -9,7 +9,8 @@ use crate::common::*;
 pub fn kernels(work: impl FnOnce() -> Result<()>) -> Vec<String> {
     let (result, profile) = Profile::record(work);
     result.unwrap();
-    let mut names: Vec<String> = profile.kernels().iter().flat_map(|kernel| vec![kernel.name.clone(); kernel.calls]).collect();
+    let mut names: Vec<String> =
+        profile.kernels().iter().flat_map(|kernel| vec![kernel.name.clone(); kernel.calls]).collect();
     names.sort();
     names
 }
@@ -39,7 +40,12 @@ fn softmax_norms_and_their_gradients_are_one_kernel_each() -> Result<()> {
     let (x, dy, norm) = (data(&[40, 50]), data(&[40, 50]), LayerNorm::<Const<50>>::new());
     eval((norm.weight.tensor(), norm.bias.tensor()))?;
     let rms_norm = |x: &DynTensor| x * (x.square().mean_keep::<-1>() + 1e-5).rsqrt();
-    for op in [&Tensor::softmax::<-1> as &dyn Fn(&DynTensor) -> DynTensor, &Tensor::log_softmax::<-1>, &|x| norm.forward(x), &rms_norm] {
+    for op in [
+        &Tensor::softmax::<-1> as &dyn Fn(&DynTensor) -> DynTensor,
+        &Tensor::log_softmax::<-1>,
+        &|x| norm.forward(x),
+        &rms_norm,
+    ] {
         assert_eq!(kernels(|| op(&x).eval()).len(), 1);
         let backward = kernels(|| grad(&x, |x| (op(x) * &dy).sum_all()).eval());
         assert_eq!(backward.len(), 1, "{backward:?}");
@@ -62,9 +68,14 @@ fn repeated_and_constant_work_is_done_once_or_never() {
 
 #[test]
 fn einsum_contracts_in_the_cheapest_order() {
-    let (a, b, c) = (Tensor::<shape![50, 2]>::ones(), Tensor::<shape![2, 60]>::ones(), Tensor::<shape![60, 3]>::ones());
-    let products = |names: Vec<String>| names.into_iter().filter(|name| name.starts_with("matmul")).collect::<Vec<_>>();
-    assert_eq!(products(kernels(|| einsum!("ij,jk,kl->il", &a, &b, &c).eval())), ["matmul 2x60x3", "matmul 50x2x3"]);
+    let (a, b, c) =
+        (Tensor::<shape![50, 2]>::ones(), Tensor::<shape![2, 60]>::ones(), Tensor::<shape![60, 3]>::ones());
+    let products =
+        |names: Vec<String>| names.into_iter().filter(|name| name.starts_with("matmul")).collect::<Vec<_>>();
+    assert_eq!(
+        products(kernels(|| einsum!("ij,jk,kl->il", &a, &b, &c).eval())),
+        ["matmul 2x60x3", "matmul 50x2x3"]
+    );
 }
 
 #[test]
@@ -76,7 +87,10 @@ fn convolution_runs_on_the_matmul() {
 #[test]
 fn a_tensor_that_a_loop_carries_is_not_computed_from_the_start_each_time() -> Result<()> {
     let w = data(&[8, 8]);
-    for step in [&|h: &DynTensor| h.matmul(&w).tanh(), &(|h: &DynTensor| h.tanh()) as &dyn Fn(&DynTensor) -> DynTensor] {
+    for step in [
+        &|h: &DynTensor| h.matmul(&w).tanh(),
+        &(|h: &DynTensor| h.tanh()) as &dyn Fn(&DynTensor) -> DynTensor,
+    ] {
         let mut h = data(&[8, 8]);
         for _ in 0..50 {
             h = step(&h);
@@ -92,6 +106,13 @@ fn the_profile_counts_work() {
     let (a, b) = (data(&[7, 11]), data(&[11, 13]));
     let (_, profile) = Profile::record(|| (0..3).try_for_each(|_| a.matmul(&b).eval()));
     let kernel = profile.kernels()[0];
-    assert_eq!((kernel.calls, kernel.flops, kernel.bytes), (3, 3. * 2. * 7. * 11. * 13., 3. * 4. * (77. + 143. + 91.)));
-    assert!(profile.to_string().contains("matmul 7x11x13") && profile.plans_compiled >= 1 && !kernel.time.is_zero());
+    assert_eq!(
+        (kernel.calls, kernel.flops, kernel.bytes),
+        (3, 3. * 2. * 7. * 11. * 13., 3. * 4. * (77. + 143. + 91.))
+    );
+    assert!(
+        profile.to_string().contains("matmul 7x11x13")
+            && profile.plans_compiled >= 1
+            && !kernel.time.is_zero()
+    );
 }

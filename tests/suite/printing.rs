@@ -22,15 +22,26 @@ fn tensors_print_as_in_numpy() {
         ),
     ];
     cases.iter().for_each(|(got, expected)| assert_eq!(got, expected));
-    assert_eq!(format!("{:?}", Tensor::<shape![Batch]>::ones_sized(sizes![Batch::size(2)])), "Tensor f32 [Batch=2]\n[1. 1.]");
-    assert!(Tensor::new([1f32]).gather_rows(&Tensor::new([4])).to_string().starts_with("<index 4 is out of range"));
+    assert_eq!(
+        format!("{:?}", Tensor::<shape![Batch]>::ones_sized(sizes![Batch::size(2)])),
+        "Tensor f32 [Batch=2]\n[1. 1.]"
+    );
+    assert!(
+        Tensor::new([1f32])
+            .gather_rows(&Tensor::new([4]))
+            .to_string()
+            .starts_with("<index 4 is out of range")
+    );
 }
 
 #[test]
 fn a_graph_prints_as_text_and_as_dot() {
     let x = Tensor::new([1f32, 2.]);
     let y = (&x * 0.1).lt(&x);
-    assert_eq!(y.graph_text(), "%0: f32 [2] = data\n%1: f32 [] = 0.1\n%2: f32 [2] = mul(%0, %1)\n%3: bool [2] = lt(%2, %0)\n");
+    assert_eq!(
+        y.graph_text(),
+        "%0: f32 [2] = data\n%1: f32 [] = 0.1\n%2: f32 [2] = mul(%0, %1)\n%3: bool [2] = lt(%2, %0)\n"
+    );
     let dot = "digraph {\n  node [shape=box];\n  n0 [label=\"data\\nf32 [2]\"];\n  n1 [label=\"exp\\nf32 [2]\"];\n  n0 -> n1;\n}\n";
     assert_eq!(x.exp().graph_dot(), dot);
     y.eval().unwrap();

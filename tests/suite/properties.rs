@@ -11,7 +11,13 @@ use crate::common::*;
 
 fn check<S: Strategy>(seed: usize, cases: u32, strategy: S, property: impl Fn(S::Value)) {
     let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
-    let config = Config { cases, rng_seed: RngSeed::Fixed(seed as u64), failure_persistence: None, max_shrink_iters: 50, ..Config::default() };
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(seed as u64),
+        failure_persistence: None,
+        max_shrink_iters: 50,
+        ..Config::default()
+    };
     let run = |value| {
         property(value);
         Ok(())
@@ -31,7 +37,9 @@ enum Layout {
 
 impl Layout {
     fn any() -> impl Strategy<Value = Self> {
-        prop::sample::select(&[Self::Dense, Self::Transposed, Self::Offset, Self::Stepped, Self::Flipped, Self::Broadcast][..])
+        prop::sample::select(
+            &[Self::Dense, Self::Transposed, Self::Offset, Self::Stepped, Self::Flipped, Self::Broadcast][..],
+        )
     }
 
     /// The sizes of the storage behind a view of `[p, q, r]`.
@@ -73,34 +81,50 @@ fn assert_agree(name: &str, got: &[DynTensor], expected: &[DynTensor]) {
         assert_eq!(got.sizes(), expected.sizes());
         let expected = values(expected);
         let scale = expected.iter().filter(|x| x.is_finite()).fold(1.0f64, |scale, x| scale.max(x.abs()));
-        assert_near(&format!("{name}, output {at} on {}", got.device()), &values(got), &expected, 3e-5 * scale, 0.0);
+        assert_near(
+            &format!("{name}, output {at} on {}", got.device()),
+            &values(got),
+            &expected,
+            3e-5 * scale,
+            0.0,
+        );
     }
 }
 
 #[test]
 fn every_op_matches_the_reference_on_any_layout_and_instruction_set() {
     for (seed, case) in catalog::<f32>().iter().enumerate() {
-        check(seed, 8, (operands(case.smallest, 40), any::<bool>()), |((sizes, layouts, seed), evaluate_views)| {
-            let rng = &mut Rng::new(seed);
-            let bases = layouts.map(|layout| normal(&layout.base(sizes), rng));
-            let run = |device| {
-                let [a, b] = [0, 1].map(|i| layouts[i].view(&on(device, &bases[i]), sizes));
-                if evaluate_views {
-                    eval((&a, &b)).unwrap();
-                }
-                let (da, db) = grad((&a, &b), |(a, b)| weighted(&(case.op)(a, b)));
-                let outputs = [(case.op)(&a, &b), da, db];
-                eval(&outputs).unwrap();
-                outputs
-            };
-            let expected = run(Device::reference());
-            cpus().into_iter().for_each(|device| assert_agree(case.name, &run(device), &expected));
-        });
+        check(
+            seed,
+            8,
+            (operands(case.smallest, 40), any::<bool>()),
+            |((sizes, layouts, seed), evaluate_views)| {
+                let rng = &mut Rng::new(seed);
+                let bases = layouts.map(|layout| normal(&layout.base(sizes), rng));
+                let run = |device| {
+                    let [a, b] = [0, 1].map(|i| layouts[i].view(&on(device, &bases[i]), sizes));
+                    if evaluate_views {
+                        eval((&a, &b)).unwrap();
+                    }
+                    let (da, db) = grad((&a, &b), |(a, b)| weighted(&(case.op)(a, b)));
+                    let outputs = [(case.op)(&a, &b), da, db];
+                    eval(&outputs).unwrap();
+                    outputs
+                };
+                let expected = run(Device::reference());
+                cpus().into_iter().for_each(|device| assert_agree(case.name, &run(device), &expected));
+            },
+        );
     }
 }
 
 /// Compares the gradient of `f`, in one random direction, with a central difference.
-fn assert_gradient(name: &str, at: &[DynTensor<f64>; 2], rng: &mut Rng, f: impl Fn(&[DynTensor<f64>; 2]) -> Tensor<shape![], f64>) {
+fn assert_gradient(
+    name: &str,
+    at: &[DynTensor<f64>; 2],
+    rng: &mut Rng,
+    f: impl Fn(&[DynTensor<f64>; 2]) -> Tensor<shape![], f64>,
+) {
     const STEP: f64 = 1e-6;
     let direction = at.each_ref().map(|x| normal(&x.sizes(), rng).cast::<f64>());
     let moved = |step: f64| f(&[0, 1].map(|i| &at[i] + &direction[i] * step)).item().unwrap();
@@ -119,7 +143,9 @@ fn every_first_and_second_gradient_matches_finite_differences() {
             let rng = &mut Rng::new(seed);
             let bases = layouts.map(|layout| normal(&layout.base(sizes), rng).cast::<f64>());
             // The sine gives even a linear op a second derivative.
-            let loss = |[a, b]: &[DynTensor<f64>; 2]| weighted(&(case.op)(&layouts[0].view(a, sizes), &layouts[1].view(b, sizes)).sin());
+            let loss = |[a, b]: &[DynTensor<f64>; 2]| {
+                weighted(&(case.op)(&layouts[0].view(a, sizes), &layouts[1].view(b, sizes)).sin())
+            };
             assert_gradient(case.name, &bases, rng, loss);
             assert_gradient(&format!("{}, twice", case.name), &bases, rng, |at| {
                 let [da, db] = grad(at, loss);
@@ -158,27 +184,46 @@ fn grow(op: u8, x: &DynTensor, y: &DynTensor, inputs: &[DynTensor; 3]) -> DynTen
 fn random_graphs_agree_with_fusion_on_and_off() {
     // Sizes on both sides of the vectors, tiles, row pieces and tasks.
     let shapes = [[1, 1, 1], [2, 3, 5], [3, 7, 16], [2, 45, 33], [1, 300, 9], [2, 2, 2100], [3, 40, 100]];
-    let steps = prop::collection::vec((0..18u8, any::<prop::sample::Index>(), any::<prop::sample::Index>()), 1..14);
+    let steps =
+        prop::collection::vec((0..18u8, any::<prop::sample::Index>(), any::<prop::sample::Index>()), 1..14);
     for (seed, sizes) in shapes.into_iter().enumerate() {
         check(seed, 10, (Just(sizes), steps.clone(), any::<u64>()), |(sizes, steps, seed)| {
             let rng = &mut Rng::new(seed);
-            let data = [normal(&sizes, rng), normal(&[1, 1, sizes[2]], rng), normal(&[4, sizes[2]], rng) / (sizes[2] as f32).sqrt()];
+            let data = [
+                normal(&sizes, rng),
+                normal(&[1, 1, sizes[2]], rng),
+                normal(&[4, sizes[2]], rng) / (sizes[2] as f32).sqrt(),
+            ];
             let build = |inputs: &[DynTensor; 3]| {
                 let mut pool = inputs[..2].to_vec();
                 for (op, recent, any) in &steps {
-                    pool.push(grow(*op, recent.get(&pool[pool.len().saturating_sub(2)..]), any.get(&pool), inputs));
+                    pool.push(grow(
+                        *op,
+                        recent.get(&pool[pool.len().saturating_sub(2)..]),
+                        any.get(&pool),
+                        inputs,
+                    ));
                 }
                 [pool[pool.len() - 1].clone(), pool[pool.len() / 2 + 1].clone()]
             };
             let run = |device| {
                 let inputs = data.each_ref().map(|x| on(device, x));
-                let loss = |inputs: &[DynTensor; 3]| build(inputs).iter().map(|x| weighted(x) / (x.len() as f32).sqrt()).reduce(|a, b| a + b).unwrap();
+                let loss = |inputs: &[DynTensor; 3]| {
+                    build(inputs)
+                        .iter()
+                        .map(|x| weighted(x) / (x.len() as f32).sqrt())
+                        .reduce(|a, b| a + b)
+                        .unwrap()
+                };
                 let outputs = [&build(&inputs)[..], &grad(&inputs, loss)].concat();
                 eval(&outputs).unwrap();
                 outputs
             };
             let expected = run(Device::reference());
-            [cpus(), vec![Device::cpu().without_fusion()]].concat().into_iter().for_each(|device| assert_agree("graph", &run(device), &expected));
+            [cpus(), vec![Device::cpu().without_fusion()]]
+                .concat()
+                .into_iter()
+                .for_each(|device| assert_agree("graph", &run(device), &expected));
         });
     }
 }

@@ -13,12 +13,19 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 fn assert_standard_normal(x: &[f64]) {
     let moments = [1, 2, 4].map(|power| mean(x.iter().map(|x| x.powi(power))));
     assert_near("moments", &[moments[0], moments[1], moments[2] / 7.0], &[0.0, 1.0, 3.0 / 7.0], 0.016, 0.0);
-    assert_near("within one deviation", &[mean(x.iter().map(|x| f64::from(x.abs() < 1.0)))], &[0.682_689], 0.005, 0.0);
+    assert_near(
+        "within one deviation",
+        &[mean(x.iter().map(|x| f64::from(x.abs() < 1.0)))],
+        &[0.682_689],
+        0.005,
+        0.0,
+    );
 }
 
 fn assert_uniform(x: &[f64]) {
     assert!(x.iter().all(|x| (0.0..1.0).contains(x)));
-    let shares: Vec<f64> = (0..10).map(|bin| mean(x.iter().map(|x| f64::from((x * 10.0) as i32 == bin)))).collect();
+    let shares: Vec<f64> =
+        (0..10).map(|bin| mean(x.iter().map(|x| f64::from((x * 10.0) as i32 == bin)))).collect();
     assert_near("tenths", &shares, &[0.1; 10], 0.0035, 0.0);
 }
 
@@ -42,7 +49,13 @@ fn draws_have_their_distributions() {
 
     let [a, b] = [(); 2].map(|()| values(&Tensor::<shape![{ N }]>::normal(rng)));
     for (other, lag) in [(&b, 0), (&a, 1), (&a, 2), (&a, 256)] {
-        assert_near("correlation", &[mean(a.iter().zip(&other[lag..]).map(|(a, b)| a * b))], &[0.0], 0.011, 0.0);
+        assert_near(
+            "correlation",
+            &[mean(a.iter().zip(&other[lag..]).map(|(a, b)| a * b))],
+            &[0.0],
+            0.011,
+            0.0,
+        );
     }
 }
 
@@ -54,26 +67,32 @@ fn the_order_of_reading_changes_no_bit() {
     };
     let ([a, b], [later_a, earlier_b], [fused, alone]) = (pair(), pair(), pair());
     let (a_bits, b_bits) = (bits(&a), bits(&b));
-    assert_eq!((bits(&earlier_b), bits(&later_a), bits(&alone)), (b_bits.clone(), a_bits.clone(), b_bits.clone()));
+    assert_eq!(
+        (bits(&earlier_b), bits(&later_a), bits(&alone)),
+        (b_bits.clone(), a_bits.clone(), b_bits.clone())
+    );
     assert_ne!(a_bits, b_bits);
     assert_values(&(&fused - &fused), &[0.; 4]);
 }
 
 #[test]
 fn dropout_uses_one_mask_in_both_passes_on_every_device() {
-    let masks = devices().into_iter().flat_map(|device| [(device, false), (device, true)]).map(|(device, read_first)| {
-        let (dropout, x) = (Dropout::new(0.5, &mut Rng::new(7)), on(device, &Tensor::<shape![64]>::ones()));
-        let mut y = x.clone();
-        let dx = grad(&x, |x| {
-            y = dropout.forward(x);
-            if read_first {
-                y.eval().unwrap();
-            }
-            y.sum_all()
-        });
-        assert_eq!(bits(&dx), bits(&y));
-        values(&y)
-    });
+    let masks = devices().into_iter().flat_map(|device| [(device, false), (device, true)]).map(
+        |(device, read_first)| {
+            let (dropout, x) =
+                (Dropout::new(0.5, &mut Rng::new(7)), on(device, &Tensor::<shape![64]>::ones()));
+            let mut y = x.clone();
+            let dx = grad(&x, |x| {
+                y = dropout.forward(x);
+                if read_first {
+                    y.eval().unwrap();
+                }
+                y.sum_all()
+            });
+            assert_eq!(bits(&dx), bits(&y));
+            values(&y)
+        },
+    );
     let masks: Vec<_> = masks.collect();
     assert!(masks.iter().all(|mask| *mask == masks[0]) && masks[0].iter().all(|y| [0., 2.].contains(y)));
     assert!(masks[0].contains(&0.) && masks[0].contains(&2.));
@@ -84,7 +103,13 @@ fn dropout_drops_its_share_only_in_training() {
     let (mut dropout, x) = (Dropout::new(0.1, &mut Rng::new(0)), Tensor::<shape![{ N }]>::ones());
     let (first, second) = (values(&dropout.forward(&x)), values(&dropout.forward(&x)));
     let both_dropped = mean(first.iter().zip(&second).map(|(a, b)| f64::from(a + b == 0.)));
-    assert_near("dropped", &[mean(first.iter().map(|&y| f64::from(y == 0.))), mean(first.iter().copied())], &[0.1, 1.], 0.0035, 0.);
+    assert_near(
+        "dropped",
+        &[mean(first.iter().map(|&y| f64::from(y == 0.))), mean(first.iter().copied())],
+        &[0.1, 1.],
+        0.0035,
+        0.,
+    );
     assert_near("dropped twice", &[both_dropped], &[0.01], 0.0012, 0.);
     dropout.set_training(false);
     assert_eq!(bits(&dropout.forward(&x)), bits(&x));

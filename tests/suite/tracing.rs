@@ -7,16 +7,25 @@ use crate::plans::kernels;
 fn only_what_follows_a_changed_input_runs() -> Result<()> {
     let rng = &mut Rng::new(0);
     let (mut a, mut b, mut built) = (normal(&[4, 9], rng), normal(&[4, 7], rng), 0);
-    let function = |(a, b): &(DynTensor, DynTensor)| (a.matmul(&a.t()).cat::<0, _>(&b.matmul(&b.t())).cumsum::<0>(), a.cumsum::<1>());
+    let function = |(a, b): &(DynTensor, DynTensor)| {
+        (a.matmul(&a.t()).cat::<0, _>(&b.matmul(&b.t())).cumsum::<0>(), a.cumsum::<1>())
+    };
     let mut traced = trace((&a, &b), |inputs| {
         built += 1;
         function(inputs)
     })?;
-    let (of_a, of_b, joint) = (["cumsum 4x9", "matmul 4x9x4"], ["matmul 4x7x4"], ["cumsum 8x4", "loop 1x16", "loop 1x16"]);
-    for (new_a, new_b) in [(true, true), (false, true), (true, false), (false, false), (false, true), (true, true)] {
+    let (of_a, of_b, joint) =
+        (["cumsum 4x9", "matmul 4x9x4"], ["matmul 4x7x4"], ["cumsum 8x4", "loop 1x16", "loop 1x16"]);
+    for (new_a, new_b) in
+        [(true, true), (false, true), (true, false), (false, false), (false, true), (true, true)]
+    {
         a = if new_a { normal(&[4, 9], rng) } else { a };
         b = if new_b { normal(&[4, 7], rng) } else { b };
-        let mut expected: Vec<&str> = [(new_a, &of_a[..]), (new_b, &of_b), (new_a || new_b, &joint)].iter().filter(|(runs, _)| *runs).flat_map(|(_, names)| names.to_vec()).collect();
+        let mut expected: Vec<&str> = [(new_a, &of_a[..]), (new_b, &of_b), (new_a || new_b, &joint)]
+            .iter()
+            .filter(|(runs, _)| *runs)
+            .flat_map(|(_, names)| names.to_vec())
+            .collect();
         expected.sort_unstable();
         assert_eq!(kernels(|| traced.call((&a, &b)).map(drop)), expected);
         let (got, plain) = (traced.call((&a, &b))?, function(&(a.clone(), b.clone())));
@@ -43,8 +52,11 @@ fn a_call_sees_new_weights_and_draws_new_masks() -> Result<()> {
 #[test]
 fn gradients_and_views_can_be_traced() -> Result<()> {
     let x = Tensor::new([[1f32, 2.], [3., 4.]]);
-    let mut traced = trace(&x, |x| (grad(x, |x| x.square().sum_all()), x.t(), x.clone(), Tensor::<shape![2]>::ones()))?;
-    for (input, [a, b, c, d]) in [(x.clone(), [1., 2., 3., 4.]), (x.t().flip::<0>(), [2., 4., 1., 3.]), (&x * 2., [2., 4., 6., 8.])] {
+    let mut traced =
+        trace(&x, |x| (grad(x, |x| x.square().sum_all()), x.t(), x.clone(), Tensor::<shape![2]>::ones()))?;
+    for (input, [a, b, c, d]) in
+        [(x.clone(), [1., 2., 3., 4.]), (x.t().flip::<0>(), [2., 4., 1., 3.]), (&x * 2., [2., 4., 6., 8.])]
+    {
         let (slope, transposed, same, ones) = traced.call(&input)?;
         assert_values(&slope, &[2. * a, 2. * b, 2. * c, 2. * d]);
         assert_values(&transposed, &[a, c, b, d]);
@@ -61,8 +73,13 @@ fn misuse_is_an_error_and_the_function_still_works() -> Result<()> {
         assert!(matches!(ids.to_vec(), Err(Error::NoValue)));
         table.gather_rows(ids)
     })?;
-    assert_eq!(error_message(traced.call(vector(&[0u32, 1]))), "call: input 1 has the shape [2], but was traced with [1]");
-    assert!(error_message(traced.call(on(Device::reference(), &vector(&[0u32])))).contains("is on reference"));
+    assert_eq!(
+        error_message(traced.call(vector(&[0u32, 1]))),
+        "call: input 1 has the shape [2], but was traced with [1]"
+    );
+    assert!(
+        error_message(traced.call(on(Device::reference(), &vector(&[0u32])))).contains("is on reference")
+    );
     let bad = vector(&[2u32]);
     assert!((0..2).all(|_| matches!(traced.call(&bad), Err(Error::Index { index: 2, .. }))));
     assert_values(&traced.call(vector(&[1u32]))?, &[20.]);

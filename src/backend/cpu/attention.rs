@@ -10,7 +10,7 @@ use std::slice::from_raw_parts_mut;
 
 use super::loops::{even_size, stretch, stretches};
 use super::math::{self, Scalars};
-use super::matmul::{Batched, HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
+use super::matmul::{Ahead, Batched, HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
 use super::scratch::{Parts, Scratch};
 use super::{Frame, Isa, team};
 use crate::ir::Attention;
@@ -230,6 +230,7 @@ impl Head {
             );
             let c = scores.from(rows.start, seen.start);
             (self.kernels.multiply)(&Product {
+                ahead: Ahead::NOTHING,
                 a: a.from(strip, 0, 0),
                 b,
                 c,
@@ -269,6 +270,7 @@ impl Head {
                 (Sliced::strips_of(scores.from(rows.start, seen.start)), rows_by_key.from(0, seen.start, 0));
             let (c, accumulate) = (out.from(rows.start, 0), seen.start > self.seen[strip].start);
             (self.kernels.multiply)(&Product {
+                ahead: Ahead::NOTHING,
                 a,
                 b,
                 c,
@@ -293,7 +295,16 @@ impl Head {
                 b.from(0, first.start, 0),
             );
             let (c, depth) = (out.from(keys.start, 0), self.block.len() - first.start);
-            (self.kernels.multiply)(&Product { a, b, c, rows: keys.len(), depth, cols, accumulate: true });
+            (self.kernels.multiply)(&Product {
+                ahead: Ahead::NOTHING,
+                a,
+                b,
+                c,
+                rows: keys.len(),
+                depth,
+                cols,
+                accumulate: true,
+            });
         }
     }
 

@@ -3,6 +3,7 @@
 //! There is no barrier. The caller works through the tasks itself and waits only for those that a helper
 //! has already begun, so a helper that is late, or never comes, stalls nothing.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -30,6 +31,12 @@ struct Team {
 
 thread_local! {
     static TEAM: Arc<Team> = Arc::default();
+    static IS_HELPING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A guess at the task that this thread will get after `task`, for prefetching.
+pub(super) fn likely_next(task: usize, tasks: usize) -> Option<usize> {
+    if IS_HELPING.get() { task.checked_sub(1) } else { Some(task + 1).filter(|&next| next < tasks) }
 }
 
 /// Calls `job` on each of `0..tasks`, in any order and on any thread, and returns when all are done.
@@ -62,6 +69,7 @@ impl Team {
 
     fn help(&self) {
         let has_work = || Self::is_open(self.unclaimed.load(Relaxed));
+        IS_HELPING.set(true);
         while wait_until(LINGER, has_work) {
             while let Some(task) = self.claim(false) {
                 // SAFETY: the leader stored the job before it opened the range that this task came from,
@@ -70,6 +78,7 @@ impl Team {
                 self.finished_by_helpers.fetch_add(1, Release);
             }
         }
+        IS_HELPING.set(false);
         self.helpers.fetch_sub(1, Relaxed);
     }
 

@@ -6,7 +6,7 @@ use super::{Raw, fail, position};
 use crate::graph::Node;
 use crate::ir::{Dims, count};
 use crate::shape::check;
-use crate::shape::describe::{Axes, Axis};
+use crate::shape::describe::{Axes, Axis, Part};
 
 impl Raw {
     /// Takes each size of `to` from this tensor's axes. One that does not follow gets what is left.
@@ -19,7 +19,7 @@ impl Raw {
         let rest = self.node.len().checked_div(count(&known.iter().flatten().copied().collect::<Dims>()));
         let sizes: Option<Dims> = known.iter().map(|size| size.or(rest)).collect();
         match sizes.filter(|sizes| count(sizes) == self.node.len()) {
-            Some(sizes) => Self::fitted("reshape", self.node.reshape(&sizes), to),
+            Some(sizes) => Self::fitted("reshape", self.reshape_sized(&sizes, to), to),
             None => fail(
                 "reshape",
                 format_args!("cannot reshape {self}, of {} elements, into {to}", self.node.len()),
@@ -28,7 +28,7 @@ impl Raw {
     }
 
     #[track_caller]
-    pub(crate) fn reshape_sized(&self, sizes: &[usize]) -> Node {
+    pub(crate) fn reshape_sized(&self, sizes: &[usize], to: &Axes) -> Node {
         if count(sizes) != self.node.len() {
             fail(
                 "reshape",
@@ -38,6 +38,16 @@ impl Raw {
                     count(sizes)
                 ),
             );
+        }
+        // A named dim stays in its place if as many elements follow it as before.
+        let following = |axes: &Axes, sizes: &[usize], name: &Axis| {
+            let mut places = (0..sizes.len()).filter(|&later| axes.before(later).is(name));
+            places.next().filter(|_| places.next().is_none()).map(|later| count(&sizes[sizes.len() - later..]))
+        };
+        for (name, _) in self.backwards().filter(|&(axis, size)| axis.size.is_none() && size > 1 && self.node.len() > 0) {
+            if let (Some(before), Some(after)) = (following(self.axes, self.node.shape(), name), following(to, sizes, name)) {
+                self.require("reshape", check::unless(before == after, check::REORDERS, &[Part::Shape(self.axes), Part::Shape(to)]));
+            }
         }
         self.node.reshape(sizes)
     }

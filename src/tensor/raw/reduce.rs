@@ -45,7 +45,7 @@ impl Raw {
             }
             Reducer::Mean => x.mean(&axes),
             Reducer::Variance(correction) => x.variance(&axes, correction),
-            Reducer::Deviation(correction) => x.in_wide_type(|x| x.variance(&axes, correction).sqrt()),
+            Reducer::Deviation(correction) => x.deviation(&axes, correction),
             Reducer::LogSumExp => x.logsumexp(&axes),
         };
         if let Over::Keeping(_) = over { reduced } else { reduced.squeeze(&axes) }

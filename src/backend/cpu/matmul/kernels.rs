@@ -5,13 +5,15 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
-use super::simd::{Arrays, Real, SQUARE, Simd, prefetch};
+use super::simd::{Arrays, Real, SQUARE, Simd, prefetch, prefetch_far};
 use crate::backend::cpu::{InstructionSet, Isa};
 
 pub(in crate::backend::cpu) const STRIP: usize = 6;
 /// At least the lanes of any vector.
 const MOST_LANES: usize = 16;
 const LINE_BYTES: usize = 64;
+/// The depth of one trip of the micro-kernel's loop.
+const UNROLLED: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(in crate::backend::cpu) struct Matrix<T> {
@@ -80,6 +82,46 @@ pub(in crate::backend::cpu) struct Product<T> {
     pub cols: usize,
     /// Without it, `c` is never read.
     pub accumulate: bool,
+    pub ahead: Ahead,
+}
+
+/// Memory that will be packed next. The micro-kernels fetch it a line at a time while they multiply, so that
+/// the arithmetic hides the wait.
+#[derive(Clone, Copy)]
+pub(in crate::backend::cpu) struct Ahead {
+    start: *const u8,
+    /// There are `runs` stretches of `lines` cache lines, `stride` bytes apart.
+    stride: isize,
+    runs: usize,
+    lines: usize,
+}
+
+impl Ahead {
+    pub const NOTHING: Self = Self { start: std::ptr::null(), stride: 0, runs: 0, lines: 0 };
+
+    pub fn of<T>(matrix: Matrix<T>, rows: usize, cols: usize) -> Self {
+        let (stride, runs, len) = match (matrix.row_stride, matrix.col_stride) {
+            (stride, 1) => (stride, rows, cols),
+            (1, stride) => (stride, cols, rows),
+            _ => return Self::NOTHING,
+        };
+        let lines = (matrix.start.addr() % LINE_BYTES + len * size_of::<T>()).div_ceil(LINE_BYTES);
+        Self { start: matrix.start.cast(), stride: stride * size_of::<T>() as isize, runs, lines }
+    }
+
+    /// The first address and the stride of about `count` lines that have not been fetched. `taken` counts the
+    /// lines and the runs that have.
+    #[inline(always)]
+    fn take(&self, count: usize, taken: &mut (usize, usize)) -> Option<(*const u8, isize)> {
+        let (line, run) = *taken;
+        *taken = if line + 1 < self.lines { (line + 1, run) } else { (0, run + count) };
+        (run < self.runs).then(|| {
+            (
+                self.start.wrapping_offset(run as isize * self.stride).wrapping_add(line * LINE_BYTES),
+                self.stride,
+            )
+        })
+    }
 }
 
 /// The kernels of one instruction set. Each requires that its matrices have the sizes that it is given, that
@@ -161,15 +203,16 @@ unsafe fn multiply<S: Simd>(product: &Product<S::Real>) {
 /// `BY_ROWS` says that the rows of `a` are contiguous. Otherwise its columns are.
 #[inline(always)]
 unsafe fn strips<S: Simd, const BY_ROWS: bool>(product: &Product<S::Real>) {
+    let fetched = &mut (0, 0);
     for (index, row) in (0..product.rows).step_by(STRIP).enumerate() {
         let (a, c) = (product.a.from(index, 0, 0).first, product.c.from(row, 0));
         match product.rows - row {
-            1 => strip::<S, 1, BY_ROWS>(product, a, c),
-            2 => strip::<S, 2, BY_ROWS>(product, a, c),
-            3 => strip::<S, 3, BY_ROWS>(product, a, c),
-            4 => strip::<S, 4, BY_ROWS>(product, a, c),
-            5 => strip::<S, 5, BY_ROWS>(product, a, c),
-            _ => strip::<S, STRIP, BY_ROWS>(product, a, c),
+            1 => strip::<S, 1, BY_ROWS>(product, a, c, fetched),
+            2 => strip::<S, 2, BY_ROWS>(product, a, c, fetched),
+            3 => strip::<S, 3, BY_ROWS>(product, a, c, fetched),
+            4 => strip::<S, 4, BY_ROWS>(product, a, c, fetched),
+            5 => strip::<S, 5, BY_ROWS>(product, a, c, fetched),
+            _ => strip::<S, STRIP, BY_ROWS>(product, a, c, fetched),
         }
     }
 }
@@ -179,6 +222,7 @@ unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
     product: &Product<S::Real>,
     a: Matrix<S::Real>,
     c: Matrix<S::Real>,
+    fetched: &mut (usize, usize),
 ) {
     S::enable(
         #[inline(always)]
@@ -187,11 +231,13 @@ unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
             let (mut b, panel) = (product.b.first, S::LANES * S::VECTORS);
             for col in (0..cols).step_by(panel) {
                 let (c, width) = (c.from(0, col), panel.min(cols - col));
+                let ahead = product.ahead.take(depth / UNROLLED, fetched).unwrap_or((b.start.cast(), 0));
+                let tile = Tile { a, b, c, depth, width, accumulate, ahead };
                 match width.div_ceil(S::LANES) {
-                    1 => tile::<S, ROWS, 1, BY_ROWS>(a, b, c, depth, width, accumulate),
-                    3 if S::VECTORS > 2 => tile::<S, ROWS, 3, BY_ROWS>(a, b, c, depth, width, accumulate),
-                    4 if S::VECTORS > 2 => tile::<S, ROWS, 4, BY_ROWS>(a, b, c, depth, width, accumulate),
-                    _ => tile::<S, ROWS, 2, BY_ROWS>(a, b, c, depth, width, accumulate),
+                    1 => multiply_tile::<S, ROWS, 1, BY_ROWS>(tile),
+                    3 if S::VECTORS > 2 => multiply_tile::<S, ROWS, 3, BY_ROWS>(tile),
+                    4 if S::VECTORS > 2 => multiply_tile::<S, ROWS, 4, BY_ROWS>(tile),
+                    _ => multiply_tile::<S, ROWS, 2, BY_ROWS>(tile),
                 }
                 b.start = b.start.wrapping_offset(product.b.step);
             }
@@ -199,18 +245,26 @@ unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
     );
 }
 
-/// The micro-kernel.
-#[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
-unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ROWS: bool>(
-    a: Matrix<S::Real>,
-    b: Matrix<S::Real>,
-    c: Matrix<S::Real>,
+/// One strip times one panel.
+struct Tile<T> {
+    a: Matrix<T>,
+    b: Matrix<T>,
+    c: Matrix<T>,
     depth: usize,
     width: usize,
     accumulate: bool,
+    /// The address and stride of lines to fetch, one for each trip of the loop.
+    ahead: (*const u8, isize),
+}
+
+/// The micro-kernel.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
+unsafe fn multiply_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ROWS: bool>(
+    tile: Tile<S::Real>,
 ) {
-    let a = if BY_ROWS { Matrix { col_stride: 1, ..a } } else { Matrix { row_stride: 1, ..a } };
+    let Tile { a, mut b, c, depth, width, accumulate, mut ahead } = tile;
+    let mut a = if BY_ROWS { Matrix { col_stride: 1, ..a } } else { Matrix { row_stride: 1, ..a } };
     let zero = S::splat(S::Real::default());
     let mut sums = [[zero; VECTORS]; ROWS];
     for row in 0..ROWS {
@@ -218,17 +272,30 @@ unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ROWS: 
             prefetch(c.at(row, 0).wrapping_add(col));
         }
     }
-    for k in 0..depth {
-        let mut right = [zero; VECTORS];
-        for v in 0..VECTORS {
-            right[v] = S::load(b.at(k, 0).add(v * S::LANES));
-        }
-        for row in 0..ROWS {
-            let left = S::splat(*a.at(row, k));
+    macro_rules! step {
+        () => {
+            let mut right = [zero; VECTORS];
             for v in 0..VECTORS {
-                sums[row][v] = S::mul_add(left, right[v], sums[row][v]);
+                right[v] = S::load(b.start.add(v * S::LANES));
             }
+            for row in 0..ROWS {
+                let left = S::splat(*a.at(row, 0));
+                for v in 0..VECTORS {
+                    sums[row][v] = S::mul_add(left, right[v], sums[row][v]);
+                }
+            }
+            (a, b) = (a.from(0, 1), b.from(1, 0));
+        };
+    }
+    for _ in 0..depth / UNROLLED {
+        prefetch_far(ahead.0);
+        ahead.0 = ahead.0.wrapping_offset(ahead.1);
+        for _ in 0..UNROLLED {
+            step!();
         }
+    }
+    for _ in 0..depth % UNROLLED {
+        step!();
     }
     if width < VECTORS * S::LANES {
         let copy = sums;
@@ -262,7 +329,7 @@ unsafe fn store_edge<T: Real>(
 unsafe fn pack_panels<S: Simd>(from: Matrix<S::Real>, depth: usize, cols: usize, to: *mut S::Real) {
     S::enable(
         #[inline(always)]
-        || {
+        move || {
             let panel = S::LANES * S::VECTORS;
             let place = |k: usize, col: usize| to.add(col / panel * panel * depth + k * panel + col % panel);
             let (mut done_depth, mut done_cols) = (0, 0);
@@ -301,7 +368,7 @@ unsafe fn pack_panels<S: Simd>(from: Matrix<S::Real>, depth: usize, cols: usize,
 unsafe fn pack_strips<S: Simd>(from: Matrix<S::Real>, rows: usize, depth: usize, to: *mut S::Real) {
     S::enable(
         #[inline(always)]
-        || {
+        move || {
             let place = |strip: usize, k: usize| to.add((strip * depth + k) * STRIP);
             let whole = if from.row_stride == 1 { rows / STRIP } else { 0 };
             for first in (0..depth).step_by(SQUARE) {

@@ -10,7 +10,7 @@ mod simd;
 use std::ops::Range;
 
 use blocking::{Blocking, Problem, Source};
-pub(super) use kernels::{HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
+pub(super) use kernels::{Ahead, HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
 
 use super::loops::{Pass, Tile, stretch, stretches};
 use super::scratch::{Parts, Scratch};
@@ -54,6 +54,13 @@ impl Batched {
         let start = frame.origin::<T>(&self.access).wrapping_offset(self.starts.address(index));
         Matrix { start, row_stride: self.strides.0, col_stride: self.strides.1 }
     }
+}
+
+/// The part of the product that one task computes.
+struct Place {
+    batch: usize,
+    rows: Range<usize>,
+    cols: Range<usize>,
 }
 
 pub(super) struct Matmul<T> {
@@ -119,9 +126,7 @@ impl<T: HasKernels> Matmul<T> {
         // SAFETY: tiles cover the product once, and each runs after what it reads has been packed.
         unsafe {
             if self.handed_to_blas(frame) {
-                self.for_each_tile(0..batches, 0..cols, |batch, rows, cols| {
-                    self.finish(frame, batch, rows, cols)
-                });
+                self.for_each_tile(0..batches, 0..cols, |place, _| self.finish(frame, place));
             } else if a != Source::Shared && b != Source::Shared {
                 self.tiles(frame, 0..batches, 0..cols);
             } else {
@@ -153,23 +158,44 @@ impl<T: HasKernels> Matmul<T> {
         false
     }
 
+    /// Calls `job` on each tile, and tells it the one that its thread is likely to get next.
     fn for_each_tile(
         &self,
         batches: Range<usize>,
         slab: Range<usize>,
-        job: impl Fn(usize, Range<usize>, Range<usize>) + Sync,
+        job: impl Fn(Place, Option<Place>) + Sync,
     ) {
         let Blocking { rows, cols, .. } = self.blocking;
         let (down, across) = (self.c.rows.div_ceil(rows), slab.len().div_ceil(cols));
-        team::for_each(batches.len() * down * across, |task| {
+        let tasks = batches.len() * down * across;
+        let place = |task: usize| {
             let (batch, tile) = (batches.start + task / (down * across), task % (down * across));
             let within = stretch(tile % across, cols, slab.len());
-            job(
+            Place {
                 batch,
-                stretch(tile / across, rows, self.c.rows),
-                slab.start + within.start..slab.start + within.end,
-            );
-        });
+                rows: stretch(tile / across, rows, self.c.rows),
+                cols: slab.start + within.start..slab.start + within.end,
+            }
+        };
+        team::for_each(tasks, |task| job(place(task), team::likely_next(task, tasks).map(place)));
+    }
+
+    /// What a pass over a tile will pack, from the depth `first` on.
+    fn ahead(&self, frame: &Frame, place: &Place, first: usize) -> Ahead {
+        let depth = self.blocking.depth.min(self.a.cols - first);
+        match (self.blocking.a, self.blocking.b) {
+            (_, Source::Own) => Ahead::of(
+                self.b.matrix::<T>(frame, place.batch).from(first, place.cols.start),
+                depth,
+                place.cols.len(),
+            ),
+            (Source::Shared, _) => Ahead::NOTHING,
+            _ => Ahead::of(
+                self.a.matrix::<T>(frame, place.batch).from(place.rows.start, first),
+                place.rows.len(),
+                depth,
+            ),
+        }
     }
 
     /// The shared strips at the depths from `first` on, where a pass begins.
@@ -222,22 +248,16 @@ impl<T: HasKernels> Matmul<T> {
     /// See `Frame`. What is shared has been packed for this batch and slab.
     unsafe fn tiles(&self, frame: &Frame, batches: Range<usize>, slab: Range<usize>) {
         // SAFETY: each tile has one task.
-        self.for_each_tile(batches, slab.clone(), |batch, rows, cols| unsafe {
-            self.tile(frame, batch, rows.clone(), cols.clone(), slab.start);
-            self.finish(frame, batch, rows, cols);
+        self.for_each_tile(batches, slab.clone(), |place, next| unsafe {
+            self.tile(frame, &place, next, slab.start);
+            self.finish(frame, place);
         });
     }
 
     /// # Safety
     /// As for `tiles`, and no other thread works on this tile.
-    unsafe fn tile(
-        &self,
-        frame: &Frame,
-        batch: usize,
-        rows: Range<usize>,
-        cols: Range<usize>,
-        slab_start: usize,
-    ) {
+    unsafe fn tile(&self, frame: &Frame, place: &Place, next: Option<Place>, slab_start: usize) {
+        let &Place { batch, ref rows, ref cols } = place;
         let (kernels, blocking) = (&self.kernels, &self.blocking);
         let (a, b) = (
             self.a.matrix(frame, batch).from(rows.start, 0),
@@ -262,7 +282,14 @@ impl<T: HasKernels> Matmul<T> {
         for ks in stretches(0..self.a.cols, blocking.depth) {
             let (a, b, depth) = (a.from(0, ks.start), b.from(ks.start, 0), ks.len());
             let (strips, panels) = (Sliced::strips_of(a), kernels.panels_of(b));
+            let ahead = match &next {
+                _ if blocking.b == Source::InPlace => Ahead::NOTHING,
+                _ if ks.end < self.a.cols => self.ahead(frame, place, ks.end),
+                Some(next) => self.ahead(frame, next, 0),
+                None => Ahead::NOTHING,
+            };
             let mut product = Product {
+                ahead,
                 a: strips,
                 b: panels,
                 c,
@@ -313,7 +340,7 @@ impl<T: HasKernels> Matmul<T> {
 
     /// # Safety
     /// See `Frame`. This tile of the product is complete, and no other thread works on it.
-    unsafe fn finish(&self, frame: &Frame, batch: usize, rows: Range<usize>, cols: Range<usize>) {
+    unsafe fn finish(&self, frame: &Frame, Place { batch, rows, cols }: Place) {
         if let Some(pass) = &self.epilogue {
             let block = batch * self.c.rows.div_ceil(self.blocking.rows) + rows.start / self.blocking.rows;
             let first = batch * self.c.rows;

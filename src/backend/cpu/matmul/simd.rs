@@ -65,16 +65,26 @@ pub(super) trait Simd {
     }
 }
 
-/// Asks for a cache line ahead of its use. Any address will do.
-#[inline(always)]
-pub(in crate::backend::cpu) fn prefetch<T>(address: *const T) {
-    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+macro_rules! prefetches {
+    ($($(#[$doc:meta])* $name:ident $hint:ident)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub(super) fn $name<T>(address: *const T) {
+            // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::$hint }>(address.cast());
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            let _ = address;
+        }
+    )*};
+}
+prefetches! {
+    /// Asks for a cache line that is about to be used. Any address will do.
+    prefetch _MM_HINT_T0
+    /// The same into the second-level cache, for a line that is needed later.
+    prefetch_far _MM_HINT_T1
 }
 
 /// Arrays that the compiler vectorizes: with AVX2 and FMA if `WIDE`, else with what every CPU has.
