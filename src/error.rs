@@ -54,7 +54,7 @@ pub enum Error {
     #[non_exhaustive]
     NoGradient { op: &'static str },
     /// A tensor was read that has no value.
-    #[error("this tensor has no value: it depends on an input of a function that is being traced")]
+    #[error("a function cannot read values while it is being traced: they may change from call to call")]
     NoValue,
 }
 

@@ -85,3 +85,8 @@ pub mod __private {
 
     pub use crate::tensor::pattern::{borrowed, raw_of, typed_einsum, typed_rearrange};
 }
+
+/// Compiles and runs the Rust in the README and the docs.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/shapes.md"), include_str!("../docs/performance.md"))]
+struct Manual;

@@ -131,7 +131,11 @@ fn a_step_updates_weights_and_moments_in_place() -> Result<()> {
 fn a_running_average_of_weights_holds_no_history() {
     let _turn = turn();
     let mut average = Param::new(data(sizes![1000]));
-    assert!(extra_bytes(|| (0..100).try_for_each(|_| average.set(&(average.tensor() * 0.9 + data(sizes![1000]) * 0.1)))) < 5 * 4000);
+    assert!(
+        extra_bytes(
+            || (0..100).try_for_each(|_| average.set(&(average.tensor() * 0.9 + data(sizes![1000]) * 0.1)))
+        ) < 5 * 4000
+    );
 }
 
 #[test]

@@ -4,7 +4,10 @@ use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Attribute, Data, DeriveInput, Error, Fields, GenericArgument, Ident, LitStr, Member, PathArguments, Result, Type, TypePath, parse_quote};
+use syn::{
+    Attribute, Data, DeriveInput, Error, Fields, GenericArgument, Ident, LitStr, Member, PathArguments,
+    Result, Type, TypePath, parse_quote,
+};
 
 /// A field that is not skipped.
 struct Visited<'a> {
@@ -21,7 +24,10 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
     };
     let mut generics = input.generics.clone();
     let parameters: Vec<&Ident> = input.generics.type_params().map(|parameter| &parameter.ident).collect();
-    let parts = variants.iter().flat_map(|(_, fields)| fields).flat_map(|field| apart_from_itself(field.ty, &input.ident));
+    let parts = variants
+        .iter()
+        .flat_map(|(_, fields)| fields)
+        .flat_map(|field| apart_from_itself(field.ty, &input.ident));
     for ty in parts.filter(|ty| mentions(ty.to_token_stream(), &parameters)) {
         generics.make_where_clause().predicates.push(parse_quote!(#ty: ::shapewise::Module));
     }
@@ -55,13 +61,17 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
 /// `ty`, or if it holds the type `own`, what else it holds: a bound on a recursive type would never be decided.
 fn apart_from_itself<'a>(ty: &'a Type, own: &Ident) -> Vec<&'a Type> {
     let inner: Vec<&Type> = match ty {
-        Type::Path(TypePath { path, .. }) if path.segments.len() == 1 && (path.segments[0].ident == *own || path.is_ident("Self")) => {
+        Type::Path(TypePath { path, .. })
+            if path.segments.len() == 1 && (path.segments[0].ident == *own || path.is_ident("Self")) =>
+        {
             return Vec::new();
         }
         Type::Path(TypePath { path, .. }) => match path.segments.last().map(|segment| &segment.arguments) {
-            Some(PathArguments::AngleBracketed(list)) => {
-                list.args.iter().filter_map(|argument| if let GenericArgument::Type(ty) = argument { Some(ty) } else { None }).collect()
-            }
+            Some(PathArguments::AngleBracketed(list)) => list
+                .args
+                .iter()
+                .filter_map(|argument| if let GenericArgument::Type(ty) = argument { Some(ty) } else { None })
+                .collect(),
             _ => Vec::new(),
         },
         Type::Tuple(tuple) => tuple.elems.iter().collect(),
@@ -70,7 +80,8 @@ fn apart_from_itself<'a>(ty: &'a Type, own: &Ident) -> Vec<&'a Type> {
         _ => Vec::new(),
     };
     let parts: Vec<&Type> = inner.iter().flat_map(|ty| apart_from_itself(ty, own)).collect();
-    let is_whole = parts.len() == inner.len() && parts.iter().zip(&inner).all(|(part, ty)| std::ptr::eq(*part, *ty));
+    let is_whole =
+        parts.len() == inner.len() && parts.iter().zip(&inner).all(|(part, ty)| std::ptr::eq(*part, *ty));
     if is_whole { vec![ty] } else { parts }
 }
 

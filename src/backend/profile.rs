@@ -30,7 +30,8 @@ pub struct Profile {
     pub plans_compiled: usize,
     /// How often memory for tensors was asked of the system.
     pub allocations: usize,
-    /// The most bytes that the tensors and arenas of the whole process held at once.
+    /// The most bytes that the tensors and arenas of the whole process held at once. Each thread's scratch
+    /// memory, for packing and for a block of attention scores, is not counted.
     pub peak_bytes: usize,
     kernels: BTreeMap<String, KernelProfile>,
 }

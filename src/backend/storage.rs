@@ -12,8 +12,9 @@ use crate::ir::{DType, Element, Layout};
 
 /// From this size on, memory is mapped directly, in huge pages where the system has them.
 const MAPPED_FROM: usize = 1 << 20;
-const MAX_SPARE_BLOCKS: usize = 64;
-const MAX_SPARE_BYTES: usize = 128 << 20;
+const MAX_SPARE_BLOCKS: usize = 1024;
+/// Spare results may take this much, or as much as is in use: enough for a model's gradients.
+const SPARE_BYTES: usize = 128 << 20;
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static SPARE: Mutex<Spare> = Mutex::new(Spare { blocks: VecDeque::new(), bytes: 0, arenas: Vec::new() });
@@ -89,13 +90,15 @@ enum Origin {
 pub(crate) struct Storage {
     block: Option<Block>,
     origin: Origin,
+    /// What was asked for. An arena's block may be larger.
+    bytes: usize,
 }
 
 impl Storage {
-    fn new(block: Block, origin: Origin) -> Self {
-        let live = LIVE_BYTES.fetch_add(block.bytes, Relaxed) + block.bytes;
+    fn new(block: Block, bytes: usize, origin: Origin) -> Self {
+        let live = LIVE_BYTES.fetch_add(bytes, Relaxed) + bytes;
         profile::note(|profile| profile.peak_bytes = profile.peak_bytes.max(live));
-        Self { block: Some(block), origin }
+        Self { block: Some(block), origin, bytes }
     }
 
     /// Not initialized: it becomes part of an `Array` only after a kernel has filled it.
@@ -108,13 +111,13 @@ impl Storage {
             .and_then(|at| spare.blocks.remove(at));
         spare.bytes -= reused.as_ref().map_or(0, |block| block.bytes);
         drop(spare);
-        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, Origin::Result))
+        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, bytes, Origin::Result))
     }
 
     /// At least `bytes`, not initialized.
     pub(super) fn for_arena(bytes: usize) -> Result<Self> {
         let reused = spare().arenas.pop().filter(|block| block.bytes >= bytes);
-        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, Origin::Arena))
+        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, bytes, Origin::Arena))
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -122,21 +125,21 @@ impl Storage {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.block.as_ref().map_or(0, |block| block.bytes)
+        self.bytes
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
-        LIVE_BYTES.fetch_sub(block.bytes, Relaxed);
+        let most_spare = (LIVE_BYTES.fetch_sub(self.bytes, Relaxed) - self.bytes).max(SPARE_BYTES);
         match self.origin {
             Origin::Arena => spare().arenas.push(block),
-            Origin::Result if block.bytes <= MAX_SPARE_BYTES => {
+            Origin::Result if block.bytes <= most_spare => {
                 let mut spare = spare();
                 spare.bytes += block.bytes;
                 spare.blocks.push_back(block);
-                while spare.bytes > MAX_SPARE_BYTES || spare.blocks.len() > MAX_SPARE_BLOCKS {
+                while spare.bytes > most_spare || spare.blocks.len() > MAX_SPARE_BLOCKS {
                     spare.bytes -= spare.blocks.pop_front().map_or(0, |oldest| oldest.bytes);
                 }
             }
@@ -157,12 +160,9 @@ impl Array {
     pub fn from_vec<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Self {
         let layout = Layout::dense(shape);
         assert_eq!(values.len(), layout.len());
-        let block = Block {
-            start: values.as_mut_ptr().cast(),
-            bytes: size_of_val(&values[..]),
-            _owner: Box::new(values),
-        };
-        Self { storage: Arc::new(Storage::new(block, Origin::User)), layout, dtype: T::DTYPE }
+        let bytes = size_of_val(&values[..]);
+        let block = Block { start: values.as_mut_ptr().cast(), bytes, _owner: Box::new(values) };
+        Self { storage: Arc::new(Storage::new(block, bytes, Origin::User)), layout, dtype: T::DTYPE }
     }
 
     pub fn storage(&self) -> &Arc<Storage> {

@@ -9,6 +9,9 @@ use super::value::{Kind, Lowered, Part, Value};
 use crate::ir::plan::{Access, Along, Call, Routine};
 use crate::ir::{Composite, DType, Dims, Instr, Layout, Op, Program, Reduction, Scalar, View, count};
 
+/// Each slice of a slice adds a run-time offset. After this many the data is copied, so that planning stays linear.
+const MAX_SHIFTS: usize = 16;
+
 pub(super) fn lower(program: &Program) -> Lowered {
     let mut lowering = Lowering::default();
     let mut accesses: Vec<Access> = Vec::with_capacity(program.instrs.len());
@@ -135,6 +138,10 @@ impl Lowering {
     }
 
     fn view(&mut self, source: &Access, view: &View, shape: &[usize], slot: Option<u32>) -> Access {
+        if slot.is_some() && source.shifts.len() == MAX_SHIFTS {
+            let copy = self.copy(source);
+            return self.view(&copy, view, shape, slot);
+        }
         let Some(layout) = source.layout.view(view, shape) else {
             return Access::dense(self.copy(source).buffer, shape);
         };

@@ -157,6 +157,9 @@ impl Capture {
     fn run(mut self, device: Device, donations: &[(usize, &Node)]) -> Result<()> {
         self.keep_held_nodes();
         let mut lendable = Vec::new();
+        // If another thread has evaluated a node meanwhile, the count of handles on its inputs may be too low.
+        let is_as_walked = |visit: &Visit| visit.inputs.is_empty() || !visit.node.state().inputs.is_empty();
+        let counts_hold = !donations.is_empty() && self.visits.iter().all(is_as_walked);
         let needed = if donations.is_empty() { Vec::new() } else { self.still_needed() };
         for &(output, donor) in donations {
             let Ok(at) = self.visits.binary_search_by_key(&donor.id(), |visit| visit.node.id()) else {
@@ -165,7 +168,7 @@ impl Capture {
             if let Op::Input(_) = self.program.instrs[at].op {
                 // Always in the key, so that whether a donation goes through never changes the plan.
                 self.program.donations.push((output, self.program.instrs[at].slot()));
-                if !needed[at] && self.visits[at].outside_handles == 1 {
+                if counts_hold && !needed[at] && self.visits[at].outside_handles == 1 {
                     lendable.push((donor, self.program.instrs[at].slot()));
                 }
             }

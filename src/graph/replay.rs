@@ -44,13 +44,22 @@ impl Replay {
         self.device.unwrap_or_default()
     }
 
-    /// `inputs` are distinct nodes, each with its class.
-    pub fn new(inputs: &[(&Node, usize)], outputs: &[&Node]) -> Result<Self> {
+    /// `inputs` are distinct nodes, each with its class. Those of the class `volatile` change on every call.
+    /// From the id `unread_from` on, no node may have been evaluated: it would stand still as a constant.
+    pub fn new(
+        inputs: &[(&Node, usize)],
+        volatile: usize,
+        outputs: &[&Node],
+        unread_from: u64,
+    ) -> Result<Self> {
         let class_of: FxHashMap<u64, usize> =
             inputs.iter().map(|(node, class)| (node.id(), *class)).collect();
         let Capture { visits, program, mut bindings, is_missing_a_value, .. } =
             Capture::new(outputs, |node| class_of.contains_key(&node.id()));
-        if is_missing_a_value {
+        let was_read = |node: &Node| {
+            node.id() > unread_from && !matches!(node.op(), Op::Input(_)) && node.is_evaluated()
+        };
+        if is_missing_a_value || visits.iter().any(|visit| was_read(&visit.node)) {
             return Err(Error::NoValue);
         }
         let (mut classes, mut is_free) = (Vec::<Classes>::new(), Vec::<bool>::new());
@@ -62,9 +71,11 @@ impl Replay {
                 instr.inputs.is_empty() || matches!(instr.op, Op::View(_)) || instr.op.is_identity();
             is_free.push(moves_nothing && instr.inputs().all(|input| is_free[input]));
             is_held[at] = own != 0;
-            instr
-                .inputs()
-                .for_each(|input| is_held[input] |= !is_free[input] && classes[input] != classes[at]);
+            for input in
+                instr.inputs().filter(|&input| !is_free[input] && classes[input] & 1 << volatile == 0)
+            {
+                is_held[input] |= classes[input] != classes[at];
+            }
         }
         program.outputs.iter().for_each(|&output| is_held[output] = true);
         let hold = |instr| Held { instr, slot: bindings.push(Arg::Bits(0), None) as usize, array: None };

@@ -53,7 +53,7 @@ pub(super) fn draw_key(source: &Arc<Source>) -> Key {
 ///
 /// Each call reads the current weights of the parameters that the function used, and draws new dropout masks.
 /// Everything else that it used is fixed now: other tensors, numbers, branches and the training mode. It
-/// cannot read a value that depends on its inputs.
+/// cannot read a value that depends on its inputs, nor, if it uses a model, one that it goes on to use.
 ///
 /// ```
 /// # use shapewise::prelude::*;
@@ -66,7 +66,7 @@ pub(super) fn draw_key(source: &Arc<Source>) -> Key {
 /// ```
 ///
 /// # Errors
-/// If the result depends on the inputs of another function that is being traced.
+/// If it has read such a value, or its result depends on the inputs of another function that is being traced.
 pub fn trace<X: Tensors, Y: Tensors>(
     example: X,
     function: impl FnOnce(&X::Owned) -> Y,
@@ -79,8 +79,10 @@ pub fn trace<X: Tensors, Y: Tensors>(
     }
     let arguments = map_nodes(&example, Node::placeholder);
     let _restore = Restore(READS.replace(Some(Reads::default())));
+    let start = Node::fresh_id();
     let outputs = function(&arguments);
-    let recording = Recording::new(nodes(&arguments), READS.take().unwrap_or_default(), &nodes(&outputs))?;
+    let recording =
+        Recording::new(nodes(&arguments), READS.take().unwrap_or_default(), &nodes(&outputs), start)?;
     Ok(Traced { recording, outputs: map_nodes(&outputs, Node::placeholder), marker: PhantomData })
 }
 
@@ -113,11 +115,12 @@ struct Recording {
 }
 
 impl Recording {
-    fn new(arguments: Vec<Node>, reads: Reads, outputs: &[Node]) -> Result<Self> {
+    fn new(arguments: Vec<Node>, reads: Reads, outputs: &[Node], start: u64) -> Result<Self> {
         let mut inputs: Vec<(&Node, usize)> = arguments.iter().zip(ARGUMENTS.cycle()).collect();
         inputs.extend(reads.weights.iter().map(|(_, node)| (node, WEIGHTS)));
         inputs.extend(reads.keys.iter().flat_map(|(_, key)| &key.0).map(|half| (half, KEYS)));
-        let replay = Replay::new(&inputs, &outputs.iter().collect::<Vec<_>>())?;
+        let unread_from = if inputs.len() > arguments.len() { start } else { u64::MAX };
+        let replay = Replay::new(&inputs, KEYS, &outputs.iter().collect::<Vec<_>>(), unread_from)?;
         let weights = reads.weights.into_iter().map(|(slot, _)| slot).collect();
         Ok(Self {
             replay,

@@ -193,7 +193,8 @@ pub const fn reshape_is_determined(from: &Axes, to: &Axes) -> Verdict {
     )
 }
 
-pub const REORDERS: &str = "cannot reshape # into #: a reshape never reorders axes, use `transpose` or `permute`";
+pub const REORDERS: &str =
+    "cannot reshape # into #: a reshape never reorders axes, use `transpose` or `permute`";
 
 /// Over the same run-time dims, the two lists of factors must be equal. Otherwise the dims that they share must
 /// keep their order, and the rest is left to run time.
@@ -216,11 +217,7 @@ pub const fn reshape(from: &Axes, to: &Axes) -> Verdict {
         same &= a.name[at].is(b.name[at]) && a.between[at] == b.between[at];
         at += 1;
     }
-    unless(
-        same,
-        REORDERS,
-        &[shapes.0, shapes.1],
-    )
+    unless(same, REORDERS, &[shapes.0, shapes.1])
 }
 
 const MAX_NAMES: usize = 16;

@@ -189,7 +189,6 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// `yes` where this mask is true, and `no` elsewhere. Each is a tensor or a number, and all three
     /// broadcast. PyTorch's `where`.
     #[track_caller]
-    #[allow(clippy::type_complexity, reason = "it is the rule")]
     pub fn select<U: Element, A: Operand<U>, B: Operand<U>>(
         &self,
         yes: A,

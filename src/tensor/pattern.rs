@@ -170,7 +170,8 @@ fn contract(pattern: &str, operands: &[&Node], broadcast: bool) -> Result<Node, 
 #[doc(hidden)]
 #[track_caller]
 pub fn typed_rearrange<S: Shape, T: Element>(
-    tensor: &Raw, has_rest: bool,
+    tensor: &Raw,
+    has_rest: bool,
     from: &[&[Option<usize>]],
     to: &[&[usize]],
 ) -> Tensor<S, T> {
@@ -180,7 +181,8 @@ pub fn typed_rearrange<S: Shape, T: Element>(
 #[track_caller]
 fn rearranged(tensor: &Raw, has_rest: bool, from: &[&[Option<usize>]], to: &[&[usize]]) -> Node {
     let node = &tensor.node;
-    let Some(leading) = node.rank().checked_sub(from.len()).filter(|&leading| has_rest || leading == 0) else {
+    let Some(leading) = node.rank().checked_sub(from.len()).filter(|&leading| has_rest || leading == 0)
+    else {
         fail("rearrange", format_args!("the pattern names {} axes, but the shape is {tensor}", from.len()))
     };
     let mut parts = Dims::new();

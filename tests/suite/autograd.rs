@@ -59,7 +59,8 @@ fn an_unused_input_has_a_zero_gradient() {
     let (used, unused, _) = grad((&x, &x, &ids), |(x, _, ids)| x.gather_rows(ids).sum_all());
     assert_values(&used, &[0., 1.]);
     assert_values(&unused, &[0., 0.]);
-    let (_, of_mask, of_ids) = grad((&x, x.gt(1.), &ids), |(x, mask, ids)| (mask.select(x, 0.) * ids.cast::<f32>()).sum_all());
+    let (_, of_mask, of_ids) =
+        grad((&x, x.gt(1.), &ids), |(x, mask, ids)| (mask.select(x, 0.) * ids.cast::<f32>()).sum_all());
     assert_eq!((of_mask.to_vec().unwrap(), of_ids.to_vec().unwrap()), (vec![false; 2], vec![0]));
 }
 

@@ -88,14 +88,20 @@ fn a_reshape_cannot_move_a_named_dim_past_a_new_one() {
     let x = Tensor::<shape![Batch, Seq, 8]>::zeros_sized(sizes![Batch::size(2), Seq::size(3), 8]);
     assert_eq!(*x.reshape::<shape![Batch, Seq, Heads, 4]>().sizes(), [2, 3, 2, 4]);
     let message = panic_message(|| x.reshape::<shape![Batch, Heads, Seq, 4]>());
-    assert!(message.contains("into [Batch, Heads, Seq, 4]: a reshape never reorders axes, use `transpose`"), "{message}");
+    assert!(
+        message.contains("into [Batch, Heads, Seq, 4]: a reshape never reorders axes, use `transpose`"),
+        "{message}"
+    );
 }
 
 #[test]
 fn rearrange_takes_dyn_tensors() {
     let moved: DynTensor = rearrange!("out (in k) -> k in out", &zeros(&[2, 12]), k = 3);
     assert_eq!(*moved.sizes(), [3, 4, 2]);
-    assert_eq!(panic_message(|| rearrange!("a b -> b a", &moved)), "rearrange: the pattern names 2 axes, but the shape is [3, 4, 2]");
+    assert_eq!(
+        panic_message(|| rearrange!("a b -> b a", &moved)),
+        "rearrange: the pattern names 2 axes, but the shape is [3, 4, 2]"
+    );
 }
 
 #[test]

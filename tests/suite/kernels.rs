@@ -50,24 +50,23 @@ fn matmul_is_exact_on_every_route() -> Result<()> {
         [1, 200, 31, 1100],
         [3, 130, 90, 70],
         [20, 17, 33, 21],
-        [1, 200, 1100, 1000],
     ];
-    for sizes @ [batch, m, k, n] in edges.chain(routes) {
-        let (a, b) = (whole(batch * m * k, 1), whole(batch * k * n, 2));
-        let expected = product(&a, &b, sizes);
-        let (a, b) = (tensor(&a, &[batch, m, k]), tensor(&b, &[batch, k, n]));
-        let layouts: &[_] =
-            if m * k * n > 1 << 24 { &[(1, 1)] } else { &[(0, 0), (0, 1), (1, 0), (1, 1), (2, 2)] };
-        for device in
-            cpus().into_iter().filter(|&device| device != device.without_jit()).chain([Device::cpu()])
-        {
-            for &(left, right) in layouts {
-                let (a, b) = (stored(&a, left, device), stored(&b, right, device));
-                assert!(
-                    a.matmul(&b).to_vec()? == expected,
-                    "{sizes:?}, layouts {left} and {right}, on {device}"
-                );
-            }
+    edges.chain(routes).try_for_each(|sizes| assert_exact(sizes, &[(0, 0), (0, 1), (1, 0), (1, 1), (2, 2)]))
+}
+
+#[test]
+fn matmul_packs_a_large_operand_in_slabs() -> Result<()> {
+    assert_exact([1, 200, 1100, 1000], &[(1, 1)])
+}
+
+fn assert_exact(sizes @ [batch, m, k, n]: [usize; 4], layouts: &[(usize, usize)]) -> Result<()> {
+    let (a, b) = (whole(batch * m * k, 1), whole(batch * k * n, 2));
+    let expected = product(&a, &b, sizes);
+    let (a, b) = (tensor(&a, &[batch, m, k]), tensor(&b, &[batch, k, n]));
+    for device in cpus().into_iter().filter(|&device| device != device.without_jit()).chain([Device::cpu()]) {
+        for &(left, right) in layouts {
+            let (a, b) = (stored(&a, left, device), stored(&b, right, device));
+            assert!(a.matmul(&b).to_vec()? == expected, "{sizes:?}, layouts {left} and {right}, on {device}");
         }
     }
     Ok(())
@@ -224,7 +223,7 @@ fn gather_and_scatter_span_many_tasks() -> Result<()> {
 }
 
 #[test]
-fn a_large_transposed_operand_is_read_in_tiles() -> Result<()> {
+fn a_transposed_operand_is_read_in_tiles() -> Result<()> {
     let (rows, cols) = (150, 333);
     let x = whole(rows * cols, 8);
     let expected: Vec<f32> = (0..rows * cols).map(|i| x[i % rows * cols + i / rows] + 1.0).collect();

@@ -102,6 +102,15 @@ fn a_tensor_that_a_loop_carries_is_not_computed_from_the_start_each_time() -> Re
 }
 
 #[test]
+fn slices_nest_to_any_depth() {
+    let rest = (1..=100)
+        .fold(Tensor::new([7f32]) * DynTensor::arange_sized(Sizes::any([102])), |rest, taken| {
+            rest.narrow_sized::<0, _>(1, Seq::size(102 - taken))
+        });
+    assert_values(&rest, &[700., 707.]);
+}
+
+#[test]
 fn the_profile_counts_work() {
     let (a, b) = (data(&[7, 11]), data(&[11, 13]));
     let (_, profile) = Profile::record(|| (0..3).try_for_each(|_| a.matmul(&b).eval()));

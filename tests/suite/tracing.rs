@@ -50,6 +50,24 @@ fn a_call_sees_new_weights_and_draws_new_masks() -> Result<()> {
 }
 
 #[test]
+fn dropout_masks_are_not_kept_between_calls() -> Result<()> {
+    let (dropout, x) = (Dropout::new(0.5, &mut Rng::new(0)), Tensor::new([1f32; 40]));
+    let mut traced = trace(&x, |x| dropout.forward(x).sum_all())?;
+    assert_eq!(kernels(|| traced.call(&x).map(drop)).len(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_value_read_from_the_weights_is_not_frozen_in_silence() {
+    let w = Param::new(Tensor::new(1f32));
+    let traced = trace(Tensor::new(1f32), |x| {
+        let scale = w.tensor().exp();
+        scale.eval().map(|()| x * scale).unwrap()
+    });
+    assert!(matches!(traced, Err(Error::NoValue)));
+}
+
+#[test]
 fn gradients_and_views_can_be_traced() -> Result<()> {
     let x = Tensor::new([[1f32, 2.], [3., 4.]]);
     let mut traced =

@@ -132,7 +132,8 @@ fn a_residual_cnn_generic_over_channels_learns() -> Result<()> {
     let rng = &mut Rng::new(0);
     let stripes = |rng: &mut Rng| {
         let pixel = |i: usize| {
-            ((if i / 64 % 2 == 0 { i / 8 } else { i } + i / 128) % 2) as f32 + 0.2 * rng.normal() as f32
+            ((if (i / 64).is_multiple_of(2) { i / 8 } else { i } + i / 128) % 2) as f32
+                + 0.2 * rng.normal() as f32
         };
         Tensor::<shape![Batch, 1, 8, 8]>::from_vec((0..16 * 64).map(pixel).collect(), [16, 1, 8, 8])
     };

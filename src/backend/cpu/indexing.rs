@@ -78,8 +78,8 @@ pub(super) unsafe fn gather(call: &Call, axis: usize, site: usize, frame: &Frame
     // The earliest task's error wins, whichever thread finds one first.
     let failure = Mutex::new(None);
     team::for_each(walk.rows().div_ceil(task_rows), |task| {
-        // SAFETY: the walk gives addresses inside the source, and each task has its own rows of the result.
         let copy = |row| {
+            // SAFETY: the walk gives addresses inside the source, and each task has its own rows of the result.
             with_element!(frame.dtype(source), T => unsafe {
                 walk.row(row, |position, address, stride, length| {
                     let (from, to) = (frame.origin::<T>(source).offset(address), frame.origin::<T>(result).add(position));

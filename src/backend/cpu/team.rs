@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 
 /// How long a helper stays without work. Waking one costs more than a small kernel takes.
 const LINGER: Duration = Duration::from_millis(2);
+/// How long a helper stays at most, so that other jobs in rayon's pool get their turn. The leader asks again.
+const STAY: Duration = Duration::from_millis(20);
 /// How long a waiting thread spins before it offers its core to others.
 const SPIN: Duration = Duration::from_micros(100);
 
@@ -53,24 +55,30 @@ impl Team {
         self.job.store((&raw const job).cast_mut().cast(), Relaxed);
         self.finished_by_helpers.store(0, Relaxed);
         self.unclaimed.store(u64::from(tasks) << 32, Release);
-        while self.helpers.load(Relaxed) < helpers {
-            self.helpers.fetch_add(1, Relaxed);
-            let team = self.clone();
-            rayon::spawn(move || team.help());
-        }
+        self.recruit(helpers);
         let mut left = tasks as usize;
         while let Some(task) = self.claim(true) {
             self.work(job, task);
             left -= 1;
+            self.recruit(helpers);
         }
         wait_until(Duration::MAX, || self.finished_by_helpers.load(Acquire) == left);
         assert!(!self.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
+    fn recruit(self: &Arc<Self>, helpers: usize) {
+        while self.helpers.load(Relaxed) < helpers {
+            self.helpers.fetch_add(1, Relaxed);
+            let team = self.clone();
+            rayon::spawn(move || team.help());
+        }
+    }
+
     fn help(&self) {
         let has_work = || Self::is_open(self.unclaimed.load(Relaxed));
         IS_HELPING.set(true);
-        while wait_until(LINGER, has_work) {
+        let arrived = Instant::now();
+        while arrived.elapsed() < STAY && wait_until(LINGER, has_work) {
             while let Some(task) = self.claim(false) {
                 // SAFETY: the leader stored the job before it opened the range that this task came from,
                 // and does not leave `lead` until the task is counted as finished.

@@ -42,11 +42,25 @@ impl Raw {
         // A named dim stays in its place if as many elements follow it as before.
         let following = |axes: &Axes, sizes: &[usize], name: &Axis| {
             let mut places = (0..sizes.len()).filter(|&later| axes.before(later).is(name));
-            places.next().filter(|_| places.next().is_none()).map(|later| count(&sizes[sizes.len() - later..]))
+            places
+                .next()
+                .filter(|_| places.next().is_none())
+                .map(|later| count(&sizes[sizes.len() - later..]))
         };
-        for (name, _) in self.backwards().filter(|&(axis, size)| axis.size.is_none() && size > 1 && self.node.len() > 0) {
-            if let (Some(before), Some(after)) = (following(self.axes, self.node.shape(), name), following(to, sizes, name)) {
-                self.require("reshape", check::unless(before == after, check::REORDERS, &[Part::Shape(self.axes), Part::Shape(to)]));
+        for (name, _) in
+            self.backwards().filter(|&(axis, size)| axis.size.is_none() && size > 1 && self.node.len() > 0)
+        {
+            if let (Some(before), Some(after)) =
+                (following(self.axes, self.node.shape(), name), following(to, sizes, name))
+            {
+                self.require(
+                    "reshape",
+                    check::unless(
+                        before == after,
+                        check::REORDERS,
+                        &[Part::Shape(self.axes), Part::Shape(to)],
+                    ),
+                );
             }
         }
         self.node.reshape(sizes)

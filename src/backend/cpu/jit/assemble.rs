@@ -48,8 +48,7 @@ pub(super) fn function(signature: &Signature, lanes: usize) -> Option<Assembled>
     };
     let single = translate::along_row(signature, 1, false)?;
     // A few spills cost less than a chain of dependent instructions does.
-    let copies = (asm.registers() / single.pressure()).clamp(2, MAX_COPIES);
-    let copies = 1 << copies.ilog2();
+    let copies = if single.pressure() <= asm.registers() / 2 { MAX_COPIES } else { 2 };
 
     if asm.is_avx512() {
         let mask = asm.place(Place::TailMask);

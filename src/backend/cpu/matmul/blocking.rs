@@ -5,12 +5,13 @@
 
 use super::caches::CACHES;
 use super::kernels::{Kernels, STRIP};
+use super::simd::SQUARE;
 use crate::backend::cpu::loops::even_size;
 
 /// Up to this many rows, the product is bound by reading the right operand, so packing it cannot pay.
 const FEW_ROWS: usize = 4;
-/// The rows of the right operand that such a product streams side by side.
-const STREAMS: usize = 8;
+/// The shortest stretch of a row of that operand that is worth streaming by itself.
+const SHORTEST_STREAM: usize = 128;
 /// The multiply-adds that are worth a task of their own.
 const TASK_WORK: usize = 1 << 17;
 /// Enough tasks to even out the threads' shares.
@@ -26,6 +27,15 @@ pub(super) enum Source {
     Own,
     /// Packed once into the workspace, before the tasks that share it.
     Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Route {
+    /// The micro-kernels.
+    Tiles,
+    /// For a matrix and a few vectors, in one pass and with nothing packed.
+    Dots,
+    RowSums,
 }
 
 /// The sizes of one product, and the strides of its operands as `(row, column)`.
@@ -50,8 +60,7 @@ pub(super) struct Blocking {
     pub slab: usize,
     pub a: Source,
     pub b: Source,
-    /// Whether to compute dot products, and ignore the above.
-    pub dots: bool,
+    pub route: Route,
 }
 
 impl Blocking {
@@ -60,36 +69,25 @@ impl Blocking {
         let (size, panel) = (size_of::<T>(), kernels.panel);
         let work = m.max(STRIP).saturating_mul(k).saturating_mul(n);
         let tasks = (work / TASK_WORK).clamp(1, TASKS.div_ceil(batches));
-        let a_in_place = if a.1 == 1 { Source::InPlace } else { Source::Own };
-
-        if a.1 == 1 && b.0 == 1 && m.min(n) <= FEW_ROWS && k >= kernels.lanes {
-            let (rows, cols) =
-                if m <= FEW_ROWS { (m, n.div_ceil(tasks)) } else { (m.div_ceil(tasks).min(MOST_ROWS), n) };
-            return Self {
-                rows,
-                cols,
-                depth: k,
-                slab: n,
-                a: Source::InPlace,
-                b: Source::InPlace,
-                dots: true,
-            };
-        }
-        if m <= FEW_ROWS && b.1 == 1 && n >= panel * STREAMS {
-            let cols =
-                even_size(n, n.div_ceil(tasks).clamp(panel * STREAMS, CACHES.first / 2 / size / m), panel);
-            return Self {
-                rows: m,
-                cols,
-                depth: STREAMS,
-                slab: n,
-                a: a_in_place,
-                b: Source::InPlace,
-                dots: false,
-            };
+        let streamed = |rows, cols, route| Self {
+            rows,
+            cols,
+            depth: k,
+            slab: n,
+            a: Source::InPlace,
+            b: Source::InPlace,
+            route,
+        };
+        if a.1 == 1 && b.0 == 1 && k >= kernels.lanes && m <= FEW_ROWS {
+            return streamed(m, n.div_ceil(tasks), Route::Dots);
+        } else if a.1 == 1 && b.0 == 1 && k >= kernels.lanes && n <= FEW_ROWS {
+            return streamed(m.div_ceil(tasks).min(MOST_ROWS), n, Route::Dots);
+        } else if b.1 == 1 && m <= FEW_ROWS && n >= SHORTEST_STREAM {
+            let most = n.div_ceil(tasks).clamp(SHORTEST_STREAM, CACHES.first / 2 / size / m);
+            return streamed(m, even_size(n, most, panel), Route::RowSums);
         }
 
-        let depth = even_size(k, CACHES.first / size / 32, STREAMS).min(k);
+        let depth = even_size(k, CACHES.first / size / 32, SQUARE).min(k);
         let most_cols = (CACHES.second / 2 / size / depth).min(1024);
         let (mut rows, mut cols) = (even_size(m, MOST_ROWS, STRIP), even_size(n, most_cols, panel));
         // Cutting one side makes several tasks read the whole of the other operand, so cut the longer.
@@ -112,7 +110,8 @@ impl Blocking {
         let a = match a {
             (1, stride) if is_small(depth, stride) => Source::InPlace,
             (_, stride) if stride != 1 && n > cols && can_share(m * k) => Source::Shared,
-            _ => a_in_place,
+            (_, 1) => Source::InPlace,
+            _ => Source::Own,
         };
         let b = match b {
             (stride, 1) if is_small(k, stride) || m <= STRIP => Source::InPlace,
@@ -120,6 +119,6 @@ impl Blocking {
             _ => Source::Own,
         };
         let slab = if b == Source::Shared { even_size(n, SHARED_BYTES / size / k, cols) } else { n };
-        Self { rows, cols, depth, slab, a, b, dots: false }
+        Self { rows, cols, depth, slab, a, b, route: Route::Tiles }
     }
 }

@@ -138,6 +138,8 @@ pub(in crate::backend::cpu) struct Kernels<T> {
     pub pack_strips: unsafe fn(Matrix<T>, usize, usize, *mut T),
     /// A `Product` as dot products, for contiguous rows of `a` and columns of `b`, neither of them sliced.
     pub dots: unsafe fn(&Product<T>),
+    /// A `Product` as weighted sums of the contiguous rows of `b`. Neither operand is sliced.
+    pub row_sums: unsafe fn(&Product<T>),
 }
 
 impl<T: Real> Kernels<T> {
@@ -150,6 +152,7 @@ impl<T: Real> Kernels<T> {
             pack_panels: pack_panels::<S>,
             pack_strips: pack_strips::<S>,
             dots: dots::<S>,
+            row_sums: row_sums::<S>,
         }
     }
 
@@ -421,4 +424,53 @@ unsafe fn dots<S: Simd>(product: &Product<S::Real>) {
             }
         },
     );
+}
+
+unsafe fn row_sums<S: Simd>(product: &Product<S::Real>) {
+    /// Rows of `b` that stream from memory side by side, and share each load and store of `c`.
+    const TOGETHER: usize = 8;
+    S::enable(
+        #[inline(always)]
+        || {
+            let &Product { a, b, c, rows, depth, cols, .. } = product;
+            (0..rows).for_each(|row| c.at(row, 0).write_bytes(0, cols));
+            let whole = depth - depth % TOGETHER;
+            for k in (0..whole).step_by(TOGETHER) {
+                for row in 0..rows {
+                    add_rows::<S, TOGETHER>(a.first.from(row, k), b.first.from(k, 0), c.at(row, 0), cols);
+                }
+            }
+            for k in whole..depth {
+                for row in 0..rows {
+                    add_rows::<S, 1>(a.first.from(row, k), b.first.from(k, 0), c.at(row, 0), cols);
+                }
+            }
+        },
+    );
+}
+
+/// Adds to `sums` the first `N` rows of `b`, weighted by the first row of `a`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
+unsafe fn add_rows<S: Simd, const N: usize>(
+    a: Matrix<S::Real>,
+    b: Matrix<S::Real>,
+    sums: *mut S::Real,
+    cols: usize,
+) {
+    let mut weights = [S::splat(S::Real::default()); N];
+    for k in 0..N {
+        weights[k] = S::splat(*a.at(0, k));
+    }
+    let whole = cols - cols % S::LANES;
+    for col in (0..whole).step_by(S::LANES) {
+        let mut sum = S::load(sums.add(col));
+        for k in 0..N {
+            sum = S::mul_add(weights[k], S::load(b.at(k, 0).add(col)), sum);
+        }
+        S::store(sums.add(col), sum);
+    }
+    for col in whole..cols {
+        *sums.add(col) = (0..N).fold(*sums.add(col), |sum, k| sum + *a.at(0, k) * *b.at(k, 0).add(col));
+    }
 }

@@ -9,7 +9,7 @@ mod simd;
 
 use std::ops::Range;
 
-use blocking::{Blocking, Problem, Source};
+use blocking::{Blocking, Problem, Route, Source};
 pub(super) use kernels::{Ahead, HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
 
 use super::loops::{Pass, Tile, stretch, stretches};
@@ -271,10 +271,10 @@ impl<T: HasKernels> Matmul<T> {
             0
         });
         let own_cols = if blocking.b == Source::Own { cols.len() } else { 1 };
-        let own_b = own.add(if blocking.dots {
-            0
-        } else {
+        let own_b = own.add(if blocking.route == Route::Tiles {
             kernels.panels_len(blocking.depth, own_cols) * size_of::<T>()
+        } else {
+            0
         });
         let mut scratch = Scratch::new(own.bytes);
         let [own_a, own_b] =
@@ -301,8 +301,10 @@ impl<T: HasKernels> Matmul<T> {
             // SAFETY: the blocks lie inside the operands, the scratch memory has room for what is packed, and
             // `Blocking` reads an operand in place only where its strides suit the kernel.
             unsafe {
-                if blocking.dots {
-                    return (kernels.dots)(&product);
+                match blocking.route {
+                    Route::Tiles => {}
+                    Route::Dots => return (kernels.dots)(&product),
+                    Route::RowSums => return (kernels.row_sums)(&product),
                 }
                 match blocking.a {
                     Source::InPlace => {}
