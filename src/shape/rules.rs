@@ -99,11 +99,9 @@ impl<Q: Shape, K: InnerAxes<L>, L, N: Dim> Matmul<shape![..Q, L, N]> for shape![
 impl<K: InnerAxes<L>, L> Matmul<shape![L]> for shape![K] {
     type Out = ();
 }
-#[diagnostic::do_not_recommend]
 impl<S> Matmul<S> for Any {
     type Out = Self;
 }
-#[diagnostic::do_not_recommend]
 impl<P, K> Matmul<Any> for (P, K) {
     type Out = Any;
 }

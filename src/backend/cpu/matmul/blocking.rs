@@ -4,7 +4,8 @@
 //! which stays in the second. Nothing here depends on the number of threads, so no result does.
 
 use super::caches::CACHES;
-use super::kernels::{Kernels, STRIP};
+use super::kernels::Kernels;
+use super::operands::STRIP;
 use super::simd::SQUARE;
 use crate::backend::cpu::loops::even_size;
 
@@ -92,17 +93,11 @@ impl Blocking {
         let (mut rows, mut cols) = (even_size(m, MOST_ROWS, STRIP), even_size(n, most_cols, panel));
         // Cutting one side makes several tasks read the whole of the other operand, so cut the longer.
         if m >= n {
-            rows = even_size(
-                m,
-                m.div_ceil(tasks.div_ceil(n.div_ceil(cols))).next_multiple_of(STRIP).min(rows),
-                STRIP,
-            );
+            let share = m.div_ceil(tasks.div_ceil(n.div_ceil(cols))).next_multiple_of(STRIP);
+            rows = even_size(m, share.min(rows), STRIP);
         } else {
-            cols = even_size(
-                n,
-                n.div_ceil(tasks.div_ceil(m.div_ceil(rows))).next_multiple_of(panel).max(2 * panel).min(cols),
-                panel,
-            );
+            let share = n.div_ceil(tasks.div_ceil(m.div_ceil(rows))).next_multiple_of(panel);
+            cols = even_size(n, share.max(2 * panel).min(cols), panel);
         }
 
         let can_share = |elements: usize| batches < TASKS / 2 && elements * size <= SHARED_BYTES;

@@ -5,12 +5,17 @@ mod blas;
 mod blocking;
 mod caches;
 mod kernels;
+mod micro;
+mod operands;
+mod pack;
 mod simd;
+mod vector;
 
 use std::ops::Range;
 
 use blocking::{Blocking, Problem, Route, Source};
-pub(super) use kernels::{Ahead, HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
+pub(super) use kernels::{HasKernels, Kernels};
+pub(super) use operands::{Ahead, Matrix, Product, STRIP, Sliced};
 
 use super::loops::{Pass, Tile, stretch, stretches};
 use super::scratch::{Parts, Scratch};

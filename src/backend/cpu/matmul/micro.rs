@@ -1,0 +1,142 @@
+//! The micro-kernel, which keeps a strip by a panel of the product in registers.
+//!
+//! It reads the left operand an element at a time, in place if one of its strides is 1, and the right operand a
+//! row of a panel at a time.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
+
+use super::operands::{LINE_BYTES, Matrix, Product, STRIP};
+use super::simd::{Real, Simd, prefetch, prefetch_far};
+
+/// The depth of one trip of the micro-kernel's loop.
+const UNROLLED: usize = 4;
+
+pub(super) unsafe fn multiply<S: Simd>(product: &Product<S::Real>) {
+    if product.a.first.col_stride == 1 { strips::<S, true>(product) } else { strips::<S, false>(product) }
+}
+
+/// `BY_ROWS` says that the rows of `a` are contiguous. Otherwise its columns are.
+#[inline(always)]
+unsafe fn strips<S: Simd, const BY_ROWS: bool>(product: &Product<S::Real>) {
+    let fetched = &mut (0, 0);
+    for (index, row) in (0..product.rows).step_by(STRIP).enumerate() {
+        let (a, c) = (product.a.from(index, 0, 0).first, product.c.from(row, 0));
+        match product.rows - row {
+            1 => strip::<S, 1, BY_ROWS>(product, a, c, fetched),
+            2 => strip::<S, 2, BY_ROWS>(product, a, c, fetched),
+            3 => strip::<S, 3, BY_ROWS>(product, a, c, fetched),
+            4 => strip::<S, 4, BY_ROWS>(product, a, c, fetched),
+            5 => strip::<S, 5, BY_ROWS>(product, a, c, fetched),
+            _ => strip::<S, STRIP, BY_ROWS>(product, a, c, fetched),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
+    product: &Product<S::Real>,
+    a: Matrix<S::Real>,
+    c: Matrix<S::Real>,
+    fetched: &mut (usize, usize),
+) {
+    S::enable(
+        #[inline(always)]
+        || {
+            let &Product { depth, cols, accumulate, .. } = product;
+            let (mut b, panel) = (product.b.first, S::LANES * S::VECTORS);
+            for col in (0..cols).step_by(panel) {
+                let (c, width) = (c.from(0, col), panel.min(cols - col));
+                let ahead = product.ahead.take(depth / UNROLLED, fetched).unwrap_or((b.start.cast(), 0));
+                let tile = Tile { a, b, c, depth, width, accumulate, ahead };
+                match width.div_ceil(S::LANES) {
+                    1 => multiply_tile::<S, ROWS, 1, BY_ROWS>(tile),
+                    3 if S::VECTORS > 2 => multiply_tile::<S, ROWS, 3, BY_ROWS>(tile),
+                    4 if S::VECTORS > 2 => multiply_tile::<S, ROWS, 4, BY_ROWS>(tile),
+                    _ => multiply_tile::<S, ROWS, 2, BY_ROWS>(tile),
+                }
+                b.start = b.start.wrapping_offset(product.b.step);
+            }
+        },
+    );
+}
+
+/// One strip times one panel.
+struct Tile<T> {
+    a: Matrix<T>,
+    b: Matrix<T>,
+    c: Matrix<T>,
+    depth: usize,
+    width: usize,
+    accumulate: bool,
+    /// The address and stride of lines to fetch, one for each trip of the loop.
+    ahead: (*const u8, isize),
+}
+
+/// The micro-kernel.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
+unsafe fn multiply_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ROWS: bool>(
+    tile: Tile<S::Real>,
+) {
+    let Tile { a, mut b, c, depth, width, accumulate, mut ahead } = tile;
+    let mut a = if BY_ROWS { Matrix { col_stride: 1, ..a } } else { Matrix { row_stride: 1, ..a } };
+    let zero = S::splat(S::Real::default());
+    let mut sums = [[zero; VECTORS]; ROWS];
+    for row in 0..ROWS {
+        for col in (0..VECTORS * S::LANES).step_by(LINE_BYTES / size_of::<S::Real>()) {
+            prefetch(c.at(row, 0).wrapping_add(col));
+        }
+    }
+    macro_rules! step {
+        () => {
+            let mut right = [zero; VECTORS];
+            for v in 0..VECTORS {
+                right[v] = S::load(b.start.add(v * S::LANES));
+            }
+            for row in 0..ROWS {
+                let left = S::splat(*a.at(row, 0));
+                for v in 0..VECTORS {
+                    sums[row][v] = S::mul_add(left, right[v], sums[row][v]);
+                }
+            }
+            (a, b) = (a.from(0, 1), b.from(1, 0));
+        };
+    }
+    for _ in 0..depth / UNROLLED {
+        prefetch_far(ahead.0);
+        ahead.0 = ahead.0.wrapping_offset(ahead.1);
+        for _ in 0..UNROLLED {
+            step!();
+        }
+    }
+    for _ in 0..depth % UNROLLED {
+        step!();
+    }
+    if width < VECTORS * S::LANES {
+        let copy = sums;
+        return store_edge(copy.as_ptr().cast(), VECTORS * S::LANES, c, ROWS, width, accumulate);
+    }
+    for row in 0..ROWS {
+        for v in 0..VECTORS {
+            let to = c.at(row, 0).add(v * S::LANES);
+            S::store(to, if accumulate { S::add(S::load(to), sums[row][v]) } else { sums[row][v] });
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn store_edge<T: Real>(
+    sums: *const T,
+    stride: usize,
+    c: Matrix<T>,
+    rows: usize,
+    width: usize,
+    accumulate: bool,
+) {
+    for row in 0..rows {
+        for col in 0..width {
+            let (sum, to) = (*sums.add(row * stride + col), c.at(row, 0).add(col));
+            to.write(if accumulate { *to + sum } else { sum });
+        }
+    }
+}
