@@ -139,7 +139,10 @@ impl Suites {
             name,
             &[8, 128, 512, 5120],
             |length| length,
-            |length| training(new(&mut Rng::new(0)), data(&[length, 192])),
+            |length| {
+                let (layer, x) = (new(&mut Rng::new(0)), data(&[length, 192]));
+                move || gradients(&layer, &x)
+            },
         );
     }
 
@@ -162,8 +165,24 @@ impl Suites {
             |threads| {
                 let pool =
                     rayon::ThreadPoolBuilder::new().num_threads(threads).build().expect("the threads start");
-                let mut run = training(block(&mut Rng::new(0)), data(&[batch, 128, 192]));
-                move || pool.install(&mut run)
+                let (layer, x) = (block(&mut Rng::new(0)), data(&[batch, 128, 192]));
+                move || pool.install(|| gradients(&layer, &x))
+            },
+        );
+        // Each caller does the same work on one shared layer, so the time should grow in proportion.
+        self.measure(
+            "threads/callers",
+            &[2, 1, 4],
+            |callers| callers,
+            |callers| {
+                let (layer, x) = (block(&mut Rng::new(0)), data(&[batch, 128, 192]));
+                move || {
+                    let call = || (0..4).try_for_each(|_| gradients(&layer, &x));
+                    std::thread::scope(|scope| {
+                        let threads: Vec<_> = (0..callers).map(|_| scope.spawn(call)).collect();
+                        threads.into_iter().try_for_each(|thread| thread.join().expect("a caller finishes"))
+                    })
+                }
             },
         );
     }
@@ -173,14 +192,9 @@ fn block(rng: &mut Rng) -> DecoderBlock<Const<192>, Const<6>, Const<768>> {
     DecoderBlock::new(0.1, rng)
 }
 
-fn training<M: Module + Forward<DynTensor, Output = DynTensor>>(
-    layer: M,
-    x: DynTensor,
-) -> impl FnMut() -> Result<()> {
-    move || {
-        let (_, mut grads) = value_and_grad(&layer, |layer| layer.forward(&x).square().sum_all());
-        grads.eval()
-    }
+fn gradients<M: Module + Forward<DynTensor, Output = DynTensor>>(layer: &M, x: &DynTensor) -> Result<()> {
+    let (_, mut grads) = value_and_grad(layer, |layer| layer.forward(x).square().sum_all());
+    grads.eval()
 }
 
 fn main() -> Result<(), String> {
