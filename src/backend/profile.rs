@@ -21,7 +21,7 @@ thread_local! {
 /// let (result, profile) = Profile::record(|| x.matmul(&x).eval());
 /// assert_eq!(profile.kernels()[0].calls, 1);
 /// println!("{profile}");
-/// # result
+/// # result.unwrap();
 /// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

@@ -40,7 +40,7 @@ pub(super) fn release_spare() {
 }
 
 #[derive(Clone, Copy)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub(super) struct CacheLine(pub [u32; 16]);
 
 struct Block {
@@ -88,7 +88,7 @@ enum Origin {
 
 /// Memory that holds elements of one type. It changes only while its holder is the only one.
 pub(crate) struct Storage {
-    block: Option<Block>,
+    block: Block,
     origin: Origin,
     /// What was asked for. An arena's block may be larger.
     bytes: usize,
@@ -98,7 +98,7 @@ impl Storage {
     fn new(block: Block, bytes: usize, origin: Origin) -> Self {
         let live = LIVE_BYTES.fetch_add(bytes, Relaxed) + bytes;
         profile::note(|profile| profile.peak_bytes = profile.peak_bytes.max(live));
-        Self { block: Some(block), origin, bytes }
+        Self { block, origin, bytes }
     }
 
     /// Not initialized: it becomes part of an `Array` only after a kernel has filled it.
@@ -121,7 +121,7 @@ impl Storage {
     }
 
     pub(super) fn start(&self) -> *mut u8 {
-        self.block.as_ref().map_or(std::ptr::null_mut(), |block| block.start)
+        self.block.start
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -131,7 +131,8 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        let Some(block) = self.block.take() else { return };
+        let empty = Block { start: std::ptr::null_mut(), bytes: 0, _owner: Box::new(()) };
+        let block = std::mem::replace(&mut self.block, empty);
         let most_spare = (LIVE_BYTES.fetch_sub(self.bytes, Relaxed) - self.bytes).max(SPARE_BYTES);
         match self.origin {
             Origin::Arena => spare().arenas.push(block),

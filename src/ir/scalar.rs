@@ -53,7 +53,7 @@ impl Elementwise {
     pub(crate) fn apply(self, args: &[Scalar], dtype: DType) -> Scalar {
         let result = match (self, args) {
             (Self::Cast, [x]) => return x.cast(dtype),
-            (Self::Select, [condition, yes, no]) => *if condition.to_int() != 0 { yes } else { no },
+            (Self::Select, [condition, yes, no]) => *if *condition != Scalar::Int(0) { yes } else { no },
             (Self::Unary(op), [Scalar::Float(x)]) => Scalar::Float(op.on_float(*x)),
             (Self::Unary(Unary::Neg), [Scalar::Int(n)]) => Scalar::Int(-n),
             (Self::Unary(Unary::Abs), [Scalar::Int(n)]) => Scalar::Int(n.abs()),

@@ -8,6 +8,7 @@ mod totals;
 
 use std::ops::Range;
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 pub(super) use body::{Cursor, Signature};
 pub(super) use pass::{Pass, Tile};
 
