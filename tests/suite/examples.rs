@@ -55,11 +55,11 @@ fn tiny_lm_learns_and_gives_the_same_output_on_one_and_two_threads() {
 }
 
 #[test]
-fn tiny_lm_needs_no_arguments() {
-    assert!(
-        stdout(run("tiny_lm", &["--steps", "1", "--generate", "1"], &[]))
-            .contains("step 1 validation loss 5.")
-    );
+fn tiny_lm_needs_no_corpus() {
+    let printed = stdout(run("tiny_lm", &["--steps", "3", "--generate", "1"], &[]));
+    let loss = printed.lines().find_map(|line| line.strip_prefix("step 3 validation loss ")).unwrap();
+    // The text changes with the manual, but on any text a few steps beat a blind guess.
+    assert!(loss.parse::<f64>().unwrap() < 256f64.ln(), "{printed}");
 }
 
 #[test]
