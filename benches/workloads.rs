@@ -11,13 +11,15 @@ use std::time::{Duration, Instant};
 
 use gpt::{Batch, CONTEXT, Gpt};
 use shapewise::Profile;
+use shapewise::network::{Config, Network, Registry};
 use shapewise::prelude::*;
 
-const STANDARD: [&str; 12] = [
+const STANDARD: [&str; 13] = [
     "tiny_lm_b1",
     "tiny_lm_b16",
     "tiny_lm_b16_nodrop",
     "mlp_b64",
+    "mlp_config_b64",
     "chain_2048",
     "gemm_64x64x64",
     "gemm_256x256x256",
@@ -87,6 +89,7 @@ fn workload(name: &str) -> Option<Result<Run>> {
     match (kind, &sizes[..]) {
         ("tiny_lm", &[batch]) => Some(tiny_lm(batch, if name.ends_with("_nodrop") { 0.0 } else { 0.1 }, rng)),
         ("mlp", &[batch]) => Some(mlp(batch, rng)),
+        ("mlp_config", &[batch]) => Some(mlp_from_config(batch, rng)),
         ("chain", &[side]) => Some(chain(side, rng)),
         ("gemm", &[m, k, n]) => Some(gemm(m, k, n, rng)),
         _ => None,
@@ -94,31 +97,54 @@ fn workload(name: &str) -> Option<Result<Run>> {
 }
 
 fn tiny_lm(batch: usize, dropout: f64, rng: &mut Rng) -> Result<Run> {
-    let mut model = Gpt::new(dropout, rng)?;
-    let mut optimizer = AdamW::new(3e-4).clip_norm(1.0);
+    let model = Gpt::new(dropout, rng)?;
     let mut bytes =
         || Tensor::from_vec((0..batch * CONTEXT).map(|_| rng.next_u64() as u8).collect(), [batch, CONTEXT]);
     let (text, next) = (bytes()?, bytes()?);
-    Ok(Box::new(move || {
-        let (loss, grads) = value_and_grad(&model, |model| model.loss(&text, &next));
+    Ok(steps(model, AdamW::new(3e-4).clip_norm(1.0), move |model| model.loss(&text, &next)))
+}
+
+type Labels = Tensor<shape![Batch], u32>;
+
+fn images_and_labels(batch: usize, rng: &mut Rng) -> Result<(Tensor<shape![Batch, 784]>, Labels)> {
+    let images = Tensor::uniform_sized(sizes![Batch::size(batch), 784], rng);
+    images.eval()?;
+    Ok((images, Tensor::from_vec((0..batch).map(|_| rng.below(10) as u32).collect(), [batch])?))
+}
+
+fn steps<M: Module + 'static>(
+    mut model: M,
+    mut optimizer: Optimizer<impl UpdateRule + 'static>,
+    loss: impl Fn(&M) -> Tensor<shape![]> + 'static,
+) -> Run {
+    Box::new(move || {
+        let (loss, grads) = value_and_grad(&model, &loss);
         optimizer.step(&mut model, grads)?;
         loss.item().map(drop)
-    }))
+    })
 }
 
 fn mlp(batch: usize, rng: &mut Rng) -> Result<Run> {
-    let mut model: (Linear<784, 128>, Linear<128, 10>) = (Linear::new(rng), Linear::new(rng));
-    let mut optimizer = Sgd::new(0.05);
-    let images = Tensor::uniform_sized(sizes![Batch::size(batch), 784], rng);
-    images.eval()?;
-    let labels =
-        Tensor::<shape![Batch], u32>::from_vec((0..batch).map(|_| rng.below(10) as u32).collect(), [batch])?;
-    Ok(Box::new(move || {
-        let (loss, grads) = value_and_grad(&model, |(hidden, output)| {
-            cross_entropy(&output.forward(&hidden.forward(&images).relu()), &labels)
-        });
-        optimizer.step(&mut model, grads)?;
-        loss.item().map(drop)
+    let model = (Linear::<784, 128>::new(rng), Relu, Linear::<128, 10>::new(rng));
+    let (images, labels) = images_and_labels(batch, rng)?;
+    Ok(steps(model, Sgd::new(0.05), move |model| cross_entropy(&model.forward(&images), &labels)))
+}
+
+/// The same step with the network, the loss and the optimizer all taken by name.
+fn mlp_from_config(batch: usize, rng: &mut Rng) -> Result<Run> {
+    let (registry, linear) =
+        (Registry::standard(), |outputs: usize| Config::of("linear").set("outputs", outputs));
+    let model = Network::build(
+        &Config::network([784], [linear(128), Config::of("relu"), linear(10)]),
+        &registry,
+        rng,
+    )?;
+    let optimizer = registry.optimizer(&Config::of("sgd").set("learning_rate", 0.05))?;
+    let (images, labels) = images_and_labels(batch, rng)?;
+    let (loss, labels) = (registry.losses.get("cross_entropy")?.clone(), labels.cast().into_dyn());
+    labels.eval()?;
+    Ok(steps(model, optimizer, move |model| {
+        loss.forward(&model.forward(&images), &labels).expect("the shapes fit")
     }))
 }
 

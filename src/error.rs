@@ -1,7 +1,8 @@
-//! What can go wrong when a graph is evaluated, a shape converted or a step taken.
+//! What can go wrong when a graph is evaluated, a shape converted, a step taken or a file read.
 
 use std::fmt;
 use std::panic::Location;
+use std::path::{Path, PathBuf};
 
 /// `Result` with this library's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -56,15 +57,103 @@ pub enum Error {
     /// A tensor was read that has no value.
     #[error("a function cannot read values while it is being traced: they may change from call to call")]
     NoValue,
+    /// A custom op failed, or was differentiated without having a gradient.
+    #[error("the op `{name}` {problem}")]
+    #[non_exhaustive]
+    Op { name: String, problem: String },
+    /// [`gradcheck`](crate::gradcheck) found a wrong gradient. Inputs and elements count from 0.
+    #[error(
+        "the gradient of element {element} of input {input} is {gradient}, but finite differences give {estimate}"
+    )]
+    #[non_exhaustive]
+    WrongGradient { input: usize, element: usize, gradient: f64, estimate: f64 },
+    /// A config is malformed, or describes something that cannot be built. The place is in its file, if it has one.
+    #[error("{place}: {problem}")]
+    #[non_exhaustive]
+    Config { place: String, problem: String },
+    /// A registry has nothing of this name.
+    #[error("no {kind} is registered as `{name}`; {}", suggest(closest))]
+    #[non_exhaustive]
+    UnknownName { kind: &'static str, name: String, closest: Vec<String> },
+    /// A registry has something of this name already.
+    #[error("the {kind} `{name}` is registered already; use `replace` to put another in its place")]
+    #[non_exhaustive]
+    NameTaken { kind: &'static str, name: String },
+    /// From a plugin, by [`Error::custom`].
+    #[error("{message}")]
+    #[non_exhaustive]
+    Custom { message: String },
+    /// A parameter group's pattern fits no path of the model.
+    #[error("the pattern `{pattern}` matches no parameter; the paths are like `{example}`")]
+    #[non_exhaustive]
+    Pattern { pattern: String, example: String },
+    /// The system could not read or write a file.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Io { action: &'static str, path: PathBuf, cause: std::io::Error },
+    /// A file is damaged, of the wrong kind, or lacks what was asked of it.
+    #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
+    File { path: PathBuf, problem: String },
+    /// A file is in a format that only a later release knows.
+    #[error(
+        "{}: it has format version {found}, but this release reads only up to {newest}; upgrade shapewise",
+        path.display()
+    )]
+    #[non_exhaustive]
+    NewerFormat { path: PathBuf, found: u64, newest: u64 },
+    /// A file's tensors are not those of the model. Each misshapen one has its name, the shape needed and that found.
+    #[error("{} does not fit the model, and nothing was loaded{}", path.display(), list(missing, unexpected, misshapen))]
+    #[non_exhaustive]
+    Mismatch {
+        path: PathBuf,
+        missing: Vec<String>,
+        unexpected: Vec<String>,
+        misshapen: Vec<(String, Vec<usize>, Vec<usize>)>,
+    },
+}
+
+fn suggest(closest: &[String]) -> String {
+    if closest.is_empty() {
+        "there are none".to_owned()
+    } else {
+        format!("the closest are `{}`", closest.join("`, `"))
+    }
+}
+
+fn list(missing: &[String], unexpected: &[String], misshapen: &[(String, Vec<usize>, Vec<usize>)]) -> String {
+    let missing = missing.iter().map(|name| format!("\n  missing: `{name}`"));
+    let unexpected = unexpected.iter().map(|name| format!("\n  unexpected: `{name}`"));
+    let misshapen = misshapen
+        .iter()
+        .map(|(name, needed, found)| format!("\n  misshapen: `{name}` must be {needed:?}, but is {found:?}"));
+    missing.chain(unexpected).chain(misshapen).collect()
 }
 
 impl Error {
+    /// An error in words of one's own, for a plugin to return.
+    pub fn custom(message: impl fmt::Display) -> Self {
+        Self::Custom { message: message.to_string() }
+    }
+
     pub(crate) fn shape(op: &'static str, problem: impl Into<String>) -> Self {
         Self::Shape { op, problem: problem.into() }
     }
 
     pub(crate) fn device(problem: impl Into<String>) -> Self {
         Self::Device { problem: problem.into() }
+    }
+
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.into() }
+    }
+
+    pub(crate) fn check_not_negative(name: &'static str, value: f64) -> Result<()> {
+        Self::check_setting(name, value, (0.0..=f32::MAX.into()).contains(&value), "finite and at least 0")
     }
 
     pub(crate) fn check_setting(

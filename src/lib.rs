@@ -48,33 +48,41 @@ mod backend;
 mod compile;
 mod error;
 mod graph;
+pub mod io;
 mod ir;
 mod module;
+pub mod network;
 pub mod nn;
 pub mod optim;
 pub mod shape;
 mod tensor;
+pub mod train;
 
 pub use backend::profile::{KernelProfile, Profile};
 pub use backend::{Device, InstructionSet};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ir::{DType, Element, Float, Index, Number};
-pub use module::{Forward, Grads, Module, Param, Traced, Visitor, trace, value_and_grad};
+pub use module::{Buffer, Forward, Grads, Mode, Module, Param, Traced, Visitor, trace, value_and_grad};
 // The compiler's messages use the shortest path to a type, and are full of this one.
 #[doc(hidden)]
 pub use shape::Const;
 pub use shapewise_macros::Module;
-pub use tensor::{DynTensor, Logical, Nested, Operand, Rng, Tensor, Tensors, einsum, eval, grad, recompute};
+pub use tensor::{
+    CustomOp, DynTensor, Logical, Nested, Operand, Rng, Tensor, Tensors, einsum, eval, grad, gradcheck,
+    recompute,
+};
 
 /// What most programs need: `use shapewise::prelude::*;`.
 pub mod prelude {
     pub use crate::nn::*;
     pub use crate::optim::*;
     pub use crate::shape::{Any, Const, Dim, One, Prod, Quot, Ranked, Shape, Size, Sizes, Sum, Window};
+    pub use crate::train::*;
     pub use crate::{
-        Device, DynTensor, Error, Forward, Grads, Module, Param, Result, Rng, Tensor, axes, bf16, dim,
-        einsum, eval, f16, grad, rearrange, recompute, shape, sizes, trace, value_and_grad,
+        Buffer, CustomOp, Device, DynTensor, Error, Forward, Grads, Mode, Module, Param, Result, Rng, Tensor,
+        axes, bf16, dim, einsum, eval, f16, grad, gradcheck, rearrange, recompute, shape, sizes, trace,
+        value_and_grad,
     };
 }
 
@@ -88,5 +96,19 @@ pub mod __private {
 
 /// Compiles and runs the Rust in the README and the docs.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/shapes.md"), include_str!("../docs/performance.md"))]
-struct Manual;
+mod manual {
+    macro_rules! pages {
+        ($($name:ident $path:literal)*) => {$(
+            #[doc = include_str!($path)]
+            struct $name;
+        )*};
+    }
+    pages! {
+        Readme "../README.md"
+        Shapes "../docs/shapes.md"
+        Training "../docs/training.md"
+        Files "../docs/files.md"
+        Plugins "../docs/plugins.md"
+        Performance "../docs/performance.md"
+    }
+}

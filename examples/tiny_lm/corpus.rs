@@ -4,6 +4,7 @@ use std::path::Path;
 
 use shapewise::prelude::*;
 
+use crate::common::Failure;
 use crate::model::{Bytes, CONTEXT};
 
 const MANUAL: &str = concat!(
@@ -42,10 +43,15 @@ impl Corpus {
         let validation = training.split_off(training.len() - training.len() / 10);
         Ok(Self { training, validation })
     }
+
+    /// Tells one text from another.
+    pub fn fingerprint(&self) -> String {
+        format!("{:08x}", crc32fast::hash(&self.training))
+    }
 }
 
 /// Random windows of `text`, and the same windows one byte on.
-pub fn batch(text: &[u8], size: usize, rng: &mut Rng) -> Result<(Bytes, Bytes), Box<dyn std::error::Error>> {
+pub fn batch(text: &[u8], size: usize, rng: &mut Rng) -> Result<(Bytes, Bytes), Failure> {
     let (mut inputs, mut targets) = (Vec::new(), Vec::new());
     let bytes = size.saturating_mul(CONTEXT);
     inputs

@@ -1,86 +1,141 @@
 //! Trains a byte-level GPT and prints a sample: `cargo run --release --example tiny_lm -- [CORPUS]`.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod corpus;
 mod model;
 mod options;
+mod resume;
 mod sample;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
+use clap::ArgMatches;
+use common::Failure;
 use corpus::{Corpus, batch};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use model::Gpt;
 use options::Options;
 use shapewise::Profile;
 use shapewise::prelude::*;
 
-type Failure = Box<dyn std::error::Error>;
+/// Set by the first Ctrl-C. Once it is set, Ctrl-C ends the process at once, which leaves the last checkpoint whole.
+static STOPPING: AtomicBool = AtomicBool::new(false);
+const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
-        // As under `| head`: the reader has seen all that it wants.
-        Err(error)
-            if error
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    common::run(train_and_sample)
 }
 
-fn run() -> Result<(), Failure> {
-    let options = Options::from_command_line()?;
+fn train_and_sample(mut options: Options, flags: &ArgMatches) -> Result<ExitCode, Failure> {
+    let resumed = resume::open(&mut options, flags)?;
     let corpus = Corpus::read(options.corpus.as_deref())?;
-    let mut rng = Rng::new(options.seed);
-    let mut model = Gpt::new(options.dropout, &mut rng)?;
-    writeln!(io::stdout(), "parameters {}", model.parameter_count())?;
+    let mut run = Run::new(&options, &corpus, resumed)?;
+    if options.checkpoint.is_some() {
+        ctrlc::set_handler(|| {
+            if STOPPING.swap(true, Relaxed) {
+                std::process::exit(INTERRUPTED.into());
+            }
+        })?;
+    }
+    writeln!(io::stdout(), "parameters {}", run.model.parameter_count())?;
 
     let started = Instant::now();
-    let mut training = || train(&mut model, &corpus, &options, &mut rng);
     if options.profile {
-        let (result, profile) = Profile::record(training);
+        let (result, profile) = Profile::record(|| run.train(&corpus, &options));
         eprintln!("{profile}");
         result?;
     } else {
-        training()?;
+        run.train(&corpus, &options)?;
     }
     let seconds = started.elapsed().as_secs_f64();
+    if STOPPING.swap(true, Relaxed) {
+        eprintln!("interrupted, and saved after step {}; go on with --resume", run.optimizer.steps());
+        return Ok(INTERRUPTED.into());
+    }
 
-    model.set_training(false);
-    let text = sample::sample(&model, &options, &mut rng)?;
+    run.model.set_training(false);
+    let text = sample::sample(&run.model, &options, &mut run.progress.rng)?;
     writeln!(io::stdout(), "{}", String::from_utf8_lossy(&text))?;
     eprintln!("trained for {seconds:.1} s");
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
 
-fn train(model: &mut Gpt, corpus: &Corpus, options: &Options, rng: &mut Rng) -> Result<(), Failure> {
-    let mut optimizer = AdamW::new(options.learning_rate).clip_norm(1.0);
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} steps, {per_sec}, {eta} left")?;
-    let bar = ProgressBar::new(options.steps).with_style(style);
-    let report = |line: String| bar.suspend(|| writeln!(io::stdout(), "{line}"));
-    for step in 1..=options.steps {
-        let (text, next) = batch(&corpus.training, options.batch_size, rng)?;
-        let (loss, grads) = value_and_grad(&*model, |model| model.loss(&text, &next));
-        optimizer.step(model, grads)?;
+/// All that a checkpoint holds.
+struct Run {
+    model: Gpt,
+    optimizer: AdamW,
+    progress: Progress,
+}
 
-        if step % options.log_interval as u64 == 0 {
-            report(format!("step {step} loss {:.6}", loss.item()?))?;
+impl Run {
+    fn new(options: &Options, corpus: &Corpus, resumed: Option<Checkpoint>) -> Result<Self, Failure> {
+        let mut progress = Progress::new(Rng::new(options.seed));
+        let mut model = Gpt::new(options.dropout, &mut progress.rng)?;
+        let mut optimizer = AdamW::new(options.learning_rate).clip_norm(1.0);
+        if let Some(checkpoint) = resumed {
+            progress = checkpoint.restore(&mut model, &mut optimizer)?;
+            optimizer.set_learning_rate(options.learning_rate);
+            eprintln!("resuming after step {}", optimizer.steps());
         }
-        if step % options.eval_interval as u64 == 0 || step == options.steps {
-            report(format!("step {step} validation loss {:.6}", validate(model, corpus, options)?))?;
+        resume::note(options, corpus, &mut progress);
+        let run = Self { model, optimizer, progress };
+        if let Some(path) = options.checkpoint.as_deref().filter(|_| !options.resume) {
+            resume::keep_earlier(path)?;
+            // A path that cannot be written shows now, before any work is at stake.
+            run.save(options)?;
         }
-        bar.inc(1);
+        Ok(run)
     }
-    bar.finish_and_clear();
-    Ok(())
+
+    fn save(&self, options: &Options) -> Result<()> {
+        options
+            .checkpoint
+            .iter()
+            .try_for_each(|path| Checkpoint::save(path, &self.model, &self.optimizer, &self.progress))
+    }
+
+    fn train(&mut self, corpus: &Corpus, options: &Options) -> Result<(), Failure> {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} steps, {per_sec}, {eta} left")?;
+        let bar = ProgressBar::new(options.steps).with_style(style).with_finish(ProgressFinish::AndClear);
+        bar.set_position(self.optimizer.steps());
+        bar.reset_eta();
+        for step in self.optimizer.steps() + 1..=options.steps {
+            let (text, next) = batch(&corpus.training, options.batch_size, &mut self.progress.rng)?;
+            let (loss, grads) = value_and_grad(&self.model, |model| model.loss(&text, &next));
+            self.optimizer.step(&mut self.model, grads)?;
+            self.progress.batch += 1;
+
+            let is_due = |interval: usize| step % interval as u64 == 0;
+            let mut lines = String::new();
+            if is_due(options.log_interval) {
+                lines += &format!("step {step} loss {:.6}\n", loss.item()?);
+            }
+            if is_due(options.eval_interval) || step == options.steps {
+                lines += &format!(
+                    "step {step} validation loss {:.6}\n",
+                    validate(&mut self.model, corpus, options)?
+                );
+            }
+            let printed = if lines.is_empty() {
+                Ok(())
+            } else {
+                bar.suspend(|| io::stdout().write_all(lines.as_bytes()))
+            };
+            let stops = STOPPING.load(Relaxed) || printed.is_err() || step == options.steps;
+            if stops || is_due(options.checkpoint_interval) {
+                self.save(options)?;
+            }
+            if stops {
+                return Ok(printed?);
+            }
+            bar.inc(1);
+        }
+        Ok(())
+    }
 }
 
 /// The mean loss on held-out windows: the same ones every time, so that the figures can be compared.

@@ -32,7 +32,7 @@ impl Gpt {
         for (path, mut param) in model.parameters() {
             let sizes = param.tensor().sizes();
             if sizes.len() == 2 {
-                param.set(&(Tensor::normal_sized(sizes, rng) * 0.02))?;
+                param.set(&Init::Normal(0.02).tensor(sizes, rng))?;
             } else if path.ends_with("bias") {
                 param.set(&Tensor::zeros_sized(sizes))?;
             }

@@ -1,9 +1,10 @@
 //! The command line.
 
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use clap::Parser;
+
+use crate::common::{at_least_one, not_empty, not_negative, positive, share};
 
 /// Trains a small byte-level GPT on a text file, and prints a sample of what it writes.
 #[derive(Parser)]
@@ -11,7 +12,7 @@ use clap::Parser;
 pub struct Options {
     /// Any file of text; its last tenth is held out [default: this project's manual]
     pub corpus: Option<PathBuf>,
-    /// Training steps
+    /// Training steps in all, which counts those of a run that is resumed
     #[arg(long, default_value_t = 1000)]
     pub steps: u64,
     /// Windows of 128 bytes in each step
@@ -32,6 +33,15 @@ pub struct Options {
     /// Steps between lines of training loss
     #[arg(long, default_value_t = 10, value_parser = at_least_one)]
     pub log_interval: usize,
+    /// Where to save the run: at intervals, at the end, and on Ctrl-C
+    #[arg(long, value_name = "PATH")]
+    pub checkpoint: Option<PathBuf>,
+    /// Steps between checkpoints
+    #[arg(long, default_value_t = 100, value_parser = at_least_one)]
+    pub checkpoint_interval: usize,
+    /// Goes on from the checkpoint, with its corpus, batch size, learning rate, dropout and seed unless they are given
+    #[arg(long, requires = "checkpoint")]
+    pub resume: bool,
     /// The text that the sample continues [default: a newline]
     #[arg(long, default_value = "\n", hide_default_value = true, allow_hyphen_values = true, value_parser = not_empty)]
     pub prompt: String,
@@ -50,40 +60,4 @@ pub struct Options {
     /// Prints to stderr where the training's time went
     #[arg(long)]
     pub profile: bool,
-}
-
-impl Options {
-    /// A mistake comes back as one line. Asked for help, it prints that and exits.
-    pub fn from_command_line() -> Result<Self, String> {
-        Self::try_parse().map_err(|error| {
-            if !error.use_stderr() {
-                error.exit();
-            }
-            error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
-        })
-    }
-}
-
-fn checked<T: FromStr>(text: &str, is_valid: impl Fn(&T) -> bool, expected: &str) -> Result<T, String> {
-    text.parse().ok().filter(is_valid).ok_or_else(|| format!("expected {expected}"))
-}
-
-fn at_least_one(text: &str) -> Result<usize, String> {
-    checked(text, |&n| n >= 1, "a whole number of at least 1")
-}
-
-fn positive(text: &str) -> Result<f64, String> {
-    checked(text, |x: &f64| x.is_finite() && *x > 0.0, "a number above 0")
-}
-
-fn not_negative(text: &str) -> Result<f64, String> {
-    checked(text, |x: &f64| x.is_finite() && *x >= 0.0, "a number of at least 0")
-}
-
-fn share(text: &str) -> Result<f64, String> {
-    checked(text, |x| (0.0..1.0).contains(x), "a number of at least 0 and below 1")
-}
-
-fn not_empty(text: &str) -> Result<String, String> {
-    checked(text, |text: &String| !text.is_empty(), "at least one character")
 }

@@ -5,7 +5,7 @@ mod rules;
 use smallvec::SmallVec;
 
 use crate::graph::{Node, Scope, Visit, walk};
-use crate::ir::{Arg, Op, View};
+use crate::ir::{Arg, Composite, Op, View};
 
 /// The gradient of `output`, which has one element, for each of the scope's variables that it depends on.
 pub(crate) fn gradients(scope: &Scope, output: &Node) -> Vec<Option<Node>> {
@@ -62,6 +62,11 @@ fn pull_back(output: &Node, seed: Node, variables: &[Node], start: u64) -> Vec<O
                     sums[input].add(d_result.narrow(axis, start, piece.shape()[axis]));
                     start += piece.shape()[axis];
                 }
+            }
+            (Op::Composite(Composite::Custom), _) => {
+                let gradients = visit.node.custom_gradients(&inputs[1..], &d_result);
+                let pairs = visit.inputs().skip(1).zip(gradients);
+                pairs.filter(|&(input, _)| is_active[input]).for_each(|(input, d)| sums[input].add(d));
             }
             // Last input first: a layer's weight gradient then frees its activations before the pass moves on.
             _ => {

@@ -54,7 +54,7 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
         Op::Concat { .. } | Op::Recompute => {
             unreachable!("the reverse walk handles all of their inputs at once")
         }
-        Op::Input(_) | Op::Const(_) | Op::Scalar | Op::Iota | Op::ArgSort { .. } | Op::Detach => {
+        Op::Input(_) | Op::Const(_) | Op::Scalar | Op::Iota | Op::ArgSort { .. } | Op::Host | Op::Detach => {
             unreachable!("the reverse walk stops at {}", y.op().name())
         }
     })
@@ -127,6 +127,7 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
     Some(match op {
         // From the result, which the next layer keeps anyway.
         Composite::Relu => dy.except_where(&y.le(0.0), 0.0),
+        Composite::Custom => unreachable!("the reverse walk handles all of its inputs at once"),
         Composite::Sigmoid => dy.mul(y.mul(y.taken_from(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
         Composite::GeluTanh => {

@@ -1,5 +1,6 @@
 //! Runs programs: on the CPU's kernels, or on the scalar reference evaluator.
 
+mod bytes;
 mod cpu;
 mod device;
 pub(crate) mod profile;
@@ -8,6 +9,7 @@ mod storage;
 
 use std::sync::Arc;
 
+pub(crate) use bytes::{ByteOrder, Bytes};
 pub use cpu::InstructionSet;
 pub use device::Device;
 pub(crate) use storage::{Array, Storage};
@@ -15,12 +17,16 @@ pub(crate) use storage::{Array, Storage};
 use crate::error::Result;
 use crate::ir::{Arg, Program};
 
+/// From dense inputs to a dense output of the op's shape and type. It must not panic.
+pub(crate) type HostKernel = Arc<dyn Fn(Vec<Array>) -> Result<Array> + Send + Sync>;
+
 /// What one run of a program is given, by slot.
 #[derive(Default)]
 pub(crate) struct Bindings {
     pub args: Vec<Arg>,
     /// A run may overwrite a donated input only if this is the one handle on it.
     pub inputs: Vec<Option<Arc<Storage>>>,
+    kernels: Vec<HostKernel>,
 }
 
 impl Bindings {
@@ -28,6 +34,11 @@ impl Bindings {
         self.args.push(arg);
         self.inputs.push(input);
         self.args.len() as u32 - 1
+    }
+
+    pub fn push_kernel(&mut self, kernel: HostKernel) -> u32 {
+        self.kernels.push(kernel);
+        self.push(Arg::Bits(self.kernels.len() as u64 - 1), None)
     }
 
     /// The memory of the input in `slot`, and its offset there.

@@ -5,7 +5,7 @@
 use super::{Array, Bindings};
 use crate::error::{Error, Result};
 use crate::ir::{
-    Binary, Dims, Element, Elementwise, Instr, Layout, Op, Program, Scalar, View, count, with_element,
+    Binary, DType, Dims, Element, Elementwise, Instr, Layout, Op, Program, Scalar, View, count, with_element,
 };
 
 struct Dense {
@@ -20,6 +20,15 @@ impl Dense {
         values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
         values.extend(positions(shape).map(&mut element));
         Ok(Self { shape: Dims::from_slice(shape), values })
+    }
+
+    fn of(array: &Array) -> Result<Self> {
+        let shape = &array.layout.shape;
+        Self::new(shape, |at| with_element!(array.dtype, T => array.get::<T>(flat(&at, shape)).to_scalar()))
+    }
+
+    fn to_array(&self, dtype: DType) -> Array {
+        with_element!(dtype, T => Array::from_vec(self.values.iter().map(|&x| T::from_scalar(x)).collect(), &self.shape))
     }
 
     /// The element at `position`, which may be of a shape that this one broadcasts to.
@@ -59,13 +68,14 @@ pub(super) fn run(program: &Program, bindings: &Bindings) -> Result<Vec<Array>> 
     let mut done: Vec<Dense> = Vec::new();
     for instr in &program.instrs {
         let inputs: Vec<&Dense> = instr.inputs().map(|input| &done[input]).collect();
-        done.push(evaluate(instr, &inputs, bindings)?);
+        done.push(if instr.op == Op::Host {
+            let arrays = instr.inputs().map(|input| done[input].to_array(program.instrs[input].dtype));
+            Dense::of(&bindings.kernels[bindings.args[instr.slot()].bits() as usize](arrays.collect())?)?
+        } else {
+            evaluate(instr, &inputs, bindings)?
+        });
     }
-    let output = |&at: &usize| {
-        let Dense { shape, values } = &done[at];
-        with_element!(program.instrs[at].dtype, T => Array::from_vec(values.iter().map(|&x| T::from_scalar(x)).collect(), shape))
-    };
-    Ok(program.outputs.iter().map(output).collect())
+    Ok(program.outputs.iter().map(|&at| done[at].to_array(program.instrs[at].dtype)).collect())
 }
 
 fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Dense> {
@@ -102,8 +112,7 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
         Op::Input(ref strides) => {
             let (storage, offset) = bindings.input(instr.slot());
             let layout = Layout { shape: instr.shape.clone(), strides: strides.clone(), offset };
-            let array = Array { storage: storage.clone(), layout, dtype };
-            Dense::new(shape, |at| with_element!(dtype, T => array.get::<T>(flat(&at, shape)).to_scalar()))
+            Dense::of(&Array { storage: storage.clone(), layout, dtype })
         }
         Op::Const(bits) => Dense::new(shape, |_| Scalar::decode(bits, dtype)),
         Op::Scalar => Dense::new(shape, |_| Scalar::decode(arg().bits(), dtype)),
@@ -183,6 +192,7 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
         Op::RequireFinite | Op::Alias | Op::Detach | Op::Fence | Op::Recompute => {
             Dense::new(shape, |at| inputs[0].at(&at))
         }
+        Op::Host => unreachable!("`run` calls host kernels"),
         Op::Composite(op) => unreachable!("{op:?} is expanded for this device"),
     }
 }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::profile;
+use super::{Bytes, profile};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Element, Layout};
 
@@ -82,6 +82,8 @@ impl Block {
 #[derive(Clone, Copy)]
 enum Origin {
     User,
+    /// A part of a file, which must never be written.
+    File,
     Result,
     Arena,
 }
@@ -118,6 +120,29 @@ impl Storage {
     pub(super) fn for_arena(bytes: usize) -> Result<Self> {
         let reused = spare().arenas.pop().filter(|block| block.bytes >= bytes);
         Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, bytes, Origin::Arena))
+    }
+
+    /// The memory of `bytes` itself.
+    pub(super) fn borrowing(bytes: Bytes) -> Self {
+        let block =
+            Block { start: bytes.as_ptr().cast_mut(), bytes: bytes.len(), _owner: Box::new(bytes.clone()) };
+        Self::new(block, bytes.len(), Origin::File)
+    }
+
+    /// A copy of `bytes`, which `adjust` may change.
+    pub(super) fn copying(bytes: &[u8], adjust: impl FnOnce(&mut [u8])) -> Result<Self> {
+        let block = Block::new(bytes.len())?;
+        // SAFETY: the block is new, so it overlaps nothing, and it is as long as `bytes`, which fill it.
+        adjust(unsafe {
+            block.start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            std::slice::from_raw_parts_mut(block.start, bytes.len())
+        });
+        Ok(Self::new(block, bytes.len(), Origin::User))
+    }
+
+    /// Whether a result of `bytes` may take its place, once nothing else holds it.
+    pub(super) fn can_hold(&self, bytes: usize) -> bool {
+        self.bytes == bytes && !matches!(self.origin, Origin::File)
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -187,7 +212,7 @@ impl Array {
         self.dtype
     }
 
-    fn elements<T: Element>(&self) -> &[T] {
+    pub(super) fn elements<T: Element>(&self) -> &[T] {
         assert_eq!(self.dtype, T::DTYPE);
         // SAFETY: an array's storage is filled with elements of its dtype, and not written while `self` holds it.
         unsafe {

@@ -68,6 +68,7 @@ impl Lowering {
             Op::ArgSort { axis, descending } => {
                 self.call(Routine::ArgSort { axis, descending }, &inputs, instr)
             }
+            Op::Host => self.call(Routine::Host { slot: instr.slot() }, &inputs, instr),
             Op::RequireFinite => self.call(Routine::RequireFinite, &inputs, instr),
             Op::Alias | Op::Detach | Op::Recompute => inputs.remove(0),
             Op::Fence => self.fence(&inputs[0]),

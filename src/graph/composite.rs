@@ -30,6 +30,7 @@ fn exponentials(x: &Node, axis: usize) -> [Node; 3] {
 pub(crate) fn define(op: Composite, inputs: &[&Node]) -> Node {
     let (x, last) = (inputs[0], inputs[0].rank().saturating_sub(1));
     match op {
+        Composite::Custom => x.clone(),
         Composite::Relu => x.max(0.0),
         Composite::Sigmoid => x.neg().exp().add(1.0).recip(),
         Composite::Softplus => x.max(0.0).add(x.abs().neg().exp().log1p()),

@@ -78,7 +78,8 @@ impl Capture {
                 }
                 value => {
                     is_missing_a_value |= matches!(value, Value::Lent) || matches!(node.op(), Op::Input(_));
-                    (node.arg().map(|arg| bindings.push(arg, None)), None)
+                    let kernel = node.host_kernel().map(|kernel| bindings.push_kernel(kernel));
+                    (kernel.or_else(|| node.arg().map(|arg| bindings.push(arg, None))), None)
                 }
             };
             let is_pending = strides.is_none();

@@ -4,6 +4,7 @@
 
 mod cache;
 pub(crate) mod composite;
+mod custom;
 mod einsum;
 mod elementwise;
 mod eval;

@@ -1,10 +1,11 @@
 //! An immutable handle on one op of the graph, and on its value once that is known.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use smallvec::SmallVec;
 
+use super::custom::Attachment;
 use super::scope;
 use crate::backend::{Array, Device};
 use crate::ir::{Arg, DType, Dims, Op, Strides, count};
@@ -19,6 +20,7 @@ struct Inner {
     id: u64,
     op: Op,
     arg: Option<Arg>,
+    attachment: OnceLock<Box<Attachment>>,
     shape: Dims,
     dtype: DType,
     device: Option<Device>,
@@ -81,6 +83,7 @@ impl Node {
             id,
             op,
             arg,
+            attachment: OnceLock::new(),
             shape,
             dtype,
             device,
@@ -112,7 +115,17 @@ impl Node {
 
     /// The same op on other inputs of the same shapes.
     pub fn rebuilt_on(&self, inputs: &[&Self]) -> Self {
-        Self::new(self.op().clone(), inputs, self.shape(), self.dtype(), self.arg())
+        let node = Self::new(self.op().clone(), inputs, self.shape(), self.dtype(), self.arg());
+        self.attachment().cloned().into_iter().fold(node, Self::with_attachment)
+    }
+
+    pub(super) fn with_attachment(self, attachment: Attachment) -> Self {
+        self.0.attachment.get_or_init(|| Box::new(attachment));
+        self
+    }
+
+    pub(super) fn attachment(&self) -> Option<&Attachment> {
+        self.0.attachment.get().map(Box::as_ref)
     }
 
     pub fn kept_once_computed(self) -> Self {
@@ -169,6 +182,11 @@ impl Node {
 
     pub(super) fn watchers(&self) -> &AtomicU32 {
         &self.0.watchers
+    }
+
+    /// Whether there is another handle on it.
+    pub fn is_shared(&self) -> bool {
+        self.handles() > 1
     }
 
     pub(super) fn handles(&self) -> usize {

@@ -50,14 +50,16 @@ impl Replay {
         inputs: &[(&Node, usize)],
         volatile: usize,
         outputs: &[&Node],
-        unread_from: u64,
+        unread_from: Option<u64>,
     ) -> Result<Self> {
         let class_of: FxHashMap<u64, usize> =
             inputs.iter().map(|(node, class)| (node.id(), *class)).collect();
         let Capture { visits, program, mut bindings, is_missing_a_value, .. } =
             Capture::new(outputs, |node| class_of.contains_key(&node.id()));
         let was_read = |node: &Node| {
-            node.id() > unread_from && !matches!(node.op(), Op::Input(_)) && node.is_evaluated()
+            unread_from.is_some_and(|from| node.id() > from)
+                && !matches!(node.op(), Op::Input(_))
+                && node.is_evaluated()
         };
         if is_missing_a_value || visits.iter().any(|visit| was_read(&visit.node)) {
             return Err(Error::NoValue);

@@ -26,7 +26,7 @@ pub enum DType {
 /// Evaluates `$body` with `$T` standing for the Rust type of `$dtype`.
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
-        with_element!(@ $dtype, $T, $body, F32 f32, F64 f64, F16 half::f16, BF16 half::bf16,
+        $crate::ir::with_element!(@ $dtype, $T, $body, F32 f32, F64 f64, F16 half::f16, BF16 half::bf16,
             I64 i64, I32 i32, U64 u64, U32 u32, U8 u8, Bool bool)
     };
     (@ $dtype:expr, $T:ident, $body:expr, $($tag:ident $type:ty),*) => {

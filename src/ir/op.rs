@@ -44,6 +44,8 @@ pub(crate) enum Op {
         axis: usize,
         descending: bool,
     },
+    /// A user's function of its inputs, which is a run-time argument.
+    Host,
     /// Its input, or an error if that is not finite.
     RequireFinite,
     /// Its input under a new identity.
@@ -137,6 +139,8 @@ pub(crate) enum Composite {
     Attention(Attention),
     /// The gradient of one of attention's first three inputs. It takes the result's gradient, then those inputs.
     AttentionGrad(Attention, usize),
+    /// Its first input, which was computed from the others. A user's rule gives their gradients.
+    Custom,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -148,7 +152,7 @@ pub(crate) struct Attention {
 /// What an op is told at run time, outside the plan's key.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Arg {
-    /// A scalar's value, a slice's start or an input's offset.
+    /// A scalar's value, a slice's start, an input's offset or the number of a host kernel.
     Bits(u64),
     /// The line to blame for an index out of range.
     Site(&'static Location<'static>),
@@ -176,7 +180,10 @@ impl Binary {
 
 impl Composite {
     pub fn is_elementwise(self) -> bool {
-        matches!(self, Self::Relu | Self::Sigmoid | Self::Softplus | Self::GeluTanh | Self::GeluGate)
+        matches!(
+            self,
+            Self::Relu | Self::Sigmoid | Self::Softplus | Self::GeluTanh | Self::GeluGate | Self::Custom
+        )
     }
 }
 

@@ -152,6 +152,9 @@ pub(crate) enum Routine {
         axis: usize,
         descending: bool,
     },
+    Host {
+        slot: usize,
+    },
     RequireFinite,
     Attention(Attention),
     /// Writes the gradients of queries, keys and values.
@@ -160,7 +163,7 @@ pub(crate) enum Routine {
 
 impl Routine {
     pub fn can_fail(self) -> bool {
-        matches!(self, Self::Gather { .. } | Self::Scatter { .. } | Self::RequireFinite)
+        matches!(self, Self::Gather { .. } | Self::Scatter { .. } | Self::Host { .. } | Self::RequireFinite)
     }
 }
 

@@ -1,9 +1,9 @@
 //! The gradients of a model's parameters.
 
 use std::fmt;
-use std::sync::Arc;
 
-use super::{Module, Param, Slot, slots};
+use super::buffer::Collector;
+use super::{Blend, Held, Module, Param, held};
 use crate::autodiff;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node, Scope};
@@ -19,17 +19,64 @@ pub fn value_and_grad<M: Module + ?Sized>(
     model: &M,
     loss: impl FnOnce(&M) -> Tensor<()>,
 ) -> (Tensor<()>, Grads) {
-    let slots = slots(model);
-    let scope = Scope::open(slots.iter().map(|(_, slot)| slot.node()).collect());
+    let recording = Recording::start(held(model));
     let loss = loss(model);
-    let grads = Grads::new(slots, &scope, loss.node());
+    let grads = recording.finish(loss.node());
     (loss, grads)
 }
 
+pub(crate) fn try_value_and_grad<M: Module + ?Sized>(
+    model: &M,
+    loss: impl FnOnce(&M) -> Result<Tensor<()>>,
+) -> Result<(Tensor<()>, Grads)> {
+    let recording = Recording::start(held(model));
+    let loss = loss(model)?;
+    Ok((loss.clone(), recording.finish(loss.node())))
+}
+
+struct Recording {
+    /// Each parameter, and whether it is one of the scope's variables.
+    entries: Vec<(Entry, bool)>,
+    scope: Scope,
+    collector: Collector,
+}
+
+impl Recording {
+    fn start(held: Vec<Held>) -> Self {
+        let (mut entries, mut variables, mut buffers) = (Vec::new(), Vec::new(), Vec::new());
+        for Held { mut paths, slot, is_buffer } in held {
+            if is_buffer {
+                buffers.push(slot.id);
+                continue;
+            }
+            let (weights, is_variable) = (slot.node(), !slot.is_frozen());
+            let entry =
+                Entry { path: paths.swap_remove(0), slot: slot.id, version: weights.id(), gradient: None };
+            entries.push((entry, is_variable));
+            variables.extend(is_variable.then_some(weights));
+        }
+        Self { entries, scope: Scope::open(variables), collector: Collector::open(buffers) }
+    }
+
+    fn finish(self, loss: &Node) -> Grads {
+        let mut gradients = autodiff::gradients(&self.scope, loss).into_iter();
+        let with_gradient = |(entry, is_variable): (Entry, bool)| Entry {
+            gradient: if is_variable { gradients.next().flatten() } else { None },
+            ..entry
+        };
+        let entries = self.entries.into_iter().map(with_gradient).collect();
+        Grads { entries, blends: self.collector.take(), losses: vec![loss.clone()] }
+    }
+}
+
 /// Gradients, and the version of the weights that they belong to. An optimizer's `step` consumes them.
+///
+/// They also carry what the forward pass has to say to the model's [`Buffer`](crate::Buffer)s.
 #[derive(Clone)]
 pub struct Grads {
     pub(crate) entries: Vec<Entry>,
+    /// In the order in which they are to be applied.
+    pub(crate) blends: Vec<Blend>,
     /// To be evaluated with the gradients, while the old weights are still there.
     pub(crate) losses: Vec<Node>,
 }
@@ -39,7 +86,7 @@ pub(crate) struct Entry {
     pub path: String,
     pub slot: u64,
     pub version: u64,
-    /// `None` if the loss does not depend on the parameter.
+    /// `None` if the parameter is frozen, or the loss does not depend on it.
     pub gradient: Option<Node>,
 }
 
@@ -57,18 +104,7 @@ impl Entry {
 }
 
 impl Grads {
-    fn new(slots: Vec<(String, Arc<Slot>)>, scope: &Scope, loss: &Node) -> Self {
-        let found = slots.into_iter().zip(&scope.variables).zip(autodiff::gradients(scope, loss));
-        let entries = found.map(|(((path, slot), weights), gradient)| Entry {
-            path,
-            slot: slot.id,
-            version: weights.id(),
-            gradient,
-        });
-        Self { entries: entries.collect(), losses: vec![loss.clone()] }
-    }
-
-    /// The gradient of one parameter. `None` if the loss does not depend on it; a step then leaves it alone.
+    /// The gradient of one parameter. `None` if it is frozen or the loss ignores it; a step then leaves it alone.
     pub fn get<S: Shape>(&self, param: &Param<S>) -> Option<Tensor<S>> {
         self.entries.iter().find(|entry| entry.slot == param.slot().id)?.gradient.clone().map(Tensor::wrap)
     }
@@ -96,6 +132,7 @@ impl Grads {
             ours.gradient =
                 ours.gradient.take().into_iter().chain(theirs.gradient).reduce(|sum, term| sum.add(term));
         }
+        self.blends.extend(other.blends);
         self.losses.extend(other.losses);
         Ok(())
     }
@@ -106,7 +143,8 @@ impl Grads {
     /// As for [`Tensor::eval`].
     pub fn eval(&mut self) -> Result<()> {
         let gradients = self.entries.iter().filter_map(|entry| entry.gradient.as_ref());
-        graph::evaluate(&self.losses.iter().chain(gradients).collect::<Vec<_>>())?;
+        let statistics = self.blends.iter().map(|blend| &blend.toward);
+        graph::evaluate(&self.losses.iter().chain(gradients).chain(statistics).collect::<Vec<_>>())?;
         self.losses.clear();
         Ok(())
     }

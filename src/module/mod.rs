@@ -1,17 +1,28 @@
 //! Models: structs whose parameters can be found by path, differentiated and traced.
 
+mod buffer;
 mod containers;
 mod grads;
+mod mode;
 mod param;
+mod sequence;
 mod stream;
+mod summary;
 mod trace;
+pub(crate) mod weights;
 
 use std::fmt::{Display, Write};
+use std::path::Path;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+pub(crate) use buffer::Blend;
+pub use buffer::Buffer;
+pub(crate) use grads::try_value_and_grad;
 pub use grads::{Grads, value_and_grad};
+pub use mode::Mode;
+pub(crate) use mode::evaluating;
 pub use param::Param;
 pub(crate) use param::Slot;
 pub(crate) use stream::Stream;
@@ -19,6 +30,7 @@ pub use trace::{Traced, trace};
 
 use crate::backend::Device;
 use crate::error::Result;
+use crate::io::TensorFile;
 use crate::shape::Any;
 
 /// A model, or a part of one. Derive it:
@@ -53,26 +65,69 @@ pub trait Module {
         slots(self).into_iter().map(|(path, slot)| (path, Param::of_slot(slot))).collect()
     }
 
-    /// The number of trainable numbers.
+    /// The number of elements in its parameters, frozen ones too.
     fn parameter_count(&self) -> usize {
         slots(self).iter().map(|(_, slot)| slot.lock().len()).sum()
     }
 
-    /// Turns dropout on or off. A new model is in training mode.
+    /// A table of the paths, shapes and sizes of its parameters and buffers, with totals.
+    fn summary(&self) -> String {
+        summary::table(&held(self))
+    }
+
+    /// Freezes its parameters, or thaws them. No gradient is built for a frozen one, and no step changes it.
+    ///
+    /// It is usually called on a part: `model.encoder.set_frozen(true)`. Buffers follow the training mode instead.
+    fn set_frozen(&mut self, frozen: bool) {
+        slots(self).iter().for_each(|(_, slot)| slot.set_frozen(frozen));
+    }
+
+    /// Switches dropout and batch statistics on or off. A new model is in training mode.
     fn set_training(&mut self, training: bool) {
         for_each(self, |_, item| {
-            if let Item::Stream(stream) = item {
-                stream.set_training(training);
+            if let Item::Mode(mode) = item {
+                mode.set(training);
             }
         });
     }
 
-    /// Moves every parameter to `device`.
+    /// Moves every parameter and buffer to `device`.
     ///
     /// # Errors
     /// As for [`Tensor::to_device`](crate::Tensor::to_device). Then none has moved.
     fn to_device(&mut self, device: Device) -> Result<()> {
-        param::move_all(&slots(self), device)
+        param::move_all(&held(self), device)
+    }
+
+    /// Saves its parameters and buffers as safetensors, under their paths and in PyTorch's layouts.
+    ///
+    /// # Errors
+    /// If they cannot be evaluated or written. A file that was there is then as it was.
+    fn save_weights(&self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        weights::named(&held(self)).with_metadata("format", "pt").save_safetensors(path)
+    }
+
+    /// Loads its parameters and buffers from whatever [`TensorFile::open`] takes, a checkpoint too.
+    ///
+    /// # Errors
+    /// As for [`load_weights_from`](Self::load_weights_from), or if the file cannot be opened.
+    fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        self.load_weights_from(&TensorFile::open(path)?)
+    }
+
+    /// Loads its parameters and buffers by path from an open file, whose tensors may have been
+    /// [renamed](TensorFile::renamed). They are converted and copied. Tied weights may have any of their paths.
+    ///
+    /// # Errors
+    /// If tensors are missing, unexpected or misshapen, all of which it lists. After any error nothing has changed.
+    fn load_weights_from(&mut self, file: &TensorFile) -> Result<()> {
+        weights::load(held(self), file)
     }
 
     /// A copy with parameters of its own, in which those that are tied here are tied too.
@@ -97,7 +152,9 @@ pub trait Forward<Input: ?Sized> {
 /// What a model is made of in the end.
 pub(crate) enum Item<'a> {
     Param(&'a Arc<Slot>),
+    Buffer(&'a Arc<Slot>),
     Stream(&'a Stream),
+    Mode(&'a Mode),
 }
 
 /// Walks a model, and keeps track of the path. A hand-written [`Module`] calls [`child`](Self::child) on each part.
@@ -121,7 +178,7 @@ impl Visitor<'_> {
     }
 }
 
-fn for_each<M: Module + ?Sized>(model: &M, mut on_item: impl FnMut(&str, Item)) {
+pub(crate) fn for_each<M: Module + ?Sized>(model: &M, mut on_item: impl FnMut(&str, Item)) {
     model.visit(&mut Visitor { path: String::new(), on_item: &mut on_item });
 }
 
@@ -136,4 +193,30 @@ pub(crate) fn slots<M: Module + ?Sized>(model: &M) -> Vec<(String, Arc<Slot>)> {
         }
     });
     slots
+}
+
+/// A parameter or a buffer, with every path that leads to it.
+pub(crate) struct Held {
+    pub paths: Vec<String>,
+    pub slot: Arc<Slot>,
+    pub is_buffer: bool,
+}
+
+/// Each parameter and buffer once.
+pub(crate) fn held<M: Module + ?Sized>(model: &M) -> Vec<Held> {
+    let (mut held, mut positions) = (Vec::<Held>::new(), FxHashMap::default());
+    for_each(model, |path, item| {
+        if let Item::Param(slot) | Item::Buffer(slot) = item {
+            let position = *positions.entry(slot.id).or_insert_with(|| {
+                held.push(Held {
+                    paths: Vec::new(),
+                    slot: slot.clone(),
+                    is_buffer: matches!(item, Item::Buffer(_)),
+                });
+                held.len() - 1
+            });
+            held[position].paths.push(path.to_owned());
+        }
+    });
+    held
 }

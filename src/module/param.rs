@@ -3,11 +3,12 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 
-use super::{Item, Module, Visitor, trace};
+use super::{Held, Item, Module, Visitor, trace};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
@@ -19,6 +20,7 @@ use crate::tensor::{Tensor, raw};
 pub(crate) struct Slot {
     pub id: u64,
     weights: Mutex<Node>,
+    frozen: AtomicBool,
 }
 
 /// A node that nothing else has, since gradients tell parameters apart by their nodes.
@@ -27,8 +29,16 @@ fn own_node(value: &Node) -> Node {
 }
 
 impl Slot {
-    fn new(value: &Node) -> Arc<Self> {
-        Arc::new(Self { id: Node::fresh_id(), weights: Mutex::new(own_node(value)) })
+    fn new(value: &Node, frozen: bool) -> Arc<Self> {
+        Arc::new(Self { id: Node::fresh_id(), weights: Mutex::new(own_node(value)), frozen: frozen.into() })
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.frozen.load(Relaxed)
+    }
+
+    pub fn set_frozen(&self, frozen: bool) {
+        self.frozen.store(frozen, Relaxed);
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Node> {
@@ -57,15 +67,20 @@ struct Handle {
 impl<S: Shape> Param<S> {
     /// A parameter that starts as `value`.
     pub fn new(value: Tensor<S>) -> Self {
-        Self::of_slot(Slot::new(value.node()))
+        Self::of_slot(Slot::new(value.node(), false))
     }
 
     pub(super) fn of_slot(slot: Arc<Slot>) -> Self {
         Self { handle: Handle { slot, tie: Arc::default() }, marker: PhantomData }
     }
 
-    pub(super) fn slot(&self) -> &Slot {
+    pub(crate) fn slot(&self) -> &Arc<Slot> {
         &self.handle.slot
+    }
+
+    /// Whether it has been [frozen](Module::set_frozen).
+    pub fn is_frozen(&self) -> bool {
+        self.slot().is_frozen()
     }
 
     /// The current weights. A later step does not change the tensor that this returns.
@@ -128,7 +143,8 @@ impl Handle {
 
     #[track_caller]
     fn copy(&self) -> Self {
-        let fresh = || Self { slot: Slot::new(&self.slot.node()), tie: Arc::default() };
+        let fresh =
+            || Self { slot: Slot::new(&self.slot.node(), self.slot.is_frozen()), tie: Arc::default() };
         if Arc::strong_count(&self.tie) == 1 {
             return fresh();
         }
@@ -160,10 +176,10 @@ impl<S> fmt::Debug for Param<S> {
     }
 }
 
-pub(super) fn move_all(slots: &[(String, Arc<Slot>)], device: Device) -> Result<()> {
-    let nodes: Vec<Node> = slots.iter().map(|(_, slot)| slot.node()).collect();
+pub(super) fn move_all(held: &[Held], device: Device) -> Result<()> {
+    let nodes: Vec<Node> = held.iter().map(|held| held.slot.node()).collect();
     graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
     let moved = nodes.iter().map(|node| raw::to_device(node, device)).collect::<Result<Vec<_>>>()?;
-    slots.iter().zip(moved).for_each(|((_, slot), node)| *slot.lock() = node);
+    held.iter().zip(moved).for_each(|(held, node)| *held.slot.lock() = node);
     Ok(())
 }

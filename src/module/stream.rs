@@ -1,53 +1,61 @@
 //! The randomness that a layer draws on as it trains.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Item, Module, Visitor, trace};
 use crate::graph::Key;
 use crate::tensor::Rng;
 
-/// A seed and a count of draws, so that `forward` can draw through `&self`, and whether it should.
+/// A seed and a count of draws, so that `forward` can draw through `&self`.
 #[derive(Debug)]
-pub(crate) struct Stream {
-    source: Arc<Source>,
-    training: AtomicBool,
-}
+pub(crate) struct Stream(Arc<Source>);
 
 #[derive(Debug)]
 pub(super) struct Source {
-    start: Rng,
+    seed: AtomicU64,
     draws: AtomicU64,
 }
 
 impl Source {
     pub fn draw(&self) -> u64 {
-        self.start.skipped(self.draws.fetch_add(1, Relaxed)).next_u64()
+        Rng::new(self.seed.load(Relaxed)).skipped(self.draws.fetch_add(1, Relaxed)).next_u64()
     }
 }
 
 impl Stream {
     pub fn new(rng: &mut Rng) -> Self {
-        let source = Source { start: Rng::new(rng.next_u64()), draws: AtomicU64::new(0) };
-        Self { source: Arc::new(source), training: AtomicBool::new(true) }
+        Self::at([rng.next_u64(), 0])
     }
 
-    /// The next key, or `None` in evaluation mode.
-    pub fn key(&self) -> Option<Key> {
-        self.training.load(Relaxed).then(|| trace::draw_key(&self.source))
+    fn at([seed, draws]: [u64; 2]) -> Self {
+        Self(Arc::new(Source { seed: seed.into(), draws: draws.into() }))
     }
 
-    pub(super) fn set_training(&self, training: bool) {
-        self.training.store(training, Relaxed);
+    pub fn key(&self) -> Key {
+        trace::draw_key(&self.0)
+    }
+
+    /// The seed and the count.
+    pub fn state(&self) -> [u64; 2] {
+        [&self.0.seed, &self.0.draws].map(|number| number.load(Relaxed))
+    }
+
+    pub fn set_state(&self, [seed, draws]: [u64; 2]) {
+        self.0.seed.store(seed, Relaxed);
+        self.0.draws.store(draws, Relaxed);
+    }
+
+    /// Another handle on the same stream.
+    pub fn shared(&self) -> Self {
+        Self(self.0.clone())
     }
 }
 
 /// The copy goes on from the same place by itself.
 impl Clone for Stream {
     fn clone(&self) -> Self {
-        let source =
-            Source { start: self.source.start.clone(), draws: self.source.draws.load(Relaxed).into() };
-        Self { source: Arc::new(source), training: self.training.load(Relaxed).into() }
+        Self::at(self.state())
     }
 }
 

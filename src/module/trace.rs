@@ -119,7 +119,7 @@ impl Recording {
         let mut inputs: Vec<(&Node, usize)> = arguments.iter().zip(ARGUMENTS.cycle()).collect();
         inputs.extend(reads.weights.iter().map(|(_, node)| (node, WEIGHTS)));
         inputs.extend(reads.keys.iter().flat_map(|(_, key)| &key.0).map(|half| (half, KEYS)));
-        let unread_from = if inputs.len() > arguments.len() { start } else { u64::MAX };
+        let unread_from = (inputs.len() > arguments.len()).then_some(start);
         let replay = Replay::new(&inputs, KEYS, &outputs.iter().collect::<Vec<_>>(), unread_from)?;
         let weights = reads.weights.into_iter().map(|(slot, _)| slot).collect();
         Ok(Self {

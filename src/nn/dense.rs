@@ -1,6 +1,6 @@
 //! The fully connected layer.
 
-use super::{Matrix, Vector};
+use super::{Init, Matrix, Vector, init};
 use crate::graph::Node;
 use crate::shape::{Const, Dim, Project, Size, check};
 use crate::tensor::raw::Raw;
@@ -28,10 +28,15 @@ impl<I: Dim, O: Dim> Dense<I, O> {
 
     /// [`new`](Self::new) with run-time sizes.
     pub fn new_sized(inputs: Size<I>, outputs: Size<O>, rng: &mut Rng) -> Self {
-        let bound = (inputs.get().max(1) as f32).sqrt().recip();
-        let weight = Tensor::uniform_sized(sizes![outputs, inputs], rng) * (2.0 * bound) - bound;
-        let bias = Tensor::uniform_sized(sizes![outputs], rng) * (2.0 * bound) - bound;
-        Self::from_params(Param::new(weight), Some(Param::new(bias)))
+        let (weight, bias) = init::as_in_pytorch(sizes![outputs, inputs], outputs, rng);
+        Self::from_params(weight, Some(bias))
+    }
+
+    /// The same layer with new weights from `init`, and a bias of 0.
+    #[must_use]
+    pub fn init(self, init: Init, rng: &mut Rng) -> Self {
+        let (weight, bias) = init.renew(&self.weight, self.bias.as_ref(), rng);
+        Self { weight, bias }
     }
 
     /// From parameters of one's own, which may be tied to others.

@@ -2,7 +2,8 @@
 
 use crate::module::Stream;
 use crate::shape::Shape;
-use crate::{Float, Forward, Module, Rng, Tensor};
+use crate::tensor::raw;
+use crate::{Float, Forward, Mode, Module, Rng, Tensor};
 
 /// In training mode, zeros each element at random and scales up the rest. In evaluation mode it does nothing.
 ///
@@ -12,6 +13,7 @@ pub struct Dropout {
     #[module(skip)]
     rate: f64,
     stream: Stream,
+    mode: Mode,
 }
 
 impl Dropout {
@@ -21,8 +23,8 @@ impl Dropout {
     /// If it is not between 0 and 1.
     #[track_caller]
     pub fn new(rate: f64, rng: &mut Rng) -> Self {
-        assert!((0.0..=1.0).contains(&rate), "Dropout: the rate must be between 0 and 1, but is {rate}");
-        Self { rate, stream: Stream::new(rng) }
+        raw::require_share("Dropout", "the rate", rate);
+        Self { rate, stream: Stream::new(rng), mode: Mode::default() }
     }
 }
 
@@ -30,7 +32,9 @@ impl<S: Shape, T: Float> Forward<Tensor<S, T>> for Dropout {
     type Output = Tensor<S, T>;
 
     fn forward(&self, x: &Tensor<S, T>) -> Tensor<S, T> {
-        let key = if self.rate > 0.0 { self.stream.key() } else { None };
-        key.map_or_else(|| x.clone(), |key| Tensor::wrap(key.dropout(x.node(), self.rate)))
+        if self.rate == 0.0 || !self.mode.is_training() {
+            return x.clone();
+        }
+        Tensor::wrap(self.stream.key().dropout(x.node(), self.rate))
     }
 }

@@ -1,30 +1,195 @@
-//! Losses.
+//! Losses. Each is a mean over the batch. A target has the prediction's own shape, and is never broadcast.
 
 use std::panic::Location;
 
 use crate::graph::Node;
-use crate::shape::{At, Labels};
-use crate::tensor::raw::Raw;
+use crate::ir::{Composite, DType, Op, Scalar};
+use crate::shape::{At, Labels, Shape, Targets};
+use crate::tensor::raw::{self, Raw};
 use crate::{Float, Index, Tensor};
+
+macro_rules! elementwise_losses {
+    ($($(#[$doc:meta])* $name:ident($x:ident, $y:ident $(, $setting:ident)?) = $each:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name<S, R, T: Float>($x: &Tensor<S, T>, $y: &Tensor<R, T> $(, $setting: f64)?) -> Tensor<(), T>
+        where
+            S: Shape + Targets<R>,
+        {
+            let [$x, $y] = &equal_shapes(stringify!($name), &$x.raw, &$y.raw);
+            Tensor::wrap(mean(&$each).cast(T::DTYPE))
+        }
+    )*};
+}
+
+elementwise_losses! {
+    /// The mean of `(prediction - target)^2`.
+    mse_loss(prediction, target) = prediction.sub(target).square();
+    /// The mean of `|prediction - target|`.
+    l1_loss(prediction, target) = prediction.sub(target).abs();
+    /// The mean of half the squared error up to `delta`, and of a straight line from there on.
+    ///
+    /// # Panics
+    /// If `delta` is not above 0.
+    huber_loss(prediction, target, delta) = huber(&prediction.sub(target).abs(), delta);
+    /// The mean of `-(target log(p) + (1 - target) log(1 - p))`, with no logarithm below -100, as in PyTorch.
+    ///
+    /// A probability outside `[0, 1]` gives NaN. Prefer [`binary_cross_entropy_with_logits`], which never saturates.
+    binary_cross_entropy(probabilities, target) =
+        weigh(target, &floored_log(probabilities), &floored_log(&probabilities.taken_from(1.0))).neg();
+    /// [`binary_cross_entropy`] of `sigmoid(logits)`, accurate for logits of any size.
+    binary_cross_entropy_with_logits(logits, target) =
+        weigh(target, &logits.neg().composite(Composite::Softplus), &logits.composite(Composite::Softplus));
+    /// The Kullback-Leibler divergence `sum(target (log(target) - log_probabilities))` along the last axis, as a mean
+    /// over the others. A target of 0 adds nothing. For a matrix, PyTorch's `kl_div(reduction="batchmean")`.
+    kl_div_loss(log_probabilities, target) = divergence(log_probabilities, target);
+}
+
+/// Both, in the type that they are computed in.
+#[track_caller]
+fn equal_shapes(loss: &str, prediction: &Raw, target: &Raw) -> [Node; 2] {
+    if prediction.node.shape() != target.node.shape() {
+        prediction.misfit(loss, target, "a loss never broadcasts, so they must be equal");
+    }
+    [prediction.node.widened(), target.node.widened()]
+}
+
+fn mean(losses: &Node) -> Node {
+    losses.mean(&losses.all_axes()).reshape(&[])
+}
+
+#[track_caller]
+fn huber(distance: &Node, delta: f64) -> Node {
+    assert!(delta > 0.0, "huber_loss: delta must be above 0, but is {delta}");
+    let near = distance.min(distance.number(delta));
+    near.mul(distance.sub(near.mul(0.5)))
+}
+
+fn weigh(target: &Node, if_one: &Node, if_zero: &Node) -> Node {
+    target.mul(if_one).add(target.taken_from(1.0).mul(if_zero))
+}
+
+/// Near 0 its slope stays finite, but still leads away from there.
+fn floored_log(p: &Node) -> Node {
+    const TINY: f64 = 1e-12;
+    let (is_tiny, fixed) = (p.lt(TINY), p.then(Op::Detach));
+    let near_zero = fixed.log().max(-100.0).add(p.sub(&fixed).mul(TINY.recip()));
+    is_tiny.select(&near_zero, &p.except_where(&is_tiny, 1.0).log())
+}
+
+fn divergence(log_probabilities: &Node, target: &Node) -> Node {
+    let is_zero = target.eq(0.0);
+    let terms = target
+        .mul(target.except_where(&is_zero, 1.0).log().sub(log_probabilities.except_where(&is_zero, 0.0)));
+    terms.sum(&terms.all_axes()[terms.rank().saturating_sub(1)..])
+}
 
 /// The mean of `-log(softmax(logits)[label])`, for logits `[.., classes]` and labels `[..]`.
 ///
 /// It neither overflows nor takes the logarithm of 0. A label out of range is an error at evaluation.
+/// [`CrossEntropy`] has label smoothing and an ignored label.
 #[track_caller]
 pub fn cross_entropy<S, L, T: Float>(logits: &Tensor<S, T>, labels: &Tensor<L, impl Index>) -> Tensor<(), T>
 where
     S: At<-1, Without: Labels<L>>,
 {
-    Tensor::wrap(mean_cross_entropy(&logits.raw, &labels.raw))
+    Tensor::wrap(CrossEntropy::new().of(&logits.raw, &labels.raw))
+}
+
+/// The mean of `-log_probabilities[label]`, for `[.., classes]` and labels `[..]`.
+#[track_caller]
+pub fn nll_loss<S, L, T: Float>(
+    log_probabilities: &Tensor<S, T>,
+    labels: &Tensor<L, impl Index>,
+) -> Tensor<(), T>
+where
+    S: At<-1, Without: Labels<L>>,
+{
+    let (rows, labels) = (&log_probabilities.raw, &labels.raw);
+    let last = class_axis("nll_loss", rows, labels);
+    Tensor::wrap(mean(&rows.node.gather(last, &labels.node.unsqueeze(last), Location::caller())).neg())
 }
 
 #[track_caller]
-fn mean_cross_entropy(logits: &Raw, labels: &Raw) -> Node {
-    const OP: &str = "cross_entropy";
-    if logits.node.shape()[..logits.axis(OP, -1)] != *labels.node.shape() {
-        logits.misfit(OP, labels, "there must be one label for each row of logits");
+fn class_axis(loss: &str, rows: &Raw, labels: &Raw) -> usize {
+    let last = rows.axis(loss, -1);
+    if rows.node.shape()[..last] != *labels.node.shape() {
+        rows.misfit(loss, labels, "there must be one label for each row of logits");
     }
-    let losses =
-        logits.node.cross_entropy(&labels.node.checked_below(logits.size(OP, -1), Location::caller()));
-    losses.mean(&losses.all_axes()).reshape(&[]).cast(logits.node.dtype())
+    last
+}
+
+/// [`cross_entropy`] with options.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// let (logits, labels) = (Tensor::<shape![2, 4]>::zeros(), Tensor::new([3i64, -100]));
+/// let loss = CrossEntropy::new().label_smoothing(0.1).ignore_index(-100).loss(&logits, &labels);
+/// assert!((loss.item()? - 4f32.ln()).abs() < 1e-6);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CrossEntropy {
+    smoothing: f64,
+    ignored: Option<i64>,
+}
+
+impl CrossEntropy {
+    /// With no smoothing, and every label counted.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Spreads this share of each target evenly over all classes.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
+    #[track_caller]
+    pub fn label_smoothing(self, smoothing: f64) -> Self {
+        raw::require_share("CrossEntropy", "the smoothing", smoothing);
+        Self { smoothing, ..self }
+    }
+
+    /// Leaves the rows with this label out of the mean. With none left, the loss is NaN and its gradient 0.
+    #[must_use]
+    pub fn ignore_index(self, label: i64) -> Self {
+        Self { ignored: Some(label), ..self }
+    }
+
+    /// The loss, for logits `[.., classes]` and labels `[..]`.
+    #[track_caller]
+    pub fn loss<S, L, T: Float>(&self, logits: &Tensor<S, T>, labels: &Tensor<L, impl Index>) -> Tensor<(), T>
+    where
+        S: At<-1, Without: Labels<L>>,
+    {
+        Tensor::wrap(self.of(&logits.raw, &labels.raw))
+    }
+
+    #[track_caller]
+    fn of(&self, logits: &Raw, labels: &Raw) -> Node {
+        let last = class_axis("cross_entropy", logits, labels);
+        let (logits, mut labels) = (&logits.node, labels.node.clone());
+        let counts = self.ignored.map(|label| {
+            labels.cast(DType::I64).ne(Node::scalar(Scalar::Int(label.into()), &[], DType::I64))
+        });
+        if let Some(counts) = &counts {
+            labels = labels.only_where(counts, 0.0);
+        }
+        let mut losses =
+            logits.cross_entropy(&labels.checked_below(logits.shape()[last], Location::caller()));
+        if self.smoothing > 0.0 {
+            let even = logits
+                .widened()
+                .composite(Composite::LogSoftmax { axis: last })
+                .mean(&[last])
+                .squeeze(&[last]);
+            losses = weigh(&losses.number(self.smoothing), &even.neg(), &losses);
+        }
+        match counts {
+            Some(counts) => losses.only_where(&counts, 0.0).total().div(counts.cast(losses.dtype()).total()),
+            None => mean(&losses),
+        }
+        .cast(logits.dtype())
+    }
 }

@@ -1,22 +1,33 @@
-//! Layers and losses.
+//! Layers, losses and initializers.
 //!
 //! Layers are generic over dims. `new` takes constant ones; `new_sized` takes run-time sizes, as from a config file.
+//! A tuple of layers is a layer too, which runs them in order.
 
+mod activation;
 mod attention;
+mod batch_norm;
+mod convolution;
 mod decoder;
 mod dense;
 mod dropout;
 mod embedding;
+mod init;
 mod loss;
 mod norm;
+mod pool;
 
-pub use attention::CausalSelfAttention;
+pub use activation::*;
+pub use attention::{CausalSelfAttention, CrossAttention};
+pub use batch_norm::BatchNorm;
+pub use convolution::{Conv1d, Conv2d, Convolution1d, Convolution2d, DynWindow};
 pub use decoder::{Decoder, DecoderBlock, FeedForward};
 pub use dense::{Dense, Linear};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, LearnedPositions};
-pub use loss::cross_entropy;
-pub use norm::LayerNorm;
+pub use init::Init;
+pub use loss::*;
+pub use norm::{LayerNorm, RmsNorm};
+pub use pool::*;
 
 // The standard derives refuse a macro in the field of a generic struct, but take an alias of it.
 type Vector<D> = crate::shape![D];

@@ -1,4 +1,4 @@
-//! Layer normalization.
+//! Normalization along the last axis.
 
 use super::Vector;
 use crate::ir::Composite;
@@ -53,5 +53,46 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
                 .mul(weight.node())
                 .add(bias.node()),
         )
+    }
+}
+
+/// Gives the last axis a root mean square of 1, then scales it: `[.., D] -> [.., D]`.
+#[derive(Module, Clone, Debug)]
+pub struct RmsNorm<D: Dim> {
+    /// The scale.
+    pub weight: Param<Vector<D>>,
+    #[module(skip)]
+    eps: f64,
+}
+
+impl<D: Dim> RmsNorm<D> {
+    /// With a scale of 1 and an epsilon of 1e-5.
+    #[allow(clippy::new_without_default, reason = "layers are made in one way")]
+    pub fn new() -> Self {
+        __require!(check::constant("new", D::AXIS));
+        Self::new_sized(Size::constant())
+    }
+
+    /// [`new`](Self::new) with a run-time size.
+    pub fn new_sized(width: Size<D>) -> Self {
+        Self { weight: Param::new(Tensor::ones_sized(sizes![width])), eps: 1e-5 }
+    }
+
+    /// What is added to the mean square before its square root is taken.
+    #[must_use]
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+}
+
+impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        let weight = self.weight.tensor();
+        x.raw.has_features("RmsNorm", weight.len());
+        let mean_square = x.node().square().mean(&[x.node().rank() - 1]);
+        Tensor::wrap(x.node().mul(mean_square.add(self.eps).sqrt().recip()).mul(weight.node()))
     }
 }

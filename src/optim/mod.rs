@@ -1,12 +1,131 @@
-//! Optimizers.
+//! Optimizers, parameter groups and schedules.
 //!
-//! A step evaluates the loss, the gradients and the update as one plan, and overwrites the weights in place
-//! unless some tensor still needs the old ones. It is refused, and changes nothing, if a gradient is not
-//! finite, or belongs to older weights or to another model.
+//! An [`Optimizer`] is an [`UpdateRule`] with what all rules share: the learning rate and its schedule, groups,
+//! clipping, and state that checkpoints save. [`Sgd`], [`Adam`] and [`AdamW`] are three of them.
 
-mod adamw;
+mod adam;
+mod group;
+mod rule;
+mod schedule;
 mod sgd;
+pub(crate) mod state;
 mod step;
 
-pub use adamw::AdamW;
-pub use sgd::Sgd;
+use rustc_hash::FxHashMap;
+
+pub use adam::{Adam, AdamRule, AdamW};
+pub use group::ParamGroup;
+pub use rule::{Step, UpdateRule};
+pub use schedule::Schedule;
+pub use sgd::{Sgd, SgdRule};
+use state::State;
+
+use crate::error::Result;
+use crate::module::{Grads, Module, held};
+
+/// Updates a model from its gradients, by the rule `R`.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// let optimizer = AdamW::new(3e-4)
+///     .weight_decay(0.1)
+///     .group(ParamGroup::new(["*bias", "*norm"]).weight_decay(0.0))
+///     .schedule(Schedule::cosine(900, 0.1).warm_up(100))
+///     .clip_norm(1.0);
+/// ```
+#[derive(Clone)]
+pub struct Optimizer<R> {
+    pub(crate) rule: R,
+    pub(crate) core: Core,
+}
+
+/// All but the rule, so that the work is compiled once.
+#[derive(Clone, Default)]
+pub(crate) struct Core {
+    pub learning_rate: f64,
+    pub schedule: Schedule,
+    weight_decay: f64,
+    groups: Vec<ParamGroup>,
+    max_norm: Option<f64>,
+    max_value: Option<f64>,
+    steps: u64,
+    /// By slot.
+    states: FxHashMap<u64, State>,
+}
+
+impl<R: UpdateRule> Optimizer<R> {
+    /// With a constant rate, the rule's own weight decay and no clipping.
+    pub fn with_rule(rule: R, learning_rate: f64) -> Self {
+        Self {
+            core: Core { learning_rate, weight_decay: rule.default_weight_decay(), ..Core::default() },
+            rule,
+        }
+    }
+
+    /// How strongly weights are pulled towards 0. Each rule says how it applies this.
+    #[must_use]
+    pub fn weight_decay(mut self, weight_decay: f64) -> Self {
+        self.core.weight_decay = weight_decay;
+        self
+    }
+
+    /// Gives some parameters a rate or a decay of their own. Where two groups set the same, the later one counts.
+    #[must_use]
+    pub fn group(mut self, group: ParamGroup) -> Self {
+        self.core.groups.push(group);
+        self
+    }
+
+    /// Scales the rate, and those of the groups, from step to step.
+    #[must_use]
+    pub fn schedule(mut self, schedule: Schedule) -> Self {
+        self.core.schedule = schedule;
+        self
+    }
+
+    /// Scales all gradients down together whenever their norm is above `max_norm`.
+    #[must_use]
+    pub fn clip_norm(mut self, max_norm: f64) -> Self {
+        self.core.max_norm = Some(max_norm);
+        self
+    }
+
+    /// Clamps each element of each gradient to within `max_value` of 0, after any clipping by norm.
+    #[must_use]
+    pub fn clip_value(mut self, max_value: f64) -> Self {
+        self.core.max_value = Some(max_value);
+        self
+    }
+
+    /// The rate before the schedule scales it.
+    pub fn learning_rate(&self) -> f64 {
+        self.core.learning_rate
+    }
+
+    /// Sets the rate before the schedule scales it. Groups with their own keep theirs. It compiles no new plan.
+    pub fn set_learning_rate(&mut self, learning_rate: f64) {
+        self.core.learning_rate = learning_rate;
+    }
+
+    /// The rate of the next step.
+    pub fn scheduled_rate(&self) -> f64 {
+        self.core.learning_rate * self.core.schedule.factor(self.core.steps)
+    }
+
+    /// The steps taken so far, without those that were refused.
+    pub fn steps(&self) -> u64 {
+        self.core.steps
+    }
+
+    /// Updates the parameters and buffers of `model`.
+    ///
+    /// It evaluates the loss, the gradients and the update as one plan, and overwrites the weights in place unless
+    /// some tensor still needs the old ones.
+    ///
+    /// # Errors
+    /// If a gradient is not finite, or belongs to older weights or to another model; if a setting is out of range,
+    /// or a group matches nothing; or if evaluation fails. Then nothing has changed.
+    pub fn step<M: Module + ?Sized>(&mut self, model: &mut M, grads: Grads) -> Result<()> {
+        self.core.step(&self.rule, held(model), grads)
+    }
+}

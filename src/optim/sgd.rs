@@ -1,30 +1,71 @@
 //! Stochastic gradient descent.
 
-use super::step::{Stepper, common_settings, number};
-use crate::error::Result;
-use crate::module::{Grads, Module};
+use super::{Optimizer, Step, UpdateRule};
+use crate::error::{Error, Result};
+use crate::shape::Sizes;
+use crate::tensor::DynTensor;
 
-/// Stochastic gradient descent: `weights -= learning_rate * gradient`.
-#[derive(Clone)]
-pub struct Sgd {
-    stepper: Stepper,
+/// Stochastic gradient descent, as in PyTorch. Its weight decay is an L2 penalty that is added to the gradient.
+pub type Sgd = Optimizer<SgdRule>;
+
+/// The rule of [`Sgd`].
+#[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SgdRule {
+    momentum: f64,
+    nesterov: bool,
 }
 
 impl Sgd {
-    /// With no clipping.
+    /// With no momentum, decay or clipping.
     pub fn new(learning_rate: f64) -> Self {
-        Self { stepper: Stepper::new(learning_rate) }
+        Self::with_rule(SgdRule::default(), learning_rate)
     }
 
-    common_settings!();
+    /// Steps along a running sum of the gradients, of which each step keeps this share.
+    #[must_use]
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { rule: SgdRule { momentum, nesterov: false }, ..self }
+    }
 
-    /// Updates `model`.
-    ///
-    /// # Errors
-    /// If the step is [refused](super), a setting is out of range, or evaluation fails. Then nothing has changed.
-    pub fn step<M: Module + ?Sized>(&mut self, model: &mut M, grads: Grads) -> Result<()> {
-        let rate = number(self.learning_rate());
-        self.stepper
-            .step(model, grads, &mut |weights, gradient, _| (weights.sub(gradient.mul(&rate)), Vec::new()))
+    /// Nesterov's momentum, which looks one step ahead.
+    #[must_use]
+    pub fn nesterov(self, momentum: f64) -> Self {
+        Self { rule: SgdRule { momentum, nesterov: true }, ..self }
+    }
+}
+
+impl UpdateRule for SgdRule {
+    fn name(&self) -> &str {
+        "sgd"
+    }
+
+    fn initial_state(&self, sizes: &[usize]) -> Vec<(&'static str, DynTensor)> {
+        let velocity = || ("momentum_buffer", DynTensor::zeros_sized(Sizes::any(sizes)));
+        (self.momentum != 0.0).then(velocity).into_iter().collect()
+    }
+
+    fn check(&self) -> Result<()> {
+        Error::check_setting(
+            "the momentum",
+            self.momentum,
+            (0.0..1.0).contains(&self.momentum),
+            "at least 0 and below 1",
+        )
+    }
+
+    fn update(
+        &self,
+        step: &Step,
+        weights: &DynTensor,
+        gradient: &DynTensor,
+        state: &mut [DynTensor],
+    ) -> DynTensor {
+        let (mut direction, momentum) = (step.penalized(weights, gradient), self.momentum as f32);
+        if let [velocity] = state {
+            *velocity = &*velocity * momentum + &direction;
+            direction = if self.nesterov { direction + &*velocity * momentum } else { velocity.clone() };
+        }
+        weights - direction * step.learning_rate as f32
     }
 }

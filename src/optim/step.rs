@@ -1,109 +1,112 @@
-//! What the steps of all optimizers share: the checks, clipping, and committing all or nothing.
+//! One step: the checks, clipping, and committing all or nothing.
 
-use std::sync::Arc;
-
-use rustc_hash::FxHashMap;
-
+use super::state::State;
+use super::{Core, Step, UpdateRule};
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::ir::{DType, Op, Scalar};
-use crate::module::{Grads, Module, Slot, slots};
+use crate::module::{Blend, Grads, Held};
+use crate::tensor::DynTensor;
 use crate::tensor::raw::to_device;
 
-/// What an optimizer remembers of one parameter.
-#[derive(Clone, Default)]
-pub(super) struct State {
-    pub steps: u64,
-    /// In the parameter's shape.
-    pub moments: Vec<Node>,
-}
-
 /// A run-time number, so that another value compiles no new plan.
-pub(super) fn number(value: f64) -> Node {
+fn number(value: f64) -> Node {
     Node::scalar(Scalar::Float(value), &[], DType::F32)
 }
 
-#[derive(Clone)]
-pub(super) struct Stepper {
-    pub learning_rate: f64,
-    pub max_norm: Option<f64>,
-    states: FxHashMap<u64, State>,
+/// What is to become of one parameter or buffer.
+struct Change {
+    at: usize,
+    value: Node,
+    /// `None` for a buffer.
+    state: Option<State>,
 }
 
-/// `(weights, gradient, state so far) -> (new weights, new moments)`
-type Rule<'a> = &'a mut dyn FnMut(&Node, &Node, &State) -> (Node, Vec<Node>);
-
-impl Stepper {
-    pub fn new(learning_rate: f64) -> Self {
-        Self { learning_rate, max_norm: None, states: FxHashMap::default() }
-    }
-
-    pub fn step<M: Module + ?Sized>(&mut self, model: &M, grads: Grads, rule: Rule) -> Result<()> {
-        self.step_slots(slots(model), grads, rule)
-    }
-
-    fn step_slots(&mut self, mut slots: Vec<(String, Arc<Slot>)>, grads: Grads, rule: Rule) -> Result<()> {
-        let (rate, norm) = (self.learning_rate, self.max_norm.unwrap_or(1.0));
-        Error::check_setting(
-            "the learning rate",
-            rate,
-            (0.0..=f32::MAX.into()).contains(&rate),
-            "finite and at least 0",
-        )?;
-        Error::check_setting("the clipping norm", norm, norm > 0.0, "above 0")?;
+impl Core {
+    pub(super) fn step(
+        &mut self,
+        rule: &dyn UpdateRule,
+        mut held: Vec<Held>,
+        mut grads: Grads,
+    ) -> Result<()> {
+        self.check(rule, &held)?;
         // In one order on every thread, since two models may share parameters.
-        slots.sort_unstable_by_key(|(_, slot)| slot.id);
-        let mut weights: Vec<_> = slots.iter().map(|(_, slot)| slot.lock()).collect();
-        let mut stepped = Vec::new();
+        held.sort_unstable_by_key(|held| held.slot.id);
+        let position = |slot: u64| held.binary_search_by_key(&slot, |held| held.slot.id).ok();
+        let mut values: Vec<_> = held.iter().map(|held| held.slot.lock()).collect();
+        let mut gradients = Vec::new();
         for entry in grads.entries {
-            let at = slots.binary_search_by_key(&entry.slot, |(_, slot)| slot.id).ok();
-            entry.check(at.map(|at| weights[at].id()))?;
-            stepped.extend(
-                at.zip(entry.gradient).map(|(at, gradient)| (at, entry.slot, gradient.then(Op::Detach))),
-            );
-        }
-        for (_, slot, gradient) in &stepped {
-            for moment in self.states.get_mut(slot).into_iter().flat_map(|state| &mut state.moments) {
-                if let Some(device) =
-                    gradient.device().filter(|&device| moment.device().is_some_and(|own| own != device))
-                {
-                    *moment = to_device(moment, device)?;
-                }
-            }
+            let at = position(entry.slot);
+            entry.check(at.map(|at| values[at].id()))?;
+            let trainable = at.filter(|&at| !held[at].slot.is_frozen());
+            gradients
+                .extend(trainable.zip(entry.gradient).map(|(at, gradient)| (at, gradient.then(Op::Detach))));
         }
 
         // Every update depends on the check, so no plan can write a weight before it has passed.
-        let factor = self.checked_factor(stepped.iter().map(|(.., gradient)| gradient));
-        let (first_step, mut updates) = (State::default(), Vec::new());
-        for (at, slot, gradient) in stepped {
-            let (new, moments) =
-                rule(&weights[at], &gradient.mul(&factor), self.states.get(&slot).unwrap_or(&first_step));
-            updates.push((at, slot, new, moments));
+        let factor = self.checked_factor(gradients.iter().map(|(_, gradient)| gradient), &grads.blends);
+        let mut changes = Vec::new();
+        for (at, gradient) in gradients {
+            let mut gradient = gradient.mul(&factor);
+            if let Some(most) = self.max_value {
+                gradient = gradient.min(number(most)).max(number(-most));
+            }
+            let (value, state) = self.update(rule, &held[at], &values[at], gradient)?;
+            changes.push(Change { at, value, state: Some(state) });
         }
-        drop(factor);
+        // No buffer's update depends on it.
+        grads.losses.extend((!grads.blends.is_empty()).then_some(factor));
+        for (at, blend) in grads.blends.into_iter().filter_map(|blend| Some((position(blend.slot)?, blend))) {
+            match changes.iter_mut().find(|change| change.at == at) {
+                Some(change) => change.value = blend.applied_to(&change.value),
+                None => changes.push(Change { at, value: blend.applied_to(&values[at]), state: None }),
+            }
+        }
+
         let (mut outputs, mut donations): (Vec<&Node>, _) = (grads.losses.iter().collect(), Vec::new());
-        for (at, slot, new, moments) in &updates {
-            let old_moments = self.states.get(slot).into_iter().flat_map(|state| &state.moments);
-            donations.extend((outputs.len()..).zip([&*weights[*at]].into_iter().chain(old_moments)));
-            outputs.extend([new].into_iter().chain(moments));
+        for Change { at, value, state } in &changes {
+            let old_state = self.states.get(&held[*at].slot.id).into_iter().flat_map(|state| &state.tensors);
+            let new_state = state.iter().flat_map(|state| &state.tensors);
+            let pairs = [(&*values[*at], value)].into_iter().chain(old_state.zip(new_state.clone()));
+            // What a rule hands back unchanged is still needed.
+            let replaced = (outputs.len()..).zip(pairs).filter(|(_, (_, new))| !new.is_evaluated());
+            donations.extend(replaced.map(|(output, (old, _))| (output, old)));
+            outputs.extend([value].into_iter().chain(new_state));
         }
         graph::evaluate_donating(&outputs, &donations)?;
 
-        for (at, slot, new, moments) in updates {
-            *weights[at] = new;
-            let state = self.states.entry(slot).or_default();
-            *state = State { steps: state.steps + 1, moments };
+        for Change { at, value, state } in changes {
+            *values[at] = value;
+            self.states.extend(state.map(|state| (held[at].slot.id, state)));
         }
+        self.steps += 1;
         Ok(())
     }
 
-    /// What to scale the gradients by. Evaluating it fails if one of them is not finite.
-    fn checked_factor<'a>(&self, gradients: impl Iterator<Item = &'a Node>) -> Node {
+    pub(crate) fn check(&self, rule: &dyn UpdateRule, held: &[Held]) -> Result<()> {
+        Error::check_not_negative("the learning rate", self.learning_rate)?;
+        Error::check_not_negative("the weight decay", self.weight_decay)?;
+        self.schedule.check()?;
+        Error::check_not_negative(
+            "the scheduled rate",
+            self.learning_rate * self.schedule.factor(self.steps),
+        )?;
+        for (name, limit) in [("the clipping norm", self.max_norm), ("the clipping value", self.max_value)] {
+            limit.map_or(Ok(()), |limit| Error::check_setting(name, limit, limit > 0.0, "above 0"))?;
+        }
+        self.groups.iter().try_for_each(|group| group.check(held))?;
+        rule.check()
+    }
+
+    /// What to scale the gradients by. Evaluating it fails if one of them, or a buffer's news, is not finite.
+    fn checked_factor<'a>(&self, gradients: impl Iterator<Item = &'a Node>, blends: &[Blend]) -> Node {
         // Times 0, a finite number cannot overflow the sum, and any other makes it NaN.
+        let nothing = |x: &Node| x.mul(0.0).total();
         let term = |gradient: &Node| {
-            if self.max_norm.is_some() { gradient.square() } else { gradient.mul(0.0) }.total()
+            if self.max_norm.is_some() { gradient.square().total() } else { nothing(gradient) }
         };
-        let terms: Vec<Node> = gradients.map(term).collect();
+        let terms: Vec<Node> =
+            gradients.map(term).chain(blends.iter().map(|blend| nothing(&blend.toward))).collect();
         let total = terms
             .into_iter()
             .reduce(|sum, term| sum.add(term))
@@ -114,27 +117,53 @@ impl Stepper {
             None => total.add(1.0),
         }
     }
+
+    /// The new weights and state of one parameter.
+    fn update(
+        &self,
+        rule: &dyn UpdateRule,
+        param: &Held,
+        weights: &Node,
+        gradient: Node,
+    ) -> Result<(Node, State)> {
+        let mut old =
+            self.states.get(&param.slot.id).cloned().unwrap_or_else(|| State::initial(rule, weights.shape()));
+        for tensor in &mut old.tensors {
+            // The model may have moved.
+            if let Some(device) =
+                gradient.device().filter(|&device| tensor.device().is_some_and(|own| own != device))
+            {
+                *tensor = to_device(tensor, device)?;
+            }
+        }
+        let (mut learning_rate, mut weight_decay) = (self.learning_rate, self.weight_decay);
+        for group in self.groups.iter().filter(|group| group.holds(param)) {
+            learning_rate = group.learning_rate.unwrap_or(learning_rate);
+            weight_decay = group.weight_decay.unwrap_or(weight_decay);
+        }
+        let step = Step {
+            learning_rate: learning_rate * self.schedule.factor(self.steps),
+            weight_decay,
+            count: old.steps + 1,
+        };
+
+        let mut state: Vec<DynTensor> = old.tensors.iter().cloned().map(DynTensor::wrap).collect();
+        let new =
+            rule.update(&step, &DynTensor::wrap(weights.clone()), &DynTensor::wrap(gradient), &mut state);
+        for (before, after) in [weights].into_iter().chain(&old.tensors).zip([&new].into_iter().chain(&state))
+        {
+            if before.shape() != after.node().shape() {
+                let (name, path, before) = (rule.name(), &param.paths[0], before.shape());
+                let problem =
+                    format!("for `{path}`, the rule `{name}` turned the shape {before:?} into {}", after.raw);
+                return Err(Error::shape("step", problem));
+            }
+        }
+        // Gradients tell parameters apart by their nodes, so a rule must not give two the same one.
+        let new = if new.node().is_shared() { new.node().then(Op::Detach) } else { new.raw.node };
+        Ok((
+            new,
+            State { steps: step.count, tensors: state.into_iter().map(|tensor| tensor.raw.node).collect() },
+        ))
+    }
 }
-
-/// The settings that every optimizer has, for one with a field `stepper`.
-macro_rules! common_settings {
-    () => {
-        /// Scales all gradients down together whenever their norm is above `max_norm`.
-        #[must_use]
-        pub fn clip_norm(mut self, max_norm: f64) -> Self {
-            self.stepper.max_norm = Some(max_norm);
-            self
-        }
-
-        /// The current learning rate.
-        pub fn learning_rate(&self) -> f64 {
-            self.stepper.learning_rate
-        }
-
-        /// Sets the rate of the steps to come. It compiles no new plan.
-        pub fn set_learning_rate(&mut self, learning_rate: f64) {
-            self.stepper.learning_rate = learning_rate;
-        }
-    };
-}
-pub(super) use common_settings;

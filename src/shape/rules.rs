@@ -2,7 +2,7 @@
 //!
 //! Each op compares axes through a trait of its own, so that a mistake is explained in that op's terms.
 
-use super::{Any, Const, Dim, One, Quot, Same, Shape, Stretch};
+use super::{Any, At, Const, Dim, DimAt, One, Quot, Same, Shape, Stretch};
 use crate::shape;
 
 /// A comparison under another name, with another message.
@@ -236,6 +236,30 @@ comparison! {
     /// The shape of a prediction's rows, and that of their labels.
     Labels: SameShape, "the loss needs labels of shape `{Self}`, found `{Found}`"
 }
+
+comparison! {
+    /// The shape of a prediction, and that of its target.
+    Targets: SameShape, "a loss never broadcasts: the prediction has the shape `{Self}`, the target `{Found}`"
+}
+comparison! {
+    /// The axes before the length in the two sequences of cross-attention.
+    SameBatch: SameShape, "cross-attention: the input's leading axes are `{Self}`, but the memory's are `{Found}`"
+}
+comparison! {
+    /// The positions of a sequence, and the shape of its padding mask.
+    PaddingMask: SameShape, "the padding mask must have the shape `{Self}`, found `{Found}`"
+}
+comparison! {
+    /// The channels that a layer takes, and those of its input.
+    Channels: Same, "this layer takes `{Self}` channels, but its input has `{Found}`"
+}
+
+/// A shape `[N, C, ..]`.
+#[diagnostic::on_unimplemented(message = "this layer takes a shape `[N, {C}, ..]`, found `{Self}`")]
+pub trait HasChannels<C>: Shape {}
+impl<P: Shape, D: Dim, C: Channels<DimAt<Self, 1>>> HasChannels<C> for (P, D) where Self: At<1> {}
+#[diagnostic::do_not_recommend]
+impl<C> HasChannels<C> for Any {}
 
 /// An axis of size 1.
 #[diagnostic::on_unimplemented(message = "cannot squeeze an axis of `{Self}`: its size must be 1")]

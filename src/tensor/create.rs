@@ -118,7 +118,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     }
 }
 
-fn on_cpu(array: Array) -> Node {
+pub(crate) fn on_cpu(array: Array) -> Node {
     Node::from_array(array, Some(Device::cpu()))
 }
 

@@ -3,7 +3,9 @@
 mod arithmetic;
 mod convert;
 mod create;
+mod custom;
 mod elementwise;
+mod gradcheck;
 mod indexing;
 mod linear;
 mod movement;
@@ -22,6 +24,9 @@ use typenum::Unsigned;
 
 pub use arithmetic::{Logical, Operand};
 pub use create::Nested;
+pub(crate) use create::on_cpu;
+pub use custom::CustomOp;
+pub use gradcheck::gradcheck;
 pub use pattern::einsum;
 use raw::Raw;
 pub use rng::Rng;

@@ -53,6 +53,11 @@ impl Rng {
         Self { state: self.state.wrapping_add(Self::INCREMENT.wrapping_mul(draws)) }
     }
 
+    /// The seed of a generator that goes on from here.
+    pub(crate) fn state(&self) -> u64 {
+        self.state
+    }
+
     pub(crate) fn key(&mut self) -> Key {
         Key::new(self.next_u64())
     }

@@ -1,4 +1,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::sync::Once;
 
 use shapewise::prelude::*;
@@ -133,4 +135,39 @@ pub fn text(batch: usize, length: usize) -> (Ids, Ids) {
     let ids =
         |offset: usize| (0..batch * length).map(|i| ((i + offset) * (i + offset) / 3 % 11) as u32).collect();
     (Tensor::from_vec(ids(0), [batch, length]).unwrap(), Tensor::from_vec(ids(1), [batch, length]).unwrap())
+}
+
+/// An empty folder of a test's own.
+pub fn folder(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = std::fs::remove_dir_all(&path);
+    std::fs::create_dir_all(&path).unwrap();
+    path
+}
+
+pub fn fixture_file(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/files").join(name)
+}
+
+const CHILD: &str = "SHAPEWISE_TEST_CHILD";
+
+/// The running test again, in a new process in which `child_path` is `path`. `shell` runs before it.
+pub fn child(shell: &str, path: &Path) -> Command {
+    let (program, test) =
+        (std::env::current_exe().unwrap(), std::thread::current().name().unwrap().to_owned());
+    let mut command = Command::new(if shell.is_empty() { &program } else { Path::new("sh") });
+    if !shell.is_empty() {
+        command.args(["-c", &format!("{shell}; exec \"$0\" \"$@\"")]).arg(program);
+    }
+    command.args(["--exact", &test, "--nocapture"]).env(CHILD, path).stdout(Stdio::piped());
+    command
+}
+
+pub fn child_path() -> Option<PathBuf> {
+    std::env::var_os(CHILD).map(PathBuf::from)
+}
+
+#[track_caller]
+pub fn assert_contains(message: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
 }

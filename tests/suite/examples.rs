@@ -1,20 +1,29 @@
 //! The examples, run as a user runs them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-fn run(example: &str, arguments: &[&str], environment: &[(&str, &str)]) -> Output {
+use crate::common::{assert_contains, fixture_file, folder};
+
+fn command(example: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO"));
     command
         .args(["run", "--quiet", "--example", example])
         .args((!cfg!(debug_assertions)).then_some("--release"));
+    command.arg("--").args(arguments).current_dir(env!("CARGO_MANIFEST_DIR"));
     command
-        .arg("--")
-        .args(arguments)
-        .envs(environment.iter().copied())
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .output()
-        .unwrap()
+}
+
+fn run(example: &str, arguments: &[&str], environment: &[(&str, &str)]) -> Output {
+    command(example, arguments).envs(environment.iter().copied()).output().unwrap()
+}
+
+/// The one line that says what is wrong.
+#[track_caller]
+fn failure(output: Output) -> String {
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && error.lines().count() == 1, "{error}");
+    error
 }
 
 fn stdout(output: Output) -> String {
@@ -86,12 +95,7 @@ fn tiny_lm_names_the_cause_of_bad_input_in_one_line() {
         (&[], "sse9", "SHAPEWISE_ISA is \"sse9\"; set it to portable, neon, avx2 or avx512"),
     ];
     for (arguments, isa, cause) in cases {
-        let output = run("tiny_lm", arguments, &[("SHAPEWISE_ISA", isa)]);
-        let error = String::from_utf8(output.stderr).unwrap();
-        assert!(
-            output.status.code() == Some(1) && error.lines().count() == 1 && error.contains(cause),
-            "{arguments:?}: {error}"
-        );
+        assert_contains(&failure(run("tiny_lm", arguments, &[("SHAPEWISE_ISA", isa)])), &[cause]);
     }
 }
 
@@ -103,4 +107,109 @@ fn autograd_prints_a_graph_and_its_gradients() {
         assert!(printed.contains(expected), "{printed}");
     }
     assert!(stdout(run("autograd", &["--dot"], &[])).starts_with("digraph {"));
+}
+
+fn tiny_lm(flags: &str, checkpoint: &Path) -> Output {
+    let arguments = flags.split(' ').chain(["--generate", "3", "--checkpoint", checkpoint.to_str().unwrap()]);
+    run("tiny_lm", &arguments.collect::<Vec<_>>(), &[])
+}
+
+#[test]
+fn tiny_lm_resumes_bit_for_bit_in_a_new_process() {
+    let folder = folder("tiny_lm_resumed");
+    let (whole, halves) = (folder.join("whole"), folder.join("halves"));
+    let unbroken = stdout(tiny_lm("--steps 40 --dropout 0.2 --seed 3", &whole));
+    stdout(tiny_lm("--steps 20 --dropout 0.2 --seed 3", &halves));
+    let resumed = stdout(tiny_lm("--steps 40 --resume", &halves));
+    assert!(std::fs::read(&whole).unwrap() == std::fs::read(&halves).unwrap());
+    assert_eq!(
+        unbroken.split_once("step 30").unwrap().1,
+        resumed.strip_prefix("parameters 1902976\nstep 30").unwrap()
+    );
+
+    // Forgetting `--resume` loses nothing.
+    stdout(tiny_lm("--steps 0", &halves));
+    assert!(std::fs::read(&whole).unwrap() == std::fs::read(folder.join("halves.1")).unwrap());
+    assert_contains(&failure(tiny_lm("--resume", &folder.join("absent"))), &["cannot read", "absent"]);
+    assert_contains(&failure(run("tiny_lm", &["--resume"], &[])), &["--checkpoint"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn tiny_lm_saves_on_ctrl_c() {
+    use std::io::{BufRead, BufReader};
+    let path = folder("tiny_lm_interrupted").join("run");
+    let flags =
+        ["--log-interval", "1", "--checkpoint-interval", "1000", "--checkpoint", path.to_str().unwrap()];
+    let mut process = command("tiny_lm", &flags).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(process.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.nth(2).unwrap().starts_with("step 2 loss"));
+    assert!(
+        Command::new("sh").args(["-c", &format!("kill -INT {}", process.id())]).status().unwrap().success()
+    );
+    let steps = 2 + lines.filter(|line| !line.contains("validation")).count();
+    assert_eq!(process.wait().unwrap().code(), Some(130));
+    assert_eq!(shapewise::train::Checkpoint::open(path).unwrap().progress().batch, steps);
+}
+
+#[test]
+fn mnist_learns_and_names_bad_data() {
+    // The class is the row that is bright.
+    let folder = folder("mnist");
+    let write = |name: &str, sizes: &[u32], data: Vec<u8>| {
+        let header =
+            [0, 0, 8, sizes.len() as u8].into_iter().chain(sizes.iter().flat_map(|size| size.to_be_bytes()));
+        std::fs::write(folder.join(name), header.chain(data).collect::<Vec<_>>()).unwrap();
+    };
+    for (set, count) in [("train", 330), ("t10k", 20)] {
+        let pixels = (0..count * 784).map(|at| if at % 784 / 56 == at / 784 % 10 { 255 } else { 0 });
+        write(&format!("{set}-images.idx3-ubyte"), &[count, 28, 28], pixels.collect());
+        write(&format!("{set}-labels-idx1-ubyte"), &[count], (0..count).map(|at| (at % 10) as u8).collect());
+    }
+    let mnist = |model| run("mnist", &[folder.to_str().unwrap(), "--model", model, "--epochs", "6"], &[]);
+    for model in ["mlp", "cnn"] {
+        let row = "\n1:     0     2     0     0     0     0     0     0     0     0\n";
+        assert_contains(&stdout(mnist(model)), &["\nepoch 6 loss ", row, "\ntest accuracy 100.00%\n"]);
+    }
+    write("t10k-labels-idx1-ubyte", &[20], vec![26; 20]);
+    assert_contains(&failure(mnist("mlp")), &["t10k-labels-idx1-ubyte has the label 26"]);
+    write("t10k-labels-idx1-ubyte", &[2], vec![0; 2]);
+    assert_contains(&failure(mnist("mlp")), &["has 20 images", "has 2 labels"]);
+}
+
+#[test]
+fn inspect_lists_tensors_and_their_values() {
+    let inspect = |name: &str, flags: &[&str]| {
+        run("inspect", &[&[fixture_file(name).to_str().unwrap()], flags].concat(), &[])
+    };
+    assert_eq!(stdout(inspect("deflated.npz", &[])), "a f32 [3]\nb i64 [1, 1]\n");
+    assert_eq!(stdout(inspect("fortran.npy", &["--values"])), "fortran f32 [2, 3]\n1 3 5 2 4 6\n");
+    assert_eq!(stdout(inspect("big_endian.npy", &["--values"])), "big_endian f32 [2]\n1.5 -2\n");
+    assert_contains(&failure(inspect("pickle.pt", &[])), &["pickle.pt: it is a PyTorch"]);
+}
+
+#[test]
+fn xor_learns_from_its_own_config_or_another() {
+    let answers = ["\n0 xor 0 = 0 ", "\n0 xor 1 = 1 ", "\n1 xor 0 = 1 ", "\n1 xor 1 = 0 "];
+    assert_contains(&stdout(run("xor", &[], &[])), &answers);
+    let own = include_str!("../../examples/xor/xor.toml");
+    let misspelt = file("xor.toml", own.replace("tanh", "tahn").as_bytes());
+    assert_contains(
+        &failure(run("xor", &[&misspelt], &[])),
+        &["xor.toml, line ", "`tahn`; the closest are `tanh`"],
+    );
+}
+
+#[test]
+fn plugin_trains_saves_and_reloads() {
+    let path = folder("plugin").join("network");
+    let printed = stdout(run("plugin", &[path.to_str().unwrap()], &[]));
+    let number = |label: &str| -> f64 {
+        printed.lines().find_map(|line| line.strip_prefix(label)).unwrap().parse().unwrap()
+    };
+    assert!(number("last loss ") < number("first loss ") / 20., "{printed}");
+    assert_contains(
+        &printed,
+        &["outputs after reloading are identical", "no layer is registered as `gated`"],
+    );
 }

@@ -2,15 +2,20 @@
 
 mod autograd;
 mod catalog;
+mod checkpoints;
 mod common;
+mod custom_ops;
 mod dynamic;
 mod edge_cases;
 mod elements;
 mod examples;
+mod files;
 mod kernels;
 mod layers;
+mod losses;
 mod math;
 mod modules;
+mod networks;
 mod optimizers;
 mod plans;
 mod printing;
@@ -18,4 +23,5 @@ mod properties;
 mod pytorch;
 mod random;
 mod tracing;
+mod training;
 mod typed;

@@ -59,6 +59,7 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::Scatter { .. } => plain("scatter"),
         Routine::CumSum { .. } => plain("cumsum"),
         Routine::ArgSort { .. } => plain("argsort"),
+        Routine::Host { .. } => plain("host"),
         Routine::RequireFinite => plain("require_finite"),
     }
 }

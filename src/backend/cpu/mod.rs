@@ -2,6 +2,7 @@
 
 mod attention;
 mod describe;
+mod host;
 mod indexing;
 mod isa;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
@@ -22,7 +23,7 @@ use smallvec::SmallVec;
 pub use isa::InstructionSet;
 pub(super) use isa::Isa;
 
-use super::{Array, Bindings, Storage, profile};
+use super::{Array, Bindings, HostKernel, Storage, profile};
 use crate::error::{Error, Result};
 use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, Routine};
 use crate::ir::{Arg, DType, with_element};
@@ -47,6 +48,7 @@ struct Frame<'a> {
     starts: SmallVec<[*mut u8; 8]>,
     buffers: &'a [Buffer],
     args: &'a [Arg],
+    kernels: &'a [HostKernel],
     /// Shared by the threads of one kernel, and as large as any kernel asked for.
     workspace: *mut u8,
 }
@@ -173,6 +175,7 @@ impl Executable {
             starts: self.plan.buffers.iter().map(start).collect(),
             buffers: &self.plan.buffers,
             args: &bindings.args,
+            kernels: &bindings.kernels,
             workspace: arena_start.wrapping_add(self.plan.arena_bytes),
         };
         let profiling = profile::is_recording();
@@ -204,7 +207,7 @@ impl Executable {
             let bytes = result.len * result.dtype.size();
             let donated = result.donor.and_then(|slot| {
                 let storage = bindings.inputs[slot].as_mut()?;
-                (Arc::get_mut(storage)?.bytes() == bytes).then(|| storage.clone())
+                Arc::get_mut(storage)?.can_hold(bytes).then(|| storage.clone())
             });
             results.push(donated.map_or_else(|| Storage::for_result(bytes).map(Arc::new), Ok)?);
         }
@@ -225,6 +228,7 @@ impl Executable {
                     Routine::Scatter { axis, add, site } => indexing::scatter(call, axis, add, site, frame)?,
                     Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
                     Routine::ArgSort { axis, descending } => scan::argsort(call, axis, descending, frame),
+                    Routine::Host { slot } => host::run(call, slot, frame)?,
                     Routine::RequireFinite => require_finite(call, frame)?,
                     Routine::Attention(kind) => attention::forward(call, kind, self.isa, frame),
                     Routine::AttentionGrad(kind) => attention::backward(call, kind, self.isa, frame),

@@ -6,7 +6,9 @@ mod linear;
 mod movement;
 mod reduce;
 
+use std::cell::Cell;
 use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
 
 pub(crate) use reduce::{Over, Reducer};
 
@@ -26,7 +28,27 @@ pub struct Raw {
 
 #[track_caller]
 pub(crate) fn fail(op: &str, problem: impl fmt::Display) -> ! {
+    if cfg!(panic = "unwind") && IS_TRYING.get() {
+        // Unlike a panic, this prints nothing.
+        panic::resume_unwind(Box::new(format!("{op}: {problem}")));
+    }
     panic!("{op}: {problem}")
+}
+
+thread_local! {
+    static IS_TRYING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The result of `work`, or what it panics with. For code whose shapes come from a file, where a misfit is bad
+/// input and no mistake in the program.
+pub(crate) fn attempt<R>(work: impl FnOnce() -> R) -> Result<R, String> {
+    let was_trying = IS_TRYING.replace(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_TRYING.set(was_trying);
+    outcome.map_err(|payload| match payload.downcast::<String>() {
+        Ok(message) => *message,
+        Err(payload) => payload.downcast_ref::<&str>().copied().unwrap_or("it panicked").to_owned(),
+    })
 }
 
 /// Runs at run time a check that the build could not decide.
@@ -34,6 +56,13 @@ pub(crate) fn fail(op: &str, problem: impl fmt::Display) -> ! {
 pub(crate) fn require(op: &str, verdict: Verdict) {
     if let Some(message) = verdict {
         fail(op, message.as_str());
+    }
+}
+
+#[track_caller]
+pub(crate) fn require_share(op: &str, name: &str, value: f64) {
+    if !(0.0..=1.0).contains(&value) {
+        fail(op, format_args!("{name} must be between 0 and 1, but is {value}"));
     }
 }
 
@@ -72,6 +101,12 @@ impl Raw {
     /// What the type says of each axis, and its size, from the last.
     fn backwards(&self) -> impl Iterator<Item = (&'static Axis, usize)> + Clone {
         self.axes.backwards().zip(self.node.shape().iter().rev().copied())
+    }
+
+    /// Whether a tensor of the same type may have another size on its first axis alone.
+    pub(crate) fn can_vary_in_rows(&self) -> bool {
+        let other = |&rows: &usize| self.node.resized(0, rows + 1);
+        self.node.shape().first().is_some_and(|rows| self.axes.admit(&other(rows)).is_ok())
     }
 
     /// Fails, with this tensor's shape, if the check does.

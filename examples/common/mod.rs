@@ -1,0 +1,67 @@
+//! What the examples' command lines share: flags that check their values, and errors as one line.
+
+#![allow(dead_code, reason = "no example uses all of it")]
+
+use std::io;
+use std::process::ExitCode;
+use std::str::FromStr;
+
+use clap::{ArgMatches, Parser};
+
+pub type Failure = Box<dyn std::error::Error>;
+
+/// Reads the command line, runs the example, and prints whatever goes wrong.
+pub fn run<O: Parser>(example: impl FnOnce(O, &ArgMatches) -> Result<ExitCode, Failure>) -> ExitCode {
+    let parsed =
+        O::command().try_get_matches().and_then(|matches| Ok((O::from_arg_matches(&matches)?, matches)));
+    match parsed.map_err(in_one_line).and_then(|(options, matches)| example(options, &matches)) {
+        Ok(code) => code,
+        // As under `| head`: the reader has seen all that it wants.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Asked for help, it prints that and exits.
+fn in_one_line(error: clap::Error) -> Failure {
+    if !error.use_stderr() {
+        error.exit();
+    }
+    let message = error.to_string();
+    let first_paragraph: Vec<&str> =
+        message.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
+    first_paragraph.join(" ").trim_start_matches("error: ").into()
+}
+
+pub fn checked<T: FromStr>(text: &str, is_valid: impl Fn(&T) -> bool, expected: &str) -> Result<T, String> {
+    text.parse().ok().filter(is_valid).ok_or_else(|| format!("expected {expected}"))
+}
+
+pub fn at_least_one(text: &str) -> Result<usize, String> {
+    checked(text, |&n| n >= 1, "a whole number of at least 1")
+}
+
+pub fn positive(text: &str) -> Result<f64, String> {
+    checked(text, |x: &f64| x.is_finite() && *x > 0.0, "a number above 0")
+}
+
+pub fn not_negative(text: &str) -> Result<f64, String> {
+    checked(text, |x: &f64| x.is_finite() && *x >= 0.0, "a number of at least 0")
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    checked(text, |x| (0.0..1.0).contains(x), "a number of at least 0 and below 1")
+}
+
+pub fn not_empty(text: &str) -> Result<String, String> {
+    checked(text, |text: &String| !text.is_empty(), "at least one character")
+}

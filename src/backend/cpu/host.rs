@@ -1,0 +1,32 @@
+//! Calls a user's kernel on copies, so that nothing that it keeps points into the arena.
+
+use super::Frame;
+use crate::backend::Array;
+use crate::error::{Error, Result};
+use crate::ir::plan::{Access, Call};
+use crate::ir::with_element;
+
+/// # Safety
+/// See `Frame`.
+pub(super) unsafe fn run(call: &Call, slot: usize, frame: &Frame) -> Result<()> {
+    let copy = |from: &Access| {
+        with_element!(frame.dtype(from), T => {
+            let (mut values, len) = (Vec::new(), from.layout.len());
+            values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len * size_of::<T>() })?;
+            from.layout.coalesced().for_each_run(0, len, |start, stride, length| {
+                // SAFETY: these are the addresses of the access's own elements.
+                values.extend((0..length as isize).map(|i| unsafe { *frame.origin::<T>(from).offset(start + i * stride) }));
+            });
+            Ok(Array::from_vec(values, &from.layout.shape))
+        })
+    };
+    let kernel = &frame.kernels[frame.args[slot].bits() as usize];
+    let (result, to) = (kernel(call.inputs.iter().map(copy).collect::<Result<_>>()?)?, &call.outputs[0]);
+    assert_eq!(*result.layout(), to.layout);
+    with_element!(frame.dtype(to), T => {
+        let values = &result.elements::<T>()[..to.layout.len()];
+        // SAFETY: the output is dense, has that many elements, and is this kernel's alone.
+        unsafe { frame.origin::<T>(to).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+    });
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! Tensors in files: safetensors, NumPy's npy and npz, and IDX.
+//!
+//! A file's format is told from its contents, never from its name. A file is replaced whole or not at all.
+//!
+//! ```
+//! # use shapewise::prelude::*;
+//! use shapewise::io::{NamedTensors, TensorFile};
+//!
+//! # let path = std::env::temp_dir().join(format!("shapewise-doc-{}.safetensors", std::process::id()));
+//! NamedTensors::new().with("w", &Tensor::new([[1u8, 2], [3, 4]])).save_safetensors(&path)?;
+//! let w: Tensor<shape![2, 2]> = TensorFile::open(&path)?.get("w")?;
+//! assert_eq!(w.to_vec()?, [1.0, 2.0, 3.0, 4.0]);
+//! # std::fs::remove_file(path).unwrap();
+//! # Ok::<(), Error>(())
+//! ```
+
+mod convert;
+mod detect;
+mod entry;
+mod file;
+mod idx;
+mod named;
+mod npy;
+mod npz;
+mod replace;
+mod safetensors;
+mod shards;
+
+pub use entry::Entry;
+pub use file::TensorFile;
+pub use idx::find_idx;
+pub use named::NamedTensors;
+pub use npy::save_npy;
+pub(crate) use replace::replace;
+pub(crate) use safetensors::CHECKSUM;
+
+/// What is wrong with a file, without its name.
+type Parsed<T> = Result<T, String>;

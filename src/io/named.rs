@@ -1,0 +1,79 @@
+//! Tensors with names, to be saved together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::{replace, safetensors};
+use crate::backend::Array;
+use crate::error::{Error, Result};
+use crate::graph::{self, Node};
+use crate::ir::Element;
+use crate::shape::Shape;
+use crate::tensor::Tensor;
+
+/// Tensors of any shapes and element types, to be saved in one file. Views are saved as their values.
+#[derive(Clone, Default)]
+pub struct NamedTensors {
+    tensors: Vec<(String, Node)>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl NamedTensors {
+    /// With none.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// With one more.
+    #[must_use]
+    pub fn with<S: Shape, T: Element>(mut self, name: impl Into<String>, tensor: &Tensor<S, T>) -> Self {
+        self.push(name.into(), tensor.node().clone());
+        self
+    }
+
+    /// With a line of text for the header of a safetensors file.
+    #[must_use]
+    pub fn with_metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.metadata.insert(key.into(), value.into());
+        self
+    }
+
+    pub(crate) fn push(&mut self, name: String, node: Node) {
+        self.tensors.push((name, node));
+    }
+
+    /// Saves them as safetensors: to a temporary file, which is synced and then renamed.
+    ///
+    /// # Errors
+    /// If two have one name, or they cannot be evaluated or written. A file that was there is then as it was.
+    pub fn save_safetensors(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write_safetensors(path.as_ref(), false)
+    }
+
+    pub(crate) fn write_safetensors(&self, path: &Path, with_checksum: bool) -> Result<()> {
+        let arrays = self.arrays(path, Node::clone)?;
+        // A claim that was copied from another file's metadata would be false here.
+        let mut metadata = self.metadata.clone();
+        metadata.remove(safetensors::CHECKSUM);
+        replace(path, &mut |file| safetensors::write(&arrays, &metadata, with_checksum, file))
+    }
+
+    /// Saves them as npz, for `numpy.load`, without the metadata. `bf16` is saved as `f32`.
+    ///
+    /// # Errors
+    /// As for [`save_safetensors`](Self::save_safetensors).
+    pub fn save_npz(&self, path: impl AsRef<Path>) -> Result<()> {
+        let arrays = self.arrays(path.as_ref(), super::npy::storable)?;
+        replace(path.as_ref(), &mut |file| super::npz::write(&arrays, file))
+    }
+
+    fn arrays(&self, path: &Path, storable: fn(&Node) -> Node) -> Result<Vec<(&str, Array)>> {
+        let mut names = BTreeSet::from([safetensors::METADATA]);
+        if let Some((name, _)) = self.tensors.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(Error::file(path, format!("it was not written: the name `{name}` is taken")));
+        }
+        let nodes: Vec<Node> = self.tensors.iter().map(|(_, node)| storable(node)).collect();
+        graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
+        self.tensors.iter().zip(&nodes).map(|((name, _), node)| Ok((&name[..], node.array()?))).collect()
+    }
+}

@@ -1,0 +1,85 @@
+//! Replaces a file so that, whenever the process or the machine stops, it is either the old one or the new one.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::error::{Error, Result};
+
+const ENDING: &str = ".shapewise-partial";
+
+type Writer<'a> = &'a mut dyn FnMut(&mut BufWriter<&File>) -> io::Result<()>;
+
+/// Makes the folder if need be, follows a link, and keeps the old file's permissions.
+pub(crate) fn replace(path: &Path, write: Writer) -> Result<()> {
+    replace_target(path, write).map_err(Error::io("write", path))
+}
+
+fn replace_target(path: &Path, write: Writer) -> io::Result<()> {
+    let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let old = target.metadata().ok();
+    let Some(folder) = target.parent().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file)) else {
+        return Err(io::Error::other("it is a folder or a device, not a file"));
+    };
+    fs::create_dir_all(folder)?;
+    remove_abandoned(folder);
+    let partial = Partial::create(folder)?;
+    if let Some(old) = old {
+        // Not every file system has them.
+        let _ = partial.file.set_permissions(old.permissions());
+    }
+    let mut buffered = BufWriter::with_capacity(1 << 16, &partial.file);
+    write(&mut buffered)?;
+    buffered.into_inner()?.sync_all()?;
+    fs::rename(&partial.path, &target)?;
+    // Makes the rename itself last, on the systems that can sync a folder.
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// A file that is being written. It is locked for as long as its writer lives.
+struct Partial {
+    path: PathBuf,
+    file: File,
+}
+
+impl Partial {
+    fn create(folder: &Path) -> io::Result<Self> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        loop {
+            let path =
+                folder.join(format!(".{}-{}{ENDING}", std::process::id(), COUNT.fetch_add(1, Relaxed)));
+            match File::create_new(&path) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                file => {
+                    let partial = Self { path, file: file? };
+                    // Where there are no locks, `remove_abandoned` gets none either.
+                    let _ = partial.file.lock();
+                    // It may have been taken for abandoned just before that.
+                    if partial.path.exists() {
+                        return Ok(partial);
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Partial {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Removes what killed processes left half written, which would otherwise fill the disk.
+fn remove_abandoned(folder: &Path) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        if entry.file_name().as_encoded_bytes().ends_with(ENDING.as_bytes())
+            && let Ok(file) = File::options().write(true).open(entry.path())
+            && file.try_lock().is_ok()
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! A model in several safetensors files, with a JSON index that says which holds each tensor.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::detect::{self, Format};
+use super::file::Contents;
+use super::safetensors;
+use crate::backend::Bytes;
+use crate::error::{Error, Result};
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, PathBuf>,
+}
+
+/// The file to open for a model's folder.
+pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
+    let listing = folder.read_dir().map_err(Error::io("read", folder))?;
+    let mut names: Vec<String> =
+        listing.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    // macOS leaves a `._` twin beside each file on foreign disks.
+    names.retain(|name| !name.starts_with('.'));
+    names.sort_unstable();
+    for ending in [".safetensors.index.json", ".safetensors"] {
+        let found: Vec<&str> =
+            names.iter().map(String::as_str).filter(|name| name.ends_with(ending)).collect();
+        match (&found[..], found.iter().find(|name| name.strip_suffix(ending) == Some("model"))) {
+            ([], _) => {}
+            ([name], _) | (_, Some(name)) => return Ok(folder.join(name)),
+            _ => {
+                return Err(Error::file(
+                    folder,
+                    format!("it holds several models; name one of {}", found.join(", ")),
+                ));
+            }
+        }
+    }
+    Err(Error::file(folder, "it is a folder, and holds no safetensors file"))
+}
+
+pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {
+    let Index { weight_map } = serde_json::from_slice(detect::without_bom(index)).map_err(|error| {
+        Error::file(path, format!("it is JSON, but no index of safetensors shards: {error}"))
+    })?;
+    let mut entries = Vec::new();
+    for name in weight_map.values().collect::<BTreeSet<_>>() {
+        if !name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            return Err(Error::file(path, format!("its shard {} lies outside its folder", name.display())));
+        }
+        let shard: Arc<Path> = path.with_file_name(name).into();
+        let bytes = Bytes::of_file(&shard).map_err(Error::io("read the shard", &shard))?;
+        let contents = detect::format(&bytes).and_then(|format| match format {
+            Format::Safetensors => safetensors::read(&bytes, &shard),
+            _ => Err("it is listed as a shard, but is no safetensors file".to_owned()),
+        });
+        let held = contents.map_err(|problem| Error::file(&shard, problem))?.entries;
+        entries.extend(
+            held.into_iter().filter(|entry| weight_map.get(&entry.name).is_none_or(|home| home == name)),
+        );
+    }
+    let found: BTreeSet<&String> = entries.iter().map(|entry| &entry.name).collect();
+    if let Some((name, shard)) = weight_map.iter().find(|(name, _)| !found.contains(name)) {
+        return Err(Error::file(path, format!("it lists `{name}` in {}, which lacks it", shard.display())));
+    }
+    Ok(entries.into())
+}

@@ -1,0 +1,129 @@
+//! Tensors that belong to a model but have no gradient, and the updates that a forward pass asks for.
+
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use super::{Item, Module, Param, Visitor};
+use crate::error::Result;
+use crate::graph::Node;
+use crate::ir::Op;
+use crate::shape::Shape;
+use crate::tensor::{Tensor, raw};
+
+/// An f32 tensor that is saved, loaded and moved with its model, but has no gradient: running statistics, say.
+pub struct Buffer<S>(Param<S>);
+
+impl<S: Shape> Buffer<S> {
+    /// A buffer that starts as `value`.
+    pub fn new(value: Tensor<S>) -> Self {
+        Self(Param::new(value))
+    }
+
+    /// The current value.
+    pub fn tensor(&self) -> Tensor<S> {
+        self.0.tensor()
+    }
+
+    /// Evaluates `value` and makes it the buffer's.
+    ///
+    /// # Errors
+    /// As for [`Param::set`].
+    pub fn set(&mut self, value: &Tensor<S>) -> Result<()> {
+        self.0.set(value)
+    }
+
+    /// Asks that the buffer move `share` of the way to `value`.
+    ///
+    /// Inside [`value_and_grad`](crate::value_and_grad) of its model, the request travels in the gradients and is
+    /// carried out by the step that takes them, so a refused step applies none. Elsewhere it does nothing.
+    ///
+    /// # Panics
+    /// If `value` has other run-time sizes.
+    #[track_caller]
+    pub fn blend(&self, value: &Tensor<S>, share: f64) {
+        let slot = self.0.slot();
+        let own = slot.node();
+        if own.shape() != value.node().shape() {
+            raw::fail(
+                "blend",
+                format_args!("the buffer has the shape {:?}, the value {}", own.shape(), value.raw),
+            );
+        }
+        let (mut open, here) = (open(), thread::current().id());
+        // A forward pass may hand its work to other threads, which have no collector of their own.
+        let collectors = open.iter_mut().filter(|open| open.buffers.contains(&slot.id));
+        if let Some(open) = collectors.max_by_key(|open| (open.thread == here, open.id)) {
+            open.blends.push(Blend { slot: slot.id, toward: value.node().then(Op::Detach), share });
+        }
+    }
+}
+
+impl<S> Clone for Buffer<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<S: Shape> Module for Buffer<S> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.item(Item::Buffer(self.0.slot()));
+    }
+}
+
+impl<S: Shape> fmt::Debug for Buffer<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer {:?}", self.0.slot().lock().shape())
+    }
+}
+
+/// One request to a buffer.
+#[derive(Clone)]
+pub(crate) struct Blend {
+    pub slot: u64,
+    pub toward: Node,
+    share: f64,
+}
+
+impl Blend {
+    pub fn applied_to(&self, old: &Node) -> Node {
+        old.mul(old.number(1.0 - self.share)).add(self.toward.mul(old.number(self.share)))
+    }
+}
+
+struct Open {
+    id: u64,
+    thread: ThreadId,
+    buffers: Vec<u64>,
+    blends: Vec<Blend>,
+}
+
+fn open() -> MutexGuard<'static, Vec<Open>> {
+    static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// While it lives, it gathers the requests to some buffers.
+pub(super) struct Collector(Option<u64>);
+
+impl Collector {
+    pub fn open(buffers: Vec<u64>) -> Self {
+        let id = (!buffers.is_empty()).then(Node::fresh_id);
+        if let Some(id) = id {
+            open().push(Open { id, thread: thread::current().id(), buffers, blends: Vec::new() });
+        }
+        Self(id)
+    }
+
+    pub fn take(&self) -> Vec<Blend> {
+        let closed = self.0.and_then(|id| open().extract_if(.., |open| open.id == id).next());
+        closed.map_or_else(Vec::new, |open| open.blends)
+    }
+}
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        self.take();
+    }
+}

@@ -1,0 +1,53 @@
+//! Whether a layer is being trained.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::{Item, Module, Visitor, for_each};
+
+/// A field for a layer that acts differently in training. [`Module::set_training`] sets it, and it starts as training.
+#[derive(Debug, Default)]
+pub struct Mode {
+    evaluating: AtomicBool,
+}
+
+impl Mode {
+    /// Whether the layer is in training mode.
+    pub fn is_training(&self) -> bool {
+        !self.evaluating.load(Relaxed)
+    }
+
+    pub(super) fn set(&self, training: bool) {
+        self.evaluating.store(!training, Relaxed);
+    }
+}
+
+impl Clone for Mode {
+    fn clone(&self) -> Self {
+        Self { evaluating: (!self.is_training()).into() }
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Module for Mode {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.item(Item::Mode(self));
+    }
+}
+
+/// Runs `work` in evaluation mode, and then gives each layer back the mode that it had.
+pub(crate) fn evaluating<M: Module + ?Sized, R>(model: &mut M, work: impl FnOnce(&M) -> R) -> R {
+    let mut modes = Vec::new();
+    for_each(model, |_, item| {
+        if let Item::Mode(mode) = item {
+            modes.push(mode.is_training());
+        }
+    });
+    model.set_training(false);
+    let (result, mut modes) = (work(model), modes.into_iter());
+    for_each(model, |_, item| {
+        if let Item::Mode(mode) = item {
+            mode.set(modes.next().unwrap_or(true));
+        }
+    });
+    result
+}

@@ -1,0 +1,34 @@
+//! A model as a table.
+
+use super::Held;
+
+pub(super) fn table(held: &[Held]) -> String {
+    let mut rows = vec![["path", "shape", "count", ""].map(String::from)];
+    let (mut trainable, mut frozen, mut buffered) = (0, 0, 0);
+    for Held { paths, slot, is_buffer } in held {
+        let (node, tied) = (slot.node(), paths[1..].iter().map(|path| format!("tied to {path}")));
+        let (total, kind) = match (is_buffer, slot.is_frozen()) {
+            (true, _) => (&mut buffered, Some("buffer")),
+            (false, true) => (&mut frozen, Some("frozen")),
+            (false, false) => (&mut trainable, None),
+        };
+        *total += node.len();
+        let notes: Vec<String> = kind.map(String::from).into_iter().chain(tied).collect();
+        rows.push([
+            paths[0].clone(),
+            format!("{:?}", node.shape()),
+            node.len().to_string(),
+            notes.join(", "),
+        ]);
+    }
+    let [paths, shapes, counts] =
+        [0, 1, 2].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |[path, shape, count, notes]: &[String; 4]| {
+        format!("{path:paths$}  {shape:shapes$}  {count:>counts$}  {notes}").trim_end().to_owned() + "\n"
+    };
+    let lines: String = rows.iter().map(line).collect();
+    format!(
+        "{lines}{} parameters: {trainable} trainable, {frozen} frozen; {buffered} in buffers",
+        trainable + frozen
+    )
+}

@@ -1,0 +1,66 @@
+//! Optimizers from configs.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::Config;
+use crate::error::Result;
+use crate::optim::{Optimizer, ParamGroup, Schedule, UpdateRule};
+
+/// An optimizer whose rule is chosen at run time.
+pub type DynOptimizer = Optimizer<Box<dyn UpdateRule + Send + Sync>>;
+
+type Build = dyn Fn(&Config) -> Result<Box<dyn UpdateRule + Send + Sync>> + Send + Sync;
+
+/// An update rule for a [`Registry`](super::Registry).
+#[derive(Clone)]
+pub struct OptimizerPlugin(Arc<Build>);
+
+/// The settings that every optimizer has.
+#[derive(Deserialize)]
+struct Common {
+    learning_rate: f64,
+    weight_decay: Option<f64>,
+    clip_norm: Option<f64>,
+    clip_value: Option<f64>,
+    #[serde(default)]
+    schedule: Schedule,
+    #[serde(default)]
+    groups: Vec<ParamGroup>,
+}
+
+const COMMON: [&str; 6] = ["learning_rate", "weight_decay", "clip_norm", "clip_value", "schedule", "groups"];
+
+impl OptimizerPlugin {
+    /// From a constructor that takes the fields of the config which are not those of every optimizer. For a rule
+    /// that is its own settings: `OptimizerPlugin::new(Ok::<MyRule, _>)`.
+    pub fn new<C: DeserializeOwned, R: UpdateRule + Send + Sync + 'static>(
+        build: impl Fn(C) -> Result<R> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(move |settings| Ok(Box::new(build(settings.parse()?)?))))
+    }
+
+    pub(super) fn build(&self, settings: &Config) -> Result<DynOptimizer> {
+        let [common, own] = settings.split(&COMMON);
+        // First, so that a misspelt common field is named as that, and not as missing.
+        let rule = self.0(&own).map_err(|mut error| {
+            if let crate::Error::Config { problem, .. } = &mut error
+                && problem.starts_with("unknown field")
+            {
+                *problem += &format!("; every optimizer also has `{}`", COMMON.join("`, `"));
+            }
+            error
+        })?;
+        let Common { learning_rate, weight_decay, clip_norm, clip_value, schedule, groups } =
+            common.parse()?;
+        let mut optimizer = Optimizer::with_rule(rule, learning_rate).schedule(schedule);
+        optimizer = weight_decay.into_iter().fold(optimizer, Optimizer::weight_decay);
+        optimizer = clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm);
+        optimizer = clip_value.into_iter().fold(optimizer, Optimizer::clip_value);
+        // The groups need the model, and are checked at the first step.
+        optimizer.core.check(&optimizer.rule, &[])?;
+        Ok(groups.into_iter().fold(optimizer, Optimizer::group))
+    }
+}

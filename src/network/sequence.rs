@@ -1,0 +1,186 @@
+//! A sequence of layers from a config, and its file.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::layer::{Layer, LayerContext};
+use super::source::Syntax;
+use super::{Config, Registry};
+use crate::error::{Error, Result};
+use crate::io::TensorFile;
+use crate::ir::Element;
+use crate::module::{Forward, Module, Visitor, evaluating, held, weights};
+use crate::shape::{Shape, Sizes};
+use crate::tensor::{DynTensor, Rng, Tensor, raw};
+
+const NEWEST_VERSION: u64 = 1;
+const VERSION: &str = "shapewise.network";
+const ARCHITECTURE: &str = "shapewise.architecture";
+/// Not 1, which would broadcast, and unlikely to be any other size by chance.
+const TRIAL_BATCH: usize = 7;
+
+/// A sequence of layers, built from a [`Config`] through a [`Registry`].
+///
+/// It takes a batch of any element type and gives a [`DynTensor`]. Its parameters have the paths that they would
+/// have in a tuple of the same layers, or in PyTorch's `Sequential`.
+pub struct Network {
+    config: Config,
+    /// With their names.
+    layers: Vec<(String, Box<dyn Layer>)>,
+    input: Vec<usize>,
+    output: Vec<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Outline {
+    input: Vec<usize>,
+    layers: Vec<serde_json::Value>,
+}
+
+impl Network {
+    /// Builds the layers, and checks that each takes what the one before it gives. It computes nothing.
+    ///
+    /// `config` has `input`, the sizes of one example, and a list of `layers`.
+    ///
+    /// # Errors
+    /// If a name or a field is unknown, or shapes do not fit. The error has the layer's position, name and place.
+    pub fn build(config: &Config, registry: &Registry, rng: &mut Rng) -> Result<Self> {
+        let Outline { input, layers } = config.parse()?;
+        if layers.is_empty() {
+            return Err(config.get("layers")?.error("a network needs at least one layer"));
+        }
+        let mut network = Self { config: config.clone(), layers: Vec::new(), output: input.clone(), input };
+        for (position, config) in config.get("layers")?.items().enumerate() {
+            let (name, settings) = config.component()?;
+            let plugin = registry.layers.get(&name).map_err(|error| config.error(error))?;
+            let mut context = LayerContext { input: &network.output, rng, registry };
+            let built = raw::attempt(|| {
+                let mut layer = plugin.0(&settings, &mut context)?;
+                Ok((try_out(&mut *layer, context.input)?, layer))
+            });
+            let blame = |error| config.blame(format_args!("layer {position} (`{name}`)"), error);
+            let (output, layer) = built.map_err(Error::custom).flatten().map_err(blame)?;
+            network.output = output;
+            network.layers.push((name, layer));
+        }
+        Ok(network)
+    }
+
+    /// What it was built from.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The sizes of one example, as the config gives them.
+    pub fn input_sizes(&self) -> &[usize] {
+        &self.input
+    }
+
+    /// The sizes of the output for one such example.
+    pub fn output_sizes(&self) -> &[usize] {
+        &self.output
+    }
+
+    /// [`forward`](Forward::forward) for input whose sizes are not known to fit. Sizes other than the config's are
+    /// fine where the layers allow them, as with the length of a sequence.
+    ///
+    /// # Errors
+    /// If a layer cannot take them. The error names it.
+    pub fn try_forward<S: Shape, T: Element>(&self, input: &Tensor<S, T>) -> Result<DynTensor> {
+        self.run(input.cast().into_dyn())
+    }
+
+    fn run(&self, input: DynTensor) -> Result<DynTensor> {
+        self.layers.iter().enumerate().try_fold(input, |x, (position, (name, layer))| {
+            let output = raw::attempt(|| layer.run(&x)).map_err(Error::custom).flatten();
+            output.map_err(|error| Error::shape("Network", format!("layer {position} (`{name}`): {error}")))
+        })
+    }
+
+    /// Saves the config, the parameters and the buffers in one safetensors file, with a checksum.
+    ///
+    /// # Errors
+    /// If it cannot be written. A file that was there is then as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        weights::named(&held(self))
+            .with_metadata(VERSION, NEWEST_VERSION.to_string())
+            .with_metadata(ARCHITECTURE, self.config.to_string())
+            .write_safetensors(path.as_ref(), true)
+    }
+
+    /// Builds a saved network again and loads its weights. It is in evaluation mode.
+    ///
+    /// # Errors
+    /// If the file is unreadable, damaged or from a newer release, or needs a layer that `registry` lacks.
+    pub fn load(path: impl AsRef<Path>, registry: &Registry) -> Result<Self> {
+        Self::from_file(&TensorFile::open(path)?, registry)
+    }
+
+    /// [`load`](Self::load) for a file that is open already, such as one that the program embeds.
+    ///
+    /// # Errors
+    /// As for `load`.
+    pub fn from_file(file: &TensorFile, registry: &Registry) -> Result<Self> {
+        let is_versioned = file.has_version(VERSION, NEWEST_VERSION)?;
+        let Some(architecture) = file.metadata().get(ARCHITECTURE).filter(|_| is_versioned) else {
+            return Err(Error::file(
+                file.path(),
+                "it holds no architecture; build the network, and use `load_weights`",
+            ));
+        };
+        file.verify()?;
+        let name = format!("the architecture in {}", file.path().display());
+        let mut network = Self::build(
+            &Config::from_source(&name, architecture, Syntax::Json)?,
+            registry,
+            &mut Rng::new(0),
+        )?;
+        network.load_weights_from(file)?;
+        network.set_training(false);
+        Ok(network)
+    }
+}
+
+/// The sizes of what `layer` gives for one example. In evaluation mode, the trial uses up no random numbers.
+fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
+    let batch = DynTensor::zeros_sized(Sizes::any([&[TRIAL_BATCH], input].concat()));
+    let output =
+        raw::attempt(|| evaluating(layer, |layer| layer.run(&batch))).map_err(Error::custom).flatten();
+    let explain =
+        |error| Error::custom(format!("{error} (given {TRIAL_BATCH} examples of {input:?} as a trial)"));
+    match output.map_err(explain)?.sizes().split_first() {
+        Some((&TRIAL_BATCH, sizes)) => Ok(sizes.to_vec()),
+        _ => Err(Error::custom(format!(
+            "for examples of {input:?}, it does not keep the batch as its first axis"
+        ))),
+    }
+}
+
+impl Module for Network {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.layers.iter().enumerate().for_each(|(position, (_, layer))| visitor.child(position, &**layer));
+    }
+}
+
+impl<S: Shape, T: Element> Forward<Tensor<S, T>> for Network {
+    type Output = DynTensor;
+
+    /// # Panics
+    /// Where [`try_forward`](Network::try_forward) fails.
+    #[track_caller]
+    fn forward(&self, input: &Tensor<S, T>) -> DynTensor {
+        match self.try_forward(input) {
+            Ok(output) => output,
+            Err(error) => raw::fail("forward", error),
+        }
+    }
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Network {}", self.config)
+    }
+}

@@ -1,0 +1,111 @@
+//! The text of a config, and where in it a value stands.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+use toml::de::{DeTable, DeValue};
+
+use crate::error::{Error, Result};
+
+/// One step from a table or a list to what it holds.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Key {
+    Field(String),
+    Position(usize),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Syntax {
+    Json,
+    Toml,
+}
+
+pub(super) struct Source {
+    name: String,
+    text: String,
+    syntax: Syntax,
+}
+
+impl Source {
+    pub fn new(name: &str, text: &str, syntax: Syntax) -> Self {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        Self { name: name.to_owned(), text, syntax }
+    }
+
+    pub fn parse(&self) -> Result<Value> {
+        let (place, problem) = match self.syntax {
+            Syntax::Json => match serde_json::from_str(&self.text) {
+                Ok(value) => return Ok(value),
+                Err(error) => {
+                    let (line, column) = (error.line(), error.column());
+                    let problem = error.to_string().replace(&format!(" at line {line} column {column}"), "");
+                    (
+                        format!("{}, line {line}, column {column}", self.name),
+                        format!("it is not valid JSON: {problem}"),
+                    )
+                }
+            },
+            Syntax::Toml => match toml::from_str(&self.text) {
+                Ok(value) => return Ok(value),
+                Err(error) => {
+                    let offset = error.span().map_or(0, |span| span.start);
+                    (self.place(offset), format!("it is not valid TOML: {}", error.message()))
+                }
+            },
+        };
+        Err(Error::Config { place, problem })
+    }
+
+    /// Where the value at `path` stands, or as much of the path as there is.
+    pub fn locate(&self, path: &[Key]) -> String {
+        self.place(match self.syntax {
+            Syntax::Json => in_json(&self.text, path),
+            Syntax::Toml => in_toml(&self.text, path),
+        })
+    }
+
+    fn place(&self, offset: usize) -> String {
+        let before = &self.text[..self.text.floor_char_boundary(offset)];
+        let column = before.chars().rev().take_while(|&letter| letter != '\n').count() + 1;
+        format!("{}, line {}, column {column}", self.name, before.matches('\n').count() + 1)
+    }
+}
+
+fn in_json(text: &str, path: &[Key]) -> usize {
+    fn inner<'a>(text: &'a str, key: &Key) -> Option<&'a RawValue> {
+        match key {
+            Key::Field(name) => serde_json::from_str::<BTreeMap<String, &RawValue>>(text).ok()?.remove(name),
+            Key::Position(at) => serde_json::from_str::<Vec<&RawValue>>(text).ok()?.get(*at).copied(),
+        }
+    }
+    let (mut value, mut offset) = (text, 0);
+    for key in path {
+        let Some(found) = inner(value, key) else { break };
+        value = found.get();
+        offset = value.as_ptr().addr() - text.as_ptr().addr();
+        if let Key::Field(name) = key {
+            // As in TOML, a field stands where its name does.
+            let before = text[..offset].trim_end().trim_end_matches(':').trim_end();
+            offset = before.strip_suffix(&format!("\"{name}\"")).map_or(offset, str::len);
+        }
+    }
+    offset
+}
+
+fn in_toml(text: &str, path: &[Key]) -> usize {
+    let root = DeValue::Table(DeTable::parse_recoverable(text).0.into_inner());
+    let (mut value, mut offset) = (&root, 0);
+    for key in path {
+        let found = match (key, value) {
+            (Key::Field(name), DeValue::Table(table)) => {
+                table.iter().find(|(key, _)| key.get_ref() == name).map(|(key, value)| (key.span(), value))
+            }
+            (&Key::Position(at), DeValue::Array(list)) => list.get(at).map(|value| (value.span(), value)),
+            _ => None,
+        };
+        let Some((span, inner)) = found else { break };
+        (value, offset) = (inner.get_ref(), span.start);
+    }
+    offset
+}

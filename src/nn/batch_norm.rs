@@ -1,0 +1,113 @@
+//! Batch normalization.
+
+use super::Vector;
+use crate::graph::Node;
+use crate::ir::{Dims, count};
+use crate::shape::{Dim, HasChannels, Size, check};
+use crate::tensor::raw::{self, Raw};
+use crate::{__require, Buffer, Forward, Mode, Module, Param, Tensor, sizes};
+
+/// Gives each channel of `[N, C, ..]` a mean of 0 and a variance of 1, then scales and shifts it.
+///
+/// In training mode it uses the batch's statistics, and the step that follows moves the running ones towards
+/// them. In evaluation mode it uses the running ones. PyTorch's `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d`.
+#[derive(Module, Clone, Debug)]
+pub struct BatchNorm<C: Dim> {
+    /// The scale.
+    pub weight: Param<Vector<C>>,
+    /// The shift.
+    pub bias: Param<Vector<C>>,
+    /// The mean that evaluation uses.
+    pub running_mean: Buffer<Vector<C>>,
+    /// The unbiased variance that evaluation uses.
+    pub running_var: Buffer<Vector<C>>,
+    mode: Mode,
+    #[module(skip)]
+    momentum: f64,
+    #[module(skip)]
+    eps: f64,
+}
+
+impl<C: Dim> BatchNorm<C> {
+    /// With a scale of 1, a shift of 0, a momentum of 0.1 and an epsilon of 1e-5.
+    #[allow(clippy::new_without_default, reason = "layers are made in one way")]
+    pub fn new() -> Self {
+        __require!(check::constant("new", C::AXIS));
+        Self::new_sized(Size::constant())
+    }
+
+    /// [`new`](Self::new) with a run-time size.
+    pub fn new_sized(channels: Size<C>) -> Self {
+        let (zeros, ones) = (Tensor::zeros_sized(sizes![channels]), Tensor::ones_sized(sizes![channels]));
+        Self {
+            weight: Param::new(ones.clone()),
+            bias: Param::new(zeros.clone()),
+            running_mean: Buffer::new(zeros),
+            running_var: Buffer::new(ones),
+            mode: Mode::default(),
+            momentum: 0.1,
+            eps: 1e-5,
+        }
+    }
+
+    /// The share of the way that each batch moves the running statistics.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
+    #[track_caller]
+    pub fn momentum(self, momentum: f64) -> Self {
+        raw::require_share("BatchNorm", "the momentum", momentum);
+        Self { momentum, ..self }
+    }
+
+    /// What is added to the variance before its square root is taken.
+    #[must_use]
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+
+    #[track_caller]
+    fn normalize(&self, input: &Raw) -> Node {
+        const LAYER: &str = "BatchNorm";
+        let (x, channels, weight) = (&input.node, input.size(LAYER, 1), self.weight.tensor());
+        let misfit = "the layer takes # channels, but its input has #";
+        input.require(LAYER, check::equal(Some(weight.len()), Some(channels), misfit));
+        let spread: Dims = (1..x.rank()).map(|axis| if axis == 1 { channels } else { 1 }).collect();
+        let [weight, bias] = [weight, self.bias.tensor()].map(|vector| vector.node().reshape(&spread));
+        if !self.mode.is_training() {
+            let [mean, variance] =
+                [&self.running_mean, &self.running_var].map(|buffer| buffer.tensor().node().reshape(&spread));
+            return x.sub(mean).mul(weight.div(variance.add(self.eps).sqrt())).add(bias);
+        }
+        let (others, n): (Dims, _) =
+            ((0..x.rank()).filter(|&axis| axis != 1).collect(), count(&x.resized(1, 1)));
+        if n < 2 {
+            let advice = "use `set_training(false)`, or leave out the short last batch";
+            raw::fail(
+                LAYER,
+                format_args!("training needs 2 values a channel, but the shape is {input}; {advice}"),
+            );
+        }
+        let mean = x.mean(&others);
+        let centered = x.sub(&mean);
+        let variance = centered.square().mean(&others);
+        for (buffer, value) in
+            [(&self.running_mean, mean), (&self.running_var, variance.mul(n as f64 / (n - 1) as f64))]
+        {
+            buffer.blend(&Tensor::wrap(value.reshape(&[channels])), self.momentum);
+        }
+        centered.mul(weight.div(variance.add(self.eps).sqrt())).add(bias)
+    }
+}
+
+impl<S: HasChannels<C>, C: Dim> Forward<Tensor<S>> for BatchNorm<C> {
+    type Output = Tensor<S>;
+
+    /// # Panics
+    /// In training mode, if a channel has only one value, whose variance is unknown.
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        Tensor::wrap(self.normalize(&x.raw))
+    }
+}

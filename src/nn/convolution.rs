@@ -1,0 +1,128 @@
+//! Convolution layers.
+
+use super::{Init, Vector, init};
+use crate::graph::Node;
+use crate::shape::{
+    Const, ConvChannels, Convolve1d, Convolve2d, Dim, Shape, Size, Slide, Slide2d, Window, check,
+};
+use crate::tensor::raw::Raw;
+use crate::{__require, DynTensor, Forward, Module, Param, Rng, Tensor, shape, sizes};
+
+type Filters1d<O, I, K> = shape![O, I, K];
+type Filters2d<O, I, Y, X> = shape![O, I, Y, X];
+
+/// A [`Convolution1d`] of constant sizes.
+pub type Conv1d<
+    const I: usize,
+    const O: usize,
+    const KERNEL: usize,
+    const STRIDE: usize = 1,
+    const PADDING: usize = 0,
+> = Convolution1d<Const<I>, Const<O>, Const<KERNEL>, Window<STRIDE, PADDING>>;
+
+/// A [`Convolution2d`] of constant sizes, with a square kernel.
+pub type Conv2d<
+    const I: usize,
+    const O: usize,
+    const KERNEL: usize,
+    const STRIDE: usize = 1,
+    const PADDING: usize = 0,
+> = Convolution2d<Const<I>, Const<O>, Const<KERNEL>, Const<KERNEL>, Window<STRIDE, PADDING>>;
+
+/// A [`Window`] that is known only at run time. A layer with one takes and gives [`DynTensor`]s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DynWindow([usize; 3]);
+
+impl DynWindow {
+    /// The same along every axis.
+    pub fn new(stride: usize, padding: usize, dilation: usize) -> Self {
+        Self([stride, padding, dilation])
+    }
+}
+
+macro_rules! convolutions {
+    ($($(#[$doc:meta])* $layer:ident, $filters:ident, $rule:ident, $slide:ident, $op:ident: $($kernel:ident $size:ident),*;)*) => {$(
+        $(#[$doc])*
+        #[derive(Module, Clone, Debug)]
+        pub struct $layer<I: Dim, O: Dim, $($kernel: Dim,)* W = Window> {
+            /// In PyTorch's layout.
+            pub weight: Param<$filters<O, I, $($kernel),*>>,
+            /// `None` for a layer without one.
+            pub bias: Option<Param<Vector<O>>>,
+            #[module(skip)]
+            window: W,
+        }
+
+        impl<I: Dim, O: Dim, $($kernel: Dim,)* W> $layer<I, O, $($kernel,)* W> {
+            /// With weights and biases uniform within `1 / sqrt(fan_in)` of 0, as in PyTorch.
+            pub fn new(rng: &mut Rng) -> Self
+            where
+                W: Default,
+            {
+                __require!(check::all_constant("new", <$filters<O, I, $($kernel),*>>::AXES));
+                Self::new_sized(Size::constant(), Size::constant(), $(Size::<$kernel>::constant(),)* W::default(), rng)
+            }
+
+            /// [`new`](Self::new) with run-time sizes.
+            pub fn new_sized(inputs: Size<I>, outputs: Size<O>, $($size: Size<$kernel>,)* window: W, rng: &mut Rng) -> Self {
+                let (weight, bias) = init::as_in_pytorch(sizes![outputs, inputs, $($size),*], outputs, rng);
+                Self { weight, bias: Some(bias), window }
+            }
+
+            /// The same layer with new weights from `init`, and a bias of 0.
+            #[must_use]
+            pub fn init(self, init: Init, rng: &mut Rng) -> Self {
+                let (weight, bias) = init.renew(&self.weight, self.bias.as_ref(), rng);
+                Self { weight, bias, ..self }
+            }
+
+            /// The same layer with no bias, as before a [`BatchNorm`](super::BatchNorm).
+            #[must_use]
+            pub fn without_bias(self) -> Self {
+                Self { bias: None, ..self }
+            }
+
+            #[track_caller]
+            fn add_bias(&self, y: &Raw) -> Node {
+                let Some(bias) = &self.bias else { return y.node.clone() };
+                let (bias, positions) = (bias.tensor().raw, [$(stringify!($size)),*].map(|_| 1));
+                if y.size(stringify!($op), -1 - positions.len() as isize) != bias.node.len() {
+                    y.misfit(stringify!($op), &bias, "the bias must have one element a channel");
+                }
+                y.node.add(bias.node.regroup(1..1, &positions))
+            }
+        }
+
+        impl<S, I: Dim, O: Dim, $($kernel: Dim,)* W: $slide + Copy> Forward<Tensor<S>> for $layer<I, O, $($kernel,)* W>
+        where
+            S: Shape + $rule<$filters<O, I, $($kernel),*>>,
+            S::Taken: ConvChannels<S::Given>,
+        {
+            type Output = Tensor<<S as $rule<$filters<O, I, $($kernel),*>>>::Out<W>>;
+
+            #[track_caller]
+            fn forward(&self, x: &Tensor<S>) -> Self::Output {
+                Tensor::wrap(self.add_bias(&x.$op(&self.weight.tensor(), self.window).raw))
+            }
+        }
+
+        impl<I: Dim, O: Dim, $($kernel: Dim),*> Forward<DynTensor> for $layer<I, O, $($kernel,)* DynWindow> {
+            type Output = DynTensor;
+
+            #[track_caller]
+            fn forward(&self, x: &DynTensor) -> DynTensor {
+                let settings = [$(stringify!($size)),*].map(|_| self.window.0);
+                let y = x.raw.convolve(stringify!($op), &self.weight.tensor().raw, &settings, 1);
+                Tensor::wrap(self.add_bias(&DynTensor::<f32>::wrap(y).raw))
+            }
+        }
+    )*};
+}
+
+convolutions! {
+    /// [`Tensor::conv1d`] with a bias: `[.., I, length] -> [.., O, windows]`, for a kernel of `K` and a [`Window`].
+    Convolution1d, Filters1d, Convolve1d, Slide, conv1d: K kernel;
+    /// [`Tensor::conv2d`] with a bias: `[.., I, height, width] -> [.., O, windows, windows]`, for a kernel of `Y` by
+    /// `X`, and a [`Window`] or a pair of them.
+    Convolution2d, Filters2d, Convolve2d, Slide2d, conv2d: Y kernel_height, X kernel_width;
+}

@@ -1,0 +1,67 @@
+//! Pooling and flattening as layers, for use in sequences.
+
+use std::marker::PhantomData;
+
+use crate::shape::{At, Before, Const, Dim, DimAt, Pool2d, Then, Window, Windows, With};
+use crate::{Element, Float, Forward, Module, Tensor};
+
+macro_rules! pools {
+    ($($layer:ident: $bound:path = $method:ident -> $output:ty;)*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
+        #[derive(Module, Clone, Copy, Debug, Default)]
+        pub struct $layer<const KERNEL: usize, const STRIDE: usize = KERNEL, const PADDING: usize = 0>;
+
+        impl<S: $bound, T: Float, const KERNEL: usize, const STRIDE: usize, const PADDING: usize> Forward<Tensor<S, T>>
+            for $layer<KERNEL, STRIDE, PADDING>
+        {
+            type Output = Tensor<$output, T>;
+
+            #[track_caller]
+            fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
+                x.$method::<KERNEL, STRIDE, PADDING>()
+            }
+        }
+    )*};
+}
+
+pools! {
+    MaxPool1d: At<-1> = max_pool1d -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
+    AvgPool1d: At<-1> = avg_pool1d -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
+    MaxPool2d: Pool2d = max_pool2d -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
+    AvgPool2d: Pool2d = avg_pool2d -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
+}
+
+/// The mean of each image: `[.., height, width] -> [..]`.
+#[derive(Module, Clone, Copy, Debug, Default)]
+pub struct GlobalAvgPool2d;
+
+impl<S: At<-2>, T: Float> Forward<Tensor<S, T>> for GlobalAvgPool2d {
+    type Output = Tensor<Before<S, -2>, T>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
+        let height = x.raw.axis("GlobalAvgPool2d", -2);
+        Tensor::wrap(x.node().mean(&[height, height + 1]).squeeze(&[height, height + 1]))
+    }
+}
+
+/// [`Tensor::flatten`] as a layer: `[N, ..] -> [N, O]`.
+#[derive(Module, Clone, Copy, Debug)]
+pub struct Flatten<O: Dim>(PhantomData<O>);
+
+impl<O: Dim> Flatten<O> {
+    /// It has no parameters.
+    #[allow(clippy::new_without_default, reason = "layers are made in one way")]
+    pub fn new() -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<S: At<1>, T: Element, O: Dim> Forward<Tensor<S, T>> for Flatten<O> {
+    type Output = Tensor<Then<Before<S, 1>, O>, T>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
+        x.flatten()
+    }
+}

@@ -1,0 +1,98 @@
+//! Adam, with its weight decay added to the gradient or decoupled from it.
+
+use super::{Optimizer, Step, UpdateRule};
+use crate::error::{Error, Result};
+use crate::graph::Node;
+use crate::shape::Sizes;
+use crate::tensor::DynTensor;
+
+/// Adam with bias correction, as in PyTorch. Its weight decay is an L2 penalty that is added to the gradient.
+pub type Adam = Optimizer<AdamRule<false>>;
+
+/// Adam with decoupled weight decay, as in PyTorch: each step shrinks the weights by the rate times the decay.
+pub type AdamW = Optimizer<AdamRule<true>>;
+
+/// The rule of [`Adam`] and of [`AdamW`].
+#[derive(Clone, Copy, Debug, Default, serde::Deserialize)]
+#[serde(transparent)]
+pub struct AdamRule<const DECOUPLED: bool>(Settings);
+
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Settings {
+    betas: [f64; 2],
+    eps: f64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { betas: [0.9, 0.999], eps: 1e-8 }
+    }
+}
+
+impl<const DECOUPLED: bool> Optimizer<AdamRule<DECOUPLED>> {
+    /// With betas of 0.9 and 0.999, an epsilon of 1e-8 and no clipping. The decay is 0.01 in AdamW, and 0 in Adam.
+    pub fn new(learning_rate: f64) -> Self {
+        Self::with_rule(AdamRule::default(), learning_rate)
+    }
+
+    /// How much of the running mean of the gradient, and of its square, each step keeps.
+    #[must_use]
+    pub fn betas(mut self, first: f64, second: f64) -> Self {
+        self.rule.0.betas = [first, second];
+        self
+    }
+
+    /// What is added to the divisor.
+    #[must_use]
+    pub fn eps(mut self, eps: f64) -> Self {
+        self.rule.0.eps = eps;
+        self
+    }
+}
+
+impl<const DECOUPLED: bool> UpdateRule for AdamRule<DECOUPLED> {
+    fn name(&self) -> &str {
+        if DECOUPLED { "adamw" } else { "adam" }
+    }
+
+    fn default_weight_decay(&self) -> f64 {
+        if DECOUPLED { 0.01 } else { 0.0 }
+    }
+
+    fn initial_state(&self, sizes: &[usize]) -> Vec<(&'static str, DynTensor)> {
+        ["exp_avg", "exp_avg_sq"].map(|name| (name, DynTensor::zeros_sized(Sizes::any(sizes)))).into()
+    }
+
+    fn check(&self) -> Result<()> {
+        for beta in self.0.betas {
+            Error::check_setting("a beta", beta, (0.0..1.0).contains(&beta), "at least 0 and below 1")?;
+        }
+        Error::check_setting("eps", self.0.eps, self.0.eps as f32 > 0.0, "above 0")
+    }
+
+    fn update(
+        &self,
+        step: &Step,
+        weights: &DynTensor,
+        gradient: &DynTensor,
+        state: &mut [DynTensor],
+    ) -> DynTensor {
+        let gradient = if DECOUPLED { gradient.clone() } else { step.penalized(weights, gradient) };
+        let (weights, gradient, [first, second]) = (weights.node(), gradient.node(), self.0.betas);
+        // Run-time numbers, so that other values compile no new plan.
+        let times = |x: &Node, factor: f64| x.mul(x.number(factor));
+        let mean = times(state[0].node(), first).add(times(gradient, 1.0 - first));
+        let square = times(state[1].node(), second).add(times(gradient, 1.0 - second).mul(gradient));
+        let [mean_bias, square_bias] = self.0.betas.map(|beta| 1.0 - libm::pow(beta, step.count as f64));
+        let divisor = times(&square.sqrt(), square_bias.sqrt().recip()).add(weights.number(self.0.eps));
+        let change = times(&mean, step.learning_rate / mean_bias).div(divisor);
+        let shrunk = if DECOUPLED {
+            times(weights, 1.0 - step.learning_rate * step.weight_decay)
+        } else {
+            weights.clone()
+        };
+        state.clone_from_slice(&[mean, square].map(DynTensor::wrap));
+        DynTensor::wrap(shrunk.sub(change))
+    }
+}

@@ -1,0 +1,175 @@
+//! Examples, and their division into batches.
+
+use std::panic::Location;
+
+use crate::backend::Array;
+use crate::error::{Error, Result};
+use crate::graph::Node;
+use crate::tensor::raw::Raw;
+use crate::tensor::transform::map_nodes;
+use crate::tensor::{Rng, Tensors, eval};
+
+/// Examples that can be fetched by number.
+///
+/// A tensor, or a tuple of tensors, is one if the first axis of each is a run-time dim that counts the examples.
+/// Implement it for data that does not fit in memory, or that is augmented.
+pub trait Dataset {
+    /// Some of the examples.
+    type Batch;
+
+    /// How many examples there are.
+    ///
+    /// # Errors
+    /// If the data is unusable.
+    fn count(&self) -> Result<usize>;
+
+    /// The examples with these numbers, in this order.
+    ///
+    /// # Errors
+    /// If they cannot be read.
+    fn batch(&self, examples: &[usize]) -> Result<Self::Batch>;
+}
+
+impl<X: Tensors> Dataset for X {
+    type Batch = X::Owned;
+
+    fn count(&self) -> Result<usize> {
+        let mut tensors = Vec::new();
+        self.map_raw(&mut |raw| {
+            tensors.push(raw.clone());
+            raw.clone()
+        });
+        common_rows(&tensors)
+    }
+
+    fn batch(&self, examples: &[usize]) -> Result<X::Owned> {
+        self.count()?;
+        // Otherwise each batch would compute all of them again.
+        eval(self)?;
+        let index =
+            Array::from_vec(examples.iter().map(|&example| example as u64).collect(), &[examples.len()]);
+        let index = Node::from_array(index, None);
+        Ok(map_nodes(self, |rows| rows.take(0, &index, Location::caller())))
+    }
+}
+
+fn common_rows(tensors: &[Raw]) -> Result<usize> {
+    let misfit = |problem| Err(Error::shape("batches", problem));
+    for tensor in tensors {
+        if !tensor.can_vary_in_rows() {
+            return misfit(format!(
+                "the first axis of {tensor} must be a run-time dim of its own, such as `Batch`"
+            ));
+        } else if tensor.node.shape()[0] != tensors[0].node.shape()[0] {
+            return misfit(format!("{} and {tensor} hold different numbers of examples", tensors[0]));
+        }
+    }
+    Ok(tensors.first().map_or(0, |tensor| tensor.node.shape()[0]))
+}
+
+/// A [`Dataset`] in batches, of which the last may be short.
+///
+/// The order depends only on the seed and the epoch's number, so a run can go on from any batch.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// dim!(Batch);
+/// let x = Tensor::<shape![Batch, 3]>::zeros_sized(sizes![Batch::size(5), 3]);
+/// let y = Tensor::<shape![Batch], u32>::arange_sized(sizes![Batch::size(5)]);
+/// let batches = Batches::new((x, y), 2)?.shuffled(7);
+/// let mut lengths = Vec::new();
+/// for batch in batches.epoch(0) {
+///     let (_x, y) = batch?;
+///     lengths.push(y.len());
+/// }
+/// assert_eq!(lengths, [2, 2, 1]);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Batches<D> {
+    data: D,
+    pub(super) order: Order,
+}
+
+/// All that decides which examples a batch holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(super) struct Order {
+    examples: usize,
+    batch_size: usize,
+    seed: Option<u64>,
+    only_full: bool,
+}
+
+impl<D: Dataset> Batches<D> {
+    /// In the order of the data.
+    ///
+    /// # Errors
+    /// If `batch_size` is 0, or the tensors disagree on the number of examples.
+    pub fn new(data: D, batch_size: usize) -> Result<Self> {
+        Error::check_setting("the batch size", batch_size as f64, batch_size > 0, "at least 1")?;
+        Ok(Self { order: Order { examples: data.count()?, batch_size, seed: None, only_full: false }, data })
+    }
+
+    /// In a new random order each epoch.
+    #[must_use]
+    pub fn shuffled(mut self, seed: u64) -> Self {
+        self.order.seed = Some(seed);
+        self
+    }
+
+    /// Leaves out a short last batch. PyTorch's `drop_last`.
+    #[must_use]
+    pub fn only_full(mut self) -> Self {
+        self.order.only_full = true;
+        self
+    }
+
+    /// The number of batches in an epoch.
+    pub fn len(&self) -> usize {
+        let Order { examples, batch_size, only_full, .. } = self.order;
+        if only_full { examples / batch_size } else { examples.div_ceil(batch_size) }
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The batches of one epoch.
+    pub fn epoch(&self, epoch: usize) -> impl ExactSizeIterator<Item = Result<D::Batch>> {
+        self.epoch_from(epoch, 0)
+    }
+
+    /// Those from the batch `first` on, without fetching the earlier ones: to go on from a checkpoint.
+    pub fn epoch_from(&self, epoch: usize, first: usize) -> impl ExactSizeIterator<Item = Result<D::Batch>> {
+        let examples = self.order.of_epoch(epoch);
+        (first..self.len()).map(move |batch| {
+            self.data.batch(&examples[batch * self.order.batch_size..][..self.order.size_of(batch)])
+        })
+    }
+}
+
+impl Order {
+    /// The number of examples in one batch.
+    pub fn size_of(&self, batch: usize) -> usize {
+        self.batch_size.min(self.examples - batch * self.batch_size)
+    }
+
+    /// Stored checkpoints rely on this order, so it must never change.
+    fn of_epoch(&self, epoch: usize) -> Vec<usize> {
+        let mut examples: Vec<usize> = (0..self.examples).collect();
+        if let Some(seed) = self.seed {
+            let mut rng = Rng::new(Rng::new(seed).skipped(epoch as u64).next_u64());
+            (1..examples.len()).rev().for_each(|last| examples.swap(last, rng.below(last + 1)));
+        }
+        examples
+    }
+}
+
+impl std::fmt::Display for Order {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let full = if self.only_full { "full " } else { "" };
+        write!(f, "{} examples in {full}batches of {}", self.examples, self.batch_size)?;
+        self.seed.map_or(Ok(()), |seed| write!(f, ", shuffled with the seed {seed}"))
+    }
+}

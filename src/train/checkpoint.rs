@@ -1,0 +1,211 @@
+//! All that a run needs to go on bit for bit, in one safetensors file. `docs/files.md` gives the format.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::backend::Array;
+use crate::error::{Error, Result};
+use crate::io::{Entry, TensorFile};
+use crate::ir::DType;
+use crate::module::weights::{self, Matching, RESERVED};
+use crate::module::{Held, Item, Module, Stream, for_each, held};
+use crate::optim::state::Summary;
+use crate::optim::{Core, Optimizer, UpdateRule};
+use crate::tensor::{Rng, on_cpu};
+
+const NEWEST_VERSION: u64 = 1;
+const VERSION: &str = "shapewise.checkpoint";
+const OPTIMIZER: &str = "shapewise.optimizer";
+const PROGRESS: &str = "shapewise.progress";
+
+/// Where a training loop stands, apart from its model and its optimizer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The epochs that are complete.
+    pub epoch: usize,
+    /// The batches of the next epoch that are done.
+    pub batch: usize,
+    /// The loop's own generator.
+    #[serde(with = "as_number")]
+    pub rng: Rng,
+    /// Whatever else the loop wants back. Keys that begin with `shapewise.` are the library's.
+    pub notes: BTreeMap<String, String>,
+}
+
+impl Progress {
+    /// At the start.
+    pub fn new(rng: Rng) -> Self {
+        Self { epoch: 0, batch: 0, rng, notes: BTreeMap::new() }
+    }
+}
+
+mod as_number {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::Rng;
+
+    pub fn serialize<S: Serializer>(rng: &Rng, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u64(rng.state())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Rng, D::Error> {
+        u64::deserialize(deserializer).map(Rng::new)
+    }
+}
+
+/// A saved run: weights, buffers, dropout's random state, the optimizer's state and schedule, and the [`Progress`].
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// # let path = std::env::temp_dir().join(format!("shapewise-doc-{}.safetensors", std::process::id()));
+/// let mut progress = Progress::new(Rng::new(0));
+/// let (mut model, mut optimizer) = (Linear::<4, 2>::new(&mut progress.rng), AdamW::new(1e-3));
+/// progress.epoch = 3;
+/// Checkpoint::save(&path, &model, &optimizer, &progress)?;
+///
+/// let progress = Checkpoint::open(&path)?.restore(&mut model, &mut optimizer)?;
+/// assert_eq!(progress.epoch, 3);
+/// # std::fs::remove_file(path).unwrap();
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Checkpoint {
+    file: TensorFile,
+    optimizer: Summary,
+    progress: Progress,
+}
+
+impl Checkpoint {
+    /// Writes one to a temporary file, syncs it and renames it, so that `path` always holds a whole checkpoint.
+    ///
+    /// # Errors
+    /// If it cannot be written, or a setting of the optimizer is out of range. The earlier one is then as it was.
+    pub fn save<M: Module + ?Sized, R: UpdateRule>(
+        path: impl AsRef<Path>,
+        model: &M,
+        optimizer: &Optimizer<R>,
+        progress: &Progress,
+    ) -> Result<()> {
+        write(path.as_ref(), &Parts::of(model), &optimizer.rule, &optimizer.core, progress)
+    }
+
+    /// Opens one, and checks its version and its checksum.
+    ///
+    /// # Errors
+    /// If it cannot be read, is no checkpoint, is damaged, or is from a newer release.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_file(TensorFile::open(path)?)
+    }
+
+    /// [`open`](Self::open) for a file that is open already.
+    ///
+    /// # Errors
+    /// As for `open`.
+    pub fn from_file(file: TensorFile) -> Result<Self> {
+        // First, since a later format may be checked in another way.
+        let is_versioned = file.has_version(VERSION, NEWEST_VERSION)?;
+        if !file.verify()? || !is_versioned {
+            let problem =
+                "it is no checkpoint, or its header is damaged; `load_weights` takes a file of weights";
+            return Err(Error::file(file.path(), problem));
+        }
+        let field = |key: &str| file.metadata().get(key).map_or("", String::as_str);
+        let optimizer = from_json(field(OPTIMIZER), OPTIMIZER, file.path())?;
+        Ok(Self { optimizer, progress: from_json(field(PROGRESS), PROGRESS, file.path())?, file })
+    }
+
+    /// Where the loop stood. Its notes can say how to build the model that is to be restored.
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// Puts the model and the optimizer back as they were, and returns the progress.
+    ///
+    /// That includes the optimizer's step count, rate and schedule. Its other settings, the training mode and
+    /// what is frozen stay as the program has made them.
+    ///
+    /// # Errors
+    /// If tensors are missing, unexpected or misshapen, all of which it lists, or the optimizer is of another kind.
+    /// After any error nothing has changed.
+    pub fn restore<M: Module + ?Sized, R: UpdateRule>(
+        &self,
+        model: &mut M,
+        optimizer: &mut Optimizer<R>,
+    ) -> Result<Progress> {
+        self.restore_parts(Parts::of(model), &optimizer.rule, &mut optimizer.core)
+    }
+
+    fn restore_parts(&self, parts: Parts, rule: &dyn UpdateRule, core: &mut Core) -> Result<Progress> {
+        let mut matching = Matching::new(&self.file);
+        let state = self.optimizer.find(rule, &parts.held, &self.file, &mut matching)?;
+        let weights = matching.weights(parts.held);
+        let streams: Vec<&Entry> =
+            parts.streams.iter().filter_map(|(name, _)| matching.need(name, &[2])).collect();
+        matching.finish(|name| name == crate::io::CHECKSUM)?;
+
+        let read = |entry: &Entry| {
+            let array = entry.read(DType::I64, false)?.array()?;
+            Ok([0, 1].map(|at| array.get::<i64>(at).cast_unsigned()))
+        };
+        let streams = streams.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+        let (weights, state) = (weights.read()?, state.read()?);
+
+        weights.commit();
+        core.restore(&self.optimizer, state);
+        parts.streams.iter().zip(streams).for_each(|((_, stream), state)| stream.set_state(state));
+        Ok(self.progress.clone())
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Checkpoint {} at step {}", self.file.path().display(), self.optimizer.steps)
+    }
+}
+
+/// What a checkpoint keeps of a model.
+struct Parts {
+    held: Vec<Held>,
+    /// With the name of each one's tensor.
+    streams: Vec<(String, Stream)>,
+}
+
+impl Parts {
+    fn of<M: Module + ?Sized>(model: &M) -> Self {
+        let mut streams = Vec::new();
+        for_each(model, |path, item| {
+            if let Item::Stream(stream) = item {
+                streams.push((format!("{RESERVED}random.{path}"), stream.shared()));
+            }
+        });
+        Self { held: held(model), streams }
+    }
+}
+
+fn write(path: &Path, parts: &Parts, rule: &dyn UpdateRule, core: &Core, progress: &Progress) -> Result<()> {
+    let mut tensors = weights::named(&parts.held);
+    for (name, stream) in &parts.streams {
+        // Signed, since PyTorch barely supports unsigned 64 bits.
+        tensors
+            .push(name.clone(), on_cpu(Array::from_vec(stream.state().map(u64::cast_signed).into(), &[2])));
+    }
+    let optimizer = core.save(rule, &parts.held, &mut tensors)?;
+    tensors
+        .with_metadata(VERSION, NEWEST_VERSION.to_string())
+        .with_metadata(OPTIMIZER, to_json(&optimizer))
+        .with_metadata(PROGRESS, to_json(progress))
+        .write_safetensors(path, true)
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("every key is a string")
+}
+
+pub(super) fn from_json<T: DeserializeOwned>(text: &str, key: &str, path: &Path) -> Result<T> {
+    serde_json::from_str(text)
+        .map_err(|error| Error::file(path, format!("its `{key}` is missing or damaged: {error}")))
+}

@@ -1,0 +1,81 @@
+//! Where a `Trainer` stands, and how a checkpoint holds that.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::batches::Order;
+use super::checkpoint::{from_json, to_json};
+use super::{History, Progress};
+use crate::error::{Error, Result};
+use crate::tensor::Rng;
+
+const NOTE: &str = "shapewise.trainer";
+
+/// Over examples, so that a short batch counts for less.
+#[derive(Clone, Default)]
+pub(super) struct Mean {
+    sum: f64,
+    examples: usize,
+}
+
+impl Mean {
+    pub fn add(&mut self, mean: f32, examples: usize) {
+        self.sum += f64::from(mean) * examples as f64;
+        self.examples += examples;
+    }
+
+    pub fn mean(&self) -> f64 {
+        self.sum / self.examples as f64
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Run {
+    pub history: History,
+    /// The batches of the current epoch that are done, and their loss.
+    pub batch: usize,
+    pub loss: Mean,
+}
+
+/// Floats are kept as their bits, since JSON has no NaN.
+#[derive(Serialize, Deserialize)]
+struct Note {
+    order: Order,
+    history: Vec<Vec<(String, u64)>>,
+    loss_sum: u64,
+    examples: usize,
+}
+
+impl Run {
+    pub fn to_progress(&self, order: Order) -> Progress {
+        let as_bits =
+            |epoch: &Vec<(String, f64)>| epoch.iter().map(|(name, x)| (name.clone(), x.to_bits())).collect();
+        let history = self.history.epochs.iter().map(as_bits).collect();
+        let note = Note { order, history, loss_sum: self.loss.sum.to_bits(), examples: self.loss.examples };
+        let notes = [(NOTE.to_owned(), to_json(&note))].into();
+        Progress { epoch: self.history.len(), batch: self.batch, rng: Rng::new(0), notes }
+    }
+
+    pub fn of(progress: &Progress, order: Order, path: &Path) -> Result<Self> {
+        let Some(note) = progress.notes.get(NOTE) else {
+            return Err(Error::file(
+                path,
+                "no `Trainer` saved it; restore it first, and give the trainer a new path",
+            ));
+        };
+        let note: Note = from_json(note, NOTE, path)?;
+        // Between epochs, any data can follow.
+        if progress.batch > 0 && note.order != order {
+            let problem =
+                format!("it stopped within an epoch of {}, and cannot go on with {order}", note.order);
+            return Err(Error::file(path, problem));
+        }
+        let mut history = History::new();
+        for epoch in note.history {
+            history.push(epoch.into_iter().map(|(name, bits)| (name, f64::from_bits(bits))));
+        }
+        let loss = Mean { sum: f64::from_bits(note.loss_sum), examples: note.examples };
+        Ok(Self { history, batch: progress.batch, loss })
+    }
+}

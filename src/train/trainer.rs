@@ -1,0 +1,253 @@
+//! The training loop.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use indicatif::ProgressBar;
+
+use super::log::Log;
+use super::run::{Mean, Run};
+use super::{Batches, Checkpoint, Dataset, History, Verbosity};
+use crate::error::{Error, Result};
+use crate::module::{Grads, Module, evaluating, try_value_and_grad};
+use crate::optim::{Optimizer, UpdateRule};
+use crate::tensor::{Tensor, eval};
+
+type Measure<'a, M, D> = dyn Fn(&M, &<D as Dataset>::Batch) -> Result<Tensor<()>> + 'a;
+
+/// A training loop with validation, logs and checkpoints.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// dim!(Batch);
+/// let rng = &mut Rng::new(0);
+/// let x = Tensor::<_>::normal_sized(sizes![Batch::size(100), 2], rng);
+/// let y = x.sum_keep::<-1>();
+/// let batches = Batches::new((x, y), 16)?.shuffled(0);
+///
+/// let (mut model, mut optimizer) = (Linear::<2, 1>::new(rng), Sgd::new(0.1));
+/// let history = Trainer::new(&mut model, &mut optimizer, &batches)
+///     .epochs(5)
+///     .fit(|model, (x, y)| mse_loss(&model.forward(x), y))?;
+/// assert!(history.get("loss").unwrap()[4] < 1e-3);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Trainer<'a, M: ?Sized, R, D: Dataset> {
+    model: &'a mut M,
+    optimizer: &'a mut Optimizer<R>,
+    batches: &'a Batches<D>,
+    validation: Option<&'a Batches<D>>,
+    metrics: Vec<(String, Box<Measure<'a, M, D>>)>,
+    epochs: usize,
+    accumulated: usize,
+    checkpoint: Option<(PathBuf, u64)>,
+    stop: Option<&'a AtomicBool>,
+    log: Log,
+}
+
+impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
+    /// For one epoch of `batches`. The model trains in the mode that it is in.
+    pub fn new(model: &'a mut M, optimizer: &'a mut Optimizer<R>, batches: &'a Batches<D>) -> Self {
+        let (validation, checkpoint, stop, log) = (None, None, None, Log::default());
+        Self {
+            model,
+            optimizer,
+            batches,
+            validation,
+            metrics: Vec::new(),
+            epochs: 1,
+            accumulated: 1,
+            checkpoint,
+            stop,
+            log,
+        }
+    }
+
+    /// The total, which counts those that a checkpoint has done.
+    #[must_use]
+    pub fn epochs(self, epochs: usize) -> Self {
+        Self { epochs, ..self }
+    }
+
+    /// Takes one step for this many batches, on the mean gradient of their examples, and holds one at a time.
+    #[must_use]
+    pub fn accumulate(self, batches: usize) -> Self {
+        Self { accumulated: batches, ..self }
+    }
+
+    /// After each epoch, measures the loss and the metrics on these, in evaluation mode.
+    #[must_use]
+    pub fn validate_on(self, batches: &'a Batches<D>) -> Self {
+        Self { validation: Some(batches), ..self }
+    }
+
+    /// Something more to measure on the validation data, as a mean over a batch.
+    #[must_use]
+    pub fn metric(mut self, name: &str, metric: impl Fn(&M, &D::Batch) -> Tensor<()> + 'a) -> Self {
+        self.metrics.push((name.to_owned(), Box::new(move |model, batch| Ok(metric(model, batch)))));
+        self
+    }
+
+    /// Saves a [`Checkpoint`] after each `every` steps and at the end. If there is one at `path` already, the run
+    /// goes on from it, with the rate and the schedule that the optimizer has now, so that a run can be extended.
+    #[must_use]
+    pub fn checkpoint(self, path: impl Into<PathBuf>, every: u64) -> Self {
+        Self { checkpoint: Some((path.into(), every)), ..self }
+    }
+
+    /// Once `flag` is set, as by a handler of Ctrl-C, the run saves its checkpoint and returns.
+    #[must_use]
+    pub fn stop_on(self, flag: &'a AtomicBool) -> Self {
+        Self { stop: Some(flag), ..self }
+    }
+
+    /// Keeps the [`History`] in a CSV file.
+    #[must_use]
+    pub fn csv(mut self, path: impl Into<PathBuf>) -> Self {
+        self.log.csv = Some(path.into());
+        self
+    }
+
+    /// Keeps the loss curves in an SVG file.
+    #[must_use]
+    pub fn svg(mut self, path: impl Into<PathBuf>) -> Self {
+        self.log.svg = Some(path.into());
+        self
+    }
+
+    /// What it shows as it goes.
+    #[must_use]
+    pub fn verbosity(mut self, verbosity: Verbosity) -> Self {
+        self.log.verbosity = verbosity;
+        self
+    }
+
+    /// Trains on `loss`, which is a mean over a batch, and returns the measures of the epochs that are complete.
+    ///
+    /// # Errors
+    /// If there is no data, a setting is out of range, a step is refused, or a file cannot be read or written.
+    /// The last checkpoint is then intact.
+    pub fn fit(self, loss: impl Fn(&M, &D::Batch) -> Tensor<()>) -> Result<History> {
+        self.try_fit(|model, batch| Ok(loss(model, batch)))
+    }
+
+    pub(crate) fn try_fit(mut self, loss: impl Fn(&M, &D::Batch) -> Result<Tensor<()>>) -> Result<History> {
+        self.check()?;
+        let mut run = self.resume()?;
+        // Now, so that a path that cannot be written shows before any work is at stake.
+        self.save(&run)?;
+        self.log.write(&run.history)?;
+        let per_epoch = self.batches.len();
+        let bar =
+            self.log.bar(self.epochs.saturating_mul(per_epoch), run.history.len() * per_epoch + run.batch);
+        while run.history.len() < self.epochs && self.train_epoch(&mut run, &loss, &bar)? {
+            let mut measures =
+                vec![("loss", run.loss.mean()), ("learning_rate", self.optimizer.scheduled_rate())];
+            let validated = self.validate(&loss)?;
+            let names = ["validation_loss"].into_iter().chain(self.metrics.iter().map(|(name, _)| &name[..]));
+            measures.extend(names.zip(validated));
+            self.log.announce(run.history.len() + 1, &measures, &bar);
+            run.history.push(measures);
+            (run.batch, run.loss) = (0, Mean::default());
+            if let Err(error) = self.log.write(&run.history) {
+                return self.save(&run).and(Err(error));
+            }
+        }
+        self.save(&run).map(|()| run.history)
+    }
+
+    fn check(&self) -> Result<()> {
+        let every = self.checkpoint.as_ref().map_or(1, |&(_, every)| every as usize);
+        let validated = self.validation.map_or(usize::from(self.metrics.is_empty()), Batches::len);
+        let counts = [
+            ("the number of training batches", self.batches.len()),
+            ("the number of validation batches", validated),
+            ("the number of batches to accumulate", self.accumulated),
+            ("the number of steps between checkpoints", every),
+        ];
+        counts
+            .into_iter()
+            .try_for_each(|(name, count)| Error::check_setting(name, count as f64, count > 0, "at least 1"))
+    }
+
+    /// Whether it reached the end of the epoch.
+    fn train_epoch(&mut self, run: &mut Run, loss: &Measure<M, D>, bar: &ProgressBar) -> Result<bool> {
+        let (all, order) = (self.batches, self.batches.order);
+        let mut batches = all.epoch_from(run.history.len(), run.batch);
+        while run.batch < all.len() {
+            if self.stop.is_some_and(|flag| flag.load(Relaxed)) {
+                return Ok(false);
+            }
+            let sizes: Vec<usize> =
+                (run.batch..all.len()).take(self.accumulated).map(|at| order.size_of(at)).collect();
+            let (mut losses, mut sum) = (Vec::new(), None::<Grads>);
+            for (&size, batch) in sizes.iter().zip(batches.by_ref()) {
+                let batch = batch?;
+                let (value, mut grads) = try_value_and_grad(&*self.model, |model| loss(model, &batch))?;
+                if sizes.len() > 1 {
+                    grads = grads.scale(size as f32 / sizes.iter().sum::<usize>() as f32);
+                }
+                match &mut sum {
+                    Some(sum) => sum.eval().and_then(|()| sum.accumulate(grads))?,
+                    None => sum = Some(grads),
+                }
+                losses.push((value, size));
+            }
+            self.optimizer.step(self.model, sum.expect("a step has a batch"))?;
+            for (value, size) in losses {
+                run.loss.add(value.item()?, size);
+            }
+            run.batch += sizes.len();
+            bar.set_message(format!("epoch {}, loss {:.4}", run.history.len() + 1, run.loss.mean()));
+            bar.inc(sizes.len() as u64);
+            if self
+                .checkpoint
+                .as_ref()
+                .is_some_and(|&(_, every)| self.optimizer.steps().is_multiple_of(every))
+            {
+                self.save(run)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// The loss and each metric, or nothing without validation data.
+    fn validate(&mut self, loss: &Measure<M, D>) -> Result<Vec<f64>> {
+        let Some(batches) = self.validation else { return Ok(Vec::new()) };
+        let mut means = vec![Mean::default(); 1 + self.metrics.len()];
+        evaluating(self.model, |model| {
+            for (at, batch) in batches.epoch(0).enumerate() {
+                let batch = batch?;
+                let metrics = self.metrics.iter().map(|(_, metric)| metric(model, &batch));
+                let values = [loss(model, &batch)].into_iter().chain(metrics).collect::<Result<Vec<_>>>()?;
+                // In one plan, they share the forward pass.
+                eval(&values)?;
+                for (mean, value) in means.iter_mut().zip(values) {
+                    mean.add(value.item()?, batches.order.size_of(at));
+                }
+            }
+            Ok(means.iter().map(Mean::mean).collect())
+        })
+    }
+
+    fn resume(&mut self) -> Result<Run> {
+        let checkpoint = match self.checkpoint.as_ref().map(|(path, _)| (path, Checkpoint::open(path))) {
+            Some((_, Err(Error::Io { cause, .. }))) if cause.kind() == io::ErrorKind::NotFound => None,
+            Some((path, checkpoint)) => Some((path, checkpoint?)),
+            None => None,
+        };
+        let Some((path, checkpoint)) = checkpoint else { return Ok(Run::default()) };
+        let run = Run::of(checkpoint.progress(), self.batches.order, path)?;
+        let settings = (self.optimizer.core.learning_rate, self.optimizer.core.schedule);
+        checkpoint.restore(self.model, self.optimizer)?;
+        (self.optimizer.core.learning_rate, self.optimizer.core.schedule) = settings;
+        self.log.say(&format!("resuming from {} after step {}", path.display(), self.optimizer.steps()));
+        Ok(run)
+    }
+
+    fn save(&self, run: &Run) -> Result<()> {
+        let Some((path, _)) = &self.checkpoint else { return Ok(()) };
+        Checkpoint::save(path, &*self.model, self.optimizer, &run.to_progress(self.batches.order))
+    }
+}
