@@ -26,6 +26,7 @@ struct Options {
 fn main() -> ExitCode {
     common::run(|options: Options, _| {
         let (file, mut out) = (TensorFile::open(&options.file)?, BufWriter::new(io::stdout().lock()));
+        file.verify()?;
         for entry in file.entries() {
             writeln!(out, "{entry}")?;
             match entry.dtype() {
@@ -36,7 +37,11 @@ fn main() -> ExitCode {
                 }
                 Some(DType::U64) => print::<u64>(&file, entry, &mut out)?,
                 Some(DType::Bool) => print::<bool>(&file, entry, &mut out)?,
-                _ => print::<f64>(&file, entry, &mut out)?,
+                Some(_) => print::<f64>(&file, entry, &mut out)?,
+                None => {
+                    eprintln!("warning: `{}` has an element type that cannot be read", entry.name());
+                    writeln!(out)?;
+                }
             }
         }
         out.flush()?;

@@ -10,6 +10,7 @@ mod sample;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
@@ -21,9 +22,9 @@ use model::Gpt;
 use options::Options;
 use shapewise::Profile;
 use shapewise::prelude::*;
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
 
-/// Set by the first Ctrl-C. Once it is set, Ctrl-C ends the process at once, which leaves the last checkpoint whole.
-static STOPPING: AtomicBool = AtomicBool::new(false);
 const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
@@ -34,12 +35,10 @@ fn train_and_sample(mut options: Options, flags: &ArgMatches) -> Result<ExitCode
     let resumed = resume::open(&mut options, flags)?;
     let corpus = Corpus::read(options.corpus.as_deref())?;
     let mut run = Run::new(&options, &corpus, resumed)?;
-    if options.checkpoint.is_some() {
-        ctrlc::set_handler(|| {
-            if STOPPING.swap(true, Relaxed) {
-                std::process::exit(INTERRUPTED.into());
-            }
-        })?;
+    let is_saved = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM].into_iter().filter(|_| options.checkpoint.is_some()) {
+        flag::register_conditional_default(signal, is_saved.clone())?;
+        flag::register(signal, run.stopping.clone())?;
     }
     writeln!(io::stdout(), "parameters {}", run.model.parameter_count())?;
 
@@ -52,7 +51,8 @@ fn train_and_sample(mut options: Options, flags: &ArgMatches) -> Result<ExitCode
         run.train(&corpus, &options)?;
     }
     let seconds = started.elapsed().as_secs_f64();
-    if STOPPING.swap(true, Relaxed) {
+    is_saved.store(true, Relaxed);
+    if run.stopping.load(Relaxed) {
         eprintln!("interrupted, and saved after step {}; go on with --resume", run.optimizer.steps());
         return Ok(INTERRUPTED.into());
     }
@@ -64,11 +64,12 @@ fn train_and_sample(mut options: Options, flags: &ArgMatches) -> Result<ExitCode
     Ok(ExitCode::SUCCESS)
 }
 
-/// All that a checkpoint holds.
 struct Run {
     model: Gpt,
     optimizer: AdamW,
     progress: Progress,
+    /// Set by Ctrl-C.
+    stopping: Arc<AtomicBool>,
 }
 
 impl Run {
@@ -79,10 +80,12 @@ impl Run {
         if let Some(checkpoint) = resumed {
             progress = checkpoint.restore(&mut model, &mut optimizer)?;
             optimizer.set_learning_rate(options.learning_rate);
-            eprintln!("resuming after step {}", optimizer.steps());
+            let advice =
+                if optimizer.steps() < options.steps { "" } else { "; raise --steps to train further" };
+            eprintln!("resuming after step {} of {}{advice}", optimizer.steps(), options.steps);
         }
         resume::note(options, corpus, &mut progress);
-        let run = Self { model, optimizer, progress };
+        let run = Self { model, optimizer, progress, stopping: Arc::default() };
         if let Some(path) = options.checkpoint.as_deref().filter(|_| !options.resume) {
             resume::keep_earlier(path)?;
             // A path that cannot be written shows now, before any work is at stake.
@@ -125,7 +128,7 @@ impl Run {
             } else {
                 bar.suspend(|| io::stdout().write_all(lines.as_bytes()))
             };
-            let stops = STOPPING.load(Relaxed) || printed.is_err() || step == options.steps;
+            let stops = self.stopping.load(Relaxed) || printed.is_err() || step == options.steps;
             if stops || is_due(options.checkpoint_interval) {
                 self.save(options)?;
             }

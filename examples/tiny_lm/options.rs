@@ -39,7 +39,7 @@ pub struct Options {
     /// Steps between checkpoints
     #[arg(long, default_value_t = 100, value_parser = at_least_one)]
     pub checkpoint_interval: usize,
-    /// Goes on from the checkpoint, with its corpus, batch size, learning rate, dropout and seed unless they are given
+    /// Goes on from the checkpoint, with its corpus and its settings of training unless others are given
     #[arg(long, requires = "checkpoint")]
     pub resume: bool,
     /// The text that the sample continues [default: a newline]

@@ -22,6 +22,8 @@ pub fn open(options: &mut Options, flags: &ArgMatches) -> Result<Option<Checkpoi
     let checkpoint = Checkpoint::open(path)?;
     let is_given = |name: &str| flags.value_source(name) == Some(ValueSource::CommandLine);
     let noted = |name: &str| checkpoint.progress().notes.get(name).filter(|_| !is_given(name));
+    recall(&mut options.checkpoint_interval, noted("checkpoint_interval"));
+    recall(&mut options.steps, noted("steps"));
     recall(&mut options.batch_size, noted("batch_size"));
     recall(&mut options.learning_rate, noted("learning_rate"));
     recall(&mut options.dropout, noted("dropout"));
@@ -33,6 +35,8 @@ pub fn open(options: &mut Options, flags: &ArgMatches) -> Result<Option<Checkpoi
 /// Writes the settings into `progress`.
 pub fn note(options: &Options, corpus: &Corpus, progress: &mut Progress) {
     let mut note = |name: &str, value: String| progress.notes.insert(name.to_owned(), value);
+    note("checkpoint_interval", options.checkpoint_interval.to_string());
+    note("steps", options.steps.to_string());
     note("batch_size", options.batch_size.to_string());
     note("learning_rate", options.learning_rate.to_string());
     note("dropout", options.dropout.to_string());

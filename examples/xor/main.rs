@@ -19,10 +19,19 @@ struct Options {
     config: Option<PathBuf>,
 }
 
+/// So that a stray section is an error.
+#[derive(serde::Deserialize)]
+#[expect(dead_code, reason = "each is read from its `Config`, which knows its place")]
+struct Sections {
+    network: serde_json::Value,
+    training: serde_json::Value,
+}
+
 fn main() -> ExitCode {
     common::run(|options: Options, _| {
         let config =
             options.config.map_or_else(|| Config::from_toml(include_str!("xor.toml")), Config::read)?;
+        config.parse::<Sections>()?;
         let (registry, mut out) = (Registry::standard(), io::stdout());
         let mut network = Network::build(&config.get("network")?, &registry, &mut Rng::new(0))?;
         let training = Training::from_config(&config.get("training")?)?;

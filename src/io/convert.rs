@@ -1,6 +1,6 @@
 //! Which values survive a change of element type. A float may be rounded, but nothing may wrap or overflow.
 
-use half::f16;
+use half::{bf16, f16};
 
 use crate::backend::Array;
 use crate::ir::{DType, Element, Scalar, with_element};
@@ -10,8 +10,8 @@ fn range(dtype: DType) -> (f64, f64) {
     let around_zero = |most: f64| (-most, most);
     match dtype {
         DType::F64 => around_zero(f64::MAX),
-        // Both have the same exponents.
-        DType::F32 | DType::BF16 => around_zero(f32::MAX.into()),
+        DType::F32 => around_zero(f32::MAX.into()),
+        DType::BF16 => around_zero(bf16::MAX.into()),
         DType::F16 => around_zero(f16::MAX.into()),
         DType::I64 => (i64::MIN as f64, i64::MAX as f64),
         DType::I32 => (i32::MIN.into(), i32::MAX.into()),
@@ -31,7 +31,7 @@ fn fits(value: Scalar, dtype: DType) -> bool {
 }
 
 /// The first element that `dtype` cannot hold.
-pub(super) fn first_misfit(array: &Array, dtype: DType) -> Option<String> {
+pub(crate) fn first_misfit(array: &Array, dtype: DType) -> Option<String> {
     let ((low, high), (lowest, highest)) = (range(array.dtype()), range(dtype));
     if (dtype.is_float() || !array.dtype().is_float()) && lowest <= low && high <= highest {
         return None;

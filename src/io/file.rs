@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::detect::{self, Format};
-use super::{Entry, Parsed, idx, safetensors, shards};
+use super::{Entry, OwnFormat, Parsed, idx, safetensors, shards};
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
 use crate::ir::Element;
@@ -165,23 +165,24 @@ impl TensorFile {
         })
     }
 
-    /// Whether the metadata has a format's version under `key`. It is an error if that is above `newest`.
-    pub(crate) fn has_version(&self, key: &str, newest: u64) -> Result<bool> {
-        match self.metadata.get(key).and_then(|version| version.parse().ok()) {
-            Some(found) if found > newest => {
-                Err(Error::NewerFormat { path: self.path.to_path_buf(), found, newest })
-            }
-            version => Ok(version.is_some()),
-        }
+    /// Whether it is in one of this library's own formats.
+    pub(crate) fn is(&self, format: OwnFormat) -> bool {
+        format.version_in(&self.metadata).is_some() && self.sealed.is_some()
     }
 
-    /// Whether the file ends in a checksum. It is an error if that is wrong.
-    pub(crate) fn verify(&self) -> Result<bool> {
+    /// Checks the version and the checksum of a file in one of this library's own formats, such as a checkpoint.
+    /// Loading weights does so, but [`get`](Self::get) does not, since it takes reading the whole file.
+    ///
+    /// # Errors
+    /// If the format is newer than this release, or the file is damaged.
+    pub fn verify(&self) -> Result<()> {
+        // First, since a later format may be checked in another way.
+        OwnFormat::refuse_newer(&self.metadata, &self.path)?;
         match &self.sealed {
             Some(bytes) if !safetensors::is_intact(bytes) => {
                 Err(Error::file(&self.path, "it is damaged: its checksum does not match its contents"))
             }
-            sealed => Ok(sealed.is_some()),
+            _ => Ok(()),
         }
     }
 

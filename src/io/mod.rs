@@ -22,15 +22,18 @@ mod idx;
 mod named;
 mod npy;
 mod npz;
+mod own;
 mod replace;
 mod safetensors;
 mod shards;
 
+pub(crate) use convert::first_misfit;
 pub use entry::Entry;
 pub use file::TensorFile;
 pub use idx::find_idx;
 pub use named::NamedTensors;
 pub use npy::save_npy;
+pub(crate) use own::OwnFormat;
 pub(crate) use replace::replace;
 pub(crate) use safetensors::CHECKSUM;
 

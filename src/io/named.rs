@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::{replace, safetensors};
+use super::{OwnFormat, replace, safetensors};
 use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
@@ -50,7 +50,11 @@ impl NamedTensors {
         self.write_safetensors(path.as_ref(), false)
     }
 
-    pub(crate) fn write_safetensors(&self, path: &Path, with_checksum: bool) -> Result<()> {
+    pub(crate) fn save_as(self, format: OwnFormat, path: &Path) -> Result<()> {
+        self.with_metadata(format.key, format.newest.to_string()).write_safetensors(path, true)
+    }
+
+    fn write_safetensors(&self, path: &Path, with_checksum: bool) -> Result<()> {
         let arrays = self.arrays(path, Node::clone)?;
         // A claim that was copied from another file's metadata would be false here.
         let mut metadata = self.metadata.clone();

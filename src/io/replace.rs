@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::error::{Error, Result};
 
 const ENDING: &str = ".shapewise-partial";
+const MAX_LINKS: usize = 40;
 
 type Writer<'a> = &'a mut dyn FnMut(&mut BufWriter<&File>) -> io::Result<()>;
 
@@ -17,7 +18,11 @@ pub(crate) fn replace(path: &Path, write: Writer) -> Result<()> {
 }
 
 fn replace_target(path: &Path, write: Writer) -> io::Result<()> {
-    let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    // Link by link, since the file at the end may not be there yet.
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    let links = std::iter::successors(Some(std::path::absolute(path)?), follow);
+    let target = links.take(MAX_LINKS).last().filter(|target| !target.is_symlink());
+    let target = target.ok_or_else(|| io::Error::other("its links go in a circle"))?;
     let old = target.metadata().ok();
     let Some(folder) = target.parent().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file)) else {
         return Err(io::Error::other("it is a folder or a device, not a file"));

@@ -12,6 +12,8 @@ use super::safetensors;
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
 
+const USUAL: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, PathBuf>,
@@ -25,21 +27,22 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
     // macOS leaves a `._` twin beside each file on foreign disks.
     names.retain(|name| !name.starts_with('.'));
     names.sort_unstable();
-    for ending in [".safetensors.index.json", ".safetensors"] {
-        let found: Vec<&str> =
-            names.iter().map(String::as_str).filter(|name| name.ends_with(ending)).collect();
-        match (&found[..], found.iter().find(|name| name.strip_suffix(ending) == Some("model"))) {
-            ([], _) => {}
-            ([name], _) | (_, Some(name)) => return Ok(folder.join(name)),
-            _ => {
-                return Err(Error::file(
-                    folder,
-                    format!("it holds several models; name one of {}", found.join(", ")),
-                ));
-            }
-        }
+    let ending =
+        |ending: &str| names.iter().map(String::as_str).filter(|name| name.ends_with(ending)).collect();
+    let (indexes, files): (Vec<&str>, Vec<&str>) =
+        (ending(".safetensors.index.json"), ending(".safetensors"));
+    // Beside an index, the other files are its shards.
+    let mut found = [&indexes[..], &files].concat();
+    if found.iter().any(|name| USUAL.contains(name)) {
+        found.retain(|name| USUAL.contains(name));
+    } else if !indexes.is_empty() {
+        found = indexes;
     }
-    Err(Error::file(folder, "it is a folder, and holds no safetensors file"))
+    match found[..] {
+        [] => Err(Error::file(folder, "it is a folder, and holds no safetensors file")),
+        [name] => Ok(folder.join(name)),
+        _ => Err(Error::file(folder, format!("it holds several models; name one of {}", found.join(", ")))),
+    }
 }
 
 pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {

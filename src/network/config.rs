@@ -52,14 +52,15 @@ impl Config {
     /// With one more field, or another value for one. That may be a `Config`, a `Schedule` or a `ParamGroup` too.
     ///
     /// # Panics
-    /// If JSON cannot hold the value, as with a map whose keys are not strings.
+    /// If the value is `None`, a number that is not finite, or anything else that JSON cannot hold.
     #[must_use]
     #[track_caller]
     pub fn set(mut self, field: &str, value: impl Serialize) -> Self {
         let mut fields = self.fields();
+        let value = serde_json::to_value(value).ok().filter(|value| !value.is_null());
         fields.insert(
             field.to_owned(),
-            serde_json::to_value(value).expect("set: a config holds what JSON can"),
+            value.expect("set: the value is `None`, not finite, or nothing that JSON can hold"),
         );
         self.value = fields.into();
         self
@@ -103,7 +104,12 @@ impl Config {
 
     pub(super) fn from_source(name: &str, text: &str, syntax: Syntax) -> Result<Self> {
         let source = Source::new(name, text, syntax);
-        Ok(Self { value: source.parse()?, source: Some(Arc::new(source)), path: Vec::new() })
+        let config = Self { value: source.parse()?, source: Some(Arc::new(source)), path: Vec::new() };
+        // TOML has no null, so that is what has become of `nan` or `inf`, and it would pass for an absent setting.
+        match find_null(&config.value).filter(|_| matches!(syntax, Syntax::Toml)) {
+            Some(path) => Err(config.error_at(&path, "a number must be finite")),
+            None => Ok(config),
+        }
     }
 
     /// One of its fields.
@@ -219,6 +225,29 @@ impl Config {
     }
 }
 
+/// Adds to an error about an unknown field those that were split off before parsing.
+pub(super) fn also_known(mut error: Error, fields: &[&str]) -> Error {
+    if let Error::Config { problem, .. } = &mut error
+        && problem.starts_with("unknown field")
+    {
+        *problem += &format!("; there are also `{}`", fields.join("`, `"));
+    }
+    error
+}
+
+/// The path of the first null.
+fn find_null(value: &Value) -> Option<Vec<Key>> {
+    let within = |(key, inner): (Key, &Value)| find_null(inner).map(|rest| [vec![key], rest].concat());
+    match value {
+        Value::Null => Some(Vec::new()),
+        Value::Array(items) => (0..).map(Key::Position).zip(items).find_map(within),
+        Value::Object(fields) => {
+            fields.iter().map(|(name, inner)| (Key::Field(name.clone()), inner)).find_map(within)
+        }
+        _ => None,
+    }
+}
+
 fn keys(path: &serde_ignored::Path) -> Vec<Key> {
     use serde_ignored::Path::{Map, NewtypeStruct, NewtypeVariant, Root, Seq, Some};
     match path {
@@ -226,6 +255,13 @@ fn keys(path: &serde_ignored::Path) -> Vec<Key> {
         Seq { parent, index } => [keys(parent), vec![Key::Position(*index)]].concat(),
         Map { parent, key } => [keys(parent), vec![Key::Field(key.clone())]].concat(),
         Some { parent } | NewtypeStruct { parent } | NewtypeVariant { parent } => keys(parent),
+    }
+}
+
+/// As [`Config::of`].
+impl From<&str> for Config {
+    fn from(name: &str) -> Self {
+        Self::of(name)
     }
 }
 

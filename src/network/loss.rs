@@ -1,14 +1,22 @@
 //! Losses whose operands are checked at run time.
 
-use super::OpPlugin;
-use crate::error::Result;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use super::{Config, OpPlugin};
+use crate::error::{Error, Result};
 use crate::ir::Element;
 use crate::shape::Shape;
-use crate::tensor::{DynTensor, Tensor};
+use crate::tensor::{DynTensor, Tensor, raw};
 
 /// A loss for a [`Registry`](super::Registry).
 #[derive(Clone)]
-pub struct LossPlugin(OpPlugin);
+pub struct LossPlugin {
+    op: OpPlugin,
+    /// `None` if it has no settings.
+    build: Option<Arc<dyn Fn(&Config) -> Result<Self> + Send + Sync>>,
+}
 
 impl LossPlugin {
     /// From a function of a prediction and a target that gives a mean over the batch. Its shapes may be typed, and
@@ -16,7 +24,24 @@ impl LossPlugin {
     pub fn new<S: Shape, R: Shape, T: Element>(
         loss: impl Fn(&Tensor<S>, &Tensor<R, T>) -> Tensor<()> + Send + Sync + 'static,
     ) -> Self {
-        Self(OpPlugin::new(move |(prediction, target): &(_, _)| loss(prediction, target)))
+        Self { op: OpPlugin::new(move |(prediction, target): &(_, _)| loss(prediction, target)), build: None }
+    }
+
+    /// A loss with settings, which `build` makes into one without. By its name alone, it has the default ones.
+    pub fn with_settings<C: DeserializeOwned + Default>(
+        build: impl Fn(C) -> Self + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            op: build(C::default()).op,
+            build: Some(Arc::new(move |settings| settings.parse().map(&build))),
+        }
+    }
+
+    pub(super) fn configured(&self, settings: &Config) -> Result<Self> {
+        match &self.build {
+            Some(build) => raw::attempt(|| build(settings)).map_err(Error::custom).flatten(),
+            None => settings.parse().map(|()| self.clone()),
+        }
     }
 
     /// Builds the loss.
@@ -24,6 +49,6 @@ impl LossPlugin {
     /// # Errors
     /// If the shapes do not fit it.
     pub fn forward(&self, prediction: &DynTensor, target: &DynTensor) -> Result<Tensor<()>> {
-        self.0.forward(&[prediction, target])?.typed()
+        self.op.forward(&[prediction, target])?.typed()
     }
 }

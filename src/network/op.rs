@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::ir::{DType, Element, Op};
+use crate::io::first_misfit;
+use crate::ir::{DType, Element, with_element};
 use crate::shape::Shape;
 use crate::tensor::raw;
 use crate::tensor::transform::for_each_tuple;
@@ -13,7 +15,7 @@ use crate::tensor::{CustomOp, DynTensor, Tensor, Tensors, grad};
 /// What a plugin can take: a tensor of any shape and element type, or a tuple of them.
 ///
 /// All that passes by name is f32, which holds whole numbers up to 2^24 exactly. It is cast to the type that the
-/// plugin takes. A number that is not whole becomes an index that is out of range.
+/// plugin takes. A number that an integer type cannot hold is an error at evaluation.
 pub trait Operands: Tensors<Owned = Self> + Sized {
     #[doc(hidden)]
     const COUNT: usize;
@@ -35,9 +37,17 @@ fn converted(node: &Node, dtype: DType) -> Node {
     if dtype.is_float() || dtype == DType::Bool {
         return node.cast(dtype);
     }
-    // A cast alone would make a valid index of 2.5, of NaN, and in an unsigned type of -1.
-    let (node, cast) = (node.then(Op::Detach), node.cast(dtype));
-    cast.only_where(&cast.cast(DType::F32).eq(node), f64::MAX)
+    // A cast would make a valid index of 2.5, of NaN, and in an unsigned type of -1.
+    let convert = move |inputs: Vec<Array>| match first_misfit(&inputs[0], dtype) {
+        Some(value) => Err(Error::custom(format!(
+            "ids and labels must be whole numbers that fit {dtype}, but one is {value}"
+        ))),
+        None => with_element!(dtype, T => {
+            let values = inputs[0].to_vec::<f32>()?.into_iter().map(|value| T::from_scalar(value.to_scalar()));
+            Ok(Array::from_vec(values.collect(), &inputs[0].layout().shape))
+        }),
+    };
+    Node::host(Arc::new(convert), std::slice::from_ref(node), node.shape(), dtype)
 }
 
 macro_rules! tuple_of_operands {

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::Config;
+use super::config::also_known;
 use crate::error::Result;
 use crate::optim::{Optimizer, ParamGroup, Schedule, UpdateRule};
 
@@ -45,14 +46,7 @@ impl OptimizerPlugin {
     pub(super) fn build(&self, settings: &Config) -> Result<DynOptimizer> {
         let [common, own] = settings.split(&COMMON);
         // First, so that a misspelt common field is named as that, and not as missing.
-        let rule = self.0(&own).map_err(|mut error| {
-            if let crate::Error::Config { problem, .. } = &mut error
-                && problem.starts_with("unknown field")
-            {
-                *problem += &format!("; every optimizer also has `{}`", COMMON.join("`, `"));
-            }
-            error
-        })?;
+        let rule = self.0(&own).map_err(|error| also_known(error, &COMMON))?;
         let Common { learning_rate, weight_decay, clip_norm, clip_value, schedule, groups } =
             common.parse()?;
         let mut optimizer = Optimizer::with_rule(rule, learning_rate).schedule(schedule);

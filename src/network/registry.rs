@@ -38,6 +38,16 @@ impl Registry {
         registry
     }
 
+    /// The loss that `config` names, with its settings.
+    ///
+    /// # Errors
+    /// If the name or a field is unknown, or a setting is out of range.
+    pub fn loss(&self, config: &Config) -> Result<LossPlugin> {
+        let (name, settings) = config.component()?;
+        let plugin = self.losses.get(&name).map_err(|error| config.error(error))?;
+        plugin.configured(&settings).map_err(|error| config.blame(format_args!("the loss `{name}`"), error))
+    }
+
     /// The optimizer that `config` describes: its `type` and `learning_rate`, any of `weight_decay`, `clip_norm`,
     /// `clip_value`, `schedule` and `groups`, and the settings of its rule.
     ///

@@ -9,17 +9,13 @@ use super::layer::{Layer, LayerContext};
 use super::source::Syntax;
 use super::{Config, Registry};
 use crate::error::{Error, Result};
-use crate::io::TensorFile;
+use crate::io::{OwnFormat, TensorFile};
 use crate::ir::Element;
 use crate::module::{Forward, Module, Visitor, evaluating, held, weights};
 use crate::shape::{Shape, Sizes};
 use crate::tensor::{DynTensor, Rng, Tensor, raw};
 
-const NEWEST_VERSION: u64 = 1;
-const VERSION: &str = "shapewise.network";
 const ARCHITECTURE: &str = "shapewise.architecture";
-/// Not 1, which would broadcast, and unlikely to be any other size by chance.
-const TRIAL_BATCH: usize = 7;
 
 /// A sequence of layers, built from a [`Config`] through a [`Registry`].
 ///
@@ -88,12 +84,18 @@ impl Network {
     /// fine where the layers allow them, as with the length of a sequence.
     ///
     /// # Errors
-    /// If a layer cannot take them. The error names it.
+    /// If the number of axes differs, or a layer cannot take the sizes. The error names it.
     pub fn try_forward<S: Shape, T: Element>(&self, input: &Tensor<S, T>) -> Result<DynTensor> {
         self.run(input.cast().into_dyn())
     }
 
     fn run(&self, input: DynTensor) -> Result<DynTensor> {
+        // A layer would take some other axis for the batch, and could mix the examples.
+        if input.sizes().len() != 1 + self.input.len() {
+            let problem =
+                format!("it takes a batch of examples like {:?}, but is given {}", self.input, input.raw);
+            return Err(Error::shape("Network", problem));
+        }
         self.layers.iter().enumerate().try_fold(input, |x, (position, (name, layer))| {
             let output = raw::attempt(|| layer.run(&x)).map_err(Error::custom).flatten();
             output.map_err(|error| Error::shape("Network", format!("layer {position} (`{name}`): {error}")))
@@ -106,9 +108,8 @@ impl Network {
     /// If it cannot be written. A file that was there is then as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         weights::named(&held(self))
-            .with_metadata(VERSION, NEWEST_VERSION.to_string())
             .with_metadata(ARCHITECTURE, self.config.to_string())
-            .write_safetensors(path.as_ref(), true)
+            .save_as(OwnFormat::NETWORK, path.as_ref())
     }
 
     /// Builds a saved network again and loads its weights. It is in evaluation mode.
@@ -124,14 +125,14 @@ impl Network {
     /// # Errors
     /// As for `load`.
     pub fn from_file(file: &TensorFile, registry: &Registry) -> Result<Self> {
-        let is_versioned = file.has_version(VERSION, NEWEST_VERSION)?;
-        let Some(architecture) = file.metadata().get(ARCHITECTURE).filter(|_| is_versioned) else {
+        file.verify()?;
+        let Some(architecture) = file.metadata().get(ARCHITECTURE).filter(|_| file.is(OwnFormat::NETWORK))
+        else {
             return Err(Error::file(
                 file.path(),
                 "it holds no architecture; build the network, and use `load_weights`",
             ));
         };
-        file.verify()?;
         let name = format!("the architecture in {}", file.path().display());
         let mut network = Self::build(
             &Config::from_source(&name, architecture, Syntax::Json)?,
@@ -146,13 +147,15 @@ impl Network {
 
 /// The sizes of what `layer` gives for one example. In evaluation mode, the trial uses up no random numbers.
 fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
-    let batch = DynTensor::zeros_sized(Sizes::any([&[TRIAL_BATCH], input].concat()));
+    // Not 1, which would broadcast, nor a size that another axis could pass for.
+    let examples = (7..).find(|size| !input.contains(size)).unwrap_or_default();
+    let batch = DynTensor::zeros_sized(Sizes::any([&[examples], input].concat()));
     let output =
         raw::attempt(|| evaluating(layer, |layer| layer.run(&batch))).map_err(Error::custom).flatten();
     let explain =
-        |error| Error::custom(format!("{error} (given {TRIAL_BATCH} examples of {input:?} as a trial)"));
+        |error| Error::custom(format!("{error} (given {examples} examples of {input:?} as a trial)"));
     match output.map_err(explain)?.sizes().split_first() {
-        Some((&TRIAL_BATCH, sizes)) => Ok(sizes.to_vec()),
+        Some((&first, sizes)) if first == examples => Ok(sizes.to_vec()),
         _ => Err(Error::custom(format!(
             "for examples of {input:?}, it does not keep the batch as its first axis"
         ))),

@@ -1,7 +1,8 @@
 //! The text of a config, and where in it a value stands.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use toml::de::{DeTable, DeValue};
@@ -35,7 +36,9 @@ impl Source {
 
     pub fn parse(&self) -> Result<Value> {
         let (place, problem) = match self.syntax {
-            Syntax::Json => match serde_json::from_str(&self.text) {
+            Syntax::Json => match serde_json::from_str(&self.text)
+                .and_then(|UniqueFields| serde_json::from_str(&self.text))
+            {
                 Ok(value) => return Ok(value),
                 Err(error) => {
                     let (line, column) = (error.line(), error.column());
@@ -108,4 +111,47 @@ fn in_toml(text: &str, path: &[Key]) -> usize {
         (value, offset) = (inner.get_ref(), span.start);
     }
     offset
+}
+
+/// Any JSON in which no field is given twice. Otherwise the last would win in silence.
+struct UniqueFields;
+
+impl<'de> Deserialize<'de> for UniqueFields {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self)
+    }
+}
+
+macro_rules! accept {
+    ($($method:ident($($type:ty)?))*) => {$(
+        fn $method<E>(self $(, _: $type)?) -> Result<Self, E> {
+            Ok(self)
+        }
+    )*};
+}
+
+impl<'de> de::Visitor<'de> for UniqueFields {
+    type Value = Self;
+
+    accept!(visit_unit() visit_bool(bool) visit_i64(i64) visit_u64(u64) visit_f64(f64) visit_str(&str));
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("JSON")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(Self) = items.next_element()? {}
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
+        let mut names = BTreeSet::<String>::new();
+        while let Some(name) = fields.next_key()? {
+            if let Some(name) = names.replace(name) {
+                return Err(de::Error::custom(format_args!("the field `{name}` is given twice")));
+            }
+            fields.next_value::<Self>()?;
+        }
+        Ok(self)
+    }
 }

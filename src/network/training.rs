@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
+use super::config::also_known;
 use super::{Config, Network, Registry};
 use crate::error::{Error, Result};
 use crate::ir::Element;
@@ -16,7 +17,6 @@ use crate::train::{Batches, History, Trainer, Verbosity};
 #[derive(Clone, Debug)]
 pub struct Training {
     optimizer: Config,
-    /// A name, which knows its place in the file.
     loss: Config,
     settings: Settings,
 }
@@ -48,9 +48,9 @@ impl Default for Settings {
 }
 
 impl Training {
-    /// With [an optimizer's config](Registry::optimizer) and a loss's name, for one epoch in batches of 32.
-    pub fn new(optimizer: Config, loss: &str) -> Self {
-        Self { optimizer, loss: Config::of(loss), settings: Settings::default() }
+    /// With [an optimizer's config](Registry::optimizer) and [a loss's name or config](Registry::loss), for one epoch in batches of 32.
+    pub fn new(optimizer: Config, loss: impl Into<Config>) -> Self {
+        Self { optimizer, loss: loss.into(), settings: Settings::default() }
     }
 
     /// From `optimizer`, `loss`, and any of `epochs`, `batch_size`, `only_full`, `seed`, `verbosity` (`silent`, `epochs` or
@@ -59,8 +59,9 @@ impl Training {
     /// # Errors
     /// If a field is unknown, missing or of the wrong type.
     pub fn from_config(config: &Config) -> Result<Self> {
-        let [_, others] = config.split(&["optimizer", "loss"]);
-        Ok(Self { settings: others.parse()?, optimizer: config.get("optimizer")?, loss: config.get("loss")? })
+        const PARTS: [&str; 2] = ["optimizer", "loss"];
+        let settings = config.split(&PARTS)[1].parse().map_err(|error| also_known(error, &PARTS))?;
+        Ok(Self { settings, optimizer: config.get("optimizer")?, loss: config.get("loss")? })
     }
 
     /// Passes over the data.
@@ -112,7 +113,8 @@ impl Network {
     /// For validation, metrics and logs, give a [`Trainer`] the network and [`Registry::optimizer`].
     ///
     /// # Errors
-    /// Before any step: if a name or a setting is wrong, or the data does not fit the network or the loss. Then as
+    /// Before any step: if a name or a setting is wrong, the data does not fit the network or the loss, or the
+    /// checkpoint is of another network or loss. Then as
     /// for [`Trainer::fit`].
     pub fn fit<S: Shape, R: Shape>(
         &mut self,
@@ -132,9 +134,7 @@ impl Network {
         targets: DynTensor,
     ) -> Result<History> {
         let Training { optimizer, loss: named, settings } = training;
-        let (name, options) = named.component()?;
-        options.parse::<()>()?;
-        let loss = registry.losses.get(&name).map_err(|error| named.error(error))?;
+        let ((name, _), loss) = (named.component()?, registry.loss(named)?);
         let mut optimizer = registry.optimizer(optimizer)?;
         let batches =
             Batches::new((inputs.clone(), targets.clone()), settings.batch_size)?.shuffled(settings.seed);
@@ -145,9 +145,11 @@ impl Network {
         drop(predictions);
 
         self.set_training(true);
+        let subject = format!("the network {} with the loss `{name}`", self.config());
         let mut trainer = Trainer::new(self, &mut optimizer, &batches)
             .epochs(settings.epochs)
             .verbosity(settings.verbosity);
+        trainer.subject = subject;
         if let Some(path) = &settings.checkpoint {
             trainer = trainer.checkpoint(path, settings.checkpoint_interval);
         }

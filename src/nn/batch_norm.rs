@@ -83,7 +83,8 @@ impl<C: Dim> BatchNorm<C> {
         let (others, n): (Dims, _) =
             ((0..x.rank()).filter(|&axis| axis != 1).collect(), count(&x.resized(1, 1)));
         if n < 2 {
-            let advice = "use `set_training(false)`, or leave out the short last batch";
+            let advice =
+                "leave out a short last batch with `only_full`, or to predict use `set_training(false)`";
             raw::fail(
                 LAYER,
                 format_args!("training needs 2 values a channel, but the shape is {input}; {advice}"),

@@ -60,7 +60,9 @@ fn mean(losses: &Node) -> Node {
 
 #[track_caller]
 fn huber(distance: &Node, delta: f64) -> Node {
-    assert!(delta > 0.0, "huber_loss: delta must be above 0, but is {delta}");
+    if delta <= 0.0 || delta.is_nan() {
+        raw::fail("huber_loss", format_args!("delta must be above 0, but is {delta}"));
+    }
     let near = distance.min(distance.number(delta));
     near.mul(distance.sub(near.mul(0.5)))
 }

@@ -43,6 +43,12 @@ impl ParamGroup {
     }
 
     pub(super) fn check(&self, held: &[Held]) -> Result<()> {
+        Error::check_setting(
+            "the number of a group's patterns",
+            0.0,
+            !self.patterns.is_empty(),
+            "at least 1",
+        )?;
         Error::check_not_negative("a group's learning rate", self.learning_rate.unwrap_or(0.0))?;
         Error::check_not_negative("a group's weight decay", self.weight_decay.unwrap_or(0.0))?;
         let paths = || held.iter().filter(|held| !held.is_buffer).flat_map(|held| &held.paths);

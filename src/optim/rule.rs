@@ -99,7 +99,7 @@ impl<R: UpdateRule + ?Sized> UpdateRule for Box<R> {
 pub struct Step {
     /// That of the parameter's group, scaled by the schedule.
     pub learning_rate: f64,
-    /// That of the parameter's group.
+    /// That of the parameter's group. Applying it is up to the rule.
     pub weight_decay: f64,
     /// Which update of this parameter it is, from 1.
     pub count: u64,

@@ -47,6 +47,12 @@ impl UpdateRule for SgdRule {
 
     fn check(&self) -> Result<()> {
         Error::check_setting(
+            "Nesterov's momentum",
+            self.momentum,
+            !self.nesterov || self.momentum > 0.0,
+            "above 0",
+        )?;
+        Error::check_setting(
             "the momentum",
             self.momentum,
             (0.0..1.0).contains(&self.momentum),

@@ -49,6 +49,7 @@ where
     /// `sizes` gives the result's when the op is built. `kernel` gets the inputs evaluated, and gives the result's
     /// elements in row-major order. It may be called again for the same inputs, and not at all for a result that is
     /// empty or unused. If it fails or panics, that is an error of the evaluation, which names the op.
+    /// It must take any parameter as an input: a step locks the model, so reading one in the kernel would hang.
     pub fn host(
         name: &str,
         sizes: impl Fn(&X) -> Sizes<S> + Send + Sync + 'static,

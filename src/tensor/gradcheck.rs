@@ -79,7 +79,10 @@ fn compare(
     let (gradients, weights) = (gradients(&weights), values(&weights)?);
     for (input, node) in inputs.iter().enumerate().filter(|(_, node)| node.dtype().is_float()) {
         let (start, gradients) = (values(node)?, values(&gradients[input])?);
-        let largest = gradients.iter().fold(0.0, |largest: f64, gradient| largest.max(gradient.abs()));
+        let largest = gradients
+            .iter()
+            .filter(|gradient| gradient.is_finite())
+            .fold(0.0, |largest: f64, gradient| largest.max(gradient.abs()));
         for (element, gradient) in gradients.into_iter().enumerate() {
             let moved = |direction: f64| -> Result<(f64, Vec<f64>)> {
                 let (mut inputs, mut elements) = (inputs.to_vec(), start.clone());
@@ -95,11 +98,13 @@ fn compare(
                 }
                 // An element that stood still may have lost its change to rounding, but not thousands of them.
                 let share = if before == after { (weights.len() as f64).recip() } else { 1.0 };
-                noise += share * weight * 2.0 * rounding * before.abs().min(f32::MAX.into()) / (high - low);
+                noise +=
+                    share * weight * 2.0 * rounding * if before.is_finite() { before.abs() } else { 0.0 }
+                        / (high - low);
             }
             let is_near =
                 (gradient - estimate).abs() <= tolerance * (estimate.abs() + largest / 10.0) + noise;
-            if !is_near {
+            if !is_near || !estimate.is_finite() {
                 return Err(Error::WrongGradient { input, element, gradient, estimate });
             }
         }

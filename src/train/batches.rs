@@ -25,9 +25,11 @@ pub trait Dataset {
 
     /// The examples with these numbers, in this order.
     ///
+    /// `rng` is for augmentation. It depends only on the seed, the epoch and the batch, so a resumed run gets the same.
+    ///
     /// # Errors
     /// If they cannot be read.
-    fn batch(&self, examples: &[usize]) -> Result<Self::Batch>;
+    fn batch(&self, examples: &[usize], rng: &mut Rng) -> Result<Self::Batch>;
 }
 
 impl<X: Tensors> Dataset for X {
@@ -42,7 +44,7 @@ impl<X: Tensors> Dataset for X {
         common_rows(&tensors)
     }
 
-    fn batch(&self, examples: &[usize]) -> Result<X::Owned> {
+    fn batch(&self, examples: &[usize], _: &mut Rng) -> Result<X::Owned> {
         self.count()?;
         // Otherwise each batch would compute all of them again.
         eval(self)?;
@@ -143,13 +145,20 @@ impl<D: Dataset> Batches<D> {
     /// Those from the batch `first` on, without fetching the earlier ones: to go on from a checkpoint.
     pub fn epoch_from(&self, epoch: usize, first: usize) -> impl ExactSizeIterator<Item = Result<D::Batch>> {
         let examples = self.order.of_epoch(epoch);
+        let seeds = Rng::new(Rng::new(!self.order.seed.unwrap_or(0)).skipped(epoch as u64).next_u64());
         (first..self.len()).map(move |batch| {
-            self.data.batch(&examples[batch * self.order.batch_size..][..self.order.size_of(batch)])
+            let rng = &mut Rng::new(seeds.skipped(batch as u64).next_u64());
+            self.data.batch(&examples[batch * self.order.batch_size..][..self.order.size_of(batch)], rng)
         })
     }
 }
 
 impl Order {
+    /// Whether only the short last batch can differ.
+    pub fn begins_like(self, other: Self) -> bool {
+        Self { only_full: other.only_full, ..self } == other
+    }
+
     /// The number of examples in one batch.
     pub fn size_of(&self, batch: usize) -> usize {
         self.batch_size.min(self.examples - batch * self.batch_size)

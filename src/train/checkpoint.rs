@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::Array;
 use crate::error::{Error, Result};
-use crate::io::{Entry, TensorFile};
+use crate::io::{Entry, OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching, RESERVED};
 use crate::module::{Held, Item, Module, Stream, for_each, held};
@@ -17,8 +17,6 @@ use crate::optim::state::Summary;
 use crate::optim::{Core, Optimizer, UpdateRule};
 use crate::tensor::{Rng, on_cpu};
 
-const NEWEST_VERSION: u64 = 1;
-const VERSION: &str = "shapewise.checkpoint";
 const OPTIMIZER: &str = "shapewise.optimizer";
 const PROGRESS: &str = "shapewise.progress";
 
@@ -106,9 +104,8 @@ impl Checkpoint {
     /// # Errors
     /// As for `open`.
     pub fn from_file(file: TensorFile) -> Result<Self> {
-        // First, since a later format may be checked in another way.
-        let is_versioned = file.has_version(VERSION, NEWEST_VERSION)?;
-        if !file.verify()? || !is_versioned {
+        file.verify()?;
+        if !file.is(OwnFormat::CHECKPOINT) {
             let problem =
                 "it is no checkpoint, or its header is damaged; `load_weights` takes a file of weights";
             return Err(Error::file(file.path(), problem));
@@ -195,10 +192,9 @@ fn write(path: &Path, parts: &Parts, rule: &dyn UpdateRule, core: &Core, progres
     }
     let optimizer = core.save(rule, &parts.held, &mut tensors)?;
     tensors
-        .with_metadata(VERSION, NEWEST_VERSION.to_string())
         .with_metadata(OPTIMIZER, to_json(&optimizer))
         .with_metadata(PROGRESS, to_json(progress))
-        .write_safetensors(path, true)
+        .save_as(OwnFormat::CHECKPOINT, path)
 }
 
 pub(super) fn to_json(value: &impl Serialize) -> String {

@@ -32,6 +32,8 @@ impl Mean {
 
 #[derive(Default)]
 pub(super) struct Run {
+    /// What is being trained, where that is known.
+    pub subject: String,
     pub history: History,
     /// The batches of the current epoch that are done, and their loss.
     pub batch: usize,
@@ -41,6 +43,7 @@ pub(super) struct Run {
 /// Floats are kept as their bits, since JSON has no NaN.
 #[derive(Serialize, Deserialize)]
 struct Note {
+    subject: String,
     order: Order,
     history: Vec<Vec<(String, u64)>>,
     loss_sum: u64,
@@ -52,12 +55,18 @@ impl Run {
         let as_bits =
             |epoch: &Vec<(String, f64)>| epoch.iter().map(|(name, x)| (name.clone(), x.to_bits())).collect();
         let history = self.history.epochs.iter().map(as_bits).collect();
-        let note = Note { order, history, loss_sum: self.loss.sum.to_bits(), examples: self.loss.examples };
+        let note = Note {
+            subject: self.subject.clone(),
+            order,
+            history,
+            loss_sum: self.loss.sum.to_bits(),
+            examples: self.loss.examples,
+        };
         let notes = [(NOTE.to_owned(), to_json(&note))].into();
         Progress { epoch: self.history.len(), batch: self.batch, rng: Rng::new(0), notes }
     }
 
-    pub fn of(progress: &Progress, order: Order, path: &Path) -> Result<Self> {
+    pub fn of(progress: &Progress, subject: &str, order: Order, path: &Path) -> Result<Self> {
         let Some(note) = progress.notes.get(NOTE) else {
             return Err(Error::file(
                 path,
@@ -65,8 +74,14 @@ impl Run {
             ));
         };
         let note: Note = from_json(note, NOTE, path)?;
+        if note.subject != subject {
+            return Err(Error::file(
+                path,
+                format!("it is of another run, of {}; give this one a new path", note.subject),
+            ));
+        }
         // Between epochs, any data can follow.
-        if progress.batch > 0 && note.order != order {
+        if progress.batch > 0 && !note.order.begins_like(order) {
             let problem =
                 format!("it stopped within an epoch of {}, and cannot go on with {order}", note.order);
             return Err(Error::file(path, problem));
@@ -76,6 +91,6 @@ impl Run {
             history.push(epoch.into_iter().map(|(name, bits)| (name, f64::from_bits(bits))));
         }
         let loss = Mean { sum: f64::from_bits(note.loss_sum), examples: note.examples };
-        Ok(Self { history, batch: progress.batch, loss })
+        Ok(Self { subject: note.subject, history, batch: progress.batch, loss })
     }
 }

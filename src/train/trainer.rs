@@ -44,6 +44,8 @@ pub struct Trainer<'a, M: ?Sized, R, D: Dataset> {
     checkpoint: Option<(PathBuf, u64)>,
     stop: Option<&'a AtomicBool>,
     log: Log,
+    /// A description that a checkpoint must share, for models whose tensors do not tell them apart.
+    pub(crate) subject: String,
 }
 
 impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
@@ -61,6 +63,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             checkpoint,
             stop,
             log,
+            subject: "a typed model".to_owned(),
         }
     }
 
@@ -237,8 +240,10 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             Some((path, checkpoint)) => Some((path, checkpoint?)),
             None => None,
         };
-        let Some((path, checkpoint)) = checkpoint else { return Ok(Run::default()) };
-        let run = Run::of(checkpoint.progress(), self.batches.order, path)?;
+        let Some((path, checkpoint)) = checkpoint else {
+            return Ok(Run { subject: self.subject.clone(), ..Run::default() });
+        };
+        let run = Run::of(checkpoint.progress(), &self.subject, self.batches.order, path)?;
         let settings = (self.optimizer.core.learning_rate, self.optimizer.core.schedule);
         checkpoint.restore(self.model, self.optimizer)?;
         (self.optimizer.core.learning_rate, self.optimizer.core.schedule) = settings;

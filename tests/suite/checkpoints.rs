@@ -197,6 +197,7 @@ fn a_newer_format_and_plain_weights_are_refused() {
     let path = folder("newer").join("run");
     NamedTensors::new().with_metadata("shapewise.checkpoint", "2").save_safetensors(&path).unwrap();
     assert!(matches!(Checkpoint::open(&path), Err(Error::NewerFormat { found: 2, newest: 1, .. })));
+    assert!(matches!(Run::new(0).model.load_weights(&path), Err(Error::NewerFormat { .. })));
     Run::new(0).model.save_weights(&path).unwrap();
     assert_contains(&error_message(Checkpoint::open(&path)), &["run: it is no checkpoint", "load_weights"]);
 }

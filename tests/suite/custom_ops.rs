@@ -134,6 +134,11 @@ fn gradcheck_passes_right_gradients_and_finds_a_slightly_wrong_one() -> Result<(
     assert!(matches!(found, Err(Error::WrongGradient { input: 1, element: 2, .. })), "{found:?}");
     let not_a_number = CustomOp::composite("nan", DynTensor::sin).gradient(|x, _, _| x * f32::NAN);
     assert!(gradcheck(&a, |a| not_a_number.call(a)).is_err());
+    let infinite = not_a_number.clone().gradient(|x, _, _| x * f32::INFINITY);
+    assert!(gradcheck(&a, |a| infinite.call(a)).is_err());
+    let (doubled, masked) = (infinite.gradient(|x, _, dy| dy * x.cos() * 2.), a.gt(1.));
+    gradcheck(&a, |a| a.sin().masked_fill(&masked, f32::NEG_INFINITY))?;
+    assert!(gradcheck(&a, |a| doubled.call(a).masked_fill(&masked, f32::NEG_INFINITY)).is_err());
     assert_contains(&error_message(gradcheck(a.cast::<f16>(), Tensor::exp)), &["too coarse"]);
     Ok(())
 }

@@ -185,6 +185,10 @@ fn inspect_lists_tensors_and_their_values() {
     assert_eq!(stdout(inspect("deflated.npz", &[])), "a f32 [3]\nb i64 [1, 1]\n");
     assert_eq!(stdout(inspect("fortran.npy", &["--values"])), "fortran f32 [2, 3]\n1 3 5 2 4 6\n");
     assert_eq!(stdout(inspect("big_endian.npy", &["--values"])), "big_endian f32 [2]\n1.5 -2\n");
+    assert_contains(
+        &stdout(inspect("odd.npz", &["--values"])),
+        &["\ntrue false\n", "\ntext <U2 [2]\n\ncomplex "],
+    );
     assert_contains(&failure(inspect("pickle.pt", &[])), &["pickle.pt: it is a PyTorch"]);
 }
 

@@ -79,7 +79,10 @@ fn every_element_type_is_converted() {
 #[test]
 fn a_value_that_does_not_fit_is_never_changed() -> Result<()> {
     let path = folder("misfits").join("file");
-    let tensors = NamedTensors::new().with("label", &vector(&[3i64, -100])).with("half", &vector(&[0.5f32]));
+    let tensors = NamedTensors::new()
+        .with("label", &vector(&[3i64, -100]))
+        .with("half", &vector(&[0.5f32]))
+        .with("lowest", &vector(&[f32::MIN]));
     tensors
         .with("big", &vector(&[1e5f32, f32::INFINITY]))
         .with("nan", &vector(&[f64::NAN]))
@@ -93,6 +96,7 @@ fn a_value_that_does_not_fit_is_never_changed() -> Result<()> {
     assert_contains(&error_message(file.get::<Any, i64>("half")), &["holds 0.5"]);
     assert_contains(&error_message(file.get::<Any, f16>("big")), &["holds 100000"]);
     assert_contains(&error_message(file.get::<Any, u8>("nan")), &["holds NaN"]);
+    assert_contains(&error_message(file.get::<Any, bf16>("lowest")), &["does not fit bf16"]);
     assert_values(&file.get::<Any, bf16>("big")?, &[99840., f64::INFINITY]);
     assert_values(&file.get::<Any, f32>("nan")?, &[f64::NAN]);
     assert_contains(
@@ -202,6 +206,12 @@ fn saving_follows_links_keeps_permissions_and_replaces_only_files() -> Result<()
         &["cannot write", "links", "not a file"],
     );
     assert_eq!(folder.read_dir().unwrap().count(), 2);
+    symlink("store/new", folder.join("dangling"))
+        .and_then(|()| symlink("circle", folder.join("circle")))
+        .unwrap();
+    tensors.save_safetensors(folder.join("dangling"))?;
+    assert!(folder.join("store/new").is_file());
+    assert_contains(&error_message(tensors.save_safetensors(folder.join("circle"))), &["circle"]);
     Ok(())
 }
 
@@ -352,6 +362,8 @@ fn a_sharded_pytorch_model_gives_pytorchs_outputs() -> Result<()> {
         &["outside its folder"],
     );
     assert_contains(&error_message(with_index("{\"n_layer\": 12}".into())), &[INDEX, "weight_map"]);
+    NamedTensors::new().save_safetensors(copy.join("model.safetensors"))?;
+    assert_contains(&error_message(TensorFile::open(&copy)), &["several models", INDEX]);
     std::fs::write(copy.join(SHARD), "version https://git-lfs.github.com/spec/v1\n").unwrap();
     assert_contains(&error_message(with_index(index.clone())), &[SHARD, "Git LFS"]);
     std::fs::remove_file(copy.join(SHARD)).unwrap();

@@ -143,10 +143,21 @@ fn ops_and_losses_run_by_name() -> Result<()> {
     for (name, target, expected) in losses {
         assert_eq!(bits(&registry.losses.get(name)?.forward(&p, target)?), bits(&expected), "{name}");
     }
-    for label in [0.5, -0.5, f32::NAN, 2.] {
-        let loss = registry.losses.get("cross_entropy")?.forward(&p, &tensor(&[label], &[]))?;
-        assert!(matches!(loss.item(), Err(Error::Index { .. })), "{label}");
+    for (label, cause) in
+        [(0.5, "whole numbers that fit i64, but one is 0.5"), (f32::NAN, "is NaN"), (2., "index 2 is out")]
+    {
+        assert_contains(
+            &error_message(registry.losses.get("cross_entropy")?.forward(&p, &tensor(&[label], &[]))?.item()),
+            &[cause],
+        );
     }
+    let smoothed =
+        registry.loss(&Config::of("cross_entropy").set("label_smoothing", 0.3))?.forward(&p, &label)?;
+    assert_eq!(bits(&smoothed), bits(&CrossEntropy::new().label_smoothing(0.3).loss(&p, &Tensor::new(1u8))));
+    assert_eq!(
+        bits(&registry.loss(&Config::of("huber").set("delta", 0.1))?.forward(&p, &q)?),
+        bits(&huber_loss(&p, &q, 0.1))
+    );
     Ok(())
 }
 
@@ -210,7 +221,7 @@ fn a_mistake_in_a_network_is_named_with_its_place() {
     }
     assert_contains(&error_message(build("input = [2]\nlayers = []")), &["at least one layer"]);
     assert_contains(
-        &error_message(build("input = []\nlayers = [{ type = 'op', name = 'sum' }]")),
+        &error_message(build("input = [7]\nlayers = [{ type = 'op', name = 'transpose' }]")),
         &["does not keep the batch"],
     );
     assert_contains(
@@ -246,6 +257,14 @@ fn files_read_alike_with_a_bom_and_crlf() {
         &error_message(Config::from_json("{\n\"input\": [2,]}")),
         &["config, line 2, column 13: it is not valid JSON"],
     );
+    assert_contains(
+        &error_message(Config::from_json("{\"a\": [{\"b\": 1,\n\"b\": 2}]}")),
+        &["line 2", "`b` is given twice"],
+    );
+    assert_contains(
+        &error_message(Config::from_toml("[a]\nclip_norm = inf")),
+        &["line 2, column 1, at `a.clip_norm`", "finite"],
+    );
     std::fs::write(folder.join("wide.json"), b"\xff\xfe{\0}\0").unwrap();
     assert_contains(&error_message(Config::read(folder.join("wide.json"))), &["wide.json", "UTF-8"]);
 }
@@ -278,6 +297,10 @@ fn a_mistake_in_training_is_named_before_any_step() {
     assert_contains(
         &refusal(TRAINING, &[4, 3], &[4, 1]),
         &["layer 0 (`linear`)", "takes 2 features, but its input has 3"],
+    );
+    assert_contains(
+        &refusal(TRAINING, &[4, 3, 2], &[4, 3, 1]),
+        &["examples like [2], but is given [4, 3, 2]"],
     );
     assert_contains(&refusal(TRAINING, &[4, 2], &[4]), &["the loss `mse`", "[4, 1] and [4]"]);
     assert_contains(&refusal(TRAINING, &[4, 2], &[5, 1]), &["different numbers of examples"]);
@@ -350,9 +373,11 @@ fn residual_network(width: usize, residual: Config) -> Result<Network> {
     Network::build(&Config::network([2], layers), &extended(), &mut Rng::new(0))
 }
 
-fn trained_from(gain: u8, epochs: usize, checkpoint: &std::path::Path) -> Result<Network> {
-    let (rng, mut network) =
-        (&mut Rng::new(1), residual_network(3, Config::of("residual").set("gain", gain))?);
+fn trained_from(seed: u64, epochs: usize, checkpoint: &std::path::Path) -> Result<Network> {
+    let (rng, mut network) = (&mut Rng::new(1), residual_network(3, Config::of("residual").set("gain", 1))?);
+    if seed != 1 {
+        network.parameters()[0].1.set(&normal(&[3, 2], &mut Rng::new(seed)))?;
+    }
     let training =
         Training::new(Config::of("lookback").set("learning_rate", 0.3), "mse").verbosity(Verbosity::Silent);
     let training = training.epochs(epochs).batch_size(4).only_full().checkpoint(checkpoint, 100);
@@ -389,6 +414,14 @@ fn a_custom_optimizer_resumes_bit_for_bit_in_a_new_process() -> Result<()> {
     let read = |name: &str| std::fs::read(folder.join(name)).unwrap();
     assert!(child("", &folder.join("halves")).output().unwrap().status.success());
     assert!(read("halves") == read("whole"));
+
+    // Its tensors would fit.
+    let mut other = residual_network(3, Config::of("residual").set("gain", 2))?;
+    let training = Training::new(Config::of("lookback").set("learning_rate", 0.3), "mse")
+        .checkpoint(folder.join("whole"), 1);
+    let refused =
+        other.fit(&extended(), &training, &Tensor::<shape![2, 2]>::ones(), &Tensor::<shape![2, 3]>::ones());
+    assert_contains(&error_message(refused), &["whole: it is of another run", "\"gain\":1"]);
     Ok(())
 }
 

@@ -180,6 +180,29 @@ fn batches_hold_each_example_once_in_a_seeded_order() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_dataset_gets_new_random_numbers_for_each_batch_and_the_same_on_resuming() {
+    struct Noise;
+    impl Dataset for Noise {
+        type Batch = u64;
+
+        fn count(&self) -> Result<usize> {
+            Ok(3)
+        }
+
+        fn batch(&self, _: &[usize], rng: &mut Rng) -> Result<u64> {
+            Ok(rng.next_u64())
+        }
+    }
+    let draws = |seed, epoch, first| -> Vec<u64> {
+        Batches::new(Noise, 1).unwrap().shuffled(seed).epoch_from(epoch, first).map(Result::unwrap).collect()
+    };
+    assert_eq!(draws(0, 1, 1), draws(0, 1, 0)[1..]);
+    let all: std::collections::BTreeSet<u64> =
+        [draws(0, 0, 0), draws(0, 1, 0), draws(1, 0, 0)].concat().into_iter().collect();
+    assert_eq!(all.len(), 9);
+}
+
 type Net = (Linear<2, 8>, Dropout, Linear<8, 1>);
 
 fn net(dropout: f64) -> Net {

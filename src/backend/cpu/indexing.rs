@@ -139,7 +139,7 @@ unsafe fn scatter_as<T: Stored>(
         });
     });
     let walk = Walk::new(call, &result.layout, axis, site, frame);
-    let combine = |old: T, new: T| if add { T::narrow(old.widen().add(new.widen())) } else { new };
+    let combine = |old: T, new: T| if add { T::narrow(old.to_lane().add(new.to_lane())) } else { new };
     // SAFETY: the walk gives addresses inside the result, and the values have the index's shape.
     (0..walk.rows()).try_for_each(|row| unsafe {
         walk.row(row, |position, address, stride, length| {

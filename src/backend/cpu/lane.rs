@@ -84,7 +84,7 @@ pub(super) fn identity<T: Lane>(op: Reduction) -> T {
 /// An element as it lies in memory.
 pub(super) trait Stored: Element {
     type Lane: Lane;
-    fn widen(self) -> Self::Lane;
+    fn to_lane(self) -> Self::Lane;
     fn narrow(lane: Self::Lane) -> Self;
 }
 
@@ -93,7 +93,7 @@ macro_rules! stored {
         impl Stored for $type {
             type Lane = $lane;
             #[inline(always)]
-            fn widen(self) -> $lane {
+            fn to_lane(self) -> $lane {
                 $widen(self)
             }
             #[inline(always)]
@@ -119,7 +119,7 @@ impl AnyLane {
     pub fn new(bits: u64, dtype: DType) -> Self {
         let mut bytes = [0; 8];
         with_element!(dtype, T => {
-            let lane = T::from_scalar(Scalar::decode(bits, dtype)).widen().to_ne_bytes();
+            let lane = T::from_scalar(Scalar::decode(bits, dtype)).to_lane().to_ne_bytes();
             bytes[..lane.len()].copy_from_slice(&lane);
         });
         Self(bytes)

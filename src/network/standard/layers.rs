@@ -62,7 +62,7 @@ settings! {
         inputs: Option<usize>, outputs: Positive, kernel: Positive, stride: Option<usize>, padding: Option<u16>,
         dilation: Option<usize>, bias: Option<bool>, init: Option<Init>
     }
-    PoolSettings { kernel: usize, stride: Option<usize>, padding: Option<usize> }
+    PoolSettings { kernel: usize, stride: Option<usize>, padding: Option<u8> }
     NormSettings { eps: Option<f64> }
     BatchNormSettings { eps: Option<f64>, momentum: Option<f64> }
     DropoutSettings { rate: f64 }
@@ -104,7 +104,7 @@ fn pool(name: &'static str, pool: Pool, positions: usize) -> LayerPlugin {
         channels(context, positions).map(|_| Plain(settings))
     };
     LayerPlugin::new(build, move |Plain(PoolSettings { kernel, stride, padding }), x: &DynTensor| {
-        let (stride, padding) = (stride.unwrap_or(*kernel), padding.unwrap_or(0));
+        let (stride, padding) = (stride.unwrap_or(*kernel), padding.unwrap_or(0).into());
         raw::require(name, check::pool_padding(*kernel, padding));
         DynTensor::wrap(x.raw.pool(name, pool, positions, *kernel, [stride, padding, 1]))
     })
@@ -171,7 +171,7 @@ pub(super) fn add_all(layers: &mut Table<LayerPlugin>) -> Result<()> {
             "embedding",
             LayerPlugin::new(
                 |it: EmbeddingSettings, at| Ok(Embedding::new_sized(size(it.ids), size(it.width), at.rng)),
-                Forward::<DynTensor<i64>>::forward,
+                |layer, ids: &DynTensor<i64>| layer.forward(ids),
             ),
         ),
         (
@@ -240,7 +240,12 @@ pub(super) fn add_all(layers: &mut Table<LayerPlugin>) -> Result<()> {
         ("log_softmax", plugin(|(), at| at.features().map(|_| LogSoftmax))),
         (
             "op",
-            LayerPlugin::new(|it: OpSettings, at| at.registry.ops.get(&it.name).cloned().map(Plain), apply),
+            LayerPlugin::new(
+                |it: OpSettings, at| {
+                    at.features().and_then(|_| at.registry.ops.get(&it.name)).cloned().map(Plain)
+                },
+                apply,
+            ),
         ),
     ];
     all.into_iter().try_for_each(|(name, layer)| layers.add(name, layer))

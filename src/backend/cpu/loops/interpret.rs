@@ -261,7 +261,7 @@ impl Operands {
     unsafe fn round_to<T: Stored>(&self) {
         from_raw_parts_mut(self.result.cast(), self.len)
             .iter_mut()
-            .for_each(|lane| *lane = T::narrow(*lane).widen());
+            .for_each(|lane| *lane = T::narrow(*lane).to_lane());
     }
 
     unsafe fn cast(&self, from: DType, to: DType) {

@@ -135,9 +135,9 @@ impl Port {
         with_element!(self.dtype, T => self.for_each_run(rows, cols, |position, address, stride, length| unsafe {
             let (from, to) = (origin.cast::<T>().wrapping_offset(address), stage.cast::<<T as Stored>::Lane>().add(position));
             match stride {
-                0 => (0..length).for_each(|i| to.add(i).write((*from).widen())),
-                1 => (0..length).for_each(|i| to.add(i).write((*from.add(i)).widen())),
-                _ => (0..length).for_each(|i| to.add(i).write((*from.offset(i as isize * stride)).widen())),
+                0 => (0..length).for_each(|i| to.add(i).write((*from).to_lane())),
+                1 => (0..length).for_each(|i| to.add(i).write((*from.add(i)).to_lane())),
+                _ => (0..length).for_each(|i| to.add(i).write((*from.offset(i as isize * stride)).to_lane())),
             }
         }));
     }

@@ -1,0 +1,32 @@
+//! The kinds of safetensors file that are this library's own. `docs/files.md` describes them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+
+/// Each has its version in the metadata, and ends in a checksum.
+#[derive(Clone, Copy)]
+pub(crate) struct OwnFormat {
+    pub key: &'static str,
+    pub newest: u64,
+}
+
+impl OwnFormat {
+    pub const CHECKPOINT: Self = Self { key: "shapewise.checkpoint", newest: 1 };
+    pub const NETWORK: Self = Self { key: "shapewise.network", newest: 1 };
+    pub const ADAPTERS: Self = Self { key: "shapewise.adapters", newest: 1 };
+
+    pub(super) fn version_in(self, metadata: &BTreeMap<String, String>) -> Option<u64> {
+        metadata.get(self.key)?.parse().ok()
+    }
+
+    pub(super) fn refuse_newer(metadata: &BTreeMap<String, String>, path: &Path) -> Result<()> {
+        for format @ Self { newest, .. } in [Self::CHECKPOINT, Self::NETWORK, Self::ADAPTERS] {
+            if let Some(found) = format.version_in(metadata).filter(|&found| found > newest) {
+                return Err(Error::NewerFormat { path: path.to_owned(), found, newest });
+            }
+        }
+        Ok(())
+    }
+}
