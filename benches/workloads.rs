@@ -5,6 +5,8 @@
 
 #[path = "../examples/tiny_lm/model.rs"]
 mod gpt;
+#[path = "workloads/pretrained.rs"]
+mod pretrained;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -42,7 +44,7 @@ fn main() -> ExitCode {
         names = STANDARD.map(String::from).to_vec();
     }
     for name in names {
-        let Some(run) = workload(&name) else {
+        let Some(run) = workload(&name).or_else(|| pretrained::workload(&name)) else {
             eprintln!("error: unknown workload `{name}`; the standard ones are {}", STANDARD.join(", "));
             return ExitCode::FAILURE;
         };
@@ -60,7 +62,7 @@ fn measure(name: &str, mut run: Run, profile: bool) -> Result<()> {
     times(&mut run, WARM_UP)?;
     let mut measured = times(&mut run, MEASURED)?;
     measured.sort_unstable();
-    println!("{name} {:.5}", measured[measured.len() / 2].as_secs_f64() * 1e3);
+    println!("{name} {:.5}", measured[measured.len() / 2].as_secs_f64() * 1e3 / pretrained::units(name));
     if profile {
         let (runs, profile) = Profile::record(|| times(&mut run, MEASURED));
         eprintln!("{profile}\nover {} runs", runs?.len());

@@ -83,7 +83,7 @@ pub enum Error {
     #[error("{message}")]
     #[non_exhaustive]
     Custom { message: String },
-    /// A parameter group's pattern fits no path of the model.
+    /// A pattern fits no path of the model.
     #[error("the pattern `{pattern}` matches no parameter; the paths are like `{example}`")]
     #[non_exhaustive]
     Pattern { pattern: String, example: String },

@@ -50,6 +50,7 @@ mod error;
 mod graph;
 pub mod io;
 mod ir;
+pub mod models;
 mod module;
 pub mod network;
 pub mod nn;
@@ -63,7 +64,9 @@ pub use backend::{Device, InstructionSet};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ir::{DType, Element, Float, Index, Number};
-pub use module::{Buffer, Forward, Grads, Mode, Module, Param, Traced, Visitor, trace, value_and_grad};
+pub use module::{
+    Buffer, Forward, Grads, Mode, Module, Param, Precision, Traced, Visitor, trace, value_and_grad,
+};
 // The compiler's messages use the shortest path to a type, and are full of this one.
 #[doc(hidden)]
 pub use shape::Const;
@@ -80,9 +83,9 @@ pub mod prelude {
     pub use crate::shape::{Any, Const, Dim, One, Prod, Quot, Ranked, Shape, Size, Sizes, Sum, Window};
     pub use crate::train::*;
     pub use crate::{
-        Buffer, CustomOp, Device, DynTensor, Error, Forward, Grads, Mode, Module, Param, Result, Rng, Tensor,
-        axes, bf16, dim, einsum, eval, f16, grad, gradcheck, rearrange, recompute, shape, sizes, trace,
-        value_and_grad,
+        Buffer, CustomOp, Device, DynTensor, Error, Forward, Grads, Mode, Module, Param, Precision, Result,
+        Rng, Tensor, axes, bf16, dim, einsum, eval, f16, grad, gradcheck, rearrange, recompute, shape, sizes,
+        trace, value_and_grad,
     };
 }
 
@@ -108,6 +111,7 @@ mod manual {
         Shapes "../docs/shapes.md"
         Training "../docs/training.md"
         Files "../docs/files.md"
+        Models "../docs/models.md"
         Plugins "../docs/plugins.md"
         Performance "../docs/performance.md"
     }

@@ -112,6 +112,31 @@ fn a_steady_training_step_allocates_no_tensor_and_keeps_no_more() -> Result<()> 
 }
 
 #[test]
+fn a_cache_is_written_in_place_and_narrow_weights_are_never_widened_whole() {
+    let _turn = turn();
+    let (mut cache, x) = (KvCache::new(100_000), data(sizes![1, 16]));
+    cache.attend(&x, &x, &x).eval().unwrap();
+    assert!(extra_bytes(|| cache.attend(&x, &x, &x).eval()) < 10_000);
+
+    for precision in [Precision::BF16, Precision::Q8] {
+        let mut layer = Dense::from_params(Param::new(data(sizes![2048, 1024])), None);
+        layer.set_precision(precision).and_then(|()| layer.to_device(Device::cpu())).unwrap();
+        let x = data(sizes![20, 1024]);
+        assert!(extra_bytes(|| grad(&x, |x| layer.forward(x).square().sum_all()).eval()) < 1_000_000);
+    }
+}
+
+#[test]
+fn a_scan_and_its_gradient_never_hold_every_state() {
+    let _turn = turn();
+    dim!(Length);
+    let (scan, length) = (SelectiveScan::<Const<32>, Const<32>>::new(), 4096);
+    let x = data(sizes![Length::size(length), 32]);
+    let bytes = extra_bytes(|| grad(&x, |x| scan.forward(x, x, [x, x], &mut None).square().sum_all()).eval());
+    assert!(bytes < length * 32 * 32 * 4 / 2, "{bytes}");
+}
+
+#[test]
 fn a_step_updates_weights_and_moments_in_place() -> Result<()> {
     let _turn = turn();
     const BYTES: usize = 4_000_000;

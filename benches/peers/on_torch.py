@@ -84,3 +84,34 @@ def chain(side: int, compiled: bool = False) -> Run:
 def gemm(m: int, k: int, n: int) -> Run:
     a, b, product = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
     return lambda: torch.mm(a, b, out=product)
+
+
+def lora(length: int) -> Run:
+    """A step of rank-8 adapters on every linear layer of SmolLM2-135M."""
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, tokens = torch.optim.AdamW(trained, 5e-4, fused=True), torch.randint(49152, (1, length + 1))
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(tokens[:, :-1], use_cache=False).logits[0], tokens[0, 1:])
+        loss.backward()
+        nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        return float(loss.item())
+
+    return step
+
+
+def resnet18(batch: int) -> Run:
+    import timm
+
+    layout = torch.channels_last
+    model = timm.create_model("resnet18").eval().to(memory_format=layout)
+    images = torch.rand(batch, 3, 224, 224).to(memory_format=layout)
+    run: Run = torch.inference_mode()(lambda: model(images))
+    return run

@@ -1,12 +1,16 @@
 //! What the examples' command lines share: flags that check their values, and errors as one line.
 
-#![allow(dead_code, reason = "no example uses all of it")]
+#![allow(dead_code, unused_imports, reason = "no example uses all of it")]
+
+mod training;
 
 use std::io;
+use std::path::Path;
 use std::process::ExitCode;
 use std::str::FromStr;
 
 use clap::{ArgMatches, Parser};
+pub use training::{Interruption, keep_earlier, step_bar};
 
 pub type Failure = Box<dyn std::error::Error>;
 
@@ -40,6 +44,13 @@ fn in_one_line(error: clap::Error) -> Failure {
     let first_paragraph: Vec<&str> =
         message.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
     first_paragraph.join(" ").trim_start_matches("error: ").into()
+}
+
+/// The text of a file in UTF-8, without a BOM.
+pub fn read_text(path: &Path) -> Result<String, Failure> {
+    let text =
+        std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 pub fn checked<T: FromStr>(text: &str, is_valid: impl Fn(&T) -> bool, expected: &str) -> Result<T, String> {

@@ -10,22 +10,15 @@ mod sample;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use clap::ArgMatches;
-use common::Failure;
+use common::{Failure, Interruption, keep_earlier, step_bar};
 use corpus::{Corpus, batch};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use model::Gpt;
 use options::Options;
 use shapewise::Profile;
 use shapewise::prelude::*;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::flag;
-
-const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
     common::run(train_and_sample)
@@ -35,27 +28,24 @@ fn train_and_sample(mut options: Options, flags: &ArgMatches) -> Result<ExitCode
     let resumed = resume::open(&mut options, flags)?;
     let corpus = Corpus::read(options.corpus.as_deref())?;
     let mut run = Run::new(&options, &corpus, resumed)?;
-    let is_saved = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM].into_iter().filter(|_| options.checkpoint.is_some()) {
-        flag::register_conditional_default(signal, is_saved.clone())?;
-        flag::register(signal, run.stopping.clone())?;
-    }
+    let interruption =
+        if options.checkpoint.is_some() { Interruption::catch()? } else { Interruption::default() };
     writeln!(io::stdout(), "parameters {}", run.model.parameter_count())?;
 
     let started = Instant::now();
     if options.profile {
-        let (result, profile) = Profile::record(|| run.train(&corpus, &options));
+        let (result, profile) = Profile::record(|| run.train(&corpus, &options, &interruption));
         eprintln!("{profile}");
         result?;
     } else {
-        run.train(&corpus, &options)?;
+        run.train(&corpus, &options, &interruption)?;
     }
     let seconds = started.elapsed().as_secs_f64();
-    is_saved.store(true, Relaxed);
-    if run.stopping.load(Relaxed) {
+    if interruption.has_come() {
         eprintln!("interrupted, and saved after step {}; go on with --resume", run.optimizer.steps());
-        return Ok(INTERRUPTED.into());
+        return Ok(Interruption::EXIT.into());
     }
+    drop(interruption);
 
     run.model.set_training(false);
     let text = sample::sample(&run.model, &options, &mut run.progress.rng)?;
@@ -68,8 +58,6 @@ struct Run {
     model: Gpt,
     optimizer: AdamW,
     progress: Progress,
-    /// Set by Ctrl-C.
-    stopping: Arc<AtomicBool>,
 }
 
 impl Run {
@@ -85,9 +73,9 @@ impl Run {
             eprintln!("resuming after step {} of {}{advice}", optimizer.steps(), options.steps);
         }
         resume::note(options, corpus, &mut progress);
-        let run = Self { model, optimizer, progress, stopping: Arc::default() };
+        let run = Self { model, optimizer, progress };
         if let Some(path) = options.checkpoint.as_deref().filter(|_| !options.resume) {
-            resume::keep_earlier(path)?;
+            keep_earlier(path)?;
             // A path that cannot be written shows now, before any work is at stake.
             run.save(options)?;
         }
@@ -101,11 +89,13 @@ impl Run {
             .try_for_each(|path| Checkpoint::save(path, &self.model, &self.optimizer, &self.progress))
     }
 
-    fn train(&mut self, corpus: &Corpus, options: &Options) -> Result<(), Failure> {
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} steps, {per_sec}, {eta} left")?;
-        let bar = ProgressBar::new(options.steps).with_style(style).with_finish(ProgressFinish::AndClear);
-        bar.set_position(self.optimizer.steps());
-        bar.reset_eta();
+    fn train(
+        &mut self,
+        corpus: &Corpus,
+        options: &Options,
+        interruption: &Interruption,
+    ) -> Result<(), Failure> {
+        let bar = step_bar(self.optimizer.steps(), options.steps)?;
         for step in self.optimizer.steps() + 1..=options.steps {
             let (text, next) = batch(&corpus.training, options.batch_size, &mut self.progress.rng)?;
             let (loss, grads) = value_and_grad(&self.model, |model| model.loss(&text, &next));
@@ -128,7 +118,7 @@ impl Run {
             } else {
                 bar.suspend(|| io::stdout().write_all(lines.as_bytes()))
             };
-            let stops = self.stopping.load(Relaxed) || printed.is_err() || step == options.steps;
+            let stops = interruption.has_come() || printed.is_err() || step == options.steps;
             if stops || is_due(options.checkpoint_interval) {
                 self.save(options)?;
             }

@@ -1,6 +1,6 @@
 //! The settings that a checkpoint remembers, so that `--resume` alone goes on with the same run.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::ArgMatches;
@@ -47,26 +47,4 @@ pub fn note(options: &Options, corpus: &Corpus, progress: &mut Progress) {
     if note("corpus_crc32", corpus.fingerprint()).is_some_and(|earlier| earlier != corpus.fingerprint()) {
         eprintln!("warning: the corpus is not the text that the checkpoint was trained on");
     }
-}
-
-/// A new run is about to replace the file at `path`. It may be a long run whose `--resume` was forgotten.
-pub fn keep_earlier(path: &Path) -> Result<(), Failure> {
-    if !path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
-        return Ok(());
-    }
-    let mut names = (1..).map(|number| path.with_added_extension(number.to_string()));
-    let kept = names.find(|name| !name.exists()).ok_or("no name is free")?;
-    let copied = path
-        .canonicalize()
-        .and_then(|file| std::fs::hard_link(file, &kept))
-        .or_else(|_| std::fs::copy(path, &kept).map(drop));
-    copied.map_err(|error| {
-        format!("cannot keep the earlier {} as {}: {error}", path.display(), kept.display())
-    })?;
-    eprintln!(
-        "starting anew, as there is no --resume; the earlier {} is kept as {}",
-        path.display(),
-        kept.display()
-    );
-    Ok(())
 }

@@ -49,6 +49,18 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
                 Node::constant(0.0, y.shape(), DType::U32).scatter(axis, index, &positions, false, site());
             dy.gather(axis, index, site()).only_where(&winners.gather(axis, index, site()).eq(positions), 0.0)
         }
+        Op::Overwrite { axis } => {
+            let start = y.arg().expect("an overwrite has a start").bits() as usize;
+            match which {
+                0 => dy.overwrite(axis, start, &inputs[1].zeros_like()),
+                _ => dy.narrow(axis, start, x.shape()[axis]),
+            }
+        }
+        Op::Recurrence => {
+            // The same recurrence, backwards in time.
+            let d_terms = inputs[0].flip(1).delayed(1).recurrence(&dy.flip(1), 1).flip(1);
+            if which == 0 { d_terms.mul(y.delayed(1)) } else { d_terms }
+        }
         Op::CumSum { axis } => dy.flip(axis).cumsum(axis).flip(axis),
         Op::Composite(op) => of_composite(op, y, inputs, which, dy)?,
         Op::Concat { .. } | Op::Recompute => {
@@ -128,6 +140,8 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
         // From the result, which the next layer keeps anyway.
         Composite::Relu => dy.except_where(&y.le(0.0), 0.0),
         Composite::Custom => unreachable!("the reverse walk handles all of its inputs at once"),
+        Composite::NarrowMatmul { transposed } if which == 0 => dy.times_weights(inputs[1], !transposed),
+        Composite::NarrowMatmul { .. } => unreachable!("narrow weights are frozen"),
         Composite::Sigmoid => dy.mul(y.mul(y.taken_from(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
         Composite::GeluTanh => {

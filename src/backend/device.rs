@@ -59,7 +59,7 @@ impl Device {
     }
 
     pub(crate) fn target(self) -> Target {
-        Target { optimize: self.fusion, attention: self.fusion && !self.reference }
+        Target { optimize: self.fusion, kernels: self.fusion && !self.reference }
     }
 
     /// `program` holds no composite that this device's target lacks.

@@ -174,6 +174,16 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             }
             Ok(result)
         }
+        Op::Overwrite { axis } => Dense::new(shape, |at| match at[axis].checked_sub(arg().bits() as usize) {
+            Some(inside) if inside < inputs[1].shape[axis] => inputs[1].at(&moved(&at, axis, inside)),
+            _ => inputs[0].at(&at),
+        }),
+        Op::Recurrence => Dense::new(shape, |at| {
+            let term = inputs[1].at(&moved(&at, 1, 0));
+            (1..=at[1]).map(|step| moved(&at, 1, step)).fold(term, |state, at| {
+                binary(Binary::Add, binary(Binary::Mul, inputs[0].at(&at), state), inputs[1].at(&at))
+            })
+        }),
         Op::CumSum { axis } => Dense::new(shape, |at| {
             (0..=at[axis])
                 .fold(zero, |total, i| binary(Binary::Add, total, inputs[0].at(&moved(&at, axis, i))))

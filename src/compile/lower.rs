@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::value::{Kind, Lowered, Part, Value};
 use crate::ir::plan::{Access, Along, Call, Routine};
-use crate::ir::{Composite, DType, Dims, Instr, Layout, Op, Program, Reduction, Scalar, View, count};
+use crate::ir::{Composite, DType, Dims, Instr, Layout, Op, Program, Reduction, Scalar, View, blocks, count};
 
 /// Each slice of a slice adds a run-time offset. After this many the data is copied, so that planning stays linear.
 const MAX_SHIFTS: usize = 16;
@@ -64,6 +64,10 @@ impl Lowering {
             Op::Scatter { axis, add } => {
                 self.call(Routine::Scatter { axis, add, site: instr.slot() }, &inputs, instr)
             }
+            Op::Overwrite { axis } => {
+                self.call(Routine::Overwrite { axis, start: instr.slot() }, &inputs, instr)
+            }
+            Op::Recurrence => self.call(Routine::Recurrence, &inputs, instr),
             Op::CumSum { axis } => self.call(Routine::CumSum { axis }, &inputs, instr),
             Op::ArgSort { axis, descending } => {
                 self.call(Routine::ArgSort { axis, descending }, &inputs, instr)
@@ -85,6 +89,16 @@ impl Lowering {
                 let layouts = key.1[1..4].iter().map(|x| ordered_like(&x.layout, &x.layout.shape)).collect();
                 let grads = self.call_into(key.0, &key.1, layouts, dtype);
                 self.attention_grads.entry(key).or_insert(grads)[part].clone()
+            }
+            Op::Composite(Composite::NarrowMatmul { transposed }) => {
+                let weights = self.narrow_weights(&inputs[1], transposed);
+                let (depth, cols) = (weights.layout.shape[0], weights.layout.shape[1]);
+                let rows = self.view(&inputs[0], &View::Reshape, &[instr.len() / cols, depth], None);
+                let layouts = vec![Layout::dense(&[instr.len() / cols, cols])];
+                Access::dense(
+                    self.call_into(Routine::Matmul, &[rows, weights], layouts, dtype)[0].buffer,
+                    shape,
+                )
             }
             Op::Composite(other) => unreachable!("{other:?} has no kernel"),
         }
@@ -126,6 +140,22 @@ impl Lowering {
         let shape = access.layout.axes().map(|(size, stride)| if stride == 0 { 1 } else { size }).collect();
         let copy = self.copy(&access.with_layout(Layout { shape, ..access.layout.clone() }));
         copy.with_layout(copy.layout.expand(&access.layout.shape))
+    }
+
+    /// The weights without gaps, seen as the right operand of a product.
+    fn narrow_weights(&mut self, weights: &Access, transposed: bool) -> Access {
+        let value = &self.lowered.values[weights.buffer];
+        let is_dense = self.lowered.is_aligned(weights) && !value.is_generated();
+        let weights = if is_dense { weights.clone() } else { self.copy(weights) };
+        let mut layout = match weights.layout.shape[..] {
+            [rows, count, _] => Layout::dense(&[rows, count * blocks::VALUES]),
+            ref shape => Layout::dense(shape),
+        };
+        if transposed {
+            layout.shape.reverse();
+            layout.strides.reverse();
+        }
+        weights.with_layout(layout)
     }
 
     fn fence(&mut self, source: &Access) -> Access {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
-use crate::ir::plan::{Access, Buffer, Home, Kernel, Loop, Plan, ResultBuffer};
+use crate::ir::plan::{Access, Buffer, Home, Kernel, Loop, Plan, ResultBuffer, Routine};
 
 /// Buffers start on cache lines, so that vectors do not straddle them and threads do not share them.
 const ALIGNMENT: usize = 64;
@@ -98,7 +98,15 @@ impl Planner {
             let time = self.lives[new].first;
             let in_place = stores(&kernels[time])
                 .any(|(at, to)| to.buffer == new && self.may_overwrite(time, &kernels[time], at, old, to));
-            if in_place && last_check < Some(time) && results[result].donor.is_none() {
+            // The rest of the base is where it belongs already.
+            let overwrites = kernels[time].call().is_some_and(|call| {
+                matches!(call.routine, Routine::Overwrite { .. })
+                    && call.inputs[0].buffer == old
+                    && call.inputs[0].is_whole(self.buffers[old].len)
+                    && call.inputs[1].buffer != old
+                    && self.lives[old].last <= time
+            });
+            if (in_place || overwrites) && last_check < Some(time) && results[result].donor.is_none() {
                 results[result].donor = Some(slot);
             }
         }

@@ -17,6 +17,14 @@ pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
             continue;
         };
         let next = loops.remove(0);
+        // Such as the scale of a batch norm, which would come between a product and its epilogue.
+        if let Some(Kernel::Call { call, epilogue: None }) = merged.last()
+            && call.routine == Routine::Matmul
+            && is_small_and_apart(call, &next, buffers)
+        {
+            merged.insert(merged.len() - 1, alone(next));
+            continue;
+        }
         match merged.last_mut() {
             Some(Kernel::Call { call, epilogue: epilogue @ None }) if is_epilogue(call, &next, buffers) => {
                 *epilogue = Some(next);
@@ -24,11 +32,22 @@ pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
             Some(Kernel::Loops { rows, loops }) if continues(loops, *rows, &next, buffers) => {
                 loops.push(next)
             }
-            _ => merged
-                .push(Kernel::Loops { rows: next.len / next.cols.unwrap_or(next.len), loops: vec![next] }),
+            _ => merged.push(alone(next)),
         }
     }
     merged
+}
+
+fn alone(pass: Loop) -> Kernel {
+    Kernel::Loops { rows: pass.len / pass.cols.unwrap_or(pass.len), loops: vec![pass] }
+}
+
+/// Whether `next` can run before the product, and adds little to the memory that is in use during it.
+fn is_small_and_apart(call: &Call, next: &Loop, buffers: &[Buffer]) -> bool {
+    let product = &call.outputs[0];
+    next.totals.is_empty()
+        && next.written().all(|buffer| buffers[buffer].len <= product.layout.len() / 16)
+        && next.loads.iter().all(|load| load.buffer != product.buffer)
 }
 
 /// Whether `pass` can run on any range of its `rows` rows.

@@ -30,6 +30,7 @@ fn exponentials(x: &Node, axis: usize) -> [Node; 3] {
 pub(crate) fn define(op: Composite, inputs: &[&Node]) -> Node {
     let (x, last) = (inputs[0], inputs[0].rank().saturating_sub(1));
     match op {
+        Composite::NarrowMatmul { transposed } => x.times_decoded(inputs[1], transposed),
         Composite::Custom => x.clone(),
         Composite::Relu => x.max(0.0),
         Composite::Sigmoid => x.neg().exp().add(1.0).recip(),
@@ -76,12 +77,19 @@ fn attention_scale(queries: &Node) -> f64 {
 fn attention_weights(kind: Attention, inputs: &[&Node]) -> Node {
     let mut scores = inputs[0].matmul(&inputs[1].t()).mul(attention_scale(inputs[0]));
     let last = scores.rank() - 1;
+    let [query, key] = [last - 1, last].map(|axis| scores.positions(axis).cast(DType::I64));
+    let keys = if kind.limited {
+        inputs[3].cast(DType::I64)
+    } else {
+        Node::constant(scores.shape()[last] as f64, &[], DType::I64)
+    };
     if kind.causal {
-        let [query, key] = [last - 1, last].map(|axis| scores.positions(axis).cast(DType::I64));
-        let ahead = scores.shape()[last] as f64 - scores.shape()[last - 1] as f64;
+        let ahead = keys.sub(scores.shape()[last - 1] as f64);
         scores = scores.only_where(&key.le(query.add(ahead)), f64::NEG_INFINITY);
     }
-    if let Some(mask) = inputs.get(3) {
+    if kind.limited {
+        scores = scores.only_where(&key.lt(keys), f64::NEG_INFINITY);
+    } else if let Some(mask) = inputs.get(3) {
         scores = scores.only_where(mask, f64::NEG_INFINITY);
     }
     let peak = scores.then(Op::Detach).reduce(Reduction::Max, &[last]);
@@ -123,7 +131,8 @@ impl Node {
         let shape = |rows: usize, cols: usize| batch.iter().copied().chain([rows, cols]).collect::<Dims>();
         let mut inputs: Vec<Self> =
             [q, k, v].iter().map(|x| x.widened().expand(&shape(size(x, 2), size(x, 1)))).collect();
-        inputs.extend(mask.map(|mask| mask.expand(&shape(size(q, 2), size(k, 2)))));
+        let last = if kind.limited { shape(1, 1) } else { shape(size(q, 2), size(k, 2)) };
+        inputs.extend(mask.map(|mask| mask.expand(&last)));
         let (op, inputs) = (Composite::Attention(kind), inputs.iter().collect::<Vec<_>>());
         if inputs.iter().any(|input| input.len() == 0) {
             return define(op, &inputs).cast(q.dtype());

@@ -155,39 +155,58 @@ impl Capture {
         needed
     }
 
-    fn run(mut self, device: Device, donations: &[(usize, &Node)]) -> Result<()> {
-        self.keep_held_nodes();
-        let mut lendable = Vec::new();
+    /// Notes the donations in the program. Returns those that can go through: each donor's position and slot.
+    fn donate(&mut self, donations: &[(usize, &Node)]) -> Vec<(usize, usize)> {
+        let position =
+            |donor: &Node| self.visits.binary_search_by_key(&donor.id(), |visit| visit.node.id()).ok();
+        // With the handles that may be left on each: the caller's, or none on what an op is about to overwrite.
+        let given = donations.iter().filter_map(|&(output, donor)| Some((output, position(donor)?, 1)));
+        let overwritten = self.program.outputs.iter().enumerate().filter_map(|(output, &at)| {
+            let instr = &self.program.instrs[at];
+            matches!(instr.op, Op::Overwrite { .. }).then(|| (output, instr.inputs[0] as usize, 0))
+        });
+        let mut offers: Vec<_> = given.chain(overwritten).collect();
+        offers.retain(|&(_, at, _)| matches!(self.program.instrs[at].op, Op::Input(_)));
+        if offers.is_empty() {
+            return Vec::new();
+        }
         // If another thread has evaluated a node meanwhile, the count of handles on its inputs may be too low.
         let is_as_walked = |visit: &Visit| visit.inputs.is_empty() || !visit.node.state().inputs.is_empty();
-        let counts_hold = !donations.is_empty() && self.visits.iter().all(is_as_walked);
-        let needed = if donations.is_empty() { Vec::new() } else { self.still_needed() };
-        for &(output, donor) in donations {
-            let Ok(at) = self.visits.binary_search_by_key(&donor.id(), |visit| visit.node.id()) else {
-                continue;
-            };
-            if let Op::Input(_) = self.program.instrs[at].op {
-                // Always in the key, so that whether a donation goes through never changes the plan.
-                self.program.donations.push((output, self.program.instrs[at].slot()));
-                if counts_hold && !needed[at] && self.visits[at].outside_handles == 1 {
-                    lendable.push((donor, self.program.instrs[at].slot()));
-                }
+        let (counts_hold, mut needed) = (self.visits.iter().all(is_as_walked), self.still_needed());
+        let mut lendable = Vec::new();
+        for (output, at, handles) in offers {
+            let slot = self.program.instrs[at].slot();
+            // Always in the key, so that whether a donation goes through never changes the plan.
+            self.program.donations.push((output, slot));
+            if counts_hold
+                && self.visits[at].outside_handles == handles
+                && !std::mem::replace(&mut needed[at], true)
+            {
+                lendable.push((at, slot));
             }
         }
+        lendable
+    }
+
+    fn run(mut self, device: Device, donations: &[(usize, &Node)]) -> Result<()> {
+        self.keep_held_nodes();
+        let lendable = self.donate(donations);
         let outputs = self.program.outputs.clone();
         let executable = cache::executable(device, self.program)?;
 
         let _lending = (!lendable.is_empty()).then(|| LENDING.read().unwrap_or_else(PoisonError::into_inner));
-        let lend =
-            |&(donor, _): &(&Node, usize)| match std::mem::replace(&mut donor.state().value, Value::Lent) {
-                Value::Ready(array) => Some(array.give_up_storage()),
-                _ => None,
-            };
+        let lend = |&(donor, _): &(usize, usize)| match std::mem::replace(
+            &mut self.visits[donor].node.state().value,
+            Value::Lent,
+        ) {
+            Value::Ready(array) => Some(array.give_up_storage()),
+            _ => None,
+        };
         let lent: Vec<_> = lendable.iter().map(lend).collect();
         let arrays = executable.run(&mut self.bindings).inspect_err(|_| {
             for (&(donor, slot), view) in lendable.iter().zip(lent) {
                 if let (Some(view), Some(storage)) = (view, &self.bindings.inputs[slot]) {
-                    donor.state().value = Value::Ready(Box::new(view(storage.clone())));
+                    self.visits[donor].node.state().value = Value::Ready(Box::new(view(storage.clone())));
                 }
             }
         })?;

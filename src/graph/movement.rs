@@ -99,6 +99,21 @@ impl Node {
         Self::new(Op::Concat { axis }, pieces, &pieces[0].resized(axis, size), pieces[0].dtype(), None)
     }
 
+    /// With `values` in place of its own elements along `axis`, from `start` on. Where nothing else holds this node,
+    /// evaluation writes just those.
+    #[track_caller]
+    pub fn overwrite(&self, axis: usize, start: usize, values: &Self) -> Self {
+        assert!(self.resized(axis, 0) == values.resized(axis, 0) && self.dtype() == values.dtype());
+        assert!(start.checked_add(values.shape()[axis]).is_some_and(|end| end <= self.shape()[axis]));
+        Self::new(
+            Op::Overwrite { axis },
+            &[self, values],
+            self.shape(),
+            self.dtype(),
+            Some(Arg::Bits(start as u64)),
+        )
+    }
+
     /// `value` has no axes.
     pub fn pad(&self, axis: usize, before: usize, after: usize, value: &Self) -> Self {
         if before == 0 && after == 0 {

@@ -1,5 +1,6 @@
 //! Plain data that the layers above exchange: element types, layouts, primitives, programs and plans.
 
+pub(crate) mod blocks;
 mod dtype;
 mod layout;
 mod op;

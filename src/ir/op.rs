@@ -36,6 +36,12 @@ pub(crate) enum Op {
         axis: usize,
         add: bool,
     },
+    /// `(base, values)`: the base with the values in place of its own along `axis`, from a run-time start.
+    Overwrite {
+        axis: usize,
+    },
+    /// `(factors, terms)` of one shape `[outer, steps, inner]`: `h[t] = factors[t] h[t - 1] + terms[t]`, from 0.
+    Recurrence,
     CumSum {
         axis: usize,
     },
@@ -139,6 +145,11 @@ pub(crate) enum Composite {
     Attention(Attention),
     /// The gradient of one of attention's first three inputs. It takes the result's gradient, then those inputs.
     AttentionGrad(Attention, usize),
+    /// `(x, weights)`: f32 `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, that is kept in 16-bit
+    /// floats or [in blocks](super::blocks).
+    NarrowMatmul {
+        transposed: bool,
+    },
     /// Its first input, which was computed from the others. A user's rule gives their gradients.
     Custom,
 }
@@ -147,6 +158,8 @@ pub(crate) enum Composite {
 pub(crate) struct Attention {
     /// Query `i` of `m` sees only the first `i + 1 + n - m` of `n` keys.
     pub causal: bool,
+    /// The fourth input is no mask, but a u32 with the number of keys that count, which then stands for `n`.
+    pub limited: bool,
 }
 
 /// What an op is told at run time, outside the plan's key.

@@ -135,6 +135,7 @@ impl Loop {
 /// A kernel that a backend has ready-made. Inputs are those of the op of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Routine {
+    /// The right operand may be of a narrower type. If that is u8, it is in blocks, and its layout counts values.
     Matmul,
     Gather {
         axis: usize,
@@ -145,6 +146,11 @@ pub(crate) enum Routine {
         add: bool,
         site: usize,
     },
+    Overwrite {
+        axis: usize,
+        start: usize,
+    },
+    Recurrence,
     CumSum {
         axis: usize,
     },

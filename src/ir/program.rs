@@ -65,17 +65,18 @@ impl Program {
 pub(crate) struct Target {
     /// Whether to simplify and fuse.
     pub optimize: bool,
-    /// Whether it has kernels for f32 attention.
-    pub attention: bool,
+    /// Whether it has kernels for f32 attention and for narrow weights.
+    pub kernels: bool,
 }
 
 impl Target {
     /// Whether `instr` must be replaced by its definition.
     pub fn lacks(self, instr: &Instr) -> bool {
         match instr.op {
-            Op::Composite(Composite::Attention(_) | Composite::AttentionGrad(..)) => {
-                !self.attention || instr.dtype != DType::F32
-            }
+            Op::Composite(Composite::AttentionGrad(kind, _)) if kind.limited => true,
+            Op::Composite(
+                Composite::Attention(_) | Composite::AttentionGrad(..) | Composite::NarrowMatmul { .. },
+            ) => !self.kernels || instr.dtype != DType::F32,
             Op::Composite(_) => true,
             _ => false,
         }

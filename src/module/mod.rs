@@ -1,10 +1,13 @@
 //! Models: structs whose parameters can be found by path, differentiated and traced.
 
+mod adapter;
 mod buffer;
 mod containers;
 mod grads;
 mod mode;
 mod param;
+mod path;
+mod precision;
 mod sequence;
 mod stream;
 mod summary;
@@ -17,6 +20,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub(crate) use adapter::{Adapter, AdapterSlot};
 pub(crate) use buffer::Blend;
 pub use buffer::Buffer;
 pub(crate) use grads::try_value_and_grad;
@@ -25,6 +29,8 @@ pub use mode::Mode;
 pub(crate) use mode::evaluating;
 pub use param::Param;
 pub(crate) use param::Slot;
+pub(crate) use path::{check_patterns, matches};
+pub use precision::Precision;
 pub(crate) use stream::Stream;
 pub use trace::{Traced, trace};
 
@@ -67,7 +73,7 @@ pub trait Module {
 
     /// The number of elements in its parameters, frozen ones too.
     fn parameter_count(&self) -> usize {
-        slots(self).iter().map(|(_, slot)| slot.lock().len()).sum()
+        slots(self).iter().map(|(_, slot)| crate::ir::count(&slot.shape())).sum()
     }
 
     /// A table of the paths, shapes and sizes of its parameters and buffers, with totals.
@@ -80,6 +86,17 @@ pub trait Module {
     /// It is usually called on a part: `model.encoder.set_frozen(true)`. Buffers follow the training mode instead.
     fn set_frozen(&mut self, frozen: bool) {
         slots(self).iter().for_each(|(_, slot)| slot.set_frozen(frozen));
+    }
+
+    /// Keeps each matrix that is named `weight`, as in linear layers and embeddings, in `precision`.
+    /// In any but f32 they take less memory and time, and are frozen.
+    ///
+    /// Loading converts to the precision that is set, so setting it first spares holding the whole model in f32.
+    ///
+    /// # Errors
+    /// If memory runs out. Some matrices may then be converted already.
+    fn set_precision(&mut self, precision: Precision) -> Result<()> {
+        precision.apply_to(&slots(self))
     }
 
     /// Switches dropout and batch statistics on or off. A new model is in training mode.
@@ -155,6 +172,8 @@ pub(crate) enum Item<'a> {
     Buffer(&'a Arc<Slot>),
     Stream(&'a Stream),
     Mode(&'a Mode),
+    /// A linear layer, by its weights and its room for an adapter.
+    Linear(&'a Arc<Slot>, &'a AdapterSlot),
 }
 
 /// Walks a model, and keeps track of the path. A hand-written [`Module`] calls [`child`](Self::child) on each part.

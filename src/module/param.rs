@@ -12,7 +12,7 @@ use super::{Held, Item, Module, Visitor, trace};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
-use crate::ir::Op;
+use crate::ir::{DType, Dims, Op};
 use crate::shape::Shape;
 use crate::tensor::{Tensor, raw};
 
@@ -34,7 +34,22 @@ impl Slot {
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.frozen.load(Relaxed)
+        self.frozen.load(Relaxed) || self.lock().dtype() != DType::F32
+    }
+
+    /// That of the weights, however they are kept.
+    pub fn shape(&self) -> Dims {
+        self.lock().decoded_shape()
+    }
+
+    /// `value`, evaluated, in the precision and on the device of these weights.
+    pub fn prepared(&self, value: &Node) -> Result<Node> {
+        let old = self.node();
+        let new =
+            own_node(&if value.dtype() == old.dtype() { value.clone() } else { value.encoded(old.dtype()) });
+        // Left pending, a running average would hold on to every value that went into it.
+        graph::evaluate(&[&new])?;
+        old.device().map_or(Ok(new.clone()), |device| raw::to_device(&new, device))
     }
 
     pub fn set_frozen(&self, frozen: bool) {
@@ -70,7 +85,7 @@ impl<S: Shape> Param<S> {
         Self::of_slot(Slot::new(value.node(), false))
     }
 
-    pub(super) fn of_slot(slot: Arc<Slot>) -> Self {
+    pub(crate) fn of_slot(slot: Arc<Slot>) -> Self {
         Self { handle: Handle { slot, tie: Arc::default() }, marker: PhantomData }
     }
 
@@ -78,37 +93,49 @@ impl<S: Shape> Param<S> {
         &self.handle.slot
     }
 
-    /// Whether it has been [frozen](Module::set_frozen).
+    /// Whether it has been [frozen](Module::set_frozen), or is kept in less than [f32](Module::set_precision).
     pub fn is_frozen(&self) -> bool {
         self.slot().is_frozen()
     }
 
     /// The current weights. A later step does not change the tensor that this returns.
     pub fn tensor(&self) -> Tensor<S> {
-        let node = trace::read_weights(&self.handle.slot);
-        // Read before a gradient is taken, it is a constant there like any other tensor.
-        Tensor::wrap(if node.is_tracked() { node } else { node.then(Op::Detach) })
+        Tensor::wrap(self.kept().decoded())
     }
 
-    /// Evaluates `value` and makes it the weights, on the device that they were on.
+    /// The weights in the precision that they are kept in.
+    pub(crate) fn kept(&self) -> Node {
+        let node = trace::read_weights(&self.handle.slot);
+        // Read before a gradient is taken, it is a constant there like any other tensor.
+        if node.is_tracked() { node } else { node.then(Op::Detach) }
+    }
+
+    /// `[.., in]` times the transpose of these weights `[out, in]`, which are never widened as a whole.
+    #[track_caller]
+    pub(crate) fn project(&self, x: &Node) -> Node {
+        x.times_weights(&trace::read_weights(self.slot()), true)
+    }
+
+    /// The rows of these weights at `ids`. Only those are widened.
+    #[track_caller]
+    pub(crate) fn rows(&self, ids: &Node) -> Node {
+        self.kept().take(0, ids, std::panic::Location::caller()).decoded()
+    }
+
+    /// Evaluates `value` and makes it the weights, on the device and in the precision that they were in.
     ///
     /// # Errors
     /// If `value` has other run-time sizes, or as for [`Tensor::eval`].
     pub fn set(&mut self, value: &Tensor<S>) -> Result<()> {
-        let old = self.slot().node();
-        if old.shape() != value.node().shape() {
+        let shape = self.slot().shape();
+        if shape[..] != *value.node().shape() {
             return Err(Error::shape(
                 "set",
-                format!("the parameter has the shape {:?}, the value {}", old.shape(), value.raw),
+                format!("the parameter has the shape {shape:?}, the value {}", value.raw),
             ));
         }
-        let new = own_node(value.node());
-        // Left pending, a running average would hold on to every value that went into it.
-        graph::evaluate(&[&new])?;
-        *self.slot().lock() = match old.device() {
-            Some(device) => raw::to_device(&new, device)?,
-            None => new,
-        };
+        let new = self.slot().prepared(value.node())?;
+        *self.slot().lock() = new;
         Ok(())
     }
 
@@ -143,8 +170,10 @@ impl Handle {
 
     #[track_caller]
     fn copy(&self) -> Self {
-        let fresh =
-            || Self { slot: Slot::new(&self.slot.node(), self.slot.is_frozen()), tie: Arc::default() };
+        let fresh = || Self {
+            slot: Slot::new(&self.slot.node(), self.slot.frozen.load(Relaxed)),
+            tie: Arc::default(),
+        };
         if Arc::strong_count(&self.tie) == 1 {
             return fresh();
         }
@@ -172,7 +201,7 @@ impl<S> Module for Param<S> {
 /// The shape only, so that printing a model evaluates nothing.
 impl<S> fmt::Debug for Param<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Param {:?}", self.handle.slot.lock().shape())
+        write!(f, "Param {:?}", self.handle.slot.shape())
     }
 }
 

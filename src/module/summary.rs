@@ -1,25 +1,28 @@
 //! A model as a table.
 
-use super::Held;
+use super::{Held, Precision};
+use crate::ir::count;
 
 pub(super) fn table(held: &[Held]) -> String {
     let mut rows = vec![["path", "shape", "count", ""].map(String::from)];
     let (mut trainable, mut frozen, mut buffered) = (0, 0, 0);
     for Held { paths, slot, is_buffer } in held {
-        let (node, tied) = (slot.node(), paths[1..].iter().map(|path| format!("tied to {path}")));
+        let (shape, tied) = (slot.shape(), paths[1..].iter().map(|path| format!("tied to {path}")));
         let (total, kind) = match (is_buffer, slot.is_frozen()) {
             (true, _) => (&mut buffered, Some("buffer")),
             (false, true) => (&mut frozen, Some("frozen")),
             (false, false) => (&mut trainable, None),
         };
-        *total += node.len();
-        let notes: Vec<String> = kind.map(String::from).into_iter().chain(tied).collect();
-        rows.push([
-            paths[0].clone(),
-            format!("{:?}", node.shape()),
-            node.len().to_string(),
-            notes.join(", "),
-        ]);
+        *total += count(&shape);
+        let narrow =
+            Some(Precision::of(slot.node().dtype())).filter(|&precision| precision != Precision::F32);
+        let notes: Vec<String> = kind
+            .map(String::from)
+            .into_iter()
+            .chain(narrow.map(|narrow| narrow.to_string()))
+            .chain(tied)
+            .collect();
+        rows.push([paths[0].clone(), format!("{shape:?}"), count(&shape).to_string(), notes.join(", ")]);
     }
     let [paths, shapes, counts] =
         [0, 1, 2].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));

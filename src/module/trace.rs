@@ -8,6 +8,7 @@ use super::Slot;
 use super::stream::Source;
 use crate::error::{Error, Result};
 use crate::graph::{Key, Node, Replay};
+use crate::ir::DType;
 use crate::tensor::Tensors;
 use crate::tensor::transform::{map_nodes, nodes};
 
@@ -110,7 +111,8 @@ impl<X, Y: Tensors<Owned = Y>> Traced<X, Y> {
 struct Recording {
     replay: Replay,
     arguments: Vec<Node>,
-    weights: Vec<Arc<Slot>>,
+    /// With the type that each was kept in.
+    weights: Vec<(Arc<Slot>, DType)>,
     keys: Vec<Arc<Source>>,
 }
 
@@ -121,7 +123,7 @@ impl Recording {
         inputs.extend(reads.keys.iter().flat_map(|(_, key)| &key.0).map(|half| (half, KEYS)));
         let unread_from = (inputs.len() > arguments.len()).then_some(start);
         let replay = Replay::new(&inputs, KEYS, &outputs.iter().collect::<Vec<_>>(), unread_from)?;
-        let weights = reads.weights.into_iter().map(|(slot, _)| slot).collect();
+        let weights = reads.weights.into_iter().map(|(slot, node)| (slot, node.dtype())).collect();
         Ok(Self {
             replay,
             arguments,
@@ -152,7 +154,12 @@ impl Recording {
                 )));
             }
         }
-        inputs.extend(self.weights.iter().map(|slot| slot.node()));
+        for (weights, dtype) in self.weights.iter().map(|(slot, dtype)| (slot.node(), *dtype)) {
+            if weights.dtype() != dtype {
+                return Err(Error::shape("call", "the precision of the weights has changed; trace it again"));
+            }
+            inputs.push(weights);
+        }
         inputs.iter().try_for_each(|input| input.refuse_if_tracked("a traced function"))?;
         inputs.extend(self.keys.iter().flat_map(|source| Key::evaluated(source.draw()).0));
         self.replay.call(&inputs.iter().collect::<Vec<_>>())

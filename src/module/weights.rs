@@ -9,14 +9,16 @@ use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::io::{Entry, NamedTensors, TensorFile};
 use crate::ir::DType;
-use crate::tensor::raw;
 
 /// What the names begin with of the tensors and the metadata that this library keeps beside the weights.
 pub(crate) const RESERVED: &str = "shapewise.";
 
 pub(crate) fn named(held: &[Held]) -> NamedTensors {
     let mut tensors = NamedTensors::new();
-    held.iter().for_each(|held| tensors.push(held.paths[0].clone(), held.slot.node()));
+    for (path, node) in held.iter().map(|held| (held.paths[0].clone(), held.slot.node())) {
+        // No other program knows our 8-bit blocks.
+        tensors.push(path, if node.dtype().is_float() { node } else { node.decoded() });
+    }
     tensors
 }
 
@@ -59,7 +61,7 @@ impl<'a> Matching<'a> {
         for Held { paths, slot, .. } in held {
             let stored: Vec<&String> = paths.iter().filter(|path| self.file.entry(path).is_some()).collect();
             let names = if stored.is_empty() { vec![&paths[0]] } else { stored };
-            let entries = names.into_iter().filter_map(|name| self.need(name, slot.node().shape())).collect();
+            let entries = names.into_iter().filter_map(|name| self.need(name, &slot.shape())).collect();
             // PyTorch's batch norms keep a count that they do not use at a fixed momentum.
             let counts = paths.iter().filter_map(|path| path.strip_suffix("running_mean"));
             let counts = counts.filter_map(|layer| self.file.entry(&format!("{layer}num_batches_tracked")));
@@ -87,10 +89,14 @@ pub(crate) struct Found<'a>(Vec<(Arc<Slot>, Vec<&'a Entry>)>);
 impl Found<'_> {
     pub fn read(self) -> Result<Staged> {
         let read = |(slot, entries): (Arc<Slot>, Vec<&Entry>)| {
-            let old = slot.node();
-            let new = entries[0].read(old.dtype(), false)?;
+            let dtype = Some(slot.node().dtype()).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+            let mut new = entries[0].read(dtype, false)?;
+            if !new.array()?.layout().is_contiguous() {
+                // Flattening lays out by rows what was stored by columns, and rows are what decoding streams.
+                new = new.reshape(&[new.len()]).reshape(new.shape());
+            }
             for twin in &entries[1..] {
-                let differences = twin.read(old.dtype(), true)?.ne(&new).cast(DType::F32).total();
+                let differences = twin.read(dtype, true)?.ne(&new).cast(DType::F32).total();
                 if differences.array()?.get::<f32>(0) > 0.0 {
                     let first = entries[0].name();
                     return Err(
@@ -98,7 +104,7 @@ impl Found<'_> {
                     );
                 }
             }
-            Ok((slot, raw::to_device(&new, old.device().unwrap_or_default())?))
+            slot.prepared(&new).map(|new| (slot, new))
         };
         self.0.into_iter().map(read).collect::<Result<_>>().map(Staged)
     }

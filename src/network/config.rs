@@ -196,7 +196,7 @@ impl Config {
         Self { value, source: self.source.clone(), path: [&self.path[..], &[key]].concat() }
     }
 
-    pub(super) fn error(&self, problem: impl fmt::Display) -> Error {
+    pub(crate) fn error(&self, problem: impl fmt::Display) -> Error {
         self.error_at(&[], problem)
     }
 

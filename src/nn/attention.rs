@@ -1,6 +1,6 @@
 //! Multi-head attention.
 
-use super::Dense;
+use super::{Dense, KvCache};
 use crate::shape::{
     At, Before, Const, Dim, PaddingMask, Prod, Project, SameBatch, Sequence, Shape, Size, check,
 };
@@ -41,6 +41,23 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
             heads,
         }
     }
+
+    /// With a cache, `x` continues the sequence that it holds, and is added to it.
+    ///
+    /// # Panics
+    /// As [`KvCache::attend`].
+    #[track_caller]
+    pub fn forward_cached<S: Project<D> + Sequence>(
+        &self,
+        x: &Tensor<S>,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<S> {
+        x.raw.axis("CausalSelfAttention", -2);
+        // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
+        let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
+        let [q, k, v] = parts.map(|part| part.split_heads_sized(self.heads));
+        self.out.forward(&KvCache::attend_through(cache, &q, &k, &v).merge_heads()).fit()
+    }
 }
 
 impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for CausalSelfAttention<D, H> {
@@ -48,14 +65,7 @@ impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for CausalSelf
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        x.raw.axis("CausalSelfAttention", -2);
-        // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
-        let [q, k, v] = self
-            .qkv
-            .forward(&x.clone().into_dyn())
-            .chunk::<-1, 3>()
-            .map(|part| part.split_heads_sized(self.heads));
-        self.out.forward(&q.causal_attention(&k, &v).merge_heads()).fit()
+        self.forward_cached(x, None)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The transformer decoder, as in GPT-2.
 
-use super::{CausalSelfAttention, Dense, Dropout, LayerNorm};
+use super::{CausalSelfAttention, Dense, Dropout, KvCache, LayerNorm};
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
 use crate::{__require, Forward, Module, Rng, Tensor, shape};
 
@@ -73,6 +73,17 @@ impl<D: Dim, H: Dim, F: Dim> DecoderBlock<D, H, F> {
             dropout: Dropout::new(dropout, rng),
         }
     }
+
+    /// As [`CausalSelfAttention::forward_cached`].
+    #[track_caller]
+    pub fn forward_cached<S: Project<D> + Sequence>(
+        &self,
+        x: &Tensor<S>,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<S> {
+        let x = x + self.dropout.forward(&self.attn.forward_cached(&self.attn_norm.forward(x), cache));
+        &x + self.dropout.forward(&self.mlp.forward(&self.mlp_norm.forward(&x)))
+    }
 }
 
 const fn constant_sizes<D: Dim, H: Dim, F: Dim>() -> check::Verdict {
@@ -87,8 +98,7 @@ impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for De
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        let x = x + self.dropout.forward(&self.attn.forward(&self.attn_norm.forward(x)));
-        &x + self.dropout.forward(&self.mlp.forward(&self.mlp_norm.forward(&x)))
+        self.forward_cached(x, None)
     }
 }
 

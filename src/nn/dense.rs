@@ -2,18 +2,29 @@
 
 use super::{Init, Matrix, Vector, init};
 use crate::graph::Node;
-use crate::shape::{Const, Dim, Project, Size, check};
+use crate::module::{AdapterSlot, Item};
+use crate::shape::{Any, Const, Dim, Project, Size, check};
 use crate::tensor::raw::Raw;
-use crate::{__require, Forward, Module, Param, Rng, Tensor, sizes};
+use crate::{__require, Forward, Module, Param, Rng, Tensor, Visitor, sizes};
 
 /// `x W^T + b` on the last axis: `[.., I] -> [.., O]`.
-#[derive(Module, Clone, Debug)]
-#[non_exhaustive]
+#[derive(Clone, Debug)]
 pub struct Dense<I: Dim, O: Dim> {
     /// In PyTorch's layout.
     pub weight: Param<Matrix<O, I>>,
     /// `None` for a layer without one.
     pub bias: Option<Param<Vector<O>>>,
+    adapter: AdapterSlot,
+}
+
+#[diagnostic::do_not_recommend]
+impl<I: Dim, O: Dim> Module for Dense<I, O> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.item(Item::Linear(self.weight.slot(), &self.adapter));
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        self.adapter.visit(visitor);
+    }
 }
 
 /// A [`Dense`] layer of constant sizes.
@@ -36,12 +47,12 @@ impl<I: Dim, O: Dim> Dense<I, O> {
     #[must_use]
     pub fn init(self, init: Init, rng: &mut Rng) -> Self {
         let (weight, bias) = init.renew(&self.weight, self.bias.as_ref(), rng);
-        Self { weight, bias }
+        Self { weight, bias, ..self }
     }
 
     /// From parameters of one's own, which may be tied to others.
     pub fn from_params(weight: Param<Matrix<O, I>>, bias: Option<Param<Vector<O>>>) -> Self {
-        Self { weight, bias }
+        Self { weight, bias, adapter: AdapterSlot::default() }
     }
 
     /// The same layer with no bias.
@@ -56,21 +67,24 @@ impl<S: Project<I>, I: Dim, O: Dim> Forward<Tensor<S>> for Dense<I, O> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Self::Output {
-        Tensor::wrap(affine(
-            &x.raw,
-            self.weight.tensor().t().raw,
-            self.bias.as_ref().map(|bias| bias.tensor().raw),
-        ))
+        let (weight, bias) =
+            (Param::of_slot(self.weight.slot().clone()), self.bias.as_ref().map(Param::tensor));
+        Tensor::wrap(affine(&x.raw, &weight, bias.map(|bias| bias.raw), &self.adapter))
     }
 }
 
 #[track_caller]
-fn affine(x: &Raw, weight: Raw, bias: Option<Raw>) -> Node {
-    x.has_features("Dense", weight.node.shape()[0]);
-    let product = x.matmul(&weight);
+fn affine(x: &Raw, weight: &Param<Any>, bias: Option<Raw>, adapter: &AdapterSlot) -> Node {
+    let shape = weight.slot().shape();
+    x.has_features("Dense", shape[1]);
+    // First, so that adding it can be the epilogue of the large product.
+    let correction = adapter.correction(&x.node);
+    let product =
+        correction.into_iter().fold(weight.project(&x.node), |product, correction| product.add(correction));
     let Some(bias) = bias else { return product };
-    if bias.node.shape()[0] != weight.node.shape()[1] {
-        weight.misfit("Dense", &bias, "the bias must have one element an output");
-    }
+    bias.require(
+        "Dense",
+        check::equal(Some(shape[0]), Some(bias.node.len()), "there are # outputs, but # biases"),
+    );
     product.add(bias.node)
 }

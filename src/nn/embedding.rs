@@ -1,6 +1,6 @@
 //! Tables of vectors, for tokens and for positions.
 
-use super::Matrix;
+use super::{Dense, Matrix};
 use crate::shape::{At, Dim, DimAt, Project, Shape, Size, Then, check};
 use crate::{__require, Forward, Index, Module, Param, Rng, Tensor, sizes};
 
@@ -23,6 +23,11 @@ impl<V: Dim, D: Dim> Embedding<V, D> {
     pub fn new_sized(ids: Size<V>, width: Size<D>, rng: &mut Rng) -> Self {
         Self { weight: Param::new(Tensor::normal_sized(sizes![ids, width], rng)) }
     }
+
+    /// A layer from vectors back to a score for each id, whose weights are tied to these.
+    pub fn tied_head(&self) -> Dense<D, V> {
+        Dense::from_params(self.weight.tie(), None)
+    }
 }
 
 impl<S: Shape, T: Index, V: Dim, D: Dim> Forward<Tensor<S, T>> for Embedding<V, D> {
@@ -30,9 +35,11 @@ impl<S: Shape, T: Index, V: Dim, D: Dim> Forward<Tensor<S, T>> for Embedding<V, 
 
     #[track_caller]
     fn forward(&self, ids: &Tensor<S, T>) -> Self::Output {
-        Tensor::wrap(self.weight.tensor().raw.gather_rows(&ids.raw))
+        Tensor::wrap(self.weight.rows(ids.node()))
     }
 }
+
+const TOO_LONG: &str = "a sequence of # is longer than the context of #";
 
 /// Adds a learned vector to each position of `[.., length, D]`, for lengths up to `Context`.
 #[derive(Module, Clone, Debug)]
@@ -53,6 +60,19 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     pub fn new_sized(context: Size<Context>, width: Size<D>, rng: &mut Rng) -> Self {
         Self { weight: Embedding::new_sized(context, width, rng).weight }
     }
+
+    /// Adds the positions from `start` on, for a sequence that continues an earlier one.
+    ///
+    /// # Panics
+    /// If they reach past the context.
+    #[track_caller]
+    pub fn forward_from<S: Project<D> + At<-2>>(&self, x: &Tensor<S>, start: usize) -> Tensor<S> {
+        const LAYER: &str = "LearnedPositions";
+        let (table, length) = (self.weight.slot().shape(), x.raw.size(LAYER, -2));
+        x.raw.has_features(LAYER, table[1]);
+        x.raw.require(LAYER, check::at_most(Some(start.saturating_add(length)), Some(table[0]), TOO_LONG));
+        Tensor::wrap(x.node().add(self.weight.kept().narrow(0, start, length).decoded()))
+    }
 }
 
 impl<S: Project<D> + At<-2>, Context: Dim, D: Dim> Forward<Tensor<S>> for LearnedPositions<Context, D> {
@@ -60,12 +80,7 @@ impl<S: Project<D> + At<-2>, Context: Dim, D: Dim> Forward<Tensor<S>> for Learne
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        const LAYER: &str = "LearnedPositions";
-        const TOO_LONG: &str = "a sequence of # is longer than the context of #";
         __require!(check::at_most(DimAt::<S, -2>::SIZE, Context::SIZE, TOO_LONG));
-        let (table, length) = (self.weight.tensor().raw.node, x.raw.size(LAYER, -2));
-        x.raw.has_features(LAYER, table.shape()[1]);
-        x.raw.require(LAYER, check::at_most(Some(length), Some(table.shape()[0]), TOO_LONG));
-        Tensor::wrap(x.node().add(table.narrow(0, 0, length)))
+        self.forward_from(x, 0)
     }
 }

@@ -6,28 +6,40 @@
 mod activation;
 mod attention;
 mod batch_norm;
+mod cache;
 mod convolution;
 mod decoder;
 mod dense;
 mod dropout;
 mod embedding;
+mod gated;
+mod grouped;
 mod init;
+mod lora;
 mod loss;
 mod norm;
 mod pool;
+mod rotary;
+mod state_space;
 
 pub use activation::*;
 pub use attention::{CausalSelfAttention, CrossAttention};
 pub use batch_norm::BatchNorm;
+pub use cache::KvCache;
 pub use convolution::{Conv1d, Conv2d, Convolution1d, Convolution2d, DynWindow};
 pub use decoder::{Decoder, DecoderBlock, FeedForward};
 pub use dense::{Dense, Linear};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, LearnedPositions};
+pub use gated::SwiGlu;
+pub use grouped::GroupedQueryAttention;
 pub use init::Init;
+pub use lora::Lora;
 pub use loss::*;
 pub use norm::{LayerNorm, RmsNorm};
 pub use pool::*;
+pub use rotary::{Pairing, Rotary, Rotation};
+pub use state_space::{CausalConv1d, SelectiveScan};
 
 // The standard derives refuse a macro in the field of a generic struct, but take an alias of it.
 type Vector<D> = crate::shape![D];

@@ -1,7 +1,7 @@
 //! Settings for some of a model's parameters.
 
 use crate::error::{Error, Result};
-use crate::module::Held;
+use crate::module::{Held, check_patterns, matches};
 
 /// The parameters whose paths match one of some patterns, and the settings that differ for them.
 ///
@@ -43,36 +43,11 @@ impl ParamGroup {
     }
 
     pub(super) fn check(&self, held: &[Held]) -> Result<()> {
-        Error::check_setting(
-            "the number of a group's patterns",
-            0.0,
-            !self.patterns.is_empty(),
-            "at least 1",
-        )?;
         Error::check_not_negative("a group's learning rate", self.learning_rate.unwrap_or(0.0))?;
         Error::check_not_negative("a group's weight decay", self.weight_decay.unwrap_or(0.0))?;
-        let paths = || held.iter().filter(|held| !held.is_buffer).flat_map(|held| &held.paths);
-        match self.patterns.iter().find(|pattern| !paths().any(|path| matches(pattern, path))) {
-            Some(pattern) => Err(Error::Pattern {
-                pattern: pattern.clone(),
-                example: paths().next().cloned().unwrap_or_default(),
-            }),
-            None => Ok(()),
-        }
+        check_patterns(
+            &self.patterns,
+            held.iter().filter(|held| !held.is_buffer).flat_map(|held| &held.paths),
+        )
     }
-}
-
-/// Whether `pattern` stands for `path`, or for the part of it before some dot.
-fn matches(pattern: &str, path: &str) -> bool {
-    let mut ends = path.match_indices('.').map(|(dot, _)| dot).chain([path.len()]);
-    ends.any(|end| matches_whole(pattern, &path[..end]))
-}
-
-fn matches_whole(pattern: &str, text: &str) -> bool {
-    let Some(((first, rest), (_, last))) = pattern.split_once('*').zip(pattern.rsplit_once('*')) else {
-        return pattern == text;
-    };
-    let between = text.strip_prefix(first).and_then(|text| text.strip_suffix(last));
-    let mut middle = rest[..rest.len() - last.len()].split('*');
-    between.and_then(|text| middle.try_fold(text, |text, piece| Some(text.split_once(piece)?.1))).is_some()
 }

@@ -66,7 +66,7 @@ impl Summary {
         // A parameter that has never been stepped has none.
         let stepped = held.iter().filter(|param| file.entry(&name(param, STEPS)).is_some());
         let find = |param: &Held| {
-            let initial = rule.initial_state(param.slot.node().shape());
+            let initial = rule.initial_state(&param.slot.shape());
             let parts = [(STEPS, &[][..])]
                 .into_iter()
                 .chain(initial.iter().map(|(part, tensor)| (*part, tensor.node().shape())));
@@ -99,9 +99,7 @@ impl Core {
         for (param, state) in held.iter().filter_map(|param| Some((param, self.states.get(&param.slot.id)?)))
         {
             tensors.push(name(param, STEPS), on_cpu(Array::from_vec(vec![state.steps as i64], &[])));
-            for ((part, _), tensor) in
-                rule.initial_state(param.slot.node().shape()).iter().zip(&state.tensors)
-            {
+            for ((part, _), tensor) in rule.initial_state(&param.slot.shape()).iter().zip(&state.tensors) {
                 tensors.push(name(param, part), tensor.clone());
             }
         }

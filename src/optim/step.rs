@@ -33,12 +33,13 @@ impl Core {
         // In one order on every thread, since two models may share parameters.
         held.sort_unstable_by_key(|held| held.slot.id);
         let position = |slot: u64| held.binary_search_by_key(&slot, |held| held.slot.id).ok();
+        let is_frozen: Vec<bool> = held.iter().map(|held| held.slot.is_frozen()).collect();
         let mut values: Vec<_> = held.iter().map(|held| held.slot.lock()).collect();
         let mut gradients = Vec::new();
         for entry in grads.entries {
             let at = position(entry.slot);
             entry.check(at.map(|at| values[at].id()))?;
-            let trainable = at.filter(|&at| !held[at].slot.is_frozen());
+            let trainable = at.filter(|&at| !is_frozen[at]);
             gradients
                 .extend(trainable.zip(entry.gradient).map(|(at, gradient)| (at, gradient.then(Op::Detach))));
         }

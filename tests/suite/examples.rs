@@ -5,28 +5,36 @@ use std::process::{Command, Output};
 
 use crate::common::{assert_contains, fixture_file, folder};
 
-fn command(example: &str, arguments: &[&str]) -> Command {
+const FEATURES: [(bool, &str); 3] = [
+    (cfg!(feature = "blas"), "--features=blas"),
+    (cfg!(feature = "ndarray"), "--features=ndarray"),
+    (cfg!(feature = "pretrained"), "--features=pretrained"),
+];
+
+pub fn command(example: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO"));
     command
         .args(["run", "--quiet", "--example", example])
         .args((!cfg!(debug_assertions)).then_some("--release"));
+    // With other features, it would be built again.
+    command.args(FEATURES.into_iter().filter(|(is_on, _)| *is_on).map(|(_, flag)| flag));
     command.arg("--").args(arguments).current_dir(env!("CARGO_MANIFEST_DIR"));
     command
 }
 
-fn run(example: &str, arguments: &[&str], environment: &[(&str, &str)]) -> Output {
+pub fn run(example: &str, arguments: &[&str], environment: &[(&str, &str)]) -> Output {
     command(example, arguments).envs(environment.iter().copied()).output().unwrap()
 }
 
 /// The one line that says what is wrong.
 #[track_caller]
-fn failure(output: Output) -> String {
+pub fn failure(output: Output) -> String {
     let error = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.code() == Some(1) && error.lines().count() == 1, "{error}");
     error
 }
 
-fn stdout(output: Output) -> String {
+pub fn stdout(output: Output) -> String {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }

@@ -10,14 +10,18 @@ mod edge_cases;
 mod elements;
 mod examples;
 mod files;
+mod inference;
 mod kernels;
 mod layers;
 mod losses;
 mod math;
+mod models;
 mod modules;
 mod networks;
 mod optimizers;
 mod plans;
+#[cfg(feature = "pretrained")]
+mod pretrained;
 mod printing;
 mod properties;
 mod pytorch;

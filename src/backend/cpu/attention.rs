@@ -21,6 +21,8 @@ const QUERY_BLOCK: usize = 11 * STRIP;
 const KEY_BLOCK: usize = 256;
 /// The queries that make up for packing the keys again in another task.
 const TASK_QUERIES: usize = 8 * QUERY_BLOCK;
+/// Up to this many queries, as in decoding, packing the keys cannot pay.
+const FEW_QUERIES: usize = 2;
 /// Rows of scores are worked on in whole groups of this many.
 const GROUP: usize = 16;
 
@@ -32,6 +34,12 @@ pub(super) unsafe fn forward(call: &Call, kind: Attention, isa: Isa, frame: &Fra
     let parts = output.rows.div_ceil(TASK_QUERIES);
     team::for_each(output.count() * parts, |task| {
         let mut head = Head::new(&inputs, task / parts, kind, isa, frame, false);
+        if head.queries <= FEW_QUERIES
+            && head.mask.is_none()
+            && [head.q, head.k, head.v].iter().all(|x| x.col_stride == 1)
+        {
+            return head.attend_unpacked(output.matrix(frame, task));
+        }
         let keys = head.packed(0, head.k.transposed(), head.width, head.keys);
         let values = head.packed(1, head.v, head.keys, head.value_width);
         let queries = stretch(task % parts, TASK_QUERIES, head.queries);
@@ -101,7 +109,7 @@ struct Head {
 }
 
 impl Head {
-    fn new(
+    unsafe fn new(
         inputs: &[Batched],
         index: usize,
         kind: Attention,
@@ -112,6 +120,9 @@ impl Head {
         let kernels = f32::kernels(isa);
         let (queries, keys, width, value_width) =
             (inputs[0].rows, inputs[1].rows, inputs[0].cols, inputs[2].cols);
+        let limit =
+            inputs.get(3).filter(|_| kind.limited).map(|limit| *limit.matrix::<u32>(frame, index).start);
+        let keys = limit.map_or(keys, |limit| keys.min(limit as usize));
         // The extra group keeps rows of a power-of-two length from sharing cache sets.
         let row = keys.next_multiple_of(GROUP) + GROUP;
         let widest = width.max(value_width).next_multiple_of(kernels.panel);
@@ -127,7 +138,7 @@ impl Head {
             q: inputs[0].matrix(frame, index),
             k: inputs[1].matrix(frame, index),
             v: inputs[2].matrix(frame, index),
-            mask: inputs.get(3).map(|mask| mask.matrix(frame, index)),
+            mask: inputs.get(3).filter(|_| !kind.limited).map(|mask| mask.matrix(frame, index)),
             causal: kind.causal,
             queries,
             keys,
@@ -148,6 +159,31 @@ impl Head {
     unsafe fn packed(&self, room: usize, matrix: Matrix<f32>, depth: usize, cols: usize) -> Sliced<f32> {
         (self.kernels.pack_panels)(matrix, depth, cols, self.packs[room]);
         self.kernels.packed_panels(self.packs[room], depth)
+    }
+
+    /// The whole forward pass, a query at a time, for contiguous rows and no mask.
+    unsafe fn attend_unpacked(&self, out: Matrix<f32>) {
+        let product = |a: Matrix<f32>, b: Matrix<f32>, c: Matrix<f32>, depth: usize, cols: usize| {
+            let [a, b] = [a, b].map(|first| Sliced { first, step: 0 });
+            Product { a, b, c, rows: 1, depth, cols, accumulate: false, ahead: Ahead::NOTHING }
+        };
+        for query in 0..self.queries {
+            let (seen, weights) = (self.horizon(query), self.weights);
+            (self.kernels.dots)(&product(
+                self.q.from(query, 0),
+                self.k.transposed(),
+                weights,
+                self.width,
+                seen,
+            ));
+            (seen..seen.next_multiple_of(GROUP)).for_each(|key| weights.at(0, key).write(f32::NEG_INFINITY));
+            let scores = from_raw_parts_mut(weights.start, seen.next_multiple_of(GROUP));
+            self.isa.vectorize(
+                #[inline(always)]
+                |machine| softmax(scores, self.scale(), machine),
+            );
+            (self.kernels.row_sums)(&product(weights, self.v, out.from(query, 0), seen, self.value_width));
+        }
     }
 
     /// The end of the keys that causality lets `query` see.

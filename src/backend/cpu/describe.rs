@@ -57,6 +57,8 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::AttentionGrad(kind) => attention("attention_grad", 1, 5.0, kind.causal),
         Routine::Gather { .. } => plain("gather"),
         Routine::Scatter { .. } => plain("scatter"),
+        Routine::Overwrite { .. } => plain("overwrite"),
+        Routine::Recurrence => plain("recurrence"),
         Routine::CumSum { .. } => plain("cumsum"),
         Routine::ArgSort { .. } => plain("argsort"),
         Routine::Host { .. } => plain("host"),

@@ -1,4 +1,4 @@
-//! Gather and scatter. Every index is checked before it is used.
+//! Gather, scatter and overwrite. Every index is checked before it is used.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -111,6 +111,47 @@ unsafe fn copy_run<T: Copy>(from: *const T, stride: isize, to: *mut T, length: u
     }
 }
 
+/// Fills the result with the first input.
+///
+/// # Safety
+/// See `Frame`. Both hold `T`.
+unsafe fn copy_base<T: Copy>(call: &Call, frame: &Frame) {
+    let (base, result) = (&call.inputs[0], &call.outputs[0]);
+    let (layout, len) = (base.layout.coalesced(), base.layout.len());
+    team::for_each(len.div_ceil(TASK), |task| {
+        let part = stretch(task, TASK, len);
+        let mut to = frame.origin::<T>(result).wrapping_add(part.start);
+        // SAFETY: the result is dense and as long as the base, and each task has its own part of it.
+        layout.for_each_run(part.start, part.len(), |address, stride, length| unsafe {
+            copy_run(frame.origin::<T>(base).offset(address), stride, to, length);
+            to = to.add(length);
+        });
+    });
+}
+
+/// # Safety
+/// See `Frame`.
+pub(super) unsafe fn overwrite(call: &Call, axis: usize, start: usize, frame: &Frame) {
+    let (base, values, result) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
+    let start = frame.args[start].bits() as usize;
+    assert!(start <= result.layout.shape[axis] - values.layout.shape[axis]);
+    let offset = start as isize * result.layout.strides[axis];
+    let places = Layout { shape: values.layout.shape.clone(), offset, ..result.layout.clone() };
+    let ((length, stride), mut position) = (values.layout.innermost(), 0);
+    // SAFETY: the places lie within the result, as just checked, and its last axis is contiguous. If it has the
+    // base's memory, the planner has made sure that the base is dense and that the values lie elsewhere.
+    with_element!(frame.dtype(result), T => unsafe {
+        if frame.origin::<T>(base) != frame.origin::<T>(result) {
+            copy_base::<T>(call, frame);
+        }
+        values.layout.for_each_run(0, values.layout.len(), |from, _, _| {
+            let to = frame.origin::<T>(result).offset(places.address(position));
+            copy_run(frame.origin::<T>(values).offset(from), stride, to, length);
+            position += length;
+        });
+    });
+}
+
 /// One thread places the values, in order, so that repeated indices give one result.
 ///
 /// # Safety
@@ -127,17 +168,9 @@ unsafe fn scatter_as<T: Stored>(
     site: usize,
     frame: &Frame,
 ) -> Result<()> {
-    let (base, values, result) = (&call.inputs[0], &call.inputs[2], &call.outputs[0]);
-    let (layout, len) = (base.layout.coalesced(), base.layout.len());
-    team::for_each(len.div_ceil(TASK), |task| {
-        let part = stretch(task, TASK, len);
-        let mut to = frame.origin::<T>(result).wrapping_add(part.start);
-        // SAFETY: the result is dense and as long as the base, and each task has its own part of it.
-        layout.for_each_run(part.start, part.len(), |address, stride, length| unsafe {
-            copy_run(frame.origin::<T>(base).offset(address), stride, to, length);
-            to = to.add(length);
-        });
-    });
+    let (values, result) = (&call.inputs[2], &call.outputs[0]);
+    // SAFETY: the caller's.
+    unsafe { copy_base::<T>(call, frame) };
     let walk = Walk::new(call, &result.layout, axis, site, frame);
     let combine = |old: T, new: T| if add { T::narrow(old.to_lane().add(new.to_lane())) } else { new };
     // SAFETY: the walk gives addresses inside the result, and the values have the index's shape.

@@ -13,7 +13,7 @@ pub enum InstructionSet {
     Portable,
     /// NEON, on 64-bit Arm.
     Neon,
-    /// AVX2 with FMA, on x86-64.
+    /// AVX2 with FMA and F16C, on x86-64.
     Avx2,
     /// AVX-512 F, DQ, BW and VL, on x86-64.
     Avx512,
@@ -29,7 +29,11 @@ impl InstructionSet {
             Self::Portable => true,
             Self::Neon => cfg!(all(target_arch = "aarch64", target_feature = "neon")),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"),
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2")
+                    && is_x86_feature_detected!("fma")
+                    && is_x86_feature_detected!("f16c")
+            }
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => {
                 Self::Avx2.is_available()
@@ -111,13 +115,13 @@ impl Isa {
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 pub(super) fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma,avx512f,avx512dq,avx512bw,avx512vl")]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")]
 pub(super) fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
     work()
 }

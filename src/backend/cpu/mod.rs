@@ -226,6 +226,8 @@ impl Executable {
                 Prepared::Call(call) => match call.routine {
                     Routine::Gather { axis, site } => indexing::gather(call, axis, site, frame)?,
                     Routine::Scatter { axis, add, site } => indexing::scatter(call, axis, add, site, frame)?,
+                    Routine::Overwrite { axis, start } => indexing::overwrite(call, axis, start, frame),
+                    Routine::Recurrence => scan::recurrence(call, self.isa, frame),
                     Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
                     Routine::ArgSort { axis, descending } => scan::argsort(call, axis, descending, frame),
                     Routine::Host { slot } => host::run(call, slot, frame)?,

@@ -1,9 +1,9 @@
-//! Ops that take each line along an axis as a whole: cumulative sums and sorting.
+//! Ops that take each line along an axis as a whole: cumulative sums, recurrences and sorting.
 
 use super::lane::{Lane, with_lane};
 use super::loops::stretch;
-use super::{Frame, team};
-use crate::ir::plan::Call;
+use super::{Frame, Isa, team};
+use crate::ir::plan::{Access, Call};
 use crate::ir::{DType, Element, Scalar, with_element};
 
 /// The elements that are worth a task of their own.
@@ -85,4 +85,44 @@ fn rank<T: Element>(value: T) -> u64 {
         Scalar::Int(n) if T::DTYPE == DType::U64 => n as u64,
         Scalar::Int(n) => n as u64 ^ SIGN,
     }
+}
+
+/// # Safety
+/// See `Frame`.
+pub(super) unsafe fn recurrence(call: &Call, isa: Isa, frame: &Frame) {
+    // SAFETY: the caller's, and all three have the result's type.
+    with_lane!(frame.dtype(&call.outputs[0]), T => unsafe { recurrence_of::<T>(call, isa, frame) })
+}
+
+unsafe fn recurrence_of<T: Lane>(call: &Call, isa: Isa, frame: &Frame) {
+    /// The lines that a task advances together.
+    const LINES: usize = 1024;
+    let (factors, terms, states) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
+    let [outer, steps, inner] = states.layout.shape[..] else { unreachable!("a recurrence has three axes") };
+    let parts = inner.div_ceil(LINES);
+    team::for_each(outer * parts, |task| {
+        let lines = stretch(task % parts, LINES, inner);
+        let at = |of: &Access, step: usize| {
+            frame
+                .origin::<T>(of)
+                .wrapping_offset(of.layout.address((task / parts * steps + step) * inner + lines.start))
+        };
+        let [factor_stride, term_stride] = [factors, terms].map(|input| input.layout.strides[2]);
+        // SAFETY: each pointer leads to this task's lines at one step, and the result is dense.
+        isa.vectorize(
+            #[inline(always)]
+            |_| unsafe {
+                (0..lines.len() as isize)
+                    .for_each(|i| at(states, 0).offset(i).write(*at(terms, 0).offset(i * term_stride)));
+                for step in 1..steps {
+                    let (factors, terms, last, next) =
+                        (at(factors, step), at(terms, step), at(states, step - 1), at(states, step));
+                    for i in 0..lines.len() as isize {
+                        let kept = (*factors.offset(i * factor_stride)).mul(*last.offset(i));
+                        next.offset(i).write(kept.add(*terms.offset(i * term_stride)));
+                    }
+                }
+            },
+        );
+    });
 }

@@ -45,8 +45,9 @@ impl Raw {
         );
     }
 
+    /// What the leading axes of these queries, and of keys and values that must fit them, broadcast to.
     #[track_caller]
-    pub(crate) fn attention(&self, keys: &Self, values: &Self, mask: Option<&Self>, causal: bool) -> Node {
+    pub(crate) fn attention_batch(&self, keys: &Self, values: &Self) -> Dims {
         const OP: &str = "attention";
         let batch = broadcast_of(self, keys, values);
         if self.size(OP, -1) != keys.size(OP, -1) {
@@ -55,13 +56,20 @@ impl Raw {
         if keys.size(OP, -2) != values.size(OP, -2) {
             keys.misfit(OP, values, "there must be as many keys as values");
         }
+        batch
+    }
+
+    #[track_caller]
+    pub(crate) fn attention(&self, keys: &Self, values: &Self, mask: Option<&Self>, causal: bool) -> Node {
+        const OP: &str = "attention";
+        let batch = self.attention_batch(keys, values);
         if let Some(mask) = mask {
             mask.expands_to(OP, &[&batch[..], &[self.size(OP, -2), keys.size(OP, -2)]].concat());
         }
         Node::attention(
             [&self.node, &keys.node, &values.node],
             mask.map(|mask| &mask.node),
-            Attention { causal },
+            Attention { causal, limited: false },
             &batch,
         )
     }

@@ -7,6 +7,7 @@ use super::caches::CACHES;
 use super::kernels::Kernels;
 use super::operands::STRIP;
 use super::simd::SQUARE;
+use super::vector::TOGETHER;
 use crate::backend::cpu::loops::even_size;
 
 /// Up to this many rows, the product is bound by reading the right operand, so packing it cannot pay.
@@ -15,6 +16,8 @@ const FEW_ROWS: usize = 4;
 const SHORTEST_STREAM: usize = 128;
 /// The multiply-adds that are worth a task of their own.
 const TASK_WORK: usize = 1 << 17;
+/// The elements of the right operand that make up for starting a new stream.
+const DOTS_TASK: usize = 1 << 16;
 /// Enough tasks to even out the threads' shares.
 const TASKS: usize = 16;
 const MOST_ROWS: usize = 192;
@@ -42,6 +45,8 @@ pub(super) enum Route {
 /// The sizes of one product, and the strides of its operands as `(row, column)`.
 #[derive(Clone, Copy)]
 pub(super) struct Problem {
+    /// Whether the right operand must be widened, and so can be read in place only by dot products.
+    pub is_narrow: bool,
     pub batches: usize,
     pub rows: usize,
     pub depth: usize,
@@ -66,7 +71,7 @@ pub(super) struct Blocking {
 
 impl Blocking {
     pub fn new<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
-        let Problem { batches, rows: m, depth: k, cols: n, a, b } = problem;
+        let Problem { is_narrow, batches, rows: m, depth: k, cols: n, a, b } = problem;
         let (size, panel) = (size_of::<T>(), kernels.panel);
         let work = m.max(STRIP).saturating_mul(k).saturating_mul(n);
         let tasks = (work / TASK_WORK).clamp(1, TASKS.div_ceil(batches));
@@ -79,11 +84,16 @@ impl Blocking {
             b: Source::InPlace,
             route,
         };
-        if a.1 == 1 && b.0 == 1 && k >= kernels.lanes && m <= FEW_ROWS {
-            return streamed(m, n.div_ceil(tasks), Route::Dots);
-        } else if a.1 == 1 && b.0 == 1 && k >= kernels.lanes && n <= FEW_ROWS {
+        let has_dots = a.1 == 1 && b.0 == 1 && k >= kernels.lanes;
+        if has_dots && m <= FEW_ROWS {
+            return streamed(
+                m,
+                even_size(n, n.div_ceil(tasks).max(DOTS_TASK / k), TOGETHER).min(n),
+                Route::Dots,
+            );
+        } else if has_dots && n <= FEW_ROWS {
             return streamed(m.div_ceil(tasks).min(MOST_ROWS), n, Route::Dots);
-        } else if b.1 == 1 && m <= FEW_ROWS && n >= SHORTEST_STREAM {
+        } else if b.1 == 1 && m <= FEW_ROWS && n >= SHORTEST_STREAM && !is_narrow {
             let most = n.div_ceil(tasks).clamp(SHORTEST_STREAM, CACHES.first / 2 / size / m);
             return streamed(m, even_size(n, most, panel), Route::RowSums);
         }
@@ -109,7 +119,7 @@ impl Blocking {
             _ => Source::Own,
         };
         let b = match b {
-            (stride, 1) if is_small(k, stride) || m <= STRIP => Source::InPlace,
+            (stride, 1) if (is_small(k, stride) || m <= STRIP) && !is_narrow => Source::InPlace,
             _ if m > rows && can_share(k * cols) => Source::Shared,
             _ => Source::Own,
         };

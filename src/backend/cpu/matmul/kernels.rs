@@ -1,10 +1,12 @@
 //! The matmul's kernels for each instruction set. They are written once, over `Simd`.
 
+use half::{bf16, f16};
+
 use super::micro::multiply;
 use super::operands::{Matrix, Product, Sliced};
 use super::pack::{pack_panels, pack_strips};
 use super::simd::{Arrays, Real, Simd};
-use super::vector::{dots, row_sums};
+use super::vector::{Wide, dots, row_sums, widen};
 use crate::backend::cpu::{InstructionSet, Isa};
 
 /// The kernels of one instruction set. Each requires that its matrices have the sizes that it is given, that
@@ -23,6 +25,16 @@ pub(in crate::backend::cpu) struct Kernels<T> {
     pub dots: unsafe fn(&Product<T>),
     /// A `Product` as weighted sums of the contiguous rows of `b`. Neither operand is sliced.
     pub row_sums: unsafe fn(&Product<T>),
+    pub(super) bf16: Halves<T>,
+    pub(super) f16: Halves<T>,
+}
+
+/// The kernels for a right operand of 16-bit floats.
+#[derive(Clone, Copy)]
+pub(super) struct Halves<T> {
+    pub dots: unsafe fn(&Product<T>),
+    /// `(elements, first, len, widened)`
+    pub widen: unsafe fn(*const u8, usize, usize, *mut T),
 }
 
 impl<T: Real> Kernels<T> {
@@ -34,7 +46,9 @@ impl<T: Real> Kernels<T> {
             multiply: multiply::<S>,
             pack_panels: pack_panels::<S>,
             pack_strips: pack_strips::<S>,
-            dots: dots::<S>,
+            dots: dots::<S, Wide<T>>,
+            bf16: Halves { dots: dots::<S, bf16>, widen: widen::<S, bf16> },
+            f16: Halves { dots: dots::<S, f16>, widen: widen::<S, f16> },
             row_sums: row_sums::<S>,
         }
     }

@@ -4,8 +4,10 @@
 mod blas;
 mod blocking;
 mod caches;
+mod integer;
 mod kernels;
 mod micro;
+mod narrow;
 mod operands;
 mod pack;
 mod simd;
@@ -15,6 +17,7 @@ use std::ops::Range;
 
 use blocking::{Blocking, Problem, Route, Source};
 pub(super) use kernels::{HasKernels, Kernels};
+use narrow::Narrow;
 pub(super) use operands::{Ahead, Matrix, Product, STRIP, Sliced};
 
 use super::loops::{Pass, Tile, stretch, stretches};
@@ -73,6 +76,7 @@ pub(super) struct Matmul<T> {
     b: Batched,
     c: Batched,
     kernels: Kernels<T>,
+    narrow: Option<Narrow<T>>,
     blocking: Blocking,
     epilogue: Option<Pass>,
     /// Where the shared packed operands lie in the workspace.
@@ -86,7 +90,10 @@ pub(super) struct Matmul<T> {
 impl<T: HasKernels> Matmul<T> {
     pub fn new(call: &Call, epilogue: Option<&Loop>, buffers: &[Buffer], options: Options) -> Result<Self> {
         let [a, b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(Batched::new);
+        let kernels = T::kernels(options.isa);
+        let narrow = Narrow::new(buffers[call.inputs[1].buffer].dtype, &kernels, options.isa);
         let problem = Problem {
+            is_narrow: narrow.is_some(),
             batches: c.count(),
             rows: c.rows,
             depth: a.cols,
@@ -94,7 +101,6 @@ impl<T: HasKernels> Matmul<T> {
             a: a.strides,
             b: b.strides,
         };
-        let kernels = T::kernels(options.isa);
         let blocking = Blocking::new(problem, &kernels);
         let mut workspace = Parts::default();
         let mut shared = |source, len: usize| {
@@ -102,15 +108,22 @@ impl<T: HasKernels> Matmul<T> {
         };
         let shared_a = shared(blocking.a, a.rows.next_multiple_of(STRIP) * a.cols);
         let shared_b = shared(blocking.b, kernels.panels_len(b.rows, blocking.slab));
+        let shared_a = match &narrow {
+            Some(narrow) if blocking.route == Route::Dots => {
+                workspace.add(narrow.workspace_bytes(a.rows * a.cols))
+            }
+            _ => shared_a,
+        };
         let blocks = c.count() * c.rows.div_ceil(blocking.rows);
         let epilogue = epilogue.map(|pass| Pass::new(pass, c.cols, blocks, buffers, options, &mut workspace));
         Ok(Self {
             #[cfg(feature = "blas")]
-            blas: if options.blas { blas::Gemm::new::<T>(problem)? } else { None },
+            blas: if options.blas && narrow.is_none() { blas::Gemm::new::<T>(problem)? } else { None },
             a,
             b,
             c,
             kernels,
+            narrow,
             blocking,
             epilogue,
             shared_a,
@@ -130,6 +143,14 @@ impl<T: HasKernels> Matmul<T> {
         let (batches, cols) = (self.c.count(), self.c.cols);
         // SAFETY: tiles cover the product once, and each runs after what it reads has been packed.
         unsafe {
+            if let Some(narrow) = self.narrow.as_ref().filter(|_| self.blocking.route == Route::Dots) {
+                narrow.prepare(
+                    self.a.matrix(frame, 0),
+                    self.a.rows,
+                    self.a.cols,
+                    frame.workspace.wrapping_add(self.shared_a),
+                );
+            }
             if self.handed_to_blas(frame) {
                 self.for_each_tile(0..batches, 0..cols, |place, _| self.finish(frame, place));
             } else if a != Source::Shared && b != Source::Shared {
@@ -189,11 +210,17 @@ impl<T: HasKernels> Matmul<T> {
     fn ahead(&self, frame: &Frame, place: &Place, first: usize) -> Ahead {
         let depth = self.blocking.depth.min(self.a.cols - first);
         match (self.blocking.a, self.blocking.b) {
-            (_, Source::Own) => Ahead::of(
-                self.b.matrix::<T>(frame, place.batch).from(first, place.cols.start),
-                depth,
-                place.cols.len(),
-            ),
+            (_, Source::InPlace) => Ahead::NOTHING,
+            (_, Source::Own) => match &self.narrow {
+                Some(narrow) => {
+                    narrow.ahead(&self.b, frame, [first, place.cols.start], depth, place.cols.len())
+                }
+                None => Ahead::of(
+                    self.b.matrix::<T>(frame, place.batch).from(first, place.cols.start),
+                    depth,
+                    place.cols.len(),
+                ),
+            },
             (Source::Shared, _) => Ahead::NOTHING,
             _ => Ahead::of(
                 self.a.matrix::<T>(frame, place.batch).from(place.rows.start, first),
@@ -213,6 +240,28 @@ impl<T: HasKernels> Matmul<T> {
         let start = frame.workspace.wrapping_add(self.shared_b).cast::<T>();
         self.kernels
             .packed_panels(start.wrapping_add(self.kernels.panels_len(first, self.blocking.slab)), depth)
+    }
+
+    /// Packs a block of the right operand, given its first element and its sizes.
+    ///
+    /// # Safety
+    /// See `Frame` and `Kernels`.
+    unsafe fn pack_right(
+        &self,
+        frame: &Frame,
+        batch: usize,
+        from: [usize; 2],
+        sizes: [usize; 2],
+        to: *mut T,
+    ) {
+        let b = self.b.matrix(frame, batch).from(from[0], from[1]);
+        // SAFETY: the caller's.
+        unsafe {
+            match &self.narrow {
+                Some(narrow) => narrow.pack(&self.kernels, &self.b, frame, from, sizes, to),
+                None => (self.kernels.pack_panels)(b, sizes[0], sizes[1], to),
+            }
+        }
     }
 
     /// # Safety
@@ -242,8 +291,13 @@ impl<T: HasKernels> Matmul<T> {
                 } else {
                     let cols = stretch(part - of_a, cols, slab.len());
                     let to = self.shared_panels(frame, ks.start, ks.len()).from(cols.start / panel, 0, 0);
-                    let from = self.b.matrix(frame, batch).from(ks.start, slab.start + cols.start);
-                    (self.kernels.pack_panels)(from, ks.len(), cols.len(), to.first.start);
+                    self.pack_right(
+                        frame,
+                        batch,
+                        [ks.start, slab.start + cols.start],
+                        [ks.len(), cols.len()],
+                        to.first.start,
+                    );
                 }
             }
         });
@@ -288,7 +342,6 @@ impl<T: HasKernels> Matmul<T> {
             let (a, b, depth) = (a.from(0, ks.start), b.from(ks.start, 0), ks.len());
             let (strips, panels) = (Sliced::strips_of(a), kernels.panels_of(b));
             let ahead = match &next {
-                _ if blocking.b == Source::InPlace => Ahead::NOTHING,
                 _ if ks.end < self.a.cols => self.ahead(frame, place, ks.end),
                 Some(next) => self.ahead(frame, next, 0),
                 None => Ahead::NOTHING,
@@ -308,7 +361,15 @@ impl<T: HasKernels> Matmul<T> {
             unsafe {
                 match blocking.route {
                     Route::Tiles => {}
-                    Route::Dots => return (kernels.dots)(&product),
+                    Route::Dots => {
+                        let workspace = frame.workspace.wrapping_add(self.shared_a);
+                        return match &self.narrow {
+                            Some(narrow) => {
+                                narrow.dots(&self.b, frame, product, [rows.start, cols.start], workspace)
+                            }
+                            None => (kernels.dots)(&product),
+                        };
+                    }
                     Route::RowSums => return (kernels.row_sums)(&product),
                 }
                 match blocking.a {
@@ -338,7 +399,13 @@ impl<T: HasKernels> Matmul<T> {
                 }
                 if packed_from < cols.len() {
                     let (cols, panels) = (cols.len() - packed_from, kernels.packed_panels(own_b, depth));
-                    (kernels.pack_panels)(b.from(0, packed_from), depth, cols, own_b);
+                    self.pack_right(
+                        frame,
+                        batch,
+                        [ks.start, place.cols.start + packed_from],
+                        [depth, cols],
+                        own_b,
+                    );
                     (kernels.multiply)(&Product { b: panels, c: c.from(0, packed_from), cols, ..product });
                 }
             }

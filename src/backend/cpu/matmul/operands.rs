@@ -28,6 +28,12 @@ impl<T> Matrix<T> {
         Self { start: self.at(row, col), ..*self }
     }
 
+    /// The same address and strides, for elements of another type.
+    #[inline(always)]
+    pub fn cast<U>(&self) -> Matrix<U> {
+        Matrix { start: self.start.cast(), row_stride: self.row_stride, col_stride: self.col_stride }
+    }
+
     pub fn transposed(&self) -> Self {
         Self { start: self.start, row_stride: self.col_stride, col_stride: self.row_stride }
     }

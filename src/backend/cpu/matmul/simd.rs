@@ -4,9 +4,14 @@
 
 use std::ops::{Add, Mul};
 
+use half::{bf16, f16};
+
+/// At least the lanes of any vector.
+const MOST_LANES: usize = 16;
+
 /// A type that matrices are multiplied in.
 pub(in crate::backend::cpu) trait Real:
-    Copy + Default + Add<Output = Self> + Mul<Output = Self> + Send + Sync + 'static
+    Copy + Default + From<f32> + Add<Output = Self> + Mul<Output = Self> + Send + Sync + 'static
 {
     fn fused(self, factor: Self, term: Self) -> Self;
 }
@@ -48,6 +53,31 @@ pub(super) trait Simd {
     #[inline(always)]
     unsafe fn load(from: *const Self::Real) -> Self::Vector {
         from.cast::<Self::Vector>().read_unaligned()
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const bf16) -> Self::Vector {
+        Self::load_each(|lane| f32::from_bits(u32::from((*from.add(lane)).to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self::Vector {
+        Self::load_each(|lane| (*from.add(lane)).to_f32())
+    }
+
+    #[inline(always)]
+    unsafe fn load_each(value: impl Fn(usize) -> f32) -> Self::Vector {
+        let mut lanes = [Self::Real::default(); MOST_LANES];
+        (0..Self::LANES).for_each(|lane| lanes[lane] = value(lane).into());
+        Self::load(lanes.as_ptr())
+    }
+
+    /// The sum of the lanes of each.
+    #[inline(always)]
+    unsafe fn totals(vectors: [Self::Vector; 4]) -> [Self::Real; 4] {
+        let mut lanes = [[Self::Real::default(); MOST_LANES]; 4];
+        (0..4).for_each(|i| Self::store(lanes[i].as_mut_ptr(), vectors[i]));
+        lanes.map(|lanes| lanes[1..Self::LANES].iter().fold(lanes[0], |sum, &lane| sum + lane))
     }
 
     #[inline(always)]
@@ -156,7 +186,7 @@ macro_rules! intrinsics {
 pub(super) mod x86 {
     use std::arch::x86_64::*;
 
-    use super::Simd;
+    use super::{Simd, bf16, f16};
     use crate::backend::cpu::isa::{with_avx2, with_avx512};
 
     pub struct Avx2;
@@ -167,6 +197,32 @@ pub(super) mod x86 {
         #[inline(always)]
         unsafe fn enable(work: impl FnOnce()) {
             with_avx2(work);
+        }
+
+        #[inline(always)]
+        unsafe fn load_bf16(from: *const bf16) -> __m256 {
+            // One shuffle, from both halves of the register holding all eight. An index below 0 gives zeros.
+            let order = _mm256_setr_epi16(
+                -1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e,
+            );
+            _mm256_castsi256_ps(_mm256_shuffle_epi8(
+                _mm256_broadcastsi128_si256(_mm_loadu_si128(from.cast())),
+                order,
+            ))
+        }
+
+        #[inline(always)]
+        unsafe fn load_f16(from: *const f16) -> __m256 {
+            _mm256_cvtph_ps(_mm_loadu_si128(from.cast()))
+        }
+
+        #[inline(always)]
+        unsafe fn totals([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            std::mem::transmute(_mm_add_ps(
+                _mm256_castps256_ps128(halves),
+                _mm256_extractf128_ps::<1>(halves),
+            ))
         }
 
         /// Rows `i` and `i + 4` are loaded into the halves of one register, so no shuffle crosses them.
@@ -200,6 +256,28 @@ pub(super) mod x86 {
         #[inline(always)]
         unsafe fn enable(work: impl FnOnce()) {
             with_avx512(work);
+        }
+
+        #[inline(always)]
+        unsafe fn load_bf16(from: *const bf16) -> __m512 {
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(
+                from.cast(),
+            ))))
+        }
+
+        #[inline(always)]
+        unsafe fn load_f16(from: *const f16) -> __m512 {
+            _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))
+        }
+
+        #[inline(always)]
+        unsafe fn totals([a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+            [
+                _mm512_reduce_add_ps(a),
+                _mm512_reduce_add_ps(b),
+                _mm512_reduce_add_ps(c),
+                _mm512_reduce_add_ps(d),
+            ]
         }
 
         #[inline(always)]

@@ -2,41 +2,77 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
-use super::operands::{Matrix, Product};
+use half::{bf16, f16};
+
+use super::operands::{LINE_BYTES, Matrix, Product};
 use super::simd::{Simd, prefetch};
 
-/// At least the lanes of any vector.
-const MOST_LANES: usize = 16;
+/// Columns that share each load of `a`, and that stream from memory side by side.
+pub(super) const TOGETHER: usize = 4;
 
-pub(super) unsafe fn dots<S: Simd>(product: &Product<S::Real>) {
-    /// Columns that share each load of `a`, and that stream from memory side by side.
-    const TOGETHER: usize = 4;
+/// A type that the right operand can be kept in.
+pub(super) trait Kept<S: Simd>: Copy {
+    unsafe fn load(from: *const Self) -> S::Vector;
+    fn to_real(self) -> S::Real;
+}
+
+/// The type that is multiplied in.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Wide<T>(T);
+
+macro_rules! kept {
+    ($($type:ty: $load:ident, |$value:ident| $widen:expr;)*) => {$(
+        impl<S: Simd> Kept<S> for $type {
+            #[inline(always)]
+            unsafe fn load(from: *const Self) -> S::Vector {
+                S::$load(from.cast())
+            }
+
+            #[inline(always)]
+            fn to_real(self) -> S::Real {
+                let $value = self;
+                $widen
+            }
+        }
+    )*};
+}
+kept! {
+    Wide<S::Real>: load, |value| value.0;
+    bf16: load_bf16, |value| value.to_f32().into();
+    f16: load_f16, |value| value.to_f32().into();
+}
+
+/// The right operand's address is that of `K`s, and its strides count those.
+pub(super) unsafe fn dots<S: Simd, K: Kept<S>>(product: &Product<S::Real>) {
     S::enable(
         #[inline(always)]
         || {
             let &Product { a, b, c, rows, depth, cols, .. } = product;
-            let (whole, zero) = (depth - depth % S::LANES, S::Real::default());
+            let (b, line) = (b.first.cast::<K>(), (LINE_BYTES / size_of::<K>()).max(S::LANES));
+            let (lines, whole) = (depth - depth % line, depth - depth % S::LANES);
             for first in (0..cols).step_by(TOGETHER) {
-                let rights: [_; TOGETHER] = std::array::from_fn(|i| b.first.at(0, (first + i).min(cols - 1)));
+                let rights: [_; TOGETHER] = std::array::from_fn(|i| b.at(0, (first + i).min(cols - 1)));
                 for row in 0..rows {
-                    let (left, mut sums) = (a.first.at(row, 0), [S::splat(zero); TOGETHER]);
-                    for k in (0..whole).step_by(S::LANES) {
-                        let x = S::load(left.add(k));
-                        for i in 0..TOGETHER {
-                            prefetch(
-                                rights[i]
-                                    .wrapping_offset(TOGETHER as isize * b.first.col_stride)
-                                    .wrapping_add(k),
-                            );
-                            sums[i] = S::mul_add(x, S::load(rights[i].add(k)), sums[i]);
+                    let (left, mut sums) = (a.first.at(row, 0), [S::splat(S::Real::default()); TOGETHER]);
+
+                    // The next columns, in the order in which they lie in memory if they have no gaps.
+                    let mut ahead = b.at(0, first + TOGETHER).cast::<u8>();
+                    for k in (0..lines).step_by(line) {
+                        for _ in 0..TOGETHER {
+                            prefetch(ahead);
+                            ahead = ahead.wrapping_add(LINE_BYTES);
+                        }
+                        for vector in 0..line / S::LANES {
+                            add_products::<S, K>(&mut sums, left, rights, k + vector * S::LANES);
                         }
                     }
-                    for i in 0..TOGETHER.min(cols - first) {
-                        let mut lanes = [zero; MOST_LANES];
-                        S::store(lanes.as_mut_ptr(), sums[i]);
-                        let sum = lanes[..S::LANES].iter().fold(zero, |sum, &lane| sum + lane);
-                        c.at(row, first + i)
-                            .write((whole..depth).fold(sum, |sum, k| sum + *left.add(k) * *rights[i].add(k)));
+                    for k in (lines..whole).step_by(S::LANES) {
+                        add_products::<S, K>(&mut sums, left, rights, k);
+                    }
+                    for (i, sum) in S::totals(sums).into_iter().enumerate().take(cols - first) {
+                        let rest = (whole..depth).map(|k| *left.add(k) * (*rights[i].add(k)).to_real());
+                        c.at(row, first + i).write(rest.fold(sum, |sum, term| sum + term));
                     }
                 }
             }
@@ -44,18 +80,45 @@ pub(super) unsafe fn dots<S: Simd>(product: &Product<S::Real>) {
     );
 }
 
+#[inline(always)]
+unsafe fn add_products<S: Simd, K: Kept<S>>(
+    sums: &mut [S::Vector; TOGETHER],
+    left: *const S::Real,
+    rights: [*mut K; TOGETHER],
+    k: usize,
+) {
+    let x = S::load(left.add(k));
+    for i in 0..TOGETHER {
+        sums[i] = S::mul_add(x, K::load(rights[i].add(k)), sums[i]);
+    }
+}
+
+/// Converts `len` elements from the `first` on.
+pub(super) unsafe fn widen<S: Simd, K: Kept<S>>(from: *const u8, first: usize, len: usize, to: *mut S::Real) {
+    S::enable(
+        #[inline(always)]
+        || {
+            let (from, whole) = (from.cast::<K>().add(first), len - len % S::LANES);
+            for i in (0..whole).step_by(S::LANES) {
+                S::store(to.add(i), K::load(from.add(i)));
+            }
+            (whole..len).for_each(|i| to.add(i).write((*from.add(i)).to_real()));
+        },
+    );
+}
+
 pub(super) unsafe fn row_sums<S: Simd>(product: &Product<S::Real>) {
     /// Rows of `b` that stream from memory side by side, and share each load and store of `c`.
-    const TOGETHER: usize = 8;
+    const ROWS: usize = 8;
     S::enable(
         #[inline(always)]
         || {
             let &Product { a, b, c, rows, depth, cols, .. } = product;
             (0..rows).for_each(|row| c.at(row, 0).write_bytes(0, cols));
-            let whole = depth - depth % TOGETHER;
-            for k in (0..whole).step_by(TOGETHER) {
+            let whole = depth - depth % ROWS;
+            for k in (0..whole).step_by(ROWS) {
                 for row in 0..rows {
-                    add_rows::<S, TOGETHER>(a.first.from(row, k), b.first.from(k, 0), c.at(row, 0), cols);
+                    add_rows::<S, ROWS>(a.first.from(row, k), b.first.from(k, 0), c.at(row, 0), cols);
                 }
             }
             for k in whole..depth {

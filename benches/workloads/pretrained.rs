@@ -1,0 +1,93 @@
+//! The workloads of pretrained models. Time does not depend on the weights' values, so they are random, in the
+//! shapes of SmolLM2-135M and ResNet-18, and nothing is downloaded.
+
+use std::hint::black_box;
+
+use rayon::prelude::*;
+use shapewise::models::*;
+use shapewise::network::Config;
+use shapewise::prelude::*;
+
+use crate::{Run, steps};
+
+const SMOLLM2: &str = r#"{
+    "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+    "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192, "tie_word_embeddings": true
+}"#;
+const DECODED: usize = 64;
+
+/// What one run's time is divided by: decoding is reported by the token.
+pub fn units(name: &str) -> f64 {
+    if name.starts_with("decode_") { DECODED as f64 } else { 1.0 }
+}
+
+/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N`, `resnet18_bN` or `read_MB`, for a precision `P`.
+pub fn workload(name: &str) -> Option<Result<Run>> {
+    Some(match name.split('_').collect::<Vec<_>>()[..] {
+        ["decode", precision] => generate(1, DECODED, precision.parse().ok()?),
+        ["prompt", len] => generate(len.parse().ok()?, 1, Precision::F32),
+        ["prompt", len, precision] => generate(len.parse().ok()?, 1, precision.parse().ok()?),
+        ["lora", len] => lora(len.parse().ok()?),
+        ["resnet18", batch] => resnet(batch.strip_prefix('b')?.parse().ok()?),
+        ["read", megabytes] => Ok(read(megabytes.parse().ok()?)),
+        _ => return None,
+    })
+}
+
+fn smollm2(precision: Precision) -> Result<Llama> {
+    let (rng, mut model) = (&mut Rng::new(0), Llama::new(&Config::from_json(SMOLLM2)?, &mut Rng::new(0))?);
+    for (_, mut param) in model.parameters() {
+        let sizes = param.tensor().sizes();
+        param.set(&if sizes.len() == 2 { Init::XavierUniform } else { Init::Ones }.tensor(sizes, rng))?;
+    }
+    model.set_precision(precision).map(|()| model)
+}
+
+fn tokens(len: usize) -> Vec<u32> {
+    (0..len as u32).map(|at| at * 181 % 49152).collect()
+}
+
+fn generate(prompt: usize, most: usize, precision: Precision) -> Result<Run> {
+    let (model, prompt) = (smollm2(precision)?, tokens(prompt));
+    Ok(Box::new(move || {
+        Generation::new(&model, &prompt, most, Sampling::greedy())?.try_for_each(|token| token.map(drop))
+    }))
+}
+
+fn lora(len: usize) -> Result<Run> {
+    let (mut model, tokens) = (smollm2(Precision::F32)?, Tokens::from_vec(tokens(len + 1), [1, len + 1])?);
+    Lora::new(8).attach(&mut model, &mut Rng::new(0))?;
+    Ok(steps(model, AdamW::new(5e-4).clip_norm(1.0), move |model| {
+        model.loss(&tokens).expect("the tokens fit")
+    }))
+}
+
+fn resnet(batch: usize) -> Result<Run> {
+    let (rng, config) =
+        (&mut Rng::new(0), Config::from_json(r#"{"architecture": "resnet18", "num_classes": 1000}"#)?);
+    let mut model = ResNet::new(&config, rng)?;
+    model.to_device(Device::cpu())?;
+    model.set_training(false);
+    let images = Images::uniform_sized(Sizes::new([batch, 3, 224, 224])?, rng);
+    images.eval()?;
+    Ok(Box::new(move || model.forward(&images).eval()))
+}
+
+/// Reads memory on all threads, for the bandwidth that decoding is held against.
+fn read(megabytes: usize) -> Run {
+    let words: Vec<u64> = (0..(megabytes as u64) << 17).collect();
+    Box::new(move || {
+        // Several streams a thread keep more loads in flight than one.
+        let sum = |part: &[u64]| {
+            let (lines, mut sums) = (part.as_chunks::<8>().0, [0u64; 8]);
+            for at in 0..lines.len() / 4 {
+                for line in (0..4).map(|stream| &lines[stream * (lines.len() / 4) + at]) {
+                    sums = std::array::from_fn(|lane| sums[lane] ^ line[lane]);
+                }
+            }
+            black_box(sums);
+        };
+        words.par_chunks(1 << 19).for_each(sum);
+        Ok(())
+    })
+}

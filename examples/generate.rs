@@ -1,0 +1,103 @@
+//! Continues or scores a text: `cargo run --release --features pretrained --example generate -- --model NAME_OR_DIR`.
+
+mod common;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+use common::{Failure, not_negative, positive, read_text};
+use shapewise::models::*;
+use shapewise::prelude::*;
+
+/// Continues a prompt with a pretrained GPT-2, Llama or Mamba, or scores a text.
+#[derive(Parser)]
+#[command(name = "generate", allow_negative_numbers = true)]
+struct Options {
+    /// A name on the Hugging Face hub, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder
+    #[arg(long, value_name = "NAME_OR_DIR")]
+    model: PathBuf,
+    /// How the weights are kept: f32, bf16, f16 or q8
+    #[arg(long, default_value_t = Precision::F32)]
+    weights: Precision,
+    /// The text to continue
+    #[arg(long, default_value = "Once upon a time", allow_hyphen_values = true)]
+    prompt: String,
+    /// The most tokens to add
+    #[arg(long, default_value_t = 100)]
+    tokens: usize,
+    /// Higher is bolder; 0 always takes the likeliest token
+    #[arg(long, default_value_t = 0.8, value_parser = not_negative)]
+    temperature: f64,
+    /// Samples among this many of the likeliest tokens; 0 for all
+    #[arg(long, default_value_t = 40)]
+    top_k: usize,
+    /// Samples among the fewest tokens whose probabilities reach this sum
+    #[arg(long, default_value_t = 1.0, value_parser = positive)]
+    top_p: f64,
+    /// Above 1, makes the tokens that have come up less likely
+    #[arg(long, default_value_t = 1.0, value_parser = positive)]
+    repetition_penalty: f64,
+    /// Decides the sample
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// LoRA adapters from the example `finetune`
+    #[arg(long, value_name = "PATH")]
+    adapter: Option<PathBuf>,
+    /// Prints the mean cross-entropy of this file's tokens instead
+    #[arg(long, value_name = "FILE")]
+    score: Option<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    common::run(|options: Options, _| run(&options).map(|()| ExitCode::SUCCESS))
+}
+
+fn run(options: &Options) -> Result<(), Failure> {
+    let (scored, mut out) = (options.score.as_deref().map(read_text).transpose()?, io::stdout());
+    let files = ModelFiles::open(&options.model)?;
+    let (mut model, tokenizer) = (load_language_model(&files, options.weights)?, Tokenizer::load(&files)?);
+    if let Some(path) = &options.adapter {
+        Lora::load(&mut model, path)?;
+        // In fewer bits, merging would round away much of what they have learnt.
+        if options.weights == Precision::F32 {
+            Lora::merge(&mut model)?;
+        }
+    }
+    if let Some(text) = scored {
+        let tokens = tokenizer.encode(&text)?;
+        let loss = model.loss(&Tokens::from_slice(&tokens, [1, tokens.len()])?)?.item()?;
+        return Ok(writeln!(out, "tokens {} loss {loss:.5}", tokens.len())?);
+    }
+
+    let top_k = if options.top_k == 0 { usize::MAX } else { options.top_k };
+    let sampling = Sampling::temperature(options.temperature).top_k(top_k).top_p(options.top_p);
+    let prompt = tokenizer.encode_prompt(&options.prompt)?;
+    let generation = Generation::new(
+        &*model,
+        &prompt,
+        options.tokens,
+        sampling.repetition_penalty(options.repetition_penalty),
+    )?;
+    let mut times = Vec::new();
+    let tokens =
+        generation.seed(options.seed).stop_at(files.end_tokens()?).inspect(|_| times.push(Instant::now()));
+    write!(out, "{}", options.prompt)?;
+    for piece in tokenizer.stream(&prompt, tokens) {
+        out.write_all(piece?.as_bytes()).and_then(|()| out.flush())?;
+    }
+    writeln!(out)?;
+    if times.len() < options.tokens && prompt.len() + times.len() > model.context() {
+        eprintln!("stopped, since the model's context of {} tokens is full", model.context());
+    }
+    if let [first, .., last] = times[..] {
+        eprintln!(
+            "{} tokens, {:.1} a second",
+            times.len(),
+            (times.len() - 1) as f64 / (last - first).as_secs_f64()
+        );
+    }
+    Ok(())
+}

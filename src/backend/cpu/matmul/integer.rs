@@ -1,0 +1,171 @@
+//! Products with 8-bit blocks in integers.
+//!
+//! The other operand is rounded to 16 bits, with a scale a block. With 8 it would lose what outliers leave of the
+//! other activations, and decoding would no longer agree with a whole sequence, whose products are in f32.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "each function requires matrices of the sizes that it is given")]
+
+use super::operands::Matrix;
+use super::vector::TOGETHER;
+use crate::backend::cpu::Isa;
+use crate::ir::blocks::{self, BYTES, VALUES, ZERO};
+
+/// A lane sums four neighbours.
+const LANES: usize = VALUES / 4;
+
+/// A block of the left operand.
+#[repr(C, align(32))]
+pub(super) struct Block {
+    /// The values at even positions and at odd ones, which meet the low and the high bytes of 16-bit lanes.
+    values: [[i16; VALUES / 2]; 2],
+    /// What takes the weights' zero out of each lane's sum.
+    offsets: [i32; LANES],
+    scale: [f32; LANES],
+}
+
+pub(super) unsafe fn quantize(a: Matrix<f32>, rows: usize, depth: usize, mut to: *mut Block, isa: Isa) {
+    /// Adding it leaves a whole number, rounded to the nearest, in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    isa.vectorize(
+        #[inline(always)]
+        |_| {
+            for row in 0..rows {
+                for values in std::slice::from_raw_parts(a.at(row, 0), depth).as_chunks::<VALUES>().0 {
+                    // As bits, which order NaN above infinity, so that either reaches the result.
+                    let largest = f32::from_bits(
+                        values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())),
+                    );
+                    let scale = largest / f32::from(i16::MAX);
+                    let factor = scale.max(f32::MIN_POSITIVE).recip();
+                    let whole: [i16; VALUES] =
+                        std::array::from_fn(|i| (values[i] * factor + ROUNDER).to_bits() as i16);
+                    let values = [0, 1].map(|odd| std::array::from_fn(|i| whole[2 * i + odd]));
+                    let sum = |lane: usize| {
+                        whole[4 * lane..][..4].iter().map(|&value| i32::from(value)).sum::<i32>()
+                    };
+                    let offsets = std::array::from_fn(|lane| -i32::from(ZERO) * sum(lane));
+                    let scale = if scale.is_finite() { factor.recip() } else { f32::NAN };
+                    to.write(Block { values, offsets, scale: [scale; LANES] });
+                    to = to.add(1);
+                }
+            }
+        },
+    );
+}
+
+/// `c = left transposed(right)`, where each row of both has `count` blocks.
+pub(super) unsafe fn dots(
+    left: Matrix<Block>,
+    right: Matrix<[u8; BYTES]>,
+    c: Matrix<f32>,
+    [rows, count, cols]: [usize; 3],
+    isa: Isa,
+) {
+    macro_rules! with_kernel {
+        ($kernel:ident) => {
+            for first in (0..cols).step_by(TOGETHER) {
+                let rights = std::array::from_fn(|i| right.at((first + i).min(cols - 1), 0).cast_const());
+                for row in 0..rows {
+                    let sums = $kernel(left.at(row, 0), rights, count);
+                    if first + TOGETHER <= cols {
+                        c.at(row, 0).add(first).cast::<[f32; TOGETHER]>().write(sums);
+                    } else {
+                        (first..cols).zip(sums).for_each(|(col, sum)| c.at(row, col).write(sum));
+                    }
+                }
+            }
+        };
+    }
+    match isa.set() {
+        #[cfg(target_arch = "x86_64")]
+        crate::InstructionSet::Avx2 | crate::InstructionSet::Avx512 => {
+            crate::backend::cpu::isa::with_avx2(
+                #[inline(always)]
+                || with_kernel!(avx2),
+            );
+        }
+        _ => with_kernel!(portable),
+    }
+}
+
+unsafe fn portable(
+    left: *const Block,
+    rights: [*const [u8; BYTES]; TOGETHER],
+    count: usize,
+) -> [f32; TOGETHER] {
+    rights.map(|right| {
+        let product = |at: usize| {
+            let (Block { values, offsets, scale }, weights) = (&*left.add(at), &*right.add(at));
+            let term = |i: usize, odd: usize| i32::from(weights[2 * i + odd]) * i32::from(values[odd][i]);
+            let sum =
+                (0..VALUES / 2).map(|i| term(i, 0) + term(i, 1)).sum::<i32>() + offsets.iter().sum::<i32>();
+            sum as f32 * scale[0] * blocks::scale(weights)
+        };
+        (0..count).map(product).sum()
+    })
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,fma,f16c")]
+#[inline]
+#[allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
+unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count: usize) -> [f32; TOGETHER] {
+    use std::arch::x86_64::*;
+
+    use super::simd::{Simd, prefetch, x86::Avx2};
+
+    let (mut sums, next) = ([_mm256_setzero_ps(); TOGETHER], rights[0].wrapping_add(TOGETHER * count));
+    // Seeing the constant, the compiler would mask before it broadcasts, which takes three instructions for one.
+    let high_halves = std::hint::black_box(_mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)));
+    for at in 0..count {
+        let Block { values, offsets, scale } = &*left.add(at);
+        let (even, odd) =
+            (_mm256_load_si256(values[0].as_ptr().cast()), _mm256_load_si256(values[1].as_ptr().cast()));
+        let (offsets, scale) = (_mm256_load_si256(offsets.as_ptr().cast()), _mm256_load_ps(scale.as_ptr()));
+        for line in 0..3 {
+            prefetch(next.wrapping_add(TOGETHER * at).cast::<u8>().wrapping_add(line * 48));
+        }
+        // Stage by stage, so that a CPU with a small window sees four independent chains.
+        let (mut exact, mut scales) = ([offsets; TOGETHER], [scale; TOGETHER]);
+        for i in 0..TOGETHER {
+            let bytes = _mm256_loadu_si256(rights[i].add(at).cast());
+            let low = _mm256_madd_epi16(_mm256_and_si256(bytes, _mm256_set1_epi16(0xff)), even);
+            let high = _mm256_madd_epi16(_mm256_srli_epi16::<8>(bytes), odd);
+            exact[i] = _mm256_add_epi32(_mm256_add_epi32(low, offsets), high);
+        }
+        for i in 0..TOGETHER {
+            // The block's last four bytes, of which the scale is the high half.
+            let last =
+                _mm256_set1_ps(rights[i].add(at).cast::<u8>().add(BYTES - 4).cast::<f32>().read_unaligned());
+            scales[i] = _mm256_mul_ps(_mm256_and_ps(last, high_halves), scale);
+        }
+        for i in 0..TOGETHER {
+            sums[i] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact[i]), scales[i], sums[i]);
+        }
+    }
+    Avx2::totals(sums)
+}
+
+/// Decodes `len` values from the `first` on.
+pub(super) unsafe fn widen(from: *const [u8; BYTES], first: usize, len: usize, to: *mut f32, isa: Isa) {
+    isa.vectorize(
+        #[inline(always)]
+        |_| {
+            let mut done = 0;
+            while done < len {
+                let (block, start) = (&*from.add((first + done) / VALUES), (first + done) % VALUES);
+                let (some, scale) = ((VALUES - start).min(len - done), blocks::scale(block));
+                let decode = |byte: u8| (i32::from(byte) - i32::from(ZERO)) as f32 * scale;
+                // In eights, which become one vector each.
+                let (eights, rest) = block[start..start + some].as_chunks::<8>();
+                for (at, eight) in eights.iter().enumerate() {
+                    to.add(done + 8 * at).cast::<[f32; 8]>().write(std::array::from_fn(|i| decode(eight[i])));
+                }
+                rest.iter()
+                    .enumerate()
+                    .for_each(|(at, &byte)| to.add(done + 8 * eights.len() + at).write(decode(byte)));
+                done += some;
+            }
+        },
+    );
+}

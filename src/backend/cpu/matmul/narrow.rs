@@ -1,0 +1,126 @@
+//! A right operand of 16-bit floats or 8-bit blocks. For a few rows it is widened in registers, and for more
+//! as it is packed, so it is never whole in f32.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "each method passes on the requirement that `Narrow` states")]
+
+use super::kernels::{Halves, Kernels};
+use super::operands::{Ahead, Matrix, Product, Sliced};
+use super::simd::Real;
+use super::{Batched, integer};
+use crate::backend::cpu::loops::stretches;
+use crate::backend::cpu::scratch::Scratch;
+use crate::backend::cpu::{Frame, Isa};
+use crate::ir::{DType, blocks};
+
+/// One matrix without gaps, in either order. Its methods require what `Frame` and `Kernels` do, and that `T` is f32.
+pub(super) struct Narrow<T> {
+    /// `None` for blocks.
+    halves: Option<Halves<T>>,
+    isa: Isa,
+}
+
+impl<T: Real> Narrow<T> {
+    pub fn new(dtype: DType, kernels: &Kernels<T>, isa: Isa) -> Option<Self> {
+        let halves = match dtype {
+            DType::BF16 => Some(kernels.bf16),
+            DType::F16 => Some(kernels.f16),
+            DType::U8 => None,
+            _ => return None,
+        };
+        Some(Self { halves, isa })
+    }
+
+    /// What `prepare` needs for a left operand of this many elements.
+    pub fn workspace_bytes(&self, len: usize) -> usize {
+        if self.halves.is_some() { 0 } else { len / blocks::VALUES * size_of::<integer::Block>() }
+    }
+
+    /// Readies the left operand for `dots`, once for all tasks.
+    pub unsafe fn prepare(&self, a: Matrix<T>, rows: usize, depth: usize, workspace: *mut u8) {
+        if self.halves.is_none() {
+            integer::quantize(a.cast(), rows, depth, workspace.cast(), self.isa);
+        }
+    }
+
+    /// A product from the row `row` and the column `col` on, whose right operand is left to this function.
+    pub unsafe fn dots(
+        &self,
+        b: &Batched,
+        frame: &Frame,
+        product: Product<T>,
+        [row, col]: [usize; 2],
+        workspace: *mut u8,
+    ) {
+        if let Some(halves) = self.halves {
+            let first = b.matrix::<u16>(frame, 0).from(0, col).cast();
+            return (halves.dots)(&Product { b: Sliced { first, step: 0 }, ..product });
+        }
+        let count = product.depth / blocks::VALUES;
+        let left = Matrix::row_major(workspace.cast::<integer::Block>(), count).from(row, 0);
+        let right = Matrix::row_major(b.matrix::<u8>(frame, 0).start.cast(), count).from(col, 0);
+        integer::dots(left, right, product.c.cast(), [product.rows, count, product.cols], self.isa);
+    }
+
+    /// The memory of `depth` by `cols` elements from `[k, col]` on.
+    pub fn ahead(
+        &self,
+        b: &Batched,
+        frame: &Frame,
+        [k, col]: [usize; 2],
+        depth: usize,
+        cols: usize,
+    ) -> Ahead {
+        if self.halves.is_some() {
+            return Ahead::of(b.matrix::<u16>(frame, 0).from(k, col), depth, cols);
+        }
+        let bytes = |values: usize| values / blocks::VALUES * blocks::BYTES;
+        let start = b.matrix::<u8>(frame, 0).start;
+        match b.strides {
+            (1, stride) => Ahead::of(
+                Matrix::row_major(start, bytes(stride as usize)).from(col, bytes(k)),
+                cols,
+                bytes(depth),
+            ),
+            (stride, _) => Ahead::of(
+                Matrix::row_major(start, bytes(stride as usize)).from(k, bytes(col)),
+                depth,
+                bytes(cols),
+            ),
+        }
+    }
+
+    /// As `Kernels::pack_panels`, from `[k, col]` on.
+    pub unsafe fn pack(
+        &self,
+        kernels: &Kernels<T>,
+        b: &Batched,
+        frame: &Frame,
+        [k, col]: [usize; 2],
+        [depth, cols]: [usize; 2],
+        to: *mut T,
+    ) {
+        let (start, (row_stride, col_stride)) = (b.matrix::<u8>(frame, 0).start, b.strides);
+        let widen = |k: usize, col: usize, len: usize, to: *mut T| {
+            let first = k * row_stride as usize + col * col_stride as usize;
+            match self.halves {
+                Some(halves) => (halves.widen)(start, first, len, to),
+                None => integer::widen(start.cast(), first, len, to.cast(), self.isa),
+            }
+        };
+        let mut scratch = Scratch::new(kernels.panel * depth * size_of::<T>());
+        for panel in stretches(0..cols, kernels.panel) {
+            let (to, width, col) = (to.add(panel.start * depth), panel.len(), col + panel.start);
+            // A single row has both strides 1, and is widened as a row.
+            if row_stride == 1 && b.rows > 1 {
+                let columns = Matrix::row_major(scratch.start::<T>(), depth);
+                (0..width).for_each(|at| widen(k, col + at, depth, columns.at(at, 0)));
+                (kernels.pack_panels)(columns.transposed(), depth, width, to);
+                continue;
+            }
+            for row in 0..depth {
+                widen(k + row, col, width, to.add(row * kernels.panel));
+                to.add(row * kernels.panel + width).write_bytes(0, kernels.panel - width);
+            }
+        }
+    }
+}

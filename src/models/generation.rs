@@ -1,0 +1,85 @@
+//! Continuing a prompt, a token at a time.
+
+use super::language::check_length;
+use super::{Decode, LanguageModel, Sampling, Tokens};
+use crate::error::Result;
+use crate::tensor::Rng;
+
+/// The most tokens of a prompt that go through the model at once, which bounds the memory.
+const CHUNK: usize = 512;
+
+/// The tokens that follow a prompt, each computed when it is asked for.
+pub struct Generation<'a> {
+    decode: Decode<'a>,
+    /// The prompt, and what has followed it.
+    tokens: Vec<u32>,
+    /// How many of them the model has seen.
+    seen: usize,
+    limit: usize,
+    ends: Vec<u32>,
+    sampling: Sampling,
+    rng: Rng,
+}
+
+impl<'a> Generation<'a> {
+    /// Up to `most` tokens, and fewer if the context is full before that. The seed is 0.
+    ///
+    /// # Errors
+    /// If the prompt is empty or longer than the context, or a setting is out of range.
+    pub fn new(
+        model: &'a dyn LanguageModel,
+        prompt: &[u32],
+        most: usize,
+        sampling: Sampling,
+    ) -> Result<Self> {
+        check_length(prompt.len(), 1, model.context())?;
+        sampling.check()?;
+        // The last token is never fed back, so it needs no room.
+        let limit = prompt.len().saturating_add(most).min(model.context().saturating_add(1));
+        // Rounded up, so that requests of about one length share their plans.
+        let capacity = (limit - 1).checked_next_multiple_of(256).unwrap_or(limit);
+        Ok(Self {
+            decode: model.decode(capacity),
+            tokens: prompt.to_vec(),
+            seen: 0,
+            limit,
+            ends: Vec::new(),
+            sampling,
+            rng: Rng::new(0),
+        })
+    }
+
+    /// One seed always gives the same tokens.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { rng: Rng::new(seed), ..self }
+    }
+
+    /// Stops at any of these tokens, such as a model's [`end_tokens`](super::ModelFiles::end_tokens), without giving it.
+    #[must_use]
+    pub fn stop_at(self, ends: Vec<u32>) -> Self {
+        Self { ends, ..self }
+    }
+
+    fn choose(&mut self) -> Result<u32> {
+        let mut logits = Vec::new();
+        for chunk in self.tokens[self.seen..].chunks(CHUNK) {
+            logits = (self.decode)(&Tokens::from_slice(chunk, [1, chunk.len()])?).to_vec()?;
+        }
+        self.seen = self.tokens.len();
+        self.sampling.choose(&logits, &self.tokens, &mut self.rng)
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<u32>;
+
+    fn next(&mut self) -> Option<Result<u32>> {
+        let chosen = (self.tokens.len() < self.limit).then(|| self.choose())?;
+        match chosen {
+            Ok(token) if !self.ends.contains(&token) => self.tokens.push(token),
+            _ => self.limit = 0,
+        }
+        Some(chosen).filter(|chosen| self.limit > 0 || chosen.is_err())
+    }
+}

@@ -1,0 +1,129 @@
+//! GPT-2.
+
+use super::folder::Fields;
+use super::language::{last, load};
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
+use crate::io::TensorFile;
+use crate::network::Config;
+use crate::prelude::*;
+
+dim!(Width, Heads, Hidden, Context);
+
+/// GPT-2, without dropout.
+#[derive(Module)]
+pub struct Gpt2 {
+    tokens: Embedding<Vocab, Width>,
+    positions: LearnedPositions<Context, Width>,
+    decoder: Decoder<Width, Heads, Hidden>,
+    head: Dense<Width, Vocab>,
+    context: Size<Context>,
+}
+
+impl Gpt2 {
+    /// The model of a `config.json`, with random weights.
+    ///
+    /// # Errors
+    /// If it is of another architecture, or has an option that is not implemented.
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
+        config.kind("model_type", &["gpt2"])?;
+        config.only("activation_function", &["gelu_new".into(), "gelu_pytorch_tanh".into()])?;
+        config.only("scale_attn_weights", &[true.into()])?;
+        config.only("scale_attn_by_inverse_layer_idx", &[false.into()])?;
+        config.only("add_cross_attention", &[false.into()])?;
+        let (vocab, width, context) =
+            (config.size("vocab_size")?, config.size::<Width>("n_embd")?, config.size("n_positions")?);
+        let (heads, hidden) = (config.size("n_head")?, config.size_or("n_inner", Some(4 * width.get()))?);
+
+        let mut decoder =
+            Decoder::new_sized(width, heads, hidden, config.get("n_layer")?.parse::<u16>()?.into(), 0.0, rng);
+        let norm = LayerNorm::new_sized(width).eps(config.or("layer_norm_epsilon", 1e-5)?);
+        decoder
+            .blocks
+            .iter_mut()
+            .for_each(|block| (block.attn_norm, block.mlp_norm) = (norm.clone(), norm.clone()));
+        decoder.norm = norm;
+        let tokens = Embedding::new_sized(vocab, width, rng);
+        let head = match config.or("tie_word_embeddings", true)? {
+            true => tokens.tied_head(),
+            false => Dense::new_sized(width, vocab, rng).without_bias(),
+        };
+        Ok(Self {
+            tokens,
+            positions: LearnedPositions::new_sized(context, width, rng),
+            decoder,
+            head,
+            context,
+        })
+    }
+
+    /// The model in `files`.
+    ///
+    /// A few of GPT-2's features are in the hundreds, so two tables are spared coarse rounding. The positions, which
+    /// are only looked up, stay in f32, and under bf16 the head is f16, which is as small and eight times as fine.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
+    pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
+        let set_precision = |model: &mut Self| {
+            model.set_precision(precision)?;
+            model.positions.set_precision(Precision::F32)?;
+            if precision == Precision::BF16 { model.head.set_precision(Precision::F16) } else { Ok(()) }
+        };
+        load(files, Self::new, set_precision, as_ours)
+    }
+
+    fn features(
+        &self,
+        tokens: &Tokens,
+        caches: &mut [KvCache],
+        start: usize,
+    ) -> Tensor<shape![Batch, Seq, Width]> {
+        let (mut x, mut caches) =
+            (self.positions.forward_from(&self.tokens.forward(tokens), start), caches.iter_mut());
+        for block in &self.decoder.blocks {
+            x = block.forward_cached(&x, caches.next());
+        }
+        self.decoder.norm.forward(&x)
+    }
+}
+
+impl LanguageModel for Gpt2 {
+    fn forward(&self, tokens: &Tokens) -> Logits {
+        self.head.forward(&self.features(tokens, &mut [], 0))
+    }
+
+    fn decode(&self, capacity: usize) -> Decode<'_> {
+        let (mut caches, mut seen) = (vec![KvCache::new(capacity); self.decoder.blocks.len()], 0);
+        Box::new(move |tokens| {
+            let features = self.features(tokens, &mut caches, seen);
+            seen += tokens.size::<1>().get();
+            self.head.forward(&last(&features))
+        })
+    }
+
+    fn context(&self) -> usize {
+        self.context.get()
+    }
+}
+
+/// The files store linear weights as `[in, out]`, and some hold attention masks too.
+fn as_ours(file: TensorFile) -> Result<TensorFile> {
+    const PARTS: [(&str, &str); 11] = [
+        ("wte.", "tokens."),
+        ("wpe.", "positions."),
+        ("lm_head.", "head."),
+        ("ln_f.", "decoder.norm."),
+        ("h.", "decoder.blocks."),
+        (".ln_1.", ".attn_norm."),
+        (".ln_2.", ".mlp_norm."),
+        (".attn.c_attn.", ".attn.qkv."),
+        (".attn.c_proj.", ".attn.out."),
+        (".mlp.c_fc.", ".mlp.up."),
+        (".mlp.c_proj.", ".mlp.down."),
+    ];
+    file.transposed(|name| name.contains(".c_") && name.ends_with(".weight")).renamed(|name| {
+        let name = name.trim_start_matches("transformer.").to_owned();
+        let is_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+        (!is_mask).then(|| PARTS.iter().fold(name, |name, (theirs, ours)| name.replacen(theirs, ours, 1)))
+    })
+}

@@ -1,0 +1,82 @@
+//! What all language models can do.
+
+use super::folder::Fields;
+use super::{Batch, Gpt2, Llama, Mamba, ModelFiles, Seq, Vocab};
+use crate::error::{Error, Result};
+use crate::io::TensorFile;
+use crate::network::Config;
+use crate::nn::cross_entropy;
+use crate::shape::Dim;
+use crate::tensor::raw;
+use crate::{Module, Precision, Rng, Tensor, shape};
+
+/// Sequences of token ids.
+pub type Tokens = Tensor<shape![Batch, Seq], u32>;
+/// For each position, a score for each token that may follow it.
+pub type Logits = Tensor<shape![Batch, Seq, Vocab]>;
+/// Sequences that are being decoded. Each call takes one or more further tokens, and scores the one after them.
+pub type Decode<'a> = Box<dyn FnMut(&Tokens) -> Tensor<shape![Batch, Vocab]> + Send + 'a>;
+
+/// A model that predicts the next token. It holds no state of a sequence, so many threads can share it.
+pub trait LanguageModel: Module + Send + Sync {
+    /// The scores after every position.
+    fn forward(&self, tokens: &Tokens) -> Logits;
+
+    /// Begins sequences of up to `capacity` tokens, which remember what they need of the earlier ones.
+    fn decode(&self, capacity: usize) -> Decode<'_>;
+
+    /// The most tokens that a sequence may have.
+    fn context(&self) -> usize;
+
+    /// The mean cross-entropy of each token but the first, given those before it.
+    ///
+    /// # Errors
+    /// If there are fewer than two, or more than the context holds.
+    fn loss(&self, tokens: &Tokens) -> Result<Tensor<()>> {
+        let len = tokens.size::<1>().get();
+        check_length(len, 2, self.context())?;
+        let part = |start| tokens.narrow_sized::<1, _>(start, Seq::size(len - 1));
+        Ok(cross_entropy(&self.forward(&part(0)), &part(1)))
+    }
+}
+
+pub(super) fn check_length(len: usize, least: usize, context: usize) -> Result<()> {
+    let problem = match len {
+        _ if len < least => format!("it has {len} tokens, and needs at least {least}"),
+        _ if len > context => format!("its {len} tokens are more than the model's context of {context}"),
+        _ => return Ok(()),
+    };
+    Err(Error::shape("the text does not fit", problem))
+}
+
+/// The features of the last position.
+pub(super) fn last<D: Dim>(x: &Tensor<shape![Batch, Seq, D]>) -> Tensor<shape![Batch, D]> {
+    x.at::<1>(x.size::<1>().get().saturating_sub(1))
+}
+
+/// Loads whichever of the supported architectures the config names, in evaluation mode.
+///
+/// # Errors
+/// If the architecture or one of its options is not implemented, or the weights do not fit it.
+pub fn load_language_model(files: &ModelFiles, precision: Precision) -> Result<Box<dyn LanguageModel>> {
+    Ok(match &files.config().kind("model_type", &[&["gpt2", "mamba"][..], &Llama::KINDS].concat())?[..] {
+        "gpt2" => Box::new(Gpt2::load(files, precision)?),
+        "mamba" => Box::new(Mamba::load(files, precision)?),
+        _ => Box::new(Llama::load(files, precision)?),
+    })
+}
+
+/// Builds a model, and fills it from its files. The config is checked before any weights are fetched.
+pub(super) fn load<M: Module>(
+    files: &ModelFiles,
+    new: fn(&Config, &mut Rng) -> Result<M>,
+    set_precision: impl FnOnce(&mut M) -> Result<()>,
+    as_ours: impl FnOnce(TensorFile) -> Result<TensorFile>,
+) -> Result<M> {
+    let built = raw::attempt(|| new(files.config(), &mut Rng::new(0)));
+    let mut model = built.map_err(|misfit| files.config().error(misfit))??;
+    set_precision(&mut model)?;
+    model.load_weights_from(&as_ours(files.weights()?)?)?;
+    model.set_training(false);
+    Ok(model)
+}

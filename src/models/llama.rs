@@ -1,0 +1,158 @@
+//! The Llama family.
+
+use std::f64::consts::TAU;
+
+use super::folder::Fields;
+use super::language::{last, load};
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
+use crate::io::TensorFile;
+use crate::network::Config;
+use crate::prelude::*;
+
+dim!(Width, Heads, KeyHeads, HeadWidth, Hidden, Context);
+
+type Features = Tensor<shape![Batch, Seq, Width]>;
+
+#[derive(Module)]
+struct Block {
+    input_layernorm: RmsNorm<Width>,
+    self_attn: GroupedQueryAttention<Width, Heads, KeyHeads, HeadWidth>,
+    post_attention_layernorm: RmsNorm<Width>,
+    mlp: SwiGlu<Width, Hidden>,
+}
+
+impl Block {
+    fn forward(&self, x: &Features, rotation: &Rotation<HeadWidth>, cache: Option<&mut KvCache>) -> Features {
+        let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), Some(rotation), cache);
+        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
+    }
+}
+
+/// Llama 1 to 3 and the models of the same build, such as SmolLM, Qwen2, and Mistral without a sliding window.
+///
+/// Its parameters have the names that they have in the files.
+#[derive(Module)]
+pub struct Llama {
+    #[module(rename = "model.embed_tokens")]
+    tokens: Embedding<Vocab, Width>,
+    #[module(rename = "model.layers")]
+    blocks: Vec<Block>,
+    #[module(rename = "model.norm")]
+    norm: RmsNorm<Width>,
+    lm_head: Dense<Width, Vocab>,
+    rotary: Rotary<HeadWidth>,
+    context: Size<Context>,
+}
+
+impl Llama {
+    pub(super) const KINDS: [&str; 3] = ["llama", "mistral", "qwen2"];
+
+    /// The model of a `config.json`, with random weights.
+    ///
+    /// # Errors
+    /// If it is of another architecture, or has an option that is not implemented.
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
+        let kind = config.kind("model_type", &Self::KINDS)?;
+        let is_qwen = kind == "qwen2";
+        let (vocab, width) = (config.size("vocab_size")?, config.size::<Width>("hidden_size")?);
+        let (heads, hidden) =
+            (config.size::<Heads>("num_attention_heads")?, config.size("intermediate_size")?);
+        let key_heads = config.size_or("num_key_value_heads", Some(heads.get()))?;
+        let head_width = config.size_or("head_dim", Some(width.get() / heads.get()))?;
+        let context = config.size::<Context>("max_position_embeddings")?;
+        config.only("hidden_act", &["silu".into(), "swish".into()])?;
+        for option in ["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"] {
+            config.only(option, &[false.into()])?;
+        }
+        // Only null turns Mistral's window off.
+        let window =
+            config.get("sliding_window").map_or(Ok(Some(4096)), |window| window.parse::<Option<usize>>())?;
+        if let Some(window) = window.filter(|&window| kind == "mistral" && window < context.get()) {
+            return Err(config.error(format_args!("`sliding_window` is {window}, which is not implemented")));
+        }
+
+        let norm = RmsNorm::new_sized(width).eps(config.or("rms_norm_eps", 1e-6)?);
+        let tokens = Embedding::new_sized(vocab, width, rng);
+        let block = |_| {
+            let mut self_attn = GroupedQueryAttention::new_sized(width, heads, key_heads, head_width, rng);
+            if is_qwen {
+                self_attn.q_proj = Dense::new_sized(width, heads * head_width, rng);
+                [self_attn.k_proj, self_attn.v_proj] =
+                    [(); 2].map(|()| Dense::new_sized(width, key_heads * head_width, rng));
+            }
+            let mlp = SwiGlu::new_sized(width, hidden, rng);
+            Block { input_layernorm: norm.clone(), self_attn, post_attention_layernorm: norm.clone(), mlp }
+        };
+        let blocks = (0..config.get("num_hidden_layers")?.parse::<u16>()?).map(block).collect();
+        let lm_head = match config.or("tie_word_embeddings", false)? {
+            true => tokens.tied_head(),
+            false => Dense::new_sized(width, vocab, rng).without_bias(),
+        };
+        Ok(Self { tokens, blocks, norm, lm_head, rotary: rotary(config, head_width)?, context })
+    }
+
+    /// The model in `files`.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
+    pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
+        // Older files hold the rotary frequencies, which follow from the config.
+        let as_ours =
+            |file: TensorFile| file.renamed(|name| (!name.ends_with(".inv_freq")).then(|| name.to_owned()));
+        load(files, Self::new, |model| model.set_precision(precision), as_ours)
+    }
+
+    fn features(&self, tokens: &Tokens, caches: &mut [KvCache]) -> Features {
+        let rotation = self.rotary.at(caches.first().map_or(0, KvCache::len), tokens.size::<1>().get());
+        let mut caches = caches.iter_mut();
+        self.blocks
+            .iter()
+            .fold(self.tokens.forward(tokens), |x, block| block.forward(&x, &rotation, caches.next()))
+    }
+}
+
+impl LanguageModel for Llama {
+    fn forward(&self, tokens: &Tokens) -> Logits {
+        self.lm_head.forward(&self.norm.forward(&self.features(tokens, &mut [])))
+    }
+
+    fn decode(&self, capacity: usize) -> Decode<'_> {
+        let mut caches = vec![KvCache::new(capacity); self.blocks.len()];
+        Box::new(move |tokens| {
+            self.lm_head.forward(&self.norm.forward(&last(&self.features(tokens, &mut caches))))
+        })
+    }
+
+    fn context(&self) -> usize {
+        self.context.get()
+    }
+}
+
+/// Version 4 of transformers writes `rope_theta` and `rope_scaling`, and version 5 has both in `rope_parameters`.
+fn rotary(config: &Config, width: Size<HeadWidth>) -> Result<Rotary<HeadWidth>> {
+    let is_set = |field: &&str| matches!(config.optional::<serde_json::Value>(field), Ok(Some(_)));
+    let rope = ["rope_scaling", "rope_parameters"]
+        .into_iter()
+        .find(is_set)
+        .map_or(Ok(Config::of("default")), |field| config.get(field))?;
+    [config, &rope]
+        .iter()
+        .try_for_each(|config| config.only("partial_rotary_factor", &[1.into(), 1.0.into()]))?;
+    let plain =
+        Rotary::new(width, rope.or("rope_theta", config.or("rope_theta", 10_000.0)?)?, Pairing::HalfSplit);
+    let number = |field: &str| rope.get(field)?.parse::<f64>();
+    Ok(match &rope.or("rope_type", rope.or("type", "default".to_owned())?)?[..] {
+        "default" => plain,
+        "linear" => number("factor").map(|factor| plain.scaled(|frequency| frequency / factor))?,
+        // Slow turns are stretched, fast ones are kept, and those in between are blended.
+        "llama3" => {
+            let (factor, context) = (number("factor")?, number("original_max_position_embeddings")?);
+            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            plain.scaled(|frequency| {
+                let kept = ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            })
+        }
+        other => return Err(rope.error(format_args!("the rope scaling `{other}` is not implemented"))),
+    })
+}

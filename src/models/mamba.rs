@@ -1,0 +1,146 @@
+//! Mamba.
+
+use super::folder::Fields;
+use super::language::{last, load};
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
+use crate::io::TensorFile;
+use crate::network::Config;
+use crate::prelude::*;
+use crate::shape::Dyn;
+
+dim!(Width, Inner, State, Kernel, Rank);
+
+type Features = Tensor<shape![Batch, Seq, Width]>;
+
+#[derive(Module)]
+struct Mixer {
+    /// The input and its gate.
+    in_proj: Dense<Width, Sum<Inner, Inner>>,
+    conv1d: CausalConv1d<Inner, Kernel>,
+    /// The step sizes in few features, then `B` and `C`.
+    x_proj: Dense<Inner, Sum<Rank, Sum<State, State>>>,
+    dt_proj: Dense<Rank, Inner>,
+    scan: SelectiveScan<Inner, State>,
+    out_proj: Dense<Inner, Width>,
+    sizes: (Size<Inner>, Size<State>, Size<Rank>),
+}
+
+/// All that a mixer needs of the tokens before, however many they were.
+#[derive(Clone, Default)]
+struct Memory {
+    inputs: Option<Tensor<shape![Batch, Dyn, Inner]>>,
+    state: Option<Tensor<shape![Batch, Inner, State]>>,
+}
+
+impl Mixer {
+    fn forward(&self, x: &Features, memory: &mut Memory) -> Features {
+        let (inner, state, rank) = self.sizes;
+        let (x, gate) = self.in_proj.forward(x).split_sized::<-1, _, _>(inner, inner);
+        let x = self.conv1d.forward(&x, &mut memory.inputs).silu();
+        let (steps, others) = self.x_proj.forward(&x).split_sized::<-1, _, _>(rank, state + state);
+        let (b, c) = others.split_sized::<-1, _, _>(state, state);
+        let y = self.scan.forward(&x, &self.dt_proj.forward(&steps).softplus(), [&b, &c], &mut memory.state);
+        self.out_proj.forward(&(y * gate.silu()))
+    }
+}
+
+#[derive(Module)]
+struct Block {
+    norm: RmsNorm<Width>,
+    mixer: Mixer,
+}
+
+/// Mamba, as transformers stores it. It decodes in constant time and memory a token, and has no limit on length.
+#[derive(Module)]
+pub struct Mamba {
+    #[module(rename = "backbone.embeddings")]
+    tokens: Embedding<Vocab, Width>,
+    #[module(rename = "backbone.layers")]
+    blocks: Vec<Block>,
+    #[module(rename = "backbone.norm_f")]
+    norm: RmsNorm<Width>,
+    lm_head: Dense<Width, Vocab>,
+}
+
+impl Mamba {
+    /// The model of a `config.json`, with random weights.
+    ///
+    /// # Errors
+    /// If it is of another architecture, or has an option that is not implemented.
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
+        config.kind("model_type", &["mamba"])?;
+        config.only("hidden_act", &["silu".into()])?;
+        config.only("use_bias", &[false.into()])?;
+        config.only("use_conv_bias", &[true.into()])?;
+        let (vocab, width) = (config.size("vocab_size")?, config.size::<Width>("hidden_size")?);
+        let inner = config
+            .size_or("intermediate_size", Some(usize::from(config.or("expand", 2u8)?) * width.get()))?;
+        let (state, kernel) =
+            (config.size_or("state_size", Some(16))?, config.size_or("conv_kernel", Some(4))?);
+        let rank = match config.only("time_step_rank", &["auto".into()]) {
+            Ok(()) => Rank::size(width.get().div_ceil(16)),
+            Err(_) => config.size("time_step_rank")?,
+        };
+
+        let norm = RmsNorm::new_sized(width).eps(config.or("layer_norm_epsilon", 1e-5)?);
+        let tokens = Embedding::new_sized(vocab, width, rng);
+        let block = |_| Block {
+            norm: norm.clone(),
+            mixer: Mixer {
+                in_proj: Dense::new_sized(width, inner + inner, rng).without_bias(),
+                conv1d: CausalConv1d::new_sized(inner, kernel, rng),
+                x_proj: Dense::new_sized(inner, rank + (state + state), rng).without_bias(),
+                dt_proj: Dense::new_sized(rank, inner, rng),
+                scan: SelectiveScan::new_sized(inner, state),
+                out_proj: Dense::new_sized(inner, width, rng).without_bias(),
+                sizes: (inner, state, rank),
+            },
+        };
+        let blocks = (0..config.get("num_hidden_layers")?.parse::<u16>()?).map(block).collect();
+        let lm_head = match config.or("tie_word_embeddings", true)? {
+            true => tokens.tied_head(),
+            false => Dense::new_sized(width, vocab, rng).without_bias(),
+        };
+        Ok(Self { tokens, blocks, norm, lm_head })
+    }
+
+    /// The model in `files`.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
+    pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
+        let rename =
+            |name: &str| Some(name.replace(".A_log", ".scan.A_log").replace(".mixer.D", ".mixer.scan.D"));
+        load(
+            files,
+            Self::new,
+            |model| model.set_precision(precision),
+            |file: TensorFile| file.renamed(rename),
+        )
+    }
+
+    fn features(&self, tokens: &Tokens, memories: &mut [Memory]) -> Features {
+        let blocks = self.blocks.iter().zip(memories);
+        blocks.fold(self.tokens.forward(tokens), |x, (block, memory)| {
+            &x + block.mixer.forward(&block.norm.forward(&x), memory)
+        })
+    }
+}
+
+impl LanguageModel for Mamba {
+    fn forward(&self, tokens: &Tokens) -> Logits {
+        let features = self.features(tokens, &mut vec![Memory::default(); self.blocks.len()]);
+        self.lm_head.forward(&self.norm.forward(&features))
+    }
+
+    fn decode(&self, _capacity: usize) -> Decode<'_> {
+        let mut memories = vec![Memory::default(); self.blocks.len()];
+        Box::new(move |tokens| {
+            self.lm_head.forward(&self.norm.forward(&last(&self.features(tokens, &mut memories))))
+        })
+    }
+
+    fn context(&self) -> usize {
+        usize::MAX
+    }
+}

@@ -1,0 +1,95 @@
+//! Choosing a token from a model's scores.
+
+use crate::error::{Error, Result};
+use crate::tensor::Rng;
+
+/// How the next token is chosen. As in transformers, the order is the penalty, the temperature, top-k and top-p.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    repetition_penalty: f64,
+    temperature: f64,
+    top_k: usize,
+    top_p: f64,
+}
+
+impl Sampling {
+    /// Always the likeliest token.
+    pub fn greedy() -> Self {
+        Self::temperature(0.0)
+    }
+
+    /// Among all tokens, by their scores divided by `temperature`. Higher is bolder, and 0 is greedy.
+    pub fn temperature(temperature: f64) -> Self {
+        Self { repetition_penalty: 1.0, temperature, top_k: usize::MAX, top_p: 1.0 }
+    }
+
+    /// Only among this many of the likeliest.
+    #[must_use]
+    pub fn top_k(self, top_k: usize) -> Self {
+        Self { top_k, ..self }
+    }
+
+    /// Of those, only among the fewest whose probabilities reach this sum.
+    #[must_use]
+    pub fn top_p(self, top_p: f64) -> Self {
+        Self { top_p, ..self }
+    }
+
+    /// Before all else, divides the score of each token that has come up by this, or multiplies a negative one.
+    #[must_use]
+    pub fn repetition_penalty(self, repetition_penalty: f64) -> Self {
+        Self { repetition_penalty, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { repetition_penalty: penalty, temperature, top_k, top_p } = *self;
+        Error::check_not_negative("the temperature", temperature)?;
+        Error::check_setting("top-k", top_k as f64, top_k > 0, "at least 1")?;
+        Error::check_setting("top-p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1")?;
+        Error::check_setting(
+            "the repetition penalty",
+            penalty,
+            penalty > 0.0 && penalty.is_finite(),
+            "above 0",
+        )
+    }
+
+    /// A position in `logits`, after the tokens `earlier`.
+    ///
+    /// # Errors
+    /// If a setting is out of range, or the logits have a NaN or no finite maximum.
+    pub fn choose(&self, logits: &[f32], earlier: &[u32], rng: &mut Rng) -> Result<u32> {
+        self.check()?;
+        let mut candidates: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
+        let penalty = self.repetition_penalty as f32;
+        for token in earlier.iter().map(|&token| token as usize).filter(|&token| token < logits.len()) {
+            candidates[token].1 =
+                if logits[token] < 0.0 { logits[token] * penalty } else { logits[token] / penalty };
+        }
+        let higher = |best: (u32, f32), &next: &(u32, f32)| {
+            if next.1 > best.1 || next.1.is_nan() { next } else { best }
+        };
+        let (best, peak) = candidates.iter().fold((0, f32::NEG_INFINITY), higher);
+        Error::check_setting("the model's highest score", peak.into(), peak.is_finite(), "finite")?;
+        if self.temperature == 0.0 {
+            return Ok(best);
+        }
+
+        let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        if self.top_k < candidates.len() {
+            candidates.select_nth_unstable_by(self.top_k, likelier);
+            candidates.truncate(self.top_k);
+        }
+        if candidates.len() < logits.len() || self.top_p < 1.0 {
+            candidates.sort_unstable_by(likelier);
+        }
+        let add = |sum: &mut f64, &(_, logit): &(u32, f32)| {
+            *sum += libm::exp(f64::from(logit - peak) / self.temperature);
+            Some(*sum)
+        };
+        let sums: Vec<f64> = candidates.iter().scan(0.0, add).collect();
+        let last = sums.partition_point(|&sum| sum < self.top_p * sums[sums.len() - 1]);
+        let drawn = rng.uniform() * sums[last];
+        Ok(candidates[sums[..last].partition_point(|&sum| sum <= drawn)].0)
+    }
+}

@@ -1,0 +1,41 @@
+//! The gated MLP of Llama.
+
+use super::Dense;
+use crate::shape::{Dim, Project, Size, check};
+use crate::{__require, Forward, Module, Rng, Tensor};
+
+/// `down(silu(gate(x)) * up(x))`, through `F` features: `[.., D] -> [.., D]`.
+#[derive(Module, Clone, Debug)]
+#[non_exhaustive]
+pub struct SwiGlu<D: Dim, F: Dim> {
+    /// Before the SiLU.
+    pub gate_proj: Dense<D, F>,
+    /// What the gate scales.
+    pub up_proj: Dense<D, F>,
+    /// Back to `D`.
+    pub down_proj: Dense<F, D>,
+}
+
+impl<D: Dim, F: Dim> SwiGlu<D, F> {
+    /// With the weights of [`Dense::new`], and no biases.
+    pub fn new(rng: &mut Rng) -> Self {
+        __require!(check::constant("new", D::AXIS), check::constant("new", F::AXIS));
+        Self::new_sized(Size::constant(), Size::constant(), rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    pub fn new_sized(width: Size<D>, hidden: Size<F>, rng: &mut Rng) -> Self {
+        let [gate_proj, up_proj] = [(); 2].map(|()| Dense::new_sized(width, hidden, rng).without_bias());
+        Self { gate_proj, up_proj, down_proj: Dense::new_sized(hidden, width, rng).without_bias() }
+    }
+}
+
+impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for SwiGlu<D, F> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        let (gate, up) = (self.gate_proj.forward(x), self.up_proj.forward(x));
+        self.down_proj.forward(&(gate.silu() * up).into_dyn()).fit()
+    }
+}

@@ -1,0 +1,91 @@
+//! Grouped-query attention.
+
+use super::{Dense, KvCache, Rotation};
+use crate::graph::Node;
+use crate::shape::{Dim, Prod, Project, Sequence, Size, check};
+use crate::tensor::raw;
+use crate::{__require, DynTensor, Forward, Module, Rng, Tensor};
+
+/// Causal self-attention in which `H` query heads share `K` key heads, each `E` wide: `[.., length, D]` in and out.
+#[derive(Module, Clone, Debug)]
+pub struct GroupedQueryAttention<D: Dim, H: Dim, K: Dim, E: Dim> {
+    /// The queries.
+    pub q_proj: Dense<D, Prod<H, E>>,
+    /// The keys.
+    pub k_proj: Dense<D, Prod<K, E>>,
+    /// The values.
+    pub v_proj: Dense<D, Prod<K, E>>,
+    /// Mixes the heads.
+    pub o_proj: Dense<Prod<H, E>, D>,
+    sizes: (Size<H>, Size<K>, Size<E>),
+}
+
+const fn groups(heads: Option<usize>, key_heads: Option<usize>) -> check::Verdict {
+    check::divides(heads, key_heads, "# query heads do not split among # key heads")
+}
+
+impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
+    /// With no biases. Heads that do not split among the key heads fail the build.
+    pub fn new(rng: &mut Rng) -> Self {
+        __require!(
+            check::all_constant("new", <crate::shape![D, H, K, E] as crate::shape::Shape>::AXES),
+            groups(H::SIZE, K::SIZE)
+        );
+        Self::new_sized(Size::constant(), Size::constant(), Size::constant(), Size::constant(), rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    ///
+    /// # Panics
+    /// If the heads do not split among the key heads.
+    #[track_caller]
+    pub fn new_sized(
+        width: Size<D>,
+        heads: Size<H>,
+        key_heads: Size<K>,
+        head_width: Size<E>,
+        rng: &mut Rng,
+    ) -> Self {
+        raw::require("GroupedQueryAttention", groups(Some(heads.get()), Some(key_heads.get())));
+        let q_proj = Dense::new_sized(width, heads * head_width, rng).without_bias();
+        let [k_proj, v_proj] =
+            [(); 2].map(|()| Dense::new_sized(width, key_heads * head_width, rng).without_bias());
+        let o_proj = Dense::new_sized(heads * head_width, width, rng).without_bias();
+        Self { q_proj, k_proj, v_proj, o_proj, sizes: (heads, key_heads, head_width) }
+    }
+
+    /// `rotation` is for the positions of `x`. With a cache, `x` continues the sequence that it holds.
+    ///
+    /// # Panics
+    /// As [`KvCache::attend`], or if the rotation is for another number of positions.
+    #[track_caller]
+    pub fn forward<S>(
+        &self,
+        x: &Tensor<S>,
+        rotation: Option<&Rotation<E>>,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<S>
+    where
+        S: Project<D> + Sequence,
+    {
+        let (length, x) = (x.raw.axis("GroupedQueryAttention", -2), x.clone().into_dyn());
+        let (heads, key_heads, width) = (self.sizes.0.get(), self.sizes.1.get(), self.sizes.2.get());
+        // To `[.., key heads, group, length, width]`, so that a key head broadcasts over its group.
+        let order: Vec<usize> = (0..length).chain([length + 1, length + 2, length, length + 3]).collect();
+        let split = |x: DynTensor, group: usize, rotation: Option<&Rotation<E>>| {
+            let x =
+                DynTensor::<f32>::wrap(x.node().regroup(length + 1..length + 2, &[key_heads, group, width]));
+            DynTensor::wrap(
+                rotation
+                    .map_or_else(|| x.node().clone(), |rotation| rotation.turn(&x.raw, -4))
+                    .permute(&order),
+            )
+        };
+        let (q, k, v) = (self.q_proj.forward(&x), self.k_proj.forward(&x), self.v_proj.forward(&x));
+        let (q, k, v) = (split(q, heads / key_heads, rotation), split(k, 1, rotation), split(v, 1, None));
+        let by_head: Node = KvCache::attend_through(cache, &q, &k, &v).raw.node;
+        let order: Vec<usize> = (0..length).chain([length + 2, length, length + 1, length + 3]).collect();
+        let merged = by_head.permute(&order).regroup(length + 1..length + 4, &[heads * width]);
+        self.o_proj.forward(&DynTensor::wrap(merged)).fit()
+    }
+}

@@ -1,0 +1,116 @@
+//! Rotary position embeddings.
+
+use std::marker::PhantomData;
+
+use crate::backend::Array;
+use crate::graph::Node;
+use crate::ir::Dims;
+use crate::shape::{Dim, Project, Sequence, Size, check};
+use crate::tensor::raw::{self, Raw};
+use crate::{Forward, Module, Tensor, Visitor};
+
+/// Which features of a head turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// `i` and `i + D / 2`, as in Hugging Face's Llama files.
+    HalfSplit,
+    /// `2 i` and `2 i + 1`, as in the paper and GPT-J.
+    Interleaved,
+}
+
+/// Rotary embeddings for heads of width `D`: each pair of features turns by its frequency times the position.
+#[derive(Clone, Debug)]
+pub struct Rotary<D> {
+    frequencies: Vec<f32>,
+    pairing: Pairing,
+    marker: PhantomData<D>,
+}
+
+impl<D: Dim> Rotary<D> {
+    /// With the frequencies `base^(-2 i / D)`. The usual base is 10000.
+    ///
+    /// # Panics
+    /// If the width is odd.
+    #[track_caller]
+    pub fn new(width: Size<D>, base: f64, pairing: Pairing) -> Self {
+        raw::require(
+            "Rotary",
+            check::divides(Some(width.get()), Some(2), "a width of # does not divide by #"),
+        );
+        let frequency = |pair: usize| libm::pow(base, -2.0 * pair as f64 / width.get() as f64) as f32;
+        Self { frequencies: (0..width.get() / 2).map(frequency).collect(), pairing, marker: PhantomData }
+    }
+
+    /// With each frequency changed, as by the schemes that stretch a model's context.
+    #[must_use]
+    pub fn scaled(mut self, change: impl Fn(f64) -> f64) -> Self {
+        self.frequencies.iter_mut().for_each(|frequency| *frequency = change((*frequency).into()) as f32);
+        self
+    }
+
+    /// The angles of `len` positions from `start` on, which all layers can share.
+    pub fn at(&self, start: usize, len: usize) -> Rotation<D> {
+        let (pairs, is_split) = (self.frequencies.len(), self.pairing == Pairing::HalfSplit);
+        let [mut cosines, mut sines] = [(); 2].map(|()| vec![0.0; len * 2 * pairs]);
+        for position in 0..len {
+            for (pair, frequency) in self.frequencies.iter().enumerate() {
+                // The angle is rounded to f32, as it was when the models were trained.
+                let (sine, cosine) = libm::sincosf((start + position) as f32 * frequency);
+                let within = if is_split { [pair, pairs + pair] } else { [2 * pair, 2 * pair + 1] };
+                for (at, sine) in within.map(|at| position * 2 * pairs + at).into_iter().zip([-sine, sine]) {
+                    (cosines[at], sines[at]) = (cosine, sine);
+                }
+            }
+        }
+        let shape = if is_split { [len, 2, pairs] } else { [len, pairs, 2] };
+        let [cosines, sines] =
+            [cosines, sines].map(|values| Node::from_array(Array::from_vec(values, &shape), None));
+        Rotation { cosines, sines, is_split, marker: PhantomData }
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<D> Module for Rotary<D> {
+    fn visit(&self, _: &mut Visitor<'_>) {}
+}
+
+/// [`Rotary`] at some positions. As a layer it turns queries or keys `[.., length, D]`.
+#[derive(Clone)]
+pub struct Rotation<D> {
+    /// A row for each position, with the members of a pair along an axis of their own.
+    cosines: Node,
+    /// Negative for the first member.
+    sines: Node,
+    is_split: bool,
+    marker: PhantomData<D>,
+}
+
+impl<D> Rotation<D> {
+    /// `x` has its positions along `axis` and its features last.
+    #[track_caller]
+    pub(super) fn turn(&self, x: &Raw, axis: isize) -> Node {
+        const LAYER: &str = "Rotation";
+        let (&[len, a, b], rank) = (self.cosines.shape(), x.node.rank()) else {
+            unreachable!("tables have three axes")
+        };
+        x.require(
+            LAYER,
+            check::equal(Some(len), Some(x.size(LAYER, axis)), "it is for # positions, but is given #"),
+        );
+        x.has_features(LAYER, a * b);
+        let between: Dims = (x.axis(LAYER, axis) + 2..rank).map(|_| 1).collect();
+        let [cosines, sines] = [&self.cosines, &self.sines].map(|table| table.regroup(1..1, &between));
+        let pairs = x.node.regroup(rank - 1..rank, &[a, b]);
+        let partners = pairs.flip(if self.is_split { rank - 1 } else { rank });
+        pairs.mul(cosines).add(partners.mul(sines)).reshape(x.node.shape())
+    }
+}
+
+impl<S: Project<D> + Sequence, D: Dim> Forward<Tensor<S>> for Rotation<D> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        Tensor::wrap(self.turn(&x.raw, -2))
+    }
+}

@@ -1,0 +1,251 @@
+//! Tokenizers, images, downloads and the examples that need them. The ignored tests fetch real models.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+
+use shapewise::io::TensorFile;
+use shapewise::models::*;
+use shapewise::network::Config;
+use shapewise::prelude::*;
+
+use crate::common::*;
+use crate::examples::{failure, run, stdout};
+use crate::models::model_fixture;
+
+/// A small random Llama whose tokens are bytes.
+fn byte_model(name: &str) -> PathBuf {
+    const CONFIG: &str = r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 32, "intermediate_size": 32,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64}"#;
+    let folder = folder(name);
+    std::fs::write(folder.join("config.json"), CONFIG).unwrap();
+    std::fs::copy(model_fixture("tokenizer.json"), folder.join("tokenizer.json")).unwrap();
+    let model = Llama::new(&Config::from_json(CONFIG).unwrap(), &mut Rng::new(0)).unwrap();
+    model.save_weights(folder.join("model.safetensors")).unwrap();
+    folder
+}
+
+fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}
+
+/// The number that ends the first line which begins with `label`.
+fn number(printed: &str, label: &str) -> f64 {
+    let line = printed
+        .lines()
+        .find(|line| line.starts_with(label))
+        .unwrap_or_else(|| panic!("no `{label}` in {printed}"));
+    line.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_stream_never_splits_a_character() -> Result<()> {
+    let tokenizer = Tokenizer::load(&ModelFiles::open(byte_model("stream"))?)?;
+    let (prompt, tokens) = (tokenizer.encode("né")?, tokenizer.encode("a€🦀 b")?);
+    assert_eq!((tokens.len(), tokenizer.decode(&tokens)?), (10, "a€🦀 b".to_owned()));
+    assert_eq!(
+        tokenizer.stream(&prompt, tokens.into_iter().map(Ok)).collect::<Result<Vec<_>>>()?,
+        ["a", "€", "🦀", " ", "b"]
+    );
+    Ok(())
+}
+
+#[test]
+fn finetune_writes_adapters_that_generate_uses() {
+    let folder = byte_model("finetune");
+    let (model, corpus, adapters, scored) =
+        (text(&folder), folder.join("corpus"), folder.join("out/adapters"), folder.join("scored"));
+    std::fs::write(&corpus, "\u{feff}".to_owned() + &"héllo\r\n".repeat(200)).unwrap();
+    std::fs::write(&scored, "héllo\r\nhéllo").unwrap();
+    let flags = [
+        "--model",
+        model,
+        text(&corpus),
+        "--steps",
+        "30",
+        "--learning-rate",
+        "0.02",
+        "--output",
+        text(&adapters),
+    ];
+    let printed = stdout(run("finetune", &flags, &[]));
+    assert!(number(&printed, "step 30 validation") < number(&printed, "step 0 validation") - 2., "{printed}");
+
+    let generate = |flags: &[&str]| run("generate", &[&["--model", model], flags].concat(), &[]);
+    let score = |flags: &[&str]| {
+        number(&stdout(generate(&[&["--score", text(&scored)], flags].concat())), "tokens 14 loss ")
+    };
+    for weights in ["f32", "q8"] {
+        assert!(score(&["--adapter", text(&adapters), "--weights", weights]) < score(&[]) - 2.);
+    }
+    let sample = |seed| stdout(generate(&["--prompt", "hi", "--tokens", "30", "--seed", seed]));
+    assert!(sample("1").starts_with("hi") && sample("1") == sample("1") && sample("1") != sample("2"));
+    assert_contains(&failure(generate(&["--prompt", &"a".repeat(65)])), &["65 tokens", "context of 64"]);
+    assert_contains(&failure(generate(&["--weights", "q4"])), &["expected f32, bf16, f16 or q8"]);
+    assert_contains(
+        &failure(generate(&["--adapter", text(&folder.join("model.safetensors"))])),
+        &["no file of adapters"],
+    );
+}
+
+#[test]
+fn an_image_is_cropped_resized_and_normalized() -> Result<()> {
+    let folder = folder("image");
+    let prepare = r#"{"pretrained_cfg": {"input_size": [3, 2, 2], "mean": [0.5, 0, 0], "std": [0.5, 1, 2], "crop_pct": 0.5}}"#;
+    std::fs::write(folder.join("config.json"), prepare).unwrap();
+    // Only the middle 4 by 4 is not black.
+    let pixel = |x, y| {
+        image::Rgba(if (8..12).contains(&x) && (2..6).contains(&y) { [255, 51, 255, 9] } else { [0; 4] })
+    };
+    image::RgbaImage::from_fn(20, 8, pixel)
+        .save_with_format(folder.join("misnamed.jpg"), image::ImageFormat::Png)
+        .unwrap();
+    let files = ModelFiles::open(&folder)?;
+    assert_values(&read_image(folder.join("misnamed.jpg"), &files)?, &[[1.; 4], [0.2; 4], [0.5; 4]].concat());
+    assert_contains(
+        &error_message(read_image(folder.join("config.json"), &files)),
+        &["config.json: it cannot be read as an image"],
+    );
+    Ok(())
+}
+
+/// Serves `folder` on this machine as the hub serves a model, but breaks off the first download of the weights.
+fn flaky_hub(folder: PathBuf) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, mut has_failed) = (format!("http://{}", listener.local_addr().unwrap()), false);
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let request: Vec<String> = BufReader::new(&stream)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let name = request[0]
+                .split(' ')
+                .nth(1)
+                .unwrap()
+                .trim_start_matches("/some/model/resolve/main/")
+                .trim_start_matches("/some/model/resolve/abc/");
+            let Some(file) = std::fs::read(folder.join(name)).ok().filter(|_| !name.contains('/')) else {
+                let _ = stream
+                    .write_all(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+                continue;
+            };
+            let body =
+                if request.iter().any(|line| line.ends_with("bytes=0-0")) { &file[..1] } else { &file[..] };
+            let breaks =
+                body.len() > 1 && name == "model.safetensors" && !std::mem::replace(&mut has_failed, true);
+            let (len, tag) = (body.len(), name.replace('.', ""));
+            let head = format!(
+                "Content-Length: {len}\r\nContent-Range: bytes 0-{}/{}\r\nETag: \"{tag}\"",
+                len - 1,
+                file.len()
+            );
+            let _ = write!(
+                stream,
+                "HTTP/1.1 206 Partial Content\r\n{head}\r\nX-Repo-Commit: abc\r\nConnection: close\r\n\r\n"
+            );
+            let _ = stream.write_all(if breaks { &body[..len / 2] } else { body });
+        }
+    });
+    address
+}
+
+#[test]
+fn a_failed_download_says_what_to_do_and_leaves_nothing_half_written() {
+    let (endpoint, cache) = (flaky_hub(byte_model("served")), folder("hub_cache"));
+    let generate = |model: &str, offline: &str| {
+        let settings = [
+            ("HF_ENDPOINT", &endpoint[..]),
+            ("HF_HUB_CACHE", text(&cache)),
+            ("HF_HUB_OFFLINE", offline),
+            ("HF_TOKEN", "none"),
+        ];
+        let unproxied = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+        let mut command = crate::examples::command("generate", &["--model", model, "--tokens", "1"]);
+        unproxied
+            .iter()
+            .fold(command.envs(settings), |command, name| command.env_remove(name))
+            .output()
+            .unwrap()
+    };
+    assert_contains(&failure(generate("some/model", "1")), &["not cached, and HF_HUB_OFFLINE is set"]);
+    assert_contains(
+        &failure(generate("some/model", "")),
+        &["cannot download its model.safetensors", "try again"],
+    );
+    let blobs = cache.join("models--some--model/blobs").read_dir().unwrap().flatten();
+    assert_eq!(
+        blobs
+            .filter(|blob| blob.metadata().unwrap().len() > 0)
+            .map(|blob| blob.file_name())
+            .collect::<Vec<_>>(),
+        ["configjson"]
+    );
+    assert_eq!(stdout(generate("some/model", "")), stdout(generate("some/model", "1")));
+    assert_contains(&failure(generate("some/other", "")), &["some/other", "404", "check the name"]);
+    assert_contains(&failure(generate("./no/such/folder", "")), &["neither a model's folder nor a name"]);
+}
+
+/// `SHAPEWISE_CORPUS` is the path of Tiny Shakespeare, which is not part of this project.
+#[test]
+#[ignore = "downloads 800 MB, and needs a corpus"]
+fn real_models_score_as_in_transformers() -> Result<()> {
+    let corpus =
+        std::fs::read(std::env::var_os("SHAPEWISE_CORPUS").expect("SHAPEWISE_CORPUS is not set")).unwrap();
+    let opening = folder("real_scores").join("opening.txt");
+    std::fs::write(&opening, &corpus[..1000]).unwrap();
+    for (model, tokens, loss) in
+        [("openai-community/gpt2", 285, 4.38295), ("HuggingFaceTB/SmolLM2-135M-Instruct", 286, 3.58717)]
+    {
+        for (weights, tolerance) in [("f32", 0.001), ("bf16", 0.02), ("f16", 0.02), ("q8", 0.05)] {
+            let printed = stdout(run(
+                "generate",
+                &["--model", model, "--weights", weights, "--score", text(&opening)],
+                &[],
+            ));
+            assert_near(
+                &format!("{model} in {weights}"),
+                &[number(&printed, &format!("tokens {tokens} loss "))],
+                &[loss],
+                tolerance,
+                0.,
+            );
+        }
+        let files = ModelFiles::open(model)?;
+        let ids = Tokenizer::load(&files)?.encode(str::from_utf8(&corpus[..100]).unwrap())?;
+        for (precision, tolerance) in [(Precision::F32, 1e-3), (Precision::Q8, 2e-2)] {
+            let (model, tokens) = (load_language_model(&files, precision)?, |ids: &[u32]| {
+                Tokens::from_slice(ids, [1, ids.len()]).unwrap()
+            });
+            let mut decode = model.decode(ids.len());
+            let decoded: Vec<f64> = ids.chunks(1).flat_map(|id| values(&decode(&tokens(id)))).collect();
+            assert_near("decoding", &decoded, &values(&model.forward(&tokens(&ids))), tolerance, 0.);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads 47 MB"]
+fn resnet_18_gives_the_logits_of_timm() -> Result<()> {
+    let image = crate::pytorch::wave(&[1, 3, 224, 224], 1., 0.013, 0.).cast().typed()?;
+    let expected = TensorFile::open(model_fixture("resnet18.safetensors"))?.only::<Any, f64>()?.to_vec()?;
+    assert_near(
+        "logits",
+        &values(&ResNet::load(&ModelFiles::open("timm/resnet18.a1_in1k")?)?.forward(&image)),
+        &expected,
+        1e-3,
+        0.,
+    );
+
+    let path = folder("classify").join("stripes.png");
+    image::GrayImage::from_fn(300, 200, |x, _| image::Luma([(x / 10 % 2 * 255) as u8])).save(&path).unwrap();
+    let printed = stdout(run("classify", &[text(&path)], &[]));
+    assert_eq!(
+        printed.lines().filter(|line| line.split(' ').count() > 2 && line.contains("% ")).count(),
+        5,
+        "{printed}"
+    );
+    Ok(())
+}
