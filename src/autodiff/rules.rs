@@ -140,8 +140,8 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
         // From the result, which the next layer keeps anyway.
         Composite::Relu => dy.except_where(&y.le(0.0), 0.0),
         Composite::Custom => unreachable!("the reverse walk handles all of its inputs at once"),
-        Composite::NarrowMatmul { transposed } if which == 0 => dy.times_weights(inputs[1], !transposed),
-        Composite::NarrowMatmul { .. } => unreachable!("narrow weights are frozen"),
+        Composite::FrozenMatmul { transposed } if which == 0 => dy.times_weights(inputs[1], !transposed),
+        Composite::FrozenMatmul { .. } => unreachable!("its weights were not tracked"),
         Composite::Sigmoid => dy.mul(y.mul(y.taken_from(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
         Composite::GeluTanh => {

@@ -59,7 +59,10 @@ impl Lowering {
             Op::View(ref view) => self.view(&inputs[0], view, shape, instr.slot),
             Op::Spread(ref view) => self.spread(&inputs[0], view, instr),
             Op::Concat { axis } => self.concat(inputs, axis, instr),
-            Op::Matmul => self.call(Routine::Matmul, &inputs, instr),
+            Op::Matmul => {
+                inputs[1] = self.windows_behind(&inputs[1]).unwrap_or_else(|| inputs[1].clone());
+                self.call(Routine::Matmul, &inputs, instr)
+            }
             Op::Gather { axis } => self.call(Routine::Gather { axis, site: instr.slot() }, &inputs, instr),
             Op::Scatter { axis, add } => {
                 self.call(Routine::Scatter { axis, add, site: instr.slot() }, &inputs, instr)
@@ -90,8 +93,8 @@ impl Lowering {
                 let grads = self.call_into(key.0, &key.1, layouts, dtype);
                 self.attention_grads.entry(key).or_insert(grads)[part].clone()
             }
-            Op::Composite(Composite::NarrowMatmul { transposed }) => {
-                let weights = self.narrow_weights(&inputs[1], transposed);
+            Op::Composite(Composite::FrozenMatmul { transposed }) => {
+                let weights = self.frozen_weights(&inputs[1], transposed);
                 let (depth, cols) = (weights.layout.shape[0], weights.layout.shape[1]);
                 let rows = self.view(&inputs[0], &View::Reshape, &[instr.len() / cols, depth], None);
                 let layouts = vec![Layout::dense(&[instr.len() / cols, cols])];
@@ -142,14 +145,29 @@ impl Lowering {
         copy.with_layout(copy.layout.expand(&access.layout.shape))
     }
 
-    /// The weights without gaps, seen as the right operand of a product.
-    fn narrow_weights(&mut self, weights: &Access, transposed: bool) -> Access {
+    /// If `matrices` are a copy of overlapping windows, as in a convolution: those, for the product to pack itself.
+    fn windows_behind(&self, matrices: &Access) -> Option<Access> {
+        let (Kind::Map(None, sources), &[.., depth, cols]) =
+            (&self.lowered.values[matrices.buffer].kind, &matrices.layout.shape[..])
+        else {
+            return None;
+        };
+        let (windows, (low, high)) = (&sources[0], sources[0].layout.extent());
+        let overlap = ((high - low) as usize) < windows.layout.len() - 1 && !windows.layout.is_broadcast();
+        windows.layout.split_rows(cols)?.0.split_rows(depth)?;
+        (overlap && self.lowered.is_aligned(matrices) && windows.layout.rank() > matrices.layout.rank())
+            .then(|| windows.clone())
+    }
+
+    /// The weights as the right operand of a product. Narrow ones must have no gaps.
+    fn frozen_weights(&mut self, weights: &Access, transposed: bool) -> Access {
         let value = &self.lowered.values[weights.buffer];
         let is_dense = self.lowered.is_aligned(weights) && !value.is_generated();
-        let weights = if is_dense { weights.clone() } else { self.copy(weights) };
+        let weights =
+            if is_dense || value.dtype == DType::F32 { weights.clone() } else { self.copy(weights) };
         let mut layout = match weights.layout.shape[..] {
             [rows, count, _] => Layout::dense(&[rows, count * blocks::VALUES]),
-            ref shape => Layout::dense(shape),
+            _ => weights.layout.clone(),
         };
         if transposed {
             layout.shape.reverse();

@@ -58,11 +58,12 @@ impl Node {
     pub fn times_weights(&self, weights: &Self, transposed: bool) -> Self {
         let cols = weights.decoded_shape()[usize::from(!transposed)];
         let shape = self.resized(self.rank() - 1, cols);
-        if weights.dtype() == DType::F32 || self.len() == 0 || cols == 0 {
+        // One node in place of four, which counts in decoding. It has no gradient for the weights.
+        if weights.is_tracked() || self.len() == 0 || cols == 0 {
             return self.times_decoded(weights, transposed);
         }
         Self::new(
-            Op::Composite(Composite::NarrowMatmul { transposed }),
+            Op::Composite(Composite::FrozenMatmul { transposed }),
             &[self, weights],
             &shape,
             DType::F32,

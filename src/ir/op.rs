@@ -145,9 +145,9 @@ pub(crate) enum Composite {
     Attention(Attention),
     /// The gradient of one of attention's first three inputs. It takes the result's gradient, then those inputs.
     AttentionGrad(Attention, usize),
-    /// `(x, weights)`: f32 `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, that is kept in 16-bit
-    /// floats or [in blocks](super::blocks).
-    NarrowMatmul {
+    /// `(x, weights)`: f32 `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, that has no gradient and is kept
+    /// in any floats or [in blocks](super::blocks).
+    FrozenMatmul {
         transposed: bool,
     },
     /// Its first input, which was computed from the others. A user's rule gives their gradients.

@@ -136,6 +136,7 @@ impl Loop {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Routine {
     /// The right operand may be of a narrower type. If that is u8, it is in blocks, and its layout counts values.
+    /// It may also have more axes than the product, and then stands for what it would be reshaped to.
     Matmul,
     Gather {
         axis: usize,

@@ -75,7 +75,7 @@ impl Target {
         match instr.op {
             Op::Composite(Composite::AttentionGrad(kind, _)) if kind.limited => true,
             Op::Composite(
-                Composite::Attention(_) | Composite::AttentionGrad(..) | Composite::NarrowMatmul { .. },
+                Composite::Attention(_) | Composite::AttentionGrad(..) | Composite::FrozenMatmul { .. },
             ) => !self.kernels || instr.dtype != DType::F32,
             Op::Composite(_) => true,
             _ => false,

@@ -50,7 +50,7 @@ fn routine(call: &Call) -> (String, f64) {
     let plain = |name| (sized(name, &call.outputs[0].layout.shape), 0.0);
     match call.routine {
         Routine::Matmul => {
-            let sizes = [shape(0), &[call.inputs[1].layout.innermost().0]].concat();
+            let sizes = [shape(0), &[call.outputs[0].layout.innermost().0]].concat();
             (sized("matmul", &sizes), 2.0 * count(&sizes) as f64)
         }
         Routine::Attention(kind) => attention("attention", 0, 2.0, kind.causal),

@@ -1,13 +1,12 @@
 //! Decides how a product is cut into tasks and cache blocks, and what is packed by whom.
 //!
 //! A strip of the left operand stays in the first-level cache while it meets a block of the right operand,
-//! which stays in the second. Nothing here depends on the number of threads, so no result does.
+//! which stays in the second. No result depends on the number of threads.
 
 use super::caches::CACHES;
 use super::kernels::Kernels;
 use super::operands::STRIP;
 use super::simd::SQUARE;
-use super::vector::TOGETHER;
 use crate::backend::cpu::loops::even_size;
 
 /// Up to this many rows, the product is bound by reading the right operand, so packing it cannot pay.
@@ -16,8 +15,9 @@ const FEW_ROWS: usize = 4;
 const SHORTEST_STREAM: usize = 128;
 /// The multiply-adds that are worth a task of their own.
 const TASK_WORK: usize = 1 << 17;
-/// The elements of the right operand that make up for starting a new stream.
-const DOTS_TASK: usize = 1 << 16;
+/// The elements of the right operand that a task of dot products should have, and must have.
+const LONG_STREAM: usize = 1 << 18;
+const SHORT_STREAM: usize = 1 << 14;
 /// Enough tasks to even out the threads' shares.
 const TASKS: usize = 16;
 const MOST_ROWS: usize = 192;
@@ -86,11 +86,12 @@ impl Blocking {
         };
         let has_dots = a.1 == 1 && b.0 == 1 && k >= kernels.lanes;
         if has_dots && m <= FEW_ROWS {
-            return streamed(
-                m,
-                even_size(n, n.div_ceil(tasks).max(DOTS_TASK / k), TOGETHER).min(n),
-                Route::Dots,
-            );
+            // A stream is slow to start, so tasks are few and long. No cut changes a dot product, so here alone
+            // the threads may count.
+            let (threads, elements) = (rayon::current_num_threads(), k.saturating_mul(n));
+            let rounds = (elements.saturating_mul(batches) / LONG_STREAM / threads).clamp(1, TASKS / 2);
+            let tasks = (threads * rounds).div_ceil(batches).min(elements / SHORT_STREAM).max(1);
+            return streamed(m, n.div_ceil(tasks), Route::Dots);
         } else if has_dots && n <= FEW_ROWS {
             return streamed(m.div_ceil(tasks).min(MOST_ROWS), n, Route::Dots);
         } else if b.1 == 1 && m <= FEW_ROWS && n >= SHORTEST_STREAM && !is_narrow {
@@ -106,6 +107,10 @@ impl Blocking {
             let share = m.div_ceil(tasks.div_ceil(n.div_ceil(cols))).next_multiple_of(STRIP);
             rows = even_size(m, share.min(rows), STRIP);
         } else {
+            // A wide right operand is then packed by its one task, while the arithmetic hides the wait for it.
+            if m <= MOST_ROWS * 3 / 2 {
+                rows = m.next_multiple_of(STRIP);
+            }
             let share = n.div_ceil(tasks.div_ceil(m.div_ceil(rows))).next_multiple_of(panel);
             cols = even_size(n, share.max(2 * panel).min(cols), panel);
         }

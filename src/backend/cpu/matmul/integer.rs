@@ -6,7 +6,7 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function requires matrices of the sizes that it is given")]
 
 use super::operands::Matrix;
-use super::vector::TOGETHER;
+use super::vector::{TOGETHER, groups};
 use crate::backend::cpu::Isa;
 use crate::ir::blocks::{self, BYTES, VALUES, ZERO};
 
@@ -63,15 +63,11 @@ pub(super) unsafe fn dots(
 ) {
     macro_rules! with_kernel {
         ($kernel:ident) => {
-            for first in (0..cols).step_by(TOGETHER) {
-                let rights = std::array::from_fn(|i| right.at((first + i).min(cols - 1), 0).cast_const());
+            for group in groups(cols) {
+                let rights = group.map(|col| right.at(col, 0).cast_const());
                 for row in 0..rows {
                     let sums = $kernel(left.at(row, 0), rights, count);
-                    if first + TOGETHER <= cols {
-                        c.at(row, 0).add(first).cast::<[f32; TOGETHER]>().write(sums);
-                    } else {
-                        (first..cols).zip(sums).for_each(|(col, sum)| c.at(row, col).write(sum));
-                    }
+                    group.into_iter().zip(sums).for_each(|(col, sum)| c.at(row, col).write(sum));
                 }
             }
         };
@@ -114,7 +110,7 @@ unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count
 
     use super::simd::{Simd, prefetch, x86::Avx2};
 
-    let (mut sums, next) = ([_mm256_setzero_ps(); TOGETHER], rights[0].wrapping_add(TOGETHER * count));
+    let mut sums = [_mm256_setzero_ps(); TOGETHER];
     // Seeing the constant, the compiler would mask before it broadcasts, which takes three instructions for one.
     let high_halves = std::hint::black_box(_mm256_castsi256_ps(_mm256_set1_epi32(!0xffff)));
     for at in 0..count {
@@ -122,12 +118,10 @@ unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count
         let (even, odd) =
             (_mm256_load_si256(values[0].as_ptr().cast()), _mm256_load_si256(values[1].as_ptr().cast()));
         let (offsets, scale) = (_mm256_load_si256(offsets.as_ptr().cast()), _mm256_load_ps(scale.as_ptr()));
-        for line in 0..3 {
-            prefetch(next.wrapping_add(TOGETHER * at).cast::<u8>().wrapping_add(line * 48));
-        }
         // Stage by stage, so that a CPU with a small window sees four independent chains.
         let (mut exact, mut scales) = ([offsets; TOGETHER], [scale; TOGETHER]);
         for i in 0..TOGETHER {
+            prefetch(rights[i].add(at).wrapping_byte_add(super::vector::AHEAD_BYTES));
             let bytes = _mm256_loadu_si256(rights[i].add(at).cast());
             let low = _mm256_madd_epi16(_mm256_and_si256(bytes, _mm256_set1_epi16(0xff)), even);
             let high = _mm256_madd_epi16(_mm256_srli_epi16::<8>(bytes), odd);

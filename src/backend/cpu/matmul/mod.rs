@@ -12,6 +12,7 @@ mod operands;
 mod pack;
 mod simd;
 mod vector;
+mod windows;
 
 use std::ops::Range;
 
@@ -19,6 +20,7 @@ use blocking::{Blocking, Problem, Route, Source};
 pub(super) use kernels::{HasKernels, Kernels};
 use narrow::Narrow;
 pub(super) use operands::{Ahead, Matrix, Product, STRIP, Sliced};
+use windows::Windows;
 
 use super::loops::{Pass, Tile, stretch, stretches};
 use super::scratch::{Parts, Scratch};
@@ -77,6 +79,8 @@ pub(super) struct Matmul<T> {
     c: Batched,
     kernels: Kernels<T>,
     narrow: Option<Narrow<T>>,
+    /// With these, `b` has only its sizes.
+    windows: Option<Windows>,
     blocking: Blocking,
     epilogue: Option<Pass>,
     /// Where the shared packed operands lie in the workspace.
@@ -89,7 +93,13 @@ pub(super) struct Matmul<T> {
 
 impl<T: HasKernels> Matmul<T> {
     pub fn new(call: &Call, epilogue: Option<&Loop>, buffers: &[Buffer], options: Options) -> Result<Self> {
-        let [a, b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(Batched::new);
+        let [a, mut b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(Batched::new);
+        let has_windows = call.inputs[1].layout.rank() > call.outputs[0].layout.rank();
+        let windows = has_windows.then(|| Windows::new(&call.inputs[1], a.cols, c.cols, options.isa));
+        if has_windows {
+            // With no stride of 1, nothing reads it in place.
+            (b.rows, b.cols, b.strides, b.starts) = (a.cols, c.cols, (0, 0), Layout::dense(&[]));
+        }
         let kernels = T::kernels(options.isa);
         let narrow = Narrow::new(buffers[call.inputs[1].buffer].dtype, &kernels, options.isa);
         let problem = Problem {
@@ -118,12 +128,17 @@ impl<T: HasKernels> Matmul<T> {
         let epilogue = epilogue.map(|pass| Pass::new(pass, c.cols, blocks, buffers, options, &mut workspace));
         Ok(Self {
             #[cfg(feature = "blas")]
-            blas: if options.blas && narrow.is_none() { blas::Gemm::new::<T>(problem)? } else { None },
+            blas: if options.blas && narrow.is_none() && !has_windows {
+                blas::Gemm::new::<T>(problem)?
+            } else {
+                None
+            },
             a,
             b,
             c,
             kernels,
             narrow,
+            windows,
             blocking,
             epilogue,
             shared_a,
@@ -257,9 +272,10 @@ impl<T: HasKernels> Matmul<T> {
         let b = self.b.matrix(frame, batch).from(from[0], from[1]);
         // SAFETY: the caller's.
         unsafe {
-            match &self.narrow {
-                Some(narrow) => narrow.pack(&self.kernels, &self.b, frame, from, sizes, to),
-                None => (self.kernels.pack_panels)(b, sizes[0], sizes[1], to),
+            match (&self.narrow, &self.windows) {
+                (Some(narrow), _) => narrow.pack(&self.kernels, &self.b, frame, from, sizes, to),
+                (_, Some(windows)) => windows.pack(&self.kernels, frame, batch, from, sizes, to),
+                _ => (self.kernels.pack_panels)(b, sizes[0], sizes[1], to),
             }
         }
     }

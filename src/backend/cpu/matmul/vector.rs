@@ -9,6 +9,16 @@ use super::simd::{Simd, prefetch};
 
 /// Columns that share each load of `a`, and that stream from memory side by side.
 pub(super) const TOGETHER: usize = 4;
+/// How far ahead of each stream its memory is asked for.
+pub(super) const AHEAD_BYTES: usize = 1024;
+
+/// The columns that are taken together, with the last repeated to fill up. Each comes from its own quarter: four
+/// streams that lie far apart keep half as many loads again in flight as four neighbours do.
+#[inline(always)]
+pub(super) fn groups(cols: usize) -> impl Iterator<Item = [usize; TOGETHER]> {
+    let quarter = cols.div_ceil(TOGETHER);
+    (0..quarter).map(move |first| [0, 1, 2, 3].map(|stream| (first + stream * quarter).min(cols - 1)))
+}
 
 /// A type that the right operand can be kept in.
 pub(super) trait Kept<S: Simd>: Copy {
@@ -51,17 +61,13 @@ pub(super) unsafe fn dots<S: Simd, K: Kept<S>>(product: &Product<S::Real>) {
             let &Product { a, b, c, rows, depth, cols, .. } = product;
             let (b, line) = (b.first.cast::<K>(), (LINE_BYTES / size_of::<K>()).max(S::LANES));
             let (lines, whole) = (depth - depth % line, depth - depth % S::LANES);
-            for first in (0..cols).step_by(TOGETHER) {
-                let rights: [_; TOGETHER] = std::array::from_fn(|i| b.at(0, (first + i).min(cols - 1)));
+            for group in groups(cols) {
+                let rights = group.map(|col| b.at(0, col));
                 for row in 0..rows {
                     let (left, mut sums) = (a.first.at(row, 0), [S::splat(S::Real::default()); TOGETHER]);
-
-                    // The next columns, in the order in which they lie in memory if they have no gaps.
-                    let mut ahead = b.at(0, first + TOGETHER).cast::<u8>();
                     for k in (0..lines).step_by(line) {
-                        for _ in 0..TOGETHER {
-                            prefetch(ahead);
-                            ahead = ahead.wrapping_add(LINE_BYTES);
+                        for right in rights {
+                            prefetch(right.add(k).wrapping_byte_add(AHEAD_BYTES));
                         }
                         for vector in 0..line / S::LANES {
                             add_products::<S, K>(&mut sums, left, rights, k + vector * S::LANES);
@@ -70,9 +76,9 @@ pub(super) unsafe fn dots<S: Simd, K: Kept<S>>(product: &Product<S::Real>) {
                     for k in (lines..whole).step_by(S::LANES) {
                         add_products::<S, K>(&mut sums, left, rights, k);
                     }
-                    for (i, sum) in S::totals(sums).into_iter().enumerate().take(cols - first) {
+                    for (i, sum) in S::totals(sums).into_iter().enumerate() {
                         let rest = (whole..depth).map(|k| *left.add(k) * (*rights[i].add(k)).to_real());
-                        c.at(row, first + i).write(rest.fold(sum, |sum, term| sum + term));
+                        c.at(row, group[i]).write(rest.fold(sum, |sum, term| sum + term));
                     }
                 }
             }
