@@ -76,26 +76,29 @@ def main() -> None:
     parser.add_argument("--ours", help="a built `workloads` benchmark")
     options = parser.parse_args()
     os.environ.update(dict.fromkeys(["RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(options.threads)))
-    ours, python = options.ours or build(), [sys.executable, Path(__file__).with_name("workloads.py")]
+    ours, python = options.ours or build(), [sys.executable, str(Path(__file__).with_name("workloads.py"))]
 
     def best(*contenders: Callable[[], Measure]) -> list[Measure]:
         rounds = [[contender() for contender in contenders] for _ in range(options.rounds)]
         return [min(measures) for measures in zip(*rounds, strict=True)]
 
-    read, gemv = best(lambda: workload_of(ours, "read_512"), lambda: workload_of(*python, "openblas", "gemm_1x768x50257"))
-    bandwidth = max(512 * 2**20 / read[0], 768 * 50257 * 4 / gemv[0]) / 1e6
-    print(f"read bandwidth {bandwidth:.1f} GB/s", flush=True)
+    def gigabyte() -> Measure:
+        """The time to read one, by the faster of a plain read and OpenBLAS."""
+        plain, gemv = workload_of(ours, "read_512"), workload_of(*python, "openblas", "gemm_1x768x50257")
+        return min(plain[0] / (512 * 2**20), gemv[0] / (768 * 50257 * 4)) * 1e9, 0.0
 
     def compare(workload: str, folder: Path) -> str:
         is_llama = workload.startswith(("decode", "prompt"))
-        own, peer = best(
+        own, peer, *reading = best(
             lambda: workload_of(ours, workload),
             lambda: llama_cpp(folder, workload, options.threads) if is_llama else workload_of(*python, "torch", workload),
+            *([gigabyte] if workload.startswith("decode") else []),
         )
         name = "llama.cpp" if is_llama else "PyTorch"
         line = f"{workload}: ours {own[0]:.1f} ms, {name} {peer[0]:.1f} ms, {peer[0] / own[0]:.2f}x"
-        if workload.startswith("decode"):
-            line += f"; {WEIGHTS * BYTES_PER_WEIGHT[workload.split('_')[1]] / own[0] / 1e6 / bandwidth:.0%} of the bandwidth"
+        for milliseconds, _ in reading:
+            share = WEIGHTS * BYTES_PER_WEIGHT[workload.split("_")[1]] / 1e9 * milliseconds / own[0]
+            line += f"; {share:.0%} of the read bandwidth of {1e3 / milliseconds:.1f} GB/s"
         return line + (f"; {own[1]:.0f} MB against {peer[1]:.0f} MB" if workload.startswith("lora") else "")
 
     with tempfile.TemporaryDirectory() as folder:

@@ -162,6 +162,7 @@ fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl Module for Network {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         self.layers.iter().enumerate().for_each(|(position, (_, layer))| visitor.child(position, &**layer));
