@@ -239,6 +239,7 @@ impl Op {
             Self::Map(op) => op.name(),
             Self::Reduce(op, _) => snake_case(op),
             Self::View(view) => snake_case(view),
+            Self::Composite(Composite::FrozenMatmul { .. }) => Self::Matmul.name(),
             Self::Composite(op) => snake_case(op),
             other => snake_case(other),
         }

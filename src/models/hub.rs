@@ -1,13 +1,16 @@
-//! Files from the Hugging Face hub, through its usual cache.
+//! Files from the Hugging Face hub, in the cache that Python's libraries use.
+//!
+//! The crate `hf-hub` would do this, but its light versions ignore the system's certificates or fail on mirrors
+//! that describe a file only in answer to HEAD, and the others take minutes to build.
 
-use std::env;
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
 
-use hf_hub::api::sync::{ApiBuilder, ApiError};
-use hf_hub::{Cache, Repo, RepoType};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::error::{Error, Result};
+use crate::io::replace;
 
 fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
@@ -18,30 +21,26 @@ pub(super) fn is_offline() -> bool {
         .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&value.to_lowercase()[..]))
 }
 
-fn cache() -> Cache {
-    let usual = || {
-        Some(
-            setting("XDG_CACHE_HOME")
-                .map(PathBuf::from)
-                .or(env::home_dir().map(|home| home.join(".cache")))?
-                .join("huggingface"),
-        )
+fn home() -> PathBuf {
+    let caches = || {
+        setting("XDG_CACHE_HOME")
+            .map_or_else(|| env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
     };
-    let home = || setting("HF_HOME").map(PathBuf::from).or_else(usual).unwrap_or_default().join("hub");
-    Cache::new(setting("HF_HUB_CACHE").map_or_else(home, PathBuf::from))
+    setting("HF_HOME").map_or_else(|| caches().join("huggingface"), PathBuf::from)
+}
+
+/// Whether it is safe as one part of a path and of an address.
+fn is_word(word: &str) -> bool {
+    !word.is_empty()
+        && !word.starts_with('.')
+        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 /// The first of `files` that the cache has, or else the first that the hub has.
 pub(super) fn first_of(place: &Path, files: &[&str]) -> Result<Option<PathBuf>> {
-    let is_word = |word: &str| {
-        !word.is_empty()
-            && !word.starts_with('.')
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    let Some(name) = place
-        .to_str()
-        .filter(|name| name.split('/').count() <= 2 && name.split('/').all(is_word) && !place.exists())
-    else {
+    let is_name =
+        |name: &&str| name.split('/').count() <= 2 && name.split('/').all(is_word) && !place.exists();
+    let Some(name) = place.to_str().filter(is_name) else {
         return Err(Error::file(
             place,
             "it is neither a model's folder nor a name like `openai-community/gpt2`",
@@ -50,63 +49,105 @@ pub(super) fn first_of(place: &Path, files: &[&str]) -> Result<Option<PathBuf>> 
     if let Some(file) = files.iter().find(|file| !file.split('/').all(is_word)) {
         return Err(Error::file(place, format!("`{file}` is not the name of a file within it")));
     }
-    let cache = cache();
-    if let Some(path) = files.iter().find_map(|file| cache.model(name.to_owned()).get(file)) {
+    let cache = setting("HF_HUB_CACHE").map_or_else(|| home().join("hub"), PathBuf::from);
+    let folder = cache.join(format!("models--{}", name.replace('/', "--")));
+    // Further files come from the commit that the cached ones are of.
+    let commit = fs::read_to_string(folder.join("refs/main")).ok().map(|commit| commit.trim().to_owned());
+    let revision = commit.as_deref().filter(|commit| is_word(commit)).unwrap_or("main");
+    let [present, absent] = ["snapshots", ".no_exist"].map(|kind| folder.join(kind).join(revision));
+    if let Some(path) = files.iter().map(|file| present.join(file)).find(|path| path.exists()) {
         return Ok(Some(path));
     }
-    // Further files come from the commit that the cached ones are of.
-    let home = cache.path().join(Repo::model(name.to_owned()).folder_name());
-    let revision = std::fs::read_to_string(home.join("refs/main"))
-        .map_or("main".to_owned(), |commit| commit.trim().to_owned());
-    let absent = home.join(".no_exist").join(&revision);
-    if files.iter().all(|file| absent.join(file).exists()) {
-        return Ok(None);
-    }
-    let failed = |file: &str, cause: &str| Error::file(place, format!("cannot download its {file}: {cause}"));
-    if is_offline() {
-        return Err(failed(files[0], "it is not cached, and HF_HUB_OFFLINE is set"));
-    }
-    let mut builder = ApiBuilder::from_cache(cache.clone()).with_progress(std::io::stderr().is_terminal());
-    builder = setting("HF_ENDPOINT").into_iter().fold(builder, ApiBuilder::with_endpoint);
-    builder = setting("HF_TOKEN").into_iter().fold(builder, |builder, token| builder.with_token(Some(token)));
-    let repo = builder
-        .build()
-        .map_err(|error| failed(files[0], &error.to_string()))?
-        .repo(Repo::with_revision(name.to_owned(), RepoType::Model, revision));
-    for file in files {
-        let error = match repo.download(file) {
+    let endpoint = setting("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+    for file in files.iter().filter(|file| !absent.join(file).exists()) {
+        let failed = |cause: &str| Error::file(place, format!("cannot download its {file}: {cause}"));
+        if is_offline() {
+            return Err(failed("it is not cached, and HF_HUB_OFFLINE is set"));
+        }
+        let endpoint = endpoint.trim_end_matches('/');
+        let error = match download(endpoint, &format!("/{name}/resolve/{revision}/{file}"), &folder, file) {
             Ok(path) => return Ok(Some(path)),
             Err(error) => error,
         };
-        remove_partial(&home.join("blobs"));
-        let advice = match &error {
-            ApiError::RequestError(cause) => match **cause {
-                ureq::Error::Status(404, _) if *file != "config.json" => {
-                    // Noted as Python's libraries do. If that fails, the hub is merely asked again.
-                    let _ =
-                        std::fs::create_dir_all(&absent).and_then(|()| std::fs::write(absent.join(file), ""));
-                    continue;
-                }
-                ureq::Error::Status(401 | 403 | 404, _) => {
-                    "check the name or the folder, and for a gated model set HF_TOKEN"
-                }
-                _ => "check the connection and try again, or give a folder that holds the model",
-            },
-            _ => "check the connection and the space in the cache, and try again",
+        let advice = match error.downcast_ref() {
+            Some(ureq::Error::Status(404, _)) if revision != "main" => {
+                // If this note fails, the hub is merely asked again.
+                let _ = fs::create_dir_all(&absent).and_then(|()| fs::write(absent.join(file), ""));
+                continue;
+            }
+            Some(ureq::Error::Status(401 | 403 | 404, _)) => {
+                "check the name or the folder, and for a gated model set HF_TOKEN"
+            }
+            _ => {
+                "check the connection and the space in the cache and try again, or give a folder that holds the model"
+            }
         };
-        return Err(failed(file, &format!("{error}; {advice}")));
+        return Err(failed(&format!("{error}; {advice}")));
     }
     Ok(None)
 }
 
-/// Removes what was half downloaded, unless another process is still at it.
-fn remove_partial(blobs: &Path) {
-    for part in blobs.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if part.extension().is_some_and(|extension| extension == "part")
-            && let Ok(lock) = std::fs::File::open(part.with_extension("lock"))
-            && lock.try_lock().is_ok()
-        {
-            let _ = std::fs::remove_file(part);
-        }
+fn request(method: &str, address: &str, redirects: u32) -> ureq::Request {
+    let agent = ureq::builder()
+        .try_proxy_from_env(true)
+        .redirects(redirects)
+        .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
+        .timeout_connect(Duration::from_secs(30))
+        .timeout_read(Duration::from_secs(300));
+    let token = setting("HF_TOKEN").or_else(|| fs::read_to_string(home().join("token")).ok());
+    let request = agent.build().request(method, address).set("Accept-Encoding", "identity");
+    token
+        .iter()
+        .fold(request, |request, token| request.set("Authorization", &format!("Bearer {}", token.trim())))
+}
+
+/// Puts one file into a model's `folder` in the cache, whole or not at all.
+fn download(
+    endpoint: &str,
+    path: &str,
+    folder: &Path,
+    file: &str,
+) -> Result<PathBuf, Box<dyn std::error::Error>> {
+    let mut head = request("HEAD", &format!("{endpoint}{path}"), 0).call()?;
+    // A renamed model points within the hub. A large file points elsewhere, but is described here.
+    for _ in 0..5 {
+        let Some(moved) = head.header("location").filter(|location| location.starts_with('/')) else { break };
+        head = request("HEAD", &format!("{endpoint}{moved}"), 0).call()?;
     }
+    let word = |name: &str| {
+        Some(head.header(name)?.trim_start_matches("W/").trim_matches('"')).filter(|word| is_word(word))
+    };
+    let (Some(commit), Some(tag)) = (word("x-repo-commit"), word("x-linked-etag").or(word("etag"))) else {
+        return Err("the server does not answer as the hub does".into());
+    };
+    let size = word("x-linked-size").or(word("content-length").filter(|_| head.status() == 200));
+    let (size, blob) = (size.and_then(|size| size.parse::<u64>().ok()), folder.join("blobs").join(tag));
+
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
+    let bar = ProgressBar::new(size.unwrap_or(0)).with_style(style).with_message(file.to_owned());
+    let body = request("GET", &format!("{endpoint}{path}"), 5).call()?.into_reader();
+    let mut body = bar.with_finish(ProgressFinish::AndClear).wrap_read(body);
+    replace(&blob, &mut |partial| match (io::copy(&mut body, partial)?, size) {
+        (got, Some(size)) if got != size => Err(io::Error::other(format!("{got} of its {size} bytes came"))),
+        _ => Ok(()),
+    })?;
+
+    // The commit that the cache is pinned to, if it is.
+    let pinned = fs::read_to_string(folder.join("refs/main")).ok().filter(|pinned| is_word(pinned.trim()));
+    let entry = folder.join("snapshots").join(pinned.as_deref().map_or(commit, str::trim)).join(file);
+    entry.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let _ = fs::remove_file(&entry);
+    #[cfg(unix)]
+    let linked =
+        std::os::unix::fs::symlink("../".repeat(1 + file.split('/').count()) + "blobs/" + tag, &entry);
+    #[cfg(not(unix))]
+    let linked = fs::hard_link(&blob, &entry);
+    // Another process may have been quicker, or the disk may have no links.
+    if linked.is_err() && !entry.exists() {
+        fs::rename(&blob, &entry)?;
+    }
+    if pinned.is_none() {
+        replace(&folder.join("refs/main"), &mut |refs| io::Write::write_all(refs, commit.as_bytes()))?;
+    }
+    Ok(entry)
 }

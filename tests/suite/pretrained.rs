@@ -131,21 +131,12 @@ fn flaky_hub(folder: PathBuf) -> String {
                     .write_all(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
                 continue;
             };
-            let body =
-                if request.iter().any(|line| line.ends_with("bytes=0-0")) { &file[..1] } else { &file[..] };
-            let breaks =
-                body.len() > 1 && name == "model.safetensors" && !std::mem::replace(&mut has_failed, true);
-            let (len, tag) = (body.len(), name.replace('.', ""));
-            let head = format!(
-                "Content-Length: {len}\r\nContent-Range: bytes 0-{}/{}\r\nETag: \"{tag}\"",
-                len - 1,
-                file.len()
-            );
-            let _ = write!(
-                stream,
-                "HTTP/1.1 206 Partial Content\r\n{head}\r\nX-Repo-Commit: abc\r\nConnection: close\r\n\r\n"
-            );
-            let _ = stream.write_all(if breaks { &body[..len / 2] } else { body });
+            let is_get = request[0].starts_with("GET");
+            let breaks = is_get && name == "model.safetensors" && !std::mem::replace(&mut has_failed, true);
+            let (len, tag) = (file.len(), name.replace('.', ""));
+            let head = format!("Content-Length: {len}\r\nETag: \"{tag}\"\r\nX-Repo-Commit: abc");
+            let _ = write!(stream, "HTTP/1.1 200 OK\r\n{head}\r\nConnection: close\r\n\r\n");
+            let _ = stream.write_all(&file[..if breaks { len / 2 } else { len * usize::from(is_get) }]);
         }
     });
     address
