@@ -131,6 +131,13 @@ pub enum Error {
         unexpected: Vec<String>,
         misshapen: Vec<(String, Vec<usize>, Vec<usize>)>,
     },
+    /// A panic interrupted an evaluation that was overwriting this tensor in place.
+    #[error(
+        "weights, an optimizer's state or a cache were lost in a panic while they were being updated in place; \
+         restore them from a checkpoint, or make them anew"
+    )]
+    #[non_exhaustive]
+    Lost,
 }
 
 fn suggest(closest: &[String]) -> String {

@@ -1,16 +1,55 @@
 //! Reverse-mode differentiation. Gradients are more graph, so they fuse and can be differentiated again.
 
+mod cotangent;
 mod rules;
 
+use std::collections::BTreeSet;
+use std::panic::Location;
+use std::sync::{Mutex, PoisonError};
+
+use cotangent::Cotangent;
 use smallvec::SmallVec;
 
+use crate::error::Error;
 use crate::graph::{Node, Scope, Visit, walk};
 use crate::ir::{Arg, Composite, Op, View};
 
-/// The gradient of `output`, which has one element, for each of the scope's variables that it depends on.
-pub(crate) fn gradients(scope: &Scope, output: &Node) -> Vec<Option<Node>> {
-    let seed = Node::constant(1.0, output.shape(), output.dtype());
-    pull_back(output, seed, &scope.variables, scope.start)
+const CAPTURED: &str = "a custom op's use of a tensor that is none of its inputs";
+
+/// The gradient of `output`, which has one element, for each of `variables` that it depends on.
+///
+/// Those count only through the aliases that have been made of them since `scope` opened.
+pub(crate) fn gradients(scope: &Scope, variables: &[Node], output: &Node) -> Vec<Option<Node>> {
+    let visits = differentiable_part(output, scope.start());
+    let cut = visits.iter().find_map(|visit| visit.node.cut_by().filter(|_| scope.contains(&visit.node)));
+    if let Some(op) = cut {
+        return variables
+            .iter()
+            .map(|variable| Some(variable.failing_like(move || Error::NoGradient { op })))
+            .collect();
+    }
+    pull_back_along(&visits, Node::constant(1.0, output.shape(), output.dtype()), variables)
+}
+
+/// Warns, once for each `site`, where there are no `gradients` only because `output` was built from `variables` too early.
+pub(crate) fn warn_if_built_earlier(
+    output: &Node,
+    variables: &[Node],
+    gradients: &[Option<Node>],
+    site: &'static Location<'static>,
+) {
+    static WARNED: Mutex<BTreeSet<&Location>> = Mutex::new(BTreeSet::new());
+    let warned = || WARNED.lock().unwrap_or_else(PoisonError::into_inner);
+    if gradients.iter().all(Option::is_none)
+        && !warned().contains(site)
+        && output.derives_from(variables)
+        && warned().insert(site)
+    {
+        eprintln!(
+            "warning: {site}: the loss was built before the closure, so it counts as a constant and no gradient \
+             flows; build it inside the closure, from the closure's argument"
+        );
+    }
 }
 
 /// `output`, marked so that the backward pass builds the nodes from the id `start` on a second time.
@@ -22,11 +61,18 @@ fn position(visits: &[Visit], node: &Node) -> Option<usize> {
     visits.binary_search_by_key(&node.id(), |visit| visit.node.id()).ok()
 }
 
-/// Nodes with ids below `start`, which the variables are among, count as having no inputs.
+/// What a gradient can reach from `output`. Nodes with ids below `start` count as having no inputs.
+fn differentiable_part(output: &Node, start: u64) -> Vec<Visit> {
+    walk(&[output], |node, _| node.id() > start && node.dtype().is_float() && *node.op() != Op::Detach).0
+}
+
+/// The gradient of each of `variables`, whose ids are below `start`, given `seed` as that of `output`.
 fn pull_back(output: &Node, seed: Node, variables: &[Node], start: u64) -> Vec<Option<Node>> {
-    let (visits, _) =
-        walk(&[output], |node, _| node.id() > start && node.dtype().is_float() && *node.op() != Op::Detach);
-    let place = |variable: &Node| position(&visits, variable).filter(|_| variable.dtype().is_float());
+    pull_back_along(&differentiable_part(output, start), seed, variables)
+}
+
+fn pull_back_along(visits: &[Visit], seed: Node, variables: &[Node]) -> Vec<Option<Node>> {
+    let place = |variable: &Node| position(visits, variable).filter(|_| variable.dtype().is_float());
     let places: Vec<Option<usize>> = variables.iter().map(place).collect();
     let mut is_active = vec![false; visits.len()];
     places.iter().flatten().for_each(|&place| is_active[place] = true);
@@ -34,27 +80,28 @@ fn pull_back(output: &Node, seed: Node, variables: &[Node], start: u64) -> Vec<O
         is_active[at] |= visit.inputs().any(|input| is_active[input]);
     }
 
-    let mut sums: Vec<Sum> = visits.iter().map(|_| Sum::default()).collect();
+    let mut sums: Vec<Cotangent> = visits.iter().map(|_| Cotangent::default()).collect();
     sums[visits.len() - 1].add(seed);
     for (at, visit) in
         visits.iter().enumerate().rev().filter(|(at, visit)| is_active[*at] && !visit.inputs.is_empty())
     {
-        let Some(d_result) = std::mem::take(&mut sums[at]).finish(&visit.node) else { continue };
+        let sum = std::mem::take(&mut sums[at]);
+        // Unfinished, so that the slices of all aliases of a variable are joined at once.
+        if *visit.node.op() == Op::Alias {
+            sums[visit.inputs[0] as usize].absorb(sum);
+            continue;
+        }
+        let Some(d_result) = sum.finish(&visit.node) else { continue };
         let inputs: SmallVec<[&Node; 4]> = visit.inputs().map(|input| &visits[input].node).collect();
         match (visit.node.op(), visit.node.arg()) {
             (Op::Recompute, Some(start)) => {
-                let active = |node: &Node| position(&visits, node).filter(|&place| is_active[place]);
+                let active = |node: &Node| position(visits, node).filter(|&place| is_active[place]);
                 through_rebuilt(inputs[0], d_result, start.bits(), active)
                     .into_iter()
                     .for_each(|(place, d)| sums[place].add(d));
             }
             (&Op::View(View::Slice { axis, step }), Some(start)) => {
-                sums[visit.inputs[0] as usize].slices.push(Slice {
-                    axis,
-                    start: start.bits() as usize,
-                    step,
-                    gradient: d_result,
-                });
+                sums[visit.inputs[0] as usize].add_to_slice(axis, start.bits() as usize, step, d_result);
             }
             (&Op::Concat { axis }, _) => {
                 let mut start = 0;
@@ -67,6 +114,11 @@ fn pull_back(output: &Node, seed: Node, variables: &[Node], start: u64) -> Vec<O
                 let gradients = visit.node.custom_gradients(&inputs[1..], &d_result);
                 let pairs = visit.inputs().skip(1).zip(gradients);
                 pairs.filter(|&(input, _)| is_active[input]).for_each(|(input, d)| sums[input].add(d));
+                // Its formula was given detached inputs, so it has captured some other tensor.
+                let formula = visit.inputs[0] as usize;
+                if is_active[formula] {
+                    sums[formula].add(d_result.failing_like(|| Error::NoGradient { op: CAPTURED }));
+                }
             }
             // Last input first: a layer's weight gradient then frees its activations before the pass moves on.
             _ => {
@@ -89,7 +141,8 @@ fn through_rebuilt(
     start: u64,
     active: impl Fn(&Node) -> Option<usize>,
 ) -> Vec<(usize, Node)> {
-    let (region, _) = walk(&[output], |node, _| node.id() > start);
+    // An alias stays as it is, since scopes and traces know their variables by it.
+    let (region, _) = walk(&[output], |node, _| node.id() > start && *node.op() != Op::Alias);
     // Behind fences, the compiler cannot tell that it has computed all this before.
     let fence = |visit: &Visit| visit.inputs.is_empty().then(|| visit.node.then(Op::Fence));
     let mut copies: Vec<Option<Node>> = region.iter().map(fence).collect();
@@ -109,48 +162,4 @@ fn through_rebuilt(
     let copy = copies.pop().flatten().expect("every node has been copied");
     let gradients = pull_back(&copy, seed, &variables, copy_start);
     places.into_iter().zip(gradients).filter_map(|(place, gradient)| Some((place, gradient?))).collect()
-}
-
-struct Slice {
-    axis: usize,
-    start: usize,
-    step: isize,
-    gradient: Node,
-}
-
-/// The gradients that have reached a node so far.
-#[derive(Default)]
-struct Sum {
-    whole: Option<Node>,
-    /// Kept apart, because slices that tile the node can be joined instead of padded and added.
-    slices: Vec<Slice>,
-}
-
-impl Sum {
-    fn add(&mut self, gradient: Node) {
-        self.whole = Some(match self.whole.take() {
-            Some(sum) => sum.add(gradient),
-            None => gradient,
-        });
-    }
-
-    fn finish(mut self, of: &Node) -> Option<Node> {
-        let mut slices = std::mem::take(&mut self.slices);
-        let Some(axis) = slices.first().map(|slice| slice.axis) else { return self.whole };
-        let mut sorted: Vec<&Slice> = slices.iter().collect();
-        sorted.sort_by_key(|slice| slice.start);
-        let follow = |end: usize, slice: &&Slice| {
-            ((slice.axis, slice.start, slice.step) == (axis, end, 1))
-                .then(|| end + slice.gradient.shape()[axis])
-        };
-        if sorted.iter().try_fold(0, follow) == Some(of.shape()[axis]) {
-            self.add(Node::concat(&sorted.iter().map(|slice| &slice.gradient).collect::<Vec<_>>(), axis));
-            slices.clear();
-        }
-        for Slice { axis, start, step, gradient } in slices {
-            let spread = Op::Spread(View::Slice { axis, step });
-            self.add(Node::new(spread, &[&gradient], of.shape(), of.dtype(), Some(Arg::Bits(start as u64))));
-        }
-        self.whole
-    }
 }

@@ -34,7 +34,7 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
             Node::new(Op::Spread(view.clone()), &[dy], x.shape(), x.dtype(), y.arg())
         }
         Op::Spread(ref view) => Node::new(Op::View(view.clone()), &[dy], x.shape(), x.dtype(), y.arg()),
-        Op::View(View::Expand) | Op::Alias | Op::Fence | Op::RequireFinite => dy.clone(),
+        Op::View(View::Expand) | Op::AddN | Op::Alias | Op::Fence | Op::RequireFinite => dy.clone(),
         Op::Matmul => matmul([inputs[0], inputs[1]], which == 0, dy),
         Op::Gather { axis } => x.zeros_like().scatter(axis, inputs[1], dy, true, site()),
         Op::Scatter { add: true, .. } if which == 0 => dy.clone(),
@@ -140,8 +140,9 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
         // From the result, which the next layer keeps anyway.
         Composite::Relu => dy.except_where(&y.le(0.0), 0.0),
         Composite::Custom => unreachable!("the reverse walk handles all of its inputs at once"),
-        Composite::FrozenMatmul { transposed } if which == 0 => dy.times_weights(inputs[1], !transposed),
-        Composite::FrozenMatmul { .. } => unreachable!("its weights were not tracked"),
+        Composite::Linear { transposed } if which == 0 => dy.times_weights(inputs[1], !transposed),
+        Composite::Linear { transposed: true } => dy.as_rows().t().matmul(&x.as_rows()),
+        Composite::Linear { transposed: false } => x.as_rows().t().matmul(&dy.as_rows()),
         Composite::Sigmoid => dy.mul(y.mul(y.taken_from(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
         Composite::GeluTanh => {

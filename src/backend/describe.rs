@@ -23,7 +23,12 @@ pub(super) fn call_of(kernel: &Kernel, buffers: &[Buffer], time: Duration) -> Ke
     kernel.reads().for_each(|read| *touched.entry(read.buffer).or_default() += read.layout.len());
     let read = touched.into_iter().map(|(buffer, len)| (buffer, len.min(buffers[buffer].len)));
     let in_memory = |&(buffer, _): &(usize, usize)| !matches!(buffers[buffer].home, Home::Iota | Home::Tile);
-    let all = read.chain(kernel.written().map(|buffer| (buffer, buffers[buffer].len))).filter(in_memory);
+    let stores = || kernel.loops().iter().flat_map(|pass| &pass.stores).map(|(_, to)| to);
+    // A store may be to a part of its buffer.
+    let written_len = |buffer: usize| {
+        stores().find(|to| to.buffer == buffer).map_or(buffers[buffer].len, |to| to.layout.len())
+    };
+    let all = read.chain(kernel.written().map(|buffer| (buffer, written_len(buffer)))).filter(in_memory);
     let bytes = all.map(|(buffer, len)| (len * buffers[buffer].dtype.size()) as f64).sum();
     KernelProfile { name, library: None, calls: 1, time, flops, bytes }
 }

@@ -139,6 +139,9 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             }
             Ok(spread)
         }
+        Op::AddN => Dense::new(shape, |at| {
+            inputs.iter().fold(zero, |sum, term| binary(Binary::Add, sum, term.at(&at)))
+        }),
         Op::Concat { axis } => Dense::new(shape, |mut at| {
             let mut piece = 0;
             while at[axis] >= inputs[piece].shape[axis] {

@@ -221,13 +221,9 @@ impl Array {
         &self.storage
     }
 
-    /// Lets go of the storage, and returns what makes the array again from the same storage.
-    pub fn give_up_storage(self) -> impl FnOnce(Arc<Storage>) -> Self {
-        let (identity, Self { layout, dtype, .. }) = (Arc::as_ptr(&self.storage), self);
-        move |storage| {
-            assert_eq!(Arc::as_ptr(&storage), identity);
-            Self { storage, layout, dtype }
-        }
+    /// Lets go of the storage.
+    pub fn vacate(self) -> Vacated {
+        Vacated { storage: Arc::as_ptr(&self.storage), layout: self.layout, dtype: self.dtype }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -273,5 +269,20 @@ impl Array {
             _ => values.extend((0..length as isize).map(|i| elements[(start + i * stride) as usize])),
         });
         Ok(values)
+    }
+}
+
+/// An array without its hold on its storage.
+pub(crate) struct Vacated {
+    storage: *const Storage,
+    layout: Layout,
+    dtype: DType,
+}
+
+impl Vacated {
+    /// The array again, from the same storage.
+    pub fn refill(self, storage: Arc<Storage>) -> Array {
+        assert_eq!(Arc::as_ptr(&storage), self.storage);
+        Array { storage, layout: self.layout, dtype: self.dtype }
     }
 }

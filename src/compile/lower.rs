@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
 use super::value::{Kind, Lowered, Part, Value};
@@ -34,6 +34,8 @@ struct Lowering {
     attention_grads: FxHashMap<(Routine, Vec<Access>), Vec<Access>>,
     /// The copies made for reshapes, so that the forward and the backward pass share them.
     copies: FxHashMap<Access, Access>,
+    /// The results of `Op::Spread`.
+    spreads: FxHashSet<Access>,
 }
 
 impl Lowering {
@@ -62,6 +64,7 @@ impl Lowering {
             Op::Reduce(op, ref axes) => self.reduce(op, axes.start, axes.end, inputs.remove(0), instr),
             Op::View(ref view) => self.view(&inputs[0], view, shape, instr.slot),
             Op::Spread(ref view) => self.spread(&inputs[0], view, instr),
+            Op::AddN => self.add_n(&inputs, instr),
             Op::Concat { axis } => self.concat(inputs, axis, instr),
             Op::Matmul => {
                 if let [Some(a), Some(b)] = [0, 1].map(|side| self.halves_behind(&inputs[side])) {
@@ -103,8 +106,8 @@ impl Lowering {
                 let grads = self.call_into(key.0, &key.1, layouts, dtype);
                 self.attention_grads.entry(key).or_insert(grads)[part].clone()
             }
-            Op::Composite(Composite::FrozenMatmul { transposed }) => {
-                let weights = self.frozen_weights(&inputs[1], transposed);
+            Op::Composite(Composite::Linear { transposed }) => {
+                let weights = self.linear_weights(&inputs[1], transposed);
                 let (depth, cols) = (weights.layout.shape[0], weights.layout.shape[1]);
                 let rows = self.view(&inputs[0], &View::Reshape, &[instr.len() / cols, depth], None);
                 let (rows, layouts) = (
@@ -196,7 +199,7 @@ impl Lowering {
     }
 
     /// The weights as the right operand of a product. Narrow ones must have no gaps.
-    fn frozen_weights(&mut self, weights: &Access, transposed: bool) -> Access {
+    fn linear_weights(&mut self, weights: &Access, transposed: bool) -> Access {
         let value = &self.lowered.values[weights.buffer];
         let is_dense = self.lowered.is_aligned(weights) && !value.is_generated();
         let weights =
@@ -278,6 +281,29 @@ impl Lowering {
             }));
         } else {
             parts.push(Part { source: source.clone(), destination, add: false });
+        }
+        let spread = self.push(Kind::Assembled(parts), &instr.shape, instr.dtype);
+        self.spreads.insert(spread.clone());
+        spread
+    }
+
+    fn add_n(&mut self, terms: &[Access], instr: &Instr) -> Access {
+        let zeros = self.filled(Scalar::Int(0), &instr.shape, instr.dtype);
+        let whole = Access::dense(self.next_buffer(), &instr.shape);
+        let added = |source: &Access, place: &Access| Part {
+            source: source.clone(),
+            destination: Access { buffer: whole.buffer, ..place.clone() },
+            add: true,
+        };
+        let mut parts = vec![Part { source: zeros, destination: whole.clone(), add: false }];
+        for term in terms {
+            match &self.lowered.values[term.buffer].kind {
+                // Without its zeros, which are its first part.
+                Kind::Assembled(own) if self.spreads.contains(term) => {
+                    parts.extend(own[1..].iter().map(|part| added(&part.source, &part.destination)));
+                }
+                _ => parts.push(added(term, &whole)),
+            }
         }
         self.push(Kind::Assembled(parts), &instr.shape, instr.dtype)
     }

@@ -8,7 +8,7 @@ pub(crate) fn round_products(program: Program) -> Program {
     let (mut instrs, mut moved) = (Vec::<Instr>::new(), Vec::<u32>::new());
     for mut instr in program.instrs {
         instr.inputs.iter_mut().for_each(|input| *input = moved[*input as usize]);
-        let has_weights = matches!(instr.op, Op::Composite(Composite::FrozenMatmul { .. }));
+        let has_weights = matches!(instr.op, Op::Composite(Composite::Linear { .. }));
         if has_weights || instr.op == Op::Matmul {
             for (side, input) in instr.inputs.iter_mut().enumerate() {
                 if instrs[*input as usize].dtype == DType::F32 {

@@ -30,7 +30,7 @@ fn exponentials(x: &Node, axis: usize) -> [Node; 3] {
 pub(crate) fn define(op: Composite, inputs: &[&Node]) -> Node {
     let (x, last) = (inputs[0], inputs[0].rank().saturating_sub(1));
     match op {
-        Composite::FrozenMatmul { transposed } => x.times_decoded(inputs[1], transposed),
+        Composite::Linear { transposed } => x.times_decoded(inputs[1], transposed),
         Composite::Custom => x.clone(),
         Composite::Relu => x.max(0.0),
         Composite::Sigmoid => x.neg().exp().add(1.0).recip(),

@@ -1,9 +1,10 @@
-//! Nodes that carry a user's code: a kernel, or a gradient rule.
+//! Nodes that carry more than an op: a user's kernel or gradient rule, or the reason that no gradient can pass.
 
 use std::sync::Arc;
 
 use super::Node;
 use crate::backend::HostKernel;
+use crate::error::Error;
 use crate::ir::{Composite, DType, Op};
 
 /// `(inputs, result, the result's gradient) -> a gradient for each input`
@@ -13,6 +14,8 @@ type GradientRule = Arc<dyn Fn(&[&Node], &Node, &Node) -> Vec<Node> + Send + Syn
 pub(super) enum Attachment {
     Kernel(HostKernel),
     Gradient(GradientRule),
+    /// The name of what computed the value outside the graph.
+    Cut(&'static str),
 }
 
 impl Node {
@@ -32,10 +35,20 @@ impl Node {
             .with_attachment(Attachment::Gradient(rule))
     }
 
+    /// A node like this one, whose evaluation fails with `error`.
+    pub fn failing_like(&self, error: impl Fn() -> Error + Send + Sync + 'static) -> Self {
+        Self::host(Arc::new(move |_| Err(error())), &[], self.shape(), self.dtype())
+    }
+
+    /// For a node from `cut_from`: the op that was given there.
+    pub fn cut_by(&self) -> Option<&'static str> {
+        if let Attachment::Cut(op) = self.attachment()? { Some(op) } else { None }
+    }
+
     pub(super) fn host_kernel(&self) -> Option<HostKernel> {
         match self.attachment()? {
             Attachment::Kernel(kernel) => Some(kernel.clone()),
-            Attachment::Gradient(_) => None,
+            Attachment::Gradient(_) | Attachment::Cut(_) => None,
         }
     }
 

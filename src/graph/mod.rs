@@ -3,8 +3,10 @@
 //! Ops here take shapes that fit, by NumPy's rules. The checks that explain a misfit are in `tensor`.
 
 mod cache;
+mod capture;
 pub(crate) mod composite;
 mod custom;
+mod donate;
 mod einsum;
 mod elementwise;
 mod eval;
@@ -17,6 +19,7 @@ mod reduce;
 mod replay;
 mod scan;
 mod scope;
+mod sources;
 mod walk;
 mod window;
 
@@ -27,6 +30,6 @@ pub(crate) use listing::{as_dot, as_text};
 pub(crate) use node::Node;
 pub(crate) use random::Key;
 pub(crate) use replay::Replay;
-pub(crate) use scope::Scope;
+pub(crate) use scope::{Follows, Scope, Scopes};
 pub(crate) use walk::{Visit, walk};
 pub(crate) use window::{Pool, Sliding};

@@ -57,6 +57,12 @@ impl Node {
         self.reshape(&before.iter().chain(sizes).chain(after).copied().collect::<Dims>())
     }
 
+    /// As a matrix: all axes but the last become one.
+    pub fn as_rows(&self) -> Self {
+        let last = self.rank() - 1;
+        self.reshape(&[count(&self.shape()[..last]), self.shape()[last]])
+    }
+
     pub fn unsqueeze(&self, axis: usize) -> Self {
         self.regroup(axis..axis, &[1])
     }

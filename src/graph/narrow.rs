@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::Node;
 use crate::backend::Array;
-use crate::ir::{Composite, DType, Dims, Op, blocks, count};
+use crate::ir::{Composite, DType, Dims, Op, blocks};
 
 impl Node {
     /// The shape of the values that it stands for.
@@ -58,24 +58,16 @@ impl Node {
     pub fn times_weights(&self, weights: &Self, transposed: bool) -> Self {
         let cols = weights.decoded_shape()[usize::from(!transposed)];
         let shape = self.resized(self.rank() - 1, cols);
-        // One node in place of four, which counts in decoding. It has no gradient for the weights.
-        if weights.is_tracked() || self.len() == 0 || cols == 0 {
+        if self.len() == 0 || cols == 0 {
             return self.times_decoded(weights, transposed);
         }
-        Self::new(
-            Op::Composite(Composite::FrozenMatmul { transposed }),
-            &[self, weights],
-            &shape,
-            DType::F32,
-            None,
-        )
+        Self::new(Op::Composite(Composite::Linear { transposed }), &[self, weights], &shape, DType::F32, None)
     }
 
     #[track_caller]
     pub(super) fn times_decoded(&self, weights: &Self, transposed: bool) -> Self {
-        let (leading, depth) = self.shape().split_at(self.rank() - 1);
         let matrix = if transposed { weights.decoded().t() } else { weights.decoded() };
-        let product = self.reshape(&[count(leading), depth[0]]).matmul(&matrix);
+        let product = self.as_rows().matmul(&matrix);
         product.reshape(&self.resized(self.rank() - 1, matrix.shape()[1]))
     }
 }

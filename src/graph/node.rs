@@ -1,14 +1,15 @@
 //! An immutable handle on one op of the graph, and on its value once that is known.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use smallvec::SmallVec;
 
 use super::custom::Attachment;
-use super::scope;
+use super::scope::Scopes;
+use super::sources::Sources;
 use crate::backend::{Array, Device};
-use crate::ir::{Arg, DType, Dims, Op, Strides, count};
+use crate::ir::{Arg, DType, Dims, Elementwise, Op, Strides, Unary, count};
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
@@ -24,26 +25,50 @@ struct Inner {
     shape: Dims,
     dtype: DType,
     device: Option<Device>,
-    /// Whether it was built from something that was being differentiated.
-    built_tracked: bool,
-    /// The open scopes that differentiate with respect to it.
-    watchers: AtomicU32,
+    /// Those whose variables it was built from.
+    scopes: Scopes,
     state: Mutex<State>,
 }
 
 pub(crate) struct State {
-    /// Emptied by evaluation, unless a gradient may yet need them.
+    /// Emptied by evaluation, or if one of its scopes is open then, when the last of those closes.
     pub inputs: SmallVec<[Node; 3]>,
     pub(super) value: Value,
     /// Whether to keep its value when it is computed on the way to something else, however cheap it is.
     pub(super) worth_keeping: bool,
 }
 
+impl State {
+    pub(super) fn sources(&self) -> Sources {
+        if let Value::Ready(ready) = &self.value { ready.sources } else { Sources::NONE }
+    }
+}
+
 pub(super) enum Value {
     Pending,
-    Ready(Box<Array>),
+    Ready(Box<Ready>),
     /// Donated to a run that may overwrite it.
     Lent,
+    /// Donated to a run that panicked.
+    Lost,
+}
+
+pub(super) struct Ready {
+    pub array: Array,
+    pub sources: Sources,
+}
+
+/// A handle that does not keep a node alive.
+pub(super) struct WeakNode(Weak<Inner>);
+
+impl WeakNode {
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub fn upgrade(&self) -> Option<Node> {
+        self.0.upgrade().map(Node)
+    }
 }
 
 impl Node {
@@ -59,53 +84,65 @@ impl Node {
                 op.name()
             );
         }
-        let tracked = op != Op::Detach && dtype.is_float() && inputs.iter().any(|input| input.is_tracked());
-        let state = State {
-            inputs: inputs.iter().map(|&input| input.clone()).collect(),
-            value: Value::Pending,
-            worth_keeping: false,
-        };
-        Self::from_parts(op, arg, shape, dtype, device, tracked, state)
+        let scopes = Scopes::of_all(inputs).passed_on(op != Op::Detach && dtype.is_float());
+        Self::from_parts(op, inputs, arg, shape, dtype, device, scopes)
     }
 
     fn from_parts(
         op: Op,
+        inputs: &[&Self],
         arg: Option<Arg>,
         shape: &[usize],
         dtype: DType,
         device: Option<Device>,
-        built_tracked: bool,
-        state: State,
+        scopes: Scopes,
     ) -> Self {
-        let (id, shape, watchers) =
-            (NEXT_ID.fetch_add(1, Relaxed), Dims::from_slice(shape), AtomicU32::new(0));
+        let inputs = inputs.iter().map(|&input| input.clone()).collect();
         Self(Arc::new(Inner {
-            id,
+            id: Self::fresh_id(),
             op,
             arg,
             attachment: OnceLock::new(),
-            shape,
+            shape: Dims::from_slice(shape),
             dtype,
             device,
-            built_tracked,
-            watchers,
-            state: Mutex::new(state),
+            scopes,
+            state: Mutex::new(State { inputs, value: Value::Pending, worth_keeping: false }),
         }))
     }
 
-    fn leaf(value: Value, shape: &[usize], dtype: DType, device: Option<Device>) -> Self {
-        let state = State { inputs: SmallVec::new(), value, worth_keeping: false };
-        Self::from_parts(Op::Input(Strides::new()), None, shape, dtype, device, false, state)
+    fn leaf(shape: &[usize], dtype: DType, device: Option<Device>, scopes: Scopes) -> Self {
+        Self::from_parts(Op::Input(Strides::new()), &[], None, shape, dtype, device, scopes)
+    }
+
+    fn with_value(self, array: Array) -> Self {
+        self.state().value = Value::Ready(Box::new(Ready { array, sources: Sources::NONE }));
+        self
     }
 
     pub fn from_array(array: Array, device: Option<Device>) -> Self {
-        let (shape, dtype) = (array.layout().shape.clone(), array.dtype());
-        Self::leaf(Value::Ready(Box::new(array)), &shape, dtype, device)
+        Self::leaf(&array.layout().shape, array.dtype(), device, Scopes::default()).with_value(array)
+    }
+
+    /// A value that `op` has computed outside the graph, from nodes of `scopes`. Those cannot see through it.
+    pub fn cut_from(scopes: &Scopes, op: &'static str, array: Array, device: Option<Device>) -> Self {
+        let scopes = scopes.clone().passed_on(array.dtype().is_float());
+        if !scopes.any_is_open() {
+            return Self::from_array(array, device);
+        }
+        let leaf = Self::leaf(&array.layout().shape, array.dtype(), device, scopes);
+        leaf.with_value(array).with_attachment(Attachment::Cut(op))
     }
 
     /// A node like this one that never has a value.
     pub fn placeholder(&self) -> Self {
-        Self::leaf(Value::Pending, self.shape(), self.dtype(), self.device())
+        Self::leaf(self.shape(), self.dtype(), self.device(), Scopes::default())
+    }
+
+    /// The same values under a new identity, which belongs to `scopes` as well as to this node's.
+    pub fn alias_in(&self, mut scopes: Scopes) -> Self {
+        scopes.add(self.scopes());
+        Self::from_parts(Op::Alias, &[self], None, self.shape(), self.dtype(), self.device(), scopes)
     }
 
     /// `op` of this node alone, with its shape and type.
@@ -171,17 +208,19 @@ impl Node {
         self.0.device
     }
 
-    /// Whether a gradient that is still to be built may pass through it.
-    pub fn is_tracked(&self) -> bool {
-        self.0.watchers.load(Relaxed) > 0 || self.needs_history()
+    pub fn scopes(&self) -> &Scopes {
+        &self.0.scopes
     }
 
-    pub(super) fn needs_history(&self) -> bool {
-        self.0.built_tracked && self.id() > scope::oldest_open()
+    /// Whether its derivative by an input can be other than zero.
+    pub(super) fn has_derivative(&self) -> bool {
+        let is_flat =
+            matches!(self.op(), Op::Detach | Op::Map(Elementwise::Unary(Unary::Floor | Unary::Round)));
+        self.dtype().is_float() && !is_flat
     }
 
-    pub(super) fn watchers(&self) -> &AtomicU32 {
-        &self.0.watchers
+    pub(super) fn downgrade(&self) -> WeakNode {
+        WeakNode(Arc::downgrade(&self.0))
     }
 
     /// Whether there is another handle on it.

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::eval::Capture;
+use super::capture::Capture;
 use super::{Node, cache, evaluate};
 use crate::backend::{Array, Bindings, Device, Executable};
 use crate::error::{Error, Result};
@@ -45,25 +45,12 @@ impl Replay {
     }
 
     /// `inputs` are distinct nodes, each with its class. Those of the class `volatile` change on every call.
-    /// From the id `unread_from` on, no node may have been evaluated: it would stand still as a constant.
-    pub fn new(
-        inputs: &[(&Node, usize)],
-        volatile: usize,
-        outputs: &[&Node],
-        unread_from: Option<u64>,
-    ) -> Result<Self> {
+    pub fn new(inputs: &[(&Node, usize)], volatile: usize, outputs: &[&Node]) -> Result<Self> {
         let class_of: FxHashMap<u64, usize> =
             inputs.iter().map(|(node, class)| (node.id(), *class)).collect();
-        let Capture { visits, program, mut bindings, is_missing_a_value, .. } =
-            Capture::new(outputs, |node| class_of.contains_key(&node.id()));
-        let was_read = |node: &Node| {
-            unread_from.is_some_and(|from| node.id() > from)
-                && !matches!(node.op(), Op::Input(_))
-                && node.is_evaluated()
-        };
-        if is_missing_a_value || visits.iter().any(|visit| was_read(&visit.node)) {
-            return Err(Error::NoValue);
-        }
+        let capture = Capture::new(outputs, |node| class_of.contains_key(&node.id()));
+        capture.require_values()?;
+        let Capture { visits, program, mut bindings, .. } = capture;
         let (mut classes, mut is_free) = (Vec::<Classes>::new(), Vec::<bool>::new());
         let mut is_held = vec![false; visits.len()];
         for (at, (visit, instr)) in visits.iter().zip(&program.instrs).enumerate() {
@@ -99,8 +86,8 @@ impl Replay {
         })
     }
 
-    /// `inputs` have the shapes and types of those that it was made with.
-    pub fn call(&mut self, inputs: &[&Node]) -> Result<Vec<Node>> {
+    /// The value and the device of each output. `inputs` have the shapes and types of those that it was made with.
+    pub fn call(&mut self, inputs: &[&Node]) -> Result<Vec<(Array, Option<Device>)>> {
         evaluate(inputs)?;
         let is_new = |(node, (_, last, _)): &(&&Node, &(usize, u64, _))| node.id() != *last;
         let changed = inputs
@@ -136,8 +123,7 @@ impl Replay {
             let arrays = self.variants[&key].run(&mut self.bindings)?;
             missing.into_iter().zip(arrays).for_each(|(place, array)| self.hold(place, Some(array)));
         }
-        let output =
-            |&(place, device): &(usize, _)| Some(Node::from_array(self.held[place].array.clone()?, device));
+        let output = |&(place, device): &(usize, _)| Some((self.held[place].array.clone()?, device));
         self.outputs.iter().map(output).collect::<Option<_>>().ok_or(Error::NoValue)
     }
 

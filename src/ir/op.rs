@@ -22,6 +22,8 @@ pub(crate) enum Op {
     View(View),
     /// The adjoint of a slice or an unfolding: zeros, with each element added where the view would read it.
     Spread(View),
+    /// The sum of any number of inputs of one shape. An input that is a `Spread` costs only its own elements.
+    AddN,
     Concat {
         axis: usize,
     },
@@ -145,9 +147,9 @@ pub(crate) enum Composite {
     Attention(Attention),
     /// The gradient of one of attention's first three inputs. It takes the result's gradient, then those inputs.
     AttentionGrad(Attention, usize),
-    /// `(x, weights)`: f32 `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, that has no gradient and is kept
-    /// in any floats or [in blocks](super::blocks).
-    FrozenMatmul {
+    /// `(x, weights)`: f32 `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, that is kept in any floats or
+    /// [in blocks](super::blocks). Only one of f32 has a gradient.
+    Linear {
         transposed: bool,
     },
     /// Its first input, which was computed from the others. A user's rule gives their gradients.
@@ -239,7 +241,7 @@ impl Op {
             Self::Map(op) => op.name(),
             Self::Reduce(op, _) => snake_case(op),
             Self::View(view) => snake_case(view),
-            Self::Composite(Composite::FrozenMatmul { .. }) => Self::Matmul.name(),
+            Self::Composite(Composite::Linear { .. }) => Self::Matmul.name(),
             Self::Composite(op) => snake_case(op),
             other => snake_case(other),
         }

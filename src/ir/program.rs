@@ -77,7 +77,7 @@ impl Target {
         match instr.op {
             Op::Composite(Composite::AttentionGrad(kind, _)) if kind.limited => true,
             Op::Composite(
-                Composite::Attention(_) | Composite::AttentionGrad(..) | Composite::FrozenMatmul { .. },
+                Composite::Attention(_) | Composite::AttentionGrad(..) | Composite::Linear { .. },
             ) => !self.kernels || instr.dtype != DType::F32,
             Op::Composite(_) => true,
             _ => false,

@@ -1,8 +1,6 @@
 //! Tensors that belong to a model but have no gradient, and the updates that a forward pass asks for.
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread::{self, ThreadId};
 
 use super::{Item, Module, Param, Visitor};
 use crate::error::Result;
@@ -22,7 +20,9 @@ impl<S: Shape> Buffer<S> {
 
     /// The current value.
     pub fn tensor(&self) -> Tensor<S> {
-        self.0.tensor()
+        let tensor = self.0.tensor();
+        self.0.slot().watchers.note_buffer_read(self.0.slot().id, tensor.node());
+        tensor
     }
 
     /// Evaluates `value` and makes it the buffer's.
@@ -38,6 +38,9 @@ impl<S: Shape> Buffer<S> {
     /// Inside [`value_and_grad`](crate::value_and_grad) of its model, the request travels in the gradients and is
     /// carried out by the step that takes them, so a refused step applies none. Elsewhere it does nothing.
     ///
+    /// On a thread other than the closure's, it counts if the loss comes from the same work: if it uses a tensor that
+    /// went into `value` and was built since the closure began, or the buffer as this thread read it beside the request.
+    ///
     /// # Panics
     /// If `value` has other run-time sizes.
     #[track_caller]
@@ -50,12 +53,7 @@ impl<S: Shape> Buffer<S> {
                 format_args!("the buffer has the shape {:?}, the value {}", own.shape(), value.raw),
             );
         }
-        let (mut open, here) = (open(), thread::current().id());
-        // A forward pass may hand its work to other threads, which have no collector of their own.
-        let collectors = open.iter_mut().filter(|open| open.buffers.contains(&slot.id));
-        if let Some(open) = collectors.max_by_key(|open| (open.thread == here, open.id)) {
-            open.blends.push(Blend { slot: slot.id, toward: value.node().then(Op::Detach), share });
-        }
+        slot.watchers.request(&Blend { slot: slot.id, toward: value.node().then(Op::Detach), share });
     }
 }
 
@@ -89,41 +87,5 @@ pub(crate) struct Blend {
 impl Blend {
     pub fn applied_to(&self, old: &Node) -> Node {
         old.mul(old.number(1.0 - self.share)).add(self.toward.mul(old.number(self.share)))
-    }
-}
-
-struct Open {
-    id: u64,
-    thread: ThreadId,
-    buffers: Vec<u64>,
-    blends: Vec<Blend>,
-}
-
-fn open() -> MutexGuard<'static, Vec<Open>> {
-    static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// While it lives, it gathers the requests to some buffers.
-pub(super) struct Collector(Option<u64>);
-
-impl Collector {
-    pub fn open(buffers: Vec<u64>) -> Self {
-        let id = (!buffers.is_empty()).then(Node::fresh_id);
-        if let Some(id) = id {
-            open().push(Open { id, thread: thread::current().id(), buffers, blends: Vec::new() });
-        }
-        Self(id)
-    }
-
-    pub fn take(&self) -> Vec<Blend> {
-        let closed = self.0.and_then(|id| open().extract_if(.., |open| open.id == id).next());
-        closed.map_or_else(Vec::new, |open| open.blends)
-    }
-}
-
-impl Drop for Collector {
-    fn drop(&mut self) {
-        self.take();
     }
 }

@@ -1,20 +1,22 @@
 //! The gradients of a model's parameters.
 
 use std::fmt;
+use std::panic::Location;
 
-use super::buffer::Collector;
+use super::watch::Watch;
 use super::{Blend, Held, Module, Param, held};
 use crate::autodiff;
 use crate::error::{Error, Result};
-use crate::graph::{self, Node, Scope};
+use crate::graph::{self, Node};
 use crate::shape::Shape;
 use crate::tensor::Tensor;
 
 /// The value of `loss` for `model`, and its gradient for each parameter.
 ///
 /// Nothing is computed yet: an optimizer's `step` runs the loss, the gradients and the update as one plan, so
-/// read the loss after it. Whatever `loss` builds from the model's parameters is tracked, and tensors that
-/// were built earlier are constants.
+/// read the loss after it. Whatever `loss` builds from the model's parameters is differentiated, on any thread.
+/// Tensors that were built earlier are constants, and if those are all that leads to the model, it warns.
+#[track_caller]
 pub fn value_and_grad<M: Module + ?Sized>(
     model: &M,
     loss: impl FnOnce(&M) -> Tensor<()>,
@@ -25,6 +27,7 @@ pub fn value_and_grad<M: Module + ?Sized>(
     (loss, grads)
 }
 
+#[track_caller]
 pub(crate) fn try_value_and_grad<M: Module + ?Sized>(
     model: &M,
     loss: impl FnOnce(&M) -> Result<Tensor<()>>,
@@ -35,37 +38,31 @@ pub(crate) fn try_value_and_grad<M: Module + ?Sized>(
 }
 
 struct Recording {
-    /// Each parameter, and whether it is one of the scope's variables.
-    entries: Vec<(Entry, bool)>,
-    scope: Scope,
-    collector: Collector,
+    /// For each parameter and buffer of the model: the parameter's entry, with no gradient yet.
+    entries: Vec<Option<Entry>>,
+    watch: Watch,
 }
 
 impl Recording {
     fn start(held: Vec<Held>) -> Self {
-        let (mut entries, mut variables, mut buffers) = (Vec::new(), Vec::new(), Vec::new());
-        for Held { mut paths, slot, is_buffer } in held {
-            if is_buffer {
-                buffers.push(slot.id);
-                continue;
-            }
-            let (weights, is_variable) = (slot.node(), !slot.is_frozen());
-            let entry =
-                Entry { path: paths.swap_remove(0), slot: slot.id, version: weights.id(), gradient: None };
-            entries.push((entry, is_variable));
-            variables.extend(is_variable.then_some(weights));
-        }
-        Self { entries, scope: Scope::open(variables), collector: Collector::open(buffers) }
+        let versions: Vec<u64> = held.iter().map(|held| held.slot.lock().id()).collect();
+        let watch = Watch::start(&held);
+        let entry = |(Held { mut paths, slot, is_buffer }, version)| {
+            (!is_buffer).then(|| Entry { path: paths.swap_remove(0), slot: slot.id, version, gradient: None })
+        };
+        Self { entries: held.into_iter().zip(versions).map(entry).collect(), watch }
     }
 
-    fn finish(self, loss: &Node) -> Grads {
-        let mut gradients = autodiff::gradients(&self.scope, loss).into_iter();
-        let with_gradient = |(entry, is_variable): (Entry, bool)| Entry {
-            gradient: if is_variable { gradients.next().flatten() } else { None },
-            ..entry
-        };
-        let entries = self.entries.into_iter().map(with_gradient).collect();
-        Grads { entries, blends: self.collector.take(), losses: vec![loss.clone()] }
+    #[track_caller]
+    fn finish(mut self, loss: &Node) -> Grads {
+        let (positions, variables) = self.watch.variables();
+        let gradients = autodiff::gradients(&self.watch.scope, &variables, loss);
+        autodiff::warn_if_built_earlier(loss, &variables, &gradients, Location::caller());
+        for (position, gradient) in positions.into_iter().zip(gradients) {
+            self.entries[position].as_mut().expect("a variable is a parameter").add(gradient);
+        }
+        let entries = self.entries.into_iter().flatten().collect();
+        Grads { entries, blends: self.watch.blends(loss), losses: vec![loss.clone()] }
     }
 }
 
@@ -91,6 +88,10 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    fn add(&mut self, gradient: Option<Node>) {
+        self.gradient = self.gradient.take().into_iter().chain(gradient).reduce(|sum, term| sum.add(term));
+    }
+
     /// Fails unless the parameter was found, at the version that the gradient belongs to.
     pub fn check(&self, version: Option<u64>) -> Result<()> {
         match version {
@@ -127,8 +128,7 @@ impl Grads {
             )?;
         }
         for (ours, theirs) in self.entries.iter_mut().zip(other.entries) {
-            ours.gradient =
-                ours.gradient.take().into_iter().chain(theirs.gradient).reduce(|sum, term| sum.add(term));
+            ours.add(theirs.gradient);
         }
         self.blends.extend(other.blends);
         self.losses.extend(other.losses);

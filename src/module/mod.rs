@@ -12,6 +12,8 @@ mod sequence;
 mod stream;
 mod summary;
 mod trace;
+mod tracer;
+mod watch;
 pub(crate) mod weights;
 
 use std::fmt::{Display, Write};

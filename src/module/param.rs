@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 
-use super::{Held, Item, Module, Visitor, trace};
+use super::watch::Watchers;
+use super::{Held, Item, Module, Visitor, tracer};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
@@ -21,6 +22,8 @@ pub(crate) struct Slot {
     pub id: u64,
     weights: Mutex<Node>,
     frozen: AtomicBool,
+    /// The gradients that are being taken of models that hold it.
+    pub(super) watchers: Watchers,
 }
 
 /// A node that nothing else has, since gradients tell parameters apart by their nodes.
@@ -30,7 +33,12 @@ fn own_node(value: &Node) -> Node {
 
 impl Slot {
     fn new(value: &Node, frozen: bool) -> Arc<Self> {
-        Arc::new(Self { id: Node::fresh_id(), weights: Mutex::new(own_node(value)), frozen: frozen.into() })
+        Arc::new(Self {
+            id: Node::fresh_id(),
+            weights: Mutex::new(own_node(value)),
+            frozen: frozen.into(),
+            watchers: Watchers::default(),
+        })
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -60,8 +68,20 @@ impl Slot {
         self.weights.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The node that is kept. Users' graphs are built on [`read`](Self::read) instead.
     pub fn node(&self) -> Node {
         self.lock().clone()
+    }
+
+    /// The weights as a new alias, which belongs to the gradients and the traces that are open now. For one that
+    /// opens later, it is a constant like any other tensor.
+    pub fn read(self: &Arc<Self>) -> Node {
+        let weights = self.lock();
+        let mut scopes = self.watchers.scopes_of(&weights);
+        scopes.add(&tracer::open_scopes());
+        let read = weights.alias_in(scopes);
+        tracer::note_read(self, &read);
+        read
     }
 }
 
@@ -105,15 +125,13 @@ impl<S: Shape> Param<S> {
 
     /// The weights in the precision that they are kept in.
     pub(crate) fn kept(&self) -> Node {
-        let node = trace::read_weights(&self.handle.slot);
-        // Read before a gradient is taken, it is a constant there like any other tensor.
-        if node.is_tracked() { node } else { node.then(Op::Detach) }
+        self.slot().read()
     }
 
     /// `[.., in]` times the transpose of these weights `[out, in]`, which are never widened as a whole.
     #[track_caller]
     pub(crate) fn project(&self, x: &Node) -> Node {
-        x.times_weights(&trace::read_weights(self.slot()), true)
+        x.times_weights(&self.kept(), true)
     }
 
     /// The rows of these weights at `ids`. Only those are widened.

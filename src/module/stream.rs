@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{Item, Module, Visitor, trace};
+use super::{Item, Module, Visitor, tracer};
 use crate::graph::Key;
 use crate::tensor::Rng;
 
@@ -33,7 +33,7 @@ impl Stream {
     }
 
     pub fn key(&self) -> Key {
-        trace::draw_key(&self.0)
+        tracer::draw_key(&self.0)
     }
 
     /// The seed and the count.

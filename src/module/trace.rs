@@ -1,13 +1,13 @@
 //! Functions whose graph is built once and run many times.
 
-use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::Slot;
 use super::stream::Source;
+use super::tracer::{Reads, Tracer, open_scopes};
 use crate::error::{Error, Result};
-use crate::graph::{Key, Node, Replay};
+use crate::graph::{Key, Node, Replay, Scopes};
 use crate::ir::DType;
 use crate::tensor::Tensors;
 use crate::tensor::transform::{map_nodes, nodes};
@@ -17,44 +17,11 @@ const WEIGHTS: usize = 0;
 const KEYS: usize = 1;
 const ARGUMENTS: std::ops::Range<usize> = 2..Replay::CLASSES;
 
-/// What a function that is being traced has read besides its arguments.
-#[derive(Default)]
-struct Reads {
-    weights: Vec<(Arc<Slot>, Node)>,
-    keys: Vec<(Arc<Source>, Key)>,
-}
-
-thread_local! {
-    static READS: RefCell<Option<Reads>> = const { RefCell::new(None) };
-}
-
-pub(super) fn read_weights(slot: &Arc<Slot>) -> Node {
-    let node = slot.node();
-    READS.with_borrow_mut(|reads| {
-        if let Some(reads) =
-            reads.as_mut().filter(|reads| reads.weights.iter().all(|(_, read)| read.id() != node.id()))
-        {
-            reads.weights.push((slot.clone(), node.clone()));
-        }
-    });
-    node
-}
-
-pub(super) fn draw_key(source: &Arc<Source>) -> Key {
-    READS.with_borrow_mut(|reads| {
-        let Some(reads) = reads else { return Key::new(source.draw()) };
-        // Tracing uses up no draw: each call makes its own.
-        let key = Key::new(0);
-        reads.keys.push((source.clone(), key.clone()));
-        key
-    })
-}
-
 /// Builds the graph of `function` once, for inputs like `example`, so that [`Traced::call`] need not.
 ///
-/// Each call reads the current weights of the parameters that the function used, and draws new dropout masks.
-/// Everything else that it used is fixed now: other tensors, numbers, branches and the training mode. It
-/// cannot read a value that depends on its inputs, nor, if it uses a model, one that it goes on to use.
+/// Each call reads the current weights of the parameters that the function used, on whichever thread, and draws new
+/// dropout masks. Everything else that it used is fixed now: other tensors, numbers, branches and the training mode.
+/// It cannot read a value that depends on its inputs, nor one that depends on a model and that it goes on to use.
 ///
 /// ```
 /// # use shapewise::prelude::*;
@@ -72,18 +39,11 @@ pub fn trace<X: Tensors, Y: Tensors>(
     example: X,
     function: impl FnOnce(&X::Owned) -> Y,
 ) -> Result<Traced<X::Owned, Y::Owned>> {
-    struct Restore(Option<Reads>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            READS.set(self.0.take());
-        }
-    }
     let arguments = map_nodes(&example, Node::placeholder);
-    let _restore = Restore(READS.replace(Some(Reads::default())));
-    let start = Node::fresh_id();
+    let tracer = Tracer::start();
     let outputs = function(&arguments);
-    let recording =
-        Recording::new(nodes(&arguments), READS.take().unwrap_or_default(), &nodes(&outputs), start)?;
+    let results = nodes(&outputs);
+    let recording = Recording::new(nodes(&arguments), tracer.reads_behind(&results)?, &results)?;
     Ok(Traced { recording, outputs: map_nodes(&outputs, Node::placeholder), marker: PhantomData })
 }
 
@@ -119,12 +79,11 @@ struct Recording {
 }
 
 impl Recording {
-    fn new(arguments: Vec<Node>, reads: Reads, outputs: &[Node], start: u64) -> Result<Self> {
+    fn new(arguments: Vec<Node>, reads: Reads, outputs: &[Node]) -> Result<Self> {
         let mut inputs: Vec<(&Node, usize)> = arguments.iter().zip(ARGUMENTS.cycle()).collect();
         inputs.extend(reads.weights.iter().map(|(_, node)| (node, WEIGHTS)));
         inputs.extend(reads.keys.iter().flat_map(|(_, key)| &key.0).map(|half| (half, KEYS)));
-        let unread_from = (inputs.len() > arguments.len()).then_some(start);
-        let replay = Replay::new(&inputs, KEYS, &outputs.iter().collect::<Vec<_>>(), unread_from)?;
+        let replay = Replay::new(&inputs, KEYS, &outputs.iter().collect::<Vec<_>>())?;
         let weights = reads.weights.into_iter().map(|(slot, node)| (slot, node.dtype())).collect();
         Ok(Self {
             replay,
@@ -165,8 +124,15 @@ impl Recording {
             }
             inputs.push(weights);
         }
-        inputs.iter().try_for_each(|input| input.refuse_if_tracked("a traced function"))?;
+        const OP: &str = "a traced function";
+        // Those of a read of each of the weights, and those of the arguments.
+        let mut scopes =
+            if self.weights.is_empty() && self.keys.is_empty() { Scopes::default() } else { open_scopes() };
+        self.weights.iter().for_each(|(slot, _)| scopes.add(&slot.watchers.scopes_of(&slot.lock())));
+        inputs.iter().for_each(|input| scopes.add(input.scopes()));
+        scopes.refuse_to_cut(OP)?;
         inputs.extend(self.keys.iter().flat_map(|source| Key::evaluated(source.draw()).0));
-        self.replay.call(&inputs.iter().collect::<Vec<_>>())
+        let outputs = self.replay.call(&inputs.iter().collect::<Vec<_>>())?;
+        Ok(outputs.into_iter().map(|(array, device)| Node::cut_from(&scopes, OP, array, device)).collect())
     }
 }

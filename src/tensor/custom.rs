@@ -96,7 +96,7 @@ where
             return (self.forward)(&map_nodes(&inputs, Node::clone));
         };
         let result = (self.forward)(&map_nodes(&inputs, |input| input.then(Op::Detach)));
-        if result.node().refuse_if_tracked("a custom op").is_err() {
+        if result.node().scopes().refuse_to_cut("a custom op").is_err() {
             raw::fail(
                 &self.name,
                 "it uses a tensor that is being differentiated; make that one of its inputs",
@@ -135,7 +135,7 @@ fn checked<T>(name: &str, outcome: Result<Result<Vec<T>>, String>, shape: &[usiz
 /// Stands for the gradient of `input`, and fails if that is ever needed.
 fn missing_gradient(name: Arc<str>, input: &Node) -> Node {
     let problem = "has no gradient: give it one with `gradient`, or `detach` its inputs";
-    Node::host(Arc::new(move |_| Err(failure(&name, problem.to_owned()))), &[], input.shape(), input.dtype())
+    input.failing_like(move || failure(&name, problem.to_owned()))
 }
 
 fn check_gradients(name: &str, inputs: &[&Node], gradients: &[Node]) {

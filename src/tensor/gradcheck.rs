@@ -1,7 +1,9 @@
 //! Tests gradients against finite differences.
 
-use super::transform::{map_nodes, nodes};
-use super::{Rng, Tensor, Tensors, grad};
+use std::panic::Location;
+
+use super::transform::{grad_at, map_nodes, nodes};
+use super::{Rng, Tensor, Tensors};
 use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::Node;
@@ -26,6 +28,7 @@ use crate::shape::Shape;
 /// # Errors
 /// [`Error::WrongGradient`] for the first element that differs; if the result or an input is a 16-bit float, which
 /// is too coarse; or if evaluation fails.
+#[track_caller]
 pub fn gradcheck<X: Tensors, S: Shape, T: Float>(
     inputs: X,
     function: impl Fn(&X::Owned) -> Tensor<S, T>,
@@ -34,8 +37,9 @@ pub fn gradcheck<X: Tensors, S: Shape, T: Float>(
         let mut nodes = nodes.iter().cloned();
         map_nodes(&inputs, |_| nodes.next().expect("there is a node for each tensor"))
     };
+    let site = Location::caller();
     let weighted = |weights: &Node| {
-        nodes(&grad(arranged(&nodes(&inputs)), |inputs| {
+        nodes(&grad_at(site, arranged(&nodes(&inputs)), |inputs| {
             Tensor::<(), T>::wrap(function(inputs).node().mul(weights).total())
         }))
     };

@@ -1,10 +1,12 @@
 //! Functions of whole graphs: evaluating several tensors together, gradients and recomputation.
 
+use std::panic::Location;
+
 use super::Tensor;
 use super::raw::Raw;
 use crate::autodiff;
 use crate::error::Result;
-use crate::graph::{self, Node, Scope};
+use crate::graph::{self, Follows, Node, Scope};
 use crate::ir::{Element, Float, Op};
 use crate::shape::Shape;
 
@@ -111,7 +113,8 @@ pub fn eval(tensors: impl Tensors) -> Result<()> {
 /// The gradient of `function` at `inputs`, which are one tensor or several.
 ///
 /// The result is a graph like any other, so calls nest. It is zero for an input that the function does not
-/// depend on, or that holds no floats. For a model, see [`value_and_grad`](crate::value_and_grad).
+/// depend on, or that holds no floats. Tensors that were built earlier are constants, and if those are all that
+/// leads to the inputs, it warns. For a model, see [`value_and_grad`](crate::value_and_grad).
 ///
 /// ```
 /// # use shapewise::prelude::*;
@@ -121,10 +124,24 @@ pub fn eval(tensors: impl Tensors) -> Result<()> {
 /// assert_eq!(grad(&x, |x| slope(x).sum_all()).to_vec()?, [6.0, 12.0]);
 /// # Ok::<(), Error>(())
 /// ```
+#[track_caller]
 pub fn grad<X: Tensors, T: Float>(inputs: X, function: impl FnOnce(&X::Owned) -> Tensor<(), T>) -> X::Owned {
+    grad_at(Location::caller(), inputs, function)
+}
+
+/// [`grad`], with the line that a warning is to name.
+pub(super) fn grad_at<X: Tensors, T: Float>(
+    site: &'static Location<'static>,
+    inputs: X,
+    function: impl FnOnce(&X::Owned) -> Tensor<(), T>,
+) -> X::Owned {
+    // One for each position, since a tensor may be given twice.
     let variables = map_nodes(&inputs, |node| node.then(Op::Alias));
-    let scope = Scope::open(nodes(&variables));
-    let mut gradients = autodiff::gradients(&scope, function(&variables).node()).into_iter();
+    let scope = Scope::open(Follows::Gradients);
+    let output = function(&map_nodes(&variables, |variable| variable.alias_in(scope.as_set())));
+    let gradients = autodiff::gradients(&scope, &nodes(&variables), output.node());
+    autodiff::warn_if_built_earlier(output.node(), &nodes(&inputs), &gradients, site);
+    let mut gradients = gradients.into_iter();
     map_nodes(&variables, |variable| gradients.next().flatten().unwrap_or_else(|| variable.zeros_like()))
 }
 

@@ -125,3 +125,78 @@ fn a_gradient_is_never_cut_in_silence() {
         x.clone()
     });
 }
+
+#[test]
+fn a_loss_that_was_built_before_its_closure_gets_one_warning_at_its_line() {
+    if child_path().is_none() {
+        let output = child("", "".as_ref()).output().unwrap();
+        let [printed, warned] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(output.status.success(), "{printed}{warned}");
+        let lines: Vec<&str> =
+            printed.lines().filter_map(|line| Some(line.split_once("warns at ")?.1)).collect();
+        assert_eq!((warned.lines().count(), lines.len()), (4, 4), "{warned}");
+        for (warning, line) in warned.lines().zip(lines) {
+            assert_contains(warning, &[&format!("warning: {}:{line}:", file!()), "built before the closure"]);
+        }
+        return;
+    }
+    let warns_at = |line: u32| println!("warns at {line}");
+    let rng = &mut Rng::new(0);
+    let z = Tensor::new([[1f32, 2.]]);
+    let mut generator = Linear::<2, 2>::new(rng);
+    let mut critic = Linear::<2, 1>::new(rng);
+    let before = weights(&generator);
+    for _ in 0..3 {
+        let fake = generator.forward(&z);
+        let (_, pending) = value_and_grad(&generator, |_| critic.forward(&fake).mean_all());
+        // The critic's step has a gradient, and computes `fake`, which then lets go of its inputs.
+        let (_, grads) = value_and_grad(&critic, |critic| critic.forward(&fake).mean_all());
+        Sgd::new(0.1).step(&mut critic, grads).unwrap();
+        let (_, computed) = value_and_grad(&generator, |_| critic.forward(&fake).mean_all());
+        [pending, computed].into_iter().for_each(|grads| Sgd::new(0.1).step(&mut generator, grads).unwrap());
+    }
+    warns_at(line!() - 7);
+    warns_at(line!() - 4);
+    assert_eq!(weights(&generator), before);
+    let u = &z * 2.;
+    assert_values(&grad(&z, |_| u.sum_all()), &[0., 0.]);
+    warns_at(line!() - 1);
+    u.eval().unwrap();
+    assert_values(&grad(&z, |_| u.sum_all()), &[0., 0.]);
+    warns_at(line!() - 1);
+
+    // These derivatives are truly zero.
+    for constant in [u.detach(), z.floor(), z.gt(1.).cast(), Tensor::new([[5., 6.]]).exp()] {
+        for _ in 0..2 {
+            assert_values(&grad(&z, |_| constant.sum_all()), &[0., 0.]);
+            constant.eval().unwrap();
+        }
+    }
+    assert_values(&grad(&z, |z| z.round().sum_all()), &[0., 0.]);
+    assert_values(&grad(&z, |z| grad(z, |z| (z * 2.).sum_all()).sum_all()), &[0., 0.]);
+    value_and_grad(&generator, |_| critic.forward(&z).mean_all());
+    value_and_grad(&generator, |generator| generator.forward(&z).detach().mean_all());
+}
+
+#[test]
+fn the_gradients_of_any_slices_add_up() {
+    let slices = [(0, 3, 1), (2, 2, 1), (2, 2, 1), (1, 3, 2), (6, 1, 1)];
+    let mut expected = [[0.; 8]; 2];
+    for (weight, (start, len, step)) in (1..).zip(slices) {
+        (0..len).for_each(|i| expected.iter_mut().for_each(|row| row[start + i * step] += f64::from(weight)));
+    }
+    expected[1].iter_mut().for_each(|slope| *slope += 10.);
+    let loss = |x: &DynTensor| {
+        let terms = (1..).zip(slices).map(|(weight, (start, len, step))| {
+            x.slice_sized::<1, Seq>(start, Seq::size(len), step).sum_all() * weight as f32
+        });
+        terms.fold(x.at::<0>(1).sum_all() * 10., |sum, term| sum + term)
+    };
+    for device in devices() {
+        let ones = on(device, &tensor(&[1f32; 16], &[2, 8]));
+        assert_values(&grad(&ones, |x| loss(&(x * &ones))), expected.as_flattened());
+        // The second derivative of the same weighted sum of squares.
+        let curvature = grad(&ones, |x| grad(x, |x| loss(&x.square())).sum_all());
+        assert_values(&(curvature / 2.), expected.as_flattened());
+    }
+}

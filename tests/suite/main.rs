@@ -32,6 +32,7 @@ mod printing;
 mod properties;
 mod pytorch;
 mod random;
+mod threads;
 mod tracing;
 mod training;
 mod typed;

@@ -125,3 +125,30 @@ fn the_profile_counts_work() {
             && !kernel.time.is_zero()
     );
 }
+
+#[test]
+fn the_gradient_of_a_loop_over_steps_moves_bytes_in_proportion_to_them() {
+    let orders: [(&str, fn(usize) -> Vec<usize>); 3] = [
+        ("one left out", |steps| (1..steps).collect()),
+        ("both ways", |steps| (0..steps).chain((0..steps).rev()).collect()),
+        ("every other", |steps| (0..steps).step_by(2).collect()),
+    ];
+    for (name, order) in orders {
+        let bytes = |steps: usize| {
+            let x = Param::new(data(&[steps, 16]));
+            let recur = |x: &dyn Fn() -> DynTensor| {
+                order(steps)
+                    .into_iter()
+                    .fold(data(&[16]), |state, t| (state + x().at::<0>(t)).tanh())
+                    .sum_all()
+            };
+            let of_tensor = grad(x.tensor(), |x| recur(&|| x.clone()));
+            let of_param = value_and_grad(&x, |x| recur(&|| x.tensor())).1.get(&x).unwrap();
+            let (result, profile) = Profile::record(|| eval((&of_tensor, &of_param)));
+            result.unwrap();
+            profile.kernels().iter().map(|kernel| kernel.bytes).sum::<f64>()
+        };
+        let (short, long) = (bytes(30), bytes(300));
+        assert!(long < 12. * short, "{name}: {short} bytes grew to {long}");
+    }
+}

@@ -78,8 +78,9 @@ pub(crate) fn to_device(node: &Node, device: Device) -> Result<Node> {
     if node.device() == Some(device) {
         return Ok(node.clone());
     }
-    node.refuse_if_tracked("`to_device`")?;
-    Ok(Node::from_array(device.hold(node.resident()?)?, Some(device)))
+    const OP: &str = "`to_device`";
+    node.scopes().refuse_to_cut(OP)?;
+    Ok(Node::cut_from(node.scopes(), OP, device.hold(node.resident()?)?, Some(device)))
 }
 
 impl Raw {
