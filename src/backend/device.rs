@@ -156,10 +156,15 @@ impl Device {
         Target { optimize: self.fusion, kernels, half_products: self.gpu().is_some() }
     }
 
+    /// The program in this device's precision. It comes before composites are written out, so that the products in a
+    /// definition are rounded no more than those of the kernel that it stands for.
+    pub(crate) fn rounded(self, program: Program) -> Program {
+        if self.products == Products::BF16 { round_products(program) } else { program }
+    }
+
     /// `program` holds no composite that this device's target lacks.
     pub(crate) fn prepare(self, program: Program) -> Result<Executable> {
         profile::note(|profile| profile.plans_compiled += 1);
-        let program = if self.products == Products::BF16 { round_products(program) } else { program };
         Ok(match self.processor {
             Processor::Reference => Executable::Reference(program),
             Processor::Cpu(set) => {

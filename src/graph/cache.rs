@@ -10,73 +10,139 @@ use crate::error::{Error, Result};
 use crate::ir::Program;
 
 const MAX_PLANS: usize = 256;
-const MAX_INSTRUCTIONS: usize = 1 << 18;
+/// The plans may have this many instructions together, or if that is more, `LARGEST_PLANS` times those of the largest.
+const INSTRUCTIONS: usize = 1 << 18;
+/// So many can take turns, whatever their size.
+const LARGEST_PLANS: usize = 8;
 /// Leaves room to multiply any count by an element's size, or by a small factor, without overflow.
 const MAX_ELEMENTS: usize = isize::MAX as usize / 64;
 
-#[derive(Default)]
-struct Cache {
-    /// With the time of each plan's last use.
-    plans: FxHashMap<(Device, Program), (Arc<Executable>, u64)>,
-    clock: u64,
-}
+type Key = (Device, Program);
 
-fn cache() -> MutexGuard<'static, Cache> {
-    static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
-    CACHE.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static CACHE: LazyLock<Cache<Arc<Executable>>> = LazyLock::new(Cache::new);
 
 pub(super) fn executable(device: Device, program: Program) -> Result<Arc<Executable>> {
     let key = (device, program);
-    if let Some(executable) = cache().get(&key) {
+    if let Some(executable) = CACHE.get(&key) {
         return Ok(executable);
     }
-    let executable = Arc::new(compile(device, &key.1)?);
-    cache().insert(key, executable.clone());
+    let executable = Arc::new(compile(device, key.1.clone())?);
+    CACHE.insert(key, executable.clone());
     Ok(executable)
 }
 
-pub(super) fn compile(device: Device, program: &Program) -> Result<Executable> {
-    let expanded = composite::expand(program, device.target());
+pub(super) fn compile(device: Device, program: Program) -> Result<Executable> {
+    let expanded = composite::expand(device.rounded(program), device.target());
     if let Some(instr) = expanded.instrs.iter().find(|instr| instr.len() > MAX_ELEMENTS) {
         return Err(Error::TooLarge { sizes: instr.shape.to_vec() });
     }
     device.prepare(expanded)
 }
 
-impl Cache {
-    fn get(&mut self, key: &(Device, Program)) -> Option<Arc<Executable>> {
+struct Cache<P>(Mutex<Plans<P>>);
+
+struct Plans<P> {
+    /// With the time of each plan's last use.
+    by_key: FxHashMap<Key, (P, u64)>,
+    clock: u64,
+}
+
+impl<P> Plans<P> {
+    fn tick(&mut self) -> u64 {
         self.clock += 1;
-        let (executable, used) = self.plans.get_mut(key)?;
-        *used = self.clock;
-        Some(executable.clone())
+        self.clock
     }
 
-    fn insert(&mut self, key: (Device, Program), executable: Arc<Executable>) {
-        let instructions =
-            |cache: &Self| cache.plans.keys().map(|(_, program)| program.instrs.len()).sum::<usize>();
-        while self.plans.len() >= MAX_PLANS || instructions(self) > MAX_INSTRUCTIONS {
-            let oldest = self.plans.values().map(|&(_, used)| used).min();
-            self.plans.retain(|_, &mut (_, used)| Some(used) != oldest);
+    fn is_overfull(&self) -> bool {
+        let sizes = || self.by_key.keys().map(|(_, program)| program.instrs.len());
+        let room = INSTRUCTIONS.max(LARGEST_PLANS * sizes().max().unwrap_or(0));
+        self.by_key.len() > MAX_PLANS || sizes().sum::<usize>() > room
+    }
+}
+
+impl<P: Clone> Cache<P> {
+    fn new() -> Self {
+        Self(Mutex::new(Plans { by_key: FxHashMap::default(), clock: 0 }))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Plans<P>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn get(&self, key: &Key) -> Option<P> {
+        let mut plans = self.lock();
+        let now = plans.tick();
+        let (plan, used) = plans.by_key.get_mut(key)?;
+        *used = now;
+        Some(plan.clone())
+    }
+
+    fn insert(&self, key: Key, plan: P) {
+        let mut plans = self.lock();
+        let now = plans.tick();
+        let mut evicted = Vec::from_iter(plans.by_key.insert(key, (plan, now)));
+        while plans.is_overfull() {
+            let oldest = plans.by_key.values().map(|&(_, used)| used).min();
+            evicted.extend(
+                plans.by_key.extract_if(|_, &mut (_, used)| Some(used) == oldest).map(|(_, entry)| entry),
+            );
         }
-        self.clock += 1;
-        self.plans.insert(key, (executable, self.clock));
+        // Dropping a GPU's plan waits for its stream, which other threads must not do too.
+        drop(plans);
+        drop(evicted);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ir::{DType, Instr, Op};
+
+    fn key(number: usize, instructions: usize) -> Key {
+        let instr = Instr {
+            op: Op::Iota,
+            inputs: Default::default(),
+            shape: Default::default(),
+            dtype: DType::U32,
+            slot: None,
+        };
+        (
+            Device::reference(),
+            Program { instrs: vec![instr; instructions], outputs: vec![number], ..Program::default() },
+        )
+    }
 
     #[test]
     fn a_full_cache_drops_the_plan_that_has_waited_longest() {
-        let key = |n| (Device::reference(), Program { outputs: vec![n], ..Program::default() });
-        let mut cache = Cache::default();
-        for n in 0..=MAX_PLANS {
-            cache.insert(key(n), Arc::new(Executable::Reference(Program::default())));
-            assert!(cache.get(&key(0)).is_some());
+        let cache = Cache::new();
+        for number in 0..=MAX_PLANS {
+            cache.insert(key(number, 0), ());
+            assert!(cache.get(&key(0, 0)).is_some());
         }
-        assert_eq!(cache.plans.len(), MAX_PLANS);
-        assert!(cache.get(&key(1)).is_none() && cache.get(&key(2)).is_some());
+        assert_eq!(cache.lock().by_key.len(), MAX_PLANS);
+        assert!(cache.get(&key(1, 0)).is_none() && cache.get(&key(2, 0)).is_some());
+    }
+
+    #[test]
+    fn large_plans_take_turns_but_do_not_pile_up() {
+        let cache = Cache::new();
+        (0..10).for_each(|number| cache.insert(key(number, INSTRUCTIONS / 4), ()));
+        let kept: Vec<usize> =
+            (0..10).filter(|&number| cache.get(&key(number, INSTRUCTIONS / 4)).is_some()).collect();
+        assert_eq!(kept, [2, 3, 4, 5, 6, 7, 8, 9]);
+    }
+
+    #[test]
+    fn a_plan_is_dropped_after_the_lock_is_released() {
+        #[derive(Clone)]
+        struct Plan;
+        static PLANS: LazyLock<Cache<Plan>> = LazyLock::new(Cache::new);
+        impl Drop for Plan {
+            fn drop(&mut self) {
+                assert!(PLANS.0.try_lock().is_ok());
+            }
+        }
+        // The same key twice, as when two threads compile at once, and then more than fit.
+        [0].into_iter().chain(0..=MAX_PLANS).for_each(|number| PLANS.insert(key(number, 0), Plan));
     }
 }

@@ -143,9 +143,9 @@ impl Node {
 }
 
 /// The program with each composite that `target` lacks replaced by its definition.
-pub(super) fn expand(program: &Program, target: Target) -> Program {
+pub(super) fn expand(program: Program, target: Target) -> Program {
     if !program.instrs.iter().any(|instr| target.lacks(instr)) {
-        return program.clone();
+        return program;
     }
     let mut nodes: Vec<Node> = Vec::with_capacity(program.instrs.len());
     for instr in &program.instrs {
@@ -169,5 +169,5 @@ pub(super) fn expand(program: &Program, target: Target) -> Program {
             other => unreachable!("a definition takes no argument of its own, but has {other:?}"),
         }))
     };
-    Program { instrs: visits.iter().map(instr).collect(), outputs, donations: program.donations.clone() }
+    Program { instrs: visits.iter().map(instr).collect(), outputs, donations: program.donations }
 }

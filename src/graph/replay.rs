@@ -118,7 +118,7 @@ impl Replay {
                 if self.variants.len() == MAX_VARIANTS {
                     self.variants.clear();
                 }
-                self.variants.insert(key.clone(), cache::compile(self.device(), &self.variant(&missing))?);
+                self.variants.insert(key.clone(), cache::compile(self.device(), self.variant(&missing))?);
             }
             let arrays = self.variants[&key].run(&mut self.bindings)?;
             missing.into_iter().zip(arrays).for_each(|(place, array)| self.hold(place, Some(array)));

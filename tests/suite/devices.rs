@@ -66,6 +66,19 @@ fn mixed_precision_rounds_the_operands_of_products_and_nothing_else() -> Result<
 }
 
 #[test]
+fn mixed_precision_leaves_attention_in_f32_on_every_device() {
+    // Scores of 1001 and 1000, which bf16 cannot tell apart, give the weights sigmoid(1) and sigmoid(-1).
+    let weight = 1. / (1. + (-1f64).exp());
+    for device in devices().into_iter().map(Device::with_bf16) {
+        let q = on(device, &Tensor::new([[1f32]]));
+        let [k, v] = [[[1001f32], [1000.]], [[1.], [0.]]].map(|rows| on(device, &Tensor::new(rows)));
+        assert_values(&q.attention(&k, &v), &[weight]);
+        let slope = weight * (1. - weight);
+        assert_values(&grad(&k, |k| q.attention(k, &v).sum_all()), &[slope, -slope]);
+    }
+}
+
+#[test]
 fn a_trainer_takes_each_batch_to_its_model_and_a_trace_stays_where_it_was_made() -> Result<()> {
     let (x, mut model) = (
         Tensor::<shape![Batch, 1]>::from_vec(vec![1., 2., 3.], [3, 1])?,
