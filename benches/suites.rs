@@ -71,6 +71,25 @@ impl Suites {
         self.square("kernels/softmax", elements, Tensor::softmax::<-1>);
         self.square("kernels/row_sums", elements, Tensor::sum::<1>);
         self.square("kernels/column_sums", elements, Tensor::sum::<0>);
+        const LINES: &[usize] = &[1000, 100_000, 10_000_000];
+        self.measure(
+            "kernels/top_5",
+            LINES,
+            |len| len,
+            |len| {
+                let x = data(&[len]);
+                move || eval(x.topk::<0, Const<5>>())
+            },
+        );
+        self.measure(
+            "kernels/sort",
+            LINES,
+            |len| len,
+            |len| {
+                let x = data(&[len]);
+                move || eval(x.sort::<0>())
+            },
+        );
         self.measure(
             "kernels/conv2d",
             &[8, 28, 56, 112],
@@ -116,6 +135,33 @@ impl Suites {
                     .map(|bits| (0..4).map(|axis| 1 + (bits >> (2 * axis) & 3)).collect::<Vec<usize>>())
                     .cycle();
                 move || chain(&data(&shapes.next().unwrap_or_default()), nodes).eval()
+            },
+        );
+        self.measure(
+            "autograd/two_plans",
+            &[100, 10_000, 40_000],
+            |products| 2 * products,
+            |products| {
+                let x = data(&[4, 4]);
+                let layers = move |count: usize| {
+                    (0..count).fold(x.clone(), |y, _| (y.matmul(&x.t()) * 0.5 + 1.0).tanh())
+                };
+                move || layers(products).eval().and_then(|()| layers(products + 1).eval())
+            },
+        );
+        self.measure(
+            "autograd/steps_both_ways",
+            &[30, 300, 3000],
+            |steps| steps,
+            |steps| {
+                let x = data(&[steps, 8, 64]);
+                let order = (0..steps).chain((0..steps).rev());
+                move || {
+                    grad(&x, |x| {
+                        order.clone().fold(x.at::<0>(0), |state, t| (state + x.at::<0>(t)).tanh()).sum_all()
+                    })
+                    .eval()
+                }
             },
         );
         self.measure(

@@ -1,27 +1,30 @@
 //! What a program holds and compiles. These counts belong to the whole process, so the tests take turns.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::cell::Cell;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use shapewise::Profile;
 use shapewise::prelude::*;
 
 struct Counting;
 
-static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
-static HEAP_PEAK: AtomicUsize = AtomicUsize::new(0);
+thread_local! {
+    /// What this thread has allocated less what it has freed. The harness's other threads come and go as they please.
+    static HEAP_BYTES: Cell<isize> = const { Cell::new(0) };
+}
 
 // SAFETY: it passes every call on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP_PEAK.fetch_max(HEAP_BYTES.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
+        HEAP_BYTES.set(HEAP_BYTES.get() + layout.size() as isize);
         // SAFETY: the caller's.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        HEAP_BYTES.fetch_sub(layout.size(), Relaxed);
+        HEAP_BYTES.set(HEAP_BYTES.get() - layout.size() as isize);
         // SAFETY: the caller's.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -35,11 +38,18 @@ fn turn() -> MutexGuard<'static, ()> {
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn held_bytes() -> usize {
+    Profile::record(|| ()).1.peak_bytes
+}
+
 /// The most bytes that tensors and arenas hold during `work`, beyond what they held before.
-fn extra_bytes(work: impl FnOnce() -> Result<()>) -> usize {
-    Device::cpu().release_memory();
-    let before = Profile::record(|| ()).1.peak_bytes;
-    let (result, profile) = Profile::record(work);
+///
+/// It runs on two threads, since each has scratch memory of its own.
+fn extra_bytes(work: impl FnOnce() -> Result<()> + Send) -> usize {
+    static POOL: LazyLock<ThreadPool> =
+        LazyLock::new(|| ThreadPoolBuilder::new().num_threads(2).build().unwrap());
+    let before = held_bytes();
+    let (result, profile) = POOL.install(|| Profile::record(work));
     result.unwrap();
     profile.peak_bytes - before
 }
@@ -55,11 +65,11 @@ fn losses_that_are_read_and_dropped_leave_nothing_behind() {
     let w = Param::new(Tensor::<shape![1000]>::ones());
     let rounds = |count: usize| {
         (0..count).for_each(|_| assert_eq!(w.tensor().square().sum_all().item().unwrap(), 1000.));
-        HEAP_BYTES.load(Relaxed)
+        HEAP_BYTES.get()
     };
     value_and_grad(&w, |w| {
         let (early, late) = (rounds(100), rounds(9900));
-        // The harness's other threads allocate a little too. A leak of one node a round would be megabytes.
+        // A leak of one node a round would be megabytes.
         assert!(late <= early + 10_000, "{early} bytes grew to {late}");
         w.tensor().sum_all()
     });
@@ -198,17 +208,104 @@ fn attention_memory_grows_linearly_with_the_length() {
     dim!(Seq);
     let bytes = |length: usize| {
         let inputs = [(); 3].map(|()| data(sizes![2, Seq::size(length), 16]));
-        Device::cpu().release_memory();
-        // The heap has the threads' scratch memory, and all tensors below a megabyte a second time.
-        let before = HEAP_BYTES.load(Relaxed);
-        HEAP_PEAK.store(before, Relaxed);
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-        let tensors = pool.install(|| {
-            extra_bytes(|| eval(grad(&inputs, |[q, k, v]| q.causal_attention(k, v).square().sum_all())))
-        });
-        std::mem::forget(pool);
-        tensors + HEAP_PEAK.load(Relaxed) - before
+        extra_bytes(|| eval(grad(&inputs, |[q, k, v]| q.causal_attention(k, v).square().sum_all())))
     };
     let (short, long) = (bytes(512), bytes(5120));
     assert!(long <= 11 * short, "{short} bytes grew to {long}");
+}
+
+#[test]
+fn attentions_scratch_is_counted_and_does_not_grow_with_the_keys() {
+    let _turn = turn();
+    dim!(Keys);
+    let scratch = |keys: usize| {
+        let q = data(sizes![64, 16]);
+        let k = data(sizes![Keys::size(keys), 16]);
+        let forward = extra_bytes(|| q.attention(&k, &k).eval());
+        let backward = extra_bytes(|| grad(&q, |q| q.attention(&k, &k).sum_all()).eval());
+        // Without the gradients of the keys and of the values.
+        [forward, backward - 2 * size_of::<f32>() * k.len()]
+    };
+    let (few, many) = (scratch(10_000), scratch(40_000));
+    assert_eq!(few, many);
+    // At the least, the scores of one block of keys.
+    assert!(few.iter().all(|bytes| (64 * 256 * 4..4_000_000).contains(bytes)), "{few:?}");
+}
+
+#[test]
+fn releasing_memory_frees_the_scratch_too() -> Result<()> {
+    let _turn = turn();
+    let (q, k) = (data(sizes![64, 16]), data(sizes![500, 16]));
+    // All of it is small enough to come from the heap, and one task runs on this thread.
+    data(sizes![4, 4]).attention(&data(sizes![4, 4]), &data(sizes![4, 4])).eval()?;
+    Device::cpu().release_memory();
+    let before = HEAP_BYTES.get();
+    q.attention(&k, &k).eval()?;
+    let kept = HEAP_BYTES.get() - before;
+    Device::cpu().release_memory();
+    let left = HEAP_BYTES.get() - before;
+    assert!(kept > 64 * 500 * 4 && left < 20_000, "{left} of {kept} bytes are left");
+    Ok(())
+}
+
+#[test]
+fn the_top_few_of_many_need_no_room_for_the_rest() {
+    let _turn = turn();
+    let x = data(sizes![1_000_000]);
+    assert!(extra_bytes(|| eval(x.topk::<0, Const<5>>())) < 10_000);
+}
+
+/// How much more is held after 40 steps than after 10.
+fn growth(mut step: impl FnMut()) -> usize {
+    (0..10).for_each(|_| step());
+    let early = held_bytes();
+    (0..30).for_each(|_| step());
+    held_bytes().saturating_sub(early)
+}
+
+#[test]
+fn a_state_that_is_carried_from_step_to_step_keeps_no_old_weights() {
+    let _turn = turn();
+    for is_detached in [false, true] {
+        let mut layer = Linear::<64, 64>::new(&mut Rng::new(0));
+        let mut state = data(sizes![2, 64]);
+        let step = || {
+            let (_, grads) = value_and_grad(&layer, |layer| {
+                state = layer.forward(&if is_detached { state.detach() } else { state.clone() }).tanh();
+                let loss = state.square().mean_all();
+                loss.item().map(|_| loss).unwrap()
+            });
+            Sgd::new(0.1).step(&mut layer, grads).unwrap();
+        };
+        assert_eq!(growth(step), 0);
+    }
+}
+
+#[test]
+fn losses_that_are_kept_hold_no_weights_while_another_thread_takes_a_gradient() {
+    let _turn = turn();
+    let mut layer = Linear::<64, 64>::new(&mut Rng::new(0));
+    let x = data(sizes![2, 64]);
+    let mut losses = Vec::new();
+    let step = || {
+        let (loss, grads) = value_and_grad(&layer, |layer| layer.forward(&x).square().mean_all());
+        Sgd::new(0.1).step(&mut layer, grads).unwrap();
+        losses.push(loss);
+    };
+    grad(Tensor::new(1f32), |x| {
+        let growth = std::thread::scope(|scope| scope.spawn(|| growth(step)).join().unwrap());
+        assert_eq!(growth, 30 * size_of::<f32>());
+        x.clone()
+    });
+}
+
+#[test]
+fn two_huge_plans_take_turns_without_being_compiled_again() {
+    let _turn = turn();
+    // Views, which are the quickest to plan. Each graph is about as long as one of 40,000 layers.
+    let run =
+        |x: &Tensor<shape![2, 2]>, turns: usize| (0..turns).fold(x.clone(), |x, _| x.t()).eval().unwrap();
+    let x = data(sizes![2, 2]);
+    let compiled = || Profile::record(|| [270_000, 270_001].map(|turns| run(&x, turns))).1.plans_compiled;
+    assert_eq!([compiled(), compiled()], [2, 0]);
 }

@@ -136,7 +136,9 @@ fn write<T: Element>(elements: &[T], sink: &mut dyn Write) -> io::Result<()> {
     if ByteOrder::NATIVE == ByteOrder::Little {
         return sink.write_all(bytes);
     }
-    let mut swapped = bytes.to_vec();
-    reverse_each(&mut swapped, size_of::<T>());
-    sink.write_all(&swapped)
+    bytes.chunks(1 << 16).try_for_each(|chunk| {
+        let mut swapped = chunk.to_vec();
+        reverse_each(&mut swapped, size_of::<T>());
+        sink.write_all(&swapped)
+    })
 }

@@ -153,7 +153,12 @@ impl Device {
 
     pub(crate) fn target(self) -> Target {
         let kernels = self.fusion && self.processor != Processor::Reference;
-        Target { optimize: self.fusion, kernels, half_products: self.gpu().is_some() }
+        Target {
+            optimize: self.fusion,
+            kernels,
+            half_products: self.gpu().is_some(),
+            partial_sorts: self.gpu().is_none(),
+        }
     }
 
     /// The program in this device's precision. It comes before composites are written out, so that the products in a

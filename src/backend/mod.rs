@@ -18,7 +18,7 @@ pub(crate) use bytes::{ByteOrder, Bytes};
 pub(crate) use collective::Collective;
 pub use cpu::InstructionSet;
 pub use device::Device;
-pub(crate) use storage::{Array, Storage, Vacated};
+pub(crate) use storage::{Array, Storage, Vacated, try_collect, try_with_capacity};
 
 use crate::error::Result;
 use crate::ir::{Arg, Program};

@@ -30,8 +30,8 @@ pub struct Profile {
     pub plans_compiled: usize,
     /// How often memory for tensors was asked of the system.
     pub allocations: usize,
-    /// The most bytes that the tensors and arenas of the whole process held at once. Each thread's scratch
-    /// memory, for packing and for a block of attention scores, is not counted.
+    /// The most bytes that the whole process held at once in tensors and in arenas, which have the kernels'
+    /// intermediate values and each thread's scratch memory.
     pub peak_bytes: usize,
     kernels: BTreeMap<(String, Option<&'static str>), KernelProfile>,
 }

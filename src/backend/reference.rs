@@ -2,7 +2,8 @@
 //!
 //! It shares neither the compiler nor any kernel with the other devices, which are tested against it.
 
-use super::{Array, Bindings};
+use super::storage::Counted;
+use super::{Array, Bindings, try_collect};
 use crate::error::{Error, Result};
 use crate::ir::{
     Binary, DType, Dims, Element, Elementwise, Instr, Layout, Op, Program, Scalar, View, count, with_element,
@@ -11,15 +12,13 @@ use crate::ir::{
 struct Dense {
     shape: Dims,
     values: Vec<Scalar>,
+    _counted: Counted,
 }
 
 impl Dense {
-    fn new(shape: &[usize], mut element: impl FnMut(Dims) -> Scalar) -> Result<Self> {
-        let (mut values, len) = (Vec::new(), count(shape));
-        let bytes = len.saturating_mul(size_of::<Scalar>());
-        values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes })?;
-        values.extend(positions(shape).map(&mut element));
-        Ok(Self { shape: Dims::from_slice(shape), values })
+    fn new(shape: &[usize], element: impl FnMut(Dims) -> Scalar) -> Result<Self> {
+        let values = try_collect(positions(shape).map(element))?;
+        Ok(Self { shape: Dims::from_slice(shape), _counted: Counted::new(size_of_val(&values[..])), values })
     }
 
     fn of(array: &Array) -> Result<Self> {
@@ -27,8 +26,8 @@ impl Dense {
         Self::new(shape, |at| with_element!(array.dtype, T => array.get::<T>(flat(&at, shape)).to_scalar()))
     }
 
-    fn to_array(&self, dtype: DType) -> Array {
-        with_element!(dtype, T => Array::from_vec(self.values.iter().map(|&x| T::from_scalar(x)).collect(), &self.shape))
+    fn to_array(&self, dtype: DType) -> Result<Array> {
+        with_element!(dtype, T => Ok(Array::from_vec(try_collect(self.values.iter().map(|&x| T::from_scalar(x)))?, &self.shape)))
     }
 
     /// The element at `position`, which may be of a shape that this one broadcasts to.
@@ -54,7 +53,7 @@ fn unflat(mut index: usize, shape: &[usize]) -> Dims {
     position
 }
 
-fn positions(shape: &[usize]) -> impl Iterator<Item = Dims> {
+fn positions(shape: &[usize]) -> impl ExactSizeIterator<Item = Dims> {
     (0..count(shape)).map(|index| unflat(index, shape))
 }
 
@@ -70,12 +69,14 @@ pub(super) fn run(program: &Program, bindings: &Bindings) -> Result<Vec<Array>> 
         let inputs: Vec<&Dense> = instr.inputs().map(|input| &done[input]).collect();
         done.push(if instr.op == Op::Host {
             let arrays = instr.inputs().map(|input| done[input].to_array(program.instrs[input].dtype));
-            Dense::of(&bindings.kernels[bindings.args[instr.slot()].bits() as usize](arrays.collect())?)?
+            Dense::of(&bindings.kernels[bindings.args[instr.slot()].bits() as usize](
+                arrays.collect::<Result<_>>()?,
+            )?)?
         } else {
             evaluate(instr, &inputs, bindings)?
         });
     }
-    Ok(program.outputs.iter().map(|&at| done[at].to_array(program.instrs[at].dtype)).collect())
+    program.outputs.iter().map(|&at| done[at].to_array(program.instrs[at].dtype)).collect()
 }
 
 fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Dense> {
@@ -191,14 +192,21 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             (0..=at[axis])
                 .fold(zero, |total, i| binary(Binary::Add, total, inputs[0].at(&moved(&at, axis, i))))
         }),
-        Op::ArgSort { axis, descending } => Dense::new(shape, |at| {
-            let value = |i| inputs[0].at(&moved(&at, axis, i));
-            let mut order: Vec<usize> = (0..shape[axis]).collect();
-            order.sort_by(|&i, &j| {
-                if descending { value(j).sort_order(value(i)) } else { value(i).sort_order(value(j)) }
-            });
-            Scalar::Int(order[at[axis]] as i128)
-        }),
+        Op::ArgSort { axis, descending } => {
+            let mut orders = Dense::new(shape, |_| zero)?;
+            for line in positions(shape).filter(|at| at[axis] == 0) {
+                let value = |i| inputs[0].at(&moved(&line, axis, i));
+                let mut order = try_collect(0..inputs[0].shape[axis])?;
+                order.sort_unstable_by(|&i, &j| {
+                    let (first, second) = if descending { (j, i) } else { (i, j) };
+                    value(first).sort_order(value(second)).then(i.cmp(&j))
+                });
+                for (place, &i) in order[..shape[axis]].iter().enumerate() {
+                    orders.update(&moved(&line, axis, place), |_| Scalar::Int(i as i128));
+                }
+            }
+            Ok(orders)
+        }
         Op::RequireFinite if inputs[0].values.iter().any(|x| !x.to_f64().is_finite()) => {
             Err(Error::NonFiniteGradients)
         }

@@ -41,6 +41,42 @@ pub(super) fn release_spare() {
     *spare() = Spare { blocks: VecDeque::new(), bytes: 0, arenas: Vec::new() };
 }
 
+/// An empty vector with room for `len` elements, or an error where `Vec::with_capacity` would abort.
+pub(crate) fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    if values.try_reserve_exact(len).is_err() {
+        release_spare();
+        values
+            .try_reserve_exact(len)
+            .map_err(|_| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })?;
+    }
+    Ok(values)
+}
+
+/// The same for `collect`.
+pub(crate) fn try_collect<T>(values: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut collected = try_with_capacity(values.len())?;
+    collected.extend(values);
+    Ok(collected)
+}
+
+/// Bytes that count as held for as long as this lives.
+pub(super) struct Counted(usize);
+
+impl Counted {
+    pub fn new(bytes: usize) -> Self {
+        let live = LIVE_BYTES.fetch_add(bytes, Relaxed) + bytes;
+        profile::note(|profile| profile.peak_bytes = profile.peak_bytes.max(live));
+        Self(bytes)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        LIVE_BYTES.fetch_sub(self.0, Relaxed);
+    }
+}
+
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 pub(super) struct CacheLine(pub [u32; 16]);
@@ -100,14 +136,12 @@ pub(crate) struct Storage {
     block: Block,
     origin: Origin,
     /// What was asked for. An arena's block may be larger.
-    bytes: usize,
+    bytes: Counted,
 }
 
 impl Storage {
     fn new(block: Block, bytes: usize, origin: Origin) -> Self {
-        let live = LIVE_BYTES.fetch_add(bytes, Relaxed) + bytes;
-        profile::note(|profile| profile.peak_bytes = profile.peak_bytes.max(live));
-        Self { block, origin, bytes }
+        Self { block, origin, bytes: Counted::new(bytes) }
     }
 
     /// Not initialized: it becomes part of an `Array` only after a kernel has filled it.
@@ -153,7 +187,7 @@ impl Storage {
 
     /// Whether a result of `bytes` may take its place, once nothing else holds it.
     pub(super) fn can_hold(&self, bytes: usize) -> bool {
-        self.bytes == bytes && !matches!(self.origin, Origin::File)
+        self.bytes() == bytes && !matches!(self.origin, Origin::File)
     }
 
     pub(super) fn memory(&self) -> Option<&Memory> {
@@ -173,18 +207,18 @@ impl Storage {
     /// For storage that is part of an array.
     pub(super) fn as_slice(&self) -> &[u8] {
         // SAFETY: an array's storage is filled, and not written while it is held.
-        unsafe { std::slice::from_raw_parts(self.start(), self.bytes) }
+        unsafe { std::slice::from_raw_parts(self.start(), self.bytes()) }
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes.0
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
         let block = std::mem::replace(&mut self.block, Block::empty());
-        let most_spare = (LIVE_BYTES.fetch_sub(self.bytes, Relaxed) - self.bytes).max(SPARE_BYTES);
+        let most_spare = (live_bytes() - self.bytes()).max(SPARE_BYTES);
         match self.origin {
             Origin::Arena => spare().arenas.push(block),
             Origin::Result if block.bytes <= most_spare => {
@@ -259,11 +293,9 @@ impl Array {
 
     /// The elements in row-major order.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let (elements, len) = (self.elements::<T>(), self.layout.len());
-        let mut values = Vec::new();
-        values
-            .try_reserve_exact(len)
-            .map_err(|_| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })?;
+        let elements = self.elements::<T>();
+        let len = self.layout.len();
+        let mut values = try_with_capacity(len)?;
         self.layout.coalesced().for_each_run(0, len, |start, stride, length| match stride {
             1 => values.extend_from_slice(&elements[start as usize..][..length]),
             _ => values.extend((0..length as isize).map(|i| elements[(start + i * stride) as usize])),

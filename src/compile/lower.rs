@@ -16,7 +16,11 @@ use crate::ir::{
 const MAX_SHIFTS: usize = 16;
 
 pub(super) fn lower(program: &Program, target: Target) -> Lowered {
-    let mut lowering = Lowering { half_products: target.half_products, ..Lowering::default() };
+    let mut lowering = Lowering {
+        half_products: target.half_products,
+        partial_sorts: target.partial_sorts,
+        ..Lowering::default()
+    };
     let mut accesses: Vec<Access> = Vec::with_capacity(program.instrs.len());
     for instr in &program.instrs {
         let inputs = instr.inputs().map(|input| accesses[input].clone()).collect();
@@ -30,6 +34,7 @@ pub(super) fn lower(program: &Program, target: Target) -> Lowered {
 struct Lowering {
     lowered: Lowered,
     half_products: bool,
+    partial_sorts: bool,
     /// One call serves all three gradients of an attention.
     attention_grads: FxHashMap<(Routine, Vec<Access>), Vec<Access>>,
     /// The copies made for reshapes, so that the forward and the backward pass share them.
@@ -86,7 +91,12 @@ impl Lowering {
             Op::Recurrence => self.call(Routine::Recurrence, &inputs, instr),
             Op::CumSum { axis } => self.call(Routine::CumSum { axis }, &inputs, instr),
             Op::ArgSort { axis, descending } => {
-                self.call(Routine::ArgSort { axis, descending }, &inputs, instr)
+                let sorted = if self.partial_sorts { shape } else { &inputs[0].layout.shape };
+                let routine = Routine::ArgSort { axis, descending };
+                let mut order =
+                    self.call_into(routine, &inputs, vec![Layout::dense(sorted)], dtype).remove(0);
+                order.layout.shape[axis] = shape[axis];
+                order
             }
             Op::Host => self.call(Routine::Host { slot: instr.slot() }, &inputs, instr),
             Op::RequireFinite => self.call(Routine::RequireFinite, &inputs, instr),

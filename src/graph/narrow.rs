@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::Node;
-use crate::backend::Array;
+use crate::backend::{Array, try_with_capacity};
 use crate::ir::{Composite, DType, Dims, Op, blocks};
 
 impl Node {
@@ -45,9 +45,15 @@ impl Node {
         }
         let shape = [self.shape()[0], self.shape()[1] / blocks::VALUES, blocks::BYTES];
         let encode = move |inputs: Vec<Array>| {
-            let values = inputs[0].to_vec::<f32>()?;
-            let encoded: Vec<_> =
-                values.as_chunks().0.par_iter().with_min_len(1024).map(blocks::encode).collect();
+            let values = inputs[0].dense::<f32>()?;
+            let mut encoded = try_with_capacity(values.len() / blocks::VALUES)?;
+            values
+                .as_chunks()
+                .0
+                .par_iter()
+                .with_min_len(1024)
+                .map(blocks::encode)
+                .collect_into_vec(&mut encoded);
             Ok(Array::from_vec(encoded.into_flattened(), &shape))
         };
         Self::host(Arc::new(encode), std::slice::from_ref(self), &shape, DType::U8)

@@ -91,14 +91,11 @@ impl Node {
         self.in_wide_type(|x| x.then(Op::CumSum { axis }))
     }
 
-    pub fn argsort(&self, axis: usize, descending: bool) -> Self {
-        Self::new(Op::ArgSort { axis, descending }, &[self], self.shape(), DType::U32, None)
-    }
-
     /// The first `len` values in order, and where they were.
     #[track_caller]
     pub fn sorted(&self, axis: usize, descending: bool, len: usize) -> [Self; 2] {
-        let order = self.argsort(axis, descending).narrow(axis, 0, len);
+        let order =
+            Self::new(Op::ArgSort { axis, descending }, &[self], &self.resized(axis, len), DType::U32, None);
         [self.gather(axis, &order, Location::caller()), order]
     }
 

@@ -47,7 +47,7 @@ pub(crate) enum Op {
     CumSum {
         axis: usize,
     },
-    /// Stable, with NaN as the greatest value.
+    /// Stable, with NaN as the greatest value. The result may be shorter along `axis`, and then has the first positions.
     ArgSort {
         axis: usize,
         descending: bool,

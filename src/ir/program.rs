@@ -69,6 +69,8 @@ pub(crate) struct Target {
     pub kernels: bool,
     /// Whether its matrix product takes 16-bit floats on either side.
     pub half_products: bool,
+    /// Whether its sort can stop after the first positions.
+    pub partial_sorts: bool,
 }
 
 impl Target {

@@ -17,7 +17,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
                 format!("the shape {} has {} elements, the slice {}", self.raw, self.len(), slice.len()),
             ));
         }
-        slice.copy_from_slice(&self.to_vec()?);
+        slice.copy_from_slice(&self.node().array()?.dense()?);
         Ok(())
     }
 
@@ -27,7 +27,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// If its sizes do not fit the shape.
     #[cfg(feature = "ndarray")]
     pub fn from_ndarray<D: ndarray::Dimension>(array: &ndarray::ArrayRef<T, D>) -> Result<Self> {
-        super::DynTensor::from_vec(array.iter().copied().collect(), array.shape())?.typed()
+        super::DynTensor::from_vec(crate::backend::try_collect(array.iter().copied())?, array.shape())?
+            .typed()
     }
 
     /// A copy as an `ndarray` array. It needs the feature `ndarray`.

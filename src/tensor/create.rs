@@ -5,7 +5,7 @@ use paste::paste;
 use super::raw::{self, Raw};
 use super::{Rng, Tensor};
 use crate::__require;
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Element, Float, Number, count};
@@ -93,9 +93,9 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// [`from_vec`](Self::from_vec) on a copy of `values`.
     ///
     /// # Errors
-    /// As for `from_vec`.
+    /// As for `from_vec`, or if memory runs out.
     pub fn from_slice(values: &[T], sizes: impl SizeList<S>) -> Result<Self> {
-        Self::from_vec(values.to_vec(), sizes)
+        Self::from_vec(try_collect(values.iter().copied())?, sizes)
     }
 
     constructors! { sizes:

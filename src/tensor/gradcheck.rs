@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use super::transform::{grad_at, map_nodes, nodes};
 use super::{Rng, Tensor, Tensors};
-use crate::backend::Array;
+use crate::backend::{Array, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Float};
@@ -79,7 +79,7 @@ fn compare(
             ));
         }
     };
-    let weights = node_like(&result, (0..result.len()).map(|_| 0.5 + rng.uniform()).collect())?;
+    let weights = node_like(&result, try_collect((0..result.len()).map(|_| 0.5 + rng.uniform()))?)?;
     let (gradients, weights) = (gradients(&weights), values(&weights)?);
     for (input, node) in inputs.iter().enumerate().filter(|(_, node)| node.dtype().is_float()) {
         let (start, gradients) = (values(node)?, values(&gradients[input])?);
@@ -89,7 +89,8 @@ fn compare(
             .fold(0.0, |largest: f64, gradient| largest.max(gradient.abs()));
         for (element, gradient) in gradients.into_iter().enumerate() {
             let moved = |direction: f64| -> Result<(f64, Vec<f64>)> {
-                let (mut inputs, mut elements) = (inputs.to_vec(), start.clone());
+                let mut inputs = inputs.to_vec();
+                let mut elements = try_collect(start.iter().copied())?;
                 elements[element] += direction * step * elements[element].abs().sqrt().max(1.0);
                 inputs[input] = node_like(node, elements)?;
                 Ok((values(&inputs[input])?[element], values(&function(&inputs))?))

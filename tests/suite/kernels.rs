@@ -254,8 +254,86 @@ fn results_do_not_depend_on_the_number_of_threads() {
         };
         let losses = [step(), step(), step()];
         let [a, b] = [[300, 700], [700, 500]].map(|sizes| normal(&sizes, &mut Rng::new(9)));
-        (losses, weights(&model), bits(&a.matmul(&b).tanh().sum::<0>()), bits(&b.sum_all()))
+        // The one product that is cut by the number of threads.
+        let by_vector = b.at::<0>(0).matmul(&b.t()).tanh();
+        (losses, weights(&model), bits(&a.matmul(&b).tanh().sum::<0>()), bits(&b.sum_all()), bits(&by_vector))
     };
     let alone = with_threads(1, train);
     assert!([2, 5].into_iter().all(|threads| with_threads(threads, train) == alone));
+}
+
+/// The keys are more than a thread holds at once, so the softmax is carried from one span of them to the next.
+#[test]
+fn large_attention_matches_the_formula_in_f64() {
+    let rng = &mut Rng::new(6);
+    for (queries, keys) in [(1, 2500), (2, 4100), (9, 8300), (540, 4200)] {
+        let mut data = [[queries, 3], [keys, 3], [keys, 2]].map(|sizes| normal(&sizes, rng));
+        // Larger scores come later, so that earlier spans must be scaled down.
+        data[1] = &data[1] * Tensor::linspace_sized(Sizes::any([keys, 1]), 0.5, 2.);
+        let weights = normal(&[queries, 2], rng);
+        // Some queries see nothing, some only the first keys, and some only the last.
+        let is_seen =
+            |i: usize| [false, i % keys < 50, i % keys + 50 > keys, i % 3 == 0][(i / keys / 6 + 3) % 4];
+        let mask = tensor(&(0..queries * keys).map(is_seen).collect::<Vec<_>>(), &[queries, keys]);
+        fn run<T: shapewise::Float>(kind: &str, inputs: [&DynTensor; 4], mask: &DynTensor<bool>) -> Vec<f64> {
+            let [q, k, v, weights] = inputs.map(|x| on(mask.device(), x).cast::<T>());
+            let attend = |[q, k, v]: &[DynTensor<T>; 3]| match kind {
+                "plain" => q.attention(k, v),
+                "causal" => q.causal_attention(k, v),
+                _ => q.masked_attention(k, v, mask),
+            };
+            let inputs = [q, k, v];
+            let outputs =
+                [&[attend(&inputs)][..], &grad(&inputs, |inputs| (attend(inputs) * &weights).sum_all())]
+                    .concat();
+            eval(&outputs).unwrap();
+            outputs.iter().flat_map(values).collect()
+        }
+        let inputs = [&data[0], &data[1], &data[2], &weights];
+        for kind in ["plain", "causal", "masked"] {
+            // In f64 it is written out in products and a softmax.
+            let expected = run::<f64>(kind, inputs, &mask);
+            for device in cpus() {
+                let name = format!("{kind} {queries}x{keys} on {device}");
+                assert_near(&name, &run::<f32>(kind, inputs, &on(device, &mask)), &expected, 2e-5, 2e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn top_k_and_sorting_keep_ties_in_order_on_long_lines() -> Result<()> {
+    fn check<T: shapewise::Element>(numbers: &[f64]) -> Result<()> {
+        let numbers = values(&vector(numbers).cast::<T>());
+        let rising = |&a: &u32, &b: &u32| {
+            let [a, b] = [a, b].map(|at| numbers[at as usize]);
+            a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan()))
+        };
+        let [mut up, mut down] = [(); 2].map(|()| (0..numbers.len() as u32).collect::<Vec<_>>());
+        up.sort_by(rising);
+        down.sort_by(|a, b| rising(b, a));
+        for device in cpus().into_iter().take(1) {
+            let x = on(device, &vector(&numbers).cast::<T>());
+            assert!(x.sort::<0>().1.to_vec()? == up, "{}", T::DTYPE);
+            assert!(x.sort_descending::<0>().1.to_vec()? == down, "{}", T::DTYPE);
+            assert_eq!(x.topk::<0, Const<5>>().1.to_vec()?, down[..5], "{}", T::DTYPE);
+            assert!(x.topk::<0, Const<700>>().1.to_vec()? == down[..700], "{}", T::DTYPE);
+        }
+        Ok(())
+    }
+    let rng = &mut Rng::new(7);
+    let odd = [f64::NAN, -0., 0., f64::INFINITY, f64::NEG_INFINITY];
+    let random: Vec<f64> = (0..3000)
+        .map(|i| if i % 401 == 0 { odd[i % 5] } else { (rng.normal() * 90.).round() / 2. })
+        .collect();
+    // In a rising line, every element is a candidate.
+    for numbers in [random, (0..3000).map(|i| f64::from(i / 3)).collect()] {
+        check::<f32>(&numbers)?;
+        check::<f64>(&numbers)?;
+        check::<bf16>(&numbers)?;
+        check::<i32>(&numbers)?;
+        check::<i64>(&numbers)?;
+        check::<u8>(&numbers)?;
+    }
+    Ok(())
 }

@@ -21,6 +21,8 @@ mod kernels;
 mod layers;
 mod losses;
 mod math;
+#[cfg(target_os = "linux")]
+mod memory;
 mod models;
 mod modules;
 mod networks;

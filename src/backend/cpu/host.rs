@@ -1,8 +1,8 @@
 //! Calls a user's kernel on copies, so that nothing that it keeps points into the arena.
 
 use super::Frame;
-use crate::backend::Array;
-use crate::error::{Error, Result};
+use crate::backend::{Array, try_with_capacity};
+use crate::error::Result;
 use crate::ir::plan::{Access, Call};
 use crate::ir::with_element;
 
@@ -11,8 +11,8 @@ use crate::ir::with_element;
 pub(super) unsafe fn run(call: &Call, slot: usize, frame: &Frame) -> Result<()> {
     let copy = |from: &Access| {
         with_element!(frame.dtype(from), T => {
-            let (mut values, len) = (Vec::new(), from.layout.len());
-            values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { bytes: len * size_of::<T>() })?;
+            let len = from.layout.len();
+            let mut values = try_with_capacity(len)?;
             from.layout.coalesced().for_each_run(0, len, |start, stride, length| {
                 // SAFETY: these are the addresses of the access's own elements.
                 values.extend((0..length as isize).map(|i| unsafe { *frame.origin::<T>(from).offset(start + i * stride) }));

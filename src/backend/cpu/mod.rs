@@ -12,10 +12,12 @@ mod math;
 mod matmul;
 mod scan;
 mod scratch;
+mod sort;
 mod team;
 
 use std::time::Instant;
 
+use scratch::{Need, Scratch};
 use smallvec::SmallVec;
 
 pub use isa::InstructionSet;
@@ -50,6 +52,8 @@ struct Frame<'a> {
     kernels: &'a [HostKernel],
     /// Shared by the threads of one kernel, and as large as any kernel asked for.
     workspace: *mut u8,
+    /// For the tasks of one kernel to share out.
+    scratch: Scratch,
 }
 
 // SAFETY: the threads of a kernel write to disjoint parts of the buffers, and read none that another writes.
@@ -71,7 +75,55 @@ enum Prepared {
     Loops(loops::Tiled),
     MatmulF32(Box<matmul::Matmul<f32>>),
     MatmulF64(Box<matmul::Matmul<f64>>),
+    Attention(Box<attention::Kernel>),
     Call(Call),
+}
+
+impl Prepared {
+    fn new(kernel: &Kernel, buffers: &[Buffer], options: Options) -> Result<Self> {
+        let (call, epilogue) = match kernel {
+            Kernel::Loops { rows, loops } => {
+                return Ok(Self::Loops(loops::Tiled::new(*rows, loops, buffers, options)));
+            }
+            Kernel::Call { call, epilogue } => (call, epilogue.as_ref()),
+        };
+        Ok(match call.routine {
+            Routine::Matmul if buffers[call.outputs[0].buffer].dtype == DType::F32 => {
+                Self::MatmulF32(Box::new(matmul::Matmul::new(call, epilogue, buffers, options)?))
+            }
+            Routine::Matmul => {
+                Self::MatmulF64(Box::new(matmul::Matmul::new(call, epilogue, buffers, options)?))
+            }
+            Routine::Attention(kind) | Routine::AttentionGrad(kind) => {
+                Self::Attention(Box::new(attention::Kernel::new(call, kind, options.isa)))
+            }
+            _ => Self::Call(call.clone()),
+        })
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        match self {
+            Self::Loops(loops) => loops.workspace_bytes(),
+            Self::MatmulF32(matmul) => matmul.workspace_bytes(),
+            Self::MatmulF64(matmul) => matmul.workspace_bytes(),
+            Self::Attention(_) | Self::Call(_) => 0,
+        }
+    }
+
+    fn scratch(&self, buffers: &[Buffer]) -> Need {
+        match self {
+            Self::Loops(loops) => loops.scratch(),
+            Self::MatmulF32(matmul) => matmul.scratch(),
+            Self::MatmulF64(matmul) => matmul.scratch(),
+            Self::Attention(attention) => attention.scratch(),
+            Self::Call(call) => match call.routine {
+                Routine::ArgSort { axis, .. } => {
+                    sort::scratch(call, axis, buffers[call.inputs[0].buffer].dtype)
+                }
+                _ => Need::default(),
+            },
+        }
+    }
 }
 
 pub(crate) struct Executable {
@@ -79,44 +131,19 @@ pub(crate) struct Executable {
     kernels: Vec<Prepared>,
     isa: Isa,
     workspace_bytes: usize,
+    /// That of each kernel that needs any.
+    scratch: Vec<Need>,
     bounds: Bounds,
 }
 
 impl Executable {
     pub(super) fn new(plan: Plan, options: Options) -> Result<Self> {
-        let prepare = |kernel: &Kernel| {
-            Ok(match kernel {
-                Kernel::Loops { rows, loops } => {
-                    Prepared::Loops(loops::Tiled::new(*rows, loops, &plan.buffers, options))
-                }
-                Kernel::Call { call, .. } if call.routine != Routine::Matmul => Prepared::Call(call.clone()),
-                Kernel::Call { call, epilogue }
-                    if plan.buffers[call.outputs[0].buffer].dtype == DType::F32 =>
-                {
-                    Prepared::MatmulF32(Box::new(matmul::Matmul::new(
-                        call,
-                        epilogue.as_ref(),
-                        &plan.buffers,
-                        options,
-                    )?))
-                }
-                Kernel::Call { call, epilogue } => Prepared::MatmulF64(Box::new(matmul::Matmul::new(
-                    call,
-                    epilogue.as_ref(),
-                    &plan.buffers,
-                    options,
-                )?)),
-            })
-        };
+        let prepare = |kernel: &Kernel| Prepared::new(kernel, &plan.buffers, options);
         let kernels = plan.kernels.iter().map(prepare).collect::<Result<Vec<_>>>()?;
-        let workspace = |kernel: &Prepared| match kernel {
-            Prepared::Loops(loops) => loops.workspace_bytes(),
-            Prepared::MatmulF32(matmul) => matmul.workspace_bytes(),
-            Prepared::MatmulF64(matmul) => matmul.workspace_bytes(),
-            Prepared::Call(_) => 0,
-        };
-        let workspace_bytes = kernels.iter().map(workspace).max().unwrap_or(0);
-        Ok(Self { bounds: Bounds::of(&plan), plan, kernels, isa: options.isa, workspace_bytes })
+        let workspace_bytes = kernels.iter().map(Prepared::workspace_bytes).max().unwrap_or(0);
+        let needs = kernels.iter().map(|kernel| kernel.scratch(&plan.buffers));
+        let scratch = needs.filter(|need| need.bytes_per_task > 0).collect();
+        Ok(Self { bounds: Bounds::of(&plan), plan, kernels, isa: options.isa, workspace_bytes, scratch })
     }
 
     /// All inputs lie on the host.
@@ -124,7 +151,10 @@ impl Executable {
         self.bounds.check(&self.plan.buffers, bindings);
         // All memory is found before the first write, so that running out of it changes nothing.
         let results = run::results(&self.plan, bindings, Storage::for_result)?;
-        let arena_bytes = self.plan.arena_bytes.saturating_add(self.workspace_bytes);
+        let threads = if self.scratch.iter().any(|need| need.tasks > 1) { team::threads() } else { 1 };
+        let scratch_bytes = self.scratch.iter().map(|need| need.bytes(threads)).max().unwrap_or(0);
+        let scratch_offset = self.plan.arena_bytes.saturating_add(self.workspace_bytes);
+        let arena_bytes = scratch_offset.saturating_add(scratch_bytes);
         let arena = (arena_bytes > 0).then(|| Storage::for_arena(arena_bytes)).transpose()?;
         let arena_start = arena.as_ref().map_or(std::ptr::null_mut(), Storage::start);
         let start = |buffer: &Buffer| match buffer.home {
@@ -142,6 +172,7 @@ impl Executable {
             args: &bindings.args,
             kernels: &bindings.kernels,
             workspace: arena_start.wrapping_add(self.plan.arena_bytes),
+            scratch: Scratch::new(arena_start.wrapping_add(scratch_offset), scratch_bytes),
         };
         let profiling = profile::is_recording();
         for (kernel, prepared) in self.plan.kernels.iter().zip(&self.kernels) {
@@ -164,18 +195,19 @@ impl Executable {
                 Prepared::Loops(loops) => loops.run(frame),
                 Prepared::MatmulF32(matmul) => matmul.run(frame),
                 Prepared::MatmulF64(matmul) => matmul.run(frame),
+                Prepared::Attention(attention) => attention.run(frame),
                 Prepared::Call(call) => match call.routine {
                     Routine::Gather { axis, site } => indexing::gather(call, axis, site, frame)?,
                     Routine::Scatter { axis, add, site } => indexing::scatter(call, axis, add, site, frame)?,
                     Routine::Overwrite { axis, start } => indexing::overwrite(call, axis, start, frame),
                     Routine::Recurrence => scan::recurrence(call, self.isa, frame),
                     Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
-                    Routine::ArgSort { axis, descending } => scan::argsort(call, axis, descending, frame),
+                    Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, frame),
                     Routine::Host { slot } => host::run(call, slot, frame)?,
                     Routine::RequireFinite => require_finite(call, frame)?,
-                    Routine::Attention(kind) => attention::forward(call, kind, self.isa, frame),
-                    Routine::AttentionGrad(kind) => attention::backward(call, kind, self.isa, frame),
-                    Routine::Matmul => unreachable!("a matmul is prepared"),
+                    Routine::Matmul | Routine::Attention(_) | Routine::AttentionGrad(_) => {
+                        unreachable!("{:?} is prepared", call.routine)
+                    }
                 },
             }
         }

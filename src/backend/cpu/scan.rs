@@ -1,90 +1,96 @@
-//! Ops that take each line along an axis as a whole: cumulative sums, recurrences and sorting.
+//! Ops that run along each line of an axis: cumulative sums and recurrences.
 
 use super::lane::{Lane, with_lane};
 use super::loops::stretch;
 use super::{Frame, Isa, team};
 use crate::ir::plan::{Access, Call};
-use crate::ir::{DType, Element, Scalar, with_element};
+use crate::ir::{Layout, Scalar};
 
 /// The elements that are worth a task of their own.
 const TASK: usize = 1 << 13;
 
-/// Replaces each line of `T`s by the `R`s that `transform` appends to an empty list.
-///
-/// # Safety
-/// See `Frame`. The call's input holds `T` and its output `R`, in one shape.
-unsafe fn map_lines<T: Copy, R>(
-    call: &Call,
+/// The lines along one axis of a call's input, and those of its output, cut into tasks.
+pub(super) struct Lines<'a> {
+    call: &'a Call,
     axis: usize,
-    frame: &Frame,
-    transform: impl Fn(&[T], &mut Vec<R>) + Sync,
-) {
-    let (source, result) = (&call.inputs[0], &call.outputs[0]);
-    let (len, source_starts, result_starts) =
-        (source.layout.shape[axis], source.layout.without(axis), result.layout.without(axis));
-    let (lines, task_lines) = (source_starts.len(), TASK.div_ceil(len));
-    team::for_each(lines.div_ceil(task_lines), |task| {
-        let (mut values, mut results) = (Vec::with_capacity(len), Vec::with_capacity(len));
-        for line in stretch(task, task_lines, lines) {
-            // SAFETY: both lines have `len` elements at their strides, and each line has one task.
-            unsafe {
-                let from = frame.origin::<T>(source).offset(source_starts.address(line));
-                values.clear();
-                values.extend((0..len as isize).map(|i| *from.offset(i * source.layout.strides[axis])));
-                transform(&values, &mut results);
-                let to = frame.origin::<R>(result).offset(result_starts.address(line));
-                (0..len as isize)
-                    .zip(results.drain(..))
-                    .for_each(|(i, value)| to.offset(i * result.layout.strides[axis]).write(value));
+    /// That of an input's line.
+    pub len: usize,
+    input_starts: Layout,
+    output_starts: Layout,
+}
+
+pub(super) struct Line<T> {
+    start: *mut T,
+    stride: isize,
+}
+
+impl<T> Line<T> {
+    #[inline(always)]
+    pub fn at(&self, position: usize) -> *mut T {
+        self.start.wrapping_offset(position as isize * self.stride)
+    }
+}
+
+impl<'a> Lines<'a> {
+    pub fn new(call: &'a Call, axis: usize) -> Self {
+        let input = &call.inputs[0].layout;
+        let output = &call.outputs[0].layout;
+        Self {
+            call,
+            axis,
+            len: input.shape[axis],
+            input_starts: input.without(axis),
+            output_starts: output.without(axis),
+        }
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.input_starts.len().div_ceil(TASK.div_ceil(self.len))
+    }
+
+    /// Each line of a task in the input, which holds `T`, and in the output, which holds `R`.
+    pub fn of_task<T, R>(&self, task: usize, frame: &Frame) -> impl Iterator<Item = (Line<T>, Line<R>)> {
+        fn line<T>(access: &Access, axis: usize, start: isize, frame: &Frame) -> Line<T> {
+            Line {
+                start: frame.origin::<T>(access).wrapping_offset(start),
+                stride: access.layout.strides[axis],
             }
         }
-    });
+        stretch(task, TASK.div_ceil(self.len), self.input_starts.len()).map(move |at| {
+            let from = line(&self.call.inputs[0], self.axis, self.input_starts.address(at), frame);
+            (from, line(&self.call.outputs[0], self.axis, self.output_starts.address(at), frame))
+        })
+    }
 }
 
 /// # Safety
 /// See `Frame`.
 pub(super) unsafe fn cumsum(call: &Call, axis: usize, frame: &Frame) {
-    fn running<T: Lane>(values: &[T], totals: &mut Vec<T>) {
-        // Floats are totalled in f64, where a long sum does not stall.
-        let (mut float, mut exact) = (0.0, T::default());
-        totals.extend(values.iter().map(|&value| match value.to_scalar() {
-            Scalar::Float(x) => {
-                float += x;
-                T::from_scalar(Scalar::Float(float))
-            }
-            Scalar::Int(_) => {
-                exact = exact.add(value);
-                exact
-            }
-        }));
-    }
-    // SAFETY: the graph widens a cumulative sum's input to a lane type, which is also its result's.
-    with_lane!(frame.dtype(&call.inputs[0]), T => unsafe { map_lines::<T, T>(call, axis, frame, running) });
+    // SAFETY: the caller's. The graph widens the input to a lane type, which is also the result's.
+    with_lane!(frame.dtype(&call.inputs[0]), T => unsafe { cumsum_of::<T>(&Lines::new(call, axis), frame) });
 }
 
-/// # Safety
-/// See `Frame`.
-pub(super) unsafe fn argsort(call: &Call, axis: usize, descending: bool, frame: &Frame) {
-    let order = |values: &[u64], positions: &mut Vec<u32>| {
-        positions.extend(0..values.len() as u32);
-        positions.sort_by_key(|&i| if descending { !values[i as usize] } else { values[i as usize] });
-    };
-    // SAFETY: the input holds `T`, and the result u32.
-    with_element!(frame.dtype(&call.inputs[0]), T => unsafe {
-        map_lines::<T, u32>(call, axis, frame, |values, positions| order(&values.iter().map(|&x| rank(x)).collect::<Vec<_>>(), positions));
+unsafe fn cumsum_of<T: Lane>(lines: &Lines, frame: &Frame) {
+    team::for_each(lines.tasks(), |task| {
+        for (from, to) in lines.of_task::<T, T>(task, frame) {
+            // Floats are totalled in f64, where a long sum does not stall.
+            let mut float = 0.0;
+            let mut exact = T::default();
+            for at in 0..lines.len {
+                // SAFETY: the line has `len` elements.
+                let value = unsafe { *from.at(at) };
+                let total = if let Scalar::Float(x) = value.to_scalar() {
+                    float += x;
+                    T::from_scalar(Scalar::Float(float))
+                } else {
+                    exact = exact.add(value);
+                    exact
+                };
+                // SAFETY: as has the result's, which only this task writes.
+                unsafe { to.at(at).write(total) };
+            }
+        }
     });
-}
-
-/// A number that sorts as `value` does, with NaN last and both zeros equal.
-fn rank<T: Element>(value: T) -> u64 {
-    const SIGN: u64 = 1 << 63;
-    match value.to_scalar() {
-        Scalar::Float(x) if x.is_nan() => u64::MAX,
-        Scalar::Float(x) if x < 0.0 => !x.to_bits(),
-        Scalar::Float(x) => x.to_bits() | SIGN,
-        Scalar::Int(n) if T::DTYPE == DType::U64 => n as u64,
-        Scalar::Int(n) => n as u64 ^ SIGN,
-    }
 }
 
 /// # Safety

@@ -5,9 +5,9 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// How long a helper stays without work. Waking one costs more than a small kernel takes.
@@ -17,7 +17,8 @@ const STAY: Duration = Duration::from_millis(20);
 /// How long a waiting thread spins before it offers its core to others.
 const SPIN: Duration = Duration::from_micros(100);
 
-type Job<'a> = &'a (dyn Fn(usize) + Sync);
+/// It takes a task, and the number of the thread that works on it.
+type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 #[derive(Default)]
 #[repr(align(64))]
@@ -28,71 +29,105 @@ struct Team {
     job: AtomicPtr<()>,
     finished_by_helpers: AtomicUsize,
     helpers: AtomicUsize,
+    /// The numbers that helpers have given back. The leader's is 0.
+    free_numbers: Mutex<Vec<usize>>,
+    numbers_made: AtomicUsize,
     panicked: AtomicBool,
 }
 
 thread_local! {
     static TEAM: Arc<Team> = Arc::default();
-    static IS_HELPING: Cell<bool> = const { Cell::new(false) };
+    static ROLE: Cell<Role> = const { Cell::new(Role::Idle) };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Idle,
+    Leading,
+    Helping,
 }
 
 /// A guess at the task that this thread will get after `task`, for prefetching.
 pub(super) fn likely_next(task: usize, tasks: usize) -> Option<usize> {
-    if IS_HELPING.get() { task.checked_sub(1) } else { Some(task + 1).filter(|&next| next < tasks) }
+    if ROLE.get() == Role::Helping {
+        task.checked_sub(1)
+    } else {
+        Some(task + 1).filter(|&next| next < tasks)
+    }
 }
 
 /// Calls `job` on each of `0..tasks`, in any order and on any thread, and returns when all are done.
+///
+/// Inside another job it runs on this thread alone, since the team is busy.
 pub(super) fn for_each(tasks: usize, job: impl Fn(usize) + Sync) {
-    let helpers = if tasks > 1 { rayon::current_num_threads().min(tasks) - 1 } else { 0 };
+    for_each_seated(tasks, |task, _| job(task));
+}
+
+/// The same, with a seat for each task that no other has at that time. Seats are below `tasks` and `threads()`.
+pub(super) fn for_each_seated(tasks: usize, job: impl Fn(usize, usize) + Sync) {
+    let threads = if tasks > 1 && ROLE.get() == Role::Idle { threads() } else { 1 };
+    // A thread's own number keeps its seat's memory in its cache, but with few tasks it may be too high.
+    let seated = |task: usize, thread: usize| job(task, if tasks < threads { task } else { thread });
     match u32::try_from(tasks) {
-        Ok(tasks) if helpers > 0 => TEAM.with(|team| team.lead(tasks, helpers, &job)),
-        _ => (0..tasks).for_each(job),
+        Ok(count) if threads > 1 => TEAM.with(|team| team.lead(count, threads.min(tasks) - 1, &seated)),
+        _ => (0..tasks).for_each(|task| job(task, 0)),
     }
+}
+
+/// How many can work on this thread's jobs. It never changes, since a thread stays in its pool.
+pub(super) fn threads() -> usize {
+    rayon::current_num_threads()
 }
 
 impl Team {
     fn lead(self: &Arc<Self>, tasks: u32, helpers: usize, job: Job) {
+        ROLE.set(Role::Leading);
         self.job.store((&raw const job).cast_mut().cast(), Relaxed);
         self.finished_by_helpers.store(0, Relaxed);
         self.unclaimed.store(u64::from(tasks) << 32, Release);
         self.recruit(helpers);
         let mut left = tasks as usize;
         while let Some(task) = self.claim(true) {
-            self.work(job, task);
+            self.work(job, task, 0);
             left -= 1;
             self.recruit(helpers);
         }
         wait_until(Duration::MAX, || self.finished_by_helpers.load(Acquire) == left);
+        ROLE.set(Role::Idle);
         assert!(!self.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 
     fn recruit(self: &Arc<Self>, helpers: usize) {
-        while self.helpers.load(Relaxed) < helpers {
+        while self.helpers.load(Acquire) < helpers {
             self.helpers.fetch_add(1, Relaxed);
+            let free = self.free_numbers.lock().unwrap_or_else(PoisonError::into_inner).pop();
+            let number = free.unwrap_or_else(|| self.numbers_made.fetch_add(1, Relaxed) + 1);
             let team = self.clone();
-            rayon::spawn(move || team.help());
+            rayon::spawn(move || team.help(number));
         }
     }
 
-    fn help(&self) {
+    fn help(&self, number: usize) {
         let has_work = || Self::is_open(self.unclaimed.load(Relaxed));
-        IS_HELPING.set(true);
+        let earlier_role = ROLE.replace(Role::Helping);
         let arrived = Instant::now();
         while arrived.elapsed() < STAY && wait_until(LINGER, has_work) {
             while let Some(task) = self.claim(false) {
                 // SAFETY: the leader stored the job before it opened the range that this task came from,
                 // and does not leave `lead` until the task is counted as finished.
-                self.work(unsafe { *self.job.load(Relaxed).cast::<Job>() }, task);
+                self.work(unsafe { *self.job.load(Relaxed).cast::<Job>() }, task, number);
                 self.finished_by_helpers.fetch_add(1, Release);
             }
         }
-        IS_HELPING.set(false);
-        self.helpers.fetch_sub(1, Relaxed);
+        ROLE.set(earlier_role);
+        // Before it is counted out, so that there are never more numbers than the most helpers at once.
+        self.free_numbers.lock().unwrap_or_else(PoisonError::into_inner).push(number);
+        self.helpers.fetch_sub(1, Release);
     }
 
     /// A panic must not unwind past the job while other threads are in it.
-    fn work(&self, job: Job, task: usize) {
-        if catch_unwind(AssertUnwindSafe(|| job(task))).is_err() {
+    fn work(&self, job: Job, task: usize, thread: usize) {
+        if catch_unwind(AssertUnwindSafe(|| job(task, thread))).is_err() {
             self.panicked.store(true, Relaxed);
         }
     }
@@ -143,6 +178,29 @@ mod tests {
                 let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
                 for_each(tasks, |task| _ = runs[task].fetch_add(1, Relaxed));
                 assert!(runs.iter().all(|count| count.load(Relaxed) == 1), "{tasks} tasks");
+            }
+        });
+    }
+
+    #[test]
+    fn a_task_may_share_out_tasks_of_its_own() {
+        let runs: Vec<_> = (0..20 * 30).map(|_| AtomicUsize::new(0)).collect();
+        pool().install(|| {
+            for_each(20, |outer| for_each(30, |inner| _ = runs[outer * 30 + inner].fetch_add(1, Relaxed)));
+        });
+        assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+    }
+
+    #[test]
+    fn no_two_running_tasks_share_a_seat() {
+        pool().install(|| {
+            for tasks in (0..40).cycle().take(400) {
+                let is_taken: Vec<_> = (0..tasks.min(threads())).map(|_| AtomicBool::new(false)).collect();
+                for_each_seated(tasks, |_, seat| {
+                    assert!(!is_taken[seat].swap(true, Acquire));
+                    std::thread::yield_now();
+                    is_taken[seat].store(false, Release);
+                });
             }
         });
     }

@@ -12,8 +12,8 @@ use std::ops::Range;
 pub(super) use body::{Cursor, Signature};
 pub(super) use pass::{Pass, Tile};
 
-use super::scratch::{Parts, Scratch};
-use super::{Frame, Options, team};
+use super::scratch::{Need, Parts, Scratch};
+use super::{Frame, Options};
 use crate::ir::plan::{Buffer, Home, Loop};
 
 /// The most columns that a body sees at once. It bounds the rounding error of a row's running total.
@@ -107,6 +107,17 @@ impl Tiled {
         self.workspace_bytes
     }
 
+    /// The tasks that one block of rows is cut into.
+    fn spans(&self) -> usize {
+        if let [pass] = &self.passes[..] { pass.cols.div_ceil(self.span) } else { 1 }
+    }
+
+    pub fn scratch(&self) -> Need {
+        let of_passes = self.passes.iter().map(Pass::scratch_bytes).max().unwrap_or(0);
+        let blocks = self.rows / self.segment * self.segment.div_ceil(self.block_rows);
+        Need { bytes_per_task: self.tile_bytes + of_passes, tasks: blocks * self.spans() }
+    }
+
     /// # Safety
     /// See `Frame`.
     pub unsafe fn run(&self, frame: &Frame) {
@@ -116,19 +127,20 @@ impl Tiled {
                 (block / blocks * self.segment, stretch(block % blocks, self.block_rows, self.segment));
             first + within.start..first + within.end
         };
-        let all_blocks = self.rows / self.segment * blocks;
         if let [pass] = &self.passes[..] {
-            let spans = pass.cols.div_ceil(self.span);
-            team::for_each(all_blocks * spans, |task| {
+            let spans = self.spans();
+            frame.scratch.for_each(self.scratch(), |task, scratch| {
                 let (block, cols) = (task / spans, stretch(task % spans, self.span, pass.cols));
                 // SAFETY: tasks cover the pass's rows and columns once, each block with its own number.
-                unsafe { pass.run_block(frame, &Tile { block, rows: rows_of(block), cols }) }
+                unsafe { pass.run_block(frame, &Tile { block, rows: rows_of(block), cols }, scratch) }
             });
             // SAFETY: every tile has run.
             unsafe { pass.totals.finish_rows(frame, 0..self.rows) }
         } else {
             // SAFETY: as above.
-            team::for_each(all_blocks, |block| unsafe { self.take_turns(frame, block, rows_of(block)) });
+            frame.scratch.for_each(self.scratch(), |block, scratch| unsafe {
+                self.take_turns(frame, block, rows_of(block), scratch)
+            });
         }
         // SAFETY: every block has run.
         self.passes.iter().for_each(|pass| unsafe { pass.totals.finish_columns(frame) });
@@ -136,10 +148,10 @@ impl Tiled {
 
     /// # Safety
     /// See `Frame`. No other thread works on these rows or this block.
-    unsafe fn take_turns(&self, frame: &Frame, block: usize, rows: Range<usize>) {
-        let mut scratch = Scratch::new(self.tile_bytes);
+    unsafe fn take_turns(&self, frame: &Frame, block: usize, rows: Range<usize>, mut scratch: Scratch) {
+        let tiles = scratch.take(self.tile_bytes);
         // SAFETY: the compiler merged these loops because a row of one needs only the same row of the others,
-        // and `scratch` has room for `tile_rows` rows of each buffer that lives in a tile.
+        // and `tiles` has room for `tile_rows` rows of each buffer that lives in a tile.
         unsafe {
             self.passes.iter().for_each(|pass| pass.totals.begin_block(frame, block, 0..pass.cols));
             for rows in stretches(rows, self.tile_rows) {
@@ -148,7 +160,7 @@ impl Tiled {
                         true => Tile { block, rows: rows.clone(), cols: 0..pass.cols },
                         false => Tile { block, rows: 0..1, cols: rows.clone() },
                     };
-                    pass.run(frame, &tile, (scratch.start(), rows.start));
+                    pass.run(frame, &tile, (tiles, rows.start), scratch);
                     pass.totals.finish_rows(frame, tile.rows);
                 }
             }

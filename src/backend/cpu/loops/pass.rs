@@ -9,15 +9,13 @@ use super::port::Port;
 use super::totals::Totals;
 use super::{PIECE, TILE, stretches};
 use crate::backend::cpu::lane::AnyLane;
-use crate::backend::cpu::scratch::{Parts, Scratch};
+use crate::backend::cpu::scratch::{Parts, Scratch, padded};
 use crate::backend::cpu::{Frame, Options};
 use crate::ir::DType;
 use crate::ir::plan::{Access, Action, Along, Buffer, Home, Loop, Step};
 
 /// Rows shorter than this are slower than copying the operands that ask for them.
 const SHORTEST_ROW: usize = 8;
-/// Room for one operand's copy of a tile.
-const STAGE_BYTES: usize = TILE * size_of::<AnyLane>();
 
 pub(in crate::backend::cpu) struct Tile {
     /// The number of its block of rows, among which column totals are kept apart.
@@ -103,15 +101,28 @@ impl Pass {
         self
     }
 
+    fn staged_ports(&self) -> usize {
+        self.ports.iter().filter(|port| port.is_staged()).count()
+    }
+
+    /// Room for one operand's copy of a tile.
+    fn stage_bytes(&self) -> usize {
+        padded::<AnyLane>(TILE.min(self.rows * self.cols))
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.staged_ports() * self.stage_bytes() + padded::<u8>(self.body.scratch_bytes())
+    }
+
     /// Runs all the rows of a block.
     ///
     /// # Safety
     /// As for `run`, and no buffer lives in a tile.
-    pub unsafe fn run_block(&self, frame: &Frame, tile: &Tile) {
+    pub unsafe fn run_block(&self, frame: &Frame, tile: &Tile, scratch: Scratch) {
         // SAFETY: the caller's.
         unsafe {
             self.totals.begin_block(frame, tile.block, tile.cols.clone());
-            self.run(frame, tile, (std::ptr::null_mut(), 0));
+            self.run(frame, tile, (std::ptr::null_mut(), 0), scratch);
         }
     }
 
@@ -120,14 +131,21 @@ impl Pass {
     /// # Safety
     /// See `Frame`. The tile lies within the pass, its block has begun, and no other thread works on it.
     /// If there are row totals, its columns start at a multiple of `PIECE`.
-    pub(super) unsafe fn run(&self, frame: &Frame, tile: &Tile, local: (*mut u8, usize)) {
+    pub(super) unsafe fn run(
+        &self,
+        frame: &Frame,
+        tile: &Tile,
+        local: (*mut u8, usize),
+        mut scratch: Scratch,
+    ) {
         let scalar = |&(slot, dtype): &(usize, DType)| AnyLane::new(frame.args[slot].bits(), dtype);
         let mut scalars: SmallVec<[AnyLane; 16]> = self.scalars.iter().map(scalar).collect();
         let origins: SmallVec<[*mut u8; 16]> =
             self.ports.iter().map(|port| port.origin(frame, local)).collect();
-        let staged = self.ports.iter().filter(|port| port.is_staged()).count();
-        let mut scratch = Scratch::new(self.body.scratch_bytes() + staged * STAGE_BYTES);
-        let body_scratch = scratch.start::<u8>().wrapping_add(staged * STAGE_BYTES);
+        let staged = self.staged_ports();
+        let stage_bytes = self.stage_bytes();
+        let stages = scratch.take::<u8>(staged * stage_bytes);
+        let body_scratch = scratch.take::<u8>(self.body.scratch_bytes());
         let mut cursors = SmallVec::<[Cursor; 32]>::new();
         for cols in stretches(tile.cols.clone(), PIECE) {
             let most_rows = if staged > 0 { TILE / cols.len() } else { usize::MAX };
@@ -135,7 +153,8 @@ impl Pass {
             while row < tile.rows.end {
                 let rows = self.ports.iter().map(|port| port.rows_at_one_stride(row));
                 let rows = row..row + rows.fold(most_rows.min(tile.rows.end - row), usize::min);
-                let (mut stage, mut pending) = (scratch.start::<u8>(), SmallVec::<[_; 4]>::new());
+                let mut stage = stages;
+                let mut pending = SmallVec::<[_; 4]>::new();
                 cursors.clear();
                 for (at, (port, &origin)) in self.ports.iter().zip(&origins).enumerate() {
                     cursors.push(port.cursor(origin, stage, row, &cols));
@@ -146,7 +165,7 @@ impl Pass {
                         } else {
                             pending.push((port, origin, stage));
                         }
-                        stage = stage.wrapping_add(STAGE_BYTES);
+                        stage = stage.wrapping_add(stage_bytes);
                     }
                 }
                 cursors.extend(self.totals.cursors(frame, tile.block, row, cols.start));

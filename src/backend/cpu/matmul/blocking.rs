@@ -61,11 +61,13 @@ pub(super) struct Problem {
     pub b: (isize, isize),
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Blocking {
-    /// The size of a task.
+    /// The size of a task. See also `cols_for`.
     pub rows: usize,
     pub cols: usize,
+    /// For a product that only streams its right operand.
+    stream: Option<Stream>,
     /// The depth of one pass over a task.
     pub depth: usize,
     /// The columns of the right operand that are packed at once, if it is shared.
@@ -75,7 +77,33 @@ pub(super) struct Blocking {
     pub route: Route,
 }
 
+/// The right operand of a matrix-vector product. Prefetching takes time to ramp up, so its tasks are as few and long as
+/// keep the threads busy. No cut changes a dot product, so here alone the threads may count, and only as it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Stream {
+    batches: usize,
+    depth: usize,
+    cols: usize,
+}
+
+impl Stream {
+    fn most_tasks(self) -> usize {
+        (self.depth.saturating_mul(self.cols) / SHORT_STREAM).max(1)
+    }
+
+    fn tasks(self, threads: usize) -> usize {
+        let elements = self.depth.saturating_mul(self.cols).saturating_mul(self.batches);
+        let rounds = (elements / LONG_STREAM / threads).clamp(1, TASKS / 2);
+        (threads * rounds).div_ceil(self.batches).min(self.most_tasks())
+    }
+}
+
 impl Blocking {
+    /// The columns of a task when it runs: `cols`, or more for a stream that has few threads.
+    pub fn cols_for(&self, threads: impl FnOnce() -> usize) -> usize {
+        self.stream.map_or(self.cols, |stream| stream.cols.div_ceil(stream.tasks(threads())))
+    }
+
     pub fn new<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
         let Problem { is_narrow, batches, rows: m, depth: k, cols: n, a, b } = problem;
         let (size, panel) = (size_of::<T>(), kernels.panel);
@@ -84,6 +112,7 @@ impl Blocking {
         let streamed = |rows, cols, route| Self {
             rows,
             cols,
+            stream: None,
             depth: k,
             slab: n,
             a: Source::InPlace,
@@ -92,12 +121,11 @@ impl Blocking {
         };
         let has_dots = a.1 == 1 && b.0 == 1 && k >= kernels.lanes;
         if has_dots && m <= FEW_ROWS {
-            // A stream is slow to start, so tasks are few and long. No cut changes a dot product, so here alone
-            // the threads may count.
-            let (threads, elements) = (rayon::current_num_threads(), k.saturating_mul(n));
-            let rounds = (elements.saturating_mul(batches) / LONG_STREAM / threads).clamp(1, TASKS / 2);
-            let tasks = (threads * rounds).div_ceil(batches).min(elements / SHORT_STREAM).max(1);
-            return streamed(m, n.div_ceil(tasks), Route::Dots);
+            let stream = Stream { batches, depth: k, cols: n };
+            return Self {
+                stream: Some(stream),
+                ..streamed(m, n.div_ceil(stream.most_tasks()), Route::Dots)
+            };
         } else if has_dots && n <= FEW_ROWS {
             return streamed(m.div_ceil(tasks).min(MOST_ROWS), n, Route::Dots);
         } else if b.1 == 1 && m <= FEW_ROWS && n >= SHORTEST_STREAM && !is_narrow {
@@ -157,7 +185,7 @@ impl Blocking {
             _ => Source::Own,
         };
         let slab = if b == Source::Shared { even_size(n, SHARED_BYTES / size / k, cols) } else { n };
-        Self { rows, cols, depth, slab, a, b, route: Route::Tiles }
+        Self { rows, cols, stream: None, depth, slab, a, b, route: Route::Tiles }
     }
 }
 
@@ -166,6 +194,25 @@ mod tests {
     use super::*;
     use crate::backend::cpu::matmul::HasKernels;
     use crate::backend::cpu::{InstructionSet, Isa};
+
+    #[test]
+    fn a_matrix_vector_product_is_cut_by_the_threads_that_run_it_and_not_by_those_that_plan_it() {
+        let problem = Problem {
+            is_narrow: false,
+            batches: 1,
+            rows: 1,
+            depth: 512,
+            cols: 512,
+            a: (512, 1),
+            b: (1, 512),
+        };
+        let [alone, in_company] = [1, 8].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| Blocking::new(problem, &f32::kernels(Isa::new(None).unwrap())))
+        });
+        assert_eq!(alone, in_company);
+        assert_eq!([1, 2, 8].map(|threads| alone.cols_for(|| threads)), [512, 256, 64]);
+    }
 
     #[test]
     fn work_is_cut_into_enough_tasks_and_no_more() {

@@ -23,7 +23,7 @@ pub(super) use operands::{Ahead, Matrix, Product, STRIP, Sliced};
 use windows::Windows;
 
 use super::loops::{Pass, Tile, stretch, stretches};
-use super::scratch::{Parts, Scratch};
+use super::scratch::{Need, Parts, Scratch, padded};
 use super::{Frame, Options, team};
 use crate::error::Result;
 use crate::ir::Layout;
@@ -60,6 +60,10 @@ impl Batched {
         self.starts.len()
     }
 
+    pub fn has_dense_rows(&self) -> bool {
+        self.strides.1 == 1
+    }
+
     pub fn matrix<T>(&self, frame: &Frame, index: usize) -> Matrix<T> {
         let start = frame.origin::<T>(&self.access).wrapping_offset(self.starts.address(index));
         Matrix { start, row_stride: self.strides.0, col_stride: self.strides.1 }
@@ -71,6 +75,22 @@ struct Place {
     batch: usize,
     rows: Range<usize>,
     cols: Range<usize>,
+}
+
+/// How packing the shared operands is cut into tasks: for each pass, `of_a` of `rows` each, and `of_b` of `cols`.
+#[derive(Clone, Copy)]
+struct SharedPacking {
+    passes: usize,
+    rows: usize,
+    cols: usize,
+    of_a: usize,
+    of_b: usize,
+}
+
+impl SharedPacking {
+    fn tasks(self) -> usize {
+        self.passes * (self.of_a + self.of_b)
+    }
 }
 
 pub(super) struct Matmul<T> {
@@ -95,7 +115,8 @@ impl<T: HasKernels> Matmul<T> {
     pub fn new(call: &Call, epilogue: Option<&Loop>, buffers: &[Buffer], options: Options) -> Result<Self> {
         let [a, mut b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(Batched::new);
         let has_windows = call.inputs[1].layout.rank() > call.outputs[0].layout.rank();
-        let windows = has_windows.then(|| Windows::new(&call.inputs[1], a.cols, c.cols, options.isa));
+        let windows =
+            has_windows.then(|| Windows::new(&call.inputs[1], a.cols, c.cols, options.isa)).transpose()?;
         if has_windows {
             // With no stride of 1, nothing reads it in place.
             (b.rows, b.cols, b.strides, b.starts) = (a.cols, c.cols, (0, 0), Layout::dense(&[]));
@@ -151,6 +172,30 @@ impl<T: HasKernels> Matmul<T> {
         self.workspace_bytes
     }
 
+    /// The elements of a task's own packed strips, of its own packed panels, and of one widened panel.
+    fn scratch_lens(&self) -> [usize; 3] {
+        let Blocking { rows, cols, depth, a, b, route, .. } = self.blocking;
+        if route != Route::Tiles {
+            return [0; 3];
+        }
+        [
+            if a == Source::Own { rows.next_multiple_of(STRIP) * depth } else { 0 },
+            // In place, only the last columns are packed.
+            self.kernels.panels_len(depth, if b == Source::Own { cols } else { 1 }),
+            if self.narrow.is_some() { self.kernels.panel * depth } else { 0 },
+        ]
+    }
+
+    /// Enough for any of its rounds of tasks.
+    pub fn scratch(&self) -> Need {
+        let for_packing: usize = self.scratch_lens().into_iter().map(padded::<T>).sum();
+        let for_epilogue = self.epilogue.as_ref().map_or(0, Pass::scratch_bytes);
+        let across = self.c.cols.div_ceil(self.blocking.cols);
+        let tiles = self.c.count() * self.c.rows.div_ceil(self.blocking.rows) * across;
+        let packing = self.shared_packing(0..self.blocking.slab).tasks();
+        Need { bytes_per_task: for_packing.max(for_epilogue), tasks: tiles.max(packing) }
+    }
+
     /// # Safety
     /// See `Frame`.
     pub unsafe fn run(&self, frame: &Frame) {
@@ -167,7 +212,9 @@ impl<T: HasKernels> Matmul<T> {
                 );
             }
             if self.handed_to_blas(frame) {
-                self.for_each_tile(0..batches, 0..cols, |place, _| self.finish(frame, place));
+                self.for_each_tile(frame, 0..batches, 0..cols, |place, _, scratch| {
+                    self.finish(frame, place, scratch)
+                });
             } else if a != Source::Shared && b != Source::Shared {
                 self.tiles(frame, 0..batches, 0..cols);
             } else {
@@ -202,11 +249,13 @@ impl<T: HasKernels> Matmul<T> {
     /// Calls `job` on each tile, and tells it the one that its thread is likely to get next.
     fn for_each_tile(
         &self,
+        frame: &Frame,
         batches: Range<usize>,
         slab: Range<usize>,
-        job: impl Fn(Place, Option<Place>) + Sync,
+        job: impl Fn(Place, Option<Place>, Scratch) + Sync,
     ) {
-        let Blocking { rows, cols, .. } = self.blocking;
+        let rows = self.blocking.rows;
+        let cols = self.blocking.cols_for(team::threads);
         let (down, across) = (self.c.rows.div_ceil(rows), slab.len().div_ceil(cols));
         let tasks = batches.len() * down * across;
         let place = |task: usize| {
@@ -218,7 +267,9 @@ impl<T: HasKernels> Matmul<T> {
                 cols: slab.start + within.start..slab.start + within.end,
             }
         };
-        team::for_each(tasks, |task| job(place(task), team::likely_next(task, tasks).map(place)));
+        frame.scratch.for_each(Need { tasks, ..self.scratch() }, |task, scratch| {
+            job(place(task), team::likely_next(task, tasks).map(place), scratch);
+        });
     }
 
     /// What a pass over a tile will pack, from the depth `first` on.
@@ -257,7 +308,7 @@ impl<T: HasKernels> Matmul<T> {
             .packed_panels(start.wrapping_add(self.kernels.panels_len(first, self.blocking.slab)), depth)
     }
 
-    /// Packs a block of the right operand, given its first element and its sizes.
+    /// Packs a block of the right operand, given its first element and its sizes. `widened` has room for a panel.
     ///
     /// # Safety
     /// See `Frame` and `Kernels`.
@@ -267,32 +318,41 @@ impl<T: HasKernels> Matmul<T> {
         batch: usize,
         from: [usize; 2],
         sizes: [usize; 2],
-        to: *mut T,
+        [to, widened]: [*mut T; 2],
     ) {
         let b = self.b.matrix(frame, batch).from(from[0], from[1]);
         // SAFETY: the caller's.
         unsafe {
             match (&self.narrow, &self.windows) {
-                (Some(narrow), _) => narrow.pack(&self.kernels, &self.b, frame, from, sizes, to),
+                (Some(narrow), _) => narrow.pack(&self.kernels, &self.b, frame, from, sizes, [to, widened]),
                 (_, Some(windows)) => windows.pack(&self.kernels, frame, batch, from, sizes, to),
                 _ => (self.kernels.pack_panels)(b, sizes[0], sizes[1], to),
             }
         }
     }
 
+    fn shared_packing(&self, slab: Range<usize>) -> SharedPacking {
+        let Blocking { depth, a, b, .. } = self.blocking;
+        let rows = (PACK_TASK / depth).max(96).next_multiple_of(STRIP);
+        let cols = (PACK_TASK / depth).max(64).next_multiple_of(self.kernels.panel);
+        SharedPacking {
+            passes: self.a.cols.div_ceil(depth),
+            rows,
+            cols,
+            of_a: if a == Source::Shared && slab.start == 0 { self.a.rows.div_ceil(rows) } else { 0 },
+            of_b: if b == Source::Shared { slab.len().div_ceil(cols) } else { 0 },
+        }
+    }
+
     /// # Safety
     /// See `Frame`. No tile is running.
     unsafe fn pack_shared(&self, frame: &Frame, batch: usize, slab: Range<usize>) {
-        let Blocking { depth, a, b, .. } = self.blocking;
-        let (passes, panel) = (self.a.cols.div_ceil(depth), self.kernels.panel);
-        let (rows, cols) = (
-            (PACK_TASK / depth).max(96).next_multiple_of(STRIP),
-            (PACK_TASK / depth).max(64).next_multiple_of(panel),
-        );
-        let of_a = if a == Source::Shared && slab.start == 0 { self.a.rows.div_ceil(rows) } else { 0 };
-        let of_b = if b == Source::Shared { slab.len().div_ceil(cols) } else { 0 };
-        team::for_each(passes * (of_a + of_b), |task| {
-            let (ks, part) = (stretch(task / (of_a + of_b), depth, self.a.cols), task % (of_a + of_b));
+        let packing @ SharedPacking { rows, cols, of_a, of_b, .. } = self.shared_packing(slab.clone());
+        let panel = self.kernels.panel;
+        frame.scratch.for_each(Need { tasks: packing.tasks(), ..self.scratch() }, |task, mut scratch| {
+            let [_, _, widened] = self.scratch_lens().map(|len| scratch.take::<T>(len));
+            let ks = stretch(task / (of_a + of_b), self.blocking.depth, self.a.cols);
+            let part = task % (of_a + of_b);
             // SAFETY: each task packs its own strips or panels, for which the workspace has room.
             unsafe {
                 if part < of_a {
@@ -312,7 +372,7 @@ impl<T: HasKernels> Matmul<T> {
                         batch,
                         [ks.start, slab.start + cols.start],
                         [ks.len(), cols.len()],
-                        to.first.start,
+                        [to.first.start, widened],
                     );
                 }
             }
@@ -323,15 +383,22 @@ impl<T: HasKernels> Matmul<T> {
     /// See `Frame`. What is shared has been packed for this batch and slab.
     unsafe fn tiles(&self, frame: &Frame, batches: Range<usize>, slab: Range<usize>) {
         // SAFETY: each tile has one task.
-        self.for_each_tile(batches, slab.clone(), |place, next| unsafe {
-            self.tile(frame, &place, next, slab.start);
-            self.finish(frame, place);
+        self.for_each_tile(frame, batches, slab.clone(), |place, next, scratch| unsafe {
+            self.tile(frame, &place, next, slab.start, scratch);
+            self.finish(frame, place, scratch);
         });
     }
 
     /// # Safety
     /// As for `tiles`, and no other thread works on this tile.
-    unsafe fn tile(&self, frame: &Frame, place: &Place, next: Option<Place>, slab_start: usize) {
+    unsafe fn tile(
+        &self,
+        frame: &Frame,
+        place: &Place,
+        next: Option<Place>,
+        slab_start: usize,
+        mut scratch: Scratch,
+    ) {
         let &Place { batch, ref rows, ref cols } = place;
         let (kernels, blocking) = (&self.kernels, &self.blocking);
         let (a, b) = (
@@ -339,21 +406,7 @@ impl<T: HasKernels> Matmul<T> {
             self.b.matrix(frame, batch).from(0, cols.start),
         );
         let c = self.c.matrix::<T>(frame, batch).from(rows.start, cols.start);
-        let mut own = Parts::default();
-        let own_a = own.add(if blocking.a == Source::Own {
-            blocking.rows.next_multiple_of(STRIP) * blocking.depth * size_of::<T>()
-        } else {
-            0
-        });
-        let own_cols = if blocking.b == Source::Own { cols.len() } else { 1 };
-        let own_b = own.add(if blocking.route == Route::Tiles {
-            kernels.panels_len(blocking.depth, own_cols) * size_of::<T>()
-        } else {
-            0
-        });
-        let mut scratch = Scratch::new(own.bytes);
-        let [own_a, own_b] =
-            [own_a, own_b].map(|offset| scratch.start::<u8>().wrapping_add(offset).cast::<T>());
+        let [own_a, own_b, widened] = self.scratch_lens().map(|len| scratch.take::<T>(len));
         for ks in stretches(0..self.a.cols, blocking.depth) {
             let (a, b, depth) = (a.from(0, ks.start), b.from(ks.start, 0), ks.len());
             let (strips, panels) = (Sliced::strips_of(a), kernels.panels_of(b));
@@ -420,7 +473,7 @@ impl<T: HasKernels> Matmul<T> {
                         batch,
                         [ks.start, place.cols.start + packed_from],
                         [depth, cols],
-                        own_b,
+                        [own_b, widened],
                     );
                     (kernels.multiply)(&Product { b: panels, c: c.from(0, packed_from), cols, ..product });
                 }
@@ -430,13 +483,17 @@ impl<T: HasKernels> Matmul<T> {
 
     /// # Safety
     /// See `Frame`. This tile of the product is complete, and no other thread works on it.
-    unsafe fn finish(&self, frame: &Frame, Place { batch, rows, cols }: Place) {
+    unsafe fn finish(&self, frame: &Frame, Place { batch, rows, cols }: Place, scratch: Scratch) {
         if let Some(pass) = &self.epilogue {
             let block = batch * self.c.rows.div_ceil(self.blocking.rows) + rows.start / self.blocking.rows;
             let first = batch * self.c.rows;
             // SAFETY: the epilogue reads the product only where it is about to write.
             unsafe {
-                pass.run_block(frame, &Tile { block, rows: first + rows.start..first + rows.end, cols })
+                pass.run_block(
+                    frame,
+                    &Tile { block, rows: first + rows.start..first + rows.end, cols },
+                    scratch,
+                )
             }
         }
     }

@@ -8,7 +8,6 @@ use super::operands::{Ahead, Matrix, Product, Sliced};
 use super::simd::Real;
 use super::{Batched, integer};
 use crate::backend::cpu::loops::stretches;
-use crate::backend::cpu::scratch::Scratch;
 use crate::backend::cpu::{Frame, Isa};
 use crate::ir::{DType, blocks};
 
@@ -89,7 +88,7 @@ impl<T: Real> Narrow<T> {
         }
     }
 
-    /// As `Kernels::pack_panels`, from `[k, col]` on.
+    /// As `Kernels::pack_panels`, from `[k, col]` on. `widened` has room for one panel.
     pub unsafe fn pack(
         &self,
         kernels: &Kernels<T>,
@@ -97,7 +96,7 @@ impl<T: Real> Narrow<T> {
         frame: &Frame,
         [k, col]: [usize; 2],
         [depth, cols]: [usize; 2],
-        to: *mut T,
+        [to, widened]: [*mut T; 2],
     ) {
         let (start, (row_stride, col_stride)) = (b.matrix::<u8>(frame, 0).start, b.strides);
         let widen = |k: usize, col: usize, len: usize, to: *mut T| {
@@ -107,12 +106,11 @@ impl<T: Real> Narrow<T> {
                 None => integer::widen(start.cast(), first, len, to.cast(), self.isa),
             }
         };
-        let mut scratch = Scratch::new(kernels.panel * depth * size_of::<T>());
         for panel in stretches(0..cols, kernels.panel) {
             let (to, width, col) = (to.add(panel.start * depth), panel.len(), col + panel.start);
             // A single row has both strides 1, and is widened as a row.
             if row_stride == 1 && b.rows > 1 {
-                let columns = Matrix::row_major(scratch.start::<T>(), depth);
+                let columns = Matrix::row_major(widened, depth);
                 (0..width).for_each(|at| widen(k, col + at, depth, columns.at(at, 0)));
                 (kernels.pack_panels)(columns.transposed(), depth, width, to);
                 continue;

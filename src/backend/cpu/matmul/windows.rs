@@ -5,6 +5,8 @@ use super::kernels::Kernels;
 use super::simd::Real;
 use crate::backend::cpu::loops::stretches;
 use crate::backend::cpu::{Frame, Isa};
+use crate::backend::try_collect;
+use crate::error::Result;
 use crate::ir::Layout;
 use crate::ir::plan::Access;
 
@@ -21,16 +23,11 @@ pub(super) struct Windows {
 }
 
 impl Windows {
-    pub fn new(access: &Access, depth: usize, cols: usize, isa: Isa) -> Self {
+    pub fn new(access: &Access, depth: usize, cols: usize, isa: Isa) -> Result<Self> {
         let (outer, cols) = access.layout.split_rows(cols).expect("the compiler has checked the columns");
         let (starts, rows) = outer.split_rows(depth).expect("the compiler has checked the rows");
-        Self {
-            access: access.clone(),
-            starts,
-            rows: (0..depth).map(|row| rows.address(row)).collect(),
-            cols,
-            isa,
-        }
+        let rows = try_collect((0..depth).map(|row| rows.address(row)))?;
+        Ok(Self { access: access.clone(), starts, rows, cols, isa })
     }
 
     /// As `Kernels::pack_panels`, from `[k, col]` on.
