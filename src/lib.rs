@@ -90,11 +90,24 @@ pub use tensor::{
 };
 
 /// What most programs need: `use shapewise::prelude::*;`.
+///
+/// The list is closed, since a new name could clash with one that a program imports by a glob of its own. Whatever
+/// else there is comes from its module.
 pub mod prelude {
-    pub use crate::nn::*;
-    pub use crate::optim::*;
+    pub use crate::nn::{
+        AvgPool1d, AvgPool2d, BatchNorm, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Convolution1d,
+        Convolution2d, CrossAttention, CrossEntropy, Decoder, DecoderBlock, Dense, Dropout, DynWindow,
+        Embedding, FeedForward, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, GroupedQueryAttention, Init,
+        KvCache, LayerNorm, LearnedPositions, Linear, LogSoftmax, Lora, MaxPool1d, MaxPool2d, Pairing, Relu,
+        RmsNorm, Rotary, Rotation, SelectiveScan, Sigmoid, Silu, Softmax, Softplus, SwiGlu, Tanh,
+        binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div_loss,
+        l1_loss, mse_loss, nll_loss,
+    };
+    pub use crate::optim::{
+        Adam, AdamRule, AdamW, Optimizer, ParamGroup, Schedule, Sgd, SgdRule, Step, UpdateRule,
+    };
     pub use crate::shape::{Any, Const, Dim, One, Prod, Quot, Ranked, Shape, Size, Sizes, Sum, Window};
-    pub use crate::train::*;
+    pub use crate::train::{Batches, Checkpoint, Cluster, Dataset, History, Progress, Trainer, Verbosity};
     pub use crate::{
         Buffer, CustomOp, Device, DynTensor, Error, Forward, Grads, Mode, Module, Param, Precision, Result,
         Rng, Tensor, axes, bf16, dim, einsum, eval, f16, grad, gradcheck, rearrange, recompute, shape, sizes,
