@@ -1,4 +1,4 @@
-//! The run-time shape checks of every op, in functions that are not generic and so are compiled once.
+//! The run-time shape checks of the ops on tensors, in functions that are not generic and so are compiled once.
 //!
 //! A misfit here is a mistake in the program, so it panics at the user's line, naming the op and the shapes.
 
