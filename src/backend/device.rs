@@ -82,7 +82,14 @@ impl Device {
 
     /// The GPU of this process's number among the ranks on its machine, and if there is none, the first.
     fn own(open: fn(usize) -> Result<Self>) -> Result<Self> {
-        let names = ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"];
+        // Slurm's comes last, since the ranks that another launcher starts within a job inherit it.
+        let names = [
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            "MPI_LOCALRANKID",
+            "MV2_COMM_WORLD_LOCAL_RANK",
+            "PMI_LOCAL_RANK",
+            "SLURM_LOCALID",
+        ];
         let rank = names.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         rank.and_then(|rank| open(rank).ok()).map_or_else(|| open(0), Ok)
     }

@@ -266,7 +266,10 @@ int cuDriverGetVersion(int* to) { return give(to, setting("EMULATOR_OLD_DRIVER")
 int nvrtcVersion(int* major, int* minor) { return give(major, 13) + give(minor, 0); }
 int hipRuntimeGetVersion(int* to) { return give(to, 0); }
 int cuDeviceGet(int* to, int number) { return give(to, the_gpu = number); }
-int cuDeviceGetAttribute(int* to, int attribute, int) { return give(to, attribute == 75 ? 9 : 0); }
+int cuDeviceGetAttribute(int* to, int attribute, int) {
+    const int capability = setting("EMULATOR_CAPABILITY").empty() ? 90 : std::stoi(setting("EMULATOR_CAPABILITY"));
+    return give(to, attribute == 75 ? capability / 10 : capability % 10);
+}
 int cuDevicePrimaryCtxRetain(char** to, int) { return give(to, &the_stream); }
 int cuGetErrorString(int, const char** to) { return give(to, "an emulated error"); }
 int hipGetLastError() { return 0; }

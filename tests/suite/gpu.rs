@@ -254,6 +254,112 @@ fn libraries_that_would_go_wrong_are_not_used() {
     assert_contains(&failure(output), &["NVRTC is of CUDA 13, and the driver of CUDA 12"]);
 }
 
+/// A library at `path` that is the emulator, apart from the functions in `source`. It may call `trace`.
+fn variant(path: &Path, source: &str) {
+    let source_file = path.with_added_extension("cpp");
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(&source_file, format!("#include \"emulator.h\"\nextern \"C\" {{ {source} }}")).unwrap();
+    let mut compiler = Command::new("g++");
+    compiler.args(["-shared", "-fPIC", "-I", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator")]);
+    compiler.arg(source_file).arg("-o").arg(path).arg("-Wl,--no-as-needed");
+    compiler.arg(EMULATOR.join("libemulator.so")).arg(format!("-Wl,-rpath,{}", EMULATOR.display()));
+    stdout(compiler.output().unwrap());
+}
+
+/// In a child: opens the device that it was given, and prints that or why it cannot.
+fn report_device() -> bool {
+    let opened = child_path().map(|name| name.to_str().unwrap().parse::<Device>());
+    opened.inspect(|device| println!("opened {device:?}")).is_some()
+}
+
+fn opening(device: &str) -> Command {
+    let mut command = child("", Path::new(device));
+    command.arg("--ignored");
+    command
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn cuda_libraries_are_chosen_by_the_driver_and_the_gpu() {
+    if report_device() {
+        return;
+    }
+    let cuda_12 = folder("cuda_12");
+    let nvrtc =
+        r#"int nvrtcVersion(int* major, int* minor) { trace("12"); *major = 12; return *minor = 0; }"#;
+    variant(&cuda_12.join("libnvrtc.so.12"), nvrtc);
+    variant(
+        &cuda_12.join("libcublasLt.so.12"),
+        r#"long cublasLtGetVersion() { trace("12"); return 120800; }"#,
+    );
+    let cuda_13 = ["libcuda.so", "libnvrtc.so", "libnvrtc.so.13", "libcublasLt.so.13"];
+    let old_driver = ("EMULATOR_OLD_DRIVER", "yes");
+    let gpu = |capability| ("EMULATOR_CAPABILITY", capability);
+    // The setting, whether CUDA 12 is installed too, what is printed, and how many of its libraries are used.
+    let cases = [
+        (old_driver, true, "Ok(cuda:0)", Some(&2)),
+        (gpu("61"), true, "Ok(cuda:0)", Some(&2)),
+        (gpu("75"), true, "Ok(cuda:0)", None),
+        (gpu("61"), false, "no longer supports this GPU (sm_61); install CUDA 12", None),
+        (gpu("70"), false, "no longer supports this GPU (sm_70); install CUDA 12", None),
+        (gpu("37"), true, "this GPU (sm_37) is too old", None),
+    ];
+    for ((name, value), has_12, expected, used) in cases {
+        let mut command = opening("cuda:0");
+        let counted = emulate(command.env(name, value), "versions", &cuda_13);
+        let links = EMULATOR.with_file_name("emulated_versions");
+        std::fs::write(links.join("trace"), "").unwrap();
+        let path = [&links].into_iter().chain(has_12.then_some(&cuda_12));
+        command.env("LD_LIBRARY_PATH", std::env::join_paths(path).unwrap());
+        assert_contains(&stdout(command.output().unwrap()), &[expected]);
+        assert_eq!(counted().get("12"), used, "{name}={value}");
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn the_libraries_of_two_rocm_installations_are_not_mixed() {
+    if report_device() {
+        return;
+    }
+    // The runtime is in ROCm's folder, and a stray hipBLAS is on the library path.
+    let root = folder("rocm_6");
+    let stray = folder("rocm_stray");
+    variant(&root.join("lib/libamdhip64.so.6"), "int hipGetDeviceCount(int* to) { *to = 1; return 0; }");
+    for library in ["libhiprtc.so.6", "libhipblas.so.2"] {
+        std::os::unix::fs::symlink(EMULATOR.join("libemulator.so"), root.join("lib").join(library)).unwrap();
+    }
+    variant(&stray.join("libhipblas.so.3"), "int hipblasCreate(void*) { return 99; }");
+    std::fs::copy(stray.join("libhipblas.so.3"), stray.join("libhipblas.so.2")).unwrap();
+    let open = || {
+        let mut command = opening("hip:0");
+        let _ = emulate(&mut command, "mixed", &[]);
+        stdout(command.env("ROCM_PATH", &root).env("LD_LIBRARY_PATH", &stray).output().unwrap())
+    };
+    assert_contains(&open(), &["Ok(hip:0)"]);
+    for folder in [&root.join("lib"), &stray] {
+        std::fs::remove_file(folder.join("libhipblas.so.2")).unwrap();
+    }
+    assert_contains(&open(), &["libhipblas was not found", "ROCm 6"]);
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_rank_takes_its_own_gpu_under_any_launcher() {
+    if report_device() {
+        return;
+    }
+    let names =
+        "OMPI_COMM_WORLD_LOCAL_RANK MPI_LOCALRANKID PMI_LOCAL_RANK MV2_COMM_WORLD_LOCAL_RANK SLURM_LOCALID";
+    for name in names.split(' ') {
+        let mut command = opening("cuda");
+        // Within a job of Slurm's, the ranks of another launcher inherit its 0.
+        command.env("EMULATOR_TWO_GPUS", "yes").env("SLURM_LOCALID", "0").env(name, "1");
+        let _ = emulate(&mut command, "launchers", &NEEDED);
+        assert_contains(&stdout(command.output().unwrap()), &["Ok(cuda:1)"]);
+    }
+}
+
 /// Runs the calling test again on each emulated GPU, which has `bytes` of memory, and gives that GPU there.
 fn on_each_gpu(name: &str, bytes: usize, test: impl Fn(Device) -> Result<()>) -> Result<()> {
     if let Some(device) = child_path() {

@@ -110,7 +110,8 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC, and the cache that the emulated tests fill"]
     fn the_real_nvrtc_compiles_every_kernel_for_sm_90() {
-        compile_all_cached(&super::super::cuda::Nvrtc::new("sm_90").unwrap());
+        use super::super::cuda::{Nvrtc, toolkit::Machine};
+        compile_all_cached(&Nvrtc::new(Machine { driver: 13, capability: 90 }).unwrap());
     }
 
     #[cfg(feature = "hip")]

@@ -14,7 +14,15 @@ pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
 pub(super) type Handle = *mut c_void;
 
 /// A struct of a library's functions, which all return a status, and `load`, which finds each under `prefix`.
+/// With `like`, the build checks each one's arguments against the bindings of that module and prefix.
 macro_rules! functions {
+    (struct $name:ident like $bindings:ident::$prefix:ident { $($function:ident($($argument:ty),*);)* }) => {
+        functions! { struct $name { $($function($($argument),*);)* } }
+
+        const _: () = paste::paste! {{
+            $(let _: unsafe fn($($argument),*) -> _ = $bindings::[<$prefix $function>];)*
+        }};
+    };
     (struct $name:ident { $($function:ident($($argument:ty),*);)* }) => {
         #[allow(non_snake_case, reason = "they are named as in C")]
         #[derive(Clone, Copy)]

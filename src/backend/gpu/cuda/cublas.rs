@@ -1,6 +1,6 @@
 //! Matrix products on cuBLASLt, with their bias and residual.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
@@ -8,11 +8,16 @@ use cudarc::cublaslt::sys::cublasComputeType_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
-use cudarc::cublaslt::sys::{self, cudaDataType_t};
+use cudarc::cublaslt::sys::{
+    self, cublasLtHandle_t as LtHandle, cublasLtMatmulDesc_t as Operation,
+    cublasLtMatmulPreference_t as Preference, cublasLtMatrixLayout_t as Layout, cudaDataType_t,
+};
+use libloading::Library;
 
+use super::toolkit::{Machine, Part};
 use crate::backend::gpu::Address;
 use crate::backend::gpu::driver::Owned;
-use crate::backend::gpu::foreign::{Handle, WORKSPACE_BYTES, factor, pointer, succeeded};
+use crate::backend::gpu::foreign::{Handle, WORKSPACE_BYTES, factor, functions, pointer, succeeded, symbol};
 use crate::backend::gpu::product::{Gemm, Prepared, Stored};
 use crate::error::{Error, Result};
 use crate::ir::DType;
@@ -20,8 +25,40 @@ use crate::ir::DType;
 /// No algorithm asks more of an address.
 const BEST_ALIGNMENT: u64 = 256;
 
-fn check(status: sys::cublasStatus_t) -> Result<()> {
-    succeeded("cuBLASLt", status as i32)
+functions! {
+    struct Functions like sys::cublasLt {
+        Create(*mut LtHandle);
+        MatrixLayoutCreate(*mut Layout, cudaDataType_t, u64, u64, i64);
+        MatrixLayoutDestroy(Layout);
+        MatrixLayoutSetAttribute(Layout, sys::cublasLtMatrixLayoutAttribute_t, *const c_void, usize);
+        MatmulDescCreate(*mut Operation, sys::cublasComputeType_t, cudaDataType_t);
+        MatmulDescDestroy(Operation);
+        MatmulDescSetAttribute(Operation, sys::cublasLtMatmulDescAttributes_t, *const c_void, usize);
+        MatmulPreferenceCreate(*mut Preference);
+        MatmulPreferenceDestroy(Preference);
+        MatmulPreferenceSetAttribute(Preference, sys::cublasLtMatmulPreferenceAttributes_t, *const c_void, usize);
+        MatmulAlgoGetHeuristic(
+            LtHandle, Operation, Layout, Layout, Layout, Layout, Preference,
+            c_int, *mut sys::cublasLtMatmulHeuristicResult_t, *mut c_int
+        );
+        Matmul(
+            LtHandle, Operation, *const c_void, *const c_void, Layout, *const c_void, Layout,
+            *const c_void, *const c_void, Layout, *mut c_void, Layout,
+            *const sys::cublasLtMatmulAlgo_t, *mut c_void, usize, sys::cudaStream_t
+        );
+    }
+}
+
+pub(super) fn library(machine: Machine) -> Result<&'static Library> {
+    machine.load(Part::CublasLt, |library| {
+        // SAFETY: that is its signature, and it needs no handle.
+        let version = unsafe { symbol::<unsafe extern "C" fn() -> usize>(library, "cublasLtGetVersion")?() };
+        Ok((version / 10_000) as i32)
+    })
+}
+
+fn check(status: c_int) -> Result<()> {
+    succeeded("cuBLASLt", status)
 }
 
 fn data_type(dtype: DType) -> cudaDataType_t {
@@ -36,7 +73,7 @@ fn data_type(dtype: DType) -> cudaDataType_t {
 /// # Safety
 /// `setter` is for the kind of `object`, and the attribute has the type `V`.
 unsafe fn set<T, A, V>(
-    setter: unsafe fn(*mut T, A, *const c_void, usize) -> sys::cublasStatus_t,
+    setter: unsafe extern "C" fn(*mut T, A, *const c_void, usize) -> c_int,
     object: &Owned<T>,
     attribute: A,
     value: V,
@@ -47,7 +84,8 @@ unsafe fn set<T, A, V>(
 
 #[derive(Clone, Copy)]
 pub(super) struct Cublas {
-    handle: sys::cublasLtHandle_t,
+    functions: &'static Functions,
+    handle: LtHandle,
     stream: Handle,
     workspace: Address,
 }
@@ -57,14 +95,20 @@ unsafe impl Send for Cublas {}
 
 impl Cublas {
     /// # Safety
-    /// The library is there, the driver of `stream` is entered, and `workspace` has `WORKSPACE_BYTES`.
-    pub unsafe fn new(stream: Handle, workspace: Address) -> Result<Self> {
+    /// `library` is cuBLASLt, the driver of `stream` is entered, and `workspace` has `WORKSPACE_BYTES`.
+    pub unsafe fn new(library: &'static Library, stream: Handle, workspace: Address) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: the caller's.
-        check(unsafe { sys::cublasLtCreate(&raw mut handle) }).map(|()| Self { handle, stream, workspace })
+        unsafe {
+            // As the handle, they are kept until the process ends.
+            let functions = &*Box::leak(Box::new(Functions::load(library, "cublasLt")?));
+            check((functions.Create)(&raw mut handle))?;
+            Ok(Self { functions, handle, stream, workspace })
+        }
     }
 
     pub fn prepare(self, gemm: Gemm, tf32: bool) -> Result<Box<dyn Prepared>> {
+        let f = self.functions;
         let Gemm { input, output, m, n, k, a, b, .. } = gemm;
         let compute = match input {
             DType::F64 => CUBLAS_COMPUTE_64F,
@@ -77,7 +121,7 @@ impl Cublas {
                 let (rows, cols) = if stored.transposed { (cols, rows) } else { (rows, cols) };
                 let layout = Owned::new(
                     |to| {
-                        check(sys::cublasLtMatrixLayoutCreate(
+                        check((f.MatrixLayoutCreate)(
                             to,
                             data_type(dtype),
                             rows as u64,
@@ -85,10 +129,10 @@ impl Cublas {
                             stored.leading.into(),
                         ))
                     },
-                    |layout| sys::cublasLtMatrixLayoutDestroy(layout),
+                    move |layout| (f.MatrixLayoutDestroy)(layout),
                 )?;
                 if gemm.batches > 1 {
-                    let setter = sys::cublasLtMatrixLayoutSetAttribute;
+                    let setter = f.MatrixLayoutSetAttribute;
                     set(setter, &layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, gemm.batches)?;
                     set(setter, &layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stored.batch_stride)?;
                 }
@@ -97,10 +141,10 @@ impl Cublas {
             let dense = Stored { transposed: false, leading: m, batch_stride: i64::from(m) * i64::from(n) };
             let layouts = [layout(input, m, k, a)?, layout(input, k, n, b)?, layout(output, m, n, dense)?];
             let operation = Owned::new(
-                |to| check(sys::cublasLtMatmulDescCreate(to, compute, data_type(output))),
-                |operation| sys::cublasLtMatmulDescDestroy(operation),
+                |to| check((f.MatmulDescCreate)(to, compute, data_type(output))),
+                move |operation| (f.MatmulDescDestroy)(operation),
             )?;
-            let setter = sys::cublasLtMatmulDescSetAttribute;
+            let setter = f.MatmulDescSetAttribute;
             set(setter, &operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(a.transposed))?;
             set(setter, &operation, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(b.transposed))?;
             if gemm.bias {
@@ -135,6 +179,7 @@ impl Matmul {
         if let Some(&(_, algorithm)) = self.algorithms.iter().find(|(known, _)| *known == alignments) {
             return Ok(algorithm);
         }
+        let f = self.cublas.functions;
         let attributes = [
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -146,17 +191,17 @@ impl Matmul {
         // SAFETY: each attribute has the type that cuBLASLt documents for it, and `best` is read only once it is found.
         let algorithm = unsafe {
             let preference = Owned::new(
-                |to| check(sys::cublasLtMatmulPreferenceCreate(to)),
-                |preference| sys::cublasLtMatmulPreferenceDestroy(preference),
+                |to| check((f.MatmulPreferenceCreate)(to)),
+                move |preference| (f.MatmulPreferenceDestroy)(preference),
             )?;
-            let setter = sys::cublasLtMatmulPreferenceSetAttribute;
+            let setter = f.MatmulPreferenceSetAttribute;
             set(setter, &preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
             attributes
                 .into_iter()
                 .zip(alignments)
                 .try_for_each(|(attribute, bytes)| set(setter, &preference, attribute, bytes))?;
             let (handle, operation) = (self.cublas.handle, self.operation.raw);
-            check(sys::cublasLtMatmulAlgoGetHeuristic(
+            check((f.MatmulAlgoGetHeuristic)(
                 handle,
                 operation,
                 a,
@@ -187,19 +232,15 @@ impl Prepared for Matmul {
         let &[a, b, result, residual, bias] = operands else { unreachable!("a gemm has five operands") };
         let alignments =
             [a, b, residual, result | bias].map(|address| 1 << (address | BEST_ALIGNMENT).trailing_zeros());
-        let (algorithm, Cublas { handle, stream, workspace }) = (self.algorithm(alignments)?, self.cublas);
+        let algorithm = self.algorithm(alignments)?;
+        let Cublas { functions: f, handle, stream, workspace } = self.cublas;
         let [of_a, of_b, of_result] = self.layouts.each_ref().map(|layout| layout.raw);
         // SAFETY: the caller's, and the algorithm suits these alignments.
         unsafe {
             if self.gemm.bias {
-                set(
-                    sys::cublasLtMatmulDescSetAttribute,
-                    &self.operation,
-                    CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                    bias,
-                )?;
+                set(f.MatmulDescSetAttribute, &self.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
             }
-            check(sys::cublasLtMatmul(
+            check((f.Matmul)(
                 handle,
                 self.operation.raw,
                 factor(true, self.gemm.output),

@@ -8,6 +8,7 @@ use cudarc::cudnn::sys::{
     self, cudnnConvolutionFwdAlgo_t as Algorithm, cudnnMathType_t as Math, cudnnStatus_t,
 };
 
+use super::toolkit::Machine;
 use crate::backend::gpu::Address;
 use crate::backend::gpu::driver::Owned;
 use crate::backend::gpu::foreign::{Handle, WORKSPACE_BYTES, factor, library, pointer, succeeded};
@@ -34,11 +35,11 @@ pub(super) struct Cudnn {
 unsafe impl Send for Cudnn {}
 
 impl Cudnn {
-    /// `None` if version 9 is not installed whole, or does not support the GPU.
+    /// `None` if version 9 is not installed whole, or does not support the driver or the GPU.
     ///
     /// # Safety
     /// The driver of `stream` is entered, and `workspace` has `WORKSPACE_BYTES`.
-    pub unsafe fn new(stream: Handle, workspace: Address) -> Option<Self> {
+    pub unsafe fn new(machine: Machine, stream: Handle, workspace: Address) -> Option<Self> {
         let mut handle = null_mut();
         // It loads its parts as it needs them, and aborts the process if one is missing.
         let has = |name: String| library([name]).is_some();
@@ -48,6 +49,7 @@ impl Cudnn {
                 .iter()
                 .all(|part| has(format!("libcudnn_{part}.so.9")))
                 && sys::is_culib_present()
+                && machine.versions().contains(&(sys::cudnnGetCudartVersion() as i32 / 1000))
                 && has(format!("libcublasLt.so.{}", sys::cudnnGetCudartVersion() / 1000))
                 && check(sys::cudnnCreate(&raw mut handle)).is_ok()
                 && check(sys::cudnnSetStream(handle, stream.cast())).is_ok()

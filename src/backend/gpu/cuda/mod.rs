@@ -4,6 +4,7 @@ mod cublas;
 mod cudnn;
 mod nccl;
 mod nvrtc;
+pub(super) mod toolkit;
 
 use std::cell::OnceCell;
 use std::ffi::{CStr, c_void};
@@ -12,6 +13,7 @@ use std::ptr::{null, null_mut};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 pub(crate) use nccl::Nccl;
 pub(super) use nvrtc::Nvrtc;
+use toolkit::{Machine, OLDEST_CUDA};
 
 use super::Address;
 use super::contraction::Contractor;
@@ -20,8 +22,6 @@ use super::foreign::{self, WORKSPACE_BYTES, check_number};
 use super::generate::THREADS;
 use super::product::{Prepared, Product};
 use crate::error::{Error, Result};
-
-const OLDEST_DRIVER: i32 = 12_000;
 
 fn check(result: CUresult) -> Result<()> {
     if result == CUresult::CUDA_SUCCESS {
@@ -41,13 +41,8 @@ fn check(result: CUresult) -> Result<()> {
     Err(Error::device(format!("the CUDA driver says: {} ({result:?}){advice}", text.to_string_lossy())))
 }
 
-fn missing(library: &str) -> Error {
-    Error::device(format!(
-        "{library} was not found; install the CUDA toolkit, 12 or 13, and put its libraries on the library path"
-    ))
-}
-
 struct Cuda {
+    machine: Machine,
     context: sys::CUcontext,
     stream: sys::CUstream,
     workspace: Address,
@@ -71,7 +66,7 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
             ));
         }
         check(sys::cuDriverGetVersion(&raw mut version))?;
-        if version < OLDEST_DRIVER {
+        if version / 1000 < OLDEST_CUDA {
             return Err(Error::device(format!(
                 "the driver is for CUDA {}; install one for 12 or later",
                 version / 1000
@@ -90,26 +85,19 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
             Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
             device,
         ))?;
-        let compiler = Nvrtc::new(&format!("sm_{major}{minor}"))?;
-        if !cudarc::cublaslt::sys::is_culib_present() {
-            return Err(missing("cuBLASLt"));
-        }
-        let cublas_version = cudarc::cublaslt::sys::cublasLtGetVersion() as i32 / 10_000;
-        for (library, major) in [("NVRTC", compiler.version.0), ("cuBLASLt", cublas_version)] {
-            if !(OLDEST_DRIVER / 1000..=version / 1000).contains(&major) {
-                let driver = version / 1000;
-                return Err(Error::device(format!(
-                    "{library} is of CUDA {major}, and the driver of CUDA {driver}; put that of CUDA {driver} first on the library path"
-                )));
-            }
-        }
+        let machine = Machine { driver: version / 1000, capability: 10 * major + minor };
+        let compiler = Nvrtc::new(machine)?;
+        let cublas_library = cublas::library(machine)?;
         check(sys::cuDevicePrimaryCtxRetain(&raw mut context, device))?;
         check(sys::cuCtxSetCurrent(context))?;
         check(sys::cuStreamCreate(&raw mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
         check(sys::cuMemAlloc_v2(&raw mut workspace, WORKSPACE_BYTES))?;
-        let cublas = cublas::Cublas::new(stream.cast(), workspace)?;
+        let cublas = cublas::Cublas::new(cublas_library, stream.cast(), workspace)?;
         let (cudnn, cutensor) = Default::default();
-        Ok((Box::new(Cuda { context, stream, workspace, cublas, cudnn, cutensor }), Box::new(compiler)))
+        Ok((
+            Box::new(Cuda { machine, context, stream, workspace, cublas, cudnn, cutensor }),
+            Box::new(compiler),
+        ))
     }
 }
 
@@ -240,9 +228,9 @@ impl Driver for Cuda {
             Product::Gemm(gemm) => self.cublas.prepare(*gemm, tf32).ok(),
             Product::Convolution(convolution) => {
                 // SAFETY: the driver is entered, and the workspace is this stream's.
-                let cudnn = self
-                    .cudnn
-                    .get_or_init(|| unsafe { cudnn::Cudnn::new(self.stream.cast(), self.workspace) });
+                let cudnn = self.cudnn.get_or_init(|| unsafe {
+                    cudnn::Cudnn::new(self.machine, self.stream.cast(), self.workspace)
+                });
                 cudnn.as_ref()?.prepare(convolution, tf32).ok()
             }
             Product::Contraction(contraction) => {

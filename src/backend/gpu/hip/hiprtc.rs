@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::null;
 
+use super::rocm::Rocm;
 use crate::backend::gpu::driver::{Compiler, Owned};
 use crate::backend::gpu::foreign::{Handle, c_strings, compile_error, fetched, functions, succeeded};
 use crate::error::Result;
@@ -38,12 +39,13 @@ pub(in crate::backend::gpu) struct Hiprtc {
 
 impl Hiprtc {
     pub fn new(architecture: &str) -> Result<Self> {
-        let (hiprtc, amdhip, mut version) =
-            (super::library("hiprtc", &[7, 6])?, super::library("amdhip64", &[7, 6])?, 0);
+        let rocm = Rocm::find()?;
+        let hiprtc = rocm.hiprtc()?;
+        let mut version = 0;
         // SAFETY: these are the signatures of HIP's headers, and the call writes only the version.
         let functions = unsafe {
             // It fails where there is no GPU, and there nothing is run.
-            (Runtime::load(amdhip, "hip")?.RuntimeGetVersion)(&raw mut version);
+            (Runtime::load(rocm.runtime, "hip")?.RuntimeGetVersion)(&raw mut version);
             Functions::load(hiprtc, "hiprtc")?
         };
         // Without contraction, fusion does not change an elementwise result.

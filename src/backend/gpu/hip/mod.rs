@@ -2,13 +2,14 @@
 
 mod hipblas;
 mod hiprtc;
+mod rocm;
 
 use std::cell::OnceCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 pub(super) use hiprtc::Hiprtc;
-use libloading::Library;
+use rocm::Rocm;
 
 use super::Address;
 use super::contraction::Contractor;
@@ -58,22 +59,8 @@ functions! {
     }
 }
 
-fn root() -> String {
-    std::env::var("ROCM_PATH").unwrap_or_else(|_| "/opt/rocm".to_owned())
-}
-
-/// From the library path or from ROCm's folder, in one of these `versions`.
-fn library(name: &str, versions: &[u32]) -> Result<&'static Library> {
-    let root = root();
-    let files = versions.iter().map(|version| format!("lib{name}.so.{version}"));
-    foreign::library(files.flat_map(|file| [file.clone(), format!("{root}/lib/{file}")])).ok_or_else(|| {
-        Error::device(format!(
-            "lib{name} was not found; install ROCm 6 or 7, and set ROCM_PATH if it is not in /opt/rocm"
-        ))
-    })
-}
-
 struct Hip {
+    rocm: Rocm,
     runtime: Runtime,
     explain: unsafe extern "C" fn(c_int) -> *const c_char,
     number: c_int,
@@ -91,13 +78,15 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
     if !cfg!(target_os = "linux") {
         return Err(Error::device("HIP is supported on Linux only; choose the device `cpu`"));
     }
-    let amdhip = library("amdhip64", &[7, 6])?;
+    let rocm = Rocm::find()?;
+    let amdhip = rocm.runtime;
     let (mut count, mut stream) = (0, null_mut());
     // SAFETY: these are the signatures of HIP's header, and each call writes to the variable that it is given.
     unsafe {
         let (runtime, explain) =
             (Runtime::load(amdhip, "hip")?, foreign::symbol(amdhip, "hipGetErrorString")?);
         let mut hip = Hip {
+            rocm,
             runtime,
             explain,
             number: 0,
@@ -115,7 +104,8 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
         hip.check((runtime.GetDevicePropertiesR0600)(&raw mut properties, hip.number))?;
         let architecture =
             CStr::from_bytes_until_nul(&properties.architecture).unwrap_or_default().to_string_lossy();
-        let (compiler, hipblas) = (Hiprtc::new(&architecture)?, library("hipblas", &[3, 2])?);
+        let compiler = Hiprtc::new(&architecture)?;
+        let hipblas = hip.rocm.hipblas()?;
         hip.enter()?;
         hip.check((runtime.StreamCreateWithFlags)(&raw mut stream, NON_BLOCKING))?;
         hip.stream = stream;
@@ -131,7 +121,7 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
 impl Hip {
     /// The driver is entered.
     fn load_hiptensor(&self) -> Option<Contractor> {
-        let library = library("hiptensor", &[0, 1, 2]).ok()?;
+        let library = self.rocm.hiptensor()?;
         // SAFETY: it is that library, and the workspace is large enough.
         let contractor =
             unsafe { Contractor::new(library, "hipTensor", COMPUTES, self.stream, self.workspace) }?;
