@@ -42,7 +42,10 @@ fn main() -> ExitCode {
                 Some(DType::Bool) => print::<bool>(&file, entry, device, &mut out)?,
                 Some(_) => print::<f64>(&file, entry, device, &mut out)?,
                 None => {
-                    eprintln!("warning: `{}` has an element type that cannot be read", entry.name());
+                    eprintln!(
+                        "warning: `{}` has an element type that cannot be read",
+                        entry.name().escape_debug()
+                    );
                     writeln!(out)?;
                 }
             }

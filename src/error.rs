@@ -1,19 +1,26 @@
 //! What can go wrong when a graph is evaluated, a shape converted, a step taken or a file read.
 
+mod text;
+
 use std::fmt;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
+
+pub(crate) use text::{Escaped, short_name};
+use text::{line, lines};
 
 /// `Result` with this library's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error of this library. `Debug` prints the same readable message as `Display`.
+///
+/// A message shortens what is long, and spells out the control characters in names. The fields hold everything as it is.
 #[derive(thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message documents its fields")]
 pub enum Error {
     /// Run-time sizes do not fit what an operation or a typed shape needs.
-    #[error("{op}: {problem}")]
+    #[error("{op}: {}", lines(problem))]
     #[non_exhaustive]
     Shape { op: &'static str, problem: String },
     /// An index tensor held a value outside its axis.
@@ -21,7 +28,7 @@ pub enum Error {
     #[non_exhaustive]
     Index { index: i128, size: usize, site: &'static Location<'static> },
     /// A tensor has more bytes than an address can count.
-    #[error("a tensor of shape {sizes:?} is too large: its size in bytes overflows")]
+    #[error("a tensor of shape {} is too large: its size in bytes overflows", short_shape(sizes))]
     #[non_exhaustive]
     TooLarge { sizes: Vec<usize> },
     /// The system refused an allocation.
@@ -29,11 +36,11 @@ pub enum Error {
     #[non_exhaustive]
     OutOfMemory { bytes: usize },
     /// A device is missing, or cannot do what was asked.
-    #[error("{problem}")]
+    #[error("{}", lines(problem))]
     #[non_exhaustive]
     Device { problem: String },
     /// The ranks of a [`Cluster`](crate::train::Cluster) disagree, or one has left.
-    #[error("{problem}")]
+    #[error("{}", lines(problem))]
     #[non_exhaustive]
     Cluster { problem: String },
     /// An optimizer was given gradients that are not finite.
@@ -44,11 +51,14 @@ pub enum Error {
     #[non_exhaustive]
     NonFiniteGradients,
     /// An optimizer was given gradients of weights that have changed since.
-    #[error("refused, nothing changed: the gradient of `{path}` belongs to older weights; compute it again")]
+    #[error(
+        "refused, nothing changed: the gradient of `{}` belongs to older weights; compute it again",
+        short_name(path)
+    )]
     #[non_exhaustive]
     StaleGradients { path: String },
     /// An optimizer was given gradients of some other model.
-    #[error("refused, nothing changed: the gradient of `{path}` belongs to another model")]
+    #[error("refused, nothing changed: the gradient of `{}` belongs to another model", short_name(path))]
     #[non_exhaustive]
     ForeignGradients { path: String },
     /// A setting lies outside its range.
@@ -78,7 +88,7 @@ pub enum Error {
     #[non_exhaustive]
     NoValue,
     /// A custom op failed, or was differentiated without having a gradient.
-    #[error("the op `{name}` {problem}")]
+    #[error("the op `{}` {}", short_name(name), lines(problem))]
     #[non_exhaustive]
     Op { name: String, problem: String },
     /// [`gradcheck`](crate::gradcheck) found a wrong gradient. Inputs and elements count from 0.
@@ -88,15 +98,18 @@ pub enum Error {
     #[non_exhaustive]
     WrongGradient { input: usize, element: usize, gradient: f64, estimate: f64 },
     /// A config is malformed, or describes something that cannot be built. The place is in its file, if it has one.
-    #[error("{place}: {problem}")]
+    #[error("{}: {}", line(place), line(problem))]
     #[non_exhaustive]
     Config { place: String, problem: String },
     /// A registry has nothing of this name.
-    #[error("no {kind} is registered as `{name}`; {}", suggest(closest))]
+    #[error("no {kind} is registered as `{}`; {}", short_name(name), suggest(closest))]
     #[non_exhaustive]
     UnknownName { kind: &'static str, name: String, closest: Vec<String> },
     /// A registry has something of this name already.
-    #[error("the {kind} `{name}` is registered already; use `replace` to put another in its place")]
+    #[error(
+        "the {kind} `{}` is registered already; use `replace` to put another in its place",
+        short_name(name)
+    )]
     #[non_exhaustive]
     NameTaken { kind: &'static str, name: String },
     /// A failure that has only its message, such as a plugin's from [`Error::custom`].
@@ -104,26 +117,34 @@ pub enum Error {
     #[non_exhaustive]
     Custom { message: String },
     /// A pattern fits no path of the model.
-    #[error("the pattern `{pattern}` matches no parameter; the paths are like `{example}`")]
+    #[error(
+        "the pattern `{}` matches no parameter; the paths are like `{}`",
+        short_name(pattern),
+        short_name(example)
+    )]
     #[non_exhaustive]
     Pattern { pattern: String, example: String },
     /// The system could not read or write a file.
-    #[error("cannot {action} {}: {cause}", path.display())]
+    #[error("cannot {action} {}: {}", short_path(path), line(&cause.to_string()))]
     #[non_exhaustive]
     Io { action: &'static str, path: PathBuf, cause: std::io::Error },
     /// A file is damaged, of the wrong kind, or lacks what was asked of it.
-    #[error("{}: {problem}", path.display())]
+    #[error("{}: {}", short_path(path), line(problem))]
     #[non_exhaustive]
     File { path: PathBuf, problem: String },
     /// A file is in a format that only a later release knows.
     #[error(
         "{}: it has format version {found}, but this release reads only up to {newest}; upgrade shapewise",
-        path.display()
+        short_path(path)
     )]
     #[non_exhaustive]
     NewerFormat { path: PathBuf, found: u64, newest: u64 },
     /// A file's tensors are not those of the model. Each misshapen one has its name, the shape needed and that found.
-    #[error("{} does not fit the model, and nothing was loaded{}", path.display(), list(missing, unexpected, misshapen))]
+    #[error(
+        "{} does not fit the model, and nothing was loaded{}",
+        short_path(path),
+        list(missing, unexpected, misshapen)
+    )]
     #[non_exhaustive]
     Mismatch {
         path: PathBuf,
@@ -144,16 +165,25 @@ fn suggest(closest: &[String]) -> String {
     if closest.is_empty() {
         "there are none".to_owned()
     } else {
-        format!("the closest are `{}`", closest.join("`, `"))
+        format!("the closest are `{}`", line(&closest.join("`, `")))
     }
 }
 
+fn short_path(path: &Path) -> String {
+    line(&path.to_string_lossy())
+}
+
+fn short_shape(sizes: &[usize]) -> String {
+    short_name(&format!("{sizes:?}"))
+}
+
 fn list(missing: &[String], unexpected: &[String], misshapen: &[(String, Vec<usize>, Vec<usize>)]) -> String {
-    let missing = missing.iter().map(|name| format!("\n  missing: `{name}`"));
-    let unexpected = unexpected.iter().map(|name| format!("\n  unexpected: `{name}`"));
-    let misshapen = misshapen
-        .iter()
-        .map(|(name, needed, found)| format!("\n  misshapen: `{name}` must be {needed:?}, but is {found:?}"));
+    let missing = missing.iter().map(|name| format!("\n  missing: `{}`", short_name(name)));
+    let unexpected = unexpected.iter().map(|name| format!("\n  unexpected: `{}`", short_name(name)));
+    let misshapen = misshapen.iter().map(|(name, needed, found)| {
+        let [needed, found] = [needed, found].map(|sizes| short_shape(sizes));
+        format!("\n  misshapen: `{}` must be {needed}, but is {found}", short_name(name))
+    });
     missing.chain(unexpected).chain(misshapen).collect()
 }
 

@@ -37,10 +37,19 @@ pub fn run<O: Parser>(example: impl FnOnce(O, &ArgMatches) -> Result<ExitCode, F
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error}");
+            eprintln!("error: {}", printable(&error.to_string()));
             ExitCode::FAILURE
         }
     }
+}
+
+/// With its control characters spelt out, apart from the ends of lines. A file's name may have any.
+fn printable(message: &str) -> String {
+    let spell = |letter: char| match letter.is_control() && letter != '\n' {
+        true => letter.escape_default().to_string(),
+        false => letter.to_string(),
+    };
+    message.chars().map(spell).collect()
 }
 
 /// Asked for help, it prints that and exits.

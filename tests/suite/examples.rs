@@ -213,6 +213,12 @@ fn inspect_lists_tensors_and_their_values() {
         &["\ntrue false\n", "\ntext <U2 [2]\n\ncomplex "],
     );
     assert_contains(&failure(inspect("pickle.pt", &[])), &["pickle.pt: it is a PyTorch"]);
+
+    let header = br#"{"a\u001b[2J\nb":{"dtype":"F8_E4M3","shape":[0],"data_offsets":[0,0]}}"#;
+    let path = file("escapes.safetensors", &[&(header.len() as u64).to_le_bytes()[..], header].concat());
+    let output = run("inspect", &[&path, "--values"], &[]);
+    assert_contains(&String::from_utf8_lossy(&output.stderr), &[r"`a\u{1b}[2J\nb` has"]);
+    assert_eq!(stdout(output), "a\\u{1b}[2J\\nb f8_e4m3 [0]\n\n");
 }
 
 #[test]
