@@ -12,7 +12,7 @@ const MAX_LINKS: usize = 40;
 
 type Writer<'a> = &'a mut dyn FnMut(&mut BufWriter<&File>) -> io::Result<()>;
 
-/// Makes the folder if need be, follows a link, and keeps the old file's permissions.
+/// Makes the folder if need be, follows a link, and keeps the old file's permissions. A read-only file is refused.
 pub(crate) fn replace(path: &Path, write: Writer) -> Result<()> {
     replace_target(path, write).map_err(Error::io("write", path))
 }
@@ -27,6 +27,10 @@ fn replace_target(path: &Path, write: Writer) -> io::Result<()> {
     let Some(folder) = target.parent().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file)) else {
         return Err(io::Error::other("it is a folder or a device, not a file"));
     };
+    if old.as_ref().is_some_and(|old| is_read_only(&target, old)) {
+        let problem = "it is read-only; make it writable, or save under another name";
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
+    }
     fs::create_dir_all(folder)?;
     remove_abandoned(folder);
     let partial = Partial::create(folder)?;
@@ -41,6 +45,13 @@ fn replace_target(path: &Path, write: Writer) -> io::Result<()> {
     // Makes the rename itself last, on the systems that can sync a folder.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
+}
+
+/// Renaming over a file needs no right to write it, so that is asked here. A file that nobody may write is kept from
+/// root too.
+fn is_read_only(path: &Path, metadata: &fs::Metadata) -> bool {
+    let is_denied = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
+    metadata.permissions().readonly() || File::options().write(true).open(path).is_err_and(is_denied)
 }
 
 /// A file that is being written. It is locked for as long as its writer lives.
