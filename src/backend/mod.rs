@@ -18,7 +18,9 @@ pub(crate) use bytes::{ByteOrder, Bytes};
 pub(crate) use collective::Collective;
 pub use cpu::InstructionSet;
 pub use device::Device;
-pub(crate) use storage::{Array, Storage, Vacated, try_collect, try_with_capacity};
+#[cfg(feature = "pretrained")]
+pub(crate) use storage::check_room;
+pub(crate) use storage::{Array, Storage, Vacated, try_collect, try_with_capacity, try_zeros};
 
 use crate::error::Result;
 use crate::ir::{Arg, Program};

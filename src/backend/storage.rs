@@ -60,6 +60,18 @@ pub(crate) fn try_collect<T>(values: impl ExactSizeIterator<Item = T>) -> Result
     Ok(collected)
 }
 
+/// The same for `vec![0; len]`.
+pub(crate) fn try_zeros<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
+    try_collect(std::iter::repeat_n(T::default(), len))
+}
+
+/// Fails unless `bytes` could be had now. For another crate's work, which aborts where they cannot.
+#[cfg(feature = "pretrained")]
+pub(crate) fn check_room(bytes: usize) -> Result<()> {
+    // Unused, the allocation would be optimized away.
+    try_with_capacity::<u8>(bytes).map(|room| drop(std::hint::black_box(room)))
+}
+
 /// Bytes that count as held for as long as this lives.
 pub(super) struct Counted(usize);
 

@@ -1,6 +1,7 @@
 //! Tells a file's format from its first bytes, and explains the files that people get by mistake.
 
-use super::{Parsed, idx};
+use super::Parsed;
+use super::stored::Stored;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Format {
@@ -27,7 +28,7 @@ pub(super) fn format(bytes: &[u8]) -> Parsed<Format> {
         [0x1f, 0x8b, ..] => return Ok(Format::Gzip),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return Ok(Format::Zip),
         _ if bytes.starts_with(NPY_MAGIC) => return Ok(Format::Npy),
-        &[0, 0, code, ..] if idx::element_type(code).is_some() => return Ok(Format::Idx),
+        &[0, 0, code, ..] if Stored::of_idx(code).is_some() => return Ok(Format::Idx),
         [] => "it is empty",
         [0x80, 2..=5, ..] => PICKLE,
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file; get the model as safetensors",

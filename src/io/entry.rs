@@ -1,52 +1,30 @@
 //! One tensor of a file: what the header says of it, and how its values are read.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Parsed;
-use crate::backend::{Array, ByteOrder, Bytes};
-use crate::error::{Error, Result};
+use super::member::Member;
+use super::stored::Stored;
+use crate::backend::{Array, ByteOrder, Bytes, try_collect};
+use crate::error::{Error, Escaped, Result, short_name};
 use crate::graph::Node;
 use crate::ir::DType;
 use crate::tensor::on_cpu;
 
-/// NumPy's own limit.
-const MAX_AXES: usize = 64;
-
-/// An element type as files have it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Stored {
-    As(DType),
-    I8,
-    I16,
-    U16,
-    /// One that no tensor can hold. The file's other tensors can still be read.
-    Other(String),
+/// What a reader of one format finds.
+#[derive(Default)]
+pub(super) struct Contents {
+    pub entries: Vec<Entry>,
+    pub metadata: BTreeMap<String, String>,
+    /// The whole of a file that ends in a checksum.
+    pub sealed: Option<Bytes>,
 }
 
-impl Stored {
-    /// The bytes of a tensor of this type. Those of another type are never read, and count as none.
-    pub fn bytes(&self, shape: &[usize]) -> Parsed<usize> {
-        if shape.len() > MAX_AXES {
-            return Err(format!(
-                "its header claims a tensor of {} axes, and the limit is {MAX_AXES}",
-                shape.len()
-            ));
-        }
-        let size = match self {
-            Self::As(dtype) => dtype.size(),
-            Self::I8 => 1,
-            Self::I16 | Self::U16 => 2,
-            Self::Other(_) => 0,
-        };
-        // The other axes of an empty tensor still make its strides.
-        let most = shape.iter().try_fold(size, |bytes, &axis| bytes.checked_mul(axis.max(1)));
-        match most.filter(|&bytes| isize::try_from(bytes).is_ok()) {
-            None => Err(format!("its header claims a tensor of shape {shape:?}, which no file can hold")),
-            Some(_) if shape.contains(&0) => Ok(0),
-            Some(bytes) => Ok(bytes),
-        }
+impl From<Vec<Entry>> for Contents {
+    fn from(entries: Vec<Entry>) -> Self {
+        Self { entries, ..Self::default() }
     }
 }
 
@@ -56,10 +34,11 @@ pub(super) enum Data {
     Shared(Bytes),
     /// Other programs overwrite such files in place, so tensors get a copy.
     Copied(Bytes),
-    Zipped(super::npz::Member),
+    Zipped(Member),
 }
 
-/// A tensor in a [`TensorFile`](super::TensorFile). It prints like `name f32 [2, 3]`.
+/// A tensor in a [`TensorFile`](super::TensorFile). It prints like `name f32 [2, 3]`, with any control characters
+/// in the name spelt out.
 #[derive(Clone)]
 pub struct Entry {
     pub(super) name: String,
@@ -95,7 +74,7 @@ impl Entry {
     }
 
     pub(crate) fn error(&self, problem: impl fmt::Display) -> Error {
-        Error::file(&self.path, format!("the tensor `{}` {problem}", self.name))
+        Error::file(&self.path, format!("the tensor `{}` {problem}", short_name(&self.name)))
     }
 
     /// Its values as `dtype`, in memory of their own unless `share` allows otherwise.
@@ -103,7 +82,7 @@ impl Entry {
         let (bytes, share) = match &self.data {
             Data::Shared(bytes) => (bytes.clone(), share),
             Data::Copied(bytes) => (bytes.clone(), false),
-            Data::Zipped(member) => (member.read().map_err(|problem| self.error(problem))?, true),
+            Data::Zipped(member) => (member.read(|problem| self.error(problem))?, true),
         };
         let mut shape = self.shape.clone();
         if self.is_column_major {
@@ -115,9 +94,11 @@ impl Entry {
         };
         let array = match &self.stored {
             &Stored::As(stored) => Array::from_bytes(&bytes, self.order, stored, &shape, share)?,
-            Stored::I8 => Array::from_vec(bytes.iter().map(|&byte| i32::from(byte as i8)).collect(), &shape),
-            Stored::I16 => Array::from_vec(pairs().map(|bits| i32::from(bits as i16)).collect(), &shape),
-            Stored::U16 => Array::from_vec(pairs().map(u32::from).collect(), &shape),
+            Stored::I8 => {
+                Array::from_vec(try_collect(bytes.iter().map(|&byte| i32::from(byte as i8)))?, &shape)
+            }
+            Stored::I16 => Array::from_vec(try_collect(pairs().map(|bits| i32::from(bits as i16)))?, &shape),
+            Stored::U16 => Array::from_vec(try_collect(pairs().map(u32::from))?, &shape),
             Stored::Other(name) => {
                 return Err(
                     self.error(format_args!("has the element type {name}, which tensors cannot hold"))
@@ -140,10 +121,10 @@ impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let stored = match &self.stored {
             Stored::As(dtype) => dtype.to_string(),
-            Stored::Other(name) => name.clone(),
+            Stored::Other(name) => Escaped(name).to_string(),
             narrow => format!("{narrow:?}").to_lowercase(),
         };
-        write!(f, "{} {stored} {:?}", self.name, self.shape)
+        write!(f, "{} {stored} {:?}", Escaped(&self.name), self.shape)
     }
 }
 
@@ -160,29 +141,4 @@ pub(super) fn name_after(path: &Path) -> String {
         .iter()
         .fold(&name[..], |name, end| name.strip_suffix(end).unwrap_or(name))
         .to_owned()
-}
-
-/// Fails unless the file holds just the bytes of data that its header claims.
-pub(super) fn check_length(claimed: usize, held: usize) -> Parsed<()> {
-    match held.cmp(&claimed) {
-        std::cmp::Ordering::Equal => Ok(()),
-        std::cmp::Ordering::Less => {
-            Err(format!("it is truncated: its header claims {claimed} bytes of data, but it holds {held}"))
-        }
-        std::cmp::Ordering::Greater => Err(format!(
-            "it is damaged: it holds more than the {claimed} bytes of data that its header claims"
-        )),
-    }
-}
-
-/// Fails if `packed` deflated bytes cannot unpack to `claimed`.
-pub(super) fn check_deflated_length(claimed: usize, packed: usize) -> Parsed<()> {
-    /// A match of 258 bytes takes at least two bits.
-    const BEST_RATIO: usize = 1032;
-    if claimed / BEST_RATIO > packed {
-        return Err(format!(
-            "it is truncated: its header claims {claimed} bytes of data, but it holds only {packed} compressed ones"
-        ));
-    }
-    Ok(())
 }

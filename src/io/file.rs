@@ -9,9 +9,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::detect::{self, Format};
+use super::entry::Contents;
 use super::{Entry, OwnFormat, Parsed, idx, safetensors, shards};
 use crate::backend::Bytes;
-use crate::error::{Error, Result};
+use crate::error::{Error, Escaped, Result, short_name};
 use crate::ir::Element;
 use crate::shape::Shape;
 use crate::tensor::Tensor;
@@ -31,20 +32,6 @@ pub struct TensorFile {
     metadata: BTreeMap<String, String>,
     /// The whole of a file that ends in a checksum.
     sealed: Option<Bytes>,
-}
-
-/// What a reader of one format finds.
-#[derive(Default)]
-pub(super) struct Contents {
-    pub entries: Vec<Entry>,
-    pub metadata: BTreeMap<String, String>,
-    pub sealed: Option<Bytes>,
-}
-
-impl From<Vec<Entry>> for Contents {
-    fn from(entries: Vec<Entry>) -> Self {
-        Self { entries, ..Self::default() }
-    }
 }
 
 impl TensorFile {
@@ -189,7 +176,7 @@ impl TensorFile {
     fn listed(&self) -> String {
         const SHOWN: usize = 8;
         let names: Vec<String> =
-            self.entries.iter().take(SHOWN).map(|entry| format!("`{}`", entry.name)).collect();
+            self.entries.iter().take(SHOWN).map(|entry| format!("`{}`", short_name(&entry.name))).collect();
         match self.entries.len() {
             0 => "none".to_owned(),
             1..=SHOWN => names.join(", "),
@@ -213,6 +200,6 @@ fn contents(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Contents> {
 
 impl fmt::Debug for TensorFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", self.path.display(), self.entries)
+        write!(f, "{} {:?}", Escaped(&self.path.to_string_lossy()), self.entries)
     }
 }

@@ -7,25 +7,13 @@ use std::sync::Arc;
 use flate2::bufread::MultiGzDecoder;
 
 use super::detect::{self, Format};
-use super::entry::{Data, Stored, check_deflated_length, check_length, name_after};
+use super::entry::{Data, name_after};
+use super::stored::{Stored, check_deflated_length, check_length};
 use super::{Entry, Parsed};
 use crate::backend::{ByteOrder, Bytes};
 use crate::error::{Error, Result};
-use crate::ir::DType;
 
 const LONGEST_HEADER: usize = 4 + 4 * u8::MAX as usize;
-
-pub(super) fn element_type(code: u8) -> Option<Stored> {
-    Some(match code {
-        0x08 => Stored::As(DType::U8),
-        0x09 => Stored::I8,
-        0x0b => Stored::I16,
-        0x0c => Stored::As(DType::I32),
-        0x0d => Stored::As(DType::F32),
-        0x0e => Stored::As(DType::F64),
-        _ => return None,
-    })
-}
 
 struct Header {
     stored: Stored,
@@ -39,7 +27,7 @@ fn header(bytes: &[u8]) -> Parsed<Header> {
     let (&[_, _, code, axes], rest) = bytes.split_first_chunk().ok_or(TRUNCATED)?;
     let sizes = rest.as_chunks().0.get(..usize::from(axes)).ok_or(TRUNCATED)?;
     let shape: Vec<usize> = sizes.iter().map(|&size| u32::from_be_bytes(size) as usize).collect();
-    let stored = element_type(code).ok_or("its IDX header names no element type")?;
+    let stored = Stored::of_idx(code).ok_or("its IDX header names no element type")?;
     Ok(Header { data_len: stored.bytes(&shape)?, len: 4 + 4 * shape.len(), stored, shape })
 }
 

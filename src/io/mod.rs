@@ -19,6 +19,8 @@ mod detect;
 mod entry;
 mod file;
 mod idx;
+pub(crate) mod limits;
+mod member;
 mod named;
 mod npy;
 mod npz;
@@ -26,6 +28,7 @@ mod own;
 mod replace;
 mod safetensors;
 mod shards;
+mod stored;
 
 pub(crate) use convert::first_misfit;
 pub use entry::Entry;

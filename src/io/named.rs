@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::{OwnFormat, replace, safetensors};
+use super::limits::{MAX_TENSORS, check_axes, check_name, check_tensors};
+use super::{OwnFormat, Parsed, replace, safetensors};
 use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
@@ -47,7 +48,8 @@ impl NamedTensors {
     /// Saves them as safetensors: to a temporary file, which is synced and then renamed.
     ///
     /// # Errors
-    /// If two have one name, or they cannot be evaluated or written. A file that was there is then as it was.
+    /// If two have one name, they are beyond the limits of reading, or they cannot be evaluated or written. A file
+    /// that was there is then as it was.
     pub fn save_safetensors(&self, path: impl AsRef<Path>) -> Result<()> {
         self.write_safetensors(path.as_ref(), false)
     }
@@ -57,7 +59,7 @@ impl NamedTensors {
     }
 
     fn write_safetensors(&self, path: &Path, with_checksum: bool) -> Result<()> {
-        let arrays = self.arrays(path, Node::clone)?;
+        let arrays = self.arrays(path, Node::clone, with_checksum)?;
         // A claim that was copied from another file's metadata would be false here.
         let mut metadata = self.metadata.clone();
         metadata.remove(safetensors::CHECKSUM);
@@ -69,15 +71,35 @@ impl NamedTensors {
     /// # Errors
     /// As for [`save_safetensors`](Self::save_safetensors).
     pub fn save_npz(&self, path: impl AsRef<Path>) -> Result<()> {
-        let arrays = self.arrays(path.as_ref(), super::npy::storable)?;
+        let arrays = self.arrays(path.as_ref(), super::npy::storable, false)?;
         replace(path.as_ref(), &mut |file| super::npz::write(&arrays, file))
     }
 
-    fn arrays(&self, path: &Path, storable: fn(&Node) -> Node) -> Result<Vec<(&str, Array)>> {
-        let mut names = BTreeSet::from([safetensors::METADATA]);
-        if let Some((name, _)) = self.tensors.iter().find(|(name, _)| !names.insert(name)) {
-            return Err(Error::file(path, format!("it was not written: the name `{name}` is taken")));
+    /// Fails if the file could not be read back.
+    fn check(&self, with_checksum: bool) -> Parsed<()> {
+        check_tensors(self.tensors.len() + usize::from(with_checksum))?;
+        if self.metadata.len() + usize::from(with_checksum) > MAX_TENSORS {
+            return Err(format!("its metadata has more than {MAX_TENSORS} entries, which is the limit"));
         }
+        let mut names = BTreeSet::from([safetensors::METADATA]);
+        for (name, node) in &self.tensors {
+            check_name(name)?;
+            check_axes(node.rank())?;
+            if !names.insert(name) {
+                return Err(format!("the name `{name}` is taken"));
+            }
+        }
+        Ok(())
+    }
+
+    fn arrays(
+        &self,
+        path: &Path,
+        storable: fn(&Node) -> Node,
+        with_checksum: bool,
+    ) -> Result<Vec<(&str, Array)>> {
+        self.check(with_checksum)
+            .map_err(|problem| Error::file(path, format!("it was not written: {problem}")))?;
         let nodes: Vec<Node> = self.tensors.iter().map(|(_, node)| storable(node)).collect();
         graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
         self.tensors.iter().zip(&nodes).map(|((name, _), node)| Ok((&name[..], node.array()?))).collect()

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::detect::NPY_MAGIC;
-use super::entry::{Data, Stored, check_length, name_after};
+use super::entry::{Data, name_after};
+use super::limits::check_axes;
+use super::stored::{Stored, check_length};
 use super::{Entry, Parsed, replace};
 use crate::backend::{Array, ByteOrder, Bytes};
 use crate::error::Result;
@@ -129,6 +131,7 @@ pub(super) fn storable(node: &Node) -> Node {
 }
 
 pub(super) fn write(array: &Array, sink: &mut dyn Write) -> io::Result<()> {
+    check_axes(array.layout().shape.len()).map_err(io::Error::other)?;
     let stored = Stored::As(array.dtype());
     let (code, _) = TYPES.into_iter().find(|(_, theirs)| *theirs == stored).expect("the array is storable");
     let order = if array.dtype().size() == 1 { '|' } else { '<' };

@@ -7,35 +7,20 @@ use std::sync::Arc;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::entry::{Data, check_deflated_length, check_length};
+use super::entry::Data;
+use super::limits::check_tensors;
+use super::member::Member;
 use super::npy::{self, Header};
+use super::stored::{check_deflated_length, check_length};
 use super::{Entry, Parsed, detect};
 use crate::backend::{Array, Bytes};
-
-/// One array of an archive, which is unpacked when it is read.
-#[derive(Clone)]
-pub(super) struct Member {
-    archive: ZipArchive<Cursor<Bytes>>,
-    index: usize,
-    start: usize,
-    len: usize,
-}
-
-impl Member {
-    pub fn read(&self) -> Parsed<Bytes> {
-        let (mut archive, mut bytes) = (self.archive.clone(), Vec::new());
-        let file = archive.by_index(self.index).map_err(|error| format!("cannot be unpacked: {error}"))?;
-        // Reading past the end is what checks the checksum.
-        let most = file.size().saturating_add(1);
-        file.take(most).read_to_end(&mut bytes).map_err(|error| format!("cannot be unpacked: {error}"))?;
-        Bytes::new(bytes).part(self.start, self.len).ok_or_else(|| "is truncated".to_owned())
-    }
-}
 
 pub(super) fn read(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Vec<Entry>> {
     let archive = ZipArchive::new(Cursor::new(bytes.clone()))
         .map_err(|error| format!("it is a truncated or damaged zip archive: {error}"))?;
-    let (mut reader, mut entries) = (archive.clone(), Vec::new());
+    check_tensors(archive.len())?;
+    let mut reader = archive.clone();
+    let mut entries = Vec::new();
     for index in 0..archive.len() {
         let mut file = reader.by_index(index).map_err(|error| format!("it cannot be unpacked: {error}"))?;
         let name = file.name().map_err(|error| format!("it is damaged: {error}"))?.to_string();

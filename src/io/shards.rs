@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::detect::{self, Format};
-use super::file::Contents;
+use super::entry::Contents;
+use super::limits::{MAX_TENSORS, check_json, check_tensors};
 use super::safetensors;
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
@@ -19,6 +20,37 @@ struct Index {
     weight_map: BTreeMap<String, PathBuf>,
 }
 
+impl Index {
+    fn parse(bytes: &[u8], path: &Path) -> Result<Self> {
+        check_json(bytes, MAX_TENSORS).map_err(|problem| Error::file(path, problem))?;
+        serde_json::from_slice(detect::without_bom(bytes)).map_err(|error| {
+            Error::file(path, format!("it is JSON, but no index of safetensors shards: {error}"))
+        })
+    }
+
+    fn shards(&self) -> BTreeSet<&Path> {
+        self.weight_map.values().map(PathBuf::as_path).collect()
+    }
+}
+
+/// Whether the index `name` describes no model apart from the file that it is named after. Saving a model whole over
+/// its shards leaves their index behind, and some programs write an index for a single file.
+fn is_superseded(folder: &Path, name: &str) -> bool {
+    let whole = Path::new(name.trim_end_matches(".index.json"));
+    if !folder.join(whole).is_file() {
+        return false;
+    }
+    let path = folder.join(name);
+    let Some(index) = Bytes::of_file(&path).ok().and_then(|bytes| Index::parse(&bytes, &path).ok()) else {
+        return false;
+    };
+    let shards = index.shards();
+    if shards.contains(whole) {
+        return shards.len() == 1;
+    }
+    shards.iter().any(|shard| !folder.join(shard).exists())
+}
+
 /// The file to open for a model's folder.
 pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
     let listing = folder.read_dir().map_err(Error::io("read", folder))?;
@@ -27,12 +59,13 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
     // macOS leaves a `._` twin beside each file on foreign disks.
     names.retain(|name| !name.starts_with('.'));
     names.sort_unstable();
-    let ending =
-        |ending: &str| names.iter().map(String::as_str).filter(|name| name.ends_with(ending)).collect();
-    let (indexes, files): (Vec<&str>, Vec<&str>) =
-        (ending(".safetensors.index.json"), ending(".safetensors"));
+    let ending = |ending| names.iter().map(String::as_str).filter(move |name| name.ends_with(ending));
+    let indexes: Vec<&str> = ending(".safetensors.index.json")
+        .map(|name| if is_superseded(folder, name) { name.trim_end_matches(".index.json") } else { name })
+        .collect();
     // Beside an index, the other files are its shards.
-    let mut found = [&indexes[..], &files].concat();
+    let mut found = indexes.clone();
+    found.extend(ending(".safetensors").filter(|name| !indexes.contains(name)));
     if found.iter().any(|name| USUAL.contains(name)) {
         found.retain(|name| USUAL.contains(name));
     } else if !indexes.is_empty() {
@@ -46,11 +79,10 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
 }
 
 pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {
-    let Index { weight_map } = serde_json::from_slice(detect::without_bom(index)).map_err(|error| {
-        Error::file(path, format!("it is JSON, but no index of safetensors shards: {error}"))
-    })?;
+    let index = Index::parse(index, path)?;
+    let weight_map = &index.weight_map;
     let mut entries = Vec::new();
-    for name in weight_map.values().collect::<BTreeSet<_>>() {
+    for name in index.shards() {
         if !name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
             return Err(Error::file(path, format!("its shard {} lies outside its folder", name.display())));
         }
@@ -64,6 +96,7 @@ pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {
         entries.extend(
             held.into_iter().filter(|entry| weight_map.get(&entry.name).is_none_or(|home| home == name)),
         );
+        check_tensors(entries.len()).map_err(|problem| Error::file(path, problem))?;
     }
     let found: BTreeSet<&String> = entries.iter().map(|entry| &entry.name).collect();
     if let Some((name, shard)) = weight_map.iter().find(|(name, _)| !found.contains(name)) {

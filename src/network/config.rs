@@ -1,6 +1,8 @@
 //! Settings from code, JSON or TOML, that know where they came from.
 
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,6 +13,7 @@ use serde_path_to_error::Segment;
 
 use super::source::{Key, Source, Syntax};
 use crate::error::{Error, Result};
+use crate::io::limits::MAX_JSON_BYTES;
 
 const TYPE: &str = "type";
 
@@ -69,10 +72,17 @@ impl Config {
     /// Reads a file of JSON or TOML, as its extension says, or else its first character.
     ///
     /// # Errors
-    /// If it cannot be read, or is malformed.
+    /// If it cannot be read, is malformed, or is beyond the limits in `docs/plugins.md`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(Error::io("read", path))?;
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_JSON_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(Error::io("read", path))?;
+        if bytes.len() > MAX_JSON_BYTES {
+            let problem = format!("it has more than {MAX_JSON_BYTES} bytes, which is the limit for a config");
+            return Err(Error::file(path, problem));
+        }
         let text = str::from_utf8(&bytes)
             .map_err(|_| Error::file(path, "it is not text in UTF-8; save it as that"))?;
         let is_json = match path.extension().map(|extension| extension.to_ascii_lowercase()) {
@@ -103,7 +113,7 @@ impl Config {
     }
 
     pub(super) fn from_source(name: &str, text: &str, syntax: Syntax) -> Result<Self> {
-        let source = Source::new(name, text, syntax);
+        let source = Source::new(name, text, syntax)?;
         let config = Self { value: source.parse()?, source: Some(Arc::new(source)), path: Vec::new() };
         // TOML has no null, so that is what has become of `nan` or `inf`, and it would pass for an absent setting.
         match find_null(&config.value).filter(|_| matches!(syntax, Syntax::Toml)) {

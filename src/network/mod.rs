@@ -20,6 +20,7 @@
 
 mod config;
 mod layer;
+mod limits;
 mod loss;
 mod op;
 mod optimizer;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::Array;
+use crate::backend::{Array, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::io::first_misfit;
@@ -44,7 +44,7 @@ fn converted(node: &Node, dtype: DType) -> Node {
         ))),
         None => with_element!(dtype, T => {
             let values = inputs[0].to_vec::<f32>()?.into_iter().map(|value| T::from_scalar(value.to_scalar()));
-            Ok(Array::from_vec(values.collect(), &inputs[0].layout().shape))
+            Ok(Array::from_vec(try_collect(values)?, &inputs[0].layout().shape))
         }),
     };
     Node::host(Arc::new(convert), std::slice::from_ref(node), node.shape(), dtype)

@@ -95,7 +95,9 @@ impl<P> Table<P> {
     /// If the name is unknown. The error lists the closest that are known.
     pub fn get(&self, name: &str) -> Result<&P> {
         self.plugins.get(name).ok_or_else(|| {
-            let likeness = |known: &str| strsim::jaro_winkler(&name.to_lowercase(), &known.to_lowercase());
+            // Comparing takes time by the length, and a name may come from a file.
+            let start = name[..name.floor_char_boundary(100)].to_lowercase();
+            let likeness = |known: &str| strsim::jaro_winkler(&start, &known.to_lowercase());
             let mut known: Vec<&str> = self.names().collect();
             known.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
             let closest = known.into_iter().take(3).map(String::from).collect();

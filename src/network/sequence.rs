@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::layer::{Layer, LayerContext};
+use super::limits::{MAX_LAYERS, MAX_PARAMETERS, check_example, check_layers};
 use super::source::Syntax;
 use super::{Config, Registry};
 use crate::error::{Error, Result};
@@ -42,12 +43,20 @@ impl Network {
     /// `config` has `input`, the sizes of one example, and a list of `layers`.
     ///
     /// # Errors
-    /// If a name or a field is unknown, or shapes do not fit. The error has the layer's position, name and place.
+    /// If a name or a field is unknown, shapes do not fit, or it is beyond the limits in `docs/plugins.md`. The error
+    /// has the layer's position, name and place.
     pub fn new(config: &Config, registry: &Registry, rng: &mut Rng) -> Result<Self> {
         let Outline { input, layers } = config.parse()?;
         if layers.is_empty() {
             return Err(config.get("layers")?.error("a network needs at least one layer"));
         }
+        if let Err(error) = check_layers(layers.len(), MAX_LAYERS) {
+            return Err(config.get("layers")?.error(error));
+        }
+        if let Err(error) = check_example(&input) {
+            return Err(config.get("input")?.error(error));
+        }
+        let mut parameters = 0;
         let mut network = Self { config: config.clone(), layers: Vec::new(), output: input.clone(), input };
         for (position, config) in config.get("layers")?.items().enumerate() {
             let (name, settings) = config.component()?;
@@ -55,6 +64,12 @@ impl Network {
             let mut context = LayerContext { input: &network.output, rng, registry };
             let built = raw::attempt(|| {
                 let mut layer = plugin.0(&settings, &mut context)?;
+                parameters += held(&*layer).len();
+                if parameters > MAX_PARAMETERS {
+                    return Err(Error::custom(format!(
+                        "with it there are more than {MAX_PARAMETERS} parameters and buffers, which is the limit"
+                    )));
+                }
                 Ok((try_out(&mut *layer, context.input)?, layer))
             });
             let blame = |error| config.blame(format_args!("layer {position} (`{name}`)"), error);
@@ -153,7 +168,7 @@ fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
     let explain =
         |error| Error::custom(format!("{error} (given {examples} examples of {input:?} as a trial)"));
     match output.map_err(explain)?.sizes().split_first() {
-        Some((&first, sizes)) if first == examples => Ok(sizes.to_vec()),
+        Some((&first, sizes)) if first == examples => check_example(sizes).map(|()| sizes.to_vec()),
         _ => Err(Error::custom(format!(
             "for examples of {input:?}, it does not keep the batch as its first axis"
         ))),

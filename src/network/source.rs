@@ -8,6 +8,12 @@ use serde_json::value::RawValue;
 use toml::de::{DeTable, DeValue};
 
 use crate::error::{Error, Result};
+use crate::io::limits::check_json;
+
+/// The largest real configs list a name for each of some 20,000 classes, or a shard for each tensor.
+const MAX_JSON_VALUES: usize = 2_000_000;
+/// Parsing TOML takes about a hundred times its size.
+const MAX_TOML_BYTES: usize = 4_000_000;
 
 /// One step from a table or a list to what it holds.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,9 +35,17 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub fn new(name: &str, text: &str, syntax: Syntax) -> Self {
+    pub fn new(name: &str, text: &str, syntax: Syntax) -> Result<Self> {
+        let checked = match syntax {
+            Syntax::Json => check_json(text.as_bytes(), MAX_JSON_VALUES),
+            Syntax::Toml if text.len() > MAX_TOML_BYTES => {
+                Err(format!("it has {} bytes, and the limit for TOML is {MAX_TOML_BYTES}", text.len()))
+            }
+            Syntax::Toml => Ok(()),
+        };
+        checked.map_err(|problem| Error::Config { place: name.to_owned(), problem })?;
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        Self { name: name.to_owned(), text, syntax }
+        Ok(Self { name: name.to_owned(), text, syntax })
     }
 
     pub fn parse(&self) -> Result<Value> {

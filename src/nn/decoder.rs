@@ -2,6 +2,7 @@
 
 use super::{CausalSelfAttention, Dense, Dropout, KvCache, LayerNorm};
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
+use crate::tensor::raw;
 use crate::{__require, Forward, Module, Rng, Tensor, shape};
 
 /// The transformer's MLP: out to `F` features, through the tanh GELU, and back. `[.., D] -> [.., D]`.
@@ -114,6 +115,9 @@ pub struct Decoder<D: Dim, H: Dim, F: Dim> {
 
 impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
     /// With `layers` blocks, as [`DecoderBlock::new`] makes them.
+    ///
+    /// # Panics
+    /// If they are more than 65,535.
     #[track_caller]
     pub fn new(layers: usize, dropout: f64, rng: &mut Rng) -> Self {
         __require!(constant_sizes::<D, H, F>());
@@ -130,6 +134,10 @@ impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
         dropout: f64,
         rng: &mut Rng,
     ) -> Self {
+        const MAX_LAYERS: usize = 65_535;
+        if layers > MAX_LAYERS {
+            raw::fail("Decoder", format_args!("there are {layers} layers, and the limit is {MAX_LAYERS}"));
+        }
         let mut blocks = Vec::with_capacity(layers);
         for _ in 0..layers {
             blocks.push(DecoderBlock::new_sized(width, heads, hidden, dropout, rng));

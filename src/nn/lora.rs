@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::Init;
 use crate::error::{Error, Result};
+use crate::io::limits::{MAX_TENSORS, check_json};
 use crate::io::{OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching};
@@ -178,6 +179,7 @@ fn read(file: &TensorFile, layers: Vec<(String, Arc<Slot>)>) -> Result<BTreeMap<
     file.verify()?;
     let scales = file.metadata().get(SCALES).filter(|_| file.is(OwnFormat::ADAPTERS));
     let scales: BTreeMap<String, f64> = scales
+        .filter(|scales| check_json(scales.as_bytes(), MAX_TENSORS).is_ok())
         .and_then(|scales| serde_json::from_str(scales).ok())
         .ok_or_else(|| Error::file(file.path(), "it is no file of adapters that `Lora::save` wrote"))?;
     let (mut matching, mut found) = (Matching::new(file), Vec::new());

@@ -1,13 +1,18 @@
 //! Rotary position embeddings.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
-use crate::backend::Array;
+use crate::backend::{Array, try_zeros};
+use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::ir::Dims;
+use crate::ir::{DType, Dims};
 use crate::shape::{Dim, Project, Sequence, Size, check};
 use crate::tensor::raw::{self, Raw};
 use crate::{__require, Forward, Module, Tensor, Visitor};
+
+/// Of a head. Real ones have some hundreds of features.
+const MAX_WIDTH: usize = 1 << 20;
 
 /// Which features of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,10 +46,13 @@ impl<D: Dim> Rotary<D> {
     /// [`new`](Self::new) with a run-time size.
     ///
     /// # Panics
-    /// If the width is odd.
+    /// If the width is odd, or above 1,048,576.
     #[track_caller]
     pub fn new_sized(width: Size<D>, base: f64, pairing: Pairing) -> Self {
         raw::require("Rotary", pairs_up(Some(width.get())));
+        if width.get() > MAX_WIDTH {
+            raw::fail("Rotary", format_args!("the width is {}, and the limit is {MAX_WIDTH}", width.get()));
+        }
         let frequency = |pair: usize| libm::pow(base, -2.0 * pair as f64 / width.get() as f64) as f32;
         Self { frequencies: (0..width.get() / 2).map(frequency).collect(), pairing, marker: PhantomData }
     }
@@ -56,10 +64,30 @@ impl<D: Dim> Rotary<D> {
         self
     }
 
-    /// The angles of `len` positions from `start` on, which all layers can share.
+    /// The angles of `len` positions from `start` on, which all layers can share. If they do not fit in memory,
+    /// evaluating what they turn is an error.
     pub fn at(&self, start: usize, len: usize) -> Rotation<D> {
-        let (pairs, is_split) = (self.frequencies.len(), self.pairing == Pairing::HalfSplit);
-        let [mut cosines, mut sines] = [(); 2].map(|()| vec![0.0; len * 2 * pairs]);
+        let pairs = self.frequencies.len();
+        let is_split = self.pairing == Pairing::HalfSplit;
+        let shape = if is_split { [len, 2, pairs] } else { [len, pairs, 2] };
+        let [cosines, sines] = match self.tables(start, len) {
+            Ok(tables) => tables.map(|values| Node::from_array(Array::from_vec(values, &shape), None)),
+            Err(_) => {
+                let bytes = len.saturating_mul(2 * pairs * size_of::<f32>());
+                let fail = Arc::new(move |_| Err(Error::OutOfMemory { bytes }));
+                let failing = Node::host(fail, &[], &[], DType::F32).expand(&shape);
+                [failing.clone(), failing]
+            }
+        };
+        Rotation { cosines, sines, is_split, marker: PhantomData }
+    }
+
+    /// The cosines and the sines.
+    fn tables(&self, start: usize, len: usize) -> Result<[Vec<f32>; 2]> {
+        let pairs = self.frequencies.len();
+        let is_split = self.pairing == Pairing::HalfSplit;
+        let mut cosines = try_zeros(len.saturating_mul(2 * pairs))?;
+        let mut sines = try_zeros(cosines.len())?;
         for position in 0..len {
             for (pair, frequency) in self.frequencies.iter().enumerate() {
                 // The angle is rounded to f32, as it was when the models were trained.
@@ -70,10 +98,7 @@ impl<D: Dim> Rotary<D> {
                 }
             }
         }
-        let shape = if is_split { [len, 2, pairs] } else { [len, pairs, 2] };
-        let [cosines, sines] =
-            [cosines, sines].map(|values| Node::from_array(Array::from_vec(values, &shape), None));
-        Rotation { cosines, sines, is_split, marker: PhantomData }
+        Ok([cosines, sines])
     }
 }
 

@@ -216,6 +216,35 @@ fn saving_follows_links_keeps_permissions_and_replaces_only_files() -> Result<()
 }
 
 #[test]
+fn a_read_only_file_is_not_saved_over() -> Result<()> {
+    use shapewise::network::{Config, Network, Registry};
+    let folder = folder("read_only");
+    let path = folder.join("file");
+    std::fs::write(&path, "precious").unwrap();
+    let mut permissions = path.metadata().unwrap().permissions();
+    permissions.set_readonly(true);
+    std::fs::set_permissions(&path, permissions).unwrap();
+    let model = Param::new(Tensor::new(1f32));
+    let config = Config::network([1], [Config::of("relu")]);
+    let saves = [
+        NamedTensors::new().save_safetensors(&path),
+        NamedTensors::new().save_npz(&path),
+        shapewise::io::save_npy(&path, &model.tensor()),
+        model.save_weights(&path),
+        Checkpoint::save(&path, &model, &Sgd::new(1.), &Progress::new(Rng::new(0))),
+        Network::new(&config, &Registry::standard(), &mut Rng::new(0))?.save(&path),
+        History::new().save_csv(&path),
+        History::new().save_svg(&path),
+    ];
+    for save in saves {
+        assert_contains(&error_message(save), &["cannot write", "it is read-only"]);
+    }
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), "precious");
+    assert_eq!(folder.read_dir().unwrap().count(), 1);
+    Ok(())
+}
+
+#[test]
 fn idx_is_read_raw_or_gzipped_under_any_name() -> Result<()> {
     for bytes in [IDX.to_vec(), gzip(IDX), [gzip(&IDX[..5]), gzip(&IDX[5..])].concat()] {
         let file = TensorFile::from_bytes("labels.gz", bytes.clone())?;
@@ -368,6 +397,41 @@ fn a_sharded_pytorch_model_gives_pytorchs_outputs() -> Result<()> {
     assert_contains(&error_message(with_index(index.clone())), &[SHARD, "Git LFS"]);
     std::fs::remove_file(copy.join(SHARD)).unwrap();
     assert_contains(&error_message(with_index(index)), &["cannot read the shard", SHARD]);
+    Ok(())
+}
+
+#[test]
+fn a_whole_file_is_taken_over_an_index_that_was_left_behind() -> Result<()> {
+    // The files that are there, the shards that the index lists, and the file that is opened or the refusal.
+    let cases: [(&[&str], &[&str], Result<&str, &str>); 7] = [
+        (&["model"], &["a", "b"], Ok("model.safetensors")),
+        (&["model", "a"], &["a", "b"], Ok("model.safetensors")),
+        (&["model"], &["model"], Ok("model.safetensors")),
+        (&["model", "a"], &["a"], Err("several models")),
+        (&["model"], &["model", "b"], Err("several models")),
+        (&["a"], &["a", "b"], Err("cannot read the shard")),
+        (&["adapter"], &["a", "b"], Err("cannot read the shard")),
+    ];
+    let write_index = |path: std::path::PathBuf, shards: &[&str]| {
+        let listed: Vec<_> = shards.iter().map(|name| format!(r#""{name}": "{name}.safetensors""#)).collect();
+        std::fs::write(path, format!(r#"{{"weight_map": {{{}}}}}"#, listed.join(","))).unwrap();
+    };
+    for (files, shards, expected) in cases {
+        let folder = folder("stale_index");
+        for name in files {
+            let tensors = NamedTensors::new().with(*name, &Tensor::new(1f32));
+            tensors.save_safetensors(folder.join(format!("{name}.safetensors")))?;
+        }
+        write_index(folder.join("model.safetensors.index.json"), shards);
+        match expected {
+            Ok(name) => assert_eq!(TensorFile::open(&folder)?.path(), folder.join(name)),
+            Err(cause) => assert_contains(&error_message(TensorFile::open(&folder)), &[cause]),
+        }
+    }
+    let folder = folder("stale_index");
+    NamedTensors::new().with("w", &Tensor::new(1f32)).save_safetensors(folder.join("unet.safetensors"))?;
+    write_index(folder.join("unet.safetensors.index.json"), &["gone"]);
+    assert_holds(&TensorFile::open(&folder)?, "w", &[], &[1.]);
     Ok(())
 }
 

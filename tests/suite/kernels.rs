@@ -272,8 +272,9 @@ fn large_attention_matches_the_formula_in_f64() {
         data[1] = &data[1] * Tensor::linspace_sized(Sizes::any([keys, 1]), 0.5, 2.);
         let weights = normal(&[queries, 2], rng);
         // Some queries see nothing, some only the first keys, and some only the last.
-        let is_seen =
-            |i: usize| [false, i % keys < 50, i % keys + 50 > keys, i % 3 == 0][(i / keys / 6 + 3) % 4];
+        let is_seen = |i: usize| {
+            [false, i % keys < 50, i % keys + 50 > keys, i.is_multiple_of(3)][(i / keys / 6 + 3) % 4]
+        };
         let mask = tensor(&(0..queries * keys).map(is_seen).collect::<Vec<_>>(), &[queries, keys]);
         fn run<T: shapewise::Float>(kind: &str, inputs: [&DynTensor; 4], mask: &DynTensor<bool>) -> Vec<f64> {
             let [q, k, v, weights] = inputs.map(|x| on(mask.device(), x).cast::<T>());

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 use crate::graph::Pool;
+use crate::network::limits::{MAX_DECODER_LAYERS, check_example, check_layers};
 use crate::network::{LayerContext, LayerPlugin, OpPlugin, Table};
 use crate::nn::*;
 use crate::shape::{Dim, Dyn, Size, Sizes, check};
@@ -71,7 +72,7 @@ settings! {
     AttentionSettings { heads: Positive }
     FeedForwardSettings { hidden: Positive }
     BlockSettings { heads: Positive, hidden: Positive, dropout: Option<f64> }
-    DecoderSettings { layers: u16, heads: Positive, hidden: Positive, dropout: Option<f64> }
+    DecoderSettings { layers: usize, heads: Positive, hidden: Positive, dropout: Option<f64> }
     ReshapeSettings { sizes: Vec<usize> }
     OpSettings { name: String }
 }
@@ -155,7 +156,10 @@ pub(super) fn add_all(layers: &mut Table<LayerPlugin>) -> Result<()> {
         ("avg_pool2d", pool("avg_pool2d", Pool::Average, 2)),
         ("global_avg_pool2d", plugin(|(), at| channels(at, 2).map(|_| GlobalAvgPool2d))),
         ("flatten", plugin(|(), _| Ok(Flatten::<Dyn>::new()))),
-        ("reshape", LayerPlugin::new(|it, _| Ok(Plain(it)), reshape)),
+        (
+            "reshape",
+            LayerPlugin::new(|it: ReshapeSettings, _| check_example(&it.sizes).map(|()| Plain(it)), reshape),
+        ),
         ("layer_norm", plugin(|it: NormSettings, at| Ok(LayerNorm::new_sized(width(at)?).eps(eps(it.eps)?)))),
         ("rms_norm", plugin(|it: NormSettings, at| Ok(RmsNorm::new_sized(width(at)?).eps(eps(it.eps)?)))),
         (
@@ -218,13 +222,13 @@ pub(super) fn add_all(layers: &mut Table<LayerPlugin>) -> Result<()> {
         (
             "decoder",
             plugin(|it: DecoderSettings, at| {
-                let (layers, dropout) = (it.layers.into(), it.dropout.unwrap_or(0.0));
+                check_layers(it.layers, MAX_DECODER_LAYERS)?;
                 Ok(Decoder::new_sized(
                     sequence_width(at)?,
                     size(it.heads),
                     size(it.hidden),
-                    layers,
-                    dropout,
+                    it.layers,
+                    it.dropout.unwrap_or(0.0),
                     at.rng,
                 ))
             }),

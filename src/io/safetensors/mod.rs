@@ -1,23 +1,24 @@
 //! The safetensors format, and the checksum that may end such a file.
 
+mod header;
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
+pub(super) use header::METADATA;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
 
-use super::entry::{Data, Stored, check_length};
-use super::file::Contents;
+use super::entry::{Contents, Data};
+use super::limits::MAX_JSON_BYTES as MAX_HEADER;
+use super::stored::{Stored, check_length};
 use super::{Entry, Parsed};
 use crate::backend::{Array, ByteOrder, Bytes};
 use crate::ir::DType;
 
-/// The format's own limit.
-const MAX_HEADER: usize = 100_000_000;
-pub(super) const METADATA: &str = "__metadata__";
 /// A key of the metadata, and the name of the last tensor: the CRC-32 of every byte before it, little-endian.
 /// A program that saves the tensors again without the metadata thereby drops the claim.
 pub(crate) const CHECKSUM: &str = "shapewise.checksum";
@@ -54,22 +55,30 @@ pub(super) fn read(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Contents> {
     if header.len() > MAX_HEADER {
         return Err(format!("its header has {length} bytes, and the limit is {MAX_HEADER}"));
     }
-    // This also checks that each tensor's bytes fit its shape, and that they follow each other without gaps.
-    let described: Metadata = serde_json::from_slice(header)
-        .map_err(|error| format!("its safetensors header is damaged: {error}"))?;
-    check_length(described.data_len(), rest.len() - header.len())?;
-
-    let mut tensors: Vec<(String, &TensorInfo)> = described.tensors().into_iter().collect();
+    let damaged = |error: &dyn std::fmt::Display| format!("its safetensors header is damaged: {error}");
+    let header::Header { metadata, mut tensors } =
+        serde_json::from_slice(header).map_err(|error| damaged(&error))?;
     tensors.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
-    let entry = |(name, info): (String, &TensorInfo)| {
-        let ((start, end), stored) = (info.data_offsets, stored(info.dtype));
+    // This checks that each tensor's bytes fit its shape, and that they follow each other without gaps.
+    let data_len = Metadata::new(None, tensors.clone()).map_err(|error| damaged(&error))?.data_len();
+    check_length(data_len, rest.len() - header.len())?;
+
+    let entry = |(name, info): (String, TensorInfo)| {
+        let (start, end) = info.data_offsets;
+        let stored = stored(info.dtype);
         stored.bytes(&info.shape)?;
         let data =
             bytes.part(size_of::<u64>() + header.len() + start, end - start).ok_or("it is truncated")?;
-        let (shape, order, path) = (info.shape.clone(), ByteOrder::Little, path.clone());
-        Ok(Entry { name, shape, stored, order, is_column_major: false, data: Data::Shared(data), path })
+        Ok(Entry {
+            name,
+            shape: info.shape,
+            stored,
+            order: ByteOrder::Little,
+            is_column_major: false,
+            data: Data::Shared(data),
+            path: path.clone(),
+        })
     };
-    let metadata: BTreeMap<String, String> = described.metadata().clone().into_iter().flatten().collect();
     let sealed = metadata.contains_key(CHECKSUM).then(|| bytes.clone());
     Ok(Contents { entries: tensors.into_iter().map(entry).collect::<Parsed<_>>()?, metadata, sealed })
 }
