@@ -166,7 +166,7 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
         }
         Composite::CrossEntropy => {
             let is_class = x.positions(last).eq(inputs[1]).cast(x.dtype());
-            x.composite(Composite::Softmax { axis: last }).sub(is_class).mul(dy)
+            composite::class_probabilities(x).sub(is_class).mul(dy)
         }
         Composite::Attention(kind) => {
             let op = Op::Composite(Composite::AttentionGrad(kind, which));

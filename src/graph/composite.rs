@@ -27,6 +27,20 @@ fn exponentials(x: &Node, axis: usize) -> [Node; 3] {
     [powers.clone(), powers.sum(&[axis]), peak]
 }
 
+/// As `exponentials` along the last axis, but a logit of infinity takes all the probability, where that gives NaN.
+fn class_exponentials(logits: &Node) -> [Node; 3] {
+    let last = logits.rank() - 1;
+    let peak = logits.then(Op::Detach).reduce(Reduction::Max, &[last]);
+    let powers = logits.sub(&peak).except_where(&logits.eq(f64::INFINITY), 0.0).exp();
+    [powers.clone(), powers.sum(&[last]), peak]
+}
+
+/// The softmax that cross-entropy's gradient is made of.
+pub(crate) fn class_probabilities(logits: &Node) -> Node {
+    let [powers, total, _] = class_exponentials(logits);
+    powers.mul(total.recip())
+}
+
 pub(crate) fn define(op: Composite, inputs: &[&Node]) -> Node {
     let (x, last) = (inputs[0], inputs[0].rank().saturating_sub(1));
     match op {
@@ -50,9 +64,9 @@ pub(crate) fn define(op: Composite, inputs: &[&Node]) -> Node {
             x.sub(x.mean(&[last])).mul(define(Composite::InverseStd { eps }, inputs))
         }
         Composite::CrossEntropy => {
-            let [_, total, peak] = exponentials(x, last);
+            let [_, total, peak] = class_exponentials(x);
             let chosen = x.only_where(&x.positions(last).eq(inputs[1]), 0.0).sum(&[last]);
-            peak.sub(chosen).add(total.log())
+            peak.sub(&chosen).except_where(&chosen.eq(f64::INFINITY), 0.0).add(total.log())
         }
         Composite::Attention(kind) => attention_weights(kind, inputs).matmul(inputs[2]),
         Composite::AttentionGrad(kind, part) => {

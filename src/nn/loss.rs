@@ -1,9 +1,10 @@
 //! Losses. Each is a mean over the batch. A target has the prediction's own shape, and is never broadcast.
 
 use std::panic::Location;
+use std::sync::Arc;
 
 use crate::graph::Node;
-use crate::ir::{Composite, DType, Op, Scalar};
+use crate::ir::{Composite, DType, Op, Reduction, Scalar};
 use crate::shape::{At, Labels, Shape, Targets};
 use crate::tensor::raw::{self, Raw};
 use crate::{Float, Index, Tensor};
@@ -37,7 +38,7 @@ elementwise_losses! {
     /// A probability outside `[0, 1]` gives NaN. Prefer [`binary_cross_entropy_with_logits`], which never saturates.
     binary_cross_entropy(probabilities, target) =
         weigh(target, &floored_log(probabilities), &floored_log(&probabilities.taken_from(1.0))).neg();
-    /// [`binary_cross_entropy`] of `sigmoid(logits)`, accurate for logits of any size.
+    /// [`binary_cross_entropy`] of `sigmoid(logits)`, accurate for logits of any size, infinite ones too.
     binary_cross_entropy_with_logits(logits, target) =
         weigh(target, &logits.neg().composite(Composite::Softplus), &logits.composite(Composite::Softplus));
     /// The Kullback-Leibler divergence `sum(target (log(target) - log_probabilities))` along the last axis, as a mean
@@ -67,8 +68,28 @@ fn huber(distance: &Node, delta: f64) -> Node {
     near.mul(distance.sub(near.mul(0.5)))
 }
 
+/// A term with the weight 0 adds nothing even if it is infinite, where the product would be NaN.
 fn weigh(target: &Node, if_one: &Node, if_zero: &Node) -> Node {
-    target.mul(if_one).add(target.taken_from(1.0).mul(if_zero))
+    let weighted = |weight: &Node, term: &Node| {
+        let is_void = weight.eq(0.0).min(term.abs().eq(f64::INFINITY));
+        weight.mul(term.except_where(&is_void, 0.0))
+    };
+    weighted(target, if_one).add(weighted(&target.taken_from(1.0), if_zero))
+}
+
+/// The cross-entropy of each row with the target that is equal for all classes.
+fn uniform_cross_entropy(logits: &Node, last: usize) -> Node {
+    // `log_softmax` is NaN beside a logit of infinity. The largest finite number has the same probabilities, so the
+    // gradient passes through unchanged, and only the value needs to be made infinite again.
+    let largest = if logits.dtype() == DType::F64 { f64::MAX } else { f32::MAX.into() };
+    let fixed = logits.then(Op::Detach);
+    let finite =
+        fixed.min(largest).with_gradient(std::slice::from_ref(logits), Arc::new(|_, _, dy| vec![dy.clone()]));
+    let log_probabilities = finite.composite(Composite::LogSoftmax { axis: last });
+    let has_certain_class = fixed.reduce(Reduction::Max, &[last]).eq(f64::INFINITY);
+    let is_impossible = has_certain_class.min(fixed.lt(f64::INFINITY));
+    let excess = is_impossible.select(&fixed.number(f64::INFINITY), &fixed.number(0.0));
+    excess.sub(log_probabilities).mean(&[last]).squeeze(&[last])
 }
 
 /// Near 0 its slope stays finite, but still leads away from there.
@@ -88,7 +109,8 @@ fn divergence(log_probabilities: &Node, target: &Node) -> Node {
 
 /// The mean of `-log(softmax(logits)[label])`, for logits `[.., classes]` and labels `[..]`.
 ///
-/// It neither overflows nor takes the logarithm of 0. A label out of range is an error at evaluation.
+/// It neither overflows nor takes the logarithm of 0, and at an infinite logit it is the limit. A label
+/// out of range is an error at evaluation.
 /// [`CrossEntropy`] has label smoothing and an ignored label.
 #[track_caller]
 pub fn cross_entropy<S, L, T: Float>(logits: &Tensor<S, T>, labels: &Tensor<L, impl Index>) -> Tensor<(), T>
@@ -171,25 +193,28 @@ impl CrossEntropy {
     #[track_caller]
     fn of(&self, logits: &Raw, labels: &Raw) -> Node {
         let last = class_axis("cross_entropy", logits, labels);
-        let (logits, mut labels) = (&logits.node, labels.node.clone());
+        let mut logits = logits.node.clone();
+        let mut labels = labels.node.clone();
         let counts = self.ignored.map(|label| {
             labels.cast(DType::I64).ne(Node::scalar(Scalar::Int(label.into()), &[], DType::I64))
         });
         if let Some(counts) = &counts {
             labels = labels.only_where(counts, 0.0);
+            // An ignored row may be masked whole, and its gradient would then be NaN times 0.
+            logits = logits.only_where(&counts.unsqueeze(last), 0.0);
         }
         let mut losses =
             logits.cross_entropy(&labels.checked_below(logits.shape()[last], Location::caller()));
         if self.smoothing > 0.0 {
-            let even = logits
-                .widened()
-                .composite(Composite::LogSoftmax { axis: last })
-                .mean(&[last])
-                .squeeze(&[last]);
-            losses = weigh(&losses.number(self.smoothing), &even.neg(), &losses);
+            let uniform = uniform_cross_entropy(&logits.widened(), last);
+            losses = weigh(&losses.number(self.smoothing), &uniform, &losses);
         }
         match counts {
-            Some(counts) => losses.only_where(&counts, 0.0).total().div(counts.cast(losses.dtype()).total()),
+            Some(counts) => {
+                let count = counts.cast(losses.dtype()).total();
+                super::counts::note(&count);
+                losses.only_where(&counts, 0.0).total().div(count)
+            }
             None => mean(&losses),
         }
         .cast(logits.dtype())

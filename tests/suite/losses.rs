@@ -75,3 +75,58 @@ fn half_precision_losses_are_totalled_in_f32() {
     let errors = Tensor::<shape![4096], f16>::full(f16::from_f32(8.));
     assert_values(&mse_loss(&errors, &Tensor::<shape![4096], f16>::zeros()), &[64.]);
 }
+
+#[test]
+fn losses_and_their_gradients_take_their_limits_at_infinity() {
+    const INF: f32 = f32::INFINITY;
+    const BIG: f64 = f64::INFINITY;
+    const LN_2: f64 = std::f64::consts::LN_2;
+    type Loss = fn(&DynTensor) -> Tensor<shape![]>;
+    fn to(x: &DynTensor, target: &[f32]) -> DynTensor {
+        on(x.device(), &vector(target))
+    }
+    /// For rows of two classes.
+    fn classify(options: CrossEntropy, x: &DynTensor, labels: &[i64]) -> Tensor<shape![]> {
+        options.loss(&x.reshape_sized(Sizes::any([labels.len(), 2])), &on(x.device(), &vector(labels)))
+    }
+    let first: Loss = |x| classify(CrossEntropy::new(), x, &[0]);
+    let smoothed: Loss = |x| classify(CrossEntropy::new().label_smoothing(0.5), x, &[0]);
+    let only_smoothed: Loss = |x| classify(CrossEntropy::new().label_smoothing(1.), x, &[0]);
+    let padded: Loss = |x| classify(CrossEntropy::new().ignore_index(-1), x, &[0, -1]);
+    let binary: Loss = |x| binary_cross_entropy_with_logits(x, &to(x, &[0., 1., 1.]));
+    let soft: Loss = |x| binary_cross_entropy_with_logits(x, &to(x, &[0.25]));
+    let cases: &[(&str, Loss, &[f32], f64, &[f64])] = &[
+        ("binary, right", binary, &[-INF, INF, 0.], LN_2 / 3., &[0., 0., -0.5 / 3.]),
+        ("binary, wrong", binary, &[INF, -INF, INF], BIG, &[1. / 3., -1. / 3., 0.]),
+        ("binary, NaN", binary, &[f32::NAN, INF, INF], f64::NAN, &[f64::NAN, 0., 0.]),
+        ("binary, soft target", soft, &[INF], BIG, &[0.75]),
+        ("another class masked", first, &[0., -INF], 0., &[0., 0.]),
+        ("the label masked", first, &[-INF, 0.], BIG, &[-1., 1.]),
+        ("the label certain", first, &[INF, 0.], 0., &[0., 0.]),
+        ("another class certain", first, &[0., INF], BIG, &[-1., 1.]),
+        ("certain beside NaN", first, &[INF, f32::NAN], f64::NAN, &[f64::NAN; 2]),
+        ("every class masked", first, &[-INF, -INF], f64::NAN, &[f64::NAN; 2]),
+        ("smoothed, masked", smoothed, &[0., -INF], BIG, &[0.25, -0.25]),
+        ("smoothed, certain", smoothed, &[INF, 0.], BIG, &[0.25, -0.25]),
+        ("only smoothed", only_smoothed, &[-INF, 0.], BIG, &[-0.5, 0.5]),
+        ("an ignored row masked", padded, &[0., 0., -INF, -INF], LN_2, &[-0.5, 0.5, 0., 0.]),
+        ("nll", |x| nll_loss(x, &on(x.device(), &tensor(&[0u8], &[]))), &[-INF, 0.], BIG, &[-1., 0.]),
+        ("kl", |x| kl_div_loss(x, &to(x, &[0.5, 0.5])), &[-INF, 0.], BIG, &[-0.5, -0.5]),
+        ("mse", |x| mse_loss(x, &to(x, &[0., 0.])), &[-INF, 1.], BIG, &[-BIG, 1.]),
+        ("l1", |x| l1_loss(x, &to(x, &[0., 0.])), &[-INF, 1.], BIG, &[-0.5, 0.5]),
+        ("huber", |x| huber_loss(x, &to(x, &[0., 0.]), 2.), &[-INF, 1.], BIG, &[-1., 0.5]),
+    ];
+    for device in devices() {
+        for &(name, loss, x, value, gradient) in cases {
+            let x = on(device, &vector(x));
+            assert_near(&format!("{name} on {device}"), &values(&loss(&x)), &[value], 1e-6, 0.);
+            assert_near(
+                &format!("{name} on {device}: gradient"),
+                &values(&grad(&x, loss)),
+                gradient,
+                1e-6,
+                0.,
+            );
+        }
+    }
+}
