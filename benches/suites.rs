@@ -165,6 +165,22 @@ impl Suites {
             },
         );
         self.measure(
+            "autograd/logged_epochs",
+            &[10, 1000, 10_000],
+            |epochs| epochs,
+            |epochs| {
+                let batches = Batches::new(data(&[1]), 1).expect("there is an example");
+                move || {
+                    Trainer::new(&mut Param::new(Tensor::new(1f32)), &mut Sgd::new(0.001), &batches)
+                        .epochs(epochs)
+                        .csv(concat!(env!("CARGO_TARGET_TMPDIR"), "/logged_epochs.csv"))
+                        .verbosity(Verbosity::Silent)
+                        .fit(|weight, _| weight.tensor())
+                        .map(drop)
+                }
+            },
+        );
+        self.measure(
             "autograd/traced",
             NODES,
             |nodes| nodes,

@@ -23,18 +23,19 @@ pub fn value_and_grad<M: Module + ?Sized>(
 ) -> (Tensor<()>, Grads) {
     let recording = Recording::start(held(model));
     let loss = loss(model);
-    let grads = recording.finish(loss.node());
+    let grads = recording.finish(loss.node(), Location::caller());
     (loss, grads)
 }
 
-#[track_caller]
+/// A warning names `site`.
 pub(crate) fn try_value_and_grad<M: Module + ?Sized>(
     model: &M,
+    site: &'static Location<'static>,
     loss: impl FnOnce(&M) -> Result<Tensor<()>>,
 ) -> Result<(Tensor<()>, Grads)> {
     let recording = Recording::start(held(model));
     let loss = loss(model)?;
-    Ok((loss.clone(), recording.finish(loss.node())))
+    Ok((loss.clone(), recording.finish(loss.node(), site)))
 }
 
 struct Recording {
@@ -53,11 +54,10 @@ impl Recording {
         Self { entries: held.into_iter().zip(versions).map(entry).collect(), watch }
     }
 
-    #[track_caller]
-    fn finish(mut self, loss: &Node) -> Grads {
+    fn finish(mut self, loss: &Node, site: &'static Location<'static>) -> Grads {
         let (positions, variables) = self.watch.variables();
         let gradients = autodiff::gradients(&self.watch.scope, &variables, loss);
-        autodiff::warn_if_built_earlier(loss, &variables, &gradients, Location::caller());
+        autodiff::warn_if_built_earlier(loss, &variables, &gradients, site);
         for (position, gradient) in positions.into_iter().zip(gradients) {
             self.entries[position].as_mut().expect("a variable is a parameter").add(gradient);
         }

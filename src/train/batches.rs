@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::Location;
 
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::tensor::raw::{self, Raw};
@@ -59,7 +59,7 @@ impl<X: Tensors> Dataset for X {
         // Otherwise each batch would compute all of them again.
         eval(self)?;
         let index =
-            Array::from_vec(examples.iter().map(|&example| example as u64).collect(), &[examples.len()]);
+            Array::from_vec(try_collect(examples.iter().map(|&example| example as u64))?, &[examples.len()]);
         let index = Node::from_array(index, None);
         Ok(map_nodes(self, |rows| rows.take(0, &index, Location::caller())))
     }
@@ -133,7 +133,7 @@ impl<D: Dataset> Batches<D> {
         Ok(Self { order: Order { examples: data.count()?, batch_size, seed: None, only_full: false }, data })
     }
 
-    /// In a new random order each epoch.
+    /// In a new random order each epoch, which takes 8 bytes an example. If there is no room, each batch is an error.
     #[must_use]
     pub fn shuffled(mut self, seed: u64) -> Self {
         self.order.seed = Some(seed);
@@ -176,13 +176,22 @@ impl<D: Dataset> Batches<D> {
         first: usize,
         part: impl Fn(usize) -> Range<usize>,
     ) -> impl ExactSizeIterator<Item = Result<D::Batch>> {
-        let examples = self.order.of_epoch(epoch);
+        let order = self.order;
+        let shuffled = order.seed.map(|seed| order.shuffled(seed, epoch));
         let seeds = Rng::new(Rng::new(!self.order.seed.unwrap_or(0)).skipped(epoch as u64).next_u64());
         (first..self.len()).map(move |batch| {
             let size = self.order.size_of(batch);
             let part = Some(part(size)).filter(|part| !part.is_empty()).unwrap_or(0..size.min(2));
             let rng = &mut Rng::new(seeds.skipped(batch as u64).next_u64() ^ part.start as u64);
-            self.data.batch(&examples[batch * self.order.batch_size..][part], rng)
+            let start = batch * order.batch_size;
+            let places = start + part.start..start + part.end;
+            match &shuffled {
+                None => self.data.batch(&try_collect(places)?, rng),
+                Some(Ok(examples)) => self.data.batch(&examples[places], rng),
+                Some(Err(_)) => {
+                    Err(Error::OutOfMemory { bytes: order.examples.saturating_mul(size_of::<usize>()) })
+                }
+            }
         })
     }
 }
@@ -205,13 +214,11 @@ impl Order {
     }
 
     /// Stored checkpoints rely on this order, so it must never change.
-    fn of_epoch(&self, epoch: usize) -> Vec<usize> {
-        let mut examples: Vec<usize> = (0..self.examples).collect();
-        if let Some(seed) = self.seed {
-            let mut rng = Rng::new(Rng::new(seed).skipped(epoch as u64).next_u64());
-            (1..examples.len()).rev().for_each(|last| examples.swap(last, rng.below(last + 1)));
-        }
-        examples
+    fn shuffled(&self, seed: u64, epoch: usize) -> Result<Vec<usize>> {
+        let mut examples = try_collect(0..self.examples)?;
+        let mut rng = Rng::new(Rng::new(seed).skipped(epoch as u64).next_u64());
+        (1..examples.len()).rev().for_each(|last| examples.swap(last, rng.below(last + 1)));
+        Ok(examples)
     }
 }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::backend::Array;
 use crate::error::{Error, Result};
+use crate::io::limits::check_json;
 use crate::io::{Entry, OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching, RESERVED};
@@ -19,6 +20,9 @@ use crate::tensor::{Rng, on_cpu};
 
 const OPTIMIZER: &str = "shapewise.optimizer";
 const PROGRESS: &str = "shapewise.progress";
+/// In the JSON under those keys.
+const MAX_OPTIMIZER_VALUES: usize = 10_000;
+const MAX_PROGRESS_VALUES: usize = 1_000_000;
 
 /// Where a training loop stands, apart from its model and its optimizer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,10 +115,10 @@ impl Checkpoint {
             return Err(Error::file(file.path(), problem));
         }
         let field = |key: &str| file.metadata().get(key).map_or("", String::as_str);
-        let optimizer = from_json(field(OPTIMIZER), OPTIMIZER, file.path())?;
+        let optimizer = from_json(field(OPTIMIZER), OPTIMIZER, MAX_OPTIMIZER_VALUES, file.path())?;
         Ok(Self {
             optimizer,
-            progress: from_json(field(PROGRESS), PROGRESS, file.path())?,
+            progress: from_json(field(PROGRESS), PROGRESS, MAX_PROGRESS_VALUES, file.path())?,
             file: file.clone(),
         })
     }
@@ -188,6 +192,10 @@ impl Parts {
 }
 
 fn write(path: &Path, parts: &Parts, rule: &dyn UpdateRule, core: &Core, progress: &Progress) -> Result<()> {
+    let progress = to_json(progress);
+    check_json(progress.as_bytes(), MAX_PROGRESS_VALUES).map_err(|problem| {
+        Error::file(path, format!("it was not written: in its `{PROGRESS}`: {problem}"))
+    })?;
     let mut tensors = weights::named(&parts.held);
     for (name, stream) in &parts.streams {
         // Signed, since PyTorch barely supports unsigned 64 bits.
@@ -197,7 +205,7 @@ fn write(path: &Path, parts: &Parts, rule: &dyn UpdateRule, core: &Core, progres
     let optimizer = core.save(rule, &parts.held, &mut tensors)?;
     tensors
         .with_metadata(OPTIMIZER, to_json(&optimizer))
-        .with_metadata(PROGRESS, to_json(progress))
+        .with_metadata(PROGRESS, progress)
         .save_as(OwnFormat::CHECKPOINT, path)
 }
 
@@ -205,7 +213,14 @@ pub(super) fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("every key is a string")
 }
 
-pub(super) fn from_json<T: DeserializeOwned>(text: &str, key: &str, path: &Path) -> Result<T> {
+pub(super) fn from_json<T: DeserializeOwned>(
+    text: &str,
+    key: &str,
+    most_values: usize,
+    path: &Path,
+) -> Result<T> {
+    check_json(text.as_bytes(), most_values)
+        .map_err(|problem| Error::file(path, format!("in its `{key}`: {problem}")))?;
     serde_json::from_str(text)
         .map_err(|error| Error::file(path, format!("its `{key}` is missing or damaged: {error}")))
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use plotters::prelude::*;
 
-use crate::error::Result;
+use crate::error::{Escaped, Result};
 use crate::io::replace;
 
 /// Named measures of each epoch. A [`Trainer`](super::Trainer) gives `loss`, `learning_rate`, `validation_loss` and
@@ -53,7 +53,8 @@ impl History {
             .then(|| values().map(|value| value.unwrap_or(f64::NAN)).collect())
     }
 
-    /// Saves a header and a line for each epoch, counted from 1.
+    /// Saves a header and a line for each epoch, counted from 1. A name that a spreadsheet would take for a formula
+    /// gets a `'` before it, and control characters are spelt out.
     ///
     /// # Errors
     /// If the file cannot be written. One that was there is then as it was.
@@ -61,14 +62,17 @@ impl History {
         let names = self.names();
         replace(path.as_ref(), &mut |file| {
             let mut table = csv::Writer::from_writer(file);
-            table.write_record(["epoch"].iter().chain(&names))?;
-            for (number, epoch) in (1..).zip(&self.epochs) {
-                let cells =
-                    names.iter().map(|name| measure(epoch, name).map_or_else(String::new, |x| x.to_string()));
-                table.write_record([usize::to_string(&number)].into_iter().chain(cells))?;
-            }
+            table.write_record(["epoch"].iter().chain(&names).map(|name| as_text_cell(name)))?;
+            (0..self.len()).try_for_each(|epoch| table.write_record(self.csv_row(epoch, &names)))?;
             table.flush()
         })
+    }
+
+    /// The cells of one epoch, under the columns `names`.
+    pub(super) fn csv_row(&self, epoch: usize, names: &[impl AsRef<str>]) -> Vec<String> {
+        let values = names.iter().map(|name| measure(&self.epochs[epoch], name.as_ref()));
+        let cells = values.map(|value| value.map_or_else(String::new, |value| value.to_string()));
+        [(epoch + 1).to_string()].into_iter().chain(cells).collect()
     }
 
     /// Saves a chart of the measures whose names end in `loss`.
@@ -123,13 +127,18 @@ impl History {
             let (style, dot) = (color.filled().stroke_width(2), if points.len() <= 50 { 3 } else { 0 });
             chart
                 .draw_series(LineSeries::new(points, style).point_size(dot))?
-                .label(name)
+                .label(Escaped(name).to_string())
                 .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
         }
         let corner = SeriesLabelPosition::UpperRight;
         chart.configure_series_labels().position(corner).label_font(font).background_style(WHITE).draw()?;
         area.present()
     }
+}
+
+fn as_text_cell(name: &str) -> String {
+    let is_formula = name.trim_start().starts_with(['=', '+', '-', '@']);
+    format!("{}{}", if is_formula { "'" } else { "" }, Escaped(name))
 }
 
 fn measure(epoch: &[(String, f64)], name: &str) -> Option<f64> {

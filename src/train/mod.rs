@@ -5,6 +5,7 @@ mod checkpoint;
 mod cluster;
 mod history;
 mod log;
+mod measure;
 mod run;
 mod trainer;
 

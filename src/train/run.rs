@@ -6,29 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::batches::Order;
 use super::checkpoint::{from_json, to_json};
+use super::measure::Mean;
 use super::{History, Progress};
 use crate::error::{Error, Result};
 use crate::tensor::Rng;
 
 const NOTE: &str = "shapewise.trainer";
-
-/// Over examples, so that a short batch counts for less.
-#[derive(Clone, Default)]
-pub(super) struct Mean {
-    sum: f64,
-    examples: usize,
-}
-
-impl Mean {
-    pub fn add(&mut self, mean: f64, examples: usize) {
-        self.sum += mean * examples as f64;
-        self.examples += examples;
-    }
-
-    pub fn mean(&self) -> f64 {
-        self.sum / self.examples as f64
-    }
-}
+/// More than the history that fits in a header.
+const MAX_NOTE_VALUES: usize = 12_000_000;
 
 #[derive(Default)]
 pub(super) struct Run {
@@ -60,7 +45,7 @@ impl Run {
             order,
             history,
             loss_sum: self.loss.sum.to_bits(),
-            examples: self.loss.examples,
+            examples: self.loss.count,
         };
         let notes = [(NOTE.to_owned(), to_json(&note))].into();
         Progress { epoch: self.history.len(), batch: self.batch, rng: Rng::new(0), notes }
@@ -73,7 +58,7 @@ impl Run {
                 "no `Trainer` saved it; restore it first, and give the trainer a new path",
             ));
         };
-        let note: Note = from_json(note, NOTE, path)?;
+        let note: Note = from_json(note, NOTE, MAX_NOTE_VALUES, path)?;
         if note.subject != subject {
             return Err(Error::file(
                 path,
@@ -90,7 +75,7 @@ impl Run {
         for epoch in note.history {
             history.push(epoch.into_iter().map(|(name, bits)| (name, f64::from_bits(bits))));
         }
-        let loss = Mean { sum: f64::from_bits(note.loss_sum), examples: note.examples };
+        let loss = Mean { sum: f64::from_bits(note.loss_sum), count: note.examples };
         Ok(Self { subject: note.subject, history, batch: progress.batch, loss })
     }
 }

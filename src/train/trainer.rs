@@ -1,21 +1,26 @@
 //! The training loop.
 
 use std::io;
+use std::ops::Range;
+use std::panic::Location;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use indicatif::ProgressBar;
 
 use super::log::Log;
-use super::run::{Mean, Run};
+use super::measure::{Mean, Measured, Share};
+use super::run::Run;
 use super::{Batches, Checkpoint, Cluster, Dataset, History, Verbosity};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::module::{Grads, Module, device_of, evaluating, try_value_and_grad};
+use crate::nn::label_counts;
 use crate::optim::{Optimizer, UpdateRule};
 use crate::tensor::{Tensor, eval};
 
 type Measure<'a, M, D> = dyn Fn(&M, &<D as Dataset>::Batch) -> Result<Tensor<()>> + 'a;
+type Count<'a, D> = dyn Fn(&<D as Dataset>::Batch) -> Tensor<()> + 'a;
 
 /// A training loop with validation, logs and checkpoints.
 ///
@@ -40,12 +45,15 @@ pub struct Trainer<'a, M: ?Sized, R, D: Dataset> {
     batches: &'a Batches<D>,
     validation: Option<&'a Batches<D>>,
     metrics: Vec<(String, Box<Measure<'a, M, D>>)>,
+    count: Option<Box<Count<'a, D>>>,
     epochs: usize,
     accumulated: usize,
     checkpoint: Option<(PathBuf, u64)>,
     stop: Option<&'a AtomicBool>,
     cluster: Option<&'a Cluster>,
     log: Log,
+    /// Where the user has made it, for warnings.
+    site: &'static Location<'static>,
     /// A description that a checkpoint must share, for models whose tensors do not tell them apart.
     pub(crate) subject: String,
 }
@@ -54,20 +62,22 @@ crate::opaque::debug_as_name!([M: ?Sized, R, D: Dataset] Trainer<'_, M, R, D>);
 
 impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
     /// For one epoch of `batches`. The model trains in the mode that it is in, and each batch goes to its device.
+    #[track_caller]
     pub fn new(model: &'a mut M, optimizer: &'a mut Optimizer<R>, batches: &'a Batches<D>) -> Self {
-        let (validation, checkpoint, stop, log) = (None, None, None, Log::default());
         Self {
             model,
             optimizer,
             batches,
-            validation,
+            validation: None,
             metrics: Vec::new(),
+            count: None,
             epochs: 1,
             accumulated: 1,
-            checkpoint,
-            stop,
+            checkpoint: None,
+            stop: None,
             cluster: None,
-            log,
+            log: Log::default(),
+            site: Location::caller(),
             subject: "a typed model".to_owned(),
         }
     }
@@ -79,9 +89,35 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
     }
 
     /// Takes one step for this many batches, on the mean gradient of their examples, and holds one at a time.
+    /// For a loss that ignores some labels, add [`count_by`](Self::count_by).
     #[must_use]
     pub fn accumulate(self, batches: usize) -> Self {
         Self { accumulated: batches, ..self }
+    }
+
+    /// Says how many things the loss and the metrics of a batch are a mean over, where those are not its examples:
+    /// the labels that are no padding, for instance. Accumulated batches and the shares of ranks then weigh by that,
+    /// so the step is that of one large batch. No step is taken where nothing counts.
+    ///
+    /// ```
+    /// # use shapewise::prelude::*;
+    /// dim!(Batch);
+    /// const PADDING: i64 = -100;
+    /// let x = Tensor::<shape![Batch, 3, 1]>::zeros_sized(sizes![Batch::size(2), 3, 1]);
+    /// let labels = Tensor::<shape![Batch, 3], i64>::from_vec(vec![0, 0, 0, 1, PADDING, PADDING], [2, 3])?;
+    /// let batches = Batches::new((x, labels), 1)?;
+    ///
+    /// let mut model = Linear::<1, 2>::new(&mut Rng::new(0));
+    /// let options = CrossEntropy::new().ignore_index(PADDING);
+    /// Trainer::new(&mut model, &mut Sgd::new(1.0), &batches)
+    ///     .accumulate(2)
+    ///     .count_by(|(_, labels)| labels.ne(PADDING).cast::<f32>().sum_all())
+    ///     .fit(|model, (x, labels)| options.loss(&model.forward(x), labels))?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    pub fn count_by(self, count: impl Fn(&D::Batch) -> Tensor<()> + 'a) -> Self {
+        Self { count: Some(Box::new(count)), ..self }
     }
 
     /// After each epoch, measures the loss and the metrics on these, in evaluation mode.
@@ -118,14 +154,15 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         Self { cluster: Some(cluster), ..self }
     }
 
-    /// Keeps the [`History`] in a CSV file.
+    /// Keeps the [`History`] in a CSV file, which gets a line after each epoch.
     #[must_use]
     pub fn csv(mut self, path: impl Into<PathBuf>) -> Self {
         self.log.csv = Some(path.into());
         self
     }
 
-    /// Keeps the loss curves in an SVG file.
+    /// Keeps the loss curves in an SVG file. It is drawn after each of the first 100 epochs, then whenever they have
+    /// grown by a twentieth, and at the end.
     #[must_use]
     pub fn svg(mut self, path: impl Into<PathBuf>) -> Self {
         self.log.svg = Some(path.into());
@@ -153,7 +190,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         let alone = Cluster::alone();
         let cluster = self.cluster.unwrap_or(&alone);
         if cluster.rank() > 0 {
-            self.log = Log { verbosity: Verbosity::Silent, ..Log::default() };
+            self.log = Log::silent();
         }
         // This also waits for rank 0, which may still be saving the end of an earlier run.
         cluster.require_same("data and settings", self.describe())?;
@@ -163,31 +200,40 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         // Now, so that a path that cannot be written shows before any work is at stake.
         self.save(&run)?;
         self.log.write(&run.history)?;
+        let trained = self.train(&mut run, &loss, cluster);
+        // After an error too, since the chart may show its cause.
+        let drawn = self.log.draw(&run.history);
+        trained.and(drawn).map(|()| run.history)
+    }
+
+    /// The epochs that are left.
+    fn train(&mut self, run: &mut Run, loss: &Measure<M, D>, cluster: &Cluster) -> Result<()> {
         let per_epoch = self.batches.len();
-        let bar =
-            self.log.bar(self.epochs.saturating_mul(per_epoch), run.history.len() * per_epoch + run.batch);
-        while run.history.len() < self.epochs && self.train_epoch(&mut run, &loss, &bar, cluster)? {
+        let done = run.history.len().saturating_mul(per_epoch).saturating_add(run.batch);
+        let bar = self.log.bar(self.epochs.saturating_mul(per_epoch), done);
+        while run.history.len() < self.epochs && self.train_epoch(run, loss, &bar, cluster)? {
             let mut measures =
                 vec![("loss", run.loss.mean()), ("learning_rate", self.optimizer.scheduled_rate())];
-            let validated = self.validate(&loss, cluster)?;
+            let validated = self.validate(loss, cluster)?;
             let names = ["validation_loss"].into_iter().chain(self.metrics.iter().map(|(name, _)| &name[..]));
             measures.extend(names.zip(validated));
             self.log.announce(run.history.len() + 1, &measures, &bar);
             run.history.push(measures);
             (run.batch, run.loss) = (0, Mean::default());
             if let Err(error) = self.log.write(&run.history) {
-                return self.save(&run).and(Err(error));
+                return self.save(run).and(Err(error));
             }
         }
-        self.save(&run).map(|()| run.history)
+        self.save(run)
     }
 
     /// What decides the calls that a rank makes.
     fn describe(&self) -> String {
         let validation = self.validation.map_or("nothing".to_owned(), |batches| batches.order.to_string());
         let Self { epochs, accumulated, batches: Batches { order, .. }, metrics, .. } = self;
+        let counted = if self.count.is_some() { " by `count_by`" } else { "" };
         format!(
-            "{epochs} epochs of {order}, {accumulated} a step, with {} metrics on {validation}",
+            "{epochs} epochs of {order}, {accumulated} a step{counted}, with {} metrics on {validation}",
             metrics.len()
         )
     }
@@ -214,44 +260,75 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         bar: &ProgressBar,
         cluster: &Cluster,
     ) -> Result<bool> {
-        let (all, order) = (self.batches, self.batches.order);
+        let all = self.batches;
         let mut batches = shares(all, run.history.len(), run.batch, cluster, device_of(self.model));
         while run.batch < all.len() {
             if cluster.any(self.stop.is_some_and(|flag| flag.load(Relaxed)))? {
                 return Ok(false);
             }
-            let sizes: Vec<usize> =
-                (run.batch..all.len()).take(self.accumulated).map(|at| order.size_of(at)).collect();
-            let own = |size: usize| cluster.share(size).len();
-            let examples: usize = sizes.iter().map(|&size| own(size)).sum();
-            let (mut losses, mut sum) = (Vec::new(), None::<Grads>);
-            for (&size, batch) in sizes.iter().zip(batches.by_ref()) {
-                let batch = batch?;
-                let (value, mut grads) = try_value_and_grad(&*self.model, |model| loss(model, &batch))?;
-                if sizes.len() > 1 {
-                    grads.scale(own(size) as f64 / examples.max(1) as f64);
-                }
-                match &mut sum {
-                    Some(sum) => sum.eval().and_then(|()| sum.accumulate(grads))?,
-                    None => sum = Some(grads),
-                }
-                losses.push((value, size));
-            }
-            let grads = cluster.average(&*self.model, sum.expect("a step has a batch"), examples)?;
-            self.optimizer.step(self.model, grads)?;
-            for (value, size) in losses {
-                run.loss.add(cluster.mean(value.item()?.into(), own(size))?, size);
-            }
-            run.batch += sizes.len();
+            let taken = self.accumulated.min(all.len() - run.batch);
+            let has_stepped =
+                self.step(run.batch..run.batch + taken, &mut batches, loss, &mut run.loss, cluster)?;
+            run.batch += taken;
             bar.set_message(format!("epoch {}, loss {:.4}", run.history.len() + 1, run.loss.mean()));
-            bar.inc(sizes.len() as u64);
-            if self
-                .checkpoint
-                .as_ref()
-                .is_some_and(|&(_, every)| self.optimizer.steps().is_multiple_of(every))
-            {
+            bar.inc(taken as u64);
+            let is_due = |&(_, every): &(PathBuf, u64)| self.optimizer.steps().is_multiple_of(every);
+            if has_stepped && self.checkpoint.as_ref().is_some_and(is_due) {
                 self.save(run)?;
             }
+        }
+        Ok(true)
+    }
+
+    /// Takes one step on `batches`, which have these `places` in the epoch, and adds their losses to `mean`.
+    /// Returns false if nothing in them counts.
+    fn step(
+        &mut self,
+        places: Range<usize>,
+        batches: impl Iterator<Item = Result<D::Batch>>,
+        loss: &Measure<M, D>,
+        mean: &mut Mean,
+        cluster: &Cluster,
+    ) -> Result<bool> {
+        let own_examples = |place| cluster.share(self.batches.order.size_of(place)).len();
+        let is_accumulated = places.len() > 1;
+        // Counts are known only once their batches have been fetched, so their total divides the sum afterwards.
+        let divisor =
+            if self.count.is_some() { 1 } else { places.clone().map(own_examples).sum::<usize>().max(1) };
+        let mut losses = Vec::new();
+        let mut sum = None::<Grads>;
+        for (place, batch) in places.zip(batches) {
+            let batch = batch?;
+            let share = Share::of(&batch, own_examples(place), self.count.as_deref())?;
+            let (built, label_counts) =
+                label_counts(|| try_value_and_grad(&*self.model, self.site, |model| loss(model, &batch)));
+            let (value, mut grads) = built?;
+            if share.size() == 0 {
+                // That of a mean of nothing may be NaN, which no weight of 0 would take out.
+                grads.entries.iter_mut().for_each(|entry| entry.gradient = None);
+            } else if is_accumulated {
+                grads.scale(share.size() as f64 / divisor as f64);
+            }
+            match &mut sum {
+                Some(sum) => sum.eval().and_then(|()| sum.accumulate(grads))?,
+                None => sum = Some(grads),
+            }
+            losses.push((Measured { value, label_counts }, share));
+        }
+        let mut sum = sum.expect("a step has a batch");
+        let total = losses.iter().fold(0, |total: usize, (_, share)| total.saturating_add(share.size()));
+        if self.count.is_some() {
+            if !cluster.any(total > 0)? {
+                return Ok(false);
+            }
+            if is_accumulated {
+                sum.scale(1.0 / total.max(1) as f64);
+            }
+        }
+        let grads = cluster.average(&*self.model, sum, total)?;
+        self.optimizer.step(self.model, grads)?;
+        for (loss, share) in losses {
+            mean.add(loss.value.item()?.into(), loss.count(share), cluster)?;
         }
         Ok(true)
     }
@@ -261,15 +338,22 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         let Some(batches) = self.validation else { return Ok(Vec::new()) };
         let mut means = vec![Mean::default(); 1 + self.metrics.len()];
         evaluating(self.model, |model| {
-            for (at, batch) in shares(batches, 0, 0, cluster, device_of(model)).enumerate() {
+            for (place, batch) in shares(batches, 0, 0, cluster, device_of(model)).enumerate() {
                 let batch = batch?;
-                let metrics = self.metrics.iter().map(|(_, metric)| metric(model, &batch));
-                let values = [loss(model, &batch)].into_iter().chain(metrics).collect::<Result<Vec<_>>>()?;
+                let examples = cluster.share(batches.order.size_of(place)).len();
+                let share = Share::of(&batch, examples, self.count.as_deref())?;
+                let mut measures = vec![Measured::of(|| loss(model, &batch))?];
+                for (_, metric) in &self.metrics {
+                    measures.push(Measured::of(|| metric(model, &batch))?);
+                }
                 // In one plan, they share the forward pass.
-                eval(&values)?;
-                let size = batches.order.size_of(at);
-                for (mean, value) in means.iter_mut().zip(values) {
-                    mean.add(cluster.mean(value.item()?.into(), cluster.share(size).len())?, size);
+                eval(measures.iter().map(|measure| measure.value.clone()).collect::<Vec<_>>())?;
+                let has_no_labels = measures[0].count(share) == 0;
+                for (mean, measure) in means.iter_mut().zip(measures) {
+                    let value = f64::from(measure.value.item()?);
+                    // A metric of one's own over the labels that count, such as an accuracy, is then 0 / 0.
+                    let count = if has_no_labels && value.is_nan() { 0 } else { measure.count(share) };
+                    mean.add(value, count, cluster)?;
                 }
             }
             Ok(means.iter().map(Mean::mean).collect())

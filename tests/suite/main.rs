@@ -19,6 +19,8 @@ mod gpu;
 mod inference;
 mod kernels;
 mod layers;
+mod limits;
+mod logs;
 mod losses;
 mod math;
 #[cfg(target_os = "linux")]
@@ -27,6 +29,7 @@ mod models;
 mod modules;
 mod networks;
 mod optimizers;
+mod padding;
 mod plans;
 #[cfg(feature = "pretrained")]
 mod pretrained;

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use super::link::{Call, Link};
-use crate::backend::{Array, Collective, Device};
+use crate::backend::{Array, Collective, Device, try_zeros};
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::module::{Grads, Held};
@@ -89,7 +89,7 @@ pub(super) fn average(
 
         let mut means = Vec::new();
         for (range, bucket) in ranges.into_iter().zip(packed) {
-            let sums = link.or_abort(sum(link, collective.as_ref(), &bucket, device.unwrap_or_default()));
+            let sums = sum(link, collective.as_ref(), &bucket, device.unwrap_or_default())?;
             let (sums, mut start) = (Node::from_array(sums, device), 0);
             for like in &shapes[range] {
                 let sum = sums.narrow(0, start, like.len()).reshape(like.shape());
@@ -108,11 +108,13 @@ pub(super) fn average(
 
 fn sum(link: &Link, collective: Option<&Collective>, bucket: &Node, device: Device) -> Result<Array> {
     if let Some(collective) = collective.filter(|_| bucket.len() > 0) {
-        return device.hold(collective.sum(bucket.resident()?)?);
+        let sums = bucket.resident().and_then(|terms| collective.sum(terms));
+        return Ok(link.or_abort(sums.and_then(|sums| device.hold(sums))));
     }
-    let mut sums = vec![0.0; bucket.len()];
-    link.transport.sum(&bucket.array()?.dense::<f32>()?, &mut sums);
-    device.hold(Array::from_vec(sums, bucket.shape()))
+    let buffers = bucket.array().and_then(|terms| Ok((terms, try_zeros(bucket.len())?)));
+    let (terms, mut sums) = link.on_all_ranks(buffers)?;
+    link.transport.sum(&link.or_abort(terms.dense::<f32>()), &mut sums);
+    Ok(link.or_abort(device.hold(Array::from_vec(sums, bucket.shape()))))
 }
 
 /// Only if every rank can. NCCL refuses two ranks on one GPU, and then the sums go through MPI.

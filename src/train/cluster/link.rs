@@ -46,7 +46,7 @@ impl Link {
     }
 
     /// Runs `rest` on the two words of each rank, if all are in this call. It must not fail on some ranks alone:
-    /// whatever can, goes through `or_abort`.
+    /// whatever can, goes through `on_all_ranks` or `or_abort`.
     pub fn exchange<R>(
         &self,
         call: Call,
@@ -89,6 +89,17 @@ impl Link {
                 other,
             )))
         })
+    }
+
+    /// Within an exchange: if `result` is an error on any rank, as when memory runs out, it is one on all.
+    pub fn on_all_ranks<R>(&self, result: Result<R>) -> Result<R> {
+        let failures = self.transport.gather(&[result.is_err().into()]);
+        match failures.iter().position(|&has_failed| has_failed == 1) {
+            Some(rank) if result.is_ok() => {
+                Err(Error::cluster(format!("rank {rank} has failed, and says why")))
+            }
+            _ => result,
+        }
     }
 
     /// In the middle of an exchange, the others cannot be told.

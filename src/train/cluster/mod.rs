@@ -51,10 +51,12 @@ impl Cluster {
     ///
     /// # Errors
     /// If there are several ranks but the feature `mpi` is off or the launcher is another MPI's, or if MPI has
-    /// been started already.
+    /// been started already or allows no threads.
     pub fn join() -> Result<Self> {
         let number = |name: &str| std::env::var(name).ok()?.parse::<usize>().ok();
-        let ranks = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter().find_map(number);
+        let ranks = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"]
+            .into_iter()
+            .find_map(number);
         // PMIx tells a process its rank, but not how many there are.
         let pmix_rank = number("PMIX_RANK");
         #[cfg(feature = "mpi")]
@@ -131,12 +133,18 @@ impl Cluster {
     /// # Errors
     /// If another rank has left.
     pub fn mean(&self, value: f64, examples: usize) -> Result<f64> {
-        let Some(link) = &self.link else { return Ok(value) };
+        self.mean_and_count(value, examples).map(|(mean, _)| mean)
+    }
+
+    /// [`mean`](Self::mean), and the examples of all ranks.
+    pub(super) fn mean_and_count(&self, value: f64, examples: usize) -> Result<(f64, usize)> {
+        let Some(link) = &self.link else { return Ok((value, examples)) };
         link.exchange(Call::Mean, [value.to_bits(), examples as u64], |all| {
             let counted = all.iter().filter(|[_, examples]| *examples > 0);
             let sum: f64 =
                 counted.clone().map(|&[value, examples]| f64::from_bits(value) * examples as f64).sum();
-            Ok(sum / counted.map(|[_, examples]| examples).sum::<u64>() as f64)
+            let total: u64 = counted.map(|[_, examples]| examples).sum();
+            Ok((sum / total as f64, total as usize))
         })
     }
 

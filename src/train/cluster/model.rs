@@ -1,8 +1,8 @@
 //! Making all ranks' models one.
 
 use super::link::{Call, Link};
-use crate::backend::{Array, ByteOrder, Bytes};
-use crate::error::Result;
+use crate::backend::{Array, ByteOrder, Bytes, try_with_capacity, try_zeros};
+use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::module::{Held, Precision};
 use crate::tensor::Rng;
@@ -48,6 +48,13 @@ fn differences(first: &str, other: &str, rank: usize) -> String {
     }
 }
 
+fn to_bytes(node: &Node, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = try_with_capacity(len)?;
+    // A vector takes any bytes, so only the dense copy of a view can fail.
+    node.array()?.write_to(&mut bytes).map_err(|_| Error::OutOfMemory { bytes: len })?;
+    Ok(bytes)
+}
+
 pub(super) fn broadcast(link: &Link, parts: &Parts) -> Result<()> {
     let rank = link.transport.rank();
     let nodes: Vec<Node> = parts.held.iter().map(|held| held.slot.node()).collect();
@@ -58,11 +65,9 @@ pub(super) fn broadcast(link: &Link, parts: &Parts) -> Result<()> {
         format!("the ranks' models differ: {}", differences(first, other, rank))
     })?;
     for (held, node) in parts.held.iter().zip(nodes) {
-        let bytes = link.bytes_of(0, node.len() * node.dtype().size(), || {
-            let mut bytes = Vec::new();
-            link.or_abort(node.array()).write_to(&mut bytes).expect("a vector takes any bytes");
-            bytes
-        });
+        let len = node.len() * node.dtype().size();
+        let mut bytes = link.on_all_ranks(if rank == 0 { to_bytes(&node, len) } else { try_zeros(len) })?;
+        link.transport.broadcast(0, &mut bytes);
         if rank > 0 {
             let array =
                 Array::from_bytes(&Bytes::new(bytes), ByteOrder::Little, node.dtype(), node.shape(), false);

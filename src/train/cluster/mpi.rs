@@ -8,8 +8,20 @@ use mpi::topology::{Communicator, SimpleCommunicator};
 use super::link::Transport;
 use crate::error::{Error, Result};
 
-/// MPI counts elements in a C int.
-const MAX_COUNT: usize = 1 << 30;
+/// The most elements of one message. MPI counts them in a C int, and some MPIs count their bytes in one too.
+const fn max_count<T>() -> usize {
+    (1 << 30) / size_of::<T>()
+}
+
+/// The kernels' threads never call MPI, but an MPI that grants less than `Funneled` allows no threads at all.
+fn check_threading(granted: Threading, threads: usize) -> Result<()> {
+    if granted == Threading::Single && threads > 1 {
+        return Err(Error::cluster(
+            "this MPI allows no threads; use one that is built with them, or set RAYON_NUM_THREADS=1",
+        ));
+    }
+    Ok(())
+}
 
 pub(super) struct Mpi {
     world: SimpleCommunicator,
@@ -19,8 +31,9 @@ pub(super) struct Mpi {
 impl Mpi {
     pub fn start() -> Result<Self> {
         // A cluster stays on the thread that joined it.
-        let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)
+        let (universe, granted) = mpi::initialize_with_threading(Threading::Funneled)
             .ok_or_else(|| Error::cluster("MPI has been started already; a process can join only once"))?;
+        check_threading(granted, rayon::current_num_threads())?;
         Ok(Self { world: universe.world(), _universe: universe })
     }
 }
@@ -42,17 +55,35 @@ impl Transport for Mpi {
 
     fn broadcast(&self, root: usize, bytes: &mut [u8]) {
         bytes
-            .chunks_mut(MAX_COUNT)
+            .chunks_mut(max_count::<u8>())
             .for_each(|part| self.world.process_at_rank(root as i32).broadcast_into(part));
     }
 
     fn sum(&self, terms: &[f32], sums: &mut [f32]) {
-        for (terms, sums) in terms.chunks(MAX_COUNT).zip(sums.chunks_mut(MAX_COUNT)) {
+        for (terms, sums) in terms.chunks(max_count::<f32>()).zip(sums.chunks_mut(max_count::<f32>())) {
             self.world.all_reduce_into(terms, sums, SystemOperation::sum());
         }
     }
 
     fn abort(&self) -> ! {
         self.world.abort(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bytes_of_a_message_fit_a_c_int() {
+        assert!(i32::try_from(max_count::<f32>() * 4).is_ok());
+        assert!(i32::try_from(max_count::<u8>()).is_ok());
+    }
+
+    #[test]
+    fn threads_need_an_mpi_that_allows_them() {
+        assert!(check_threading(Threading::Single, 2).is_err());
+        assert!(check_threading(Threading::Single, 1).is_ok());
+        assert!(check_threading(Threading::Funneled, 2).is_ok());
     }
 }
