@@ -1,36 +1,52 @@
-//! A model's files, and what its `config.json` says.
+//! A model's files, in a folder or on the hub.
 
-use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-
+use super::fields::Fields;
+#[cfg(feature = "pretrained")]
+use super::hub::Repository;
 use crate::error::{Error, Result};
 use crate::io::TensorFile;
 use crate::network::Config;
-use crate::shape::{Dim, Size};
+
+pub(super) const CONFIG: &str = "config.json";
 
 /// A model's files as Hugging Face lays them out: in a folder, or on the hub.
 #[derive(Clone, Debug)]
 pub struct ModelFiles {
     /// The folder, or the name on the hub.
     place: PathBuf,
-    is_local: bool,
+    /// `None` for a folder.
+    repository: Option<Repository>,
     config: Config,
 }
 
 impl ModelFiles {
-    /// A folder, or else a name like `openai-community/gpt2`, which needs the feature `pretrained`.
+    /// A folder, or else a name like `openai-community/gpt2`, which needs the feature `pretrained`. A name may end in
+    /// `@` and a branch, a tag or a commit.
     ///
-    /// A file from the hub is downloaded when it is first needed, into the cache that Python's libraries use.
+    /// A file from the hub is downloaded when it is first needed, into the cache that Python's libraries use. All are
+    /// of the commit that the cached ones are of.
     ///
     /// # Errors
     /// If there is no such model, or its `config.json` cannot be fetched or read.
     pub fn open(name_or_folder: impl AsRef<Path>) -> Result<Self> {
-        let place = name_or_folder.as_ref().to_owned();
-        let files = Self { is_local: place.is_dir(), place, config: Config::of("") };
-        Ok(Self { config: Config::open(files.path("config.json")?)?, ..files })
+        Self::find(name_or_folder.as_ref(), false)
+    }
+
+    /// As [`open`](Self::open), but moves the cache on to the commit that the hub has now. Only files that have
+    /// changed are downloaded again.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open), or if the hub cannot be reached.
+    pub fn update(name_or_folder: impl AsRef<Path>) -> Result<Self> {
+        Self::find(name_or_folder.as_ref(), true)
+    }
+
+    fn find(place: &Path, update: bool) -> Result<Self> {
+        let repository = if place.is_dir() { None } else { Some(Repository::open(place, update)?) };
+        let files = Self { place: place.to_owned(), repository, config: Config::of("") };
+        Ok(Self { config: Config::open(files.path(CONFIG)?)?, ..files })
     }
 
     /// Its `config.json`.
@@ -47,14 +63,20 @@ impl ModelFiles {
     }
 
     /// The first of some files that it has.
-    pub(super) fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
-        if self.is_local {
-            return Ok(files.iter().map(|file| self.place.join(file)).find(|path| path.exists()));
+    fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
+        match &self.repository {
+            Some(repository) => repository.first_of(files),
+            None => Ok(files.iter().map(|file| self.place.join(file)).find(|path| path.exists())),
         }
-        #[cfg(feature = "pretrained")]
-        return super::hub::first_of(&self.place, files);
-        #[cfg(not(feature = "pretrained"))]
-        Err(Error::file(&self.place, "it is no folder, and a name on the hub needs the feature `pretrained`"))
+    }
+
+    /// A file that not every model has. Without the hub, one that it never had cannot be told from one that is not
+    /// cached, so that is only a warning, which says what is done `instead`.
+    pub(super) fn optional(&self, file: &str, instead: &str) -> Option<PathBuf> {
+        self.first_of(&[file]).unwrap_or_else(|error| {
+            eprintln!("warning: {instead}: {error}");
+            None
+        })
     }
 
     /// Its safetensors, in one file or in shards.
@@ -62,7 +84,7 @@ impl ModelFiles {
     /// # Errors
     /// If it has none, or they cannot be fetched or opened.
     pub fn weights(&self) -> Result<TensorFile> {
-        if self.is_local {
+        if self.repository.is_none() {
             return TensorFile::open(&self.place);
         }
         let Some(path) = self.first_of(&["model.safetensors", "model.safetensors.index.json"])? else {
@@ -88,11 +110,7 @@ impl ModelFiles {
             One(u32),
             Several(Vec<u32>),
         }
-        // Without the hub, a file that the model never had cannot be told from one that is not cached.
-        let found = self.first_of(&["generation_config.json"]).unwrap_or_else(|error| {
-            eprintln!("warning: taking the end tokens from config.json: {error}");
-            None
-        });
+        let found = self.optional("generation_config.json", "taking the end tokens from config.json");
         let generation = found.map(Config::open).transpose()?;
         for config in generation.iter().chain([&self.config]) {
             match config.optional("eos_token_id")? {
@@ -105,55 +123,18 @@ impl ModelFiles {
     }
 }
 
-/// A `config.json` has many fields that do not matter here, so they are read one by one.
-pub(super) trait Fields {
-    /// `None` if it is absent or null.
-    fn optional<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>>;
+/// Without the feature there is none.
+#[cfg(not(feature = "pretrained"))]
+#[derive(Clone, Debug)]
+enum Repository {}
 
-    fn size_or<D: Dim>(&self, field: &str, default: Option<usize>) -> Result<Size<D>>;
-
-    /// Refuses an option that would change the results, unless it is absent or has a value that is implemented.
-    fn only(&self, field: &str, implemented: &[Value]) -> Result<()>;
-
-    /// Refuses all but some kinds of model, and weights that another library has quantized. Returns the kind.
-    fn kind(&self, field: &str, known: &[&str]) -> Result<String>;
-
-    fn size<D: Dim>(&self, field: &str) -> Result<Size<D>> {
-        self.size_or(field, None)
+#[cfg(not(feature = "pretrained"))]
+impl Repository {
+    fn open(place: &Path, _update: bool) -> Result<Self> {
+        Err(Error::file(place, "it is no folder, and a name on the hub needs the feature `pretrained`"))
     }
 
-    fn or<T: DeserializeOwned>(&self, field: &str, default: T) -> Result<T> {
-        Ok(self.optional(field)?.unwrap_or(default))
-    }
-}
-
-impl Fields for Config {
-    fn optional<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
-        self.get(field).map_or(Ok(None), |value| value.parse())
-    }
-
-    fn size_or<D: Dim>(&self, field: &str, default: Option<usize>) -> Result<Size<D>> {
-        let given = self.optional::<NonZero<u32>>(field)?.map(|size| size.get() as usize);
-        given.or(default).map(D::size).ok_or_else(|| self.error(format_args!("missing field `{field}`")))
-    }
-
-    fn only(&self, field: &str, implemented: &[Value]) -> Result<()> {
-        match self.optional::<Value>(field)?.filter(|value| !implemented.contains(value)) {
-            Some(value) => {
-                Err(self.get(field)?.error(format_args!("`{field}` is {value}, which is not implemented")))
-            }
-            None => Ok(()),
-        }
-    }
-
-    fn kind(&self, field: &str, known: &[&str]) -> Result<String> {
-        let (value, kinds) = (self.get(field)?, known.join("`, `"));
-        let kind: String = value.parse()?;
-        if !known.contains(&&kind[..]) {
-            return Err(
-                value.error(format_args!("the architecture `{kind}` is not supported here, only `{kinds}`"))
-            );
-        }
-        self.only("quantization_config", &[]).map(|()| kind)
+    fn first_of(&self, _files: &[&str]) -> Result<Option<PathBuf>> {
+        match *self {}
     }
 }

@@ -2,7 +2,7 @@
 
 use super::language::check_length;
 use super::{Decode, LanguageModel, Sampling, Tokens};
-use crate::backend::Array;
+use crate::backend::{Array, try_collect};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::tensor::Rng;
@@ -38,7 +38,7 @@ impl<'a> Generation<'a> {
         most: usize,
         sampling: Sampling,
     ) -> Result<Self> {
-        check_length(prompt.len(), 1, model.context())?;
+        check_length(prompt.len(), 1, model.context(), 0)?;
         sampling.check()?;
         // The last token is never fed back, so it needs no room.
         let limit = prompt.len().saturating_add(most).min(model.context().saturating_add(1));
@@ -46,7 +46,7 @@ impl<'a> Generation<'a> {
         let capacity = (limit - 1).checked_next_multiple_of(256).unwrap_or(limit);
         Ok(Self {
             decode: model.decode(capacity),
-            tokens: prompt.to_vec(),
+            tokens: try_collect(prompt.iter().copied())?,
             seen: 0,
             limit,
             ends: Vec::new(),

@@ -1,8 +1,8 @@
 //! GPT-2.
 
-use super::folder::Fields;
+use super::fields::Fields;
 use super::language::{last, load};
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
 use crate::io::TensorFile;
 use crate::network::Config;
 use crate::prelude::*;
@@ -27,20 +27,24 @@ impl Gpt2 {
     /// The model of a `config.json`, with random weights.
     ///
     /// # Errors
-    /// If it is of another architecture, or has an option that is not implemented.
+    /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["gpt2"])?;
         config.only("activation_function", &["gelu_new".into(), "gelu_pytorch_tanh".into()])?;
         config.only("scale_attn_weights", &[true.into()])?;
         config.only("scale_attn_by_inverse_layer_idx", &[false.into()])?;
         config.only("add_cross_attention", &[false.into()])?;
-        let (vocab, width, context) =
-            (config.size("vocab_size")?, config.size::<Width>("n_embd")?, config.size("n_positions")?);
-        let (heads, hidden) = (config.size("n_head")?, config.size_or("n_inner", Some(4 * width.get()))?);
+        // transformers takes the other models' name for a size over GPT-2's own.
+        let name = |usual, own| if config.get(usual).is_ok() { usual } else { own };
+        let vocab = config.size("vocab_size", limits::OUTPUTS)?;
+        let width = config.size::<Width>(name("hidden_size", "n_embd"), limits::WIDTH)?;
+        let hidden = config.size_or("n_inner", 4 * width.get(), limits::HIDDEN)?;
+        let heads = config.size(name("num_attention_heads", "n_head"), limits::HEADS)?;
+        let context = config.size(name("max_position_embeddings", "n_positions"), limits::CONTEXT)?;
+        let layers = config.layers(name("num_hidden_layers", "n_layer"))?;
 
-        let mut decoder =
-            Decoder::new_sized(width, heads, hidden, config.get("n_layer")?.parse::<u16>()?.into(), 0.0, rng);
-        let norm = LayerNorm::new_sized(width).eps(config.or("layer_norm_epsilon", 1e-5)?);
+        let mut decoder = Decoder::new_sized(width, heads, hidden, layers, 0.0, rng);
+        let norm = LayerNorm::new_sized(width).eps(config.eps("layer_norm_epsilon", 1e-5)?);
         decoder
             .blocks
             .iter_mut()

@@ -1,6 +1,6 @@
 //! What all language models can do.
 
-use super::folder::Fields;
+use super::fields::Fields;
 use super::{Batch, Gpt2, Llama, Mamba, ModelFiles, Seq, Vocab};
 use crate::error::{Error, Result};
 use crate::io::TensorFile;
@@ -49,19 +49,21 @@ pub trait LanguageModel: Module + Forward<Tokens, Output = Logits> + Send + Sync
     /// The mean cross-entropy of each token but the first, given those before it.
     ///
     /// # Errors
-    /// If there are fewer than two, or more than the context holds.
+    /// If there are fewer than two, or those before the last are more than the context holds.
     fn loss(&self, tokens: &Tokens) -> Result<Tensor<()>> {
         let len = tokens.size::<1>().get();
-        check_length(len, 2, self.context())?;
+        // The last token is only predicted, so it needs no room.
+        check_length(len, 2, self.context(), 1)?;
         let part = |start| tokens.narrow_sized::<1, _>(start, Seq::size(len - 1));
         Ok(cross_entropy(&self.forward(&part(0)), &part(1)))
     }
 }
 
-pub(super) fn check_length(tokens: usize, least: usize, context: usize) -> Result<()> {
+/// `unseen` of the tokens never go into the model.
+pub(super) fn check_length(tokens: usize, least: usize, context: usize, unseen: usize) -> Result<()> {
     match tokens {
         _ if tokens < least => Err(Error::TextTooShort { tokens, least }),
-        _ if tokens > context => Err(Error::TextTooLong { tokens, context }),
+        _ if tokens - unseen > context => Err(Error::TextTooLong { tokens, context }),
         _ => Ok(()),
     }
 }

@@ -1,10 +1,9 @@
 //! The Llama family.
 
-use std::f64::consts::TAU;
-
-use super::folder::Fields;
+use super::fields::Fields;
 use super::language::{last, load};
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
+use super::rope::rotary;
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
 use crate::io::TensorFile;
 use crate::network::Config;
 use crate::prelude::*;
@@ -56,16 +55,19 @@ impl Llama {
     /// The model of a `config.json`, with random weights.
     ///
     /// # Errors
-    /// If it is of another architecture, or has an option that is not implemented.
+    /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let kind = config.kind("model_type", &Self::KINDS)?;
         let is_qwen = kind == "qwen2";
-        let (vocab, width) = (config.size("vocab_size")?, config.size::<Width>("hidden_size")?);
-        let (heads, hidden) =
-            (config.size::<Heads>("num_attention_heads")?, config.size("intermediate_size")?);
-        let key_heads = config.size_or("num_key_value_heads", Some(heads.get()))?;
-        let head_width = config.size_or("head_dim", Some(width.get() / heads.get()))?;
-        let context = config.size::<Context>("max_position_embeddings")?;
+        let vocab = config.size("vocab_size", limits::OUTPUTS)?;
+        let width = config.size::<Width>("hidden_size", limits::WIDTH)?;
+        let hidden = config.size("intermediate_size", limits::HIDDEN)?;
+        let heads = config.size::<Heads>("num_attention_heads", limits::HEADS)?;
+        let key_heads = config.size_or("num_key_value_heads", heads.get(), limits::HEADS)?;
+        let head_width = config.size_or("head_dim", width.get() / heads.get(), limits::HEAD_WIDTH)?;
+        let context = config.size::<Context>("max_position_embeddings", limits::CONTEXT)?;
+        let layers = config.layers("num_hidden_layers")?;
+        let rotary = rotary(config, head_width, context.get())?;
         config.only("hidden_act", &["silu".into(), "swish".into()])?;
         for option in ["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"] {
             config.only(option, &[false.into()])?;
@@ -77,7 +79,7 @@ impl Llama {
             return Err(config.error(format_args!("`sliding_window` is {window}, which is not implemented")));
         }
 
-        let norm = RmsNorm::new_sized(width).eps(config.or("rms_norm_eps", 1e-6)?);
+        let norm = RmsNorm::new_sized(width).eps(config.eps("rms_norm_eps", 1e-6)?);
         let tokens = Embedding::new_sized(vocab, width, rng);
         let block = |_| {
             let mut self_attn = GroupedQueryAttention::new_sized(width, heads, key_heads, head_width, rng);
@@ -89,12 +91,12 @@ impl Llama {
             let mlp = SwiGlu::new_sized(width, hidden, rng);
             Block { input_layernorm: norm.clone(), self_attn, post_attention_layernorm: norm.clone(), mlp }
         };
-        let blocks = (0..config.get("num_hidden_layers")?.parse::<u16>()?).map(block).collect();
+        let blocks = (0..layers).map(block).collect();
         let lm_head = match config.or("tie_word_embeddings", false)? {
             true => tokens.tied_head(),
             false => Dense::new_sized(width, vocab, rng).without_bias(),
         };
-        Ok(Self { tokens, blocks, norm, lm_head, rotary: rotary(config, head_width)?, context })
+        Ok(Self { tokens, blocks, norm, lm_head, rotary, context })
     }
 
     /// The model in `files`.
@@ -146,36 +148,4 @@ impl LanguageModel for Llama {
     fn context(&self) -> usize {
         self.context.get()
     }
-}
-
-/// Version 4 of transformers writes `rope_theta` and `rope_scaling`, and version 5 has both in `rope_parameters`.
-fn rotary(config: &Config, width: Size<HeadWidth>) -> Result<Rotary<HeadWidth>> {
-    let is_set = |field: &&str| matches!(config.optional::<serde_json::Value>(field), Ok(Some(_)));
-    let rope = ["rope_scaling", "rope_parameters"]
-        .into_iter()
-        .find(is_set)
-        .map_or(Ok(Config::of("default")), |field| config.get(field))?;
-    [config, &rope]
-        .iter()
-        .try_for_each(|config| config.only("partial_rotary_factor", &[1.into(), 1.0.into()]))?;
-    let plain = Rotary::new_sized(
-        width,
-        rope.or("rope_theta", config.or("rope_theta", 10_000.0)?)?,
-        Pairing::HalfSplit,
-    );
-    let number = |field: &str| rope.get(field)?.parse::<f64>();
-    Ok(match &rope.or("rope_type", rope.or("type", "default".to_owned())?)?[..] {
-        "default" => plain,
-        "linear" => number("factor").map(|factor| plain.scaled(|frequency| frequency / factor))?,
-        // Slow turns are stretched, fast ones are kept, and those in between are blended.
-        "llama3" => {
-            let (factor, context) = (number("factor")?, number("original_max_position_embeddings")?);
-            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-            plain.scaled(|frequency| {
-                let kept = ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            })
-        }
-        other => return Err(rope.error(format_args!("the rope scaling `{other}` is not implemented"))),
-    })
 }

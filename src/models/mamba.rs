@@ -1,8 +1,8 @@
 //! Mamba.
 
-use super::folder::Fields;
+use super::fields::Fields;
 use super::language::{last, load};
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
 use crate::Visitor;
 use crate::network::Config;
 use crate::prelude::*;
@@ -87,23 +87,25 @@ impl Mamba {
     /// The model of a `config.json`, with random weights.
     ///
     /// # Errors
-    /// If it is of another architecture, or has an option that is not implemented.
+    /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["mamba"])?;
         config.only("hidden_act", &["silu".into()])?;
         config.only("use_bias", &[false.into()])?;
         config.only("use_conv_bias", &[true.into()])?;
-        let (vocab, width) = (config.size("vocab_size")?, config.size::<Width>("hidden_size")?);
-        let inner = config
-            .size_or("intermediate_size", Some(usize::from(config.or("expand", 2u8)?) * width.get()))?;
-        let (state, kernel) =
-            (config.size_or("state_size", Some(16))?, config.size_or("conv_kernel", Some(4))?);
+        let vocab = config.size("vocab_size", limits::OUTPUTS)?;
+        let width = config.size::<Width>("hidden_size", limits::WIDTH)?;
+        let expanded = usize::from(config.or("expand", 2u8)?) * width.get();
+        let inner = config.size_or("intermediate_size", expanded, limits::HIDDEN)?;
+        let state = config.size_or("state_size", 16, limits::HEAD_WIDTH)?;
+        let kernel = config.size_or("conv_kernel", 4, limits::KERNEL)?;
+        let layers = config.layers("num_hidden_layers")?;
         let rank = match config.only("time_step_rank", &["auto".into()]) {
             Ok(()) => Rank::size(width.get().div_ceil(16)),
-            Err(_) => config.size("time_step_rank")?,
+            Err(_) => config.size("time_step_rank", limits::WIDTH)?,
         };
 
-        let norm = RmsNorm::new_sized(width).eps(config.or("layer_norm_epsilon", 1e-5)?);
+        let norm = RmsNorm::new_sized(width).eps(config.eps("layer_norm_epsilon", 1e-5)?);
         let tokens = Embedding::new_sized(vocab, width, rng);
         let block = |_| Block {
             norm: norm.clone(),
@@ -117,7 +119,7 @@ impl Mamba {
                 sizes: (inner, state, rank),
             },
         };
-        let blocks = (0..config.get("num_hidden_layers")?.parse::<u16>()?).map(block).collect();
+        let blocks = (0..layers).map(block).collect();
         let lm_head = match config.or("tie_word_embeddings", true)? {
             true => tokens.tied_head(),
             false => Dense::new_sized(width, vocab, rng).without_bias(),

@@ -3,6 +3,7 @@
 //! From a folder they need no feature. The hub, tokenizers and image files need the feature `pretrained`.
 
 pub mod dims;
+mod fields;
 mod folder;
 mod generation;
 mod gpt2;
@@ -11,9 +12,11 @@ mod hub;
 #[cfg(feature = "pretrained")]
 mod image;
 mod language;
+mod limits;
 mod llama;
 mod mamba;
 mod resnet;
+mod rope;
 mod sampling;
 #[cfg(feature = "pretrained")]
 mod text;

@@ -1,8 +1,8 @@
 //! ResNet.
 
-use super::folder::Fields;
+use super::fields::Fields;
 use super::language::load;
-use super::{Batch, Classes, Height, ModelFiles, Width};
+use super::{Batch, Classes, Height, ModelFiles, Width, limits};
 use crate::Visitor;
 use crate::network::Config;
 use crate::prelude::*;
@@ -100,7 +100,7 @@ impl ResNet {
             layer2: Stage::new(blocks[1], rng),
             layer3: Stage::new(blocks[2], rng),
             layer4: Stage::new(blocks[3], rng),
-            fc: Dense::new_sized(Size::fixed(), config.size("num_classes")?, rng),
+            fc: Dense::new_sized(Size::fixed(), config.size("num_classes", limits::OUTPUTS)?, rng),
         })
     }
 

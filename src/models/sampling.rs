@@ -1,5 +1,6 @@
 //! Choosing a token from a model's scores.
 
+use crate::backend::{try_collect, try_with_capacity};
 use crate::error::{Error, Result};
 use crate::tensor::Rng;
 
@@ -60,7 +61,8 @@ impl Sampling {
     /// If a setting is out of range, or the logits have a NaN or no finite maximum.
     pub fn choose(&self, logits: &[f32], earlier: &[u32], rng: &mut Rng) -> Result<u32> {
         self.check()?;
-        let mut candidates: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
+        let mut candidates =
+            try_collect(logits.iter().enumerate().map(|(token, &logit)| (token as u32, logit)))?;
         let penalty = self.repetition_penalty as f32;
         for token in earlier.iter().map(|&token| token as usize).filter(|&token| token < logits.len()) {
             candidates[token].1 =
@@ -89,7 +91,8 @@ impl Sampling {
             *sum += libm::exp(f64::from(logit - peak) / self.temperature);
             Some(*sum)
         };
-        let sums: Vec<f64> = candidates.iter().scan(0.0, add).collect();
+        let mut sums = try_with_capacity(candidates.len())?;
+        sums.extend(candidates.iter().scan(0.0, add));
         let last = sums.partition_point(|&sum| sum < self.top_p * sums[sums.len() - 1]);
         let drawn = rng.uniform() * sums[last];
         Ok(candidates[sums[..last].partition_point(|&sum| sum <= drawn)].0)

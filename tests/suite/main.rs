@@ -16,6 +16,8 @@ mod examples;
 mod files;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
+#[cfg(feature = "pretrained")]
+mod hub;
 mod inference;
 mod kernels;
 mod layers;
@@ -25,6 +27,9 @@ mod losses;
 mod math;
 #[cfg(target_os = "linux")]
 mod memory;
+mod model_configs;
+#[cfg(feature = "pretrained")]
+mod model_inputs;
 mod models;
 mod modules;
 mod networks;

@@ -89,7 +89,8 @@ fn a_sequence_cannot_outgrow_the_context() -> Result<()> {
     {
         assert_contains(&message, &["129 tokens do not fit a context of 128"]);
     }
-    assert!(matches!(model.loss(&tokens), Err(Error::TextTooLong { tokens: 129, context: 128, .. })));
+    let too_many = Tokens::from_vec(vec![1; 130], [1, 130])?;
+    assert!(matches!(model.loss(&too_many), Err(Error::TextTooLong { tokens: 130, context: 128, .. })));
     Ok(())
 }
 

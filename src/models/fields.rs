@@ -1,0 +1,108 @@
+//! A `config.json` has many fields that do not matter here, so they are read one by one.
+
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::limits;
+use crate::error::Result;
+use crate::network::Config;
+use crate::shape::{Dim, Size};
+
+pub(super) trait Fields {
+    /// `None` if it is absent or null.
+    fn optional<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>>;
+
+    /// Its value or else `default`, which must be valid too, since it may follow from other fields.
+    fn checked<T: DeserializeOwned + Debug>(
+        &self,
+        field: &str,
+        default: Option<T>,
+        expected: &str,
+        is_valid: impl Fn(&T) -> bool,
+    ) -> Result<T>;
+
+    /// Refuses an option that would change the results, unless it is absent or has a value that is implemented.
+    fn only(&self, field: &str, implemented: &[Value]) -> Result<()>;
+
+    /// Refuses all but some kinds of model, and the options that change any kind. Returns the kind.
+    fn kind(&self, field: &str, known: &[&str]) -> Result<String>;
+
+    fn or<T: DeserializeOwned>(&self, field: &str, default: T) -> Result<T> {
+        Ok(self.optional(field)?.unwrap_or(default))
+    }
+
+    fn number<T>(&self, field: &str, default: Option<T>, range: RangeInclusive<T>) -> Result<T>
+    where
+        T: DeserializeOwned + Debug + PartialOrd,
+    {
+        let expected = format!("from {:?} to {:?}", range.start(), range.end());
+        self.checked(field, default, &expected, |value| range.contains(value))
+    }
+
+    fn size<D: Dim>(&self, field: &str, most: usize) -> Result<Size<D>> {
+        self.number(field, None, 1..=most).map(D::size)
+    }
+
+    fn size_or<D: Dim>(&self, field: &str, default: usize, most: usize) -> Result<Size<D>> {
+        self.number(field, Some(default), 1..=most).map(D::size)
+    }
+
+    fn layers(&self, field: &str) -> Result<usize> {
+        self.number(field, None, 0..=limits::LAYERS)
+    }
+
+    /// What a norm adds to a variance.
+    fn eps(&self, field: &str, default: f64) -> Result<f64> {
+        self.number(field, Some(default), 0.0..=1e30)
+    }
+}
+
+impl Fields for Config {
+    fn optional<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
+        self.get(field).map_or(Ok(None), |value| value.parse())
+    }
+
+    fn checked<T: DeserializeOwned + Debug>(
+        &self,
+        field: &str,
+        default: Option<T>,
+        expected: &str,
+        is_valid: impl Fn(&T) -> bool,
+    ) -> Result<T> {
+        let Some(value) = self.optional(field)?.or(default) else {
+            return Err(self.error(format_args!("missing field `{field}`")));
+        };
+        if !is_valid(&value) {
+            let problem = format!("`{field}` must be {expected}, but is {value:?}");
+            return Err(self.get(field).as_ref().unwrap_or(self).error(problem));
+        }
+        Ok(value)
+    }
+
+    fn only(&self, field: &str, implemented: &[Value]) -> Result<()> {
+        match self.optional::<Value>(field)?.filter(|value| !implemented.contains(value)) {
+            Some(value) => {
+                Err(self.get(field)?.error(format_args!("`{field}` is {value}, which is not implemented")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn kind(&self, field: &str, known: &[&str]) -> Result<String> {
+        let value = self.get(field)?;
+        let kind: String = value.parse()?;
+        if !known.contains(&&kind[..]) {
+            let kinds = known.join("`, `");
+            return Err(
+                value.error(format_args!("the architecture `{kind}` is not supported here, only `{kinds}`"))
+            );
+        }
+        self.only("quantization_config", &[])?;
+        self.only("is_causal", &[true.into()])?;
+        self.only("per_layer_config", &[serde_json::json!({})])?;
+        Ok(kind)
+    }
+}

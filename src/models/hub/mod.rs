@@ -1,0 +1,189 @@
+//! Files from the Hugging Face hub, in the cache that Python's libraries use.
+//!
+//! The crate `hf-hub` would do this, but its light versions ignore the system's certificates or fail on mirrors
+//! that describe a file only in answer to HEAD, and the others take minutes to build.
+
+mod cache;
+mod client;
+mod failure;
+mod settings;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cache::Cache;
+use client::{Client, Description};
+use failure::Failure;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::folder::CONFIG;
+use crate::error::{Error, Result};
+use crate::io::replace;
+
+/// Whether it is safe as one part of a path and of an address.
+fn is_word(word: &str) -> bool {
+    !word.is_empty()
+        && !word.starts_with('.')
+        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn is_relative_path(path: &str) -> bool {
+    path.split('/').all(is_word)
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.chars().all(|c| c.is_ascii_hexdigit())
+}
+
+/// A model on the hub, at one commit, so that its files belong together.
+#[derive(Clone, Debug)]
+pub(super) struct Repository {
+    /// As the user has written it.
+    place: PathBuf,
+    model: String,
+    /// A branch, a tag or a commit.
+    revision: String,
+    commit: String,
+    cache: Cache,
+}
+
+impl Repository {
+    /// `place` is `model` or `model@revision`. The commit is the cached one, unless there is none or `update` is set.
+    pub fn open(place: &Path, update: bool) -> Result<Self> {
+        let name = place.to_str().unwrap_or_default();
+        let (model, revision) = name.split_once('@').unwrap_or((name, "main"));
+        if model.split('/').count() > 2
+            || !is_relative_path(model)
+            || !is_relative_path(revision)
+            || place.exists()
+        {
+            let problem = "it is neither a model's folder nor a name like `openai-community/gpt2`";
+            return Err(Error::file(place, problem));
+        }
+        let mut repository = Self {
+            place: place.to_owned(),
+            model: model.to_owned(),
+            revision: revision.to_owned(),
+            commit: revision.to_owned(),
+            cache: Cache::of(model),
+        };
+        if !is_commit(revision) {
+            repository.commit = match repository.cache.commit_of(revision).filter(|_| !update) {
+                Some(commit) => commit,
+                None => repository.resolve(update)?,
+            };
+        }
+        Ok(repository)
+    }
+
+    /// Asks which commit the revision is at, fetches its config, and only then notes it.
+    fn resolve(&self, update: bool) -> Result<String> {
+        let client = self.client(CONFIG, if update { "it is to be updated" } else { "it is not cached" })?;
+        let description = client
+            .describe(&client.url(&self.model, &self.revision, CONFIG))
+            .map_err(|failure| self.refusal(&client, CONFIG, &failure))?;
+        self.fetch(&client, &description.commit, CONFIG, &description)?;
+        self.cache.note_commit(&self.revision, &description.commit)?;
+        Ok(description.commit)
+    }
+
+    /// The first of `files` that the cache has, or else the first that the hub has.
+    pub fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
+        if let Some(file) = files.iter().find(|file| !is_relative_path(file)) {
+            return Err(Error::file(&self.place, format!("`{file}` is not the name of a file within it")));
+        }
+        let entry = |file: &str| self.cache.entry(&self.commit, file);
+        if let Some(path) = files.iter().map(|file| entry(file)).find(|path| path.exists()) {
+            return Ok(Some(path));
+        }
+        for file in files.iter().filter(|file| !self.cache.is_known_absent(&self.commit, file)) {
+            let client = self.client(file, "it is not cached")?;
+            if let Some(description) = self.describe(&client, file)? {
+                self.fetch(&client, &self.commit, file, &description)?;
+                return Ok(Some(entry(file)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// To download `file`, for the reason `need`.
+    fn client(&self, file: &str, need: &str) -> Result<Client> {
+        match settings::offline() {
+            Some(variable) => Err(self.error(file, &format!("{need}, and {variable} is set"))),
+            None => Client::new().map_err(|cause| self.error(file, &cause)),
+        }
+    }
+
+    /// `None` if the commit has no such file.
+    fn describe(&self, client: &Client, file: &str) -> Result<Option<Description>> {
+        let ask = |file| client.describe(&client.url(&self.model, &self.commit, file));
+        let failure = match ask(file) {
+            Ok(description) => return Ok(Some(description)),
+            Err(failure) => failure,
+        };
+        if !failure.is_status(&[404]) {
+            return Err(self.refusal(client, file, &failure));
+        }
+        // The note is for good, so a mirror's or a proxy's bare 404 is not enough.
+        if failure.has_code("EntryNotFound") {
+            self.cache.note_absent(&self.commit, file);
+            return Ok(None);
+        }
+        // Every model has a config, which so tells a missing file from a missing commit.
+        if !failure.has_code("RevisionNotFound") && !ask(CONFIG).is_err_and(|again| again.is_status(&[404])) {
+            return Ok(None);
+        }
+        if self.commit == self.revision {
+            return Err(self.refusal(client, file, &failure));
+        }
+        let cause = format!(
+            "the cached files are of the commit {}, which the hub no longer has; to update them, call \
+             `ModelFiles::update` or delete {}",
+            self.commit,
+            self.cache.reference(&self.revision).display()
+        );
+        Err(self.error(file, &cause))
+    }
+
+    /// Puts one file into the cache, whole or not at all.
+    fn fetch(&self, client: &Client, commit: &str, file: &str, description: &Description) -> Result<()> {
+        let Description { tag, size, .. } = description;
+        let blob = self.cache.blob(tag);
+        let entry = self.cache.entry(commit, file);
+        let _lock = self.cache.lock(tag);
+        let is_whole = blob.metadata().is_ok_and(|blob| size.is_none_or(|size| size == blob.len()));
+        if !is_whole && !entry.exists() {
+            let url = client.url(&self.model, commit, file);
+            let bar = progress_bar(file, *size);
+            let mut failure = None;
+            let saved = replace(&blob, &mut |partial| {
+                failure = client.download(&url, *size, &mut bar.wrap_write(partial))?.err();
+                if failure.is_some() { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
+            });
+            match failure {
+                Some(failure) => return Err(self.refusal(client, file, &failure)),
+                None => saved.map_err(|error| self.error(file, &error.to_string()))?,
+            }
+        }
+        self.cache.link(commit, file, tag).map_err(|error| self.error(file, &error.to_string()))
+    }
+
+    fn refusal(&self, client: &Client, file: &str, failure: &Failure) -> Error {
+        if failure.has_code("RevisionNotFound") {
+            return self.error(file, &format!("the model has no revision `{}`", self.revision));
+        }
+        self.error(file, &client.explain(failure))
+    }
+
+    fn error(&self, file: &str, cause: &str) -> Error {
+        Error::file(&self.place, format!("cannot download its {file}: {cause}"))
+    }
+}
+
+fn progress_bar(file: &str, size: Option<u64>) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left");
+    ProgressBar::new(size.unwrap_or(0))
+        .with_style(style.expect("the template is valid"))
+        .with_message(file.to_owned())
+        .with_finish(ProgressFinish::AndClear)
+}

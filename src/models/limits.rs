@@ -1,0 +1,19 @@
+//! How large a model's config may say that it is. Each limit is many times that of any real model, and `docs/models.md`
+//! lists them.
+
+pub(super) const LAYERS: usize = 1024;
+/// Tokens or classes.
+pub(super) const OUTPUTS: usize = 1 << 24;
+pub(super) const WIDTH: usize = 1 << 18;
+/// The features within an MLP or a mixer.
+pub(super) const HIDDEN: usize = 1 << 20;
+pub(super) const HEADS: usize = 4096;
+/// The features of a head, or of a channel's state.
+pub(super) const HEAD_WIDTH: usize = 1 << 14;
+pub(super) const CONTEXT: usize = 1 << 31;
+pub(super) const KERNEL: usize = 1024;
+#[cfg(feature = "pretrained")]
+pub(super) const IMAGE_SIDE: usize = 1 << 14;
+/// Of each file of a tokenizer.
+#[cfg(feature = "pretrained")]
+pub(super) const TOKENIZER_MIB: u64 = 256;

@@ -1,0 +1,153 @@
+//! The tokens that the files beside `tokenizer.json` add to it, in the order in which transformers numbers them.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use tokenizers::{AddedToken, Tokenizer};
+
+use super::{failure, read};
+use crate::error::{Error, Result};
+use crate::io::limits::check_json;
+use crate::models::ModelFiles;
+
+const ROLES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+const MAX_VALUES: usize = 2_000_000;
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token, or a table with one under `content`")]
+enum Declared {
+    Plain(String),
+    Described {
+        content: String,
+        #[serde(default)]
+        single_word: bool,
+        #[serde(default)]
+        lstrip: bool,
+        #[serde(default)]
+        rstrip: bool,
+        normalized: Option<bool>,
+        #[serde(default)]
+        special: bool,
+    },
+}
+
+impl Declared {
+    fn into_token(self, is_special: bool) -> AddedToken {
+        match self {
+            Self::Plain(content) => AddedToken::from(content, is_special),
+            Self::Described { content, single_word, lstrip, rstrip, normalized, special } => {
+                let special = special || is_special;
+                let normalized = normalized.unwrap_or(!special);
+                AddedToken { content, single_word, lstrip, rstrip, normalized, special }
+            }
+        }
+    }
+}
+
+/// The fields of a JSON file, in its order.
+#[derive(Default)]
+struct Table {
+    path: PathBuf,
+    fields: IndexMap<String, Box<RawValue>>,
+}
+
+impl Table {
+    fn open(path: &Path) -> Result<Self> {
+        let text = read(path)?;
+        check_json(text.as_bytes(), MAX_VALUES).map_err(|problem| Error::file(path, problem))?;
+        let fields = serde_json::from_str(&text).map_err(|error| Error::file(path, error.to_string()))?;
+        Ok(Self { path: path.to_owned(), fields })
+    }
+
+    /// `None` if it is absent or null.
+    fn get<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
+        let Some(value) = self.fields.get(field) else { return Ok(None) };
+        serde_json::from_str(value.get())
+            .map_err(|error| Error::file(&self.path, format!("in `{field}`: {error}")))
+    }
+}
+
+/// The special tokens that the files name.
+#[derive(Default)]
+struct Specials {
+    /// By role: the usual ones first, then those of the model, such as `image_token`.
+    named: IndexMap<String, Option<Declared>>,
+    others: Vec<Declared>,
+}
+
+impl Specials {
+    /// A later file overrides an earlier one.
+    fn read(&mut self, table: &Table) -> Result<()> {
+        for role in ROLES {
+            let token = self.named.entry(role.to_owned()).or_default();
+            if table.fields.contains_key(role) {
+                *token = table.get(role)?;
+            }
+        }
+        for field in table.fields.keys().filter(|field| field.ends_with("_token")) {
+            // Switches like `add_bos_token` have such names too.
+            if let Ok(Some(token)) = table.get(field) {
+                self.named.insert(field.clone(), Some(token));
+            }
+        }
+        let extra = match table.get::<IndexMap<String, Option<Declared>>>("extra_special_tokens") {
+            Ok(by_role) => {
+                self.named.extend(by_role.unwrap_or_default());
+                Vec::new()
+            }
+            Err(_) => table.get("extra_special_tokens")?.unwrap_or_default(),
+        };
+        self.others.extend(extra);
+        if self.others.is_empty() {
+            self.others = table.get("additional_special_tokens")?.unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    fn into_tokens(self) -> Vec<AddedToken> {
+        self.named.into_values().flatten().chain(self.others).map(|token| token.into_token(true)).collect()
+    }
+}
+
+/// Adds to `tokenizer` what `files` declare.
+pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<()> {
+    let open = |name: &str| {
+        let path = files.optional(name, "taking the special tokens from tokenizer.json alone");
+        path.map_or_else(|| Ok(Table::default()), |path| Table::open(&path))
+    };
+    let config = open("tokenizer_config.json")?;
+    let mut specials = Specials::default();
+    specials.read(&config)?;
+    let numbered: BTreeMap<u32, Declared> = match config.get("added_tokens_decoder")? {
+        Some(numbered) => numbered,
+        // Older versions of transformers write two more files instead.
+        None => {
+            specials.read(&open("special_tokens_map.json")?)?;
+            let added = open("added_tokens.json")?;
+            let entry =
+                |token: &String| Ok((added.get(token)?.unwrap_or(u32::MAX), Declared::Plain(token.clone())));
+            added.fields.keys().map(entry).collect::<Result<_>>()?
+        }
+    };
+
+    let specials = specials.into_tokens();
+    let special: HashSet<&str> = specials.iter().map(|token| &token.content[..]).collect();
+    let numbered = numbered.into_values().map(|token| {
+        let (Declared::Plain(content) | Declared::Described { content, .. }) = &token;
+        let is_special = special.contains(&content[..]);
+        token.into_token(is_special)
+    });
+    tokenizer.add_tokens(numbered).map_err(failure)?;
+    // One that is there already keeps its settings.
+    let known = tokenizer.get_added_vocabulary().get_vocab();
+    let new: Vec<AddedToken> =
+        specials.into_iter().filter(|token| !known.contains_key(&token.content)).collect();
+    tokenizer.add_special_tokens(new).map_err(failure)?;
+    tokenizer.set_encode_special_tokens(config.get("split_special_tokens")?.unwrap_or(false));
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Text to tokens and back.
+
+mod declared;
+mod stream;
+
+use std::fs;
+use std::path::Path;
+
+use stream::Stream;
+
+use super::{ModelFiles, limits};
+use crate::backend::check_room;
+use crate::error::{Error, Result};
+
+/// The least memory that the crate `tokenizers` takes for each byte of a text that it encodes, and of a file that it reads.
+const ROOM_TO_ENCODE: usize = 100;
+const ROOM_TO_READ: usize = 10;
+
+/// A model's `tokenizer.json`, run by the `tokenizers` crate.
+pub struct Tokenizer(tokenizers::Tokenizer);
+
+crate::opaque::debug_as_name!([] Tokenizer);
+
+fn failure(error: tokenizers::Error) -> Error {
+    Error::custom(format_args!("the tokenizer failed: {error}"))
+}
+
+fn read(path: &Path) -> Result<String> {
+    let bytes = path.metadata().map_err(Error::io("read", path))?.len();
+    if bytes > limits::TOKENIZER_MIB << 20 {
+        return Err(Error::file(
+            path,
+            format!("it is larger than the limit of {} MiB", limits::TOKENIZER_MIB),
+        ));
+    }
+    check_room(bytes as usize * ROOM_TO_READ)?;
+    let bytes = fs::read(path).map_err(Error::io("read", path))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(Error::file(path, "it is not text in UTF-8; save it as that")),
+    }
+}
+
+impl Tokenizer {
+    /// The tokenizer in `files`, with the special tokens that `tokenizer_config.json` declares. If that cannot be
+    /// fetched, it warns on stderr. It never pads or truncates, whatever the files say.
+    ///
+    /// # Errors
+    /// If there is none, or it is malformed.
+    pub fn load(files: &ModelFiles) -> Result<Self> {
+        let path = files.path("tokenizer.json")?;
+        let parsed = read(&path)?.parse::<tokenizers::Tokenizer>();
+        let mut tokenizer =
+            parsed.map_err(|error| Error::file(&path, format!("it is no tokenizer: {error}")))?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(failure)?;
+        declared::add_to(&mut tokenizer, files)?;
+        Ok(Self(tokenizer))
+    }
+
+    /// The tokens of `text` alone.
+    ///
+    /// # Errors
+    /// If the tokenizer cannot represent it, or there is not enough memory.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokens_of(text, false)
+    }
+
+    /// The same with the special tokens that the model expects around a text, such as Llama's first.
+    ///
+    /// # Errors
+    /// As for [`encode`](Self::encode).
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokens_of(text, true)
+    }
+
+    fn tokens_of(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        check_room(text.len().saturating_mul(ROOM_TO_ENCODE))?;
+        Ok(self.0.encode_fast(text, add_special_tokens).map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// The text of `tokens`, without special ones.
+    ///
+    /// # Errors
+    /// If the tokenizer fails.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.0.decode(tokens, true).map_err(failure)
+    }
+
+    /// The text of the `tokens` that follow `prompt`, piece by piece as they come. A character that spans tokens
+    /// is held back until it is whole, and bytes that make none give U+FFFD.
+    pub fn stream(
+        &self,
+        prompt: &[u32],
+        tokens: impl IntoIterator<Item = Result<u32>>,
+    ) -> impl Iterator<Item = Result<String>> {
+        let mut stream = Stream::after(prompt, &self.0);
+        let pieces = tokens.into_iter().map(Some).chain([None]).map(move |token| match token {
+            Some(token) => stream.push(token?),
+            None => stream.finish(),
+        });
+        pieces.filter(|piece| !piece.as_ref().is_ok_and(String::is_empty))
+    }
+}
