@@ -1,0 +1,38 @@
+# What the scripts of this folder share: the settings of a build, and the tools, which go to $SHAPEWISE_TOOLS.
+# shellcheck shell=bash
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+tools=${SHAPEWISE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/shapewise-ci}
+export RUST_BACKTRACE=0
+# Each thing is built once and never debugged, so neither would repay its time.
+export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
+
+step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
+
+install_packages() {
+  dpkg --status "$@" >/dev/null 2>&1 && return
+  local as_root
+  as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+  $as_root apt-get update -qq
+  $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+# What a build with all features, and its tests, need.
+install_libraries() {
+  install_packages g++ libopenblas0-pthread openmpi-bin libopenmpi-dev libclang1-14 libclang-common-14-dev "$@"
+}
+
+install_python() {
+  [ -x "$tools/python/bin/mypy" ] && return
+  install_packages python3-venv
+  python3 -m venv "$tools/python"
+  "$tools/python/bin/pip" install --quiet ruff mypy
+}
+
+# The oldest Rust that we support, which also has the standard libraries of other systems.
+install_oldest_rust() {
+  [ -d "$tools/rust/lib/rustlib/x86_64-pc-windows-msvc" ] && return
+  rm -rf "$tools/rust"
+  micromamba create --yes --quiet --prefix "$tools/rust" --channel conda-forge rust=1.94.0 \
+    rust-std-{aarch64-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}=1.94.0
+}
