@@ -1,6 +1,7 @@
 """Times the pretrained workloads beside llama.cpp and PyTorch, in turns, and prints each one's best round.
 
-`llama-bench` must be on the path. It gets SmolLM2-135M, converted here to each weight type.
+`llama-bench` must be on the path, built for this CPU with `-DGGML_NATIVE=ON`: a generic build is several times slower.
+It gets SmolLM2-135M, converted here to each weight type.
 """
 
 import argparse
