@@ -27,14 +27,17 @@ impl Rooms {
     pub fn new(keys: usize, widest: usize, panel: usize, is_backward: bool) -> Self {
         // The extra group keeps rows of a power-of-two length from sharing cache sets.
         let row_stride = keys.next_multiple_of(GROUP) + GROUP;
-        let widest = widest.next_multiple_of(panel);
         let scores = QUERY_BLOCK * row_stride;
-        let pack = widest * keys.next_multiple_of(panel);
-        let only_backward = |len| if is_backward { len } else { 0 };
-        Self {
-            row_stride,
-            lens: [scores, only_backward(scores), pack, pack, only_backward(pack), widest * QUERY_BLOCK],
-        }
+        // Only the columns of a packed operand are padded to whole panels.
+        let as_columns = widest * keys.next_multiple_of(panel);
+        let as_rows = keys * widest.next_multiple_of(panel);
+        let by_query = QUERY_BLOCK * widest.next_multiple_of(panel);
+        let lens = if is_backward {
+            [scores, scores, as_columns, as_columns, as_rows, by_query]
+        } else {
+            [scores, 0, as_columns, as_rows, 0, by_query]
+        };
+        Self { row_stride, lens }
     }
 
     pub fn bytes(&self) -> usize {
