@@ -61,7 +61,7 @@ impl Cotangent {
     /// Zeros in the node's shape, with each slice added where it belongs.
     fn added_in_place(&self, node: &Node) -> Node {
         let padded = |&Slice { axis, start, step, ref gradient }: &Slice| {
-            let op = Op::Spread(View::Slice { axis, step });
+            let op = Op::ViewAdjoint(View::Slice { axis, step });
             Node::new(op, &[gradient], node.shape(), node.dtype(), Some(Arg::Bits(start as u64)))
         };
         match &self.slices.iter().map(padded).collect::<Vec<_>>()[..] {

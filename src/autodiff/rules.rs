@@ -31,9 +31,9 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
             dy.permute(&inverse)
         }
         Op::View(ref view @ (View::Slice { .. } | View::Unfold { .. })) => {
-            Node::new(Op::Spread(view.clone()), &[dy], x.shape(), x.dtype(), y.arg())
+            Node::new(Op::ViewAdjoint(view.clone()), &[dy], x.shape(), x.dtype(), y.arg())
         }
-        Op::Spread(ref view) => Node::new(Op::View(view.clone()), &[dy], x.shape(), x.dtype(), y.arg()),
+        Op::ViewAdjoint(ref view) => Node::new(Op::View(view.clone()), &[dy], x.shape(), x.dtype(), y.arg()),
         Op::View(View::Expand) | Op::AddN | Op::Alias | Op::Fence | Op::RequireFinite => dy.clone(),
         Op::Matmul => matmul([inputs[0], inputs[1]], which == 0, dy),
         Op::Gather { axis } => x.zeros_like().scatter(axis, inputs[1], dy, true, site()),
@@ -44,7 +44,8 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
         }
         Op::Scatter { axis, .. } => {
             // Of the values with one index, only the last reached the result.
-            let (index, positions) = (inputs[1], x.positions(axis).expand(x.shape()));
+            let index = inputs[1];
+            let positions = x.positions(axis).expand(x.shape());
             let winners =
                 Node::constant(0.0, y.shape(), DType::U32).scatter(axis, index, &positions, false, site());
             dy.gather(axis, index, site()).only_where(&winners.gather(axis, index, site()).eq(positions), 0.0)
@@ -82,7 +83,7 @@ fn unary(op: Unary, x: &Node, y: &Node, dy: &Node) -> Option<Node> {
         Unary::Sqrt => dy.div(y.add(y)),
         Unary::Sin => dy.mul(x.cos()),
         Unary::Cos => dy.mul(x.sin()).neg(),
-        Unary::Tanh => dy.mul(y.square().taken_from(1.0)),
+        Unary::Tanh => dy.mul(y.square().rsub(1.0)),
         Unary::Erf => dy.mul(x.square().neg().exp().mul(FRAC_2_SQRT_PI)),
         Unary::Floor | Unary::Round => return None,
     })
@@ -124,7 +125,9 @@ fn matmul([a, b]: [&Node; 2], of_a: bool, dy: &Node) -> Node {
 
 /// For each element, the product of the others over `axes`. It never divides, so zeros need no exception.
 fn product_of_others(x: &Node, axes: Range<usize>) -> Node {
-    let (axis, len, one) = (axes.start, count(&x.shape()[axes.clone()]), Node::constant(1.0, &[], x.dtype()));
+    let axis = axes.start;
+    let len = count(&x.shape()[axes.clone()]);
+    let one = Node::constant(1.0, &[], x.dtype());
     let shifted = |x: &Node, by: usize| x.pad(axis, by, 0, &one).narrow(axis, 0, len);
     let product_before = |x: &Node| {
         let distances = (0..len.next_power_of_two().ilog2()).map(|power| 1 << power);
@@ -135,7 +138,8 @@ fn product_of_others(x: &Node, axes: Range<usize>) -> Node {
 }
 
 fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
-    let (x, last) = (inputs[0], inputs[0].rank().saturating_sub(1));
+    let x = inputs[0];
+    let last = inputs[0].rank().saturating_sub(1);
     Some(match op {
         // From the result, which the next layer keeps anyway.
         Composite::Relu => dy.except_where(&y.le(0.0), 0.0),
@@ -143,17 +147,17 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
         Composite::Linear { transposed } if which == 0 => dy.times_weights(inputs[1], !transposed),
         Composite::Linear { transposed: true } => dy.as_rows().t().matmul(&x.as_rows()),
         Composite::Linear { transposed: false } => x.as_rows().t().matmul(&dy.as_rows()),
-        Composite::Sigmoid => dy.mul(y.mul(y.taken_from(1.0))),
+        Composite::Sigmoid => dy.mul(y.mul(y.rsub(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
         Composite::GeluTanh => {
             let (linear, cubic) = composite::gelu_coefficients();
             let gate = x.then(Op::Composite(Composite::GeluGate));
             let inner_slope = x.square().mul(3.0 * cubic).add(linear);
-            dy.mul(gate.taken_from(1.0).mul(x).mul(inner_slope).add(1.0).mul(gate))
+            dy.mul(gate.rsub(1.0).mul(x).mul(inner_slope).add(1.0).mul(gate))
         }
         Composite::GeluGate => {
             let (linear, cubic) = composite::gelu_coefficients();
-            dy.mul(y.mul(y.taken_from(1.0))).mul(x.square().mul(3.0 * cubic).add(linear))
+            dy.mul(y.mul(y.rsub(1.0))).mul(x.square().mul(3.0 * cubic).add(linear))
         }
         Composite::Softmax { axis } => y.mul(dy.sub(dy.mul(y).sum(&[axis]))),
         Composite::LogSoftmax { axis } => dy.sub(y.exp().mul(dy.sum(&[axis]))),
@@ -161,7 +165,8 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
             x.composite(Composite::Standardize { eps }).mul(dy.mul(y.square()).div(-(x.shape()[last] as f64)))
         }
         Composite::Standardize { eps } => {
-            let (mean, along_y) = (dy.mean(&[last]), dy.mul(y).mean(&[last]));
+            let mean = dy.mean(&[last]);
+            let along_y = dy.mul(y).mean(&[last]);
             dy.sub(mean).sub(y.mul(along_y)).mul(x.inverse_std(eps))
         }
         Composite::CrossEntropy => {
@@ -174,7 +179,8 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
         }
         Composite::AttentionGrad(..) => {
             let variable = [inputs[which].then(Op::Alias)];
-            let (start, mut inputs) = (Node::fresh_id(), inputs.to_vec());
+            let start = Node::fresh_id();
+            let mut inputs = inputs.to_vec();
             inputs[which] = &variable[0];
             pull_back(&composite::define(op, &inputs), dy.clone(), &variable, start).pop()??
         }

@@ -105,7 +105,8 @@ impl Array {
         shape: &[usize],
         share: bool,
     ) -> Result<Self> {
-        let (layout, size) = (Layout::dense(shape), dtype.size());
+        let layout = Layout::dense(shape);
+        let size = dtype.size();
         assert_eq!(Some(bytes.len()), layout.len().checked_mul(size));
         let is_native = order == ByteOrder::NATIVE || size == 1;
         // Every pattern of bits is a number, but only two are booleans.

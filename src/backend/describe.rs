@@ -39,7 +39,8 @@ fn ops(pass: &Loop) -> impl Iterator<Item = (String, usize)> {
         Action::Apply(op, _) => Some(op.name()),
         _ => None,
     });
-    maps.chain(pass.totals.iter().map(|total| Op::Reduce(total.op, 0..0).name())).map(|op| (op, pass.len))
+    maps.chain(pass.accumulators.iter().map(|total| Op::Reduce(total.op, 0..0).name()))
+        .map(|op| (op, pass.len))
 }
 
 fn routine(call: &Call) -> (String, f64) {

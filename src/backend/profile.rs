@@ -84,8 +84,10 @@ impl fmt::Display for Profile {
         writeln!(f, "{:>10} {:>6} {:>7} {:>8} {:>7}  kernel", "ms", "share", "calls", "GFLOP/s", "GB/s")?;
         for KernelProfile { name, library, calls, time, flops, bytes } in self.kernels() {
             let seconds = time.as_secs_f64();
-            let (ms, share) = (seconds * 1e3, seconds / total * 100.0);
-            let (gflops, gb) = (flops / seconds / 1e9, bytes / seconds / 1e9);
+            let ms = seconds * 1e3;
+            let share = seconds / total * 100.0;
+            let gflops = flops / seconds / 1e9;
+            let gb = bytes / seconds / 1e9;
             let library = library.map(|library| format!(", on {library}")).unwrap_or_default();
             writeln!(f, "{ms:>10.3} {share:>5.1}% {calls:>7} {gflops:>8.1} {gb:>7.1}  {name}{library}")?;
         }

@@ -80,7 +80,8 @@ pub(super) fn run(program: &Program, bindings: &Bindings) -> Result<Vec<Array>> 
 }
 
 fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Dense> {
-    let (shape, dtype) = (&instr.shape[..], instr.dtype);
+    let shape = &instr.shape[..];
+    let dtype = instr.dtype;
     let arg = || bindings.args[instr.slot()];
     let zero = Scalar::Int(0).cast(dtype);
     let binary = |op, a, b| Elementwise::Binary(op).apply(&[a, b], dtype);
@@ -131,7 +132,7 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
         Op::View(ref view) => {
             Dense::new(shape, |at| inputs[0].at(&viewed(view, at, shape, &inputs[0].shape)))
         }
-        Op::Spread(ref view) => {
+        Op::ViewAdjoint(ref view) => {
             let mut spread = Dense::new(shape, |_| zero)?;
             for (at, &value) in positions(&inputs[0].shape).zip(&inputs[0].values) {
                 spread.update(&viewed(view, at, &inputs[0].shape, shape), |total| {
@@ -152,8 +153,11 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             inputs[piece].at(&at)
         }),
         Op::Matmul => {
-            let (a, b, rank) = (inputs[0], inputs[1], shape.len());
-            let (depth, cols) = (a.shape[rank - 1], shape[rank - 1]);
+            let a = inputs[0];
+            let b = inputs[1];
+            let rank = shape.len();
+            let depth = a.shape[rank - 1];
+            let cols = shape[rank - 1];
             Dense::new(shape, |at| {
                 let row = flat(&moved(&at, rank - 1, 0), &a.shape);
                 let col = flat(&moved(&at, rank - 2, 0), &b.shape);
@@ -172,8 +176,8 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
         Op::Scatter { axis, add } => {
             let mut result = Dense::new(shape, |at| inputs[0].at(&at))?;
             for at in positions(&inputs[1].shape) {
-                let (to, value) =
-                    (moved(&at, axis, checked(inputs[1].at(&at), shape[axis])?), inputs[2].at(&at));
+                let to = moved(&at, axis, checked(inputs[1].at(&at), shape[axis])?);
+                let value = inputs[2].at(&at);
                 result.update(&to, |old| if add { binary(Binary::Add, old, value) } else { value });
             }
             Ok(result)

@@ -24,7 +24,8 @@ impl Bounds {
     pub fn new<'a>(accesses: impl Iterator<Item = &'a Access>, buffers: &[Buffer]) -> Self {
         let mut unchecked = Vec::new();
         for access in accesses.filter(|access| access.layout.len() > 0) {
-            let (buffer, (low, high)) = (&buffers[access.buffer], access.layout.extent());
+            let buffer = &buffers[access.buffer];
+            let (low, high) = access.layout.extent();
             assert_ne!(buffer.home, Home::Nowhere, "a kernel uses a buffer that has no memory");
             if matches!(buffer.home, Home::Input(_)) || !access.shifts.is_empty() {
                 unchecked.push((access.clone(), (low, high)));

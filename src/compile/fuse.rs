@@ -4,13 +4,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::roots::{self, Role};
 use super::value::{Kind, Lowered, Part};
-use crate::ir::plan::{Access, Action, Along, Call, Kernel, Loop, Step, Total};
+use crate::ir::plan::{Access, Accumulator, Action, Along, Call, Kernel, Loop, Step};
 use crate::ir::{Binary, DType, Elementwise};
 
 /// Limits on one loop, past which it would run out of registers or of prefetch streams.
 const MAX_STEPS: usize = 160;
 const MAX_ARRAYS: usize = 20;
-const MAX_TOTALS: usize = 4;
+const MAX_ACCUMULATORS: usize = 4;
 
 pub(super) fn fuse(lowered: &Lowered, roles: &[Role], share_loops: bool) -> Vec<Kernel> {
     let count = lowered.values.len();
@@ -24,12 +24,12 @@ pub(super) fn fuse(lowered: &Lowered, roles: &[Role], share_loops: bool) -> Vec<
         clock: 0,
     };
     lowered.outputs.iter().for_each(|output| fuser.stored[lowered.unfenced(output).buffer] = true);
-    for (at, era) in roots::eras(lowered).into_iter().enumerate() {
+    for (at, phase) in roots::phases(lowered).into_iter().enumerate() {
         match lowered.values[at].kind {
             Kind::OutputOf(call) => fuser.group_of[at] = fuser.group_of[call],
             _ if roles[at] != Role::Root => {}
             Kind::Map(..) | Kind::Reduce { .. } | Kind::Assembled(_) | Kind::Call(_) => {
-                fuser.place(at, era, share_loops)
+                fuser.place(at, phase, share_loops)
             }
             _ => {}
         }
@@ -66,10 +66,10 @@ struct Group {
     /// When it runs. It may move later until something depends on it.
     time: usize,
     has_dependents: bool,
-    era: usize,
+    phase: usize,
     inlined: FxHashSet<usize>,
     loads: FxHashSet<usize>,
-    totals: usize,
+    accumulators: usize,
 }
 
 /// What a root is computed from.
@@ -93,7 +93,7 @@ struct Fuser<'a> {
 }
 
 impl Fuser<'_> {
-    fn place(&mut self, root: usize, era: usize, share_loops: bool) {
+    fn place(&mut self, root: usize, phase: usize, share_loops: bool) {
         let value = &self.lowered.values[root];
         let space = match value.kind {
             Kind::Map(..) => Some(Space { len: value.len, cols: None, segment: None }),
@@ -105,7 +105,7 @@ impl Fuser<'_> {
         };
         let needs = self.needs(root);
         self.clock += 1;
-        let host = space.filter(|_| share_loops).and_then(|space| self.host(space, era, &needs));
+        let host = space.filter(|_| share_loops).and_then(|space| self.host(space, phase, &needs));
         let at = host.unwrap_or_else(|| {
             let (inlined, loads) = Default::default();
             let time = self.clock;
@@ -114,10 +114,10 @@ impl Fuser<'_> {
                 space,
                 time,
                 has_dependents: false,
-                era,
+                phase,
                 inlined,
                 loads,
-                totals: 0,
+                accumulators: 0,
             });
             self.groups.len() - 1
         });
@@ -140,7 +140,7 @@ impl Fuser<'_> {
         group.space = group.space.zip(space).and_then(|(old, new)| old.shared_with(new));
         group.roots.push(root);
         group.inlined.extend(needs.inlined);
-        group.totals += usize::from(matches!(value.kind, Kind::Reduce { .. }));
+        group.accumulators += usize::from(matches!(value.kind, Kind::Reduce { .. }));
         self.group_of[root] = Some(at);
     }
 
@@ -169,7 +169,7 @@ impl Fuser<'_> {
     }
 
     /// The latest group that a root can join: one that makes or reads the same elements as it does.
-    fn host(&self, space: Space, era: usize, needs: &Needs) -> Option<usize> {
+    fn host(&self, space: Space, phase: usize, needs: &Needs) -> Option<usize> {
         let aligned = needs.leaves.iter().filter(|(_, aligned)| *aligned);
         let candidates =
             aligned.flat_map(|&(leaf, _)| [self.group_of[leaf], self.last_reader[leaf]]).flatten();
@@ -182,12 +182,12 @@ impl Fuser<'_> {
             let new_loads = needs.leaves.iter().filter(|(leaf, _)| !group.loads.contains(leaf)).count();
             group.space.is_some_and(|theirs| theirs.shared_with(space).is_some())
                 // Computing a full-size value before a heavy kernel would hold it in memory through that kernel.
-                && (group.era == era || space.cols.is_some())
+                && (group.phase == phase || space.cols.is_some())
                 && needs.leaves.iter().all(in_register)
                 && (!group.has_dependents || self.is_ready(at, needs))
                 && group.inlined.len() + group.roots.len() + needs.inlined.len() < MAX_STEPS
                 && group.loads.len() + group.roots.len() + new_loads < MAX_ARRAYS
-                && (space.cols.is_none() || group.totals < MAX_TOTALS)
+                && (space.cols.is_none() || group.accumulators < MAX_ACCUMULATORS)
         };
         candidates.filter(admits).max_by_key(|&at| self.groups[at].time)
     }
@@ -230,7 +230,7 @@ impl LoopWriter<'_> {
         for &root in &group.roots {
             if let Kind::Reduce { op, along, ref source, .. } = self.lowered.values[root].kind {
                 let register = self.read(source);
-                self.pass.totals.push(Total { op, along, register, buffer: root });
+                self.pass.accumulators.push(Accumulator { op, along, register, buffer: root });
             } else {
                 let register = self.compute(root);
                 if stored[root] {

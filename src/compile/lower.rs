@@ -39,13 +39,14 @@ struct Lowering {
     attention_grads: FxHashMap<(Routine, Vec<Access>), Vec<Access>>,
     /// The copies made for reshapes, so that the forward and the backward pass share them.
     copies: FxHashMap<Access, Access>,
-    /// The results of `Op::Spread`.
+    /// The results of `Op::ViewAdjoint`.
     spreads: FxHashSet<Access>,
 }
 
 impl Lowering {
     fn instr(&mut self, instr: &Instr, mut inputs: Vec<Access>) -> Access {
-        let (shape, dtype) = (&instr.shape[..], instr.dtype);
+        let shape = &instr.shape[..];
+        let dtype = instr.dtype;
         if instr.len() == 0 {
             return self.filled(Scalar::Int(0), shape, dtype);
         }
@@ -65,10 +66,10 @@ impl Lowering {
                 self.push(Kind::Map(Some(op), sources), shape, dtype)
             }
             Op::Reduce(op, _) if from_nothing => self.filled(op.identity(dtype), shape, dtype),
-            Op::Spread(_) | Op::Matmul if from_nothing => self.filled(Scalar::Int(0), shape, dtype),
+            Op::ViewAdjoint(_) | Op::Matmul if from_nothing => self.filled(Scalar::Int(0), shape, dtype),
             Op::Reduce(op, ref axes) => self.reduce(op, axes.start, axes.end, inputs.remove(0), instr),
             Op::View(ref view) => self.view(&inputs[0], view, shape, instr.slot),
-            Op::Spread(ref view) => self.spread(&inputs[0], view, instr),
+            Op::ViewAdjoint(ref view) => self.spread(&inputs[0], view, instr),
             Op::AddN => self.add_n(&inputs, instr),
             Op::Concat { axis } => self.concat(inputs, axis, instr),
             Op::Matmul => {
@@ -118,12 +119,11 @@ impl Lowering {
             }
             Op::Composite(Composite::Linear { transposed }) => {
                 let weights = self.linear_weights(&inputs[1], transposed);
-                let (depth, cols) = (weights.layout.shape[0], weights.layout.shape[1]);
+                let depth = weights.layout.shape[0];
+                let cols = weights.layout.shape[1];
                 let rows = self.view(&inputs[0], &View::Reshape, &[instr.len() / cols, depth], None);
-                let (rows, layouts) = (
-                    self.halves_behind(&rows).unwrap_or(rows),
-                    vec![Layout::dense(&[instr.len() / cols, cols])],
-                );
+                let rows = self.halves_behind(&rows).unwrap_or(rows);
+                let layouts = vec![Layout::dense(&[instr.len() / cols, cols])];
                 Access::dense(
                     self.call_into(Routine::Matmul, &[rows, weights], layouts, dtype)[0].buffer,
                     shape,
@@ -201,7 +201,8 @@ impl Lowering {
         else {
             return None;
         };
-        let (windows, (low, high)) = (&sources[0], sources[0].layout.extent());
+        let windows = &sources[0];
+        let (low, high) = sources[0].layout.extent();
         let overlap = ((high - low) as usize) < windows.layout.len() - 1 && !windows.layout.is_broadcast();
         windows.layout.split_rows(cols)?.0.split_rows(depth)?;
         (overlap && self.lowered.is_aligned(matrices) && windows.layout.rank() > matrices.layout.rank())
@@ -251,7 +252,8 @@ impl Lowering {
     }
 
     fn reduce(&mut self, op: Reduction, from: usize, to: usize, source: Access, instr: &Instr) -> Access {
-        let (reduced, inner) = (count(&source.layout.shape[from..to]), count(&source.layout.shape[to..]));
+        let reduced = count(&source.layout.shape[from..to]);
+        let inner = count(&source.layout.shape[to..]);
         if reduced == 1 {
             return source;
         }

@@ -61,7 +61,8 @@ struct Planner {
 impl Planner {
     /// Whether the `at`-th loop of the kernel at `time` may store `new` over `old`.
     fn may_overwrite(&self, time: usize, kernel: &Kernel, at: usize, old: usize, new: &Access) -> bool {
-        let (len, loops) = (self.buffers[old].len, kernel.loops());
+        let len = self.buffers[old].len;
+        let loops = kernel.loops();
         let reads_old = |access: &&Access| access.buffer == old;
         let touches_old =
             |pass: &Loop| pass.loads.iter().any(|load| reads_old(&load)) || pass.written().any(|b| b == old);
@@ -136,7 +137,7 @@ impl Planner {
                     self.allocate(to.buffer)?;
                 }
             }
-            pass.totals.iter().try_for_each(|total| self.allocate(total.buffer))?;
+            pass.accumulators.iter().try_for_each(|total| self.allocate(total.buffer))?;
         }
         let touched: BTreeSet<usize> =
             kernel.reads().map(|read| read.buffer).chain(kernel.written()).collect();

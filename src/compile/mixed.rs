@@ -5,7 +5,8 @@ use smallvec::smallvec;
 use crate::ir::{Composite, DType, Elementwise, Instr, Op, Program, View};
 
 pub(crate) fn round_products(program: Program) -> Program {
-    let (mut instrs, mut moved) = (Vec::<Instr>::new(), Vec::<u32>::new());
+    let mut instrs = Vec::<Instr>::new();
+    let mut moved = Vec::<u32>::new();
     for mut instr in program.instrs {
         instr.inputs.iter_mut().for_each(|input| *input = moved[*input as usize]);
         let has_weights = matches!(instr.op, Op::Composite(Composite::Linear { .. }));

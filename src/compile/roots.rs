@@ -40,17 +40,17 @@ struct Recipe {
 }
 
 /// For each value, the number of heavy kernels up to it.
-pub(super) fn eras(lowered: &Lowered) -> Vec<usize> {
-    let running = |era: &mut usize, heavy: bool| {
-        *era += usize::from(heavy);
-        Some(*era)
+pub(super) fn phases(lowered: &Lowered) -> Vec<usize> {
+    let running = |phase: &mut usize, heavy: bool| {
+        *phase += usize::from(heavy);
+        Some(*phase)
     };
     lowered.values.iter().map(|value| value.is_heavy()).scan(0, running).collect()
 }
 
 pub(super) fn choose(lowered: &Lowered, fuse: bool) -> Vec<Role> {
-    let eras = eras(lowered);
-    let uses = uses(lowered, &eras);
+    let phases = phases(lowered);
+    let uses = uses(lowered, &phases);
     let mut roles = Vec::with_capacity(uses.len());
     let mut recipes = vec![Recipe::default(); uses.len()];
     for (at, value) in lowered.values.iter().enumerate() {
@@ -68,7 +68,7 @@ pub(super) fn choose(lowered: &Lowered, fuse: bool) -> Vec<Role> {
                 }
                 recipe.loads.sort_unstable();
                 recipe.loads.dedup();
-                let inline = recipe.is_worth_inlining(uses[at].count, uses[at].reach > eras[at]);
+                let inline = recipe.is_worth_inlining(uses[at].count, uses[at].reach > phases[at]);
                 recipes[at] = recipe;
                 if inline { Role::Inlined } else { Role::Root }
             }
@@ -90,7 +90,7 @@ impl Recipe {
     }
 }
 
-fn uses(lowered: &Lowered, eras: &[usize]) -> Vec<Uses> {
+fn uses(lowered: &Lowered, phases: &[usize]) -> Vec<Uses> {
     let mut uses = vec![Uses::default(); lowered.values.len()];
     let keep = |uses: &mut Uses| (uses.count, uses.needs_memory) = (uses.count + 1, true);
     lowered.outputs.iter().for_each(|output| keep(&mut uses[output.buffer]));
@@ -102,7 +102,7 @@ fn uses(lowered: &Lowered, eras: &[usize]) -> Vec<Uses> {
             keep(&mut uses[behind]);
         }
         let may_move = matches!(value.kind, Kind::Map(..)) && !uses[at].needs_memory;
-        let reach = if may_move { uses[at].reach } else { eras[at] };
+        let reach = if may_move { uses[at].reach } else { phases[at] };
         for source in value.sources() {
             let used = &mut uses[source.buffer];
             used.count += usize::from(used.last_user.replace(at) != Some(at));

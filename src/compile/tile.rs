@@ -45,7 +45,7 @@ fn alone(pass: Loop) -> Kernel {
 /// Whether `next` can run before the product, and adds little to the memory that is in use during it.
 fn is_small_and_apart(call: &Call, next: &Loop, buffers: &[Buffer]) -> bool {
     let product = &call.outputs[0];
-    next.totals.is_empty()
+    next.accumulators.is_empty()
         && next.written().all(|buffer| buffers[buffer].len <= product.layout.len() / 16)
         && next.loads.iter().all(|load| load.buffer != product.buffer)
 }
@@ -62,7 +62,8 @@ fn splits_into(pass: &Loop, rows: usize, buffers: &[Buffer]) -> bool {
 
 fn is_epilogue(call: &Call, next: &Loop, buffers: &[Buffer]) -> bool {
     let product = &call.outputs[0];
-    let (len, cols) = (product.layout.len(), product.layout.innermost().0);
+    let len = product.layout.len();
+    let cols = product.layout.innermost().0;
     let mut reads = next.loads.iter().filter(|load| load.buffer == product.buffer).peekable();
     call.routine == Routine::Matmul
         && next.len == len
@@ -80,7 +81,7 @@ fn continues(loops: &[Loop], rows: usize, next: &Loop, buffers: &[Buffer]) -> bo
     let written_here =
         |load: &&Access| loops.iter().flat_map(Loop::written).any(|buffer| buffer == load.buffer);
     let needs_all_rows = |load: &Access| {
-        let mut totals = loops.iter().flat_map(|pass| &pass.totals);
+        let mut totals = loops.iter().flat_map(|pass| &pass.accumulators);
         totals.any(|total| total.buffer == load.buffer && total.along != Along::Row)
     };
     let mut dependencies = next.loads.iter().filter(written_here).peekable();

@@ -42,7 +42,8 @@ pub(crate) fn class_probabilities(logits: &Node) -> Node {
 }
 
 pub(crate) fn define(op: Composite, inputs: &[&Node]) -> Node {
-    let (x, last) = (inputs[0], inputs[0].rank().saturating_sub(1));
+    let x = inputs[0];
+    let last = inputs[0].rank().saturating_sub(1);
     match op {
         Composite::Linear { transposed } => x.times_decoded(inputs[1], transposed),
         Composite::Custom => x.clone(),
@@ -70,7 +71,10 @@ pub(crate) fn define(op: Composite, inputs: &[&Node]) -> Node {
         }
         Composite::Attention(kind) => attention_weights(kind, inputs).matmul(inputs[2]),
         Composite::AttentionGrad(kind, part) => {
-            let (d_out, q, k, v) = (inputs[0], inputs[1], inputs[2], inputs[3]);
+            let d_out = inputs[0];
+            let q = inputs[1];
+            let k = inputs[2];
+            let v = inputs[3];
             let weights = attention_weights(kind, &inputs[1..]);
             if part == 2 {
                 return weights.t().matmul(d_out);
@@ -127,7 +131,8 @@ impl Node {
     /// One loss for each row of logits. `classes` are checked u32 indices.
     #[track_caller]
     pub fn cross_entropy(&self, classes: &Self) -> Self {
-        let (logits, column) = (self.widened(), classes.unsqueeze(classes.rank()));
+        let logits = self.widened();
+        let column = classes.unsqueeze(classes.rank());
         Self::new(
             Op::Composite(Composite::CrossEntropy),
             &[&logits, &column],
@@ -147,7 +152,8 @@ impl Node {
             [q, k, v].iter().map(|x| x.widened().expand(&shape(size(x, 2), size(x, 1)))).collect();
         let last = if kind.limited { shape(1, 1) } else { shape(size(q, 2), size(k, 2)) };
         inputs.extend(mask.map(|mask| mask.expand(&last)));
-        let (op, inputs) = (Composite::Attention(kind), inputs.iter().collect::<Vec<_>>());
+        let op = Composite::Attention(kind);
+        let inputs = inputs.iter().collect::<Vec<_>>();
         if inputs.iter().any(|input| input.len() == 0) {
             return define(op, &inputs).cast(q.dtype());
         }

@@ -48,7 +48,8 @@ impl Term {
         while let Some(second) =
             (0..self.labels.len()).find(|&axis| self.axis(self.labels[axis]) != Some(axis))
         {
-            let (label, size) = (self.labels[second], self.node.shape()[second]);
+            let label = self.labels[second];
+            let size = self.node.shape()[second];
             let first = self.axis(label).unwrap_or(second);
             let others: Dims =
                 (0..self.labels.len()).filter(|&axis| axis != first && axis != second).collect();
@@ -83,7 +84,8 @@ impl Term {
             let sizes = [count(&term.sizes(down)), count(&term.sizes(across))];
             term.arranged(&[&batch, down, across].concat()).regroup(batch.len()..term.labels.len(), &sizes)
         };
-        let (a, b) = (matrices(self, &rows, &summed), matrices(other, &summed, &cols));
+        let a = matrices(self, &rows, &summed);
+        let b = matrices(other, &summed, &cols);
         let product = if summed.is_empty() { a.mul(b) } else { a.matmul(&b) };
         let node =
             product.regroup(batch.len()..product.rank(), &[self.sizes(&rows), other.sizes(&cols)].concat());
@@ -123,10 +125,12 @@ impl<'a> Order<'a> {
             kept
         };
         let kept: Vec<Dims> = (0..sets).map(kept_by).collect();
-        let (mut costs, mut split) = (vec![0.0; sets], vec![0; sets]);
+        let mut costs = vec![0.0; sets];
+        let mut split = vec![0; sets];
         for set in (1..sets).filter(|set| !set.is_power_of_two()) {
             let cost = |part: usize| {
-                let (left, right) = (&kept[part], &kept[set ^ part]);
+                let left = &kept[part];
+                let right = &kept[set ^ part];
                 let work: f64 =
                     left.iter().chain(right.iter().filter(|label| !left.contains(label))).map(size).product();
                 (costs[part] + costs[set ^ part] + work, part)

@@ -150,7 +150,7 @@ impl Node {
     }
 
     /// `value - self`
-    pub fn taken_from(&self, value: f64) -> Self {
+    pub fn rsub(&self, value: f64) -> Self {
         value.beside(self).sub(self)
     }
 
@@ -190,8 +190,8 @@ impl Node {
     /// Zeros all but the lower or the upper triangle of the last two axes, which reaches to `diagonal`.
     pub fn triangle(&self, lower: bool, diagonal: isize) -> Self {
         let [rows, cols] = [2, 1].map(|back| self.positions(self.rank() - back).cast(DType::I64));
-        let (offset, diagonal) =
-            (cols.sub(rows), Self::scalar(Scalar::Int(diagonal as i128), &[], DType::I64));
+        let offset = cols.sub(rows);
+        let diagonal = Self::scalar(Scalar::Int(diagonal as i128), &[], DType::I64);
         self.only_where(&if lower { offset.le(diagonal) } else { diagonal.le(offset) }, 0.0)
     }
 }

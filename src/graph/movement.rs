@@ -53,7 +53,8 @@ impl Node {
 
     /// Replaces `axes` by others with as many elements.
     pub fn regroup(&self, axes: std::ops::Range<usize>, sizes: &[usize]) -> Self {
-        let (before, after) = (&self.shape()[..axes.start], &self.shape()[axes.end..]);
+        let before = &self.shape()[..axes.start];
+        let after = &self.shape()[axes.end..];
         self.reshape(&before.iter().chain(sizes).chain(after).copied().collect::<Dims>())
     }
 
@@ -78,7 +79,8 @@ impl Node {
     }
 
     pub fn slice(&self, axis: usize, start: usize, step: isize, len: usize) -> Self {
-        let (size, last) = (self.shape()[axis] as i128, start as i128 + (len as i128 - 1) * step as i128);
+        let size = self.shape()[axis] as i128;
+        let last = start as i128 + (len as i128 - 1) * step as i128;
         assert!(len == 0 || ((start as i128) < size && (0..size).contains(&last)));
         let step = if len > 1 { step } else { 1 };
         self.view(View::Slice { axis, step }, &self.resized(axis, len), Some(Arg::Bits(start as u64)))
@@ -141,7 +143,8 @@ impl Node {
     /// Replaces `axis` by the axes of `index`.
     #[track_caller]
     pub fn take(&self, axis: usize, index: &Self, site: Site) -> Self {
-        let (before, after) = (&self.shape()[..axis], &self.shape()[axis + 1..]);
+        let before = &self.shape()[..axis];
+        let after = &self.shape()[axis + 1..];
         // With nothing after the axis, the indices themselves are the long last axis that the kernel runs along.
         let (source, spread) = match count(after) {
             1 => (self.reshape(&[count(before), self.shape()[axis]]), index.reshape(&[index.len()])),

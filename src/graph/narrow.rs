@@ -27,7 +27,8 @@ impl Node {
         // With no slice, whose start is a run-time argument, which a definition cannot take.
         let last = self.rank() - 1;
         let values = self.unfold(last, 1, blocks::VALUES, 1, 1).reshape(&self.resized(last, blocks::VALUES));
-        let (positions, bytes) = (self.positions(last), self.cast(DType::U32));
+        let positions = self.positions(last);
+        let bytes = self.cast(DType::U32);
         let byte = |at: usize| bytes.only_where(&positions.eq(at as f64), 0.0).sum(&[last]);
         let bits = byte(blocks::VALUES + 1).mul(256.0).add(byte(blocks::VALUES));
         let exponent = bits.div(128.0);

@@ -9,7 +9,8 @@ impl Node {
     /// `axes` are in increasing order.
     pub fn reduce(&self, op: Reduction, axes: &[usize]) -> Self {
         let over_run = |x: Self, run: &[usize]| {
-            let (mut shape, run) = (Dims::from_slice(x.shape()), run[0]..run[0] + run.len());
+            let mut shape = Dims::from_slice(x.shape());
+            let run = run[0]..run[0] + run.len();
             shape[run.clone()].fill(1);
             Self::new(Op::Reduce(op, run), &[&x], &shape, x.dtype(), None)
         };
@@ -112,8 +113,8 @@ impl Node {
             let tall = self.reshape(&[count(&batch).saturating_mul(rows), depth]);
             return tall.matmul(&other.reshape(&[depth, cols])).reshape(&with([rows, cols]));
         }
-        let (a, b) =
-            (self.widened().expand(&with([rows, depth])), other.widened().expand(&with([depth, cols])));
+        let a = self.widened().expand(&with([rows, depth]));
+        let b = other.widened().expand(&with([depth, cols]));
         Self::new(Op::Matmul, &[&a, &b], &with([rows, cols]), a.dtype(), None).cast(self.dtype())
     }
 }

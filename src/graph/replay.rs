@@ -51,7 +51,8 @@ impl Replay {
         let capture = Capture::new(outputs, |node| class_of.contains_key(&node.id()));
         capture.require_values()?;
         let Capture { visits, program, mut bindings, .. } = capture;
-        let (mut classes, mut is_free) = (Vec::<Classes>::new(), Vec::<bool>::new());
+        let mut classes = Vec::<Classes>::new();
+        let mut is_free = Vec::<bool>::new();
         let mut is_held = vec![false; visits.len()];
         for (at, (visit, instr)) in visits.iter().zip(&program.instrs).enumerate() {
             let own = class_of.get(&visit.node.id()).map_or(0, |class| 1 << class);

@@ -47,9 +47,12 @@ pub(crate) fn walk(
     edges.extend((0..).zip(roots).map(|(at, &root)| Edge(Some(root.clone()), ROOT, at)));
     // Every user of a node is newer than it, so all edges to the newest node are in the heap together.
     let mut heap: BinaryHeap<(u64, u32)> = (0..).zip(roots).map(|(edge, root)| (root.id(), edge)).collect();
-    let (mut visits, mut root_positions) = (Vec::<Visit>::with_capacity(4), vec![0; roots.len()]);
+    let mut visits = Vec::<Visit>::with_capacity(4);
+    let mut root_positions = vec![0; roots.len()];
     while let Some(&(id, _)) = heap.peek() {
-        let (position, mut node, mut inside_handles) = (visits.len() as u32, None, 1);
+        let position = visits.len() as u32;
+        let mut node = None;
+        let mut inside_handles = 1;
         while let Some(&(_, edge)) = heap.peek().filter(|&&(next, _)| next == id) {
             heap.pop();
             let Edge(target, user, input) = &mut edges[edge as usize];

@@ -23,7 +23,8 @@ pub(crate) enum Pool {
 impl Node {
     /// `[.., positions..]` to `[.., kernel.., windows..]`: a view, once padded.
     fn windows(&self, slidings: &[Sliding], padding: f64) -> Self {
-        let (first, rank) = (self.rank() - slidings.len(), self.rank());
+        let first = self.rank() - slidings.len();
+        let rank = self.rank();
         let padding = Self::constant(padding, &[], self.dtype());
         let axes = || (first..).zip(slidings);
         let padded =
@@ -38,7 +39,8 @@ impl Node {
     #[track_caller]
     pub fn convolve(&self, weight: &Self, slidings: &[Sliding], groups: usize) -> Self {
         let batch = &self.shape()[..self.rank() - slidings.len() - 1];
-        let (outputs, depth) = (weight.shape()[0], count(&weight.shape()[1..]));
+        let outputs = weight.shape()[0];
+        let depth = count(&weight.shape()[1..]);
         let windows: Dims = slidings.iter().map(|along| along.windows).collect();
         let patches = self.windows(slidings, 0.0).reshape(&[count(batch), groups, depth, count(&windows)]);
         let product = weight.reshape(&[groups, outputs / groups, depth]).matmul(&patches);
@@ -68,7 +70,8 @@ impl Node {
                     .squeeze(&[axis + 1]);
             }
             let window = |i: usize| {
-                let (start, end) = (i * size / windows, ((i + 1) * size).div_ceil(windows));
+                let start = i * size / windows;
+                let end = ((i + 1) * size).div_ceil(windows);
                 x.narrow(axis, start, end - start).pooled(pool, &[axis])
             };
             let pooled: Vec<Self> = (0..windows).map(window).collect();

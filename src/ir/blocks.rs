@@ -22,7 +22,8 @@ pub(crate) fn encode(values: &[f32; VALUES]) -> [u8; BYTES] {
         .to_bits()
         .clamp(f32::MIN_POSITIVE.to_bits(), f32::INFINITY.to_bits());
     let scale = bf16::from_bits(((exact + (1 << 15)) >> 16) as u16);
-    let (mut block, factor) = ([0; BYTES], scale.to_f32().recip());
+    let mut block = [0; BYTES];
+    let factor = scale.to_f32().recip();
     for (byte, value) in block.iter_mut().zip(values) {
         *byte = (value * factor + (f32::from(ZERO) + 0.5)) as u8;
     }

@@ -116,7 +116,8 @@ impl Layout {
         let mut inner = SmallVec::<[(usize, isize); 4]>::new();
         let mut left = cols;
         while left > 1 {
-            let (size, stride) = (outer.shape.pop()?, outer.strides.pop()?);
+            let size = outer.shape.pop()?;
+            let stride = outer.strides.pop()?;
             let taken = size.min(left);
             if !size.is_multiple_of(taken) || !left.is_multiple_of(taken) {
                 return None;
@@ -155,10 +156,12 @@ impl Layout {
     pub fn for_each_run(&self, start: usize, len: usize, mut visit: impl FnMut(isize, isize, usize)) {
         let (run, stride) = self.innermost();
         let (rows, row_stride) = self.axes().nth_back(1).unwrap_or((1, 0));
-        let (mut index, end) = (start, start + len);
+        let mut index = start;
+        let end = start + len;
         while index < end {
             // Divisions are slow, so only each plane of the last two axes is located afresh.
-            let (mut col, mut row) = (index % run, index / run % rows);
+            let mut col = index % run;
+            let mut row = index / run % rows;
             let mut row_start = self.address(index - col);
             while row < rows && index < end {
                 let length = (run - col).min(end - index);
@@ -196,7 +199,8 @@ impl Layout {
     fn reshaped_strides(&self, shape: &[usize]) -> Option<Strides> {
         let source = self.coalesced();
         let mut runs = source.axes().rev();
-        let (mut left, mut stride) = (1, 1);
+        let mut left = 1;
+        let mut stride = 1;
         let mut strides: Strides = smallvec::smallvec![0; shape.len()];
         for (slot, &size) in strides.iter_mut().zip(shape).rev() {
             if left == 1 && size != 1 {

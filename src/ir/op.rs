@@ -21,8 +21,8 @@ pub(crate) enum Op {
     Reduce(Reduction, Range<usize>),
     View(View),
     /// The adjoint of a slice or an unfolding: zeros, with each element added where the view would read it.
-    Spread(View),
-    /// The sum of any number of inputs of one shape. An input that is a `Spread` costs only its own elements.
+    ViewAdjoint(View),
+    /// The sum of any number of inputs of one shape. An input that is a `ViewAdjoint` costs only its own elements.
     AddN,
     Concat {
         axis: usize,

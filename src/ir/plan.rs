@@ -92,7 +92,7 @@ pub(crate) enum Along {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Total {
+pub(crate) struct Accumulator {
     pub op: Reduction,
     pub along: Along,
     pub register: usize,
@@ -111,24 +111,24 @@ pub(crate) struct Loop {
     pub steps: Vec<Step>,
     /// `(register, destination)`. An element's loads all come before its stores.
     pub stores: Vec<(usize, Access)>,
-    pub totals: Vec<Total>,
+    pub accumulators: Vec<Accumulator>,
 }
 
 impl Loop {
     /// The rows that a column reduction takes together, if there is one.
     pub fn segment(&self) -> Option<usize> {
-        self.totals.iter().find_map(|total| match total.along {
+        self.accumulators.iter().find_map(|total| match total.along {
             Along::Column { segment } => Some(segment),
             Along::Row => None,
         })
     }
 
     pub fn reduces_rows(&self) -> bool {
-        self.totals.iter().any(|total| total.along == Along::Row)
+        self.accumulators.iter().any(|total| total.along == Along::Row)
     }
 
     pub fn written(&self) -> impl Iterator<Item = usize> {
-        self.stores.iter().map(|(_, to)| to.buffer).chain(self.totals.iter().map(|total| total.buffer))
+        self.stores.iter().map(|(_, to)| to.buffer).chain(self.accumulators.iter().map(|total| total.buffer))
     }
 }
 

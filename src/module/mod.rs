@@ -212,7 +212,8 @@ pub(crate) fn for_each<M: Module + ?Sized>(model: &M, mut on_item: impl FnMut(&s
 
 /// Each parameter once, with its first path.
 pub(crate) fn slots<M: Module + ?Sized>(model: &M) -> Vec<(String, Arc<Slot>)> {
-    let (mut slots, mut seen) = (Vec::new(), FxHashSet::default());
+    let mut slots = Vec::new();
+    let mut seen = FxHashSet::default();
     for_each(model, |path, item| {
         if let Item::Param(slot) = item
             && seen.insert(slot.id)
@@ -237,7 +238,8 @@ pub(crate) struct Held {
 
 /// Each parameter and buffer once.
 pub(crate) fn held<M: Module + ?Sized>(model: &M) -> Vec<Held> {
-    let (mut held, mut positions) = (Vec::<Held>::new(), FxHashMap::default());
+    let mut held = Vec::<Held>::new();
+    let mut positions = FxHashMap::default();
     for_each(model, |path, item| {
         if let Item::Param(slot) | Item::Buffer(slot) = item {
             let position = *positions.entry(slot.id).or_insert_with(|| {

@@ -43,7 +43,8 @@ pub(crate) fn evaluating<M: Module + ?Sized, R>(model: &mut M, work: impl FnOnce
         }
     });
     model.set_training(false);
-    let (result, mut modes) = (work(model), modes.into_iter());
+    let result = work(model);
+    let mut modes = modes.into_iter();
     for_each(model, |_, item| {
         if let Item::Mode(mode) = item {
             mode.set(modes.next().unwrap_or(true));

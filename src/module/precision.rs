@@ -42,7 +42,8 @@ impl Precision {
     }
 
     fn apply(self, slot: &Slot) -> Result<()> {
-        let (old, shape) = (slot.node(), slot.shape());
+        let old = slot.node();
+        let shape = slot.shape();
         let dtype = match (self, &shape[..]) {
             (Self::Q8, [_, cols]) if !cols.is_multiple_of(blocks::VALUES) => DType::BF16,
             (_, [_, _]) => {

@@ -5,9 +5,12 @@ use crate::ir::count;
 
 pub(super) fn table(held: &[Held]) -> String {
     let mut rows = vec![["path", "shape", "count", ""].map(String::from)];
-    let (mut trainable, mut frozen, mut buffered) = (0, 0, 0);
+    let mut trainable = 0;
+    let mut frozen = 0;
+    let mut buffered = 0;
     for Held { paths, slot, is_buffer } in held {
-        let (shape, tied) = (slot.shape(), paths[1..].iter().map(|path| format!("tied to {path}")));
+        let shape = slot.shape();
+        let tied = paths[1..].iter().map(|path| format!("tied to {path}"));
         let (total, kind) = match (is_buffer, slot.is_frozen()) {
             (true, _) => (&mut buffered, Some("buffer")),
             (false, true) => (&mut frozen, Some("frozen")),

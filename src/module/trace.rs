@@ -102,7 +102,8 @@ impl Recording {
         }
         for (number, (input, traced)) in (1..).zip(inputs.iter().zip(&self.arguments)) {
             if input.shape() != traced.shape() {
-                let (shape, traced) = (input.shape(), traced.shape());
+                let shape = input.shape();
+                let traced = traced.shape();
                 return Err(Error::shape(
                     "call",
                     format!("input {number} has the shape {shape:?}, but was traced with {traced:?}"),

@@ -38,7 +38,8 @@ impl<C: Dim> BatchNorm<C> {
 
     /// [`new`](Self::new) with a run-time size.
     pub fn new_sized(channels: Size<C>) -> Self {
-        let (zeros, ones) = (Tensor::zeros_sized(sizes![channels]), Tensor::ones_sized(sizes![channels]));
+        let zeros = Tensor::zeros_sized(sizes![channels]);
+        let ones = Tensor::ones_sized(sizes![channels]);
         Self {
             weight: Param::new(ones.clone()),
             bias: Param::new(zeros.clone()),
@@ -70,7 +71,9 @@ impl<C: Dim> BatchNorm<C> {
     #[track_caller]
     fn normalize(&self, input: &Raw) -> Node {
         const LAYER: &str = "BatchNorm";
-        let (x, channels, weight) = (&input.node, input.size(LAYER, 1), self.weight.tensor());
+        let x = &input.node;
+        let channels = input.size(LAYER, 1);
+        let weight = self.weight.tensor();
         let misfit = "the layer takes # channels, but its input has #";
         input.require(LAYER, check::equal(Some(weight.len()), Some(channels), misfit));
         let spread: Dims = (1..x.rank()).map(|axis| if axis == 1 { channels } else { 1 }).collect();

@@ -67,7 +67,8 @@ impl KvCache {
     #[track_caller]
     fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2]) -> Node {
         const OP: &str = "KvCache";
-        let (batch, len) = (queries.attention_batch(news[0], news[1]), self.len + news[0].size(OP, -2));
+        let batch = queries.attention_batch(news[0], news[1]);
+        let len = self.len + news[0].size(OP, -2);
         raw::require(
             OP,
             check::at_most(Some(len), Some(self.capacity), "# positions do not fit a capacity of #"),

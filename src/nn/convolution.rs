@@ -85,7 +85,8 @@ macro_rules! convolutions {
             #[track_caller]
             fn add_bias(&self, y: &Raw) -> Node {
                 let Some(bias) = &self.bias else { return y.node.clone() };
-                let (bias, positions) = (bias.tensor().raw, [$(stringify!($size)),*].map(|_| 1));
+                let bias = bias.tensor().raw;
+                let positions = [$(stringify!($size)),*].map(|_| 1);
                 if y.size(stringify!($op), -1 - positions.len() as isize) != bias.node.len() {
                     y.misfit(stringify!($op), &bias, "the bias must have one element a channel");
                 }

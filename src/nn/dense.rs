@@ -67,8 +67,8 @@ impl<S: Project<I>, I: Dim, O: Dim> Forward<Tensor<S>> for Dense<I, O> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Self::Output {
-        let (weight, bias) =
-            (Param::of_slot(self.weight.slot().clone()), self.bias.as_ref().map(Param::tensor));
+        let weight = Param::of_slot(self.weight.slot().clone());
+        let bias = self.bias.as_ref().map(Param::tensor);
         Tensor::wrap(affine(&x.raw, &weight, bias.map(|bias| bias.raw), &self.adapter))
     }
 }

@@ -68,7 +68,8 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     #[track_caller]
     pub fn forward_from<S: Project<D> + At<-2>>(&self, x: &Tensor<S>, start: usize) -> Tensor<S> {
         const LAYER: &str = "LearnedPositions";
-        let (table, length) = (self.weight.slot().shape(), x.raw.size(LAYER, -2));
+        let table = self.weight.slot().shape();
+        let length = x.raw.size(LAYER, -2);
         x.raw.has_features(LAYER, table[1]);
         x.raw.require(LAYER, check::at_most(Some(start.saturating_add(length)), Some(table[0]), TOO_LONG));
         Tensor::wrap(x.node().add(self.weight.kept().narrow(0, start, length).decoded()))

@@ -40,7 +40,8 @@ impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for SwiGlu<D, F> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        let (gate, up) = (self.gate.forward(x), self.up.forward(x));
+        let gate = self.gate.forward(x);
+        let up = self.up.forward(x);
         self.down.forward(&(gate.silu() * up).into_dyn()).fit()
     }
 }

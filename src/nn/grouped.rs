@@ -74,8 +74,11 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
     where
         S: Project<D> + Sequence,
     {
-        let (length, x) = (x.raw.axis("GroupedQueryAttention", -2), x.clone().into_dyn());
-        let (heads, key_heads, width) = (self.sizes.0.get(), self.sizes.1.get(), self.sizes.2.get());
+        let length = x.raw.axis("GroupedQueryAttention", -2);
+        let x = x.clone().into_dyn();
+        let heads = self.sizes.0.get();
+        let key_heads = self.sizes.1.get();
+        let width = self.sizes.2.get();
         // To `[.., key heads, group, length, width]`, so that a key head broadcasts over its group.
         let order: Vec<usize> = (0..length).chain([length + 1, length + 2, length, length + 3]).collect();
         let split = |x: DynTensor, group: usize, rotation: Option<&Rotation<E>>| {
@@ -87,8 +90,12 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
                     .permute(&order),
             )
         };
-        let (q, k, v) = (self.query.forward(&x), self.key.forward(&x), self.value.forward(&x));
-        let (q, k, v) = (split(q, heads / key_heads, rotation), split(k, 1, rotation), split(v, 1, None));
+        let q = self.query.forward(&x);
+        let k = self.key.forward(&x);
+        let v = self.value.forward(&x);
+        let q = split(q, heads / key_heads, rotation);
+        let k = split(k, 1, rotation);
+        let v = split(v, 1, None);
         let by_head: Node = KvCache::attend_through(cache, &q, &k, &v).raw.node;
         let order: Vec<usize> = (0..length).chain([length + 2, length, length + 1, length + 3]).collect();
         let merged = by_head.permute(&order).regroup(length + 1..length + 4, &[heads * width]);

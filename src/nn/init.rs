@@ -53,7 +53,8 @@ impl Init {
     /// Values for a parameter of these sizes.
     pub fn tensor<S: Shape>(self, sizes: Sizes<S>, rng: &mut Rng) -> Tensor<S> {
         let [fan_in, fan_out] = fans(&sizes);
-        let (xavier, he) = (2.0 / (fan_in + fan_out), 2.0 / fan_in);
+        let xavier = 2.0 / (fan_in + fan_out);
+        let he = 2.0 / fan_in;
         match self {
             Self::Zeros => Tensor::zeros_sized(sizes),
             Self::Ones => Tensor::ones_sized(sizes),

@@ -153,7 +153,8 @@ fn for_each_layer<M: Module + ?Sized>(model: &M, mut visit: impl FnMut(&str, &Ar
 fn bare_layers<M: Module + ?Sized>(model: &M) -> Result<Vec<(String, Arc<Slot>)>> {
     let tied: Vec<u64> =
         held(model).iter().filter(|held| held.paths.len() > 1).map(|held| held.slot.id).collect();
-    let (mut layers, mut has_adapters) = (Vec::new(), false);
+    let mut layers = Vec::new();
+    let mut has_adapters = false;
     for_each_layer(model, |path, weight, slot| {
         has_adapters |= slot.with(|_| ()).is_some();
         layers.extend((!tied.contains(&weight.id)).then(|| (path.to_owned(), weight.clone())));
@@ -182,7 +183,8 @@ fn read(file: &TensorFile, layers: Vec<(String, Arc<Slot>)>) -> Result<BTreeMap<
         .filter(|scales| check_json(scales.as_bytes(), MAX_TENSORS).is_ok())
         .and_then(|scales| serde_json::from_str(scales).ok())
         .ok_or_else(|| Error::file(file.path(), "it is no file of adapters that `Lora::save` wrote"))?;
-    let (mut matching, mut found) = (Matching::new(file), Vec::new());
+    let mut matching = Matching::new(file);
+    let mut found = Vec::new();
     for (path, weight) in layers.iter().filter(|(path, _)| scales.contains_key(path)) {
         let names = Adapter::NAMES.map(|name| format!("{path}.{name}").trim_start_matches('.').to_owned());
         let rank = file.entry(&names[0]).and_then(|down| down.sizes().first().copied()).unwrap_or(0);

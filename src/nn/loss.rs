@@ -37,7 +37,7 @@ elementwise_losses! {
     ///
     /// A probability outside `[0, 1]` gives NaN. Prefer [`binary_cross_entropy_with_logits`], which never saturates.
     binary_cross_entropy(probabilities, target) =
-        weigh(target, &floored_log(probabilities), &floored_log(&probabilities.taken_from(1.0))).neg();
+        weigh(target, &floored_log(probabilities), &floored_log(&probabilities.rsub(1.0))).neg();
     /// [`binary_cross_entropy`] of `sigmoid(logits)`, accurate for logits of any size, infinite ones too.
     binary_cross_entropy_with_logits(logits, target) =
         weigh(target, &logits.neg().composite(Composite::Softplus), &logits.composite(Composite::Softplus));
@@ -74,7 +74,7 @@ fn weigh(target: &Node, if_one: &Node, if_zero: &Node) -> Node {
         let is_void = weight.eq(0.0).min(term.abs().eq(f64::INFINITY));
         weight.mul(term.except_where(&is_void, 0.0))
     };
-    weighted(target, if_one).add(weighted(&target.taken_from(1.0), if_zero))
+    weighted(target, if_one).add(weighted(&target.rsub(1.0), if_zero))
 }
 
 /// The cross-entropy of each row with the target that is equal for all classes.
@@ -95,7 +95,8 @@ fn uniform_cross_entropy(logits: &Node, last: usize) -> Node {
 /// Near 0 its slope stays finite, but still leads away from there.
 fn floored_log(p: &Node) -> Node {
     const TINY: f64 = 1e-12;
-    let (is_tiny, fixed) = (p.lt(TINY), p.then(Op::Detach));
+    let is_tiny = p.lt(TINY);
+    let fixed = p.then(Op::Detach);
     let near_zero = fixed.log().max(-100.0).add(p.sub(&fixed).mul(TINY.recip()));
     is_tiny.select(&near_zero, &p.except_where(&is_tiny, 1.0).log())
 }
@@ -129,7 +130,8 @@ pub fn nll_loss<S, L, T: Float>(
 where
     S: At<-1, Without: Labels<L>>,
 {
-    let (rows, labels) = (&log_probabilities.raw, &labels.raw);
+    let rows = &log_probabilities.raw;
+    let labels = &labels.raw;
     let last = class_axis("nll_loss", rows, labels);
     Tensor::wrap(mean(&rows.node.gather(last, &labels.node.unsqueeze(last), Location::caller())).neg())
 }

@@ -45,7 +45,8 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        let (weight, bias) = (self.weight.tensor(), self.bias.tensor());
+        let weight = self.weight.tensor();
+        let bias = self.bias.tensor();
         x.raw.has_features("LayerNorm", weight.len());
         Tensor::wrap(
             x.node()

@@ -48,8 +48,10 @@ impl<C: Dim, K: Dim> CausalConv1d<C, K> {
 #[track_caller]
 fn convolve(x: &Raw, past: Option<&Raw>, weight: &Node) -> (Node, Node) {
     const LAYER: &str = "CausalConv1d";
-    let (axis, length, channels, kernel) =
-        (x.axis(LAYER, -2), x.size(LAYER, -2), weight.shape()[0], weight.shape()[2]);
+    let axis = x.axis(LAYER, -2);
+    let length = x.size(LAYER, -2);
+    let channels = weight.shape()[0];
+    let kernel = weight.shape()[2];
     x.has_features(LAYER, channels);
     raw::require(LAYER, check::window(None, Some(kernel), [1, 0, 1]));
     let zeros = Node::constant(0.0, &x.node.resized(axis, kernel - 1), x.node.dtype());
@@ -127,7 +129,9 @@ impl<C: Dim, N: Dim> SelectiveScan<C, N> {
 fn scan(inputs @ [x, ..]: [&Raw; 4], rates: &Node, state: Option<&Raw>) -> (Node, Node) {
     const LAYER: &str = "SelectiveScan";
     const CHUNK: usize = 64;
-    let (axis, length, size) = (x.axis(LAYER, -2), x.size(LAYER, -2), rates.shape()[1]);
+    let axis = x.axis(LAYER, -2);
+    let length = x.size(LAYER, -2);
+    let size = rates.shape()[1];
     x.has_features(LAYER, rates.shape()[0]);
     let zeros = Node::constant(0.0, &[&x.node.shape()[..axis], rates.shape()].concat(), rates.dtype());
     let by_state = x.node.resized(axis + 1, size);
@@ -138,8 +142,8 @@ fn scan(inputs @ [x, ..]: [&Raw; 4], rates: &Node, state: Option<&Raw>) -> (Node
             x.misfit(LAYER, input, format_args!("the second must be {shape:?}"));
         }
     }
-    let (mut state, mut outputs) =
-        (state.map_or(zeros, |state| state.node.clone()), vec![x.node.narrow(axis, 0, 0)]);
+    let mut state = state.map_or(zeros, |state| state.node.clone());
+    let mut outputs = vec![x.node.narrow(axis, 0, 0)];
     // Under names of their own, the chunks tile each input, and so their gradients are joined and not added.
     let inputs = inputs.map(|input| input.node.then(Op::Alias));
     let chunk =

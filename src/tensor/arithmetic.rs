@@ -199,7 +199,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<A::Shape>,
         Both<S, A::Shape>: Broadcast<B::Shape>,
     {
-        let (yes, no) = (yes.raw(), no.raw());
+        let yes = yes.raw();
+        let no = no.raw();
         self.raw.broadcasts_with_both("select", &yes, &no, 0);
         Tensor::wrap(self.node().select(&yes.node, &no.node))
     }

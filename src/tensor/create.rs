@@ -141,7 +141,7 @@ fn positions(sizes: &[usize]) -> Node {
 /// A weighted mean of the ends, so that both come out exactly.
 fn evenly_spaced(sizes: &[usize], first: f64, last: f64) -> Node {
     let share = positions(sizes).cast(DType::F64).div(count(sizes).saturating_sub(1).max(1) as f64);
-    share.taken_from(1.0).mul(share.number(first)).add(share.mul(share.number(last)))
+    share.rsub(1.0).mul(share.number(first)).add(share.mul(share.number(last)))
 }
 
 #[track_caller]

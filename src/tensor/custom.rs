@@ -56,10 +56,14 @@ where
         kernel: impl Fn(&X) -> Result<Vec<T>> + Send + Sync + 'static,
     ) -> Self {
         let (name, kernel): (Arc<str>, _) = (name.into(), Arc::new(kernel));
-        let (for_forward, for_gradient) = (name.clone(), name.clone());
+        let for_forward = name.clone();
+        let for_gradient = name.clone();
         let forward = move |inputs: &X| {
-            let (name, kernel, sizes) = (for_forward.clone(), kernel.clone(), sizes(inputs));
-            let (template, shape) = (map_nodes(inputs, Node::placeholder), sizes.to_vec());
+            let name = for_forward.clone();
+            let kernel = kernel.clone();
+            let sizes = sizes(inputs);
+            let template = map_nodes(inputs, Node::placeholder);
+            let shape = sizes.to_vec();
             let run = move |arrays: Vec<Array>| {
                 let inputs = filled(&template, arrays.into_iter().map(on_cpu));
                 let values = checked(&name, raw::attempt(|| kernel(&inputs)), &shape)?;
@@ -102,7 +106,8 @@ where
                 "it uses a tensor that is being differentiated; make that one of its inputs",
             );
         }
-        let (name, template) = (self.name.clone(), map_nodes(&inputs, Node::placeholder));
+        let name = self.name.clone();
+        let template = map_nodes(&inputs, Node::placeholder);
         let gradients = move |inputs: &[&Node], y: &Node, dy: &Node| {
             let typed = filled(&template, inputs.iter().copied().cloned());
             let gradients = nodes(&rule(&typed, &Tensor::wrap(y.clone()), &Tensor::wrap(dy.clone())));

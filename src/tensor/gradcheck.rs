@@ -61,7 +61,8 @@ fn compare(
     function: &dyn Fn(&[Node]) -> Node,
     gradients: &dyn Fn(&Node) -> Vec<Node>,
 ) -> Result<()> {
-    let (result, mut rng) = (function(inputs), Rng::new(0));
+    let result = function(inputs);
+    let mut rng = Rng::new(0);
     let narrowest = inputs
         .iter()
         .chain([&result])
@@ -80,9 +81,11 @@ fn compare(
         }
     };
     let weights = node_like(&result, try_collect((0..result.len()).map(|_| 0.5 + rng.uniform()))?)?;
-    let (gradients, weights) = (gradients(&weights), values(&weights)?);
+    let gradients = gradients(&weights);
+    let weights = values(&weights)?;
     for (input, node) in inputs.iter().enumerate().filter(|(_, node)| node.dtype().is_float()) {
-        let (start, gradients) = (values(node)?, values(&gradients[input])?);
+        let start = values(node)?;
+        let gradients = values(&gradients[input])?;
         let largest = gradients
             .iter()
             .filter(|gradient| gradient.is_finite())
@@ -95,8 +98,10 @@ fn compare(
                 inputs[input] = node_like(node, elements)?;
                 Ok((values(&inputs[input])?[element], values(&function(&inputs))?))
             };
-            let ((low, before), (high, after)) = (moved(-1.0)?, moved(1.0)?);
-            let (mut estimate, mut noise) = (0.0, 0.0);
+            let (low, before) = moved(-1.0)?;
+            let (high, after) = moved(1.0)?;
+            let mut estimate = 0.0;
+            let mut noise = 0.0;
             for ((before, after), weight) in before.iter().zip(&after).zip(&weights) {
                 if before != after {
                     estimate += weight * (after - before) / (high - low);

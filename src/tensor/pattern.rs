@@ -92,7 +92,8 @@ fn labels(term: &str, hidden: impl FnOnce(usize) -> usize) -> Result<Dims, Strin
         };
         text.chars().map(label).collect()
     };
-    let (before, after) = (letters(before)?, after.map(letters).transpose()?);
+    let before = letters(before)?;
+    let after = after.map(letters).transpose()?;
     let Some(after) = after else { return Ok(before) };
     let hidden = (0..hidden(before.len() + after.len())).rev().map(|later| ELLIPSIS - later);
     Ok(before.into_iter().chain(hidden).chain(after).collect())

@@ -41,7 +41,8 @@ fn shown(size: usize, elide: bool) -> Vec<Option<usize>> {
 }
 
 fn render(array: &Array, digits: usize) -> String {
-    let (shape, len) = (&array.layout().shape, array.layout().len());
+    let shape = &array.layout().shape;
+    let len = array.layout().len();
     if len == 0 {
         return "[]".to_owned();
     }
@@ -71,7 +72,8 @@ fn render(array: &Array, digits: usize) -> String {
 /// With the points in one column, and no more digits than tell each value from its neighbours in `dtype`.
 fn floats(values: &[f64], dtype: DType, digits: usize) -> Vec<String> {
     let sizes = || values.iter().map(|x| x.abs()).filter(|size| size.is_normal());
-    let (smallest, largest) = (sizes().fold(f64::INFINITY, f64::min), sizes().fold(0.0, f64::max));
+    let smallest = sizes().fold(f64::INFINITY, f64::min);
+    let largest = sizes().fold(0.0, f64::max);
     let scientific = largest >= 1e8 || smallest < 1e-4 || largest / smallest > 1e3;
     let spell =
         |x: f64, digits: usize| if scientific { format!("{x:.digits$e}") } else { format!("{x:.digits$}") };
@@ -89,7 +91,8 @@ fn floats(values: &[f64], dtype: DType, digits: usize) -> Vec<String> {
         if !x.is_finite() {
             return x.to_string().to_lowercase();
         }
-        let (own, text) = (needed(x), spell(x, needed(x)));
+        let own = needed(x);
+        let text = spell(x, needed(x));
         let point = if own == 0 { "." } else { "" };
         match text.split_once('e') {
             Some((mantissa, exponent)) => {

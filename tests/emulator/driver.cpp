@@ -102,9 +102,9 @@ struct Function {
 };
 
 int find(Function** to, void* module, const char* name) {
-    const bool takes_struct = std::strcmp(name, "set_words") == 0;
-    *to = new Function{dlsym(module, takes_struct ? "call_set_words" : name),
-                       takes_struct ? static_cast<size_t*>(dlsym(module, "size_of_words")) : nullptr};
+    const bool takes_struct = std::strcmp(name, "set_parameters") == 0;
+    *to = new Function{dlsym(module, takes_struct ? "call_set_parameters" : name),
+                       takes_struct ? static_cast<size_t*>(dlsym(module, "size_of_parameters")) : nullptr};
     return (*to)->kernel ? 0 : NOT_FOUND;
 }
 
@@ -113,7 +113,7 @@ int launch(Function* function, unsigned blocks, unsigned y, unsigned z, unsigned
     require(y * z * ty * tz == 1 && shared == 0 && !extra, "a launch of a kind that is not emulated");
     const size_t* size = function->struct_size;
     require(!size || *size <= 4096, "a kernel's arguments are too large");
-    trace(size ? "set_words" : "launch");
+    trace(size ? "set_parameters" : "launch");
     enqueue(stream, [=, argument = std::string(arguments[0], size ? *size : sizeof(void*))]() mutable {
         void* passed = size ? argument.data() : *reinterpret_cast<void**>(argument.data());
         run_grid(reinterpret_cast<Kernel>(function->kernel), passed, blocks, threads);
@@ -155,8 +155,8 @@ struct Program {
 };
 
 int create_program(Program** to, const char* source, const char*, int, void*, void*) {
-    *to = new Program{std::string(source) + "extern \"C\" void call_set_words(Words* words) { set_words(*words); }\n"
-                                            "extern \"C\" const unsigned long size_of_words = sizeof(Words);\n", "", ""};
+    *to = new Program{std::string(source) + "extern \"C\" void call_set_parameters(Parameters* parameters) { set_parameters(*parameters); }\n"
+                                            "extern \"C\" const unsigned long size_of_parameters = sizeof(Parameters);\n", "", ""};
     return 0;
 }
 

@@ -391,7 +391,7 @@ fn a_repeated_step_is_replayed_and_waits_only_for_its_checks() -> Result<()> {
         let before = trace().len();
         (5..=7).try_for_each(&mut step)?;
         let mut counts = calls(&trace()[before..]);
-        counts.remove("set_words");
+        counts.remove("set_parameters");
         assert_eq!(counts, calls(&"replay\ndownload\nsynchronize\nreplay\n".repeat(3)));
 
         // What cannot fail is only queued.

@@ -21,7 +21,8 @@ pub(super) unsafe fn run(call: &Call, slot: usize, frame: &Frame) -> Result<()> 
         })
     };
     let kernel = &frame.kernels[frame.args[slot].bits() as usize];
-    let (result, to) = (kernel(call.inputs.iter().map(copy).collect::<Result<_>>()?)?, &call.outputs[0]);
+    let result = kernel(call.inputs.iter().map(copy).collect::<Result<_>>()?)?;
+    let to = &call.outputs[0];
     assert_eq!(*result.layout(), to.layout);
     with_element!(frame.dtype(to), T => {
         let values = &result.elements::<T>()[..to.layout.len()];

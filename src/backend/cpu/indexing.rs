@@ -2,8 +2,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use super::chunk::{chunks, nth_chunk};
 use super::lane::{Lane, Stored};
-use super::loops::{stretch, stretches};
 use super::{Frame, team};
 use crate::error::{Error, Result};
 use crate::ir::plan::Call;
@@ -38,16 +38,19 @@ impl<'a> Walk<'a> {
         self.indexed.len().checked_div(self.row_len()).unwrap_or(0)
     }
 
-    /// Calls `visit(position, address, stride, length)` on each stretch of a row that has one index.
+    /// Calls `visit(position, address, stride, length)` on each run of a row that has one index.
     ///
     /// # Safety
     /// See `Frame`.
     #[inline(always)]
     unsafe fn row(&self, row: usize, mut visit: impl FnMut(usize, isize, isize, usize)) -> Result<()> {
-        let (indices, first) = (&self.call.inputs[1], row * self.row_len());
-        let (index_start, index_stride) = (indices.layout.address(first), indices.layout.innermost().1);
-        let (start, stride) = (self.indexed.address(first), self.indexed.innermost().1);
-        for cols in stretches(0..self.row_len(), if index_stride == 0 { self.row_len() } else { 1 }) {
+        let indices = &self.call.inputs[1];
+        let first = row * self.row_len();
+        let index_start = indices.layout.address(first);
+        let index_stride = indices.layout.innermost().1;
+        let start = self.indexed.address(first);
+        let stride = self.indexed.innermost().1;
+        for cols in chunks(0..self.row_len(), if index_stride == 0 { self.row_len() } else { 1 }) {
             let address = index_start + cols.start as isize * index_stride;
             // SAFETY: the address is that of one of the index tensor's elements.
             let index = with_element!(self.frame.dtype(indices), T => unsafe { *self.frame.origin::<T>(indices).offset(address) }.to_scalar().to_int());
@@ -72,7 +75,8 @@ impl<'a> Walk<'a> {
 /// # Safety
 /// See `Frame`.
 pub(super) unsafe fn gather(call: &Call, axis: usize, site: usize, frame: &Frame) -> Result<()> {
-    let (source, result) = (&call.inputs[0], &call.outputs[0]);
+    let source = &call.inputs[0];
+    let result = &call.outputs[0];
     let walk = Walk::new(call, &source.layout, axis, site, frame);
     let task_rows = TASK.div_ceil(walk.row_len());
     // The earliest task's error wins, whichever thread finds one first.
@@ -82,12 +86,13 @@ pub(super) unsafe fn gather(call: &Call, axis: usize, site: usize, frame: &Frame
             // SAFETY: the walk gives addresses inside the source, and each task has its own rows of the result.
             with_element!(frame.dtype(source), T => unsafe {
                 walk.row(row, |position, address, stride, length| {
-                    let (from, to) = (frame.origin::<T>(source).offset(address), frame.origin::<T>(result).add(position));
+                    let from = frame.origin::<T>(source).offset(address);
+                    let to = frame.origin::<T>(result).add(position);
                     copy_run(from, stride, to, length);
                 })
             })
         };
-        if let Err(error) = stretch(task, task_rows, walk.rows()).try_for_each(copy) {
+        if let Err(error) = nth_chunk(task, task_rows, walk.rows()).try_for_each(copy) {
             let mut failure = failure.lock().unwrap_or_else(PoisonError::into_inner);
             if failure.as_ref().is_none_or(|&(earlier, _)| task < earlier) {
                 *failure = Some((task, error));
@@ -116,10 +121,12 @@ unsafe fn copy_run<T: Copy>(from: *const T, stride: isize, to: *mut T, length: u
 /// # Safety
 /// See `Frame`. Both hold `T`.
 unsafe fn copy_base<T: Copy>(call: &Call, frame: &Frame) {
-    let (base, result) = (&call.inputs[0], &call.outputs[0]);
-    let (layout, len) = (base.layout.coalesced(), base.layout.len());
+    let base = &call.inputs[0];
+    let result = &call.outputs[0];
+    let layout = base.layout.coalesced();
+    let len = base.layout.len();
     team::for_each(len.div_ceil(TASK), |task| {
-        let part = stretch(task, TASK, len);
+        let part = nth_chunk(task, TASK, len);
         let mut to = frame.origin::<T>(result).wrapping_add(part.start);
         // SAFETY: the result is dense and as long as the base, and each task has its own part of it.
         layout.for_each_run(part.start, part.len(), |address, stride, length| unsafe {
@@ -132,12 +139,15 @@ unsafe fn copy_base<T: Copy>(call: &Call, frame: &Frame) {
 /// # Safety
 /// See `Frame`.
 pub(super) unsafe fn overwrite(call: &Call, axis: usize, start: usize, frame: &Frame) {
-    let (base, values, result) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
+    let base = &call.inputs[0];
+    let values = &call.inputs[1];
+    let result = &call.outputs[0];
     let start = frame.args[start].bits() as usize;
     assert!(start <= result.layout.shape[axis] - values.layout.shape[axis]);
     let offset = start as isize * result.layout.strides[axis];
     let places = Layout { shape: values.layout.shape.clone(), offset, ..result.layout.clone() };
-    let ((length, stride), mut position) = (values.layout.innermost(), 0);
+    let (length, stride) = values.layout.innermost();
+    let mut position = 0;
     // SAFETY: the places lie within the result, as just checked, and its last axis is contiguous. If it has the
     // base's memory, the planner has made sure that the base is dense and that the values lie elsewhere.
     with_element!(frame.dtype(result), T => unsafe {
@@ -168,7 +178,8 @@ unsafe fn scatter_as<T: Stored>(
     site: usize,
     frame: &Frame,
 ) -> Result<()> {
-    let (values, result) = (&call.inputs[2], &call.outputs[0]);
+    let values = &call.inputs[2];
+    let result = &call.outputs[0];
     // SAFETY: the caller's.
     unsafe { copy_base::<T>(call, frame) };
     let walk = Walk::new(call, &result.layout, axis, site, frame);
@@ -176,10 +187,8 @@ unsafe fn scatter_as<T: Stored>(
     // SAFETY: the walk gives addresses inside the result, and the values have the index's shape.
     (0..walk.rows()).try_for_each(|row| unsafe {
         walk.row(row, |position, address, stride, length| {
-            let (from, to) = (
-                frame.origin::<T>(values).offset(values.layout.address(position)),
-                frame.origin::<T>(result).offset(address),
-            );
+            let from = frame.origin::<T>(values).offset(values.layout.address(position));
+            let to = frame.origin::<T>(result).offset(address);
             match (values.layout.innermost().1, stride) {
                 (1, 1) => (0..length).for_each(|i| *to.add(i) = combine(*to.add(i), *from.add(i))),
                 (step, _) => (0..length as isize).for_each(|i| {

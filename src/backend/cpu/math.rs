@@ -116,7 +116,8 @@ impl Machine for Scalars {
 
     #[inline(always)]
     fn apply(&mut self, op: Micro, [a, b, c]: [f32; 3]) -> f32 {
-        let (x, y) = (a.to_bits(), b.to_bits());
+        let x = a.to_bits();
+        let y = b.to_bits();
         match op {
             Micro::Add => a + b,
             Micro::Sub => a - b,
@@ -224,7 +225,8 @@ pub(super) fn log<M: Machine>(m: &mut M, x: M::Value) -> M::Value {
 
     let is_finite = m.with(Less, x, f32::INFINITY);
     let result = m.apply(Select, [is_finite, finite, x]);
-    let (is_zero, minus_infinity) = (m.with(Equal, x, 0.0), m.number(f32::NEG_INFINITY));
+    let is_zero = m.with(Equal, x, 0.0);
+    let minus_infinity = m.number(f32::NEG_INFINITY);
     let result = m.apply(Select, [is_zero, minus_infinity, result]);
     // All ones is a NaN.
     let is_negative = m.with(Less, x, 0.0);
@@ -291,7 +293,8 @@ pub(super) fn sine(x: f32, cosine: bool) -> f32 {
     const ROUNDER: f64 = 6_755_399_441_055_744.0;
     const PI_HIGH: f64 = PI as f32 as f64;
     const PI_LOW: f64 = (PI - PI_HIGH) + 1.224_646_799_147_353_2e-16;
-    let (x, phase) = (f64::from(x), if cosine { 0.5 } else { 0.0 });
+    let x = f64::from(x);
+    let phase = if cosine { 0.5 } else { 0.0 };
     let shifted = x * FRAC_1_PI + phase + ROUNDER;
     let half_turns = shifted - ROUNDER - phase;
     let r = x - half_turns * PI_HIGH - half_turns * PI_LOW;

@@ -1,6 +1,8 @@
 //! The CPU backend: prepares each kernel of a plan once, and runs them in order on a team of threads.
 
 mod attention;
+mod caches;
+mod chunk;
 mod host;
 mod indexing;
 mod isa;
@@ -12,6 +14,8 @@ mod math;
 mod matmul;
 mod scan;
 mod scratch;
+mod signature;
+mod simd;
 mod sort;
 mod team;
 
@@ -219,7 +223,8 @@ impl Executable {
 /// See `Frame`.
 unsafe fn require_finite(call: &Call, frame: &Frame) -> Result<()> {
     use crate::ir::Element;
-    let (from, to) = (&call.inputs[0], &call.outputs[0]);
+    let from = &call.inputs[0];
+    let to = &call.outputs[0];
     with_element!(frame.dtype(from), T => for index in 0..from.layout.len() {
         // SAFETY: both accesses have an element `index`.
         unsafe {

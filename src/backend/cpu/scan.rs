@@ -1,7 +1,7 @@
 //! Ops that run along each line of an axis: cumulative sums and recurrences.
 
+use super::chunk::nth_chunk;
 use super::lane::{Lane, with_lane};
-use super::loops::stretch;
 use super::{Frame, Isa, team};
 use crate::ir::plan::{Access, Call};
 use crate::ir::{Layout, Scalar};
@@ -56,7 +56,7 @@ impl<'a> Lines<'a> {
                 stride: access.layout.strides[axis],
             }
         }
-        stretch(task, TASK.div_ceil(self.len), self.input_starts.len()).map(move |at| {
+        nth_chunk(task, TASK.div_ceil(self.len), self.input_starts.len()).map(move |at| {
             let from = line(&self.call.inputs[0], self.axis, self.input_starts.address(at), frame);
             (from, line(&self.call.outputs[0], self.axis, self.output_starts.address(at), frame))
         })
@@ -103,11 +103,13 @@ pub(super) unsafe fn recurrence(call: &Call, isa: Isa, frame: &Frame) {
 unsafe fn recurrence_of<T: Lane>(call: &Call, isa: Isa, frame: &Frame) {
     /// The lines that a task advances together.
     const LINES: usize = 1024;
-    let (factors, terms, states) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
+    let factors = &call.inputs[0];
+    let terms = &call.inputs[1];
+    let states = &call.outputs[0];
     let [outer, steps, inner] = states.layout.shape[..] else { unreachable!("a recurrence has three axes") };
     let parts = inner.div_ceil(LINES);
     team::for_each(outer * parts, |task| {
-        let lines = stretch(task % parts, LINES, inner);
+        let lines = nth_chunk(task % parts, LINES, inner);
         let at = |of: &Access, step: usize| {
             frame
                 .origin::<T>(of)
@@ -121,8 +123,10 @@ unsafe fn recurrence_of<T: Lane>(call: &Call, isa: Isa, frame: &Frame) {
                 (0..lines.len() as isize)
                     .for_each(|i| at(states, 0).offset(i).write(*at(terms, 0).offset(i * term_stride)));
                 for step in 1..steps {
-                    let (factors, terms, last, next) =
-                        (at(factors, step), at(terms, step), at(states, step - 1), at(states, step));
+                    let factors = at(factors, step);
+                    let terms = at(terms, step);
+                    let last = at(states, step - 1);
+                    let next = at(states, step);
                     for i in 0..lines.len() as isize {
                         let kept = (*factors.offset(i * factor_stride)).mul(*last.offset(i));
                         next.offset(i).write(kept.add(*terms.offset(i * term_stride)));

@@ -207,7 +207,9 @@ mod tests {
 
     #[test]
     fn the_caller_finishes_alone_when_no_helper_comes() {
-        let (pool, released, total) = (pool(), AtomicBool::new(false), AtomicUsize::new(0));
+        let pool = pool();
+        let released = AtomicBool::new(false);
+        let total = AtomicUsize::new(0);
         pool.broadcast(|thread| {
             if thread.index() == 0 {
                 for_each(100, |task| _ = total.fetch_add(task, Relaxed));

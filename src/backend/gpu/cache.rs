@@ -72,7 +72,8 @@ mod tests {
     #[test]
     fn only_an_intact_file_of_the_same_source_and_compiler_is_used() {
         let folder = env::temp_dir().join(format!("shapewise-kernels-{}", std::process::id()));
-        let (old, new) = (Counting("old", 0.into()), Counting("new", 10.into()));
+        let old = Counting("old", 0.into());
+        let new = Counting("new", 10.into());
         let get = |compiler, source| compiled_in(Some(&folder), compiler, source).unwrap()[0];
         assert_eq!([get(&old, "a"), get(&old, "b"), get(&new, "a"), get(&old, "a")], [1, 2, 11, 1]);
         for file in fs::read_dir(&folder).unwrap().flatten() {

@@ -82,8 +82,10 @@ impl Contractor {
         };
         let [of_left, of_right] =
             if only_simple { [[0, 5, 15, 1], [10, 0, 1, 5]] } else { [[100, 6, 20, 1], [16, 0, 1, 7]] };
-        let (left, right) = (layout([2, 3, 4, 5], of_left), layout([2, 3, 5, 2], of_right));
-        let (result, value) = (Layout::dense(&[2, 3, 4, 2]), |at: isize| (at * at % 13) as f32);
+        let left = layout([2, 3, 4, 5], of_left);
+        let right = layout([2, 3, 5, 2], of_right);
+        let result = Layout::dense(&[2, 3, 4, 2]);
+        let value = |at: isize| (at * at % 13) as f32;
         let element = |at: usize| {
             let term = |k: usize| {
                 value(left.address(at / 2 * 5 + k)) * value(right.address(at / 8 * 10 + k * 2 + at % 2))
@@ -96,7 +98,8 @@ impl Contractor {
             return Ok(false);
         };
         let values = (0..LEN as isize).map(value).chain([f32::NAN; LEN]);
-        let (to, mut got) = (memory + 4 * LEN as u64, vec![0f32; result.len()]);
+        let to = memory + 4 * LEN as u64;
+        let mut got = vec![0f32; result.len()];
         // SAFETY: both operands lie within the first half of the memory, and the result within the second.
         unsafe {
             driver.upload(&values.flat_map(f32::to_le_bytes).collect::<Vec<_>>(), memory)?;
@@ -108,11 +111,14 @@ impl Contractor {
     }
 
     pub fn prepare(self, contraction: &Contraction) -> Result<Box<dyn Prepared>> {
-        let (Self { functions: f, handle, name, .. }, dtype) = (self, contraction.dtype);
+        let Self { functions: f, handle, name, .. } = self;
+        let dtype = contraction.dtype;
         // SAFETY: each list is as long as the count that goes with it, and each descriptor outlives the plan.
         unsafe {
             let describe = |Modes { sizes, strides, .. }: &Modes| {
-                let (rank, number, alignment) = (sizes.len() as u32, type_number(dtype), dtype.size() as u32);
+                let rank = sizes.len() as u32;
+                let number = type_number(dtype);
+                let alignment = dtype.size() as u32;
                 Owned::new(
                     |to| {
                         succeeded(
@@ -132,7 +138,9 @@ impl Contractor {
                 )
             };
             let [a, b, c] = contraction.tensors.each_ref().map(describe);
-            let (a, b, c) = (a?, b?, c?);
+            let a = a?;
+            let b = b?;
+            let c = c?;
             let [of_a, of_b, of_c] = contraction.tensors.each_ref().map(|tensor| tensor.modes.as_ptr());
             let compute = self.computes[usize::from(dtype == DType::F64)];
             let operation = Owned::new(
@@ -184,11 +192,10 @@ impl Prepared for Planned {
 
     unsafe fn run(&mut self, operands: &[Address]) -> Result<()> {
         let Contractor { functions, name, handle, stream, workspace, .. } = self.contractor;
-        let ([a, b, c], [zero, one]) = (
-            [0, 1, 2].map(|at| pointer(operands[at])),
-            [false, true].map(|is_one| factor(is_one, self.dtype)),
-        );
-        let (workspace, bytes) = (pointer(workspace), WORKSPACE_BYTES as u64);
+        let [a, b, c] = [0, 1, 2].map(|at| pointer(operands[at]));
+        let [zero, one] = [false, true].map(|is_one| factor(is_one, self.dtype));
+        let workspace = pointer(workspace);
+        let bytes = WORKSPACE_BYTES as u64;
         // SAFETY: the caller's.
         succeeded(name, unsafe {
             (functions.Contract)(handle, self.plan.raw, one, a, b, zero, c, c, workspace, bytes, stream)

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Once};
 use std::time::Instant;
 
 use super::driver::{Driver, Function, Owned};
-use super::generate::{self, Check, Generated, STATUS_WORDS, Schedule, WORDS_A_LAUNCH, Word, Work};
+use super::generate::{self, Check, Generated, PARAMETERS_A_LAUNCH, Parameter, STATUS_SLOTS, Schedule, Work};
 use super::product::Prepared;
 use super::{Address, Context, Gpu, Memory, cache, lock, memory};
 use crate::backend::profile::KernelProfile;
@@ -20,7 +20,7 @@ use crate::ir::{Scalar, with_element};
 
 /// A loop's results take turns on a few addresses, and each combination needs its own recording.
 const MAX_RECORDINGS: usize = 8;
-const WORD_BYTES: usize = size_of::<u64>();
+const PARAMETER_BYTES: usize = size_of::<u64>();
 
 pub(crate) struct Executable {
     context: &'static Context,
@@ -45,16 +45,16 @@ struct Loaded {
     can_record: bool,
     products: Vec<Box<dyn Prepared>>,
     functions: Vec<Function>,
-    set_words: Function,
+    set_parameters: Function,
     _module: Owned,
 }
 
-/// The argument of the kernel `set_words`.
+/// The argument of the kernel `set_parameters`.
 #[repr(C)]
-struct Words {
+struct Parameters {
     to: Address,
     count: u64,
-    values: [u64; WORDS_A_LAUNCH],
+    values: [u64; PARAMETERS_A_LAUNCH],
 }
 
 /// The memory of one run. It was made by `Executable::run`, which has checked the bounds of every access.
@@ -62,7 +62,7 @@ struct Frame<'a> {
     starts: Vec<Address>,
     buffers: &'a [Buffer],
     bindings: &'a Bindings,
-    words: Address,
+    parameters: Address,
 }
 
 impl Frame<'_> {
@@ -72,15 +72,15 @@ impl Frame<'_> {
             .wrapping_add_signed(first as i64 * self.buffers[access.buffer].dtype.size() as i64)
     }
 
-    fn word(&self, word: &Word) -> u64 {
-        match *word {
-            Word::Address(ref access) => self.address(access),
-            Word::Shift(ref access) => access.shift(&self.bindings.args) as u64,
-            Word::Scalar(slot, dtype) => {
+    fn parameter(&self, parameter: &Parameter) -> u64 {
+        match *parameter {
+            Parameter::Address(ref access) => self.address(access),
+            Parameter::Shift(ref access) => access.shift(&self.bindings.args) as u64,
+            Parameter::Scalar(slot, dtype) => {
                 generate::bits(Scalar::decode(self.bindings.args[slot].bits(), dtype), dtype)
             }
-            Word::Number(number) => number,
-            Word::Status => self.words,
+            Parameter::Number(number) => number,
+            Parameter::Status => self.parameters,
         }
     }
 }
@@ -91,7 +91,8 @@ fn stages(kernels: &[Kernel]) -> Vec<Stage> {
     let is_host = |at: usize| matches!(routine(at), Some(Routine::Host { .. }));
     let is_check = |at: usize| routine(at).is_some_and(Routine::can_fail) && !is_host(at);
     let last_check = (0..kernels.len()).rfind(|&at| is_check(at));
-    let (mut stages, mut start) = (Vec::new(), 0);
+    let mut stages = Vec::new();
+    let mut start = 0;
     for end in 1..=kernels.len() {
         if end == kernels.len() || is_host(end) || is_host(end - 1) || last_check == Some(end - 1) {
             stages.push(Stage { kernels: start..end, is_checked: (start..end).any(is_check) });
@@ -113,7 +114,8 @@ impl Executable {
         let load = || unsafe { context.enter()?.load(&binary) };
         // Spare blocks may have taken the memory that a module needs.
         let module = load().or_else(|_| memory::release_spare(context).and_then(|()| load()))?;
-        let (driver, stages) = (context.enter()?, stages(&plan.kernels));
+        let driver = context.enter()?;
+        let stages = stages(&plan.kernels);
         // SAFETY: the module has just been loaded.
         let loaded = unsafe {
             let function =
@@ -126,7 +128,7 @@ impl Executable {
                     .map(generate::function_name)
                     .map(function)
                     .collect::<Result<_>>()?,
-                set_words: function("set_words".to_owned())?,
+                set_parameters: function("set_parameters".to_owned())?,
                 _module: module,
             }
         };
@@ -140,12 +142,12 @@ impl Executable {
 
     /// All inputs lie on this GPU.
     pub(in crate::backend) fn run(&self, bindings: &mut Bindings) -> Result<Vec<Array>> {
-        let Schedule { words, buffers, arena_bytes, .. } = &self.schedule;
+        let Schedule { parameters, buffers, arena_bytes, .. } = &self.schedule;
         self.bounds.check(buffers, bindings);
         // All memory is found before the first write, so that running out of it changes nothing.
         let allocate = |bytes| Memory::new(self.context, bytes).map(|memory| Storage::on_gpu(memory, bytes));
         let results = run::results(&self.plan, bindings, allocate)?;
-        let arena = Arc::new(allocate(arena_bytes.saturating_add(words.len() * WORD_BYTES))?);
+        let arena = Arc::new(allocate(arena_bytes.saturating_add(parameters.len() * PARAMETER_BYTES))?);
         let holder = |buffer: &Buffer| match buffer.home {
             Home::Input(slot) => {
                 Some((bindings.input(slot).0, bindings.input(slot).1 * buffer.dtype.size() as isize))
@@ -164,14 +166,15 @@ impl Executable {
             starts: buffers.iter().map(address).collect(),
             buffers,
             bindings,
-            words: start(&arena) + *arena_bytes as u64,
+            parameters: start(&arena) + *arena_bytes as u64,
         };
-        self.set_words(&frame)?;
+        self.set_parameters(&frame)?;
         for (at, stage) in self.stages.iter().enumerate() {
             let started = Instant::now();
             if let [Work::Host { call, slot }] = &self.schedule.work[stage.kernels.start][..] {
                 let array = |access: &Access| {
-                    let (buffer, mut layout) = (&buffers[access.buffer], access.layout.clone());
+                    let buffer = &buffers[access.buffer];
+                    let mut layout = access.layout.clone();
                     let (storage, offset) = holder(buffer).expect("a call's operands are in memory");
                     layout.offset += offset / buffer.dtype.size() as isize + access.shift(&bindings.args);
                     Array { storage: storage.clone(), layout, dtype: buffer.dtype }
@@ -193,14 +196,19 @@ impl Executable {
         work(&**driver, lock(&self.loaded).as_mut().expect("only `drop` unloads it"))
     }
 
-    fn set_words(&self, frame: &Frame) -> Result<()> {
+    fn set_parameters(&self, frame: &Frame) -> Result<()> {
         self.with_driver(|driver, loaded| {
-            for (at, some) in self.schedule.words.chunks(WORDS_A_LAUNCH).enumerate() {
-                let to = frame.words + (at * WORDS_A_LAUNCH * WORD_BYTES) as u64;
-                let mut words = Words { to, count: some.len() as u64, values: [0; WORDS_A_LAUNCH] };
-                words.values.iter_mut().zip(some).for_each(|(value, word)| *value = frame.word(word));
-                // SAFETY: the arena ends in room for all words.
-                unsafe { driver.launch(loaded.set_words, 1, (&raw mut words).cast()) }?;
+            for (at, some) in self.schedule.parameters.chunks(PARAMETERS_A_LAUNCH).enumerate() {
+                let to = frame.parameters + (at * PARAMETERS_A_LAUNCH * PARAMETER_BYTES) as u64;
+                let mut parameters =
+                    Parameters { to, count: some.len() as u64, values: [0; PARAMETERS_A_LAUNCH] };
+                parameters
+                    .values
+                    .iter_mut()
+                    .zip(some)
+                    .for_each(|(value, parameter)| *value = frame.parameter(parameter));
+                // SAFETY: the arena ends in room for all parameters.
+                unsafe { driver.launch(loaded.set_parameters, 1, (&raw mut parameters).cast()) }?;
             }
             Ok(())
         })
@@ -225,11 +233,11 @@ impl Executable {
             if !loaded.can_record || all.clone().nth(1).is_none() {
                 return self.queue(kernels, driver, loaded, frame);
             }
-            // Our kernels read their addresses from the words, but a library's are recorded with theirs.
+            // Our kernels read their addresses from the parameters, but a library's are recorded with theirs.
             let operands = all
                 .flat_map(|work| if let Work::Library { operands, .. } = work { &operands[..] } else { &[] });
             let key: Vec<Address> =
-                operands.map(|operand| frame.address(operand)).chain([frame.words]).collect();
+                operands.map(|operand| frame.address(operand)).chain([frame.parameters]).collect();
             let latest = &mut loaded.recordings[at];
             let earlier = latest
                 .iter()
@@ -280,12 +288,12 @@ impl Executable {
         loaded: &mut Loaded,
         frame: &Frame,
     ) -> Result<()> {
-        // SAFETY: see `Frame`. The words are set, and the stream runs kernels one after another.
+        // SAFETY: see `Frame`. The parameters are set, and the stream runs kernels one after another.
         self.schedule.work[kernels].iter().flatten().try_for_each(|work| unsafe {
             match *work {
-                Work::Launch { body, blocks, first_word } => {
-                    let mut words = frame.words + (first_word * WORD_BYTES) as u64;
-                    driver.launch(loaded.functions[body], blocks as u32, (&raw mut words).cast())
+                Work::Launch { body, blocks, first_parameter } => {
+                    let mut parameters = frame.parameters + (first_parameter * PARAMETER_BYTES) as u64;
+                    driver.launch(loaded.functions[body], blocks as u32, (&raw mut parameters).cast())
                 }
                 Work::Library { product, ref operands } => {
                     let operands: Vec<Address> =
@@ -305,10 +313,10 @@ impl Executable {
     }
 
     fn read_status(&self, frame: &Frame) -> Result<()> {
-        let mut status = [0u64; STATUS_WORDS];
-        // SAFETY: the words begin with the status.
+        let mut status = [0u64; STATUS_SLOTS];
+        // SAFETY: the parameters begin with the status.
         unsafe {
-            self.context.enter()?.download(frame.words, status.as_mut_ptr().cast(), size_of_val(&status))
+            self.context.enter()?.download(frame.parameters, status.as_mut_ptr().cast(), size_of_val(&status))
         }?;
         let [check, value] = status;
         match check.checked_sub(1).map(|check| &self.schedule.checks[check as usize]) {
@@ -332,7 +340,8 @@ impl Executable {
     ) -> Result<()> {
         let dense = |array: Array| with_element!(array.dtype, T => Ok(Array::from_vec(array.clone().on_host()?.to_vec::<T>()?, &array.layout.shape)));
         let kernel = &frame.bindings.kernels[frame.bindings.args[slot].bits() as usize];
-        let (result, to) = (kernel(inputs.map(dense).collect::<Result<_>>()?)?, &call.outputs[0]);
+        let result = kernel(inputs.map(dense).collect::<Result<_>>()?)?;
+        let to = &call.outputs[0];
         assert_eq!((result.layout(), result.dtype), (&to.layout, frame.buffers[to.buffer].dtype));
         // SAFETY: the output is dense, and has as many elements of the same type.
         unsafe {

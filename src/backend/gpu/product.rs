@@ -58,8 +58,8 @@ pub(super) struct Gemm {
 
 impl Stored {
     fn of(layout: &Layout) -> Option<Self> {
-        let (&[rows, cols], &[row_stride, col_stride]) =
-            (layout.shape.last_chunk()?, layout.strides.last_chunk()?);
+        let &[rows, cols] = layout.shape.last_chunk()?;
+        let &[row_stride, col_stride] = layout.strides.last_chunk()?;
         // The stride of an axis of one element is ours to choose.
         let leading = |lines: usize, stride: isize, len: usize, step: isize| {
             let leading = if lines == 1 { len as isize } else { stride };
@@ -81,7 +81,8 @@ impl Gemm {
             result.shape.split_last_chunk().filter(|_| right.rank() == result.rank())?;
         let [m, n, k, batches] =
             [cols, rows, left.innermost().0, count(batch)].map(|size| size.try_into().ok());
-        let (a, b) = (Stored::of(right)?, Stored::of(left)?);
+        let a = Stored::of(right)?;
+        let b = Stored::of(left)?;
         Some(Self {
             input,
             output,

@@ -9,9 +9,10 @@ use crate::shape::describe::Operator;
 impl Raw {
     #[track_caller]
     pub(crate) fn matmul(&self, other: &Self) -> Node {
-        let (a, b) = (&self.node, &other.node);
-        let (depth, found) =
-            (self.size("matmul", -1), other.size("matmul", if b.rank() == 1 { -1 } else { -2 }));
+        let a = &self.node;
+        let b = &other.node;
+        let depth = self.size("matmul", -1);
+        let found = other.size("matmul", if b.rank() == 1 { -1 } else { -2 });
         self.broadcasts("matmul", other, 2);
         if depth != found {
             self.misfit(
@@ -99,7 +100,8 @@ impl Raw {
                 format_args!("the input needs at least {} axes, and the weight {}", spatial + 1, spatial + 2),
             );
         }
-        let (channels, filters) = (self.size(op, -1 - spatial as isize), weight.node.shape());
+        let channels = self.size(op, -1 - spatial as isize);
+        let filters = weight.node.shape();
         if let Some(message) =
             check::conv_groups(Some(channels), Some(filters[1]), Some(filters[0]), Some(groups))
         {

@@ -172,7 +172,8 @@ impl Raw {
 
     #[track_caller]
     pub(crate) fn split_heads(&self, heads: usize) -> Node {
-        let (length, width) = (self.axis("split_heads", -2), self.size("split_heads", -1));
+        let length = self.axis("split_heads", -2);
+        let width = self.size("split_heads", -1);
         self.require("split_heads", check::heads(Some(width), Some(heads)));
         self.node.regroup(length + 1..length + 2, &[heads, width / heads]).transpose(length, length + 1)
     }

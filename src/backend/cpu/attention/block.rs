@@ -7,7 +7,7 @@ use std::slice::from_raw_parts_mut;
 
 use super::Head;
 use super::softmax::{GROUP, Running};
-use crate::backend::cpu::loops::stretches;
+use crate::backend::cpu::chunk::chunks;
 use crate::backend::cpu::matmul::{Ahead, Matrix, Product, STRIP, Sliced};
 use crate::backend::cpu::scratch::{Scratch, padded};
 
@@ -107,7 +107,7 @@ impl<'a> Block<'a> {
 
     /// Each strip of the block: its number, and its rows within the block.
     fn strips(&self) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        stretches(0..self.queries.len(), STRIP).enumerate()
+        chunks(0..self.queries.len(), STRIP).enumerate()
     }
 
     /// The keys from the first to the last that any of `queries` sees, from the start of a panel.
@@ -251,7 +251,7 @@ impl<'a> Block<'a> {
 
     /// Calls `visit(strip, rows, keys)` on what each strip sees, a block of keys at a time.
     fn for_each_piece(&self, mut visit: impl FnMut(usize, Range<usize>, Range<usize>)) {
-        for keys in stretches(self.seen_by_any.clone(), KEY_BLOCK) {
+        for keys in chunks(self.seen_by_any.clone(), KEY_BLOCK) {
             for (strip, rows) in self.strips() {
                 let seen = keys.start.max(self.seen[strip].start)..keys.end.min(self.seen[strip].end);
                 if !seen.is_empty() {
@@ -289,7 +289,7 @@ impl<'a> Block<'a> {
         cols: usize,
     ) {
         let b = self.pack(3, by_query, self.queries.len(), cols);
-        for keys in stretches(self.seen_by_any.clone(), STRIP) {
+        for keys in chunks(self.seen_by_any.clone(), STRIP) {
             let sees = |(strip, _): &(usize, _)| {
                 self.seen[*strip].start < keys.end && keys.start < self.seen[*strip].end
             };

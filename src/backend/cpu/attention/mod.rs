@@ -14,7 +14,7 @@ use std::slice::from_raw_parts_mut;
 use block::{Block, QUERY_BLOCK, Rooms};
 use softmax::{GROUP, Running};
 
-use super::loops::{even_size, stretch, stretches};
+use super::chunk::{chunks, even_size, nth_chunk};
 use super::matmul::{Ahead, Batched, HasKernels, Kernels, Matrix, Product, STRIP, Sliced};
 use super::scratch::{Need, Scratch, padded};
 use super::{Frame, Isa};
@@ -106,7 +106,7 @@ impl Kernel {
                 }
                 None if self.route == Route::Unpacked => forward_unpacked(&head, scratch, output(0)),
                 None => {
-                    let queries = stretch(task % self.parts(), TASK_QUERIES, head.queries);
+                    let queries = nth_chunk(task % self.parts(), TASK_QUERIES, head.queries);
                     forward(&head, Block::new(&head, self.rooms(), scratch), queries, output(0));
                 }
             }
@@ -163,12 +163,12 @@ impl Head {
 
     /// The keys that any of `queries` may see, a span at a time.
     fn spans(&self, queries: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
-        stretches(0..self.horizon(queries.end - 1), KEY_SPAN)
+        chunks(0..self.horizon(queries.end - 1), KEY_SPAN)
     }
 }
 
 fn blocks(queries: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
-    stretches(queries.clone(), even_size(queries.len(), QUERY_BLOCK, STRIP))
+    chunks(queries.clone(), even_size(queries.len(), QUERY_BLOCK, STRIP))
 }
 
 unsafe fn fill_with_zeros(matrix: Matrix<f32>, rows: Range<usize>, cols: usize) {
@@ -212,7 +212,7 @@ unsafe fn forward_unpacked(head: &Head, mut scratch: Scratch, out: Matrix<f32>) 
     fill_with_zeros(out, 0..head.queries, head.value_width);
     for query in 0..head.queries {
         let mut softmax = Running::START;
-        for span in stretches(0..head.horizon(query), UNPACKED_SPAN) {
+        for span in chunks(0..head.horizon(query), UNPACKED_SPAN) {
             let keys = head.k.from(span.start, 0).transposed();
             (head.kernels.dots)(&product(head.q.from(query, 0), keys, weights, head.width, span.len()));
             let padded_len = span.len().next_multiple_of(GROUP);
@@ -244,7 +244,7 @@ unsafe fn backward(head: &Head, mut block: Block, d_out: Matrix<f32>, gradients:
     fill_with_zeros(d_v, 0..head.keys, head.value_width);
     // Within one span, a block's own scores give its whole softmax, and the keys are packed just once.
     let is_one_span = head.keys <= KEY_SPAN;
-    for queries in stretches(0..head.queries, if is_one_span { head.queries } else { TASK_QUERIES }) {
+    for queries in chunks(0..head.queries, if is_one_span { head.queries } else { TASK_QUERIES }) {
         let whole = (!is_one_span).then(|| whole_softmaxes(head, &mut block, queries.clone(), d_out));
         if head.spans(&queries).next().is_none() {
             fill_with_zeros(d_q, queries.clone(), head.width);

@@ -4,7 +4,7 @@ use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Register};
 
 use super::block::{MAX_COPIES, Place};
 use super::{emit, translate};
-use crate::backend::cpu::loops::{Cursor, Signature};
+use crate::backend::cpu::signature::{Cursor, Signature};
 use crate::backend::storage::CacheLine;
 
 // The arguments of `Entry`, where the System V convention puts them, and two more that need not be saved.
@@ -164,7 +164,8 @@ impl Assembler {
 
     /// The `vector`-th vector from the current column of a cursor. It stays valid until the next call.
     pub fn column(&mut self, cursor: usize, vector: usize) -> MemoryOperand {
-        let (base, bytes) = (self.row_start(cursor).base, vector * self.lanes * size_of::<f32>());
+        let base = self.row_start(cursor).base;
+        let bytes = vector * self.lanes * size_of::<f32>();
         MemoryOperand::with_base_index_scale_displ_size(base, COLUMN, 1, bytes as i64, 1)
     }
 }

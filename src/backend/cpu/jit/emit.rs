@@ -46,10 +46,8 @@ enum Form {
 }
 
 fn form(op: Compute, avx512: bool) -> Form {
-    let (either_way, in_order) = (
-        |codes| Form::TwoSources { codes, commutes: true },
-        |codes| Form::TwoSources { codes, commutes: false },
-    );
+    let either_way = |codes| Form::TwoSources { codes, commutes: true };
+    let in_order = |codes| Form::TwoSources { codes, commutes: false };
     let compare = |predicate| {
         Form::Comparison(
             (Code::VEX_Vcmpps_ymm_ymm_ymmm256_imm8, Code::EVEX_Vcmpps_kr_k1_zmm_zmmm512b32_imm8_sae),
@@ -304,11 +302,16 @@ impl Emitter<'_> {
             }
             (Form::TwoSources { codes, commutes }, &[a, b]) => {
                 let (a, b) = if commutes && self.holder(a).is_none() { (b, a) } else { (a, b) };
-                let (a, b, to) = (self.register(a), self.operand(b), self.result(at));
+                let a = self.register(a);
+                let b = self.operand(b);
+                let to = self.result(at);
                 with_operand!(b, b => Instruction::with3(self.code(codes), to, a, b))
             }
             (Form::Comparison(codes, predicate), &[a, b]) => {
-                let (code, a, b, to) = (self.code(codes), self.register(a), self.operand(b), self.result(at));
+                let code = self.code(codes);
+                let a = self.register(a);
+                let b = self.operand(b);
+                let to = self.result(at);
                 let flags = if avx512 { CONDITION } else { to };
                 let comparison = with_operand!(b, b => match predicate {
                     Some(predicate) => Instruction::with4(code, flags, a, b, u32::from(predicate)),
@@ -322,8 +325,10 @@ impl Emitter<'_> {
                 }
             }
             (Form::Select, &[mask, yes, no]) => {
-                let (mask, no, yes, to) =
-                    (self.register(mask), self.register(no), self.operand(yes), self.result(at));
+                let mask = self.register(mask);
+                let no = self.register(no);
+                let yes = self.operand(yes);
+                let to = self.result(at);
                 if avx512 {
                     self.asm.emit(Instruction::with2(Code::EVEX_Vpmovd2m_kr_zmm, CONDITION, mask));
                     let blend = with_operand!(yes, yes => Instruction::with3(Code::EVEX_Vblendmps_zmm_k1z_zmm_zmmm512b32, to, no, yes));
@@ -350,12 +355,14 @@ impl Emitter<'_> {
             (two_sources!(Vfmadd231ps, Vfmadd231ps _er), c, a, b)
         };
         let spent = self.holder(overwritten).filter(|_| is_spent(overwritten));
-        let (second, third) = (self.register(second), self.operand(third));
+        let second = self.register(second);
+        let third = self.operand(third);
         let to = if let Some(register) = spent {
             self.holds[register] = Some(at);
             self.name(register)
         } else {
-            let (from, to) = (self.operand(overwritten), self.assign(at));
+            let from = self.operand(overwritten);
+            let to = self.assign(at);
             self.asm.emit(with_operand!(from, from => Instruction::with2(self.code(LOAD), to, from)));
             to
         };

@@ -14,7 +14,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 use memmap2::{Mmap, MmapMut};
 use rustc_hash::FxHashMap;
 
-use super::loops::{Cursor, Signature};
+use super::signature::{Cursor, Signature};
 use super::{InstructionSet, Isa};
 use crate::backend::storage::CacheLine;
 
@@ -97,7 +97,7 @@ mod tests {
         let actions =
             [Action::Load(0), Action::Apply(Elementwise::Unary(Unary::Neg), smallvec::smallvec![0])];
         let steps = actions.map(|action| Step { action, dtype }).to_vec();
-        Signature { steps, varying: vec![true], stores: vec![1], totals: vec![] }
+        Signature { steps, varying: vec![true], stores: vec![1], accumulators: vec![] }
     }
 
     #[test]
@@ -117,7 +117,8 @@ mod tests {
         });
         assert_eq!(permissions, Some("r-x"));
 
-        let (mut from, mut to) = ([2.0f32; 11], [7.0f32; 12]);
+        let mut from = [2.0f32; 11];
+        let mut to = [7.0f32; 12];
         let mut cursors =
             [from.as_mut_ptr(), to.as_mut_ptr()].map(|at| Cursor { at: at.cast(), row_step: 0 });
         let mut scratch = vec![CacheLine([0; 16]); function.slots];

@@ -5,8 +5,8 @@
 
 use super::block::{Block, Compute, Copies, Kind, MAX_COPIES, Place};
 use crate::backend::cpu::lane::AnyLane;
-use crate::backend::cpu::loops::Signature;
 use crate::backend::cpu::math::{self, Machine, Micro};
+use crate::backend::cpu::signature::Signature;
 use crate::ir::plan::Action;
 use crate::ir::{Binary, DType, Elementwise, Reduction, Unary};
 
@@ -29,10 +29,10 @@ fn spread_into_slots(block: &mut Block, cursors: impl Iterator<Item = usize>) {
 }
 
 /// `(cursor, op, dtype)` of each row total.
-fn row_totals(signature: &Signature) -> impl Iterator<Item = (usize, Reduction, DType)> {
-    let of_rows = signature.totals.iter().enumerate().filter(|(_, (_, of_row, _))| *of_row);
+fn row_accumulators(signature: &Signature) -> impl Iterator<Item = (usize, Reduction, DType)> {
+    let of_rows = signature.accumulators.iter().enumerate().filter(|(_, (_, of_row, _))| *of_row);
     of_rows.map(|(total, &(op, _, register))| {
-        (signature.total_cursor(total), op, signature.steps[register].dtype)
+        (signature.accumulator_cursor(total), op, signature.steps[register].dtype)
     })
 }
 
@@ -49,7 +49,7 @@ pub(super) fn before_all(signature: &Signature) -> Block {
 pub(super) fn before_row(signature: &Signature) -> Block {
     let mut block = Block::new(1, false);
     spread_into_slots(&mut block, (0..signature.varying.len()).filter(|&load| !signature.varying[load]));
-    for (slot, op, dtype) in row_totals(signature) {
+    for (slot, op, dtype) in row_accumulators(signature) {
         let start = identity(&mut block, op, dtype);
         block.each(|_| Kind::Save { slot }, &[start]);
     }
@@ -58,7 +58,7 @@ pub(super) fn before_row(signature: &Signature) -> Block {
 
 pub(super) fn after_row(signature: &Signature, lanes: usize) -> Option<Block> {
     let mut block = Block::new(1, false);
-    for (cursor, op, dtype) in row_totals(signature) {
+    for (cursor, op, dtype) in row_accumulators(signature) {
         let mut total = block.memory(Place::Slot(cursor));
         for distance in (0..lanes.ilog2()).rev().map(|power| 1 << power) {
             let other = block.compute(Compute::Swap(distance), &[total]);
@@ -94,8 +94,9 @@ pub(super) fn along_row(signature: &Signature, copies: usize, is_tail: bool) -> 
             &[registers[register]],
         );
     }
-    for (total, &(op, of_row, register)) in signature.totals.iter().enumerate() {
-        let (cursor, dtype) = (signature.total_cursor(total), signature.steps[register].dtype);
+    for (total, &(op, of_row, register)) in signature.accumulators.iter().enumerate() {
+        let cursor = signature.accumulator_cursor(total);
+        let dtype = signature.steps[register].dtype;
         if of_row {
             add_to_row_total(&mut block, op, dtype, registers[register], cursor)?;
         } else {
@@ -115,7 +116,8 @@ fn add_to_row_total(
     slot: usize,
 ) -> Option<()> {
     if block.is_tail {
-        let (mask, neutral) = (block.memory(Place::TailMask), identity(block, op, dtype));
+        let mask = block.memory(Place::TailMask);
+        let neutral = identity(block, op, dtype);
         values = block.apply(Micro::Select, [mask, values, neutral]);
     }
     // The copies are combined with each other first, so that a trip waits for the running total only once.
@@ -176,10 +178,10 @@ fn cast(block: &mut Block, from: DType, to: DType, x: Copies) -> Option<Copies> 
         (DType::I32 | DType::U8, true) => block.unary(Micro::SignedToFloat, x),
         (DType::U32, true) => {
             // Both halves convert exactly, and the multiply-add rounds once.
-            let (high, low) =
-                (block.compute(Compute::ShiftRight(16), &[x]), with_bits(block, Micro::And, x, 0xffff));
-            let (high, low) =
-                (block.unary(Micro::SignedToFloat, high), block.unary(Micro::SignedToFloat, low));
+            let high = block.compute(Compute::ShiftRight(16), &[x]);
+            let low = with_bits(block, Micro::And, x, 0xffff);
+            let high = block.unary(Micro::SignedToFloat, high);
+            let low = block.unary(Micro::SignedToFloat, low);
             block.scale_add(high, 65536.0, low)
         }
         _ => return None,

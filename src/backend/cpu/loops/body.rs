@@ -2,42 +2,7 @@
 
 use super::interpret::Interpreter;
 use crate::backend::cpu::Options;
-use crate::ir::Reduction;
-use crate::ir::plan::Step;
-
-/// All that a body depends on. Its cursors come in this order: loads, stores, totals, scalars.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(in crate::backend::cpu) struct Signature {
-    pub steps: Vec<Step>,
-    /// For each load, whether it has a value a column, and not one a row.
-    pub varying: Vec<bool>,
-    /// The registers to store.
-    pub stores: Vec<usize>,
-    /// `(op, whether it totals rows, register)`. A row's total is written; a column's is added to.
-    pub totals: Vec<(Reduction, bool, usize)>,
-}
-
-impl Signature {
-    pub fn store_cursor(&self, store: usize) -> usize {
-        self.varying.len() + store
-    }
-
-    pub fn total_cursor(&self, total: usize) -> usize {
-        self.store_cursor(self.stores.len()) + total
-    }
-
-    pub fn scalar_cursor(&self, scalar: usize) -> usize {
-        self.total_cursor(self.totals.len()) + scalar
-    }
-}
-
-/// Where an operand's lanes for the current row start, and the bytes to the next row's.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(in crate::backend::cpu) struct Cursor {
-    pub at: *mut u8,
-    pub row_step: isize,
-}
+use crate::backend::cpu::signature::{Cursor, Signature};
 
 pub(super) enum Body {
     Interpreted(Interpreter),

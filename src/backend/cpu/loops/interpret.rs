@@ -7,11 +7,11 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use half::{bf16, f16};
 use smallvec::SmallVec;
 
-use super::body::{Cursor, Signature};
-use super::stretches;
 use crate::backend::cpu::Isa;
+use crate::backend::cpu::chunk::chunks;
 use crate::backend::cpu::lane::{AnyLane, Lane, Stored, identity, with_combiner, with_lane};
 use crate::backend::cpu::math::{self, Scalars};
+use crate::backend::cpu::signature::{Cursor, Signature};
 use crate::ir::plan::Action;
 use crate::ir::{Binary, DType, Elementwise, Reduction, Unary};
 
@@ -38,7 +38,8 @@ impl Interpreter {
                 _ => last_use[at] = usize::MAX,
             }
         }
-        let results = signature.stores.iter().chain(signature.totals.iter().map(|(_, _, register)| register));
+        let results =
+            signature.stores.iter().chain(signature.accumulators.iter().map(|(_, _, register)| register));
         results.for_each(|&register| last_use[register] = usize::MAX);
         // The step after which each slot is free again.
         let mut busy_until: Vec<usize> = Vec::new();
@@ -80,10 +81,9 @@ impl Interpreter {
                         _ => {}
                     }
                 }
-                for block in stretches(0..cols, BLOCK) {
-                    let (len, lanes) = (block.len(), |cursor: usize, at: usize| {
-                        cursors[cursor].at.add(block.start * size(at))
-                    });
+                for block in chunks(0..cols, BLOCK) {
+                    let len = block.len();
+                    let lanes = |cursor: usize, at: usize| cursors[cursor].at.add(block.start * size(at));
                     for (at, step) in signature.steps.iter().enumerate() {
                         match step.action {
                             // Another store might overwrite its source first.
@@ -107,8 +107,8 @@ impl Interpreter {
                             _ => {}
                         }
                     }
-                    for (total, &(op, of_row, at)) in signature.totals.iter().enumerate() {
-                        let cursor = signature.total_cursor(total);
+                    for (total, &(op, of_row, at)) in signature.accumulators.iter().enumerate() {
+                        let cursor = signature.accumulator_cursor(total);
                         let into = if of_row { cursors[cursor].at } else { lanes(cursor, at) };
                         let fold =
                             Fold { op, of_row, first: block.start == 0, from: registers[at], into, len };
@@ -312,8 +312,8 @@ impl Operands {
                     #[inline(always)]
                     |x| math::sine(x, op == Unary::Cos),
                 );
-                let (inputs, results) =
-                    (from_raw_parts(self.inputs[0].cast::<f32>(), self.len), self.result.cast::<f32>());
+                let inputs = from_raw_parts(self.inputs[0].cast::<f32>(), self.len);
+                let results = self.result.cast::<f32>();
                 for (i, &x) in inputs.iter().enumerate().filter(|(_, x)| is_huge(x)) {
                     results.add(i).write(op.on_float(x.into()) as f32);
                 }

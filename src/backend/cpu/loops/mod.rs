@@ -1,17 +1,16 @@
 //! Fused loops: cuts them into tasks and tiles. Every cut depends on the shape alone, never on the threads.
 
+mod accumulators;
 mod body;
 mod interpret;
 mod pass;
 mod port;
-mod totals;
 
 use std::ops::Range;
 
-#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-pub(super) use body::{Cursor, Signature};
 pub(super) use pass::{Pass, Tile};
 
+use super::chunk::{chunks, even_size, nth_chunk};
 use super::scratch::{Need, Parts, Scratch};
 use super::{Frame, Options};
 use crate::ir::plan::{Buffer, Home, Loop};
@@ -26,22 +25,6 @@ const MAX_SUMMED_ROWS: usize = 256;
 const MIN_SUMMED_ROWS: usize = 32;
 /// The side of a task that reads or writes across rows.
 const TRANSPOSED_SIDE: usize = 64;
-
-/// The `index`-th stretch of `size` in `0..total`.
-pub(super) fn stretch(index: usize, size: usize, total: usize) -> Range<usize> {
-    index * size..total.min((index + 1) * size)
-}
-
-/// `range` in stretches of `size`.
-pub(super) fn stretches(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
-}
-
-/// The size nearest to `most` from below, in multiples of `unit`, that cuts `total` into even parts.
-pub(super) fn even_size(total: usize, most: usize, unit: usize) -> usize {
-    let units = total.div_ceil(unit);
-    units.div_ceil(units.div_ceil((most / unit).max(1))) * unit
-}
 
 /// A `Kernel::Loops`, ready to run. A task is a block of rows and a span of columns.
 pub(super) struct Tiled {
@@ -65,7 +48,8 @@ impl Tiled {
         let task = (rows * widest / 64).clamp(2 * TILE, 16 * TILE);
         let summed = loops.iter().find_map(Loop::segment);
         let segment = summed.unwrap_or(rows);
-        let (mut block_rows, mut span) = ((task / widest).max(1), widest);
+        let mut block_rows = (task / widest).max(1);
+        let mut span = widest;
         if alone && summed.is_some() {
             span = PIECE;
         } else if alone && !loops[0].reduces_rows() && rows > 1 && port::any_transposed(&loops[0], widest) {
@@ -79,14 +63,15 @@ impl Tiled {
         block_rows = even_size(segment, block_rows, 1);
         let tile_rows = even_size(block_rows, (2 * TILE / widest).max(1), 1);
 
-        let (mut tiles, mut workspace) = (Parts::default(), Parts::default());
+        let mut tiles = Parts::default();
+        let mut workspace = Parts::default();
         let local = loops.iter().flat_map(Loop::written).filter(|&buffer| buffers[buffer].home == Home::Tile);
         let homes: Vec<_> =
             local.map(|at| (at, tiles.add(tile_rows * (buffers[at].bytes() / rows)))).collect();
         let blocks = segment.div_ceil(block_rows);
         let prepare = |pass: &Loop| {
             // A loop over one value a row, such as a norm's square root, vectorizes across the rows.
-            let rows_seen = if !alone && pass.len == rows && pass.totals.is_empty() { 1 } else { rows };
+            let rows_seen = if !alone && pass.len == rows && pass.accumulators.is_empty() { 1 } else { rows };
             Pass::new(pass, pass.len / rows_seen, blocks, buffers, options, &mut workspace)
                 .with_tiles(&homes, rows, buffers)
         };
@@ -123,19 +108,20 @@ impl Tiled {
     pub unsafe fn run(&self, frame: &Frame) {
         let blocks = self.segment.div_ceil(self.block_rows);
         let rows_of = |block: usize| {
-            let (first, within) =
-                (block / blocks * self.segment, stretch(block % blocks, self.block_rows, self.segment));
+            let first = block / blocks * self.segment;
+            let within = nth_chunk(block % blocks, self.block_rows, self.segment);
             first + within.start..first + within.end
         };
         if let [pass] = &self.passes[..] {
             let spans = self.spans();
             frame.scratch.for_each(self.scratch(), |task, scratch| {
-                let (block, cols) = (task / spans, stretch(task % spans, self.span, pass.cols));
+                let block = task / spans;
+                let cols = nth_chunk(task % spans, self.span, pass.cols);
                 // SAFETY: tasks cover the pass's rows and columns once, each block with its own number.
                 unsafe { pass.run_block(frame, &Tile { block, rows: rows_of(block), cols }, scratch) }
             });
             // SAFETY: every tile has run.
-            unsafe { pass.totals.finish_rows(frame, 0..self.rows) }
+            unsafe { pass.accumulators.finish_rows(frame, 0..self.rows) }
         } else {
             // SAFETY: as above.
             frame.scratch.for_each(self.scratch(), |block, scratch| unsafe {
@@ -143,7 +129,7 @@ impl Tiled {
             });
         }
         // SAFETY: every block has run.
-        self.passes.iter().for_each(|pass| unsafe { pass.totals.finish_columns(frame) });
+        self.passes.iter().for_each(|pass| unsafe { pass.accumulators.finish_columns(frame) });
     }
 
     /// # Safety
@@ -153,15 +139,15 @@ impl Tiled {
         // SAFETY: the compiler merged these loops because a row of one needs only the same row of the others,
         // and `tiles` has room for `tile_rows` rows of each buffer that lives in a tile.
         unsafe {
-            self.passes.iter().for_each(|pass| pass.totals.begin_block(frame, block, 0..pass.cols));
-            for rows in stretches(rows, self.tile_rows) {
+            self.passes.iter().for_each(|pass| pass.accumulators.begin_block(frame, block, 0..pass.cols));
+            for rows in chunks(rows, self.tile_rows) {
                 for pass in &self.passes {
                     let tile = match pass.rows == self.rows {
                         true => Tile { block, rows: rows.clone(), cols: 0..pass.cols },
                         false => Tile { block, rows: 0..1, cols: rows.clone() },
                     };
                     pass.run(frame, &tile, (tiles, rows.start), scratch);
-                    pass.totals.finish_rows(frame, tile.rows);
+                    pass.accumulators.finish_rows(frame, tile.rows);
                 }
             }
         }

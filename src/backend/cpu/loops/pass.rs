@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::body::{Body, Cursor, Signature};
+use super::accumulators::Accumulators;
+use super::body::Body;
 use super::port::Port;
-use super::totals::Totals;
-use super::{PIECE, TILE, stretches};
+use super::{PIECE, TILE};
+use crate::backend::cpu::chunk::chunks;
 use crate::backend::cpu::lane::AnyLane;
 use crate::backend::cpu::scratch::{Parts, Scratch, padded};
+use crate::backend::cpu::signature::{Cursor, Signature};
 use crate::backend::cpu::{Frame, Options};
 use crate::ir::DType;
 use crate::ir::plan::{Access, Action, Along, Buffer, Home, Loop, Step};
@@ -27,7 +29,7 @@ pub(in crate::backend::cpu) struct Tile {
 pub(in crate::backend::cpu) struct Pass {
     pub rows: usize,
     pub cols: usize,
-    pub totals: Totals,
+    pub accumulators: Accumulators,
     /// The loads, then the stores.
     ports: Vec<Port>,
     loads: usize,
@@ -74,8 +76,8 @@ impl Pass {
             steps: pass.steps.clone(),
             varying: ports[..loads].iter().map(Port::varies).collect(),
             stores: pass.stores.iter().map(|&(register, _)| register).collect(),
-            totals: pass
-                .totals
+            accumulators: pass
+                .accumulators
                 .iter()
                 .map(|total| (total.op, total.along == Along::Row, total.register))
                 .collect(),
@@ -83,7 +85,7 @@ impl Pass {
         Self {
             rows: pass.len / cols,
             cols,
-            totals: Totals::new(pass, cols, blocks, buffers, options.isa, workspace),
+            accumulators: Accumulators::new(pass, cols, blocks, buffers, options.isa, workspace),
             ports,
             loads,
             scalars: pass.steps.iter().filter_map(scalar).collect(),
@@ -121,7 +123,7 @@ impl Pass {
     pub unsafe fn run_block(&self, frame: &Frame, tile: &Tile, scratch: Scratch) {
         // SAFETY: the caller's.
         unsafe {
-            self.totals.begin_block(frame, tile.block, tile.cols.clone());
+            self.accumulators.begin_block(frame, tile.block, tile.cols.clone());
             self.run(frame, tile, (std::ptr::null_mut(), 0), scratch);
         }
     }
@@ -147,7 +149,7 @@ impl Pass {
         let stages = scratch.take::<u8>(staged * stage_bytes);
         let body_scratch = scratch.take::<u8>(self.body.scratch_bytes());
         let mut cursors = SmallVec::<[Cursor; 32]>::new();
-        for cols in stretches(tile.cols.clone(), PIECE) {
+        for cols in chunks(tile.cols.clone(), PIECE) {
             let most_rows = if staged > 0 { TILE / cols.len() } else { usize::MAX };
             let mut row = tile.rows.start;
             while row < tile.rows.end {
@@ -168,7 +170,7 @@ impl Pass {
                         stage = stage.wrapping_add(stage_bytes);
                     }
                 }
-                cursors.extend(self.totals.cursors(frame, tile.block, row, cols.start));
+                cursors.extend(self.accumulators.cursors(frame, tile.block, row, cols.start));
                 cursors
                     .extend(scalars.iter_mut().map(|lane| Cursor { at: lane.0.as_mut_ptr(), row_step: 0 }));
                 // SAFETY: the cursors are in the signature's order, and each covers these rows and columns.

@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use super::body::Cursor;
 use super::pass::accesses;
 use crate::backend::cpu::Frame;
 use crate::backend::cpu::lane::{Stored, with_lane};
+use crate::backend::cpu::signature::Cursor;
 use crate::ir::plan::{Access, Buffer, Home, Loop};
 use crate::ir::{DType, Layout, with_element};
 
@@ -98,7 +98,7 @@ impl Port {
         Cursor { at: origin.wrapping_offset(address * size), row_step: row_starts.innermost().1 * size }
     }
 
-    /// Calls `visit(position in the stage, address, stride, length)` on each stretch of a tile.
+    /// Calls `visit(position in the stage, address, stride, length)` on each run of a tile.
     #[inline(always)]
     fn for_each_run(
         &self,
@@ -133,7 +133,8 @@ impl Port {
         }
         // SAFETY: the caller's.
         with_element!(self.dtype, T => self.for_each_run(rows, cols, |position, address, stride, length| unsafe {
-            let (from, to) = (origin.cast::<T>().wrapping_offset(address), stage.cast::<<T as Stored>::Lane>().add(position));
+            let from = origin.cast::<T>().wrapping_offset(address);
+            let to = stage.cast::<<T as Stored>::Lane>().add(position);
             match stride {
                 0 => (0..length).for_each(|i| to.add(i).write((*from).to_lane())),
                 1 => (0..length).for_each(|i| to.add(i).write((*from.add(i)).to_lane())),
@@ -153,7 +154,8 @@ impl Port {
     ) {
         // SAFETY: the caller's.
         with_element!(self.dtype, T => self.for_each_run(rows, cols, |position, address, stride, length| unsafe {
-            let (from, to) = (stage.cast::<<T as Stored>::Lane>().add(position), origin.cast::<T>().wrapping_offset(address));
+            let from = stage.cast::<<T as Stored>::Lane>().add(position);
+            let to = origin.cast::<T>().wrapping_offset(address);
             match stride {
                 1 => (0..length).for_each(|i| to.add(i).write(T::narrow(*from.add(i)))),
                 _ => (0..length).for_each(|i| to.offset(i as isize * stride).write(T::narrow(*from.add(i)))),

@@ -3,15 +3,15 @@
 //! A strip of the left operand stays in the first-level cache while it meets a block of the right operand,
 //! which stays in the second. No result depends on the number of threads.
 
-use super::caches::CACHES;
 use super::kernels::Kernels;
 use super::operands::STRIP;
-use super::simd::SQUARE;
-use crate::backend::cpu::loops::even_size;
+use crate::backend::cpu::caches::CACHES;
+use crate::backend::cpu::chunk::even_size;
+use crate::backend::cpu::simd::SQUARE;
 
 /// Up to this many rows, the product is bound by reading the right operand, so packing it cannot pay.
 const FEW_ROWS: usize = 4;
-/// The shortest stretch of a row of that operand that is worth streaming by itself.
+/// The shortest run of a row of that operand that is worth streaming by itself.
 const SHORTEST_STREAM: usize = 128;
 /// The multiply-adds that are worth a task of their own.
 const TASK_WORK: usize = 1 << 17;
@@ -106,7 +106,8 @@ impl Blocking {
 
     pub fn new<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
         let Problem { is_narrow, batches, rows: m, depth: k, cols: n, a, b } = problem;
-        let (size, panel) = (size_of::<T>(), kernels.panel);
+        let size = size_of::<T>();
+        let panel = kernels.panel;
         let work = m.max(STRIP).saturating_mul(k).saturating_mul(n);
         let tasks = (work / TASK_WORK).clamp(1, TASKS.div_ceil(batches));
         let streamed = |rows, cols, route| Self {
@@ -135,7 +136,8 @@ impl Blocking {
 
         let depth = even_size(k, CACHES.first / size / 32, SQUARE).min(k);
         let most_cols = ((CACHES.second / 2).min(BLOCK_BYTES) / size / depth).min(1024);
-        let (mut rows, mut cols) = (even_size(m, MOST_ROWS, STRIP), even_size(n, most_cols, panel));
+        let mut rows = even_size(m, MOST_ROWS, STRIP);
+        let mut cols = even_size(n, most_cols, panel);
         // Cutting one side makes several tasks read the whole of the other operand, so cut the longer.
         let share_of_rows = m.div_ceil(tasks.div_ceil(n.div_ceil(cols))).next_multiple_of(STRIP);
         let narrowest = FEWEST_COLS.min(2 * panel).max(panel);
@@ -228,7 +230,8 @@ mod tests {
         ];
         for isa in InstructionSet::ALL.iter().filter_map(|&set| Isa::new(Some(set)).ok()) {
             for ([rows, depth, cols], expected) in cases.clone() {
-                let (a, b) = ((depth as isize, 1), (cols as isize, 1));
+                let a = (depth as isize, 1);
+                let b = (cols as isize, 1);
                 let problem = Problem { is_narrow: false, batches: 1, rows, depth, cols, a, b };
                 let cut = Blocking::new(problem, &f32::kernels(isa));
                 let tasks = rows.div_ceil(cut.rows) * cols.div_ceil(cut.cols);

@@ -100,7 +100,8 @@ unsafe fn portable(
 ) -> [f32; TOGETHER] {
     rights.map(|right| {
         let product = |at: usize| {
-            let (Block { coarse, fine, offsets, scale }, weights) = (&*left.add(at), &*right.add(at));
+            let Block { coarse, fine, offsets, scale } = &*left.add(at);
+            let weights = &*right.add(at);
             let value = |i: usize| (i32::from(coarse[i % 2][i / 2]) << FINE_BITS) + i32::from(fine[i]);
             let add = |sum: i32, i: usize| sum.wrapping_add(i32::from(weights[i]) * value(i));
             let lane = |lane: usize| (4 * lane..4 * lane + 4).fold(offsets[lane], add) as f32;
@@ -117,7 +118,7 @@ unsafe fn portable(
 unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count: usize) -> [f32; TOGETHER] {
     use std::arch::x86_64::*;
 
-    use super::simd::{Simd, prefetch, x86::Avx2};
+    use crate::backend::cpu::simd::{Simd, prefetch, x86::Avx2};
 
     let mut sums = [_mm256_setzero_ps(); TOGETHER];
     // Seeing the constant, the compiler would mask before it broadcasts, which takes three instructions for one.
@@ -125,11 +126,13 @@ unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count
     for at in 0..count {
         let Block { coarse, fine, offsets, scale } = &*left.add(at);
         let fine = _mm256_load_si256(fine.as_ptr().cast());
-        let (even, odd) =
-            (_mm256_load_si256(coarse[0].as_ptr().cast()), _mm256_load_si256(coarse[1].as_ptr().cast()));
-        let (offsets, scale) = (_mm256_load_si256(offsets.as_ptr().cast()), _mm256_load_ps(scale.as_ptr()));
+        let even = _mm256_load_si256(coarse[0].as_ptr().cast());
+        let odd = _mm256_load_si256(coarse[1].as_ptr().cast());
+        let offsets = _mm256_load_si256(offsets.as_ptr().cast());
+        let scale = _mm256_load_ps(scale.as_ptr());
         // Stage by stage, so that a CPU with a small window sees four independent chains.
-        let (mut exact, mut scales) = ([offsets; TOGETHER], [scale; TOGETHER]);
+        let mut exact = [offsets; TOGETHER];
+        let mut scales = [scale; TOGETHER];
         for i in 0..TOGETHER {
             prefetch(rights[i].add(at).wrapping_byte_add(super::vector::AHEAD_BYTES));
             let bytes = _mm256_loadu_si256(rights[i].add(at).cast());
@@ -149,7 +152,7 @@ unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count
             sums[i] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(exact[i]), scales[i], sums[i]);
         }
     }
-    Avx2::totals(sums)
+    Avx2::horizontal_sums(sums)
 }
 
 /// Decodes `len` values from the `first` on.
@@ -159,8 +162,10 @@ pub(super) unsafe fn widen(from: *const [u8; BYTES], first: usize, len: usize, t
         |_| {
             let mut done = 0;
             while done < len {
-                let (block, start) = (&*from.add((first + done) / VALUES), (first + done) % VALUES);
-                let (some, scale) = ((VALUES - start).min(len - done), blocks::scale(block));
+                let block = &*from.add((first + done) / VALUES);
+                let start = (first + done) % VALUES;
+                let some = (VALUES - start).min(len - done);
+                let scale = blocks::scale(block);
                 let decode = |byte: u8| (i32::from(byte) - i32::from(ZERO)) as f32 * scale;
                 // In eights, which become one vector each.
                 let (eights, rest) = block[start..start + some].as_chunks::<8>();

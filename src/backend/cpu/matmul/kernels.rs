@@ -5,8 +5,8 @@ use half::{bf16, f16};
 use super::micro::multiply;
 use super::operands::{Matrix, Product, Sliced};
 use super::pack::{pack_panels, pack_strips};
-use super::simd::{Arrays, Real, Simd};
 use super::vector::{Wide, dots, row_sums, widen};
+use crate::backend::cpu::simd::{Arrays, Real, Simd};
 use crate::backend::cpu::{InstructionSet, Isa};
 
 /// The kernels of one instruction set. Each requires that its matrices have the sizes that it is given, that
@@ -39,7 +39,8 @@ pub(super) struct Halves<T> {
 
 impl<T: Real> Kernels<T> {
     fn of<S: Simd<Real = T>>() -> Self {
-        let (lanes, panel) = (S::LANES, S::LANES * S::VECTORS);
+        let lanes = S::LANES;
+        let panel = S::LANES * S::VECTORS;
         Self {
             lanes,
             panel,
@@ -77,11 +78,11 @@ impl HasKernels for f32 {
     fn kernels(isa: Isa) -> Kernels<Self> {
         match isa.set() {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => Kernels::of::<super::simd::x86::Avx512>(),
+            InstructionSet::Avx512 => Kernels::of::<crate::backend::cpu::simd::x86::Avx512>(),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => Kernels::of::<super::simd::x86::Avx2>(),
+            InstructionSet::Avx2 => Kernels::of::<crate::backend::cpu::simd::x86::Avx2>(),
             #[cfg(target_arch = "aarch64")]
-            InstructionSet::Neon => Kernels::of::<super::simd::arm::Neon>(),
+            InstructionSet::Neon => Kernels::of::<crate::backend::cpu::simd::arm::Neon>(),
             _ => Kernels::of::<Arrays<f32, 4, false>>(),
         }
     }

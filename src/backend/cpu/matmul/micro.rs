@@ -6,7 +6,7 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
 use super::operands::{LINE_BYTES, Matrix, Product, STRIP};
-use super::simd::{Real, Simd, prefetch, prefetch_far};
+use crate::backend::cpu::simd::{Real, Simd, prefetch, prefetch_far};
 
 /// The depth of one trip of the micro-kernel's loop.
 const UNROLLED: usize = 4;
@@ -20,7 +20,8 @@ pub(super) unsafe fn multiply<S: Simd>(product: &Product<S::Real>) {
 unsafe fn strips<S: Simd, const BY_ROWS: bool>(product: &Product<S::Real>) {
     let fetched = &mut (0, 0);
     for (index, row) in (0..product.rows).step_by(STRIP).enumerate() {
-        let (a, c) = (product.a.from(index, 0, 0).first, product.c.from(row, 0));
+        let a = product.a.from(index, 0, 0).first;
+        let c = product.c.from(row, 0);
         match product.rows - row {
             1 => strip::<S, 1, BY_ROWS>(product, a, c, fetched),
             2 => strip::<S, 2, BY_ROWS>(product, a, c, fetched),
@@ -43,9 +44,11 @@ unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
         #[inline(always)]
         || {
             let &Product { depth, cols, accumulate, .. } = product;
-            let (mut b, panel) = (product.b.first, S::LANES * S::VECTORS);
+            let mut b = product.b.first;
+            let panel = S::LANES * S::VECTORS;
             for col in (0..cols).step_by(panel) {
-                let (c, width) = (c.from(0, col), panel.min(cols - col));
+                let c = c.from(0, col);
+                let width = panel.min(cols - col);
                 let ahead = product.ahead.take(depth / UNROLLED, fetched).unwrap_or((b.start.cast(), 0));
                 let tile = Tile { a, b, c, depth, width, accumulate, ahead };
                 match width.div_ceil(S::LANES) {
@@ -135,7 +138,8 @@ unsafe fn store_edge<T: Real>(
 ) {
     for row in 0..rows {
         for col in 0..width {
-            let (sum, to) = (*sums.add(row * stride + col), c.at(row, 0).add(col));
+            let sum = *sums.add(row * stride + col);
+            let to = c.at(row, 0).add(col);
             to.write(if accumulate { *to + sum } else { sum });
         }
     }

@@ -3,14 +3,12 @@
 #[cfg(feature = "blas")]
 mod blas;
 mod blocking;
-mod caches;
 mod integer;
 mod kernels;
 mod micro;
 mod narrow;
 mod operands;
 mod pack;
-mod simd;
 mod vector;
 mod windows;
 
@@ -22,7 +20,8 @@ use narrow::Narrow;
 pub(super) use operands::{Ahead, Matrix, Product, STRIP, Sliced};
 use windows::Windows;
 
-use super::loops::{Pass, Tile, stretch, stretches};
+use super::chunk::{chunks, nth_chunk};
+use super::loops::{Pass, Tile};
 use super::scratch::{Need, Parts, Scratch, padded};
 use super::{Frame, Options, team};
 use crate::error::Result;
@@ -43,8 +42,10 @@ pub(super) struct Batched {
 
 impl Batched {
     pub fn new(access: &Access) -> Self {
-        let (layout, at) = (&access.layout, access.layout.rank() - 2);
-        let (rows, cols) = (layout.shape[at], layout.shape[at + 1]);
+        let layout = &access.layout;
+        let at = access.layout.rank() - 2;
+        let rows = layout.shape[at];
+        let cols = layout.shape[at + 1];
         // The stride of an axis of one element is ours to choose, and 1 opens the most routes.
         let stride = |axis: usize| if layout.shape[axis] == 1 { 1 } else { layout.strides[axis] };
         Self {
@@ -200,7 +201,8 @@ impl<T: HasKernels> Matmul<T> {
     /// See `Frame`.
     pub unsafe fn run(&self, frame: &Frame) {
         let Blocking { slab, a, b, .. } = self.blocking;
-        let (batches, cols) = (self.c.count(), self.c.cols);
+        let batches = self.c.count();
+        let cols = self.c.cols;
         // SAFETY: tiles cover the product once, and each runs after what it reads has been packed.
         unsafe {
             if let Some(narrow) = self.narrow.as_ref().filter(|_| self.blocking.route == Route::Dots) {
@@ -219,13 +221,13 @@ impl<T: HasKernels> Matmul<T> {
                 self.tiles(frame, 0..batches, 0..cols);
             } else {
                 for batch in 0..batches {
-                    for slab in stretches(0..cols, slab) {
+                    for slab in chunks(0..cols, slab) {
                         self.pack_shared(frame, batch, slab.clone());
                         self.tiles(frame, batch..batch + 1, slab);
                     }
                 }
             }
-            self.epilogue.iter().for_each(|pass| pass.totals.finish_columns(frame));
+            self.epilogue.iter().for_each(|pass| pass.accumulators.finish_columns(frame));
         }
     }
 
@@ -256,14 +258,16 @@ impl<T: HasKernels> Matmul<T> {
     ) {
         let rows = self.blocking.rows;
         let cols = self.blocking.cols_for(team::threads);
-        let (down, across) = (self.c.rows.div_ceil(rows), slab.len().div_ceil(cols));
+        let down = self.c.rows.div_ceil(rows);
+        let across = slab.len().div_ceil(cols);
         let tasks = batches.len() * down * across;
         let place = |task: usize| {
-            let (batch, tile) = (batches.start + task / (down * across), task % (down * across));
-            let within = stretch(tile % across, cols, slab.len());
+            let batch = batches.start + task / (down * across);
+            let tile = task % (down * across);
+            let within = nth_chunk(tile % across, cols, slab.len());
             Place {
                 batch,
-                rows: stretch(tile / across, rows, self.c.rows),
+                rows: nth_chunk(tile / across, rows, self.c.rows),
                 cols: slab.start + within.start..slab.start + within.end,
             }
         };
@@ -351,12 +355,12 @@ impl<T: HasKernels> Matmul<T> {
         let panel = self.kernels.panel;
         frame.scratch.for_each(Need { tasks: packing.tasks(), ..self.scratch() }, |task, mut scratch| {
             let [_, _, widened] = self.scratch_lens().map(|len| scratch.take::<T>(len));
-            let ks = stretch(task / (of_a + of_b), self.blocking.depth, self.a.cols);
+            let ks = nth_chunk(task / (of_a + of_b), self.blocking.depth, self.a.cols);
             let part = task % (of_a + of_b);
             // SAFETY: each task packs its own strips or panels, for which the workspace has room.
             unsafe {
                 if part < of_a {
-                    let rows = stretch(part, rows, self.a.rows);
+                    let rows = nth_chunk(part, rows, self.a.rows);
                     let to = self.shared_strips(frame, ks.start, ks.len()).from(rows.start / STRIP, 0, 0);
                     (self.kernels.pack_strips)(
                         self.a.matrix(frame, batch).from(rows.start, ks.start),
@@ -365,7 +369,7 @@ impl<T: HasKernels> Matmul<T> {
                         to.first.start,
                     );
                 } else {
-                    let cols = stretch(part - of_a, cols, slab.len());
+                    let cols = nth_chunk(part - of_a, cols, slab.len());
                     let to = self.shared_panels(frame, ks.start, ks.len()).from(cols.start / panel, 0, 0);
                     self.pack_right(
                         frame,
@@ -400,16 +404,18 @@ impl<T: HasKernels> Matmul<T> {
         mut scratch: Scratch,
     ) {
         let &Place { batch, ref rows, ref cols } = place;
-        let (kernels, blocking) = (&self.kernels, &self.blocking);
-        let (a, b) = (
-            self.a.matrix(frame, batch).from(rows.start, 0),
-            self.b.matrix(frame, batch).from(0, cols.start),
-        );
+        let kernels = &self.kernels;
+        let blocking = &self.blocking;
+        let a = self.a.matrix(frame, batch).from(rows.start, 0);
+        let b = self.b.matrix(frame, batch).from(0, cols.start);
         let c = self.c.matrix::<T>(frame, batch).from(rows.start, cols.start);
         let [own_a, own_b, widened] = self.scratch_lens().map(|len| scratch.take::<T>(len));
-        for ks in stretches(0..self.a.cols, blocking.depth) {
-            let (a, b, depth) = (a.from(0, ks.start), b.from(ks.start, 0), ks.len());
-            let (strips, panels) = (Sliced::strips_of(a), kernels.panels_of(b));
+        for ks in chunks(0..self.a.cols, blocking.depth) {
+            let a = a.from(0, ks.start);
+            let b = b.from(ks.start, 0);
+            let depth = ks.len();
+            let strips = Sliced::strips_of(a);
+            let panels = kernels.panels_of(b);
             let ahead = match &next {
                 _ if ks.end < self.a.cols => self.ahead(frame, place, ks.end),
                 Some(next) => self.ahead(frame, next, 0),
@@ -467,7 +473,8 @@ impl<T: HasKernels> Matmul<T> {
                     (kernels.multiply)(&Product { cols: packed_from, ..product });
                 }
                 if packed_from < cols.len() {
-                    let (cols, panels) = (cols.len() - packed_from, kernels.packed_panels(own_b, depth));
+                    let cols = cols.len() - packed_from;
+                    let panels = kernels.packed_panels(own_b, depth);
                     self.pack_right(
                         frame,
                         batch,

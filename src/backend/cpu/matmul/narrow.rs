@@ -5,9 +5,9 @@
 
 use super::kernels::{Halves, Kernels};
 use super::operands::{Ahead, Matrix, Product, Sliced};
-use super::simd::Real;
 use super::{Batched, integer};
-use crate::backend::cpu::loops::stretches;
+use crate::backend::cpu::chunk::chunks;
+use crate::backend::cpu::simd::Real;
 use crate::backend::cpu::{Frame, Isa};
 use crate::ir::{DType, blocks};
 
@@ -98,7 +98,8 @@ impl<T: Real> Narrow<T> {
         [depth, cols]: [usize; 2],
         [to, widened]: [*mut T; 2],
     ) {
-        let (start, (row_stride, col_stride)) = (b.matrix::<u8>(frame, 0).start, b.strides);
+        let start = b.matrix::<u8>(frame, 0).start;
+        let (row_stride, col_stride) = b.strides;
         let widen = |k: usize, col: usize, len: usize, to: *mut T| {
             let first = k * row_stride as usize + col * col_stride as usize;
             match self.halves {
@@ -106,8 +107,10 @@ impl<T: Real> Narrow<T> {
                 None => integer::widen(start.cast(), first, len, to.cast(), self.isa),
             }
         };
-        for panel in stretches(0..cols, kernels.panel) {
-            let (to, width, col) = (to.add(panel.start * depth), panel.len(), col + panel.start);
+        for panel in chunks(0..cols, kernels.panel) {
+            let to = to.add(panel.start * depth);
+            let width = panel.len();
+            let col = col + panel.start;
             // A single row has both strides 1, and is widened as a row.
             if row_stride == 1 && b.rows > 1 {
                 let columns = Matrix::row_major(widened, depth);

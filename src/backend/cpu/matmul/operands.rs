@@ -85,7 +85,7 @@ pub(in crate::backend::cpu) struct Product<T> {
 #[derive(Clone, Copy)]
 pub(in crate::backend::cpu) struct Ahead {
     start: *const u8,
-    /// There are `runs` stretches of `lines` cache lines, `stride` bytes apart.
+    /// There are `runs` runs of `lines` cache lines, `stride` bytes apart.
     stride: isize,
     runs: usize,
     lines: usize,

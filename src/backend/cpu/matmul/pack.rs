@@ -3,7 +3,7 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
 use super::operands::{Matrix, STRIP};
-use super::simd::{SQUARE, Simd, prefetch};
+use crate::backend::cpu::simd::{SQUARE, Simd, prefetch};
 
 pub(super) unsafe fn pack_panels<S: Simd>(
     from: Matrix<S::Real>,
@@ -16,7 +16,8 @@ pub(super) unsafe fn pack_panels<S: Simd>(
         move || {
             let panel = S::LANES * S::VECTORS;
             let place = |k: usize, col: usize| to.add(col / panel * panel * depth + k * panel + col % panel);
-            let (mut done_depth, mut done_cols) = (0, 0);
+            let mut done_depth = 0;
+            let mut done_cols = 0;
             if from.col_stride == 1 {
                 (done_depth, done_cols) = (depth, cols - cols % S::LANES);
                 // A few rows at a time, so that both the reads and the writes run along cache lines.

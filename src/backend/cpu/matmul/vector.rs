@@ -5,7 +5,7 @@
 use half::{bf16, f16};
 
 use super::operands::{LINE_BYTES, Matrix, Product};
-use super::simd::{Simd, prefetch};
+use crate::backend::cpu::simd::{Simd, prefetch};
 
 /// Columns that share each load of `a`, and that stream from memory side by side.
 pub(super) const TOGETHER: usize = 4;
@@ -59,12 +59,15 @@ pub(super) unsafe fn dots<S: Simd, K: Kept<S>>(product: &Product<S::Real>) {
         #[inline(always)]
         || {
             let &Product { a, b, c, rows, depth, cols, .. } = product;
-            let (b, line) = (b.first.cast::<K>(), (LINE_BYTES / size_of::<K>()).max(S::LANES));
-            let (lines, whole) = (depth - depth % line, depth - depth % S::LANES);
+            let b = b.first.cast::<K>();
+            let line = (LINE_BYTES / size_of::<K>()).max(S::LANES);
+            let lines = depth - depth % line;
+            let whole = depth - depth % S::LANES;
             for group in groups(cols) {
                 let rights = group.map(|col| b.at(0, col));
                 for row in 0..rows {
-                    let (left, mut sums) = (a.first.at(row, 0), [S::splat(S::Real::default()); TOGETHER]);
+                    let left = a.first.at(row, 0);
+                    let mut sums = [S::splat(S::Real::default()); TOGETHER];
                     for k in (0..lines).step_by(line) {
                         for right in rights {
                             prefetch(right.add(k).wrapping_byte_add(AHEAD_BYTES));
@@ -76,7 +79,7 @@ pub(super) unsafe fn dots<S: Simd, K: Kept<S>>(product: &Product<S::Real>) {
                     for k in (lines..whole).step_by(S::LANES) {
                         add_products::<S, K>(&mut sums, left, rights, k);
                     }
-                    for (i, sum) in S::totals(sums).into_iter().enumerate() {
+                    for (i, sum) in S::horizontal_sums(sums).into_iter().enumerate() {
                         let rest = (whole..depth).map(|k| *left.add(k) * (*rights[i].add(k)).to_real());
                         c.at(row, group[i]).write(rest.fold(sum, |sum, term| sum + term));
                     }
@@ -104,7 +107,8 @@ pub(super) unsafe fn widen<S: Simd, K: Kept<S>>(from: *const u8, first: usize, l
     S::enable(
         #[inline(always)]
         || {
-            let (from, whole) = (from.cast::<K>().add(first), len - len % S::LANES);
+            let from = from.cast::<K>().add(first);
+            let whole = len - len % S::LANES;
             for i in (0..whole).step_by(S::LANES) {
                 S::store(to.add(i), K::load(from.add(i)));
             }

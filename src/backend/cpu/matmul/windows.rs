@@ -2,8 +2,8 @@
 //! straight from the image, and never laid out as a matrix.
 
 use super::kernels::Kernels;
-use super::simd::Real;
-use crate::backend::cpu::loops::stretches;
+use crate::backend::cpu::chunk::chunks;
+use crate::backend::cpu::simd::Real;
 use crate::backend::cpu::{Frame, Isa};
 use crate::backend::try_collect;
 use crate::error::Result;
@@ -43,14 +43,14 @@ impl Windows {
         [depth, cols]: [usize; 2],
         to: *mut T,
     ) {
-        let (matrix, panel) =
-            (frame.origin::<T>(&self.access).wrapping_offset(self.starts.address(batch)), kernels.panel);
+        let matrix = frame.origin::<T>(&self.access).wrapping_offset(self.starts.address(batch));
+        let panel = kernels.panel;
         let rows = &self.rows[k..k + depth];
         // SAFETY: each sum of addresses is that of an element of the access, and the panels have room for whole vectors.
         self.isa.vectorize(
             #[inline(always)]
             |_| unsafe {
-                for run in stretches(0..cols.next_multiple_of(kernels.lanes).next_multiple_of(RUN), RUN) {
+                for run in chunks(0..cols.next_multiple_of(kernels.lanes).next_multiple_of(RUN), RUN) {
                     let to = to.add(run.start / panel * panel * depth + run.start % panel);
                     // Past the end, the last column again: its products are never stored.
                     let places: [isize; RUN] =

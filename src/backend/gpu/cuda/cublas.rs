@@ -186,8 +186,9 @@ impl Matmul {
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
         ];
-        let ([a, b, c], mut best, mut found) =
-            (self.layouts.each_ref().map(|layout| layout.raw), MaybeUninit::zeroed(), 0);
+        let [a, b, c] = self.layouts.each_ref().map(|layout| layout.raw);
+        let mut best = MaybeUninit::zeroed();
+        let mut found = 0;
         // SAFETY: each attribute has the type that cuBLASLt documents for it, and `best` is read only once it is found.
         let algorithm = unsafe {
             let preference = Owned::new(
@@ -200,7 +201,8 @@ impl Matmul {
                 .into_iter()
                 .zip(alignments)
                 .try_for_each(|(attribute, bytes)| set(setter, &preference, attribute, bytes))?;
-            let (handle, operation) = (self.cublas.handle, self.operation.raw);
+            let handle = self.cublas.handle;
+            let operation = self.operation.raw;
             check((f.MatmulAlgoGetHeuristic)(
                 handle,
                 operation,

@@ -113,7 +113,9 @@ impl Cudnn {
                 if tf32 { Math::CUDNN_DEFAULT_MATH } else { Math::CUDNN_FMA_MATH },
             ))?;
 
-            let (mut found, most, to) = (0, ALGORITHMS as i32, ranked.as_mut_ptr().cast());
+            let mut found = 0;
+            let most = ALGORITHMS as i32;
+            let to = ranked.as_mut_ptr().cast();
             check(sys::cudnnGetConvolutionForwardAlgorithm_v7(
                 self.handle,
                 x.raw,

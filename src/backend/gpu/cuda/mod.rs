@@ -56,8 +56,14 @@ struct Cuda {
 unsafe impl Send for Cuda {}
 
 pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)> {
-    let (mut version, mut count, mut device, mut major, mut minor) = (0, 0, 0, 0, 0);
-    let (mut context, mut stream, mut workspace) = (null_mut(), null_mut(), 0);
+    let mut version = 0;
+    let mut count = 0;
+    let mut device = 0;
+    let mut major = 0;
+    let mut minor = 0;
+    let mut context = null_mut();
+    let mut stream = null_mut();
+    let mut workspace = 0;
     // SAFETY: the library is there, and each call writes to the variable that it is given.
     unsafe {
         if !sys::is_culib_present() {
@@ -179,7 +185,8 @@ impl Driver for Cuda {
         blocks: u32,
         mut argument: *mut c_void,
     ) -> Result<()> {
-        let (threads, arguments) = (THREADS as u32, &raw mut argument);
+        let threads = THREADS as u32;
+        let arguments = &raw mut argument;
         // SAFETY: the caller's.
         check(unsafe {
             sys::cuLaunchKernel(

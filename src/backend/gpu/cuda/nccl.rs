@@ -51,7 +51,8 @@ impl Nccl {
     }
 
     pub(in crate::backend) fn join(gpu: Gpu, name: &[u8], rank: usize, ranks: usize) -> Result<Self> {
-        let (f, name) = (functions()?, Name(name.try_into().expect("it is from `new_name`")));
+        let f = functions()?;
+        let name = Name(name.try_into().expect("it is from `new_name`"));
         let _entered = gpu.context().enter()?;
         // SAFETY: the communicator is ended once. Unlike destroying it, aborting waits for no other process.
         let communicator = unsafe {
@@ -64,13 +65,13 @@ impl Nccl {
     }
 
     pub(in crate::backend) fn sum(&self, terms: Array) -> Result<Array> {
-        let (terms, dtype) = (terms.at(Some(self.gpu))?, DType::F32);
-        let (len, source) = (terms.layout.len(), terms.storage.memory().expect("it has just been moved"));
+        let terms = terms.at(Some(self.gpu))?;
+        let dtype = DType::F32;
+        let len = terms.layout.len();
+        let source = terms.storage.memory().expect("it has just been moved");
         assert!(terms.dtype == dtype && terms.layout.is_contiguous());
-        let (from, sums) = (
-            source.address + (terms.layout.offset as usize * dtype.size()) as u64,
-            self.gpu.allocate(len * dtype.size())?,
-        );
+        let from = source.address + (terms.layout.offset as usize * dtype.size()) as u64;
+        let sums = self.gpu.allocate(len * dtype.size())?;
         let driver = self.gpu.context().enter()?;
         // SAFETY: both have `len` floats on this GPU, and whatever uses their memory next is queued behind this.
         succeeded("NCCL", unsafe {

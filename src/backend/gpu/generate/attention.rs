@@ -29,14 +29,17 @@ struct Pass<'a> {
 impl Generator<'_> {
     /// A function from a row and a column to that element of the matrix `batch`.
     fn matrix(&mut self, access: &Access) -> String {
-        let ([rows, cols], dtype) = (sizes(access), self.dtype(access));
-        let (pointer, distance) = (self.pointer(access), self.in_matrix(&access.layout, rows, cols));
+        let [rows, cols] = sizes(access);
+        let dtype = self.dtype(access);
+        let pointer = self.pointer(access);
+        let distance = self.in_matrix(&access.layout, rows, cols);
         format!("[=](I row, I col) -> {dtype}& {{ return {pointer}[{distance}]; }}")
     }
 
     pub(super) fn attention(&mut self, call: &Call, kind: Attention) {
         let [rows, features] = sizes(&call.outputs[0]);
-        let (tile, operands) = (tile_rows(rows), &[&call.outputs[0]]);
+        let tile = tile_rows(rows);
+        let operands = &[&call.outputs[0]];
         self.over_heads(
             &call.inputs,
             kind,
@@ -46,9 +49,10 @@ impl Generator<'_> {
 
     /// The scores are computed again in each of three passes, which so need no atomics.
     pub(super) fn attention_gradients(&mut self, call: &Call, kind: Attention) {
-        let ((d_out, inputs), [d_q, d_k, d_v]) =
-            (call.inputs.split_first().expect("there are inputs"), [0, 1, 2].map(|part| &call.outputs[part]));
-        let ([queries, width], [keys, value_width]) = (sizes(d_q), sizes(d_v));
+        let (d_out, inputs) = call.inputs.split_first().expect("there are inputs");
+        let [d_q, d_k, d_v] = [0, 1, 2].map(|part| &call.outputs[part]);
+        let [queries, width] = sizes(d_q);
+        let [keys, value_width] = sizes(d_v);
         let summary = &self.temporary(&[d_q.layout.len() / queries / width, queries, 3], DType::F32);
         let by_queries = |method, features, operands| Pass {
             method,
@@ -60,17 +64,20 @@ impl Generator<'_> {
         let operands = [d_out, summary, d_q];
         self.over_heads(inputs, kind, by_queries("summarize", None, &operands[..2]));
         self.over_heads(inputs, kind, by_queries("of_queries", Some(width), &operands));
-        let (features, operands) = (Some(width.max(value_width)), &[d_out, summary, d_k, d_v]);
+        let features = Some(width.max(value_width));
+        let operands = &[d_out, summary, d_k, d_v];
         self.over_heads(inputs, kind, Pass { method: "of_keys", rows: keys, tile: TILE, features, operands });
     }
 
     fn over_heads(&mut self, inputs: &[Access], kind: Attention, pass: Pass) {
-        let ([queries, width], [keys, value_width]) = (sizes(&inputs[0]), sizes(&inputs[2]));
+        let [queries, width] = sizes(&inputs[0]);
+        let [keys, value_width] = sizes(&inputs[2]);
         let span = pass.features.map_or(1, |features| features.next_multiple_of(SIDE).min(WIDEST));
-        let (tiles, stretches) = (pass.rows.div_ceil(pass.tile), pass.features.unwrap_or(1).div_ceil(span));
+        let tiles = pass.rows.div_ceil(pass.tile);
+        let stretches = pass.features.unwrap_or(1).div_ceil(span);
         let [q, k, v] = [0, 1, 2].map(|input| self.matrix(&inputs[input]));
-        let (all, fourth) =
-            ("[](I, I) { return true; }".to_owned(), inputs.get(3).map(|input| self.matrix(input)));
+        let all = "[](I, I) { return true; }".to_owned();
+        let fourth = inputs.get(3).map(|input| self.matrix(input));
         let (keys, mask) = match fourth {
             Some(limit) if kind.limited => (format!("(I)smaller({limit}(0, 0), {keys}u)"), all),
             mask => (keys.to_string(), mask.unwrap_or(all)),

@@ -16,7 +16,9 @@ impl Generator<'_> {
     }
 
     pub(super) fn gather(&mut self, call: &Call, axis: usize, site: usize) {
-        let (source, indices, result) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
+        let source = &call.inputs[0];
+        let indices = &call.inputs[1];
+        let result = &call.outputs[0];
         let mut starts = Layout { shape: indices.layout.shape.clone(), ..source.layout.clone() };
         let stride = std::mem::take(&mut starts.strides[axis]);
         let body = format!(
@@ -37,12 +39,15 @@ impl Generator<'_> {
 
     /// Each place has one owner, who goes through the indices in order, so repeated ones always give one result.
     pub(super) fn scatter(&mut self, call: &Call, axis: usize, add: bool, site: usize) {
-        let (indices, values, result) = (&call.inputs[1], &call.inputs[2], &call.outputs[0]);
+        let indices = &call.inputs[1];
+        let values = &call.inputs[2];
+        let result = &call.outputs[0];
         self.copy(&call.inputs[0], result);
         if indices.layout.len() == 0 {
             return;
         }
-        let (size, dtype) = (result.layout.shape[axis], self.dtype(result));
+        let size = result.layout.shape[axis];
+        let dtype = self.dtype(result);
         let lines = result.layout.len() / size;
         // Every owner reads every index, so there are no more of them than keep the GPU busy.
         let owners = (BUSY / 4 / lines).clamp(1, size).next_power_of_two();
@@ -63,9 +68,12 @@ impl Generator<'_> {
     }
 
     pub(super) fn overwrite(&mut self, call: &Call, axis: usize, start: usize) {
-        let (base, values, result) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
+        let base = &call.inputs[0];
+        let values = &call.inputs[1];
+        let result = &call.outputs[0];
         // Whether the base could be donated shows only in each run.
-        let (from, to) = (self.pointer(base), self.pointer(result));
+        let from = self.pointer(base);
+        let to = self.pointer(result);
         self.declare(format_args!("if ({from} == {to}) return;"));
         self.copy(base, result);
         if values.layout.len() > 0 {
@@ -77,7 +85,8 @@ impl Generator<'_> {
     }
 
     pub(super) fn require_finite(&mut self, call: &Call) {
-        let (from, to) = (&call.inputs[0], &call.outputs[0]);
+        let from = &call.inputs[0];
+        let to = &call.outputs[0];
         let x = widened("value", self.dtype(from));
         let body = format!(
             "const auto value = {};\n{} = value;\nif ({x} - {x} != 0) {}",

@@ -3,9 +3,9 @@
 use std::fmt::Write;
 
 use super::elements::{apply, combine, constant, from_bits};
-use super::{Generator, THREADS, Word};
+use super::{Generator, Parameter, THREADS};
 use crate::ir::Scalar;
-use crate::ir::plan::{Access, Action, Along, Home, Loop, Step, Total};
+use crate::ir::plan::{Access, Accumulator, Action, Along, Home, Loop, Step};
 
 /// The threads that keep a large GPU busy.
 pub(super) const BUSY: usize = 1 << 16;
@@ -67,8 +67,9 @@ impl Generator<'_> {
 
     /// Makes a loop that works by rows store what it would total by columns. Returns the loops that do that.
     fn put_off_columns(&mut self, pass: &mut Loop) -> Vec<Loop> {
-        let by_columns: Vec<Total> = pass.totals.extract_if(.., |total| total.along != Along::Row).collect();
-        let put_off = |total: Total| {
+        let by_columns: Vec<Accumulator> =
+            pass.accumulators.extract_if(.., |total| total.along != Along::Row).collect();
+        let put_off = |total: Accumulator| {
             let terms = self.temporary(&[pass.len], pass.steps[total.register].dtype);
             pass.stores.push((total.register, terms.clone()));
             self.reduction(terms, pass.cols, total)
@@ -78,21 +79,21 @@ impl Generator<'_> {
 
     /// Makes each total of a loop write `len` partial results. Returns the loops that reduce those.
     fn total_in_two_stages(&mut self, pass: &mut Loop, len: usize, along: Along, cols: usize) -> Vec<Loop> {
-        let redirect = |total: &mut Total| {
+        let redirect = |total: &mut Accumulator| {
             let partial = self.temporary(&[len], self.done.buffers[total.buffer].dtype);
             let buffer = std::mem::replace(&mut total.buffer, partial.buffer);
-            self.reduction(partial, Some(cols), Total { along, buffer, ..*total })
+            self.reduction(partial, Some(cols), Accumulator { along, buffer, ..*total })
         };
-        pass.totals.iter_mut().map(redirect).collect()
+        pass.accumulators.iter_mut().map(redirect).collect()
     }
 
-    fn reduction(&self, terms: Access, cols: Option<usize>, total: Total) -> Loop {
+    fn reduction(&self, terms: Access, cols: Option<usize>, total: Accumulator) -> Loop {
         Loop {
             len: terms.layout.len(),
             cols,
             steps: vec![Step { action: Action::Load(0), dtype: self.dtype(&terms) }],
             loads: vec![terms],
-            totals: vec![Total { register: 0, ..total }],
+            accumulators: vec![Accumulator { register: 0, ..total }],
             ..Loop::default()
         }
     }
@@ -117,7 +118,7 @@ impl Generator<'_> {
             self.accumulators(&pass),
             self.statements(&pass, &[], 1),
         );
-        for (at, total) in pass.totals.iter().enumerate() {
+        for (at, total) in pass.accumulators.iter().enumerate() {
             let _ = writeln!(
                 body,
                 "{} = total{at};",
@@ -142,7 +143,7 @@ impl Generator<'_> {
                 self.accumulators(pass),
                 self.statements(pass, loops, rows),
             );
-            for (at, total) in pass.totals.iter().enumerate() {
+            for (at, total) in pass.accumulators.iter().enumerate() {
                 let dtype = self.done.buffers[total.buffer].dtype;
                 let _ = write!(
                     body,
@@ -158,11 +159,11 @@ impl Generator<'_> {
     }
 
     fn accumulators(&self, pass: &Loop) -> String {
-        let declare = |(at, total): (usize, &Total)| {
+        let declare = |(at, total): (usize, &Accumulator)| {
             let dtype = self.done.buffers[total.buffer].dtype;
             format!("{dtype} total{at} = {};\n", constant(total.op.identity(dtype), dtype))
         };
-        pass.totals.iter().enumerate().map(declare).collect()
+        pass.accumulators.iter().enumerate().map(declare).collect()
     }
 
     /// The register program for the element `i`, in a kernel that runs `loops` over `rows`.
@@ -174,7 +175,7 @@ impl Generator<'_> {
                 Action::Load(load) => self.place(&pass.loads[load], loops, rows),
                 Action::Const(bits) => constant(Scalar::decode(bits, dtype), dtype),
                 Action::Scalar(scalar) => {
-                    from_bits(&self.word(Word::Scalar(pass.scalars[scalar], dtype)), dtype)
+                    from_bits(&self.parameter(Parameter::Scalar(pass.scalars[scalar], dtype)), dtype)
                 }
                 Action::Apply(op, ref inputs) => {
                     let names: Vec<String> = inputs.iter().map(|input| format!("r{input}")).collect();
@@ -187,8 +188,9 @@ impl Generator<'_> {
         for (register, to) in &pass.stores {
             let _ = writeln!(text, "{} = r{register};", self.place(to, loops, rows));
         }
-        for (at, total) in pass.totals.iter().enumerate() {
-            let (sum, term) = (format!("total{at}"), format!("r{}", total.register));
+        for (at, total) in pass.accumulators.iter().enumerate() {
+            let sum = format!("total{at}");
+            let term = format!("r{}", total.register);
             let _ = writeln!(
                 text,
                 "{sum} = {};",
@@ -199,16 +201,17 @@ impl Generator<'_> {
     }
 
     fn place(&mut self, access: &Access, loops: &[Loop], rows: usize) -> String {
-        let (buffer, offset) = (self.done.buffers[access.buffer].clone(), access.layout.offset);
+        let buffer = self.done.buffers[access.buffer].clone();
+        let offset = access.layout.offset;
         match buffer.home {
             Home::Iota => {
-                let (shift, distance) =
-                    (self.word(Word::Shift(access.clone())), self.distance(&access.layout, "i"));
+                let shift = self.parameter(Parameter::Shift(access.clone()));
+                let distance = self.distance(&access.layout, "i");
                 format!("({})((i64){shift} + {offset} + {distance})", buffer.dtype)
             }
             Home::Tile => {
-                let (number, distance) =
-                    (tile_number(loops, access.buffer), self.distance(&access.layout, "i"));
+                let number = tile_number(loops, access.buffer);
+                let distance = self.distance(&access.layout, "i");
                 format!("tile{number}[{offset} + {distance} + (seat - row) * {}]", buffer.len / rows)
             }
             _ => self.element(access, "i"),

@@ -19,8 +19,11 @@ struct Sums<'a> {
 
 impl Generator<'_> {
     pub(super) fn matmul(&mut self, call: &Call, epilogue: Option<&Loop>) {
-        let (left, right, result) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
-        let (input, output) = (self.dtype(left), self.dtype(result));
+        let left = &call.inputs[0];
+        let right = &call.inputs[1];
+        let result = &call.outputs[0];
+        let input = self.dtype(left);
+        let output = self.dtype(result);
         let layouts = [&left.layout, &right.layout, &result.layout];
         let is_uniform = self.dtype(right) == input;
         let gemm = Gemm::of(layouts, input, output).filter(|_| is_uniform);
@@ -55,13 +58,17 @@ impl Generator<'_> {
     /// A library's own activations are left alone: they would round differently, and might not pass NaN on.
     fn only_sums<'a>(&self, product: &Access, pass: &'a Loop) -> Option<Sums<'a>> {
         let [(register, to)] = &pass.stores[..] else { return None };
-        let (dtype, cols) = (self.dtype(product), product.layout.innermost().0);
-        let is_alone = self.readers[product.buffer] == 1 && pass.totals.is_empty();
+        let dtype = self.dtype(product);
+        let cols = product.layout.innermost().0;
+        let is_alone = self.readers[product.buffer] == 1 && pass.accumulators.is_empty();
         if !is_alone || pass.steps.iter().any(|step| step.dtype != dtype) {
             return None;
         }
         let each_row = Layout::dense(&[cols]).expand(&[pass.len / cols, cols]).coalesced();
-        let (mut own, mut bias, mut residual, mut pending) = (None, None, None, vec![*register]);
+        let mut own = None;
+        let mut bias = None;
+        let mut residual = None;
+        let mut pending = vec![*register];
         while let Some(register) = pending.pop() {
             let load = match &pass.steps[register].action {
                 Action::Apply(Elementwise::Binary(Binary::Add), terms) => {
@@ -87,10 +94,13 @@ impl Generator<'_> {
 
     /// A function from a row and a column to that element of the matrix `batch`, however it is kept.
     fn operand(&mut self, access: &Access, rows: usize, cols: usize) -> String {
-        let (pointer, distance) = (self.pointer(access), self.in_matrix(&access.layout, rows, cols));
+        let pointer = self.pointer(access);
+        let distance = self.in_matrix(&access.layout, rows, cols);
         let body = match self.dtype(access) {
             DType::U8 => {
-                let (values, bytes, zero) = (blocks::VALUES, blocks::BYTES, blocks::ZERO);
+                let values = blocks::VALUES;
+                let bytes = blocks::BYTES;
+                let zero = blocks::ZERO;
                 format!(
                     "const I at = {distance};\nconst u8* bytes = {pointer} + at / {values} * {bytes};\n\
                      const f32 scale = __uint_as_float((u32)bytes[{values}] << 16 | (u32)bytes[{values} + 1] << 24);\n\
@@ -103,9 +113,10 @@ impl Generator<'_> {
     }
 
     fn own_product(&mut self, left: &Access, right: &Access, result: &Access) {
-        let (&[rows, cols], depth) =
-            (result.layout.shape.last_chunk().expect("a matrix"), left.layout.innermost().0);
-        let (dtype, to) = (self.dtype(result), self.pointer(result));
+        let &[rows, cols] = result.layout.shape.last_chunk().expect("a matrix");
+        let depth = left.layout.innermost().0;
+        let dtype = self.dtype(result);
+        let to = self.pointer(result);
         let operands = format!(
             "auto a = {};\nauto b = {};\n",
             self.operand(left, rows, depth),
@@ -124,8 +135,10 @@ impl Generator<'_> {
             );
             return self.launch_teams(result.layout.len(), team, &body);
         }
-        let (height, width) = (tile_rows(rows), cols.next_multiple_of(SIDE).min(TILE));
-        let (down, across) = (rows.div_ceil(height), cols.div_ceil(width));
+        let height = tile_rows(rows);
+        let width = cols.next_multiple_of(SIDE).min(TILE);
+        let down = rows.div_ceil(height);
+        let across = cols.div_ceil(width);
         self.declare(format_args!("__shared__ Stage<{dtype}> stage;"));
         let body = format!(
             "const I batch = block / {across} / {down}, top = block / {across} % {down} * {height}, \

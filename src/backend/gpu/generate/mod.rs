@@ -1,6 +1,6 @@
 //! Turns a plan into C++ that both vendors compile, and into the steps that run it.
 //!
-//! Sizes and strides are constants of the source. Addresses and numbers are words in device memory, which each run
+//! Sizes and strides are constants of the source. Addresses and numbers are parameters in device memory, which each run
 //! fills in, so equal kernels of different layers are one function.
 
 mod attention;
@@ -21,23 +21,23 @@ use crate::ir::{DType, count};
 /// In every block.
 pub(super) const THREADS: usize = 256;
 /// As many as fit the 4 kB that a kernel's arguments may take.
-pub(super) const WORDS_A_LAUNCH: usize = 496;
-/// The first words are no kernel's: they tell which check has failed, and on what value.
-pub(super) const STATUS_WORDS: usize = 2;
+pub(super) const PARAMETERS_A_LAUNCH: usize = 496;
+/// The first parameters are no kernel's: they tell which check has failed, and on what value.
+pub(super) const STATUS_SLOTS: usize = 2;
 /// The side of a tile of a product, and the most columns that one can have.
 const TILE: usize = 64;
 const WIDEST: usize = 128;
 const ALIGNMENT: usize = 256;
 
 /// Something that a kernel is told at run time.
-pub(super) enum Word {
+pub(super) enum Parameter {
     /// Where the first element lies.
     Address(Access),
     /// What the run-time starts of slices add to the positions of an iota.
     Shift(Access),
     Scalar(usize, DType),
     Number(u64),
-    /// Where the status words lie.
+    /// Where the status lies.
     Status,
 }
 
@@ -48,11 +48,11 @@ pub(super) enum Check {
 }
 
 pub(super) enum Work {
-    /// One of `bodies`, whose words begin at `first_word`.
+    /// One of `bodies`, whose parameters begin at `first_parameter`.
     Launch {
         body: usize,
         blocks: usize,
-        first_word: usize,
+        first_parameter: usize,
     },
     /// One of `products`.
     Library {
@@ -75,7 +75,7 @@ pub(super) struct Generated {
 pub(super) struct Schedule {
     /// For each kernel of the plan.
     pub work: Vec<Vec<Work>>,
-    pub words: Vec<Word>,
+    pub parameters: Vec<Parameter>,
     /// A kernel reports the position here, plus 1.
     pub checks: Vec<Check>,
     /// Those of the plan, and then what kernels need for themselves.
@@ -87,10 +87,9 @@ pub(super) struct Schedule {
 impl Schedule {
     /// All that reach memory, apart from the dense result of a host kernel.
     pub fn accesses(&self) -> impl Iterator<Item = &Access> {
-        let by_kernels = self
-            .words
-            .iter()
-            .filter_map(|word| if let Word::Address(access) = word { Some(access) } else { None });
+        let by_kernels = self.parameters.iter().filter_map(|parameter| {
+            if let Parameter::Address(access) = parameter { Some(access) } else { None }
+        });
         by_kernels.chain(self.work.iter().flatten().flat_map(|work| match work {
             Work::Library { operands, .. } => &operands[..],
             Work::Host { call, .. } => &call.inputs,
@@ -118,7 +117,7 @@ struct Generator<'a> {
 pub(super) fn generate(plan: &Plan, offer: Offer) -> Generated {
     let mut generator = Generator {
         done: Schedule {
-            words: (0..STATUS_WORDS).map(|_| Word::Number(0)).collect(),
+            parameters: (0..STATUS_SLOTS).map(|_| Parameter::Number(0)).collect(),
             buffers: plan.buffers.clone(),
             arena_bytes: plan.arena_bytes.next_multiple_of(ALIGNMENT),
             ..Schedule::default()
@@ -148,8 +147,12 @@ pub(super) fn function_name(body: usize) -> String {
 
 /// A whole module.
 pub(super) fn source(bodies: &[String]) -> String {
-    let constants =
-        [("THREADS", THREADS), ("WORDS_A_LAUNCH", WORDS_A_LAUNCH), ("TILE", TILE), ("WIDEST", WIDEST)];
+    let constants = [
+        ("THREADS", THREADS),
+        ("PARAMETERS_A_LAUNCH", PARAMETERS_A_LAUNCH),
+        ("TILE", TILE),
+        ("WIDEST", WIDEST),
+    ];
     let mut source = constants.map(|(name, value)| format!("#define {name} {value}\n")).concat();
     source += concat!(include_str!("prelude.cuh"), include_str!("tiles.cuh"));
     source.extend(

@@ -10,7 +10,7 @@ typedef double f64;
 
 #define DEVICE __device__ inline
 // A kernel finds its addresses and numbers in memory, so that a recorded launch serves for other ones too.
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name(const u64* words)
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name(const u64* parameters)
 
 // Lanes meet only within groups of 32, which a wavefront of 64 holds two of.
 #ifdef __HIP__
@@ -19,15 +19,15 @@ typedef double f64;
 #define EXCHANGE(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
 #endif
 
-struct Words {
+struct Parameters {
     u64* to;
     u64 count;
-    u64 values[WORDS_A_LAUNCH];
+    u64 values[PARAMETERS_A_LAUNCH];
 };
 
 // Arguments travel with a launch, where a copy from ordinary host memory might wait for the stream.
-extern "C" __global__ void __launch_bounds__(THREADS) set_words(Words words) {
-    for (u32 i = threadIdx.x; i < words.count; i += THREADS) words.to[i] = words.values[i];
+extern "C" __global__ void __launch_bounds__(THREADS) set_parameters(Parameters parameters) {
+    for (u32 i = threadIdx.x; i < parameters.count; i += THREADS) parameters.to[i] = parameters.values[i];
 }
 
 // The first check to fail leaves its number, and the value at fault.

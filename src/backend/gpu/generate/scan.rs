@@ -2,14 +2,16 @@
 
 use super::elements::{combine, widened};
 use super::loops::BUSY;
-use super::{Generator, Word};
+use super::{Generator, Parameter};
 use crate::ir::plan::Call;
 use crate::ir::{Binary, DType};
 
 impl Generator<'_> {
     pub(super) fn cumsum(&mut self, call: &Call, axis: usize) {
-        let (source, result) = (&call.inputs[0], &call.outputs[0]);
-        let (len, dtype) = (result.layout.shape[axis], self.dtype(result));
+        let source = &call.inputs[0];
+        let result = &call.outputs[0];
+        let len = result.layout.shape[axis];
+        let dtype = self.dtype(result);
         let lines = result.layout.len() / len;
         let team = if len >= 32 && (lines < BUSY / 4 || result.layout.strides[axis] == 1) { 32 } else { 1 };
         // As on the CPU, floats are totalled in f64, where a long sum does not stall.
@@ -29,8 +31,11 @@ impl Generator<'_> {
     }
 
     pub(super) fn recurrence(&mut self, call: &Call) {
-        let (factors, terms, states) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
-        let (steps, dtype) = (states.layout.shape[1], self.dtype(states));
+        let factors = &call.inputs[0];
+        let terms = &call.inputs[1];
+        let states = &call.outputs[0];
+        let steps = states.layout.shape[1];
+        let dtype = self.dtype(states);
         let body = format!(
             "{dtype} state;\nfor (I at = 0; at < {steps}; at++) {{\n\
              const {dtype} factor = {}, term = {};\n\
@@ -46,13 +51,15 @@ impl Generator<'_> {
 
     /// A merge sort. In each round, every element finds its place by a binary search in the neighbouring run.
     pub(super) fn argsort(&mut self, call: &Call, axis: usize, descending: bool) {
-        let (source, result) = (&call.inputs[0], &call.outputs[0]);
+        let source = &call.inputs[0];
+        let result = &call.outputs[0];
         let len = result.layout.shape[axis];
         let rounds = len.next_power_of_two().ilog2().max(1) as usize;
         let turns = [result.clone(), self.temporary(&result.layout.shape, DType::U32)];
         let before = if descending { "precedes(b, a)" } else { "precedes(a, b)" };
         for round in 0..rounds {
-            let (from, to) = (&turns[(rounds - round) % 2], &turns[(rounds - round - 1) % 2]);
+            let from = &turns[(rounds - round) % 2];
+            let to = &turns[(rounds - round - 1) % 2];
             let body = format!(
                 "const I run = (I){}, line = item / {len}, at = item % {len};\n\
                  auto position = [&](I at) {{ return run == 1 ? (u32)at : {}; }};\n\
@@ -64,7 +71,7 @@ impl Generator<'_> {
                  const bool is_earlier = own & 1 ? !before(value(at), value(middle)) : before(value(middle), value(at));\n\
                  if (is_earlier) low = middle + 1;\nelse high = middle;\n}}\n\
                  {} = position(at);",
-                self.word(Word::Number(1 << round)),
+                self.parameter(Parameter::Number(1 << round)),
                 self.in_line(from, axis, "line", "at"),
                 widened(&self.in_line(source, axis, "line", "position(at)"), self.dtype(source)),
                 self.in_line(to, axis, "line", "at - (own & 1) * run + low - first"),

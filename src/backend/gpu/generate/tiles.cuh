@@ -72,8 +72,8 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
         }
     }
 
-    template <class D> DEVICE void weight_slopes(f32 (&slopes)[M][N], D d_out, I query, I key) {
-        add_product<true, false>(slopes, stage, queries - query, value_width, keys - key,
+    template <class D> DEVICE void weight_gradients(f32 (&gradients)[M][N], D d_out, I query, I key) {
+        add_product<true, false>(gradients, stage, queries - query, value_width, keys - key,
             [&](I row, I at) { return d_out(query + row, at); }, [&](I at, I col) { return v(key + col, at); });
     }
 
@@ -135,12 +135,12 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
         f32 peak[M], total[M] = {}, weighted[M] = {};
         EACH(i, M) peak[i] = MASKED;
         for (I key = 0; key < seen_by(query); key += TILE) {
-            f32 powers[M][N] = {}, slopes[M][N] = {};
+            f32 powers[M][N] = {}, gradients[M][N] = {};
             score(powers, query, key);
-            weight_slopes(slopes, d_out, query, key);
+            weight_gradients(gradients, d_out, query, key);
             EACH(i, M) {
                 f32 shrink = exponentiate(powers[i], peak[i], total[i]), sum = 0.0f;
-                EACH(j, N) sum += powers[i][j] * slopes[i][j];
+                EACH(j, N) sum += powers[i][j] * gradients[i][j];
                 weighted[i] = weighted[i] * shrink + row_sum(sum);
             }
         }
@@ -155,14 +155,14 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
 
     // The softmax of a tile, and the gradient of its products.
     template <class D, class S>
-    DEVICE void weigh(f32 (&weights)[M][N], f32 (&slopes)[M][N], I query, I key, D d_out, S summary) {
+    DEVICE void weigh(f32 (&weights)[M][N], f32 (&gradients)[M][N], I query, I key, D d_out, S summary) {
         score(weights, query, key);
-        weight_slopes(slopes, d_out, query, key);
+        weight_gradients(gradients, d_out, query, key);
         EACH(i, M) {
             const I row = smaller(query + OWN_ROW(i), queries - 1);
             EACH(j, N) {
                 weights[i][j] = expf(weights[i][j] - summary(row, 0)) * summary(row, 1);
-                slopes[i][j] = (slopes[i][j] - summary(row, 2)) * weights[i][j] * scale;
+                gradients[i][j] = (gradients[i][j] - summary(row, 2)) * weights[i][j] * scale;
             }
         }
     }
@@ -170,9 +170,9 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
     template <int W, class D, class S, class To> DEVICE void of_queries(I query, I first, D d_out, S summary, To d_q) {
         f32 sums[M][W] = {};
         for (I key = 0; key < seen_by(query); key += TILE) {
-            f32 weights[M][N] = {}, slopes[M][N] = {};
-            weigh(weights, slopes, query, key, d_out, summary);
-            mix(sums, slopes, k, key, first, width);
+            f32 weights[M][N] = {}, gradients[M][N] = {};
+            weigh(weights, gradients, query, key, d_out, summary);
+            mix(sums, gradients, k, key, first, width);
         }
         store_tile(sums, query, queries, first, width, d_q);
     }
@@ -182,9 +182,9 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
         f32 key_sums[N][W] = {}, value_sums[N][W] = {};
         for (I query = 0; query < queries; query += SIDE * M) {
             if (key >= seen_by(query)) continue;
-            f32 weights[M][N] = {}, slopes[M][N] = {};
-            weigh(weights, slopes, query, key, d_out, summary);
-            spread(key_sums, slopes, q, query, first, width);
+            f32 weights[M][N] = {}, gradients[M][N] = {};
+            weigh(weights, gradients, query, key, d_out, summary);
+            spread(key_sums, gradients, q, query, first, width);
             spread(value_sums, weights, d_out, query, first, value_width);
         }
         store_tile(key_sums, key, keys, first, width, d_k);

@@ -1,8 +1,8 @@
-//! What the source of every kernel is put together from: its words, its addresses and its frame.
+//! What the source of every kernel is put together from: its parameters, its addresses and its frame.
 
 use std::fmt::Write;
 
-use super::{Check, Generator, THREADS, Word, Work};
+use super::{Check, Generator, Parameter, THREADS, Work};
 use crate::ir::Layout;
 use crate::ir::plan::Access;
 
@@ -14,7 +14,7 @@ const MAX_NARROW: usize = 1 << 30;
 /// The kernel that is being written. In its source, `I` is the type of positions and `U` its unsigned twin.
 #[derive(Default)]
 pub(super) struct Function {
-    words: Vec<Word>,
+    parameters: Vec<Parameter>,
     declarations: String,
     /// The largest position or distance that it computes.
     reach: usize,
@@ -27,10 +27,10 @@ impl Generator<'_> {
     }
 
     /// Returns the name of a variable that holds it.
-    pub(super) fn word(&mut self, word: Word) -> String {
-        let at = self.function.words.len();
-        self.function.words.push(word);
-        self.declare(format_args!("const u64 w{at} = words[{at}];"));
+    pub(super) fn parameter(&mut self, parameter: Parameter) -> String {
+        let at = self.function.parameters.len();
+        self.function.parameters.push(parameter);
+        self.declare(format_args!("const u64 w{at} = parameters[{at}];"));
         format!("w{at}")
     }
 
@@ -43,14 +43,15 @@ impl Generator<'_> {
     pub(super) fn pointer(&mut self, access: &Access) -> String {
         let (low, high) = access.layout.extent();
         self.reach(high.abs_diff(low).max(access.layout.len()));
-        format!("(({}*){})", self.dtype(access), self.word(Word::Address(access.clone())))
+        format!("(({}*){})", self.dtype(access), self.parameter(Parameter::Address(access.clone())))
     }
 
     /// How far the element at the row-major position `index` lies from the first.
     pub(super) fn distance(&mut self, layout: &Layout, index: &str) -> String {
         let (layout, (low, high)) = (layout.coalesced(), layout.extent());
         self.reach(high.abs_diff(low).max(layout.len()));
-        let (mut terms, mut inner) = (Vec::new(), layout.len());
+        let mut terms = Vec::new();
+        let mut inner = layout.len();
         for (axis, (size, stride)) in layout.axes().enumerate() {
             inner /= size.max(1);
             let divided = if inner > 1 { format!(" / {inner}u") } else { String::new() };
@@ -67,7 +68,8 @@ impl Generator<'_> {
 
     /// The element at `position` along `axis`, in the line that is number `line` of all such.
     pub(super) fn in_line(&mut self, access: &Access, axis: usize, line: &str, position: &str) -> String {
-        let (pointer, start) = (self.pointer(access), self.distance(&access.layout.without(axis), line));
+        let pointer = self.pointer(access);
+        let start = self.distance(&access.layout.without(axis), line);
         format!("{pointer}[{start} + (I)({position}) * {}]", access.layout.strides[axis])
     }
 
@@ -83,13 +85,13 @@ impl Generator<'_> {
     /// A statement that makes the run fail, with `value` at fault.
     pub(super) fn failure(&mut self, check: Check, value: &str) -> String {
         self.done.checks.push(check);
-        let number = Word::Number(self.done.checks.len() as u64);
-        format!("report({}, {}, (u64){value});", self.word(Word::Status), self.word(number))
+        let number = Parameter::Number(self.done.checks.len() as u64);
+        format!("report({}, {}, (u64){value});", self.parameter(Parameter::Status), self.parameter(number))
     }
 
     /// Ends the kernel. All threads of a block run `body` together, once for each `block` below `blocks`.
     pub(super) fn launch(&mut self, blocks: usize, body: &str) {
-        let Function { words, declarations, reach } = std::mem::take(&mut self.function);
+        let Function { parameters, declarations, reach } = std::mem::take(&mut self.function);
         let bits = if reach.max(blocks.saturating_mul(THREADS)) > MAX_NARROW { 64 } else { 32 };
         let text = format!(
             "{{\ntypedef i{bits} I;\ntypedef u{bits} U;\n{declarations}\
@@ -99,8 +101,12 @@ impl Generator<'_> {
             self.bodies.push(text.clone());
             self.bodies.len() - 1
         });
-        self.push(Work::Launch { body, blocks: blocks.min(MAX_BLOCKS), first_word: self.done.words.len() });
-        self.done.words.extend(words);
+        self.push(Work::Launch {
+            body,
+            blocks: blocks.min(MAX_BLOCKS),
+            first_parameter: self.done.parameters.len(),
+        });
+        self.done.parameters.extend(parameters);
     }
 
     /// Ends the kernel. One thread runs `body` for each `item` below `items`.

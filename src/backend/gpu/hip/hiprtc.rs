@@ -60,7 +60,8 @@ impl Compiler for Hiprtc {
     }
 
     fn compile(&self, source: &CStr) -> Result<Vec<u8>> {
-        let (f, (_owned, options)) = (self.functions, c_strings(&self.options));
+        let f = self.functions;
+        let (_owned, options) = c_strings(&self.options);
         // SAFETY: the strings outlive the calls, and `fetched` makes room for what is written.
         unsafe {
             let program = Owned::new(

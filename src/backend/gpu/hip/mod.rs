@@ -80,11 +80,12 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
     }
     let rocm = Rocm::find()?;
     let amdhip = rocm.runtime;
-    let (mut count, mut stream) = (0, null_mut());
+    let mut count = 0;
+    let mut stream = null_mut();
     // SAFETY: these are the signatures of HIP's header, and each call writes to the variable that it is given.
     unsafe {
-        let (runtime, explain) =
-            (Runtime::load(amdhip, "hip")?, foreign::symbol(amdhip, "hipGetErrorString")?);
+        let runtime = Runtime::load(amdhip, "hip")?;
+        let explain = foreign::symbol(amdhip, "hipGetErrorString")?;
         let mut hip = Hip {
             rocm,
             runtime,
@@ -186,7 +187,8 @@ impl Driver for Hip {
 
     unsafe fn load(&self, binary: &[u8]) -> Result<Owned> {
         // The runtime reads the image when a kernel is first used, so it must live as long as the module.
-        let (runtime, image) = (self.runtime, binary.to_vec());
+        let runtime = self.runtime;
+        let image = binary.to_vec();
         let start = image.as_ptr();
         // SAFETY: the caller's, and the module is unloaded once.
         unsafe {
@@ -212,7 +214,8 @@ impl Driver for Hip {
         blocks: u32,
         mut argument: *mut c_void,
     ) -> Result<()> {
-        let (launch, threads) = (self.runtime.ModuleLaunchKernel, THREADS as u32);
+        let launch = self.runtime.ModuleLaunchKernel;
+        let threads = THREADS as u32;
         // SAFETY: the caller's.
         self.check(unsafe {
             launch(function, blocks, 1, 1, threads, 1, 1, 0, self.stream, &raw mut argument, null_mut())

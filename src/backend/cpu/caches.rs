@@ -1,4 +1,4 @@
-//! The sizes of one core's caches, from which the matmul takes its block sizes.
+//! The sizes of one core's caches, from which kernels take their block sizes.
 
 use std::sync::LazyLock;
 

@@ -2,18 +2,19 @@
 
 use std::ops::Range;
 
-use super::body::Cursor;
-use super::{PIECE, stretch};
+use super::PIECE;
+use crate::backend::cpu::chunk::nth_chunk;
 use crate::backend::cpu::lane::{Lane, identity, with_combiner, with_lane};
 use crate::backend::cpu::scratch::Parts;
+use crate::backend::cpu::signature::Cursor;
 use crate::backend::cpu::{Frame, Isa, team};
-use crate::ir::plan::{Along, Buffer, Loop, Total};
+use crate::ir::plan::{Accumulator, Along, Buffer, Loop};
 use crate::ir::{DType, Reduction};
 
 /// The partial totals that are worth a task of their own.
 const TASK: usize = 1 << 14;
 
-pub(in crate::backend::cpu) struct Totals {
+pub(in crate::backend::cpu) struct Accumulators {
     sinks: Vec<Sink>,
     cols: usize,
     isa: Isa,
@@ -42,7 +43,7 @@ impl Sink {
     }
 }
 
-impl Totals {
+impl Accumulators {
     pub(super) fn new(
         pass: &Loop,
         cols: usize,
@@ -51,8 +52,9 @@ impl Totals {
         isa: Isa,
         workspace: &mut Parts,
     ) -> Self {
-        let sink = |total: &Total| {
-            let (buffer, of_rows) = (&buffers[total.buffer], total.along == Along::Row);
+        let sink = |total: &Accumulator| {
+            let buffer = &buffers[total.buffer];
+            let of_rows = total.along == Along::Row;
             let parts = if of_rows { cols.div_ceil(PIECE) } else { blocks };
             let offset = if parts > 1 { workspace.add(buffer.bytes() * parts) } else { 0 };
             Sink {
@@ -65,7 +67,7 @@ impl Totals {
                 offset,
             }
         };
-        Self { sinks: pass.totals.iter().map(sink).collect(), cols, isa }
+        Self { sinks: pass.accumulators.iter().map(sink).collect(), cols, isa }
     }
 
     pub(super) fn cursors(
@@ -89,7 +91,8 @@ impl Totals {
     pub(super) unsafe fn begin_block(&self, frame: &Frame, block: usize, cols: Range<usize>) {
         for sink in self.sinks.iter().filter(|sink| !sink.of_rows) {
             with_lane!(sink.dtype, T => {
-                let (partials, identity) = (sink.partial(frame, block * self.cols).cast::<T>(), identity::<T>(sink.op));
+                let partials = sink.partial(frame, block * self.cols).cast::<T>();
+                let identity = identity::<T>(sink.op);
                 // SAFETY: each block has a row of partial totals.
                 cols.clone().for_each(|col| unsafe { partials.add(col).write(identity) });
             });
@@ -115,7 +118,8 @@ impl Totals {
             let span = (TASK / sink.parts).max(1).next_multiple_of(64);
             let spans = self.cols.div_ceil(span);
             team::for_each(sink.len / self.cols * spans, |task| {
-                let (first, cols) = (task / spans * self.cols, stretch(task % spans, span, self.cols));
+                let first = task / spans * self.cols;
+                let cols = nth_chunk(task % spans, span, self.cols);
                 let partials = sink.partial(frame, first * sink.parts + cols.start);
                 let results =
                     frame.starts[sink.buffer].wrapping_add((first + cols.start) * sink.dtype.size());

@@ -1,4 +1,4 @@
-//! The few vector instructions that the matmul kernels are written in, for each instruction set.
+//! The few vector instructions that the hand-written kernels are written in, for each instruction set.
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "every method has the one requirement that `Simd` states")]
 
@@ -10,7 +10,7 @@ use half::{bf16, f16};
 const MOST_LANES: usize = 16;
 
 /// A type that matrices are multiplied in.
-pub(in crate::backend::cpu) trait Real:
+pub(super) trait Real:
     Copy + Default + From<f32> + Add<Output = Self> + Mul<Output = Self> + Send + Sync + 'static
 {
     fn fused(self, factor: Self, term: Self) -> Self;
@@ -74,7 +74,7 @@ pub(super) trait Simd {
 
     /// The sum of the lanes of each.
     #[inline(always)]
-    unsafe fn totals(vectors: [Self::Vector; 4]) -> [Self::Real; 4] {
+    unsafe fn horizontal_sums(vectors: [Self::Vector; 4]) -> [Self::Real; 4] {
         let mut lanes = [[Self::Real::default(); MOST_LANES]; 4];
         (0..4).for_each(|i| Self::store(lanes[i].as_mut_ptr(), vectors[i]));
         lanes.map(|lanes| lanes[1..Self::LANES].iter().fold(lanes[0], |sum, &lane| sum + lane))
@@ -217,7 +217,7 @@ pub(super) mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+        unsafe fn horizontal_sums([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
             let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
             std::mem::transmute(_mm_add_ps(
                 _mm256_castps256_ps128(halves),
@@ -236,10 +236,10 @@ pub(super) mod x86 {
                         from.offset(i * from_stride).add(half),
                     );
                 }
-                let (low_01, high_01) =
-                    (_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[0], rows[1]));
-                let (low_23, high_23) =
-                    (_mm256_unpacklo_ps(rows[2], rows[3]), _mm256_unpackhi_ps(rows[2], rows[3]));
+                let low_01 = _mm256_unpacklo_ps(rows[0], rows[1]);
+                let high_01 = _mm256_unpackhi_ps(rows[0], rows[1]);
+                let low_23 = _mm256_unpacklo_ps(rows[2], rows[3]);
+                let high_23 = _mm256_unpackhi_ps(rows[2], rows[3]);
                 Self::store(to.add(half * to_stride), _mm256_shuffle_ps::<0x44>(low_01, low_23));
                 Self::store(to.add((half + 1) * to_stride), _mm256_shuffle_ps::<0xee>(low_01, low_23));
                 Self::store(to.add((half + 2) * to_stride), _mm256_shuffle_ps::<0x44>(high_01, high_23));
@@ -271,7 +271,7 @@ pub(super) mod x86 {
         }
 
         #[inline(always)]
-        unsafe fn totals([a, b, c, d]: [__m512; 4]) -> [f32; 4] {
+        unsafe fn horizontal_sums([a, b, c, d]: [__m512; 4]) -> [f32; 4] {
             [
                 _mm512_reduce_add_ps(a),
                 _mm512_reduce_add_ps(b),

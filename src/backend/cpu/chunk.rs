@@ -1,0 +1,19 @@
+//! Cuts a range into chunks, for tasks and for cache blocks.
+
+use std::ops::Range;
+
+/// The `index`-th chunk of `size` in `0..total`.
+pub(super) fn nth_chunk(index: usize, size: usize, total: usize) -> Range<usize> {
+    index * size..total.min((index + 1) * size)
+}
+
+/// `range` in chunks of `size`.
+pub(super) fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+}
+
+/// The size nearest to `most` from below, in multiples of `unit`, that cuts `total` into even parts.
+pub(super) fn even_size(total: usize, most: usize, unit: usize) -> usize {
+    let units = total.div_ceil(unit);
+    units.div_ceil(units.div_ceil((most / unit).max(1))) * unit
+}
