@@ -309,3 +309,38 @@ fn two_huge_plans_take_turns_without_being_compiled_again() {
     let compiled = || Profile::record(|| [270_000, 270_001].map(|turns| run(&x, turns))).1.plans_compiled;
     assert_eq!([compiled(), compiled()], [2, 0]);
 }
+
+#[test]
+fn unchanged_weights_are_packed_once_and_released() -> Result<()> {
+    let _turn = turn();
+    const BYTES: usize = 128 * 128 * 9 * 4;
+    let mut layer = Conv2d::<128, 128, 3>::new(&mut Rng::new(0));
+    layer.to_device(Device::cpu())?;
+    let x = data(sizes![1, 128, 4, 4]);
+    let before = held_bytes();
+    let mut kept = Vec::new();
+    for _ in 0..3 {
+        layer.forward(&x).eval()?;
+        kept.push(held_bytes() - before);
+    }
+    Device::cpu().release_memory();
+    kept.push(held_bytes() - before);
+    // Weights that change with every step are never kept.
+    for _ in 0..3 {
+        let (_, grads) = value_and_grad(&layer, |layer| layer.forward(&x).square().mean_all());
+        Sgd::new(0.1).step(&mut layer, grads)?;
+    }
+    kept.push(held_bytes() - before);
+    assert_eq!(kept, [0, BYTES, BYTES, 0, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_convolution_and_its_gradients_never_write_the_windows_out() {
+    let _turn = turn();
+    const BYTES: usize = 4 * 4 * 16 * 128 * 128;
+    let inputs = (data(sizes![4, 16, 128, 128]), data(sizes![16, 16, 5, 5]));
+    let bytes = extra_bytes(|| eval(grad(&inputs, |(x, w)| x.conv2d(w, Window::<1, 2>).square().sum_all())));
+    // The windows would be 25 times the images.
+    assert!(bytes < 4 * BYTES, "{bytes}");
+}

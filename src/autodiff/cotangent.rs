@@ -61,12 +61,11 @@ impl Cotangent {
     /// Zeros in the node's shape, with each slice added where it belongs.
     fn added_in_place(&self, node: &Node) -> Node {
         let padded = |&Slice { axis, start, step, ref gradient }: &Slice| {
-            let op = Op::ViewAdjoint(View::Slice { axis, step });
-            Node::new(op, &[gradient], node.shape(), node.dtype(), Some(Arg::Bits(start as u64)))
+            gradient.view_adjoint(View::Slice { axis, step }, node.shape(), Some(Arg::Bits(start as u64)))
         };
         match &self.slices.iter().map(padded).collect::<Vec<_>>()[..] {
             [only] => only.clone(),
-            terms => Node::new(Op::AddN, &terms.iter().collect::<Vec<_>>(), node.shape(), node.dtype(), None),
+            terms => Node::new(Op::AddN, &terms.iter().collect::<Vec<_>>()),
         }
     }
 }

@@ -11,7 +11,7 @@ use cotangent::Cotangent;
 use smallvec::SmallVec;
 
 use crate::error::Error;
-use crate::graph::{Node, Scope, Visit, walk};
+use crate::graph::{Node, Scope, Visit, sites, walk};
 use crate::ir::{Arg, Composite, Op, View};
 
 const CAPTURED: &str = "a custom op's use of a tensor that is none of its inputs";
@@ -54,7 +54,7 @@ pub(crate) fn warn_if_built_earlier(
 
 /// `output`, marked so that the backward pass builds the nodes from the id `start` on a second time.
 pub(crate) fn recomputed(output: &Node, start: u64) -> Node {
-    Node::new(Op::Recompute, &[output], output.shape(), output.dtype(), Some(Arg::Bits(start)))
+    Node::with_argument(Op::Recompute, &[output], Arg::Bits(start))
 }
 
 fn position(visits: &[Visit], node: &Node) -> Option<usize> {
@@ -80,6 +80,8 @@ fn pull_back_along(visits: &[Visit], seed: Node, variables: &[Node]) -> Vec<Opti
         is_active[at] |= visit.inputs().any(|input| is_active[input]);
     }
 
+    // A profile blames a gradient on the line of its forward op.
+    let sites = sites(visits);
     let mut sums: Vec<Cotangent> = visits.iter().map(|_| Cotangent::default()).collect();
     sums[visits.len() - 1].add(seed);
     for (at, visit) in
@@ -120,12 +122,25 @@ fn pull_back_along(visits: &[Visit], seed: Node, variables: &[Node]) -> Vec<Opti
                     sums[formula].add(d_result.failing_like(|| Error::NoGradient { op: CAPTURED }));
                 }
             }
+            // Straight to the tuple's inputs, so that one op can give all their gradients.
+            (&Op::Output(index), _) => {
+                let tuple = &visits[visit.inputs[0] as usize];
+                let operands: Vec<&Node> = tuple.inputs().map(|input| &visits[input].node).collect();
+                let wanted: Vec<bool> = tuple.inputs().map(|input| is_active[input]).collect();
+                let output = rules::Output { tuple: &tuple.node, index, y: &visit.node };
+                for (which, gradient) in rules::of_output(output, &operands, &wanted, &d_result) {
+                    gradient.note_site(sites[at]);
+                    sums[tuple.inputs[which] as usize].add(gradient);
+                }
+            }
             // Last input first: a layer's weight gradient then frees its activations before the pass moves on.
             _ => {
                 for (which, input) in visit.inputs().enumerate().rev().filter(|&(_, input)| is_active[input])
                 {
                     if let Some(gradient) = rules::gradient(&visit.node, &inputs, which, &d_result) {
-                        sums[input].add(gradient.sum_to(inputs[which].shape()));
+                        let gradient = gradient.sum_to(inputs[which].shape());
+                        gradient.note_site(sites[at]);
+                        sums[input].add(gradient);
                     }
                 }
             }

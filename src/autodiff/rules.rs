@@ -1,17 +1,19 @@
 //! The gradient of each op. The matches are exhaustive, so a new op does not compile without a rule.
 
 use std::f64::consts::FRAC_2_SQRT_PI;
-use std::ops::Range;
 
 use super::pull_back;
-use crate::graph::{Node, composite};
-use crate::ir::{Binary, Composite, DType, Dims, Elementwise, Op, Reduction, Unary, View, count};
+use crate::graph::{Node, Weights, attention, composite};
+use crate::ir::{
+    Binary, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, Reduction, Unary,
+};
+use crate::ir::{Site, View, inverse_permutation};
 
 /// The gradient of `inputs[which]`, given that of the result `y`. `None` stands for zero, where that is the
 /// true derivative. The caller sums over the axes along which the input was broadcast.
 pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
     let x = inputs[which];
-    let site = || y.arg().expect("an indexing op knows its line").site();
+    let site = || site_of(y);
     Some(match *y.op() {
         Op::Map(Elementwise::Unary(op)) => unary(op, x, y, dy)?,
         Op::Map(Elementwise::Binary(op)) => binary(op, [inputs[0], inputs[1]], which == 0, y, dy),
@@ -19,23 +21,21 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
         Op::Map(Elementwise::Select) => dy.except_where(inputs[0], 0.0),
         Op::Map(Elementwise::Cast) => dy.cast(x.dtype()),
         Op::Reduce(Reduction::Sum, _) => dy.expand(x.shape()),
-        Op::Reduce(Reduction::Prod, ref axes) => dy.mul(product_of_others(x, axes.clone())),
+        Op::Reduce(Reduction::Prod, ref axes) => dy.mul(product_of_others(x, axes)),
         Op::Reduce(Reduction::Max | Reduction::Min, ref axes) => {
             let winners = x.attains(y);
-            dy.div(winners.cast(x.dtype()).sum(&axes.clone().collect::<Dims>())).only_where(&winners, 0.0)
+            dy.div(winners.cast(x.dtype()).sum(axes)).only_where(&winners, 0.0)
         }
         Op::View(View::Reshape) => dy.reshape(x.shape()),
         Op::View(View::Permute(ref order)) => {
-            let mut inverse = x.all_axes();
-            inverse.sort_by_key(|&axis| order[axis]);
-            dy.permute(&inverse)
+            dy.permute(&inverse_permutation(&order.iter().map(|&axis| axis.into()).collect::<Dims>()))
         }
-        Op::View(ref view @ (View::Slice { .. } | View::Unfold { .. })) => {
-            Node::new(Op::ViewAdjoint(view.clone()), &[dy], x.shape(), x.dtype(), y.arg())
+        Op::View(ref view @ (View::Slice { .. } | View::Narrow { .. } | View::Unfold { .. })) => {
+            dy.view_adjoint(view.clone(), x.shape(), y.arg())
         }
-        Op::ViewAdjoint(ref view) => Node::new(Op::View(view.clone()), &[dy], x.shape(), x.dtype(), y.arg()),
+        Op::ViewAdjoint(ref view) => dy.view(view.clone(), x.shape(), y.arg()),
         Op::View(View::Expand) | Op::AddN | Op::Alias | Op::Fence | Op::RequireFinite => dy.clone(),
-        Op::Matmul => matmul([inputs[0], inputs[1]], which == 0, dy),
+        Op::Matmul(_) => matmul([inputs[0], inputs[1]], which == 0, dy),
         Op::Gather { axis } => x.zeros_like().scatter(axis, inputs[1], dy, true, site()),
         Op::Scatter { add: true, .. } if which == 0 => dy.clone(),
         Op::Scatter { axis, add: true } => dy.gather(axis, inputs[1], site()),
@@ -63,14 +63,25 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
             if which == 0 { d_terms.mul(y.delayed(1)) } else { d_terms }
         }
         Op::CumSum { axis } => dy.flip(axis).cumsum(axis).flip(axis),
-        Op::Composite(op) => of_composite(op, y, inputs, which, dy)?,
-        Op::Concat { .. } | Op::Recompute => {
+        Op::Composite(ref op) => of_composite(op, y, inputs, which, dy)?,
+        Op::Concat { .. } | Op::Recompute | Op::Output(_) => {
             unreachable!("the reverse walk handles all of their inputs at once")
         }
-        Op::Input(_) | Op::Const(_) | Op::Scalar | Op::Iota | Op::ArgSort { .. } | Op::Host | Op::Detach => {
+        Op::Input(_)
+        | Op::Const(_)
+        | Op::Scalar
+        | Op::Iota
+        | Op::ArgSort { .. }
+        | Op::Host
+        | Op::Detach
+        | Op::Decode(_) => {
             unreachable!("the reverse walk stops at {}", y.op().name())
         }
     })
+}
+
+fn site_of(y: &Node) -> Site {
+    y.arg().expect("an indexing op knows its line").site()
 }
 
 fn unary(op: Unary, x: &Node, y: &Node, dy: &Node) -> Option<Node> {
@@ -124,36 +135,41 @@ fn matmul([a, b]: [&Node; 2], of_a: bool, dy: &Node) -> Node {
 }
 
 /// For each element, the product of the others over `axes`. It never divides, so zeros need no exception.
-fn product_of_others(x: &Node, axes: Range<usize>) -> Node {
-    let axis = axes.start;
-    let len = count(&x.shape()[axes.clone()]);
+fn product_of_others(x: &Node, axes: &[usize]) -> Node {
+    let axis = x.rank() - axes.len();
+    let len = x.count_over(axes);
     let one = Node::constant(1.0, &[], x.dtype());
     let shifted = |x: &Node, by: usize| x.pad(axis, by, 0, &one).narrow(axis, 0, len);
     let product_before = |x: &Node| {
         let distances = (0..len.next_power_of_two().ilog2()).map(|power| 1 << power);
         distances.fold(shifted(x, 1), |products, distance| products.mul(shifted(&products, distance)))
     };
-    let line = x.regroup(axes, &[len]);
-    product_before(&line).mul(product_before(&line.flip(axis)).flip(axis)).reshape(x.shape())
+    let order: Dims = (0..x.rank()).filter(|kept| !axes.contains(kept)).chain(axes.iter().copied()).collect();
+    let moved = x.permute(&order);
+    let line = moved.regroup(axis..x.rank(), &[len]);
+    let products = product_before(&line).mul(product_before(&line.flip(axis)).flip(axis));
+    products.reshape(moved.shape()).permute(&inverse_permutation(&order))
 }
 
-fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
+fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
     let x = inputs[0];
-    let last = inputs[0].rank().saturating_sub(1);
-    Some(match op {
+    let last = x.rank().saturating_sub(1);
+    Some(match *op {
         // From the result, which the next layer keeps anyway.
         Composite::Relu => dy.except_where(&y.le(0.0), 0.0),
         Composite::Custom => unreachable!("the reverse walk handles all of its inputs at once"),
-        Composite::Linear { transposed } if which == 0 => dy.times_weights(inputs[1], !transposed),
-        Composite::Linear { transposed: true } => dy.as_rows().t().matmul(&x.as_rows()),
-        Composite::Linear { transposed: false } => x.as_rows().t().matmul(&dy.as_rows()),
+        Composite::Linear { transposed, encoding } if which == 0 => {
+            Weights { node: inputs[1].clone(), encoding }.product(dy, !transposed)
+        }
+        Composite::Linear { transposed: true, .. } => dy.as_rows().t().matmul(&x.as_rows()),
+        Composite::Linear { transposed: false, .. } => x.as_rows().t().matmul(&dy.as_rows()),
         Composite::Sigmoid => dy.mul(y.mul(y.rsub(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
         Composite::GeluTanh => {
             let (linear, cubic) = composite::gelu_coefficients();
             let gate = x.then(Op::Composite(Composite::GeluGate));
-            let inner_slope = x.square().mul(3.0 * cubic).add(linear);
-            dy.mul(gate.rsub(1.0).mul(x).mul(inner_slope).add(1.0).mul(gate))
+            let inner_derivative = x.square().mul(3.0 * cubic).add(linear);
+            dy.mul(gate.rsub(1.0).mul(x).mul(inner_derivative).add(1.0).mul(gate))
         }
         Composite::GeluGate => {
             let (linear, cubic) = composite::gelu_coefficients();
@@ -161,28 +177,103 @@ fn of_composite(op: Composite, y: &Node, inputs: &[&Node], which: usize, dy: &No
         }
         Composite::Softmax { axis } => y.mul(dy.sub(dy.mul(y).sum(&[axis]))),
         Composite::LogSoftmax { axis } => dy.sub(y.exp().mul(dy.sum(&[axis]))),
-        Composite::InverseStd { eps } => {
-            x.composite(Composite::Standardize { eps }).mul(dy.mul(y.square()).div(-(x.shape()[last] as f64)))
+        Composite::InverseStd { ref axes, eps } => {
+            x.standardize(axes, f64::from_bits(eps)).mul(dy.mul(y.square()).div(-(x.count_over(axes) as f64)))
         }
-        Composite::Standardize { eps } => {
-            let mean = dy.mean(&[last]);
-            let along_y = dy.mul(y).mean(&[last]);
-            dy.sub(mean).sub(y.mul(along_y)).mul(x.inverse_std(eps))
+        Composite::Standardize { ref axes, eps } => {
+            let mean = dy.mean(axes);
+            let along_y = dy.mul(y).mean(axes);
+            dy.sub(mean)
+                .sub(y.mul(along_y))
+                .mul(x.composite(Composite::InverseStd { axes: axes.clone(), eps }))
         }
         Composite::CrossEntropy => {
             let is_class = x.positions(last).eq(inputs[1]).cast(x.dtype());
             composite::class_probabilities(x).sub(is_class).mul(dy)
         }
-        Composite::Attention(kind) => {
-            let op = Op::Composite(Composite::AttentionGrad(kind, which));
-            Node::new(op, &[&[dy], inputs].concat(), inputs[which].shape(), dy.dtype(), None)
+        Composite::Convolution(pass, ref geometry, _) => {
+            convolution(pass, geometry, [x, inputs[1], dy], which)
         }
-        Composite::AttentionGrad(..) => {
-            let variable = [inputs[which].then(Op::Alias)];
-            let start = Node::fresh_id();
-            let mut inputs = inputs.to_vec();
-            inputs[which] = &variable[0];
-            pull_back(&composite::define(op, &inputs), dy.clone(), &variable, start).pop()??
+        Composite::Pool(Pool::Average, ref slidings) => {
+            dy.then(Op::Composite(Composite::PoolGrad(Pool::Average, slidings.clone())))
+        }
+        Composite::PoolGrad(..) => by_definition(op, 0, inputs, which, dy)?,
+        Composite::GatherRows => x.zeros_like().scatter_rows(inputs[1], dy, true, site_of(y)),
+        Composite::ScatterRows { add: true } if which == 0 => dy.clone(),
+        Composite::ScatterRows { add: true } => dy.gather_rows(inputs[1], site_of(y)),
+        Composite::ScatterRows { .. } if which == 0 => {
+            dy.scatter_rows(inputs[1], &inputs[2].zeros_like(), false, site_of(y))
+        }
+        Composite::ScatterRows { .. } => {
+            // Of the rows with one index, only the last reached the result.
+            let index = inputs[1];
+            let positions = inputs[2].positions(0);
+            let zeros = Node::constant(0.0, &y.resized(1, 1), DType::U32);
+            let winners =
+                zeros.scatter_rows(index, &positions, false, site_of(y)).gather_rows(index, site_of(y));
+            dy.gather_rows(index, site_of(y)).only_where(&winners.eq(positions), 0.0)
+        }
+        Composite::Attention(_) | Composite::AttentionGrad(_) | Composite::Pool(Pool::Max, _) => {
+            unreachable!("a tuple has its rule in `of_output`")
         }
     })
+}
+
+/// `tensors` are the two operands, and the gradient of the result in its place.
+fn convolution(pass: ConvPass, geometry: &Convolution, tensors: [&Node; 3], which: usize) -> Node {
+    let [input, weight, output] = pass.roles(tensors);
+    match pass.roles([0, 1, 2]).map(|position| position == which) {
+        [true, _, _] => output.convolution(weight, ConvPass::InputGrad, geometry),
+        [_, true, _] => input.convolution(output, ConvPass::WeightGrad, geometry),
+        _ => input.convolution(weight, ConvPass::Forward, geometry),
+    }
+}
+
+/// The result `y` of a tuple.
+pub(super) struct Output<'a> {
+    pub tuple: &'a Node,
+    pub index: usize,
+    pub y: &'a Node,
+}
+
+/// The gradients of those of a tuple's `inputs` that are `wanted`, each with its position.
+///
+/// What a forward op keeps for its backward one, such as a pool's winners, never gets a gradient.
+pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &Node) -> Vec<(usize, Node)> {
+    let Output { tuple, index, y } = output;
+    let wanted = (0..inputs.len()).filter(|&which| wanted[which]);
+    match tuple.op() {
+        Op::Composite(Composite::Pool(pool, slidings)) => {
+            vec![(
+                0,
+                Node::new(
+                    Op::Composite(Composite::PoolGrad(*pool, slidings.clone())),
+                    &[dy, &tuple.output(1)],
+                ),
+            )]
+        }
+        Op::Composite(Composite::Attention(options)) => {
+            let softmaxes = tuple.output(1);
+            let op = Op::Composite(Composite::AttentionGrad(*options));
+            let gradients = Node::new(op, &[&[dy, y, &softmaxes], inputs].concat());
+            let gradient = |which: usize| match which {
+                0..3 => gradients.output(which),
+                _ => attention::bias_gradient(options, inputs, dy),
+            };
+            wanted.map(|which| (which, gradient(which))).collect()
+        }
+        Op::Composite(op @ Composite::AttentionGrad(_)) => {
+            wanted.filter_map(|which| Some((which, by_definition(op, index, inputs, which, dy)?))).collect()
+        }
+        other => unreachable!("{} is no tuple", other.name()),
+    }
+}
+
+/// Differentiates the result `index` of the op's definition, for a derivative too rare to need a kernel.
+fn by_definition(op: &Composite, index: usize, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
+    let variable = [inputs[which].then(Op::Alias)];
+    let start = Node::fresh_id();
+    let mut inputs = inputs.to_vec();
+    inputs[which] = &variable[0];
+    pull_back(&composite::define(op, &inputs, None)[index], dy.clone(), &variable, start).pop()?
 }

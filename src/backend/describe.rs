@@ -3,11 +3,17 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::backend::Bindings;
 use crate::backend::profile::KernelProfile;
 use crate::ir::plan::{Action, Buffer, Call, Home, Kernel, Loop, Routine};
-use crate::ir::{Op, count};
+use crate::ir::{Attention, ConvPass, Op, count};
 
-pub(super) fn call_of(kernel: &Kernel, buffers: &[Buffer], time: Duration) -> KernelProfile {
+pub(super) fn call_of(
+    kernel: &Kernel,
+    buffers: &[Buffer],
+    bindings: &Bindings,
+    time: Duration,
+) -> KernelProfile {
     let ops = kernel.loops().iter().flat_map(ops).collect::<Vec<_>>();
     let (mut name, mut flops) = match kernel {
         Kernel::Call { call, .. } => routine(call),
@@ -30,7 +36,8 @@ pub(super) fn call_of(kernel: &Kernel, buffers: &[Buffer], time: Duration) -> Ke
     };
     let all = read.chain(kernel.written().map(|buffer| (buffer, written_len(buffer)))).filter(in_memory);
     let bytes = all.map(|(buffer, len)| (len * buffers[buffer].dtype.size()) as f64).sum();
-    KernelProfile { name, library: None, calls: 1, time, flops, bytes }
+    let sites = Vec::from_iter(bindings.sites.get(kernel.origin().0 as usize).copied().flatten());
+    KernelProfile { name, sites, library: None, calls: 1, time, flops, bytes }
 }
 
 /// Each op of a loop, and how often it runs.
@@ -39,28 +46,39 @@ fn ops(pass: &Loop) -> impl Iterator<Item = (String, usize)> {
         Action::Apply(op, _) => Some(op.name()),
         _ => None,
     });
-    maps.chain(pass.accumulators.iter().map(|total| Op::Reduce(total.op, 0..0).name()))
+    maps.chain(pass.accumulators.iter().map(|total| Op::Reduce(total.op, Default::default()).name()))
         .map(|op| (op, pass.len))
 }
 
 fn routine(call: &Call) -> (String, f64) {
     let shape = |input: usize| &call.inputs[input].layout.shape[..];
-    let sized = |name: &str, sizes: &[usize]| {
-        format!("{name} {}", sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x"))
-    };
+    let joined = |sizes: &[usize]| sizes.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
+    let sized = |name: &str, sizes: &[usize]| format!("{name} {}", joined(sizes));
     let attention = |name, queries: usize, products: f64, causal: bool| {
         let keys = shape(queries + 1)[shape(queries).len() - 2];
         let visible = if causal { 0.5 } else { 1.0 };
         (sized(name, shape(queries)), 2.0 * products * visible * count(shape(queries)) as f64 * keys as f64)
     };
-    let plain = |name| (sized(name, &call.outputs[0].layout.shape), 0.0);
+    // Its work is counted as that of the plain sums, whatever the route.
+    let convolution = |pass: ConvPass| {
+        let [input, weight, output] = pass.roles([shape(0), shape(1), &call.outputs[0].layout.shape]);
+        let flops = 2.0 * count(output) as f64 * count(&weight[1..]) as f64;
+        (format!("{} by {}", sized(pass.name(), input), joined(weight)), flops)
+    };
+    let plain = |name: &str| (sized(name, &call.outputs[0].layout.shape), 0.0);
     match call.routine {
-        Routine::Matmul => {
+        Routine::Matmul(_) => {
             let sizes = [shape(0), &[call.outputs[0].layout.innermost().0]].concat();
             (sized("matmul", &sizes), 2.0 * count(&sizes) as f64)
         }
         Routine::Attention(kind) => attention("attention", 0, 2.0, kind.causal),
-        Routine::AttentionGrad(kind) => attention("attention_grad", 1, 5.0, kind.causal),
+        Routine::AttentionGrad(kind) => attention("attention_grad", Attention::GRAD_INPUTS, 5.0, kind.causal),
+        Routine::Convolution(pass, _) => convolution(pass),
+        Routine::Pool(pool, _) => (sized(pool.name(), shape(0)), 0.0),
+        Routine::PoolGrad(pool, _) => plain(&format!("{}_grad", pool.name())),
+        Routine::Decode(_) => plain("decode"),
+        Routine::GatherRows { .. } => plain("gather_rows"),
+        Routine::ScatterRows { .. } => plain("scatter_rows"),
         Routine::Gather { .. } => plain("gather"),
         Routine::Scatter { .. } => plain("scatter"),
         Routine::Overwrite { .. } => plain("overwrite"),

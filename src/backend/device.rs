@@ -31,6 +31,7 @@ pub struct Device {
     products: Products,
     jit: bool,
     fusion: bool,
+    winograd: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,7 +51,7 @@ enum Products {
 
 impl Device {
     const fn of(processor: Processor) -> Self {
-        Self { processor, products: Products::F32, jit: true, fusion: true }
+        Self { processor, products: Products::F32, jit: true, fusion: true, winograd: true }
     }
 
     /// The CPU, with the best instruction set that it has, or the one that the environment variable
@@ -136,6 +137,15 @@ impl Device {
         Self { fusion: false, ..self }
     }
 
+    /// The same device, computing every convolution as plain sums of products.
+    ///
+    /// Otherwise a CPU uses Winograd's transform for 3 x 3 kernels where that is faster. It rounds more, and spreads a
+    /// NaN or an infinity over a tile of 4 x 4 results: see `docs/performance.md`.
+    #[must_use]
+    pub const fn without_winograd(self) -> Self {
+        Self { winograd: false, ..self }
+    }
+
     /// Waits until all that has been evaluated on it is done. A GPU only queues its work, until a value is read.
     ///
     /// # Errors
@@ -144,7 +154,7 @@ impl Device {
         self.gpu().map_or(Ok(()), Gpu::synchronize)
     }
 
-    /// Returns to the system the memory that is being kept for the next evaluation.
+    /// Returns to the system the memory that is being kept for the next evaluation, packed weights included.
     pub fn release_memory(self) {
         self.gpu().map_or_else(storage::release_spare, Gpu::release_spare);
     }
@@ -159,13 +169,12 @@ impl Device {
     }
 
     pub(crate) fn target(self) -> Target {
-        let kernels = self.fusion && self.processor != Processor::Reference;
-        Target {
-            optimize: self.fusion,
-            kernels,
-            half_products: self.gpu().is_some(),
-            partial_sorts: self.gpu().is_none(),
-        }
+        let target = match self.processor {
+            Processor::Cpu(_) => cpu::TARGET,
+            Processor::Gpu(_) => gpu::TARGET,
+            Processor::Reference => cpu::TARGET.unfused(),
+        };
+        if self.fusion { target } else { target.unfused() }
     }
 
     /// The program in this device's precision. It comes before composites are written out, so that the products in a
@@ -180,7 +189,12 @@ impl Device {
         Ok(match self.processor {
             Processor::Reference => Executable::Reference(program),
             Processor::Cpu(set) => {
-                let options = cpu::Options { isa: cpu::Isa::new(set)?, jit: self.jit, blas: set.is_none() };
+                let options = cpu::Options {
+                    isa: cpu::Isa::new(set)?,
+                    jit: self.jit,
+                    winograd: self.winograd,
+                    blas: set.is_none(),
+                };
                 Executable::Cpu(cpu::Executable::new(compile(program, self.target())?, options)?)
             }
             Processor::Gpu(gpu) => {
@@ -245,6 +259,7 @@ impl fmt::Display for Device {
             Products::BF16 => "+bf16",
         })?;
         f.write_str(if self.jit { "" } else { " without JIT" })?;
+        f.write_str(if self.winograd { "" } else { " without Winograd" })?;
         f.write_str(if self.fusion { "" } else { " without fusion" })
     }
 }

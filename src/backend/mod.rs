@@ -3,8 +3,10 @@
 mod bytes;
 mod collective;
 mod cpu;
+mod derived;
 mod describe;
 mod device;
+mod encoding;
 mod gpu;
 pub(crate) mod profile;
 mod reference;
@@ -18,12 +20,13 @@ pub(crate) use bytes::{ByteOrder, Bytes};
 pub(crate) use collective::Collective;
 pub use cpu::InstructionSet;
 pub use device::Device;
+pub(crate) use encoding::Codec;
 #[cfg(feature = "pretrained")]
 pub(crate) use storage::check_room;
 pub(crate) use storage::{Array, Storage, Vacated, try_collect, try_with_capacity, try_zeros};
 
 use crate::error::Result;
-use crate::ir::{Arg, Program};
+use crate::ir::{Arg, Program, Site};
 
 /// From dense inputs to a dense output of the op's shape and type. It must not panic.
 pub(crate) type HostKernel = Arc<dyn Fn(Vec<Array>) -> Result<Array> + Send + Sync>;
@@ -34,6 +37,8 @@ pub(crate) struct Bindings {
     pub args: Vec<Arg>,
     /// A run may overwrite a donated input only if this is the one handle on it.
     pub inputs: Vec<Option<Arc<Storage>>>,
+    /// For a profile: the line of each `Origin`. It may be empty.
+    pub sites: Vec<Option<Site>>,
     kernels: Vec<HostKernel>,
 }
 

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::Location;
 use std::time::Duration;
 
 use super::storage;
@@ -42,6 +43,9 @@ pub struct Profile {
 pub struct KernelProfile {
     /// Its ops and sizes.
     pub name: String,
+    /// The lines that built it, in order. A gradient has the line of its forward op, and a fused loop that of its
+    /// first result.
+    pub sites: Vec<&'static Location<'static>>,
     /// The library of a GPU's vendor that it was handed to, such as `cuBLASLt`.
     pub library: Option<&'static str>,
     /// How often it ran.
@@ -82,14 +86,18 @@ impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total: f64 = self.kernels.values().map(|kernel| kernel.time.as_secs_f64()).sum();
         writeln!(f, "{:>10} {:>6} {:>7} {:>8} {:>7}  kernel", "ms", "share", "calls", "GFLOP/s", "GB/s")?;
-        for KernelProfile { name, library, calls, time, flops, bytes } in self.kernels() {
+        for KernelProfile { name, sites, library, calls, time, flops, bytes } in self.kernels() {
             let seconds = time.as_secs_f64();
             let ms = seconds * 1e3;
             let share = seconds / total * 100.0;
             let gflops = flops / seconds / 1e9;
             let gb = bytes / seconds / 1e9;
             let library = library.map(|library| format!(", on {library}")).unwrap_or_default();
-            writeln!(f, "{ms:>10.3} {share:>5.1}% {calls:>7} {gflops:>8.1} {gb:>7.1}  {name}{library}")?;
+            let sites = short_list(sites);
+            writeln!(
+                f,
+                "{ms:>10.3} {share:>5.1}% {calls:>7} {gflops:>8.1} {gb:>7.1}  {name}{library}{sites}"
+            )?;
         }
         let Self { plans_compiled, allocations, .. } = self;
         write!(
@@ -98,6 +106,14 @@ impl fmt::Display for Profile {
             total * 1e3
         )?;
         write!(f, "peak memory {:.1} MB", self.peak_bytes as f64 / 1e6)
+    }
+}
+
+fn short_list(sites: &[&Location]) -> String {
+    match sites {
+        [] => String::new(),
+        [only] => format!(", at {}:{}", only.file(), only.line()),
+        [first, others @ ..] => format!("{} and {} more", short_list(&[first]), others.len()),
     }
 }
 
@@ -114,6 +130,11 @@ pub(super) fn note_kernel(call: &KernelProfile) {
         let total = profile.kernels.entry((call.name.clone(), call.library)).or_default();
         total.name.clone_from(&call.name);
         total.library = call.library;
+        for site in &call.sites {
+            if let Err(place) = total.sites.binary_search(site) {
+                total.sites.insert(place, site);
+            }
+        }
         total.calls += call.calls;
         total.time += call.time;
         total.flops += call.flops;

@@ -3,7 +3,7 @@
 //! It shares neither the compiler nor any kernel with the other devices, which are tested against it.
 
 use super::storage::Counted;
-use super::{Array, Bindings, try_collect};
+use super::{Array, Bindings, Codec, try_collect};
 use crate::error::{Error, Result};
 use crate::ir::{
     Binary, DType, Dims, Element, Elementwise, Instr, Layout, Op, Program, Scalar, View, count, with_element,
@@ -105,6 +105,7 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
         View::Slice { axis, step } => {
             moved(&position, axis, (arg().bits() as isize + position[axis] as isize * step) as usize)
         }
+        View::Narrow { axis, start } => moved(&position, axis, start + position[axis]),
         View::Unfold { axis, step, dilation } => {
             let inside = position.pop().unwrap_or(0);
             moved(&position, axis, position[axis] * step + inside * dilation)
@@ -152,7 +153,7 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             }
             inputs[piece].at(&at)
         }),
-        Op::Matmul => {
+        Op::Matmul(types) => {
             let a = inputs[0];
             let b = inputs[1];
             let rank = shape.len();
@@ -161,11 +162,17 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             Dense::new(shape, |at| {
                 let row = flat(&moved(&at, rank - 1, 0), &a.shape);
                 let col = flat(&moved(&at, rank - 2, 0), &b.shape);
-                Scalar::Float(
-                    (0..depth).fold(0.0, |sum, k| {
-                        sum + a.values[row + k].to_f64() * b.values[col + k * cols].to_f64()
-                    }),
-                )
+                let term = |k: usize| a.values[row + k].to_f64() * b.values[col + k * cols].to_f64();
+                let sum = Scalar::Float((0..depth).fold(0.0, |sum, k| sum + term(k)));
+                if types.result == types.accumulator { sum } else { sum.cast(dtype) }
+            })
+        }
+        Op::Decode(encoding) => {
+            let bytes = try_collect(inputs[0].values.iter().map(|&byte| u8::from_scalar(byte)))?;
+            Dense::new(shape, |at| {
+                let index = flat(&at, shape);
+                let block = &bytes[index / encoding.values * encoding.bytes..][..encoding.bytes];
+                (Codec::of(encoding).value)(block, index % encoding.values).to_scalar()
             })
         }
         Op::Gather { axis } => {
@@ -218,6 +225,6 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             Dense::new(shape, |at| inputs[0].at(&at))
         }
         Op::Host => unreachable!("`run` calls host kernels"),
-        Op::Composite(op) => unreachable!("{op:?} is expanded for this device"),
+        Op::Composite(_) | Op::Output(_) => unreachable!("composites are expanded for this device"),
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::derived::Derived;
 use super::{Array, Bindings, Storage};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Home, Plan};
@@ -64,7 +65,8 @@ pub(super) fn results(
         let bytes = result.len * result.dtype.size();
         let donated = result.donor.and_then(|slot| {
             let storage = bindings.inputs[slot].as_mut()?;
-            Arc::get_mut(storage)?.can_hold(bytes).then(|| storage.clone())
+            Arc::get_mut(storage).filter(|storage| storage.can_hold(bytes))?.derived = Derived::default();
+            Some(storage.clone())
         });
         results.push(donated.map_or_else(|| allocate(bytes).map(Arc::new), Ok)?);
     }

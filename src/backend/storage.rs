@@ -7,6 +7,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::derived::{self, Derived};
 use super::gpu::{Gpu, Memory};
 use super::{Bytes, profile};
 use crate::error::{Error, Result};
@@ -38,6 +39,7 @@ pub(super) fn live_bytes() -> usize {
 }
 
 pub(super) fn release_spare() {
+    derived::release_all();
     *spare() = Spare { blocks: VecDeque::new(), bytes: 0, arenas: Vec::new() };
 }
 
@@ -149,11 +151,13 @@ pub(crate) struct Storage {
     origin: Origin,
     /// What was asked for. An arena's block may be larger.
     bytes: Counted,
+    /// Whoever changes the elements must reset it.
+    pub(super) derived: Derived,
 }
 
 impl Storage {
     fn new(block: Block, bytes: usize, origin: Origin) -> Self {
-        Self { block, origin, bytes: Counted::new(bytes) }
+        Self { block, origin, bytes: Counted::new(bytes), derived: Derived::default() }
     }
 
     /// Not initialized: it becomes part of an `Array` only after a kernel has filled it.
@@ -173,6 +177,11 @@ impl Storage {
     pub(super) fn for_arena(bytes: usize) -> Result<Self> {
         let reused = spare().arenas.pop().filter(|block| block.bytes >= bytes);
         Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, bytes, Origin::Arena))
+    }
+
+    /// Not initialized, for what is `derived`. It goes back to the system.
+    pub(super) fn for_derived(bytes: usize) -> Result<Self> {
+        Ok(Self::new(Block::new(bytes)?, bytes, Origin::User))
     }
 
     pub(super) fn on_gpu(memory: Memory, bytes: usize) -> Self {

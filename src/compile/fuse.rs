@@ -5,18 +5,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::roots::{self, Role};
 use super::value::{Kind, Lowered, Part};
 use crate::ir::plan::{Access, Accumulator, Action, Along, Call, Kernel, Loop, Step};
-use crate::ir::{Binary, DType, Elementwise};
+use crate::ir::{Binary, DType, Elementwise, Target};
 
-/// Limits on one loop, past which it would run out of registers or of prefetch streams.
-const MAX_STEPS: usize = 160;
-const MAX_ARRAYS: usize = 20;
-const MAX_ACCUMULATORS: usize = 4;
-
-pub(super) fn fuse(lowered: &Lowered, roles: &[Role], share_loops: bool) -> Vec<Kernel> {
+pub(super) fn fuse(lowered: &Lowered, roles: &[Role], target: Target) -> Vec<Kernel> {
     let count = lowered.values.len();
     let mut fuser = Fuser {
         lowered,
         roles,
+        target,
         groups: Vec::new(),
         group_of: vec![None; count],
         last_reader: vec![None; count],
@@ -29,7 +25,7 @@ pub(super) fn fuse(lowered: &Lowered, roles: &[Role], share_loops: bool) -> Vec<
             Kind::OutputOf(call) => fuser.group_of[at] = fuser.group_of[call],
             _ if roles[at] != Role::Root => {}
             Kind::Map(..) | Kind::Reduce { .. } | Kind::Assembled(_) | Kind::Call(_) => {
-                fuser.place(at, phase, share_loops)
+                fuser.place(at, phase)
             }
             _ => {}
         }
@@ -83,6 +79,7 @@ struct Needs {
 struct Fuser<'a> {
     lowered: &'a Lowered,
     roles: &'a [Role],
+    target: Target,
     groups: Vec<Group>,
     group_of: Vec<Option<usize>>,
     /// The group that last read each value aligned.
@@ -93,7 +90,7 @@ struct Fuser<'a> {
 }
 
 impl Fuser<'_> {
-    fn place(&mut self, root: usize, phase: usize, share_loops: bool) {
+    fn place(&mut self, root: usize, phase: usize) {
         let value = &self.lowered.values[root];
         let space = match value.kind {
             Kind::Map(..) => Some(Space { len: value.len, cols: None, segment: None }),
@@ -105,7 +102,7 @@ impl Fuser<'_> {
         };
         let needs = self.needs(root);
         self.clock += 1;
-        let host = space.filter(|_| share_loops).and_then(|space| self.host(space, phase, &needs));
+        let host = space.filter(|_| self.target.optimize).and_then(|space| self.host(space, phase, &needs));
         let at = host.unwrap_or_else(|| {
             let (inlined, loads) = Default::default();
             let time = self.clock;
@@ -185,15 +182,16 @@ impl Fuser<'_> {
                 && (group.phase == phase || space.cols.is_some())
                 && needs.leaves.iter().all(in_register)
                 && (!group.has_dependents || self.is_ready(at, needs))
-                && group.inlined.len() + group.roots.len() + needs.inlined.len() < MAX_STEPS
-                && group.loads.len() + group.roots.len() + new_loads < MAX_ARRAYS
-                && (space.cols.is_none() || group.accumulators < MAX_ACCUMULATORS)
+                && group.inlined.len() + group.roots.len() + needs.inlined.len() < self.target.costs.max_steps
+                && group.loads.len() + group.roots.len() + new_loads < self.target.costs.max_arrays
+                && (space.cols.is_none() || group.accumulators < self.target.costs.max_accumulators)
         };
         candidates.filter(admits).max_by_key(|&at| self.groups[at].time)
     }
 
     fn kernels(&self, group: &Group) -> Vec<Kernel> {
-        let alone = |pass| Kernel::Loops { rows: 1, loops: vec![pass] };
+        let origin = self.lowered.values[group.roots[0]].origin;
+        let alone = |pass| Kernel::Loops { rows: 1, loops: vec![Loop { origin, ..pass }] };
         match &self.lowered.values[group.roots[0]].kind {
             Kind::Call(call) => {
                 let inputs = call.inputs.iter().map(|input| self.lowered.unfenced(input)).collect();

@@ -1,4 +1,4 @@
-//! Mixed precision: rounds the f32 operands of every matrix product to bf16.
+//! Mixed precision: gives every matrix product and convolution bf16 in place of its f32 operands.
 
 use smallvec::smallvec;
 
@@ -9,23 +9,20 @@ pub(crate) fn round_products(program: Program) -> Program {
     let mut moved = Vec::<u32>::new();
     for mut instr in program.instrs {
         instr.inputs.iter_mut().for_each(|input| *input = moved[*input as usize]);
-        let has_weights = matches!(instr.op, Op::Composite(Composite::Linear { .. }));
-        if has_weights || instr.op == Op::Matmul {
-            for (side, input) in instr.inputs.iter_mut().enumerate() {
+        if matches!(
+            instr.op,
+            Op::Matmul(_) | Op::Composite(Composite::Linear { .. } | Composite::Convolution(..))
+        ) {
+            for input in &mut instr.inputs {
                 if instrs[*input as usize].dtype == DType::F32 {
-                    let types = if has_weights && side == 1 {
-                        &[DType::BF16][..]
-                    } else {
-                        &[DType::BF16, DType::F32]
-                    };
-                    *input = cast_under_views(&mut instrs, *input, types);
+                    *input = cast_under_views(&mut instrs, *input);
                 }
             }
         }
         moved.push(push(&mut instrs, instr));
     }
     let outputs = program.outputs.iter().map(|&output| moved[output] as usize).collect();
-    Program { instrs, outputs, donations: program.donations }.without_dead_code()
+    Program { instrs, outputs, donations: program.donations }.without_dead_code().verified("mixed")
 }
 
 fn push(instrs: &mut Vec<Instr>, instr: Instr) -> u32 {
@@ -35,19 +32,18 @@ fn push(instrs: &mut Vec<Instr>, instr: Instr) -> u32 {
 
 /// Casts what the operand is a view of, so that a matrix and its transpose share one rounded copy. A slice may be
 /// of something far larger, and is cast itself.
-fn cast_under_views(instrs: &mut Vec<Instr>, mut at: u32, types: &[DType]) -> u32 {
+fn cast_under_views(instrs: &mut Vec<Instr>, mut at: u32) -> u32 {
     let mut views = Vec::new();
     while matches!(&instrs[at as usize].op, Op::View(view) if !matches!(view, View::Slice { .. })) {
         views.push(instrs[at as usize].clone());
         at = instrs[at as usize].inputs[0];
     }
-    for &dtype in types {
-        let shape = instrs[at as usize].shape.clone();
-        at = push(
-            instrs,
-            Instr { op: Op::Map(Elementwise::Cast), inputs: smallvec![at], shape, dtype, slot: None },
-        );
-    }
-    let dtype = instrs[at as usize].dtype;
-    views.into_iter().rev().fold(at, |at, view| push(instrs, Instr { inputs: smallvec![at], dtype, ..view }))
+    let dtype = DType::BF16;
+    let op = Op::Map(Elementwise::Cast);
+    let cast = Instr { op, inputs: smallvec![at], dtype, slot: None, ..instrs[at as usize].clone() };
+    let rounded = push(instrs, cast);
+    views
+        .into_iter()
+        .rev()
+        .fold(rounded, |at, view| push(instrs, Instr { inputs: smallvec![at], dtype, ..view }))
 }

@@ -17,13 +17,13 @@ use crate::ir::{Program, Target};
 
 /// `program` holds only the composites that `target` has kernels for.
 pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
-    let program = if target.optimize { simplify::simplify(program) } else { program };
+    let program = if target.optimize { simplify::simplify(program).verified("simplify") } else { program };
     let lowered = lower::lower(&program, target);
-    let roots = roots::choose(&lowered, target.optimize);
-    let mut kernels = fuse::fuse(&lowered, &roots, target.optimize);
+    let roots = roots::choose(&lowered, target);
+    let mut kernels = fuse::fuse(&lowered, &roots, target);
     let buffers = lowered.buffers();
     if target.optimize {
-        kernels = tile::merge(kernels, &buffers);
+        kernels = tile::merge(kernels, &buffers, target.costs);
     }
     let outputs = lowered.outputs.iter().map(|output| lowered.unfenced(output)).collect();
     memory::plan(kernels, buffers, outputs, &program.donations)

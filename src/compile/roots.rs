@@ -6,13 +6,11 @@
 use smallvec::SmallVec;
 
 use super::value::{Kind, Lowered};
+use crate::ir::{Costs, Target};
 
 /// Above this cost a value becomes a root, which also bounds the size of a loop and the depth of its expression.
 const MAX_INLINED_COST: usize = 200;
 const MAX_INLINED_LOADS: usize = 8;
-/// The cost up to which recomputing beats a round trip through the cache, and through main memory.
-const CACHE_TRIP: usize = 2;
-const MEMORY_TRIP: usize = 120;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -39,7 +37,7 @@ struct Recipe {
     loads: SmallVec<[(usize, bool); 4]>,
 }
 
-/// For each value, the number of heavy kernels up to it.
+/// For each value, its phase: the number of heavy kernels up to it.
 pub(super) fn phases(lowered: &Lowered) -> Vec<usize> {
     let running = |phase: &mut usize, heavy: bool| {
         *phase += usize::from(heavy);
@@ -48,7 +46,7 @@ pub(super) fn phases(lowered: &Lowered) -> Vec<usize> {
     lowered.values.iter().map(|value| value.is_heavy()).scan(0, running).collect()
 }
 
-pub(super) fn choose(lowered: &Lowered, fuse: bool) -> Vec<Role> {
+pub(super) fn choose(lowered: &Lowered, target: Target) -> Vec<Role> {
     let phases = phases(lowered);
     let uses = uses(lowered, &phases);
     let mut roles = Vec::with_capacity(uses.len());
@@ -56,7 +54,7 @@ pub(super) fn choose(lowered: &Lowered, fuse: bool) -> Vec<Role> {
     for (at, value) in lowered.values.iter().enumerate() {
         let role = match &value.kind {
             _ if uses[at].count == 0 => Role::Dead,
-            Kind::Map(op, sources) if fuse && !uses[at].needs_memory => {
+            Kind::Map(op, sources) if target.optimize && !uses[at].needs_memory => {
                 let mut recipe = Recipe { cost: op.map_or(1, |op| op.cost()), loads: SmallVec::new() };
                 for source in sources.iter().filter(|source| !lowered.values[source.buffer].is_generated()) {
                     if roles[source.buffer] == Role::Inlined {
@@ -68,7 +66,8 @@ pub(super) fn choose(lowered: &Lowered, fuse: bool) -> Vec<Role> {
                 }
                 recipe.loads.sort_unstable();
                 recipe.loads.dedup();
-                let inline = recipe.is_worth_inlining(uses[at].count, uses[at].reach > phases[at]);
+                let inline =
+                    recipe.is_worth_inlining(uses[at].count, uses[at].reach > phases[at], target.costs);
                 recipes[at] = recipe;
                 if inline { Role::Inlined } else { Role::Root }
             }
@@ -80,12 +79,12 @@ pub(super) fn choose(lowered: &Lowered, fuse: bool) -> Vec<Role> {
 }
 
 impl Recipe {
-    fn is_worth_inlining(&self, uses: usize, used_much_later: bool) -> bool {
+    fn is_worth_inlining(&self, uses: usize, used_much_later: bool, costs: Costs) -> bool {
         if uses == 1 {
             return self.cost <= MAX_INLINED_COST && self.loads.len() <= MAX_INLINED_LOADS;
         }
         let arrays = self.loads.iter().filter(|(_, in_full)| *in_full).count();
-        let budget = if used_much_later { MEMORY_TRIP } else { CACHE_TRIP };
+        let budget = if used_much_later { costs.memory_trip } else { costs.cache_trip };
         arrays <= 1 && self.cost <= budget && self.loads.len() <= MAX_INLINED_LOADS
     }
 }

@@ -1,15 +1,14 @@
 //! Merges neighbouring kernels that can take turns on a tile while it is in cache.
 //!
 //! This is what makes a softmax, a norm, a loss or any of their gradients a single kernel: each is a few
-//! loops over the same rows. It also hands a matmul the loop that follows it, as its epilogue.
+//! loops over the same rows. It also hands a product or a convolution the loop that follows it, as its epilogue.
 
-use crate::ir::plan::{Access, Along, Buffer, Call, Kernel, Loop, Routine};
+use crate::ir::Costs;
+use crate::ir::plan::{Access, Along, Buffer, Call, Kernel, Loop};
 
 const MAX_LOOPS: usize = 12;
-/// Longer rows would not stay in cache, and are better shared among threads.
-const MAX_ROW: usize = 1 << 17;
 
-pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
+pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer], costs: Costs) -> Vec<Kernel> {
     let mut merged: Vec<Kernel> = Vec::with_capacity(kernels.len());
     for kernel in kernels {
         let Kernel::Loops { mut loops, .. } = kernel else {
@@ -19,7 +18,7 @@ pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
         let next = loops.remove(0);
         // Such as the scale of a batch norm, which would come between a product and its epilogue.
         if let Some(Kernel::Call { call, epilogue: None }) = merged.last()
-            && call.routine == Routine::Matmul
+            && call.epilogue_cols().is_some()
             && is_small_and_apart(call, &next, buffers)
         {
             merged.insert(merged.len() - 1, alone(next));
@@ -29,7 +28,7 @@ pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
             Some(Kernel::Call { call, epilogue: epilogue @ None }) if is_epilogue(call, &next, buffers) => {
                 *epilogue = Some(next);
             }
-            Some(Kernel::Loops { rows, loops }) if continues(loops, *rows, &next, buffers) => {
+            Some(Kernel::Loops { rows, loops }) if continues(loops, *rows, &next, buffers, costs) => {
                 loops.push(next)
             }
             _ => merged.push(alone(next)),
@@ -63,18 +62,17 @@ fn splits_into(pass: &Loop, rows: usize, buffers: &[Buffer]) -> bool {
 fn is_epilogue(call: &Call, next: &Loop, buffers: &[Buffer]) -> bool {
     let product = &call.outputs[0];
     let len = product.layout.len();
-    let cols = product.layout.innermost().0;
+    let Some(cols) = call.epilogue_cols() else { return false };
     let mut reads = next.loads.iter().filter(|load| load.buffer == product.buffer).peekable();
-    call.routine == Routine::Matmul
-        && next.len == len
+    next.len == len
         && !next.reduces_rows()
         && splits_into(next, len / cols, buffers)
         && reads.peek().is_some()
         && reads.all(|load| load.is_whole(len))
 }
 
-fn continues(loops: &[Loop], rows: usize, next: &Loop, buffers: &[Buffer]) -> bool {
-    let fits = |pass: &Loop| splits_into(pass, rows, buffers) && pass.len / rows <= MAX_ROW;
+fn continues(loops: &[Loop], rows: usize, next: &Loop, buffers: &[Buffer], costs: Costs) -> bool {
+    let fits = |pass: &Loop| splits_into(pass, rows, buffers) && pass.len / rows <= costs.max_row;
     if !loops[0].reduces_rows() || loops.len() == MAX_LOOPS || !fits(&loops[0]) || !fits(next) {
         return false;
     }

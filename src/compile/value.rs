@@ -2,13 +2,14 @@
 
 use smallvec::SmallVec;
 
-use crate::ir::plan::{Access, Along, Buffer, Call, Home, Routine};
-use crate::ir::{DType, Elementwise, Reduction};
+use crate::ir::plan::{Access, Along, Buffer, Call, Home};
+use crate::ir::{DType, Elementwise, Origin, Reduction};
 
 pub(super) struct Value {
     pub kind: Kind,
     pub len: usize,
     pub dtype: DType,
+    pub origin: Origin,
 }
 
 pub(super) enum Kind {
@@ -57,10 +58,8 @@ impl Value {
         matches!(self.kind, Kind::Const(_) | Kind::Scalar(_) | Kind::Iota)
     }
 
-    /// Whether it takes long enough, and touches enough memory, that nothing stays in cache across it.
     pub fn is_heavy(&self) -> bool {
-        use Routine::{Attention, AttentionGrad, Matmul};
-        matches!(self.kind, Kind::Call(Call { routine: Matmul | Attention(_) | AttentionGrad(_), .. }))
+        matches!(&self.kind, Kind::Call(call) if call.routine.is_heavy())
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
 
-use super::composite;
+use super::expand::expand;
 use crate::backend::{Device, Executable};
 use crate::error::{Error, Result};
 use crate::ir::Program;
@@ -32,7 +32,7 @@ pub(super) fn executable(device: Device, program: Program) -> Result<Arc<Executa
 }
 
 pub(super) fn compile(device: Device, program: Program) -> Result<Executable> {
-    let expanded = composite::expand(device.rounded(program), device.target());
+    let expanded = expand(device.rounded(program.verified("capture")), device.target());
     if let Some(instr) = expanded.instrs.iter().find(|instr| instr.len() > MAX_ELEMENTS) {
         return Err(Error::TooLarge { sizes: instr.shape.to_vec() });
     }
@@ -105,6 +105,7 @@ mod tests {
             shape: Default::default(),
             dtype: DType::U32,
             slot: None,
+            origin: Default::default(),
         };
         (
             Device::reference(),

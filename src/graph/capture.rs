@@ -5,7 +5,7 @@ use super::sources::Sources;
 use super::{Visit, walk};
 use crate::backend::Bindings;
 use crate::error::{Error, Result};
-use crate::ir::{Arg, Instr, Op, Program, Strides};
+use crate::ir::{Arg, Instr, Op, Origin, Program, Strides};
 
 /// A graph down to its evaluated nodes, as a program and what to run it on. Visits and instructions pair up.
 pub(super) struct Capture {
@@ -57,12 +57,12 @@ impl Capture {
             worth_keeping.push(state.worth_keeping);
             is_pending
         });
-        let instr = |(visit, Found { slot, strides }): (&Visit, Found)| {
-            let instr = visit.to_instr(slot);
+        let instr = |(at, (visit, Found { slot, strides })): (u32, (&Visit, Found))| {
+            let instr = visit.to_instr(slot, Origin(at));
             if let Some(strides) = strides { Instr { op: Op::Input(strides), ..instr } } else { instr }
         };
         worth_keeping.reverse();
-        let instrs = visits.iter().zip(found.into_iter().rev()).map(instr).collect();
+        let instrs = (0..).zip(visits.iter().zip(found.into_iter().rev())).map(instr).collect();
         let program = Program { instrs, outputs, donations: Vec::new() };
         Self { visits, program, bindings, is_missing_a_value, has_lost_a_value, worth_keeping }
     }
@@ -97,12 +97,13 @@ impl Capture {
                 _ if self.worth_keeping[at] => Effort::Costly,
                 Op::Const(_) | Op::Scalar | Op::Iota | Op::View(_) => Effort::Free,
                 Op::Map(_) => Effort::Elementwise,
-                Op::Composite(op) if op.is_elementwise() => Effort::Elementwise,
+                Op::Composite(ref op) if op.is_elementwise() => Effort::Elementwise,
                 ref op if op.is_identity() => Effort::Elementwise,
                 _ => Effort::Costly,
             };
             let effort = instr.inputs().map(|input| efforts[input]).fold(own, Effort::max);
-            let is_held = visit.outside_handles > 0 && !is_output[at] && !instr.inputs.is_empty();
+            let can_be_kept = !is_output[at] && !instr.inputs.is_empty() && !instr.op.is_tuple();
+            let is_held = visit.outside_handles > 0 && can_be_kept;
             if is_held && effort == Effort::Costly {
                 self.program.outputs.push(at);
             } else if is_held && effort == Effort::Elementwise {

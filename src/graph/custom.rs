@@ -23,7 +23,7 @@ impl Node {
     #[track_caller]
     pub fn host(kernel: HostKernel, inputs: &[Self], shape: &[usize], dtype: DType) -> Self {
         let inputs: Vec<Self> = inputs.iter().map(|input| input.then(Op::Detach)).collect();
-        Self::new(Op::Host, &inputs.iter().collect::<Vec<_>>(), shape, dtype, None)
+        Self::stated(Op::Host, &inputs.iter().collect::<Vec<_>>(), shape, dtype, None)
             .with_attachment(Attachment::Kernel(kernel))
     }
 
@@ -31,8 +31,7 @@ impl Node {
     #[track_caller]
     pub fn with_gradient(&self, inputs: &[Self], rule: GradientRule) -> Self {
         let all: Vec<&Self> = [self].into_iter().chain(inputs).collect();
-        Self::new(Op::Composite(Composite::Custom), &all, self.shape(), self.dtype(), None)
-            .with_attachment(Attachment::Gradient(rule))
+        Self::new(Op::Composite(Composite::Custom), &all).with_attachment(Attachment::Gradient(rule))
     }
 
     /// A node like this one, whose evaluation fails with `error`.

@@ -17,8 +17,10 @@ pub(crate) struct Term {
 #[track_caller]
 pub(crate) fn einsum(terms: Vec<Term>, output: &[usize]) -> Node {
     let dtype = terms[0].node.dtype();
-    let mut terms: Vec<Term> =
-        terms.into_iter().map(|term| Term { node: term.node.widened(), ..term }.diagonal()).collect();
+    // 16-bit floats are rounded only once. Where that takes more than one op, they are widened first.
+    let is_one_product = matches!(&terms[..], [a, b] if a.is_within(b, output) && b.is_within(a, output));
+    let operand = |term: Term| if is_one_product { term } else { Term { node: term.node.widened(), ..term } };
+    let mut terms: Vec<Term> = terms.into_iter().map(|term| operand(term).diagonal()).collect();
     loop {
         let some = terms.split_off(terms.len().saturating_sub(SEARCHED));
         let wanted: Dims = terms.iter().flat_map(|term| &term.labels).chain(output).copied().collect();
@@ -33,6 +35,11 @@ pub(crate) fn einsum(terms: Vec<Term>, output: &[usize]) -> Node {
 impl Term {
     fn axis(&self, label: usize) -> Option<usize> {
         self.labels.iter().position(|&own| own == label)
+    }
+
+    /// Whether none of its labels is summed before it meets `other`.
+    fn is_within(&self, other: &Self, output: &[usize]) -> bool {
+        self.labels.iter().all(|label| other.labels.contains(label) || output.contains(label))
     }
 
     fn sizes(&self, labels: &[usize]) -> Dims {

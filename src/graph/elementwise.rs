@@ -6,17 +6,6 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use super::Node;
 use crate::ir::{Arg, Binary, Composite, DType, Dims, Elementwise, Op, Scalar, Unary};
 
-/// The shape that both stretch to, if they fit.
-pub(crate) fn broadcast_shapes(a: &[usize], b: &[usize]) -> Dims {
-    let (long, short) = if a.len() < b.len() { (b, a) } else { (a, b) };
-    let mut shape = Dims::from_slice(long);
-    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
-        assert!(*size == other || *size == 1 || other == 1, "{a:?} and {b:?} do not broadcast");
-        *size = if *size == 1 { other } else { *size };
-    }
-    shape
-}
-
 /// A node, or a number that becomes a constant of the other operand's type.
 pub(crate) trait Operand {
     fn beside(&self, other: &Node) -> Cow<'_, Node>;
@@ -54,12 +43,12 @@ macro_rules! shorthands {
 impl Node {
     /// A value that is part of the plan's key.
     pub fn constant(value: f64, shape: &[usize], dtype: DType) -> Self {
-        Self::new(Op::Const(Scalar::Float(value).encode(dtype)), &[], shape, dtype, None)
+        Self::stated(Op::Const(Scalar::Float(value).encode(dtype)), &[], shape, dtype, None)
     }
 
     /// A value that can change from run to run.
     pub fn scalar(value: Scalar, shape: &[usize], dtype: DType) -> Self {
-        Self::new(Op::Scalar, &[], shape, dtype, Some(Arg::Bits(value.encode(dtype))))
+        Self::stated(Op::Scalar, &[], shape, dtype, Some(Arg::Bits(value.encode(dtype))))
     }
 
     /// A run-time number of this node's type.
@@ -69,7 +58,7 @@ impl Node {
 
     /// Each element's position in row-major order, as an integer type.
     pub fn iota(shape: &[usize], dtype: DType) -> Self {
-        Self::new(Op::Iota, &[], shape, dtype, None)
+        Self::stated(Op::Iota, &[], shape, dtype, None)
     }
 
     /// The positions along `axis` as u32, in a shape that broadcasts to this node's.
@@ -88,10 +77,7 @@ impl Node {
 
     #[track_caller]
     pub fn binary(&self, op: Binary, other: &Self) -> Self {
-        assert_eq!(self.dtype(), other.dtype());
-        let dtype = if op.is_comparison() { DType::Bool } else { self.dtype() };
-        let shape = broadcast_shapes(self.shape(), other.shape());
-        Self::new(Op::Map(Elementwise::Binary(op)), &[self, other], &shape, dtype, None)
+        Self::new(Op::Map(Elementwise::Binary(op)), &[self, other])
     }
 
     shorthands!(unary: Neg Abs Exp Log Log1p Sqrt Sin Cos Erf; binary: Add Sub Mul Div Pow Max Min Eq Ne Lt Le);
@@ -127,16 +113,14 @@ impl Node {
 
     #[track_caller]
     pub fn select(&self, yes: &Self, no: &Self) -> Self {
-        assert_eq!((self.dtype(), yes.dtype()), (DType::Bool, no.dtype()));
-        let shape = broadcast_shapes(&broadcast_shapes(self.shape(), yes.shape()), no.shape());
-        Self::new(Op::Map(Elementwise::Select), &[self, yes, no], &shape, yes.dtype(), None)
+        Self::new(Op::Map(Elementwise::Select), &[self, yes, no])
     }
 
     pub fn cast(&self, dtype: DType) -> Self {
         if dtype == self.dtype() {
             self.clone()
         } else {
-            Self::new(Op::Map(Elementwise::Cast), &[self], self.shape(), dtype, None)
+            Self::stated(Op::Map(Elementwise::Cast), &[self], self.shape(), dtype, None)
         }
     }
 
@@ -168,7 +152,7 @@ impl Node {
         x.except_where(&x.gt(0.0), 1.0).except_where(&x.lt(0.0), -1.0)
     }
 
-    /// A composite of this node alone, in its shape.
+    /// A composite of this node alone.
     pub fn composite(&self, op: Composite) -> Self {
         self.in_wide_type(|x| x.then(Op::Composite(op)))
     }

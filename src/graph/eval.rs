@@ -1,10 +1,10 @@
 //! Evaluation: runs the plan of a graph, and hands the values to the nodes.
 
-use super::cache;
 use super::capture::Capture;
 use super::donate::{Loan, wait_for_lenders};
 use super::node::{Node, Ready, Value};
-use crate::backend::{Array, Device};
+use super::{cache, sites};
+use crate::backend::{Array, Device, profile};
 use crate::error::Result;
 
 impl Node {
@@ -56,6 +56,9 @@ fn run(mut capture: Capture, device: Device, donations: &[(usize, &Node)]) -> Re
     let donors = capture.donate(donations);
     let sources = capture.sources();
     let Capture { visits, program, mut bindings, .. } = capture;
+    if profile::is_recording() {
+        bindings.sites = sites(&visits);
+    }
     let outputs = program.outputs.clone();
     let executable = cache::executable(device, program)?;
 

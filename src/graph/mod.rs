@@ -1,7 +1,8 @@
 //! The lazy, untyped graph: nodes, the ops that build them, and their evaluation.
 //!
-//! Ops here take shapes that fit, by NumPy's rules. The checks that explain a misfit are in `tensor`.
+//! Ops here take shapes that fit, by NumPy's rules, and `Op::infer` holds them to that. The checks that explain a misfit are in `tensor`.
 
+pub(crate) mod attention;
 mod cache;
 mod capture;
 pub(crate) mod composite;
@@ -10,9 +11,9 @@ mod donate;
 mod einsum;
 mod elementwise;
 mod eval;
+mod expand;
 mod listing;
 mod movement;
-mod narrow;
 mod node;
 mod random;
 mod reduce;
@@ -21,15 +22,15 @@ mod scan;
 mod scope;
 mod sources;
 mod walk;
+mod weights;
 mod window;
 
 pub(crate) use einsum::{Term, einsum};
-pub(crate) use elementwise::broadcast_shapes;
 pub(crate) use eval::{evaluate, evaluate_donating};
 pub(crate) use listing::{as_dot, as_text};
 pub(crate) use node::Node;
 pub(crate) use random::Key;
 pub(crate) use replay::Replay;
 pub(crate) use scope::{Follows, Scope, Scopes};
-pub(crate) use walk::{Visit, walk};
-pub(crate) use window::{Pool, Sliding};
+pub(crate) use walk::{Visit, sites, walk};
+pub(crate) use weights::Weights;

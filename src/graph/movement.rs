@@ -1,15 +1,16 @@
 //! Ops that move elements without changing them.
 
-use std::panic::Location;
-
 use super::Node;
-use crate::ir::{Arg, DType, Dims, Op, View, count};
-
-type Site = &'static Location<'static>;
+use crate::ir::{Arg, Composite, DType, Dims, Op, Site, View, count};
 
 impl Node {
-    fn view(&self, view: View, shape: &[usize], arg: Option<Arg>) -> Self {
-        Self::new(Op::View(view), &[self], shape, self.dtype(), arg)
+    pub fn view(&self, view: View, shape: &[usize], arg: Option<Arg>) -> Self {
+        Self::stated(Op::View(view), &[self], shape, self.dtype(), arg)
+    }
+
+    /// Zeros of `shape`, with each element added where `view` of those would read it.
+    pub fn view_adjoint(&self, view: View, shape: &[usize], arg: Option<Arg>) -> Self {
+        Self::stated(Op::ViewAdjoint(view), &[self], shape, self.dtype(), arg)
     }
 
     /// This node's shape with `size` at `axis`.
@@ -20,12 +21,10 @@ impl Node {
     }
 
     pub fn reshape(&self, shape: &[usize]) -> Self {
-        assert_eq!(self.len(), count(shape));
         if self.shape() == shape { self.clone() } else { self.view(View::Reshape, shape, None) }
     }
 
     pub fn expand(&self, shape: &[usize]) -> Self {
-        assert_eq!(&super::broadcast_shapes(self.shape(), shape)[..], shape);
         if self.shape() == shape { self.clone() } else { self.view(View::Expand, shape, None) }
     }
 
@@ -103,23 +102,15 @@ impl Node {
 
     #[track_caller]
     pub fn concat(pieces: &[&Self], axis: usize) -> Self {
-        let size = pieces.iter().fold(0usize, |size, piece| size.saturating_add(piece.shape()[axis]));
-        Self::new(Op::Concat { axis }, pieces, &pieces[0].resized(axis, size), pieces[0].dtype(), None)
+        Self::new(Op::Concat { axis }, pieces)
     }
 
     /// With `values` in place of its own elements along `axis`, from `start` on. Where nothing else holds this node,
     /// evaluation writes just those.
     #[track_caller]
     pub fn overwrite(&self, axis: usize, start: usize, values: &Self) -> Self {
-        assert!(self.resized(axis, 0) == values.resized(axis, 0) && self.dtype() == values.dtype());
         assert!(start.checked_add(values.shape()[axis]).is_some_and(|end| end <= self.shape()[axis]));
-        Self::new(
-            Op::Overwrite { axis },
-            &[self, values],
-            self.shape(),
-            self.dtype(),
-            Some(Arg::Bits(start as u64)),
-        )
+        Self::with_argument(Op::Overwrite { axis }, &[self, values], Arg::Bits(start as u64))
     }
 
     /// `value` has no axes.
@@ -136,38 +127,47 @@ impl Node {
     /// `index` has this node's shape on every other axis.
     #[track_caller]
     pub fn gather(&self, axis: usize, index: &Self, site: Site) -> Self {
-        assert_eq!(self.resized(axis, 0), index.resized(axis, 0));
-        Self::new(Op::Gather { axis }, &[self, index], index.shape(), self.dtype(), Some(Arg::Site(site)))
-    }
-
-    /// Replaces `axis` by the axes of `index`.
-    #[track_caller]
-    pub fn take(&self, axis: usize, index: &Self, site: Site) -> Self {
-        let before = &self.shape()[..axis];
-        let after = &self.shape()[axis + 1..];
-        // With nothing after the axis, the indices themselves are the long last axis that the kernel runs along.
-        let (source, spread) = match count(after) {
-            1 => (self.reshape(&[count(before), self.shape()[axis]]), index.reshape(&[index.len()])),
-            inner => {
-                (self.reshape(&[count(before), self.shape()[axis], inner]), index.reshape(&[index.len(), 1]))
-            }
-        };
-        let taken = source.gather(1, &spread.expand(&source.resized(1, index.len())), site);
-        taken.reshape(&[before, index.shape(), after].concat())
-    }
-
-    /// These indices as u32. Evaluating them is an error unless all are below `bound`.
-    pub fn checked_below(&self, bound: usize, site: Site) -> Self {
-        Self::iota(&[bound], DType::U32).take(0, self, site)
+        Self::with_argument(Op::Gather { axis }, &[self, index], Arg::Site(site))
     }
 
     /// `index` and `values` have one shape, which is this node's on every other axis.
     #[track_caller]
     pub fn scatter(&self, axis: usize, index: &Self, values: &Self, add: bool, site: Site) -> Self {
-        assert_eq!((self.resized(axis, 0), index.shape()), (index.resized(axis, 0), values.shape()));
+        self.updated(Op::Scatter { axis, add }, index, values, add, site)
+    }
+
+    /// Replaces the first axis by the axes of `index`.
+    #[track_caller]
+    pub fn gather_rows(&self, index: &Self, site: Site) -> Self {
+        let inputs = [&self.as_table(1), &index.reshape(&[index.len()])];
+        let rows = Self::with_argument(Op::Composite(Composite::GatherRows), &inputs, Arg::Site(site));
+        rows.reshape(&[index.shape(), &self.shape()[1..]].concat())
+    }
+
+    /// `rows` have the shape that `gather_rows` gives.
+    #[track_caller]
+    pub fn scatter_rows(&self, index: &Self, rows: &Self, add: bool, site: Site) -> Self {
+        let op = Op::Composite(Composite::ScatterRows { add });
+        let rows = rows.as_table(index.rank());
+        self.as_table(1).updated(op, &index.reshape(&[index.len()]), &rows, add, site).reshape(self.shape())
+    }
+
+    /// As a matrix, whose rows are numbered by the first `leading` axes.
+    fn as_table(&self, leading: usize) -> Self {
+        let (rows, cols) = self.shape().split_at(leading);
+        self.reshape(&[count(rows), count(cols)])
+    }
+
+    /// A scatter, whose sums are taken in the wide type.
+    #[track_caller]
+    fn updated(&self, op: Op, index: &Self, values: &Self, add: bool, site: Site) -> Self {
         let dtype = if add { self.dtype().wide() } else { self.dtype() };
-        let inputs = [&self.cast(dtype), index, &values.cast(dtype)];
-        Self::new(Op::Scatter { axis, add }, &inputs, self.shape(), dtype, Some(Arg::Site(site)))
+        Self::with_argument(op, &[&self.cast(dtype), index, &values.cast(dtype)], Arg::Site(site))
             .cast(self.dtype())
+    }
+
+    /// These indices as u32. Evaluating them is an error unless all are below `bound`.
+    pub fn checked_below(&self, bound: usize, site: Site) -> Self {
+        Self::iota(&[bound], DType::U32).gather_rows(self, site)
     }
 }

@@ -9,7 +9,7 @@ use super::custom::Attachment;
 use super::scope::Scopes;
 use super::sources::Sources;
 use crate::backend::{Array, Device};
-use crate::ir::{Arg, DType, Dims, Elementwise, Op, Strides, Unary, count};
+use crate::ir::{Arg, DType, Dims, Elementwise, Op, Site, Strides, Type, TypeRef, Unary, count};
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
@@ -22,6 +22,8 @@ struct Inner {
     op: Op,
     arg: Option<Arg>,
     attachment: OnceLock<Box<Attachment>>,
+    /// The line that it was built for, if a tensor has been made of it.
+    site: OnceLock<Site>,
     shape: Dims,
     dtype: DType,
     device: Option<Device>,
@@ -72,10 +74,42 @@ impl WeakNode {
 }
 
 impl Node {
+    /// `op` of `inputs`, which decide its type.
+    ///
     /// # Panics
-    /// If the inputs are on different devices.
+    /// If the inputs do not fit the op, or are on different devices.
     #[track_caller]
-    pub fn new(op: Op, inputs: &[&Self], shape: &[usize], dtype: DType, arg: Option<Arg>) -> Self {
+    pub fn new(op: Op, inputs: &[&Self]) -> Self {
+        Self::build(op, inputs, None, None)
+    }
+
+    /// The same for an op that takes a run-time argument.
+    #[track_caller]
+    pub fn with_argument(op: Op, inputs: &[&Self], arg: Arg) -> Self {
+        Self::build(op, inputs, None, Some(arg))
+    }
+
+    /// The same for an op whose inputs leave its type open.
+    #[track_caller]
+    pub fn stated(op: Op, inputs: &[&Self], shape: &[usize], dtype: DType, arg: Option<Arg>) -> Self {
+        Self::build(op, inputs, Some(TypeRef { shape, dtype }), arg)
+    }
+
+    /// One of the results of this tuple.
+    pub fn output(&self, index: usize) -> Self {
+        let inputs = self.state().inputs.clone();
+        let inputs: Vec<TypeRef> = inputs.iter().map(Self::type_ref).collect();
+        let result = self.op().infer_output(index, &inputs).expect("the tuple has this result");
+        Self::stated(Op::Output(index), &[self], &result.shape, result.dtype, None)
+    }
+
+    #[track_caller]
+    fn build(op: Op, inputs: &[&Self], stated: Option<TypeRef>, arg: Option<Arg>) -> Self {
+        let types: SmallVec<[TypeRef; 4]> = inputs.iter().map(|input| input.type_ref()).collect();
+        let result = match op.infer(&types, stated) {
+            Ok(result) => result,
+            Err(problem) => panic!("{} of {types:?}: {problem}", op.name()),
+        };
         let mut devices = inputs.iter().filter_map(|input| input.device());
         let device = devices.next();
         if let (Some(first), Some(other)) = (device, devices.find(|&other| Some(other) != device)) {
@@ -84,16 +118,15 @@ impl Node {
                 op.name()
             );
         }
-        let scopes = Scopes::of_all(inputs).passed_on(op != Op::Detach && dtype.is_float());
-        Self::from_parts(op, inputs, arg, shape, dtype, device, scopes)
+        let scopes = Scopes::of_all(inputs).passed_on(op != Op::Detach && result.dtype.is_float());
+        Self::from_parts(op, inputs, arg, result, device, scopes)
     }
 
     fn from_parts(
         op: Op,
         inputs: &[&Self],
         arg: Option<Arg>,
-        shape: &[usize],
-        dtype: DType,
+        Type { shape, dtype }: Type,
         device: Option<Device>,
         scopes: Scopes,
     ) -> Self {
@@ -103,7 +136,8 @@ impl Node {
             op,
             arg,
             attachment: OnceLock::new(),
-            shape: Dims::from_slice(shape),
+            site: OnceLock::new(),
+            shape,
             dtype,
             device,
             scopes,
@@ -112,7 +146,14 @@ impl Node {
     }
 
     fn leaf(shape: &[usize], dtype: DType, device: Option<Device>, scopes: Scopes) -> Self {
-        Self::from_parts(Op::Input(Strides::new()), &[], None, shape, dtype, device, scopes)
+        Self::from_parts(
+            Op::Input(Strides::new()),
+            &[],
+            None,
+            Type { shape: Dims::from_slice(shape), dtype },
+            device,
+            scopes,
+        )
     }
 
     fn with_value(self, array: Array) -> Self {
@@ -142,17 +183,19 @@ impl Node {
     /// The same values under a new identity, which belongs to `scopes` as well as to this node's.
     pub fn alias_in(&self, mut scopes: Scopes) -> Self {
         scopes.add(self.scopes());
-        Self::from_parts(Op::Alias, &[self], None, self.shape(), self.dtype(), self.device(), scopes)
+        let own = Type { shape: self.0.shape.clone(), dtype: self.dtype() };
+        Self::from_parts(Op::Alias, &[self], None, own, self.device(), scopes)
     }
 
-    /// `op` of this node alone, with its shape and type.
+    /// `op` of this node alone.
     pub fn then(&self, op: Op) -> Self {
-        Self::new(op, &[self], self.shape(), self.dtype(), None)
+        Self::new(op, &[self])
     }
 
     /// The same op on other inputs of the same shapes.
     pub fn rebuilt_on(&self, inputs: &[&Self]) -> Self {
-        let node = Self::new(self.op().clone(), inputs, self.shape(), self.dtype(), self.arg());
+        let node = Self::stated(self.op().clone(), inputs, self.shape(), self.dtype(), self.arg());
+        node.note_site(self.site());
         self.attachment().cloned().into_iter().fold(node, Self::with_attachment)
     }
 
@@ -185,6 +228,21 @@ impl Node {
 
     pub fn arg(&self) -> Option<Arg> {
         self.0.arg
+    }
+
+    pub fn site(&self) -> Option<Site> {
+        self.0.site.get().copied()
+    }
+
+    /// The first line that it is given stays.
+    pub fn note_site(&self, site: Option<Site>) {
+        if let Some(site) = site {
+            self.0.site.get_or_init(|| site);
+        }
+    }
+
+    fn type_ref(&self) -> TypeRef<'_> {
+        TypeRef { shape: self.shape(), dtype: self.dtype() }
     }
 
     pub fn shape(&self) -> &[usize] {

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 
 use super::Node;
 use crate::backend::Array;
-use crate::ir::{Binary, DType, Scalar};
+use crate::ir::{Binary, DType, Scalar, dropout};
 
 const TWO_TO_THE_32: f64 = 4_294_967_296.0;
 
@@ -55,8 +55,12 @@ impl Key {
 
     /// Zeros each element with probability `rate`, and scales up the rest.
     pub fn dropout(&self, x: &Node, rate: f64) -> Node {
-        let threshold = Node::scalar(Scalar::Float(rate * TWO_TO_THE_32), &[], DType::U32);
-        let scale = if rate < 1.0 { (1.0 - rate).recip() } else { 0.0 };
-        x.mul(x.number(scale)).except_where(&self.bits(x.shape()).lt(threshold), 0.0)
+        let threshold = Node::scalar(Scalar::Int(dropout::threshold(rate).into()), &[], DType::U32);
+        self.drop_below(&threshold, &x.mul(x.number(dropout::scale(rate))))
+    }
+
+    /// Zeros the elements whose random bits are below `threshold`.
+    pub fn drop_below(&self, threshold: &Node, x: &Node) -> Node {
+        x.except_where(&self.bits(x.shape()).lt(threshold), 0.0)
     }
 }

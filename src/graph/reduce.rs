@@ -2,19 +2,13 @@
 
 use std::panic::Location;
 
-use super::{Node, broadcast_shapes};
-use crate::ir::{DType, Dims, Op, Reduction, count};
+use super::Node;
+use crate::ir::{DType, Dims, Op, ProductTypes, Reduction, broadcast_shapes, count};
 
 impl Node {
     /// `axes` are in increasing order.
     pub fn reduce(&self, op: Reduction, axes: &[usize]) -> Self {
-        let over_run = |x: Self, run: &[usize]| {
-            let mut shape = Dims::from_slice(x.shape());
-            let run = run[0]..run[0] + run.len();
-            shape[run.clone()].fill(1);
-            Self::new(Op::Reduce(op, run), &[&x], &shape, x.dtype(), None)
-        };
-        self.in_wide_type(|x| axes.chunk_by(|a, b| a + 1 == *b).rev().fold(x.clone(), over_run))
+        self.in_wide_type(|x| if axes.is_empty() { x.clone() } else { x.then(Op::Reduce(op, axes.into())) })
     }
 
     pub fn sum(&self, axes: &[usize]) -> Self {
@@ -36,12 +30,12 @@ impl Node {
             return self.clone();
         }
         let added = self.rank() - shape.len();
-        let stretched: Dims =
+        let broadcast: Dims =
             (0..self.rank()).filter(|&axis| axis < added || shape[axis - added] == 1).collect();
-        self.sum(&stretched).reshape(shape)
+        self.sum(&broadcast).reshape(shape)
     }
 
-    fn count_over(&self, axes: &[usize]) -> usize {
+    pub fn count_over(&self, axes: &[usize]) -> usize {
         count(&axes.iter().map(|&axis| self.shape()[axis]).collect::<Dims>())
     }
 
@@ -95,26 +89,36 @@ impl Node {
     /// The first `len` values in order, and where they were.
     #[track_caller]
     pub fn sorted(&self, axis: usize, descending: bool, len: usize) -> [Self; 2] {
-        let order =
-            Self::new(Op::ArgSort { axis, descending }, &[self], &self.resized(axis, len), DType::U32, None);
+        let order = Self::stated(
+            Op::ArgSort { axis, descending },
+            &[self],
+            &self.resized(axis, len),
+            DType::U32,
+            None,
+        );
         [self.gather(axis, &order, Location::caller()), order]
     }
 
     /// Both have at least two axes. Those before the last two broadcast.
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Self {
+        self.matmul_as(other, ProductTypes::of(self.dtype()))
+    }
+
+    #[track_caller]
+    pub fn matmul_as(&self, other: &Self, types: ProductTypes) -> Self {
         let (batch, &[rows, depth]) = self.shape().split_last_chunk().expect("a matrix");
         let (other_batch, &[other_depth, cols]) = other.shape().split_last_chunk().expect("a matrix");
-        assert_eq!((depth, self.dtype()), (other_depth, other.dtype()));
-        let batch = broadcast_shapes(batch, other_batch);
+        let batch = broadcast_shapes(batch, other_batch).expect("the leading axes broadcast");
         let with = |matrix: [usize; 2]| batch.iter().copied().chain(matrix).collect::<Dims>();
         if !batch.is_empty() && count(other_batch) == 1 {
             // One tall product, whose gradient needs no sum over the batch.
             let tall = self.reshape(&[count(&batch).saturating_mul(rows), depth]);
-            return tall.matmul(&other.reshape(&[depth, cols])).reshape(&with([rows, cols]));
+            return tall.matmul_as(&other.reshape(&[other_depth, cols]), types).reshape(&with([rows, cols]));
         }
-        let a = self.widened().expand(&with([rows, depth]));
-        let b = other.widened().expand(&with([depth, cols]));
-        Self::new(Op::Matmul, &[&a, &b], &with([rows, cols]), a.dtype(), None).cast(self.dtype())
+        Self::new(
+            Op::Matmul(types),
+            &[&self.expand(&with([rows, depth])), &other.expand(&with([other_depth, cols]))],
+        )
     }
 }

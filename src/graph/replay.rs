@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::capture::Capture;
-use super::{Node, cache, evaluate};
+use super::{Node, cache, evaluate, sites};
 use crate::backend::{Array, Bindings, Device, Executable};
 use crate::error::{Error, Result};
 use crate::ir::{Arg, Instr, Op, Program, Strides};
@@ -51,6 +51,7 @@ impl Replay {
         let capture = Capture::new(outputs, |node| class_of.contains_key(&node.id()));
         capture.require_values()?;
         let Capture { visits, program, mut bindings, .. } = capture;
+        bindings.sites = sites(&visits);
         let mut classes = Vec::<Classes>::new();
         let mut is_free = Vec::<bool>::new();
         let mut is_held = vec![false; visits.len()];

@@ -8,14 +8,7 @@ impl Node {
     pub fn recurrence(&self, terms: &Self, axis: usize) -> Self {
         let (before, from) = self.shape().split_at(axis);
         let shape = [count(before), from[0], count(&from[1..])];
-        Self::new(
-            Op::Recurrence,
-            &[&self.reshape(&shape), &terms.reshape(&shape)],
-            &shape,
-            self.dtype(),
-            None,
-        )
-        .reshape(self.shape())
+        Self::new(Op::Recurrence, &[&self.reshape(&shape), &terms.reshape(&shape)]).reshape(self.shape())
     }
 
     /// Each element moved one step on along `axis`, with zeros first.

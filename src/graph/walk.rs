@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use smallvec::SmallVec;
 
 use super::node::{Node, State};
-use crate::ir::Instr;
+use crate::ir::{Instr, Origin, Site};
 
 pub(crate) struct Visit {
     pub node: Node,
@@ -20,7 +20,7 @@ impl Visit {
         self.inputs.iter().map(|&input| input as usize)
     }
 
-    pub(super) fn to_instr(&self, slot: Option<u32>) -> Instr {
+    pub(super) fn to_instr(&self, slot: Option<u32>, origin: Origin) -> Instr {
         let node = &self.node;
         Instr {
             op: node.op().clone(),
@@ -28,8 +28,19 @@ impl Visit {
             shape: SmallVec::from_slice(node.shape()),
             dtype: node.dtype(),
             slot,
+            origin,
         }
     }
+}
+
+/// The line of each visit. A node inside of an op has none of its own, and gets that of its first user.
+pub(crate) fn sites(visits: &[Visit]) -> Vec<Option<Site>> {
+    let mut sites = vec![None; visits.len()];
+    for (at, visit) in visits.iter().enumerate().rev() {
+        sites[at] = visit.node.site().or(sites[at]);
+        visit.inputs().for_each(|input| sites[input] = sites[at].or(sites[input]));
+    }
+    sites
 }
 
 /// The nodes under `roots` in the order in which they were built, and the roots' positions among them.

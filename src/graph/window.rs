@@ -1,62 +1,166 @@
-//! Convolution and pooling, as sliding windows over the last axes.
+//! Convolution and pooling as nodes, and their definitions, which write the windows out.
+
+use smallvec::smallvec;
 
 use super::Node;
-use crate::ir::{Dims, Reduction, count};
+use super::composite::Results;
+use crate::ir::{Composite, ConvPass, Convolution, DType, Dims, Op, Pool, ProductTypes, Reduction, Slidings};
+use crate::ir::{View, count, inverse_permutation, winners};
 
-/// How a window moves along one axis.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sliding {
-    pub kernel: usize,
-    pub stride: usize,
-    pub padding: usize,
-    pub dilation: usize,
-    /// The number of its positions.
-    pub windows: usize,
+/// From `[batch, channels, windows.., kernel..]`, as unfolding leaves it, to `[batch, channels, kernel.., windows..]`.
+fn kernel_first(slidings: &Slidings) -> Dims {
+    let rank = 2 + slidings.0.len();
+    (0..2).chain(rank..rank + slidings.0.len()).chain(2..rank).collect()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pool {
-    Max,
-    Average,
+/// `1 << tap` for each of `taps`, along the third of four axes.
+fn tap_bits(taps: usize) -> Node {
+    let [tap, lower] = [&[taps, 1][..], &[taps]].map(|shape| Node::iota(shape, DType::U32));
+    Node::constant(2.0, &[], DType::U32).only_where(&lower.lt(tap), 1.0).reduce(Reduction::Prod, &[1])
 }
 
 impl Node {
-    /// `[.., positions..]` to `[.., kernel.., windows..]`: a view, once padded.
-    fn windows(&self, slidings: &[Sliding], padding: f64) -> Self {
-        let first = self.rank() - slidings.len();
-        let rank = self.rank();
+    /// One pass of a convolution, with this node as its first operand.
+    #[track_caller]
+    pub fn convolution(&self, other: &Self, pass: ConvPass, geometry: &Convolution) -> Self {
+        let types = ProductTypes::of(self.dtype());
+        if self.len() == 0 || other.len() == 0 {
+            return self.define_convolution(other, pass, geometry, types);
+        }
+        Self::new(Op::Composite(Composite::Convolution(pass, geometry.clone(), types)), &[self, other])
+    }
+
+    /// These images with exactly one axis before their channels, and the sizes that it stands for.
+    pub fn as_one_batch(&self, slidings: &Slidings) -> (Self, &[usize]) {
+        let batch = &self.shape()[..self.rank() - slidings.0.len() - 1];
+        (self.regroup(0..batch.len(), &[count(batch)]), batch)
+    }
+
+    /// Along the last axes.
+    pub fn pool(&self, pool: Pool, slidings: &Slidings) -> Self {
+        if self.rank() == slidings.0.len() {
+            return self.unsqueeze(0).pool(pool, slidings).squeeze(&[0]);
+        }
+        let pooled = |x: &Self| {
+            if x.len() == 0 || (pool == Pool::Max && slidings.taps() > winners::MAX_TAPS) {
+                return x.pooled_windows(pool, slidings);
+            }
+            let node = x.then(Op::Composite(Composite::Pool(pool, slidings.clone())));
+            if pool == Pool::Max { node.output(0) } else { node }
+        };
+        let (images, batch) = self.as_one_batch(slidings);
+        images.in_wide_type(pooled).regroup(0..1, batch)
+    }
+
+    /// `[batch, channels, positions..]` to `[batch, channels, kernel.., windows..]`: a view, once padded.
+    fn windows(&self, slidings: &Slidings, padding: f64) -> Self {
         let padding = Self::constant(padding, &[], self.dtype());
-        let axes = || (first..).zip(slidings);
-        let padded =
-            axes().fold(self.clone(), |x, (axis, along)| x.pad(axis, along.padding, along.padding, &padding));
+        let axes = || (2..).zip(slidings.0.iter());
+        let padded = axes().fold(self.clone(), |x, (axis, along)| {
+            x.pad(axis, along.padding, along.padding_after(), &padding)
+        });
         let unfolded = axes().fold(padded, |x, (axis, along)| {
             x.unfold(axis, along.windows, along.kernel, along.stride, along.dilation)
         });
-        unfolded.permute(&(0..first).chain(rank..unfolded.rank()).chain(first..rank).collect::<Dims>())
+        unfolded.permute(&kernel_first(slidings))
     }
 
-    /// `[.., in, positions..]` with `[out, in / groups, kernel..]`, as one matrix product a group and image.
-    #[track_caller]
-    pub fn convolve(&self, weight: &Self, slidings: &[Sliding], groups: usize) -> Self {
-        let batch = &self.shape()[..self.rank() - slidings.len() - 1];
-        let outputs = weight.shape()[0];
-        let depth = count(&weight.shape()[1..]);
-        let windows: Dims = slidings.iter().map(|along| along.windows).collect();
-        let patches = self.windows(slidings, 0.0).reshape(&[count(batch), groups, depth, count(&windows)]);
-        let product = weight.reshape(&[groups, outputs / groups, depth]).matmul(&patches);
-        product.reshape(&[batch, &[outputs], &windows].concat())
+    /// The same with one axis for the taps and one for the windows.
+    fn patches(&self, slidings: &Slidings, padding: f64) -> Self {
+        let windows = self.windows(slidings, padding);
+        windows.regroup(2..windows.rank(), &[slidings.taps(), count(&slidings.output_shape(1, 1))])
+    }
+
+    /// The adjoint of `patches`: adds each element to the position that it would be read from.
+    fn folded(&self, slidings: &Slidings) -> Self {
+        let sizes = [&slidings.weight_shape(1, 1)[2..], &slidings.output_shape(1, 1)[2..]].concat();
+        let mut x = self.regroup(2..4, &sizes).permute(&inverse_permutation(&kernel_first(slidings)));
+        for (at, along) in slidings.0.iter().enumerate().rev() {
+            let axis = 2 + at;
+            let mut padded = x.resized(axis, along.padding + along.size + along.padding_after());
+            padded.pop();
+            x = x.view_adjoint(
+                View::Unfold { axis, step: along.stride, dilation: along.dilation },
+                &padded,
+                None,
+            );
+            x = x.view(View::Narrow { axis, start: along.padding }, &x.resized(axis, along.size), None);
+        }
+        x
+    }
+
+    /// As one matrix product for each group and image.
+    pub(super) fn define_convolution(
+        &self,
+        other: &Self,
+        pass: ConvPass,
+        geometry: &Convolution,
+        types: ProductTypes,
+    ) -> Self {
+        let &Convolution { ref slidings, groups } = geometry;
+        let batch = self.shape()[0];
+        let windows = count(&slidings.output_shape(1, 1));
+        let taps = slidings.taps();
+        let patches = |x: &Self| {
+            x.patches(slidings, 0.0).reshape(&[batch, groups, x.shape()[1] / groups * taps, windows])
+        };
+        let filters = |w: &Self| w.reshape(&[groups, w.shape()[0] / groups, w.shape()[1] * taps]);
+        let outputs = |y: &Self| y.reshape(&[batch, groups, y.shape()[1] / groups, windows]);
+        let sums = types.unrounded();
+        let result = match pass {
+            ConvPass::Forward => filters(other)
+                .matmul_as(&patches(self), sums)
+                .reshape(&slidings.output_shape(batch, other.shape()[0])),
+            ConvPass::InputGrad => {
+                let d_patches = filters(other).t().matmul_as(&outputs(self), sums);
+                d_patches.reshape(&[batch, other.shape()[1] * groups, taps, windows]).folded(slidings)
+            }
+            ConvPass::WeightGrad => {
+                let by_image = outputs(other).matmul_as(&patches(self).t(), sums);
+                by_image.sum(&[0]).reshape(&slidings.weight_shape(other.shape()[1], self.shape()[1] / groups))
+            }
+        };
+        result.cast(types.result)
     }
 
     fn pooled(&self, pool: Pool, axes: &[usize]) -> Self {
         if pool == Pool::Max { self.reduce(Reduction::Max, axes) } else { self.mean(axes) }
     }
 
-    /// An average counts the padding, as zeros.
-    pub fn pool(&self, pool: Pool, slidings: &[Sliding]) -> Self {
-        let kernel: Dims = (self.rank() - slidings.len()..self.rank()).collect();
-        self.windows(slidings, if pool == Pool::Max { f64::NEG_INFINITY } else { 0.0 })
-            .pooled(pool, &kernel)
-            .squeeze(&kernel)
+    fn pooled_windows(&self, pool: Pool, slidings: &Slidings) -> Self {
+        let kernel: Dims = (2..self.rank()).collect();
+        let padding = if pool == Pool::Max { f64::NEG_INFINITY } else { 0.0 };
+        self.windows(slidings, padding).pooled(pool, &kernel).squeeze(&kernel)
+    }
+
+    pub(super) fn define_pool(&self, pool: Pool, slidings: &Slidings) -> Results {
+        let result = self.pooled_windows(pool, slidings);
+        if pool == Pool::Average {
+            return smallvec![result];
+        }
+        let patches = self.patches(slidings, f64::NEG_INFINITY);
+        let is_inside = Self::constant(1.0, &slidings.input_shape(1, 1), DType::Bool).patches(slidings, 0.0);
+        let wins = patches.attains(&result.reshape(&patches.resized(2, 1))).min(is_inside);
+        let winners = tap_bits(slidings.taps()).add(f64::from(winners::ONE)).only_where(&wins, 0.0).sum(&[2]);
+        let winners = winners.reshape(result.shape());
+        smallvec![result, winners]
+    }
+
+    /// This node is the gradient of the pool's result. A max pool has `winners`.
+    pub(super) fn define_pool_gradient(&self, winners: Option<&Self>, slidings: &Slidings) -> Self {
+        let taps = slidings.taps();
+        let by_window = |x: &Self| x.regroup(2..x.rank(), &[1, count(&x.shape()[2..])]);
+        let dy = by_window(self);
+        let d_patches = match winners.map(by_window) {
+            None => dy.div(taps as f64).expand(&dy.resized(2, taps)),
+            Some(winners) => {
+                let ties = winners.div(f64::from(winners::ONE)).cast(dy.dtype());
+                let from_tap = winners.div(tap_bits(taps));
+                let wins = from_tap.ne(from_tap.div(2.0).mul(2.0));
+                dy.div(ties).only_where(&wins, 0.0)
+            }
+        };
+        d_patches.folded(slidings)
     }
 
     /// Pools the last axes to `sizes`. Of `n` elements, window `i` of `m` takes `floor(i n / m)..ceil((i + 1) n / m)`.

@@ -61,6 +61,25 @@ impl DType {
     }
 }
 
+/// What a sum of products is accumulated in, and what it is then rounded to. Its operands keep their own type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ProductTypes {
+    pub accumulator: DType,
+    pub result: DType,
+}
+
+impl ProductTypes {
+    /// For a result of the operands' type.
+    pub fn of(operands: DType) -> Self {
+        Self { accumulator: operands.wide(), result: operands }
+    }
+
+    /// The same sum before it is rounded.
+    pub fn unrounded(self) -> Self {
+        Self { result: self.accumulator, ..self }
+    }
+}
+
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())

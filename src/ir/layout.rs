@@ -10,6 +10,13 @@ pub(crate) fn count(shape: &[usize]) -> usize {
     shape.iter().fold(1, |total, &size| total.saturating_mul(size))
 }
 
+/// The permutation that undoes `order`.
+pub(crate) fn inverse_permutation(order: &[usize]) -> Dims {
+    let mut inverse = Dims::from_slice(order);
+    order.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
+    inverse
+}
+
 /// A way of reading a tensor that copies nothing. The result's shape is kept beside it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum View {
@@ -20,6 +27,11 @@ pub(crate) enum View {
     Slice {
         axis: usize,
         step: isize,
+    },
+    /// A run of `axis` from a start that is part of the plan.
+    Narrow {
+        axis: usize,
+        start: usize,
     },
     /// Windows along `axis`, `step` apart. A new last axis runs through each, `dilation` at a time.
     Unfold {
@@ -48,7 +60,7 @@ impl Layout {
         Self { shape: Dims::from_slice(shape), strides, offset: 0 }
     }
 
-    fn from_axes(axes: impl IntoIterator<Item = (usize, isize)>, offset: isize) -> Self {
+    pub fn from_axes(axes: impl IntoIterator<Item = (usize, isize)>, offset: isize) -> Self {
         let (shape, strides) = axes.into_iter().unzip();
         Self { shape, strides, offset }
     }
@@ -151,7 +163,7 @@ impl Layout {
         address + index as isize * self.strides.first().copied().unwrap_or(0)
     }
 
-    /// Calls `visit(address, stride, length)` on each stretch of the last axis among `len` elements from `start`.
+    /// Calls `visit(address, stride, length)` on each run of the last axis among `len` elements from `start`.
     #[inline(always)]
     pub fn for_each_run(&self, start: usize, len: usize, mut visit: impl FnMut(isize, isize, usize)) {
         let (run, stride) = self.innermost();
@@ -181,7 +193,9 @@ impl Layout {
     /// The layout of `view`, with a slice starting at 0. `None` for a reshape that needs a copy.
     pub fn view(&self, view: &View, shape: &[usize]) -> Option<Self> {
         let mut strides = self.strides.clone();
+        let mut offset = self.offset;
         match *view {
+            View::Narrow { axis, start } => offset += start as isize * strides[axis],
             View::Reshape => strides = self.reshaped_strides(shape)?,
             View::Expand => return Some(self.expand(shape)),
             View::Permute(ref order) => {
@@ -193,7 +207,35 @@ impl Layout {
                 strides[axis] = strides[axis].wrapping_mul(step as isize);
             }
         }
-        Some(Self { shape: Dims::from_slice(shape), strides, offset: self.offset })
+        Some(Self { shape: Dims::from_slice(shape), strides, offset })
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of this layout.
+    pub fn permuted(&self, order: &[usize]) -> Self {
+        Self::from_axes(order.iter().map(|&axis| (self.shape[axis], self.strides[axis])), self.offset)
+    }
+
+    /// For each axis of `shape`, the axes that make it up. It is a reshape in which an axis may have several strides.
+    pub fn split_into(&self, shape: &[usize]) -> Option<Vec<Self>> {
+        let mut rest = self.clone();
+        let mut parts = Vec::with_capacity(shape.len());
+        for &size in shape.iter().rev() {
+            let (outer, part) = rest.split_rows(size)?;
+            parts.push(part);
+            rest = outer;
+        }
+        parts.reverse();
+        Some(parts)
+    }
+
+    /// Images `[batch, channels, positions..]` as a matrix with a contiguous row for each position, if they lie so.
+    pub fn as_pixels(&self) -> Option<Self> {
+        let channels = self.shape[1];
+        let (pixels, pitch) = self.without(1).coalesced().innermost();
+        let pitch = if pixels == 1 { channels as isize } else { pitch };
+        let fits = pixels * channels == self.len() && pitch >= channels as isize;
+        (fits && (channels == 1 || self.strides[1] == 1))
+            .then(|| Self::from_axes([(pixels, pitch), (channels, 1)], self.offset))
     }
 
     fn reshaped_strides(&self, shape: &[usize]) -> Option<Strides> {

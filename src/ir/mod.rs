@@ -1,16 +1,26 @@
-//! Plain data that the layers above exchange: element types, layouts, primitives, programs and plans.
+//! Plain data that the layers above exchange: element types, layouts, ops, programs and plans.
 
-pub(crate) mod blocks;
+mod attention;
+pub(crate) mod dropout;
 mod dtype;
+mod encoding;
+mod infer;
 mod layout;
 mod op;
 pub(crate) mod plan;
 mod program;
 mod scalar;
+mod target;
+mod window;
 
-pub(crate) use dtype::with_element;
+pub(crate) use attention::{Attention, AttentionInputs};
 pub use dtype::{DType, Element, Float, Index, Number};
-pub(crate) use layout::{Dims, Layout, Strides, View, count};
-pub(crate) use op::{Arg, Attention, Binary, Composite, Elementwise, Op, Reduction, Unary};
-pub(crate) use program::{Instr, Program, Target};
+pub(crate) use dtype::{ProductTypes, with_element};
+pub(crate) use encoding::Encoding;
+pub(crate) use infer::{Type, TypeRef, broadcast_shapes};
+pub(crate) use layout::{Dims, Layout, Strides, View, count, inverse_permutation};
+pub(crate) use op::{Arg, Binary, Composite, Elementwise, Op, Reduction, Site, Unary};
+pub(crate) use program::{Instr, Origin, Program};
 pub use scalar::Scalar;
+pub(crate) use target::{Costs, Target};
+pub(crate) use window::{ConvPass, Convolution, Pool, Sliding, Slidings, winners};

@@ -1,9 +1,11 @@
 //! The primitives, and the composites that are defined in them.
 
-use std::ops::Range;
 use std::panic::Location;
 
-use super::{Strides, View};
+use super::{Attention, ConvPass, Convolution, Dims, Encoding, Pool, ProductTypes, Slidings, Strides, View};
+
+/// A line of source.
+pub(crate) type Site = &'static Location<'static>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
@@ -17,8 +19,8 @@ pub(crate) enum Op {
     Iota,
     /// Inputs broadcast by NumPy's rules.
     Map(Elementwise),
-    /// Over adjacent axes, which remain with size 1.
-    Reduce(Reduction, Range<usize>),
+    /// Over axes in increasing order, which remain with size 1.
+    Reduce(Reduction, Dims),
     View(View),
     /// The adjoint of a slice or an unfolding: zeros, with each element added where the view would read it.
     ViewAdjoint(View),
@@ -28,7 +30,9 @@ pub(crate) enum Op {
         axis: usize,
     },
     /// `[.., m, k] x [.., k, n]`, with equal leading axes.
-    Matmul,
+    Matmul(ProductTypes),
+    /// The f32 values that blocks `[.., blocks, bytes]` stand for.
+    Decode(Encoding),
     /// `(source, index)`: the index has the result's shape and picks along `axis`.
     Gather {
         axis: usize,
@@ -65,6 +69,8 @@ pub(crate) enum Op {
     /// Its input. The backward pass rebuilds the nodes from the argument's id on.
     Recompute,
     Composite(Composite),
+    /// One of the results of a tuple: an op that has several. Nothing else reads a tuple, and none is ever evaluated.
+    Output(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -119,7 +125,7 @@ pub(crate) enum Reduction {
 }
 
 /// An op with its own gradient rule or kernel. `graph::composite` defines each in primitives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Composite {
     Relu,
     Sigmoid,
@@ -133,35 +139,43 @@ pub(crate) enum Composite {
     LogSoftmax {
         axis: usize,
     },
-    /// `1 / sqrt(variance + eps)` of the last axis, with `eps` as the bits of an f64.
+    /// `1 / sqrt(variance + eps)` over `axes`, with `eps` as the bits of an f64.
     InverseStd {
+        axes: Dims,
         eps: u64,
     },
-    /// Zero mean and unit variance along the last axis.
+    /// Zero mean and unit variance over `axes`.
     Standardize {
+        axes: Dims,
         eps: u64,
     },
     /// `(logits, classes)`: one loss a row. Classes and result have a last axis of 1.
     CrossEntropy,
-    /// `(queries, keys, values)` with equal leading axes, then a mask if there is one.
+    /// A tuple: the result, and `[.., queries, 2]` with each softmax's shift and the sum of its powers. Those make up
+    /// the log-sum-exp, which as one number would round away the sum beside a large shift.
     Attention(Attention),
-    /// The gradient of one of attention's first three inputs. It takes the result's gradient, then those inputs.
-    AttentionGrad(Attention, usize),
-    /// `(x, weights)`: f32 `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, that is kept in any floats or
-    /// [in blocks](super::blocks). Only one of f32 has a gradient.
+    /// A tuple: the gradients of the queries, the keys and the values. See `Attention::GRAD_INPUTS`.
+    AttentionGrad(Attention),
+    /// `(x, weights)`: `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, in f32. The matrix is kept in any
+    /// floats or in an encoding, and has a gradient only in f32.
     Linear {
         transposed: bool,
+        encoding: Option<Encoding>,
+    },
+    /// The weight is `[outputs, inputs / groups, kernel..]`.
+    Convolution(ConvPass, Convolution, ProductTypes),
+    /// A max pool is a tuple: the maxima, and their [`winners`](super::winners).
+    Pool(Pool, Slidings),
+    /// The gradient of a pool's input from that of its result, and for a max pool from the winners.
+    PoolGrad(Pool, Slidings),
+    /// `(table [n, width], index [i])`: the rows `[i, width]`. An index out of range fails at the argument's line.
+    GatherRows,
+    /// `(base [n, width], index [i], rows [i, width])`: the reverse. Without `add`, the last of repeated indices wins.
+    ScatterRows {
+        add: bool,
     },
     /// Its first input, which was computed from the others. A user's rule gives their gradients.
     Custom,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Attention {
-    /// Query `i` of `m` sees only the first `i + 1 + n - m` of `n` keys.
-    pub causal: bool,
-    /// The fourth input is no mask, but a u32 with the number of keys that count, which then stands for `n`.
-    pub limited: bool,
 }
 
 /// What an op is told at run time, outside the plan's key.
@@ -170,7 +184,7 @@ pub(crate) enum Arg {
     /// A scalar's value, a slice's start, an input's offset or the number of a host kernel.
     Bits(u64),
     /// The line to blame for an index out of range.
-    Site(&'static Location<'static>),
+    Site(Site),
     /// Stands for another argument while a program is being rewritten.
     Slot(usize),
 }
@@ -181,7 +195,7 @@ impl Arg {
         bits
     }
 
-    pub fn site(self) -> &'static Location<'static> {
+    pub fn site(self) -> Site {
         let Self::Site(site) = self else { unreachable!("{self:?} is not a location") };
         site
     }
@@ -194,7 +208,7 @@ impl Binary {
 }
 
 impl Composite {
-    pub fn is_elementwise(self) -> bool {
+    pub fn is_elementwise(&self) -> bool {
         matches!(
             self,
             Self::Relu | Self::Sigmoid | Self::Softplus | Self::GeluTanh | Self::GeluGate | Self::Custom
@@ -241,9 +255,27 @@ impl Op {
             Self::Map(op) => op.name(),
             Self::Reduce(op, _) => snake_case(op),
             Self::View(view) => snake_case(view),
-            Self::Composite(Composite::Linear { .. }) => Self::Matmul.name(),
+            Self::Composite(Composite::Linear { .. }) => "matmul".to_owned(),
+            Self::Composite(Composite::Convolution(pass, ..)) => pass.name().to_owned(),
+            Self::Composite(Composite::Pool(pool, _)) => pool.name().to_owned(),
+            Self::Composite(Composite::PoolGrad(pool, _)) => format!("{}_grad", pool.name()),
             Self::Composite(op) => snake_case(op),
             other => snake_case(other),
+        }
+    }
+
+    /// Whether it has several results. It is then of the first one's type.
+    pub fn is_tuple(&self) -> bool {
+        use Composite::{Attention, AttentionGrad};
+        matches!(self, Self::Composite(Attention(_) | AttentionGrad(_) | Composite::Pool(Pool::Max, _)))
+    }
+
+    pub fn takes_argument(&self) -> bool {
+        match self {
+            Self::View(view) | Self::ViewAdjoint(view) => matches!(view, View::Slice { .. }),
+            Self::Composite(op) => matches!(op, Composite::GatherRows | Composite::ScatterRows { .. }),
+            Self::Gather { .. } | Self::Scatter { .. } | Self::Overwrite { .. } => true,
+            other => matches!(other, Self::Input(_) | Self::Scalar | Self::Host | Self::Recompute),
         }
     }
 

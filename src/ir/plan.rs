@@ -2,7 +2,10 @@
 
 use smallvec::SmallVec;
 
-use super::{Arg, Attention, DType, Elementwise, Layout, Reduction};
+use super::{
+    Arg, Attention, ConvPass, Convolution, DType, Elementwise, Encoding, Layout, Origin, Pool, Reduction,
+    Slidings,
+};
 
 /// Elements of a buffer, read or written in the row-major order of a layout.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -91,6 +94,7 @@ pub(crate) enum Along {
     Column { segment: usize },
 }
 
+/// A reduction of one register into a buffer.
 #[derive(Clone, Debug)]
 pub(crate) struct Accumulator {
     pub op: Reduction,
@@ -112,6 +116,7 @@ pub(crate) struct Loop {
     /// `(register, destination)`. An element's loads all come before its stores.
     pub stores: Vec<(usize, Access)>,
     pub accumulators: Vec<Accumulator>,
+    pub origin: Origin,
 }
 
 impl Loop {
@@ -132,13 +137,26 @@ impl Loop {
     }
 }
 
-/// A kernel that a backend has ready-made. Inputs are those of the op of the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// A kernel that a backend has ready-made. Inputs are those of the op of the same name, and results are not rounded.
+#[derive(Clone, Debug)]
 pub(crate) enum Routine {
-    /// The right operand may be of a narrower type. If that is u8, it is in blocks, and its layout counts values.
-    /// So may the left one, of 16-bit floats, for a target with `half_products`.
-    /// The right one may also have more axes than the product, and then stands for what it would be reshaped to.
-    Matmul,
+    /// The right operand may be of 16-bit floats, or in an encoding, and its layout then counts values. The left one
+    /// may be of 16-bit floats for a target with `half_products`.
+    Matmul(Option<Encoding>),
+    /// Its input is contiguous.
+    Decode(Encoding),
+    /// The weight is contiguous. So are the images, or for a target with `channels_last`, they lie `as_pixels`.
+    Convolution(ConvPass, Convolution),
+    /// The same goes for these. A max pool writes its winners if it has a second output.
+    Pool(Pool, Slidings),
+    PoolGrad(Pool, Slidings),
+    GatherRows {
+        site: usize,
+    },
+    ScatterRows {
+        add: bool,
+        site: usize,
+    },
     Gather {
         axis: usize,
         site: usize,
@@ -164,14 +182,24 @@ pub(crate) enum Routine {
         slot: usize,
     },
     RequireFinite,
+    /// It writes its softmaxes if it has a second output.
     Attention(Attention),
-    /// Writes the gradients of queries, keys and values.
     AttentionGrad(Attention),
 }
 
 impl Routine {
-    pub fn can_fail(self) -> bool {
-        matches!(self, Self::Gather { .. } | Self::Scatter { .. } | Self::Host { .. } | Self::RequireFinite)
+    pub fn can_fail(&self) -> bool {
+        let checks_rows = matches!(self, Self::GatherRows { .. } | Self::ScatterRows { .. });
+        checks_rows
+            || matches!(
+                self,
+                Self::Gather { .. } | Self::Scatter { .. } | Self::Host { .. } | Self::RequireFinite
+            )
+    }
+
+    /// Whether it takes long enough, and touches enough memory, that nothing stays in cache across it.
+    pub fn is_heavy(&self) -> bool {
+        matches!(self, Self::Matmul(_) | Self::Convolution(..) | Self::Attention(_) | Self::AttentionGrad(_))
     }
 }
 
@@ -180,13 +208,32 @@ pub(crate) struct Call {
     pub routine: Routine,
     pub inputs: Vec<Access>,
     pub outputs: Vec<Access>,
+    pub origin: Origin,
+}
+
+impl Call {
+    /// If it can have an epilogue: the length of the rows in which it completes its result.
+    pub fn epilogue_cols(&self) -> Option<usize> {
+        /// Along fewer channels than this, a loop of its own is faster.
+        const FEWEST_CHANNELS: usize = 8;
+        let result = &self.outputs[0].layout;
+        match self.routine {
+            Routine::Matmul(_) => Some(result.innermost().0),
+            Routine::Convolution(ConvPass::Forward | ConvPass::InputGrad, _) => result
+                .as_pixels()
+                .map(|pixels| pixels.shape[1])
+                .filter(|&channels| channels >= FEWEST_CHANNELS),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a plan has few, and is made once")]
 pub(crate) enum Kernel {
     /// Loops that may take turns on a few of their `rows` at a time: each needs only the same row of the others.
     Loops { rows: usize, loops: Vec<Loop> },
-    /// A matmul's epilogue runs on each tile of the product as soon as that is complete.
+    /// An epilogue runs on each tile of a product or a convolution as soon as that is complete.
     Call { call: Call, epilogue: Option<Loop> },
 }
 
@@ -203,6 +250,10 @@ impl Kernel {
             Self::Loops { loops, .. } => loops,
             Self::Call { epilogue, .. } => epilogue.as_slice(),
         }
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.call().map_or_else(|| self.loops()[0].origin, |call| call.origin)
     }
 
     pub fn reads(&self) -> impl Iterator<Item = &Access> {

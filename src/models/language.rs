@@ -7,7 +7,7 @@ use crate::io::TensorFile;
 use crate::network::Config;
 use crate::nn::cross_entropy;
 use crate::shape::Dim;
-use crate::tensor::raw;
+use crate::tensor::misfit;
 use crate::{Forward, Module, Precision, Rng, Tensor, shape};
 
 /// Sequences of token ids.
@@ -92,7 +92,7 @@ pub(super) fn load<M: Module>(
     set_precision: impl FnOnce(&mut M) -> Result<()>,
     as_ours: impl FnOnce(TensorFile) -> Result<TensorFile>,
 ) -> Result<M> {
-    let built = raw::attempt(|| new(files.config(), &mut Rng::new(0)));
+    let built = misfit::attempt(|| new(files.config(), &mut Rng::new(0)));
     let mut model = built.map_err(|misfit| files.config().error(misfit))??;
     set_precision(&mut model)?;
     model.load_weights_from(&as_ours(files.weights()?)?)?;

@@ -8,6 +8,7 @@ use crate::io::TensorFile;
 use crate::network::Config;
 use crate::prelude::*;
 use crate::shape::check;
+use crate::tensor::misfit;
 use crate::tensor::raw;
 
 dim!(Width, Heads, KeyHeads, HeadWidth, Hidden, Context);
@@ -116,7 +117,7 @@ impl Llama {
         let seen = caches.first().map_or(0, KvCache::len);
         let fits =
             check::at_most(Some(seen + len), Some(self.context()), "# tokens do not fit a context of #");
-        raw::require("Llama", fits);
+        misfit::report(raw::require("Llama", fits));
         let rotation = self.rotary.at(seen, len);
         for (at, block) in self.blocks.iter().enumerate() {
             x = block.attend(&x, &rotation, caches.get_mut(at));

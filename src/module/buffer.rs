@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Op;
 use crate::shape::Shape;
-use crate::tensor::{Tensor, raw};
+use crate::tensor::{Tensor, misfit, raw};
 
 /// An f32 tensor that is saved, loaded and moved with its model, but has no gradient: running statistics, say.
 pub struct Buffer<S>(Param<S>);
@@ -48,10 +48,9 @@ impl<S: Shape> Buffer<S> {
         let slot = self.0.slot();
         let own = slot.node();
         if own.shape() != value.node().shape() {
-            raw::fail(
-                "blend",
-                format_args!("the buffer has the shape {:?}, the value {}", own.shape(), value.raw),
-            );
+            let problem = format_args!("the buffer has the shape {:?}, the value {}", own.shape(), value.raw);
+            misfit::report::<()>(raw::fail("blend", problem));
+            return;
         }
         slot.watchers.request(&Blend { slot: slot.id, toward: value.node().then(Op::Detach), share });
     }

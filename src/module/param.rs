@@ -12,8 +12,8 @@ use super::watch::Watchers;
 use super::{Held, Item, Module, Visitor, tracer};
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::graph::{self, Node};
-use crate::ir::{DType, Dims, Op};
+use crate::graph::{self, Node, Weights};
+use crate::ir::{DType, Dims, Encoding, Op};
 use crate::shape::Shape;
 use crate::tensor::{Tensor, raw};
 
@@ -21,6 +21,8 @@ use crate::tensor::{Tensor, raw};
 pub(crate) struct Slot {
     pub id: u64,
     weights: Mutex<Node>,
+    /// That of the weights. It is locked only while they are.
+    encoding: Mutex<Option<Encoding>>,
     frozen: AtomicBool,
     /// The gradients that are being taken of models that hold it.
     pub(super) watchers: Watchers,
@@ -32,10 +34,11 @@ fn own_node(value: &Node) -> Node {
 }
 
 impl Slot {
-    fn new(value: &Node, frozen: bool) -> Arc<Self> {
+    fn new(Weights { node, encoding }: Weights, frozen: bool) -> Arc<Self> {
         Arc::new(Self {
             id: Node::fresh_id(),
-            weights: Mutex::new(own_node(value)),
+            weights: Mutex::new(own_node(&node)),
+            encoding: Mutex::new(encoding),
             frozen: frozen.into(),
             watchers: Watchers::default(),
         })
@@ -47,14 +50,33 @@ impl Slot {
 
     /// That of the weights, however they are kept.
     pub fn shape(&self) -> Dims {
-        self.lock().decoded_shape()
+        self.weights().shape()
+    }
+
+    fn encoding(&self) -> MutexGuard<'_, Option<Encoding>> {
+        self.encoding.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The node that is kept, with its encoding.
+    pub fn weights(&self) -> Weights {
+        let node = self.lock();
+        Weights { node: node.clone(), encoding: *self.encoding() }
+    }
+
+    /// For weights in another precision. Whoever only replaces the node keeps the encoding.
+    pub fn set_weights(&self, weights: Weights) {
+        let mut node = self.lock();
+        *self.encoding() = weights.encoding;
+        *node = weights.node;
     }
 
     /// `value`, evaluated, in the precision and on the device of these weights.
     pub fn prepared(&self, value: &Node) -> Result<Node> {
-        let old = self.node();
-        let new =
-            own_node(&if value.dtype() == old.dtype() { value.clone() } else { value.encoded(old.dtype()) });
+        let Weights { node: old, encoding } = self.weights();
+        let new = own_node(&match encoding {
+            Some(encoding) => Weights::encode(value, encoding).node,
+            None => value.cast(old.dtype()),
+        });
         // Left pending, a running average would hold on to every value that went into it.
         graph::evaluate(&[&new])?;
         old.device().map_or(Ok(new.clone()), |device| raw::to_device(&new, device))
@@ -75,13 +97,13 @@ impl Slot {
 
     /// The weights as a new alias, which belongs to the gradients and the traces that are open now. For one that
     /// opens later, it is a constant like any other tensor.
-    pub fn read(self: &Arc<Self>) -> Node {
+    pub fn read(self: &Arc<Self>) -> Weights {
         let weights = self.lock();
         let mut scopes = self.watchers.scopes_of(&weights);
         scopes.add(&tracer::open_scopes());
         let read = weights.alias_in(scopes);
         tracer::note_read(self, &read);
-        read
+        Weights { node: read, encoding: *self.encoding() }
     }
 }
 
@@ -102,7 +124,7 @@ struct Handle {
 impl<S: Shape> Param<S> {
     /// A parameter that starts as `value`.
     pub fn new(value: Tensor<S>) -> Self {
-        Self::of_slot(Slot::new(value.node(), false))
+        Self::of_slot(Slot::new(Weights { node: value.raw.node, encoding: None }, false))
     }
 
     pub(crate) fn of_slot(slot: Arc<Slot>) -> Self {
@@ -119,25 +141,26 @@ impl<S: Shape> Param<S> {
     }
 
     /// The current weights. A later step does not change the tensor that this returns.
+    #[track_caller]
     pub fn tensor(&self) -> Tensor<S> {
         Tensor::wrap(self.kept().decoded())
     }
 
     /// The weights in the precision that they are kept in.
-    pub(crate) fn kept(&self) -> Node {
+    pub(crate) fn kept(&self) -> Weights {
         self.slot().read()
     }
 
     /// `[.., in]` times the transpose of these weights `[out, in]`, which are never widened as a whole.
     #[track_caller]
     pub(crate) fn project(&self, x: &Node) -> Node {
-        x.times_weights(&self.kept(), true)
+        self.kept().product(x, true)
     }
 
     /// The rows of these weights at `ids`. Only those are widened.
     #[track_caller]
     pub(crate) fn rows(&self, ids: &Node) -> Node {
-        self.kept().take(0, ids, std::panic::Location::caller()).decoded()
+        self.kept().rows(ids, std::panic::Location::caller())
     }
 
     /// Evaluates `value` and makes it the weights, on the device and in the precision that they were in.
@@ -189,7 +212,7 @@ impl Handle {
     #[track_caller]
     fn copy(&self) -> Self {
         let fresh = || Self {
-            slot: Slot::new(&self.slot.node(), self.slot.frozen.load(Relaxed)),
+            slot: Slot::new(self.slot.weights(), self.slot.frozen.load(Relaxed)),
             tie: Arc::default(),
         };
         if Arc::strong_count(&self.tie) == 1 {

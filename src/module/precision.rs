@@ -5,9 +5,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use super::{Adapter, Slot};
+use crate::backend::Codec;
 use crate::error::{Error, Result};
-use crate::graph;
-use crate::ir::{DType, blocks};
+use crate::graph::{self, Weights};
+use crate::ir::DType;
 
 /// How [`Module::set_precision`](super::Module::set_precision) keeps weight matrices. Products are still totalled in
 /// f32; in those of `Q8` with up to four rows, the input is first rounded to 23 bits. It reads and prints as `f32`, `bf16`, `f16` or `q8`.
@@ -26,11 +27,14 @@ pub enum Precision {
 }
 
 impl Precision {
-    const ALL: [(Self, DType); 4] =
-        [(Self::F32, DType::F32), (Self::BF16, DType::BF16), (Self::F16, DType::F16), (Self::Q8, DType::U8)];
+    const ALL: [Self; 4] = [Self::F32, Self::BF16, Self::F16, Self::Q8];
 
-    pub(crate) fn of(dtype: DType) -> Self {
-        Self::ALL.into_iter().find(|&(_, own)| own == dtype).map_or(Self::F32, |(precision, _)| precision)
+    /// It is named as its encoding is, or its element type.
+    pub(crate) fn of(weights: &Weights) -> Self {
+        let name = weights
+            .encoding
+            .map_or_else(|| weights.node.dtype().to_string(), |encoding| encoding.name.to_owned());
+        name.parse().expect("weights are kept in one of the precisions")
     }
 
     pub(super) fn apply_to(self, params: &[(String, Arc<Slot>)]) -> Result<()> {
@@ -42,23 +46,27 @@ impl Precision {
     }
 
     fn apply(self, slot: &Slot) -> Result<()> {
-        let old = slot.node();
-        let shape = slot.shape();
-        let dtype = match (self, &shape[..]) {
-            (Self::Q8, [_, cols]) if !cols.is_multiple_of(blocks::VALUES) => DType::BF16,
-            (_, [_, _]) => {
-                Self::ALL.into_iter().find(|&(own, _)| own == self).map_or(DType::F32, |(_, dtype)| dtype)
-            }
-            _ => return Ok(()),
-        };
-        if dtype != old.dtype() {
-            let new = old.decoded().encoded(dtype).kept_once_computed();
-            // First values that loading is about to replace are never computed.
-            if old.is_evaluated() {
-                graph::evaluate(&[&new])?;
-            }
-            *slot.lock() = new;
+        let old = slot.weights();
+        let &[_, cols] = &old.shape()[..] else { return Ok(()) };
+        let encoding = Codec::named(&self.to_string()).map(|codec| codec.encoding);
+        if encoding.is_some_and(|encoding| !cols.is_multiple_of(encoding.values)) {
+            return Self::BF16.apply(slot);
         }
+        if self == Self::of(&old) {
+            return Ok(());
+        }
+        let new = match (encoding, self) {
+            (Some(encoding), _) => Weights::encode(&old.decoded(), encoding).node,
+            (None, Self::BF16) => old.decoded().cast(DType::BF16),
+            (None, Self::F16) => old.decoded().cast(DType::F16),
+            (None, _) => old.decoded(),
+        };
+        let node = new.kept_once_computed();
+        // First values that loading is about to replace are never computed.
+        if old.node.is_evaluated() {
+            graph::evaluate(&[&node])?;
+        }
+        slot.set_weights(Weights { node, encoding });
         Ok(())
     }
 }
@@ -73,8 +81,7 @@ impl FromStr for Precision {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let named =
-            Self::ALL.into_iter().find(|(precision, _)| name.eq_ignore_ascii_case(&precision.to_string()));
-        named.map(|(precision, _)| precision).ok_or_else(|| Error::custom("expected f32, bf16, f16 or q8"))
+        let named = Self::ALL.into_iter().find(|precision| name.eq_ignore_ascii_case(&precision.to_string()));
+        named.ok_or_else(|| Error::custom("expected f32, bf16, f16 or q8"))
     }
 }

@@ -17,8 +17,7 @@ pub(super) fn table(held: &[Held]) -> String {
             (false, false) => (&mut trainable, None),
         };
         *total += count(&shape);
-        let narrow =
-            Some(Precision::of(slot.node().dtype())).filter(|&precision| precision != Precision::F32);
+        let narrow = Some(Precision::of(&slot.weights())).filter(|&precision| precision != Precision::F32);
         let notes: Vec<String> = kind
             .map(String::from)
             .into_iter()

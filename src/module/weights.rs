@@ -15,9 +15,9 @@ pub(crate) const RESERVED: &str = "shapewise.";
 
 pub(crate) fn named(held: &[Held]) -> NamedTensors {
     let mut tensors = NamedTensors::new();
-    for (path, node) in held.iter().map(|held| (held.paths[0].clone(), held.slot.node())) {
+    for (path, weights) in held.iter().map(|held| (held.paths[0].clone(), held.slot.weights())) {
         // No other program knows our 8-bit blocks.
-        tensors.push(path, if node.dtype().is_float() { node } else { node.decoded() });
+        tensors.push(path, if weights.encoding.is_some() { weights.decoded() } else { weights.node });
     }
     tensors
 }

@@ -8,7 +8,7 @@ use crate::graph::Node;
 use crate::io::first_misfit;
 use crate::ir::{DType, Element, with_element};
 use crate::shape::Shape;
-use crate::tensor::raw;
+use crate::tensor::misfit;
 use crate::tensor::transform::for_each_tuple;
 use crate::tensor::{CustomOp, DynTensor, Tensor, Tensors, grad};
 
@@ -94,7 +94,7 @@ impl OpPlugin {
                 format!("it takes {} inputs, but is given {}", self.operands, inputs.len()),
             ));
         }
-        raw::attempt(|| (self.function)(inputs)).map_err(|problem| Error::shape("op", problem))?
+        misfit::attempt(|| (self.function)(inputs)).map_err(|problem| Error::shape("op", problem))?
     }
 
     /// The gradient of each input, given that of the result.

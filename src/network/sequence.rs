@@ -14,7 +14,7 @@ use crate::io::{OwnFormat, TensorFile};
 use crate::ir::Element;
 use crate::module::{Forward, Module, Visitor, evaluating, held, weights};
 use crate::shape::{Shape, Sizes};
-use crate::tensor::{DynTensor, Rng, Tensor, raw};
+use crate::tensor::{DynTensor, Rng, Tensor, misfit, raw};
 
 const ARCHITECTURE: &str = "shapewise.architecture";
 
@@ -62,18 +62,17 @@ impl Network {
             let (name, settings) = config.component()?;
             let plugin = registry.layers.get(&name).map_err(|error| config.error(error))?;
             let mut context = LayerContext { input: &network.output, rng, registry };
-            let built = raw::attempt(|| {
-                let mut layer = plugin.0(&settings, &mut context)?;
-                parameters += held(&*layer).len();
-                if parameters > MAX_PARAMETERS {
-                    return Err(Error::custom(format!(
-                        "with it there are more than {MAX_PARAMETERS} parameters and buffers, which is the limit"
-                    )));
-                }
-                Ok((try_out(&mut *layer, context.input)?, layer))
-            });
             let blame = |error| config.blame(format_args!("layer {position} (`{name}`)"), error);
-            let (output, layer) = built.map_err(Error::custom).flatten().map_err(blame)?;
+            let built = misfit::attempt(|| plugin.0(&settings, &mut context));
+            let mut layer = built.map_err(Error::custom).flatten().map_err(blame)?;
+            parameters += held(&*layer).len();
+            if parameters > MAX_PARAMETERS {
+                let problem = format!(
+                    "with it there are more than {MAX_PARAMETERS} parameters and buffers, which is the limit"
+                );
+                return Err(blame(Error::custom(problem)));
+            }
+            let output = try_out(&mut *layer, context.input).map_err(blame)?;
             network.output = output;
             network.layers.push((name, layer));
         }
@@ -112,7 +111,7 @@ impl Network {
             return Err(Error::shape("Network", problem));
         }
         self.layers.iter().enumerate().try_fold(input, |x, (position, (name, layer))| {
-            let output = raw::attempt(|| layer.run(&x)).map_err(Error::custom).flatten();
+            let output = misfit::attempt(|| layer.run(&x)).map_err(Error::custom).flatten();
             output.map_err(|error| Error::shape("Network", format!("layer {position} (`{name}`): {error}")))
         })
     }
@@ -164,7 +163,7 @@ fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
     let examples = (7..).find(|size| !input.contains(size)).unwrap_or_default();
     let batch = DynTensor::zeros_sized(Sizes::any([&[examples], input].concat()));
     let output =
-        raw::attempt(|| evaluating(layer, |layer| layer.run(&batch))).map_err(Error::custom).flatten();
+        misfit::attempt(|| evaluating(layer, |layer| layer.run(&batch))).map_err(Error::custom).flatten();
     let explain =
         |error| Error::custom(format!("{error} (given {examples} examples of {input:?} as a trial)"));
     match output.map_err(explain)?.sizes().split_first() {
@@ -191,7 +190,7 @@ impl<S: Shape, T: Element> Forward<Tensor<S, T>> for Network {
     fn forward(&self, input: &Tensor<S, T>) -> DynTensor {
         match self.try_forward(input) {
             Ok(output) => output,
-            Err(error) => raw::fail("forward", error),
+            Err(error) => Tensor::checked(raw::fail("forward", error)),
         }
     }
 }

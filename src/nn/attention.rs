@@ -1,9 +1,12 @@
 //! Multi-head attention.
 
 use super::{Dense, KvCache};
+use crate::error::Result;
+use crate::graph::Node;
 use crate::shape::{
     At, Before, Const, Dim, PaddingMask, Prod, Project, SameBatch, Sequence, Shape, Size, check,
 };
+use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{__require, DynTensor, Forward, Module, Rng, Tensor};
 
@@ -34,7 +37,10 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
     /// If the width does not split into the heads.
     #[track_caller]
     pub fn new_sized(width: Size<D>, heads: Size<H>, rng: &mut Rng) -> Self {
-        raw::require("CausalSelfAttention", check::heads(Some(width.get()), Some(heads.get())));
+        misfit::report(raw::require(
+            "CausalSelfAttention",
+            check::heads(Some(width.get()), Some(heads.get())),
+        ));
         Self {
             qkv: Dense::new_sized(width, Size::fixed() * width, rng),
             out: Dense::new_sized(width, width, rng),
@@ -52,7 +58,7 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
         x: &Tensor<S>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
-        x.raw.axis("CausalSelfAttention", -2);
+        misfit::report(x.raw.axis("CausalSelfAttention", -2));
         // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
         let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
         let [q, k, v] = parts.map(|part| part.split_heads_sized(self.heads));
@@ -101,7 +107,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     /// If the width does not split into the heads.
     #[track_caller]
     pub fn new_sized(width: Size<D>, heads: Size<H>, memory_width: Size<M>, rng: &mut Rng) -> Self {
-        raw::require("CrossAttention", check::heads(Some(width.get()), Some(heads.get())));
+        misfit::report(raw::require("CrossAttention", check::heads(Some(width.get()), Some(heads.get()))));
         Self {
             query: Dense::new_sized(width, width, rng),
             key: Dense::new_sized(memory_width, width, rng),
@@ -118,7 +124,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         S: Project<D> + At<-2, Before: SameBatch<Before<R, -2>>>,
         R: Project<M> + At<-2>,
     {
-        self.attend(&x.raw, &memory.raw, None).fit()
+        DynTensor::checked(self.attend(&x.raw, &memory.raw, None)).fit()
     }
 
     /// Each position of `x` attends to those of `memory` at which `is_real`, of shape `[.., U]`, is true. What the
@@ -134,18 +140,22 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         S: Project<D> + At<-2, Before: SameBatch<Before<R, -2>>>,
         R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
     {
-        self.attend(&x.raw, &memory.raw, Some(&is_real.raw)).fit()
+        DynTensor::checked(self.attend(&x.raw, &memory.raw, Some(&is_real.raw))).fit()
     }
 
     #[track_caller]
-    fn attend(&self, x: &Raw, memory: &Raw, is_real: Option<&Raw>) -> DynTensor {
+    fn attend(&self, x: &Raw, memory: &Raw, is_real: Option<&Raw>) -> Result<Node> {
         const LAYER: &str = "CrossAttention";
-        let length = memory.axis(LAYER, -2);
-        if x.node.shape()[..x.axis(LAYER, -2)] != memory.node.shape()[..length] {
-            x.misfit(LAYER, memory, "the axes before the length must be equal");
+        let length = memory.axis(LAYER, -2)?;
+        if x.node.shape()[..x.axis(LAYER, -2)?] != memory.node.shape()[..length] {
+            return x.misfit(LAYER, memory, "the axes before the length must be equal");
         }
         if let Some(mask) = is_real.filter(|mask| *mask.node.shape() != memory.node.shape()[..=length]) {
-            memory.misfit(LAYER, mask, "the mask must have one element for each position of the memory");
+            return memory.misfit(
+                LAYER,
+                mask,
+                "the mask must have one element for each position of the memory",
+            );
         }
         // A weight of 0 would not hide padding that is NaN.
         let cleared = is_real.map(|mask| memory.node.only_where(&mask.node.unsqueeze(length + 1), 0.0));
@@ -159,6 +169,6 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
             }
             None => q.attention(&k, &v),
         };
-        self.out.forward(&attended.merge_heads())
+        Ok(self.out.forward(&attended.merge_heads()).raw.node)
     }
 }

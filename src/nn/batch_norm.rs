@@ -1,9 +1,11 @@
 //! Batch normalization.
 
 use super::Vector;
+use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Dims, count};
+use crate::ir::{Dims, Op};
 use crate::shape::{Dim, HasChannels, Size, check};
+use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{__require, Buffer, Forward, Mode, Module, Param, Tensor, sizes};
 
@@ -58,7 +60,7 @@ impl<C: Dim> BatchNorm<C> {
     #[must_use]
     #[track_caller]
     pub fn momentum(self, momentum: f64) -> Self {
-        raw::require_share("BatchNorm", "the momentum", momentum);
+        misfit::report(raw::require_share("BatchNorm", "the momentum", momentum));
         Self { momentum, ..self }
     }
 
@@ -69,39 +71,42 @@ impl<C: Dim> BatchNorm<C> {
     }
 
     #[track_caller]
-    fn normalize(&self, input: &Raw) -> Node {
+    fn normalize(&self, input: &Raw) -> Result<Node> {
         const LAYER: &str = "BatchNorm";
         let x = &input.node;
-        let channels = input.size(LAYER, 1);
+        let channels = input.size(LAYER, 1)?;
         let weight = self.weight.tensor();
         let misfit = "the layer takes # channels, but its input has #";
-        input.require(LAYER, check::equal(Some(weight.len()), Some(channels), misfit));
-        let spread: Dims = (1..x.rank()).map(|axis| if axis == 1 { channels } else { 1 }).collect();
-        let [weight, bias] = [weight, self.bias.tensor()].map(|vector| vector.node().reshape(&spread));
+        input.require(LAYER, check::equal(Some(weight.len()), Some(channels), misfit))?;
+        let per_channel: Dims = (1..x.rank()).map(|axis| if axis == 1 { channels } else { 1 }).collect();
+        let [weight, bias] = [weight, self.bias.tensor()].map(|vector| vector.raw.node);
         if !self.mode.is_training() {
+            // Folded into one scale and one shift, which are then all that a convolution's epilogue has to do.
             let [mean, variance] =
-                [&self.running_mean, &self.running_var].map(|buffer| buffer.tensor().node().reshape(&spread));
-            return x.sub(mean).mul(weight.div(variance.add(self.eps).sqrt())).add(bias);
+                [&self.running_mean, &self.running_var].map(|buffer| buffer.tensor().raw.node);
+            let scale = weight.div(variance.add(self.eps).sqrt());
+            let shift = bias.sub(mean.mul(&scale));
+            return Ok(x.mul(scale.reshape(&per_channel)).add(shift.reshape(&per_channel)));
         }
-        let (others, n): (Dims, _) =
-            ((0..x.rank()).filter(|&axis| axis != 1).collect(), count(&x.resized(1, 1)));
+        let others: Dims = (0..x.rank()).filter(|&axis| axis != 1).collect();
+        let n = x.count_over(&others);
         if n < 2 {
             let advice =
                 "leave out a short last batch with `only_full`, or to predict use `set_training(false)`";
-            raw::fail(
+            return raw::fail(
                 LAYER,
                 format_args!("training needs 2 values a channel, but the shape is {input}; {advice}"),
             );
         }
+        // A node that the result and the statistics share tells `blend` on a worker thread whose work they are.
+        let x = x.then(Op::Alias);
+        // The compiler finds that it needs these statistics for the result too, and computes them once.
         let mean = x.mean(&others);
-        let centered = x.sub(&mean);
-        let variance = centered.square().mean(&others);
-        for (buffer, value) in
-            [(&self.running_mean, mean), (&self.running_var, variance.mul(n as f64 / (n - 1) as f64))]
-        {
+        let variance = x.variance(&others, 0).mul(n as f64 / (n - 1) as f64);
+        for (buffer, value) in [(&self.running_mean, mean), (&self.running_var, variance)] {
             buffer.blend(&Tensor::wrap(value.reshape(&[channels])), self.momentum);
         }
-        centered.mul(weight.div(variance.add(self.eps).sqrt())).add(bias)
+        Ok(x.standardize(&others, self.eps).mul(weight.reshape(&per_channel)).add(bias.reshape(&per_channel)))
     }
 }
 
@@ -112,6 +117,6 @@ impl<S: HasChannels<C>, C: Dim> Forward<Tensor<S>> for BatchNorm<C> {
     /// In training mode, if a channel has only one value, whose variance is unknown.
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        Tensor::wrap(self.normalize(&x.raw))
+        Tensor::checked(self.normalize(&x.raw))
     }
 }

@@ -1,7 +1,8 @@
 //! The keys and values of the positions that a decoder has seen.
 
+use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Attention, DType, Scalar};
+use crate::ir::{Attention, AttentionInputs, DType, ProductTypes, Scalar};
 use crate::shape::{Attend, Shape, check};
 use crate::tensor::raw::{self, Raw};
 use crate::{DynTensor, Tensor};
@@ -48,7 +49,7 @@ impl KvCache {
     where
         Q: Attend<K, V>,
     {
-        Tensor::wrap(self.attend_raw(&queries.raw, [&keys.raw, &values.raw]))
+        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw]))
     }
 
     #[track_caller]
@@ -65,34 +66,43 @@ impl KvCache {
     }
 
     #[track_caller]
-    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2]) -> Node {
+    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2]) -> Result<Node> {
         const OP: &str = "KvCache";
-        let batch = queries.attention_batch(news[0], news[1]);
-        let len = self.len + news[0].size(OP, -2);
+        let batch = queries.attention_batch(news[0], news[1])?;
+        let len = self.len + news[0].size(OP, -2)?;
         raw::require(
             OP,
             check::at_most(Some(len), Some(self.capacity), "# positions do not fit a capacity of #"),
-        );
+        )?;
         let shapes = news.map(|new| new.node.resized(new.node.rank() - 2, self.capacity));
         let stores = self
             .stores
             .get_or_insert_with(|| shapes.each_ref().map(|shape| Node::constant(0.0, shape, DType::F32)));
         for ((store, shape), new) in stores.iter().zip(&shapes).zip(news) {
             if *store.shape() != shape[..] {
-                raw::fail(OP, format_args!("it holds {:?}, which {new} cannot continue", store.shape()));
+                return raw::fail(
+                    OP,
+                    format_args!("it holds {:?}, which {new} cannot continue", store.shape()),
+                );
             }
         }
         for (store, new) in stores.iter_mut().zip(news) {
             *store = store.overwrite(store.rank() - 2, self.len, &new.node);
         }
         self.len = len;
-        let limit = Node::scalar(Scalar::Int(len as i128), &[], DType::U32);
-        Node::attention(
-            [&queries.node, &stores[0], &stores[1]],
-            Some(&limit),
-            Attention { causal: true, limited: true },
-            &batch,
-        )
+        let length = Node::scalar(Scalar::Int(len as i128), &[], DType::U32);
+        let [k, v] = &*stores;
+        let inputs = AttentionInputs {
+            q: &queries.node,
+            k,
+            v,
+            mask: None,
+            lengths: Some(&length),
+            bias: None,
+            random_key: None,
+        };
+        let plain = Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32));
+        Ok(Node::attention(inputs, Attention { causal: true, ..plain }, &batch))
     }
 }
 

@@ -1,10 +1,12 @@
 //! Convolution layers.
 
 use super::{Init, Vector, init};
+use crate::error::Result;
 use crate::graph::Node;
 use crate::shape::{
     Const, ConvChannels, Convolve1d, Convolve2d, Dim, Shape, Size, Slide, Slide2d, Window, check,
 };
+use crate::tensor::DynWindow;
 use crate::tensor::raw::Raw;
 use crate::{__require, DynTensor, Forward, Module, Param, Rng, Tensor, shape, sizes};
 
@@ -28,17 +30,6 @@ pub type Conv2d<
     const STRIDE: usize = 1,
     const PADDING: usize = 0,
 > = Convolution2d<Const<I>, Const<O>, Const<KERNEL>, Const<KERNEL>, Window<STRIDE, PADDING>>;
-
-/// A [`Window`] that is known only at run time. A layer with one takes and gives [`DynTensor`]s.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DynWindow([usize; 3]);
-
-impl DynWindow {
-    /// The same along every axis.
-    pub fn new(stride: usize, padding: usize, dilation: usize) -> Self {
-        Self([stride, padding, dilation])
-    }
-}
 
 macro_rules! convolutions {
     ($($(#[$doc:meta])* $layer:ident, $filters:ident, $rule:ident, $slide:ident, $op:ident: $($kernel:ident $size:ident),*;)*) => {$(
@@ -83,14 +74,14 @@ macro_rules! convolutions {
             }
 
             #[track_caller]
-            fn add_bias(&self, y: &Raw) -> Node {
-                let Some(bias) = &self.bias else { return y.node.clone() };
+            fn add_bias(&self, y: &Raw) -> Result<Node> {
+                let Some(bias) = &self.bias else { return Ok(y.node.clone()) };
                 let bias = bias.tensor().raw;
                 let positions = [$(stringify!($size)),*].map(|_| 1);
-                if y.size(stringify!($op), -1 - positions.len() as isize) != bias.node.len() {
-                    y.misfit(stringify!($op), &bias, "the bias must have one element a channel");
+                if y.size(stringify!($op), -1 - positions.len() as isize)? != bias.node.len() {
+                    return y.misfit(stringify!($op), &bias, "the bias must have one element a channel");
                 }
-                y.node.add(bias.node.regroup(1..1, &positions))
+                Ok(y.node.add(bias.node.regroup(1..1, &positions)))
             }
         }
 
@@ -103,7 +94,7 @@ macro_rules! convolutions {
 
             #[track_caller]
             fn forward(&self, x: &Tensor<S>) -> Self::Output {
-                Tensor::wrap(self.add_bias(&x.$op(&self.weight.tensor(), self.window).raw))
+                Tensor::checked(self.add_bias(&x.$op(&self.weight.tensor(), self.window).raw))
             }
         }
 
@@ -114,7 +105,7 @@ macro_rules! convolutions {
             fn forward(&self, x: &DynTensor) -> DynTensor {
                 let settings = [$(stringify!($size)),*].map(|_| self.window.0);
                 let y = x.raw.convolve(stringify!($op), &self.weight.tensor().raw, &settings, 1);
-                Tensor::wrap(self.add_bias(&DynTensor::<f32>::wrap(y).raw))
+                Tensor::checked(self.add_bias(&DynTensor::<f32>::checked(y).raw))
             }
         }
     )*};

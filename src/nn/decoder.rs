@@ -2,6 +2,7 @@
 
 use super::{CausalSelfAttention, Dense, Dropout, KvCache, LayerNorm};
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
+use crate::tensor::misfit;
 use crate::tensor::raw;
 use crate::{__require, Forward, Module, Rng, Tensor, shape};
 
@@ -136,7 +137,11 @@ impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
     ) -> Self {
         const MAX_LAYERS: usize = 65_535;
         if layers > MAX_LAYERS {
-            raw::fail("Decoder", format_args!("there are {layers} layers, and the limit is {MAX_LAYERS}"));
+            misfit::report::<()>(raw::fail(
+                "Decoder",
+                format_args!("there are {layers} layers, and the limit is {MAX_LAYERS}"),
+            ));
+            return Self { blocks: Vec::new(), norm: LayerNorm::new_sized(width) };
         }
         let mut blocks = Vec::with_capacity(layers);
         for _ in 0..layers {

@@ -1,6 +1,7 @@
 //! The fully connected layer.
 
 use super::{Init, Matrix, Vector, init};
+use crate::error::Result;
 use crate::graph::Node;
 use crate::module::{AdapterSlot, Item};
 use crate::shape::{Any, Const, Dim, Project, Size, check};
@@ -69,22 +70,22 @@ impl<S: Project<I>, I: Dim, O: Dim> Forward<Tensor<S>> for Dense<I, O> {
     fn forward(&self, x: &Tensor<S>) -> Self::Output {
         let weight = Param::of_slot(self.weight.slot().clone());
         let bias = self.bias.as_ref().map(Param::tensor);
-        Tensor::wrap(affine(&x.raw, &weight, bias.map(|bias| bias.raw), &self.adapter))
+        Tensor::checked(affine(&x.raw, &weight, bias.map(|bias| bias.raw), &self.adapter))
     }
 }
 
 #[track_caller]
-fn affine(x: &Raw, weight: &Param<Any>, bias: Option<Raw>, adapter: &AdapterSlot) -> Node {
+fn affine(x: &Raw, weight: &Param<Any>, bias: Option<Raw>, adapter: &AdapterSlot) -> Result<Node> {
     let shape = weight.slot().shape();
-    x.has_features("Dense", shape[1]);
+    x.has_features("Dense", shape[1])?;
     // First, so that adding it can be the epilogue of the large product.
     let correction = adapter.correction(&x.node);
     let product =
         correction.into_iter().fold(weight.project(&x.node), |product, correction| product.add(correction));
-    let Some(bias) = bias else { return product };
+    let Some(bias) = bias else { return Ok(product) };
     bias.require(
         "Dense",
         check::equal(Some(shape[0]), Some(bias.node.len()), "there are # outputs, but # biases"),
-    );
-    product.add(bias.node)
+    )?;
+    Ok(product.add(bias.node))
 }

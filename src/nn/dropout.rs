@@ -2,6 +2,7 @@
 
 use crate::module::Stream;
 use crate::shape::Shape;
+use crate::tensor::misfit;
 use crate::tensor::raw;
 use crate::{Float, Forward, Mode, Module, Rng, Tensor};
 
@@ -23,7 +24,7 @@ impl Dropout {
     /// If it is not between 0 and 1.
     #[track_caller]
     pub fn new(rate: f64, rng: &mut Rng) -> Self {
-        raw::require_share("Dropout", "the rate", rate);
+        misfit::report(raw::require_share("Dropout", "the rate", rate));
         Self { rate, stream: Stream::new(rng), mode: Mode::default() }
     }
 }
@@ -31,6 +32,7 @@ impl Dropout {
 impl<S: Shape, T: Float> Forward<Tensor<S, T>> for Dropout {
     type Output = Tensor<S, T>;
 
+    #[track_caller]
     fn forward(&self, x: &Tensor<S, T>) -> Tensor<S, T> {
         if self.rate == 0.0 || !self.mode.is_training() {
             return x.clone();

@@ -1,7 +1,10 @@
 //! Tables of vectors, for tokens and for positions.
 
 use super::{Dense, Matrix};
+use crate::error::Result;
+use crate::graph::Node;
 use crate::shape::{At, Dim, DimAt, Project, Shape, Size, Then, check};
+use crate::tensor::raw::Raw;
 use crate::{__require, Forward, Index, Module, Param, Rng, Tensor, sizes};
 
 /// A vector of `D` for each of `V` ids: `[..] -> [.., D]`. An id out of range is an error at evaluation.
@@ -67,12 +70,17 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     /// If they reach past the context.
     #[track_caller]
     pub fn forward_from<S: Project<D> + At<-2>>(&self, x: &Tensor<S>, start: usize) -> Tensor<S> {
+        Tensor::checked(self.add_to(&x.raw, start))
+    }
+
+    #[track_caller]
+    fn add_to(&self, x: &Raw, start: usize) -> Result<Node> {
         const LAYER: &str = "LearnedPositions";
         let table = self.weight.slot().shape();
-        let length = x.raw.size(LAYER, -2);
-        x.raw.has_features(LAYER, table[1]);
-        x.raw.require(LAYER, check::at_most(Some(start.saturating_add(length)), Some(table[0]), TOO_LONG));
-        Tensor::wrap(x.node().add(self.weight.kept().narrow(0, start, length).decoded()))
+        let length = x.size(LAYER, -2)?;
+        x.has_features(LAYER, table[1])?;
+        x.require(LAYER, check::at_most(Some(start.saturating_add(length)), Some(table[0]), TOO_LONG))?;
+        Ok(x.node.add(self.weight.kept().row_range(start, length)))
     }
 }
 

@@ -1,9 +1,11 @@
 //! Grouped-query attention.
 
 use super::{Dense, KvCache, Rotation};
+use crate::error::Result;
 use crate::graph::Node;
 use crate::shape::{Dim, Prod, Project, Sequence, Size, check};
-use crate::tensor::raw;
+use crate::tensor::misfit;
+use crate::tensor::raw::{self, Raw};
 use crate::{__require, DynTensor, Forward, Module, Rng, Tensor};
 
 /// Causal self-attention in which `H` query heads share `K` key heads, each `E` wide: `[.., length, D]` in and out.
@@ -52,7 +54,10 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
         head_width: Size<E>,
         rng: &mut Rng,
     ) -> Self {
-        raw::require("GroupedQueryAttention", groups(Some(heads.get()), Some(key_heads.get())));
+        misfit::report(raw::require(
+            "GroupedQueryAttention",
+            groups(Some(heads.get()), Some(key_heads.get())),
+        ));
         let query = Dense::new_sized(width, heads * head_width, rng).without_bias();
         let [key, value] =
             [(); 2].map(|()| Dense::new_sized(width, key_heads * head_width, rng).without_bias());
@@ -74,31 +79,34 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
     where
         S: Project<D> + Sequence,
     {
-        let length = x.raw.axis("GroupedQueryAttention", -2);
-        let x = x.clone().into_dyn();
+        DynTensor::checked(self.attend(&x.raw, rotation, cache)).fit()
+    }
+
+    #[track_caller]
+    fn attend(&self, x: &Raw, rotation: Option<&Rotation<E>>, cache: Option<&mut KvCache>) -> Result<Node> {
+        const LAYER: &str = "GroupedQueryAttention";
+        let length = x.axis(LAYER, -2)?;
+        let x = DynTensor::wrap(x.node.clone());
         let heads = self.sizes.0.get();
         let key_heads = self.sizes.1.get();
         let width = self.sizes.2.get();
         // To `[.., key heads, group, length, width]`, so that a key head broadcasts over its group.
         let order: Vec<usize> = (0..length).chain([length + 1, length + 2, length, length + 3]).collect();
-        let split = |x: DynTensor, group: usize, rotation: Option<&Rotation<E>>| {
+        let split = |x: DynTensor, group: usize, rotation: Option<&Rotation<E>>| -> Result<DynTensor> {
+            x.raw.has_features(LAYER, key_heads * group * width)?;
             let x =
                 DynTensor::<f32>::wrap(x.node().regroup(length + 1..length + 2, &[key_heads, group, width]));
-            DynTensor::wrap(
-                rotation
-                    .map_or_else(|| x.node().clone(), |rotation| rotation.turn(&x.raw, -4))
-                    .permute(&order),
-            )
+            let turned =
+                rotation.map_or_else(|| Ok(x.node().clone()), |rotation| rotation.turn(&x.raw, -4))?;
+            Ok(DynTensor::wrap(turned.permute(&order)))
         };
         let q = self.query.forward(&x);
         let k = self.key.forward(&x);
         let v = self.value.forward(&x);
-        let q = split(q, heads / key_heads, rotation);
-        let k = split(k, 1, rotation);
-        let v = split(v, 1, None);
-        let by_head: Node = KvCache::attend_through(cache, &q, &k, &v).raw.node;
-        let order: Vec<usize> = (0..length).chain([length + 2, length, length + 1, length + 3]).collect();
-        let merged = by_head.permute(&order).regroup(length + 1..length + 4, &[heads * width]);
-        self.out.forward(&DynTensor::wrap(merged)).fit()
+        let [q, k, v] = [split(q, heads / key_heads, rotation)?, split(k, 1, rotation)?, split(v, 1, None)?];
+        let by_head = KvCache::attend_through(cache, &q, &k, &v).raw;
+        let order: Vec<isize> = (0..length as isize).chain([-2, -4, -3, -1]).collect();
+        let merged = by_head.permute(&order)?.regroup(length + 1..length + 4, &[heads * width]);
+        Ok(self.out.forward(&DynTensor::wrap(merged)).raw.node)
     }
 }

@@ -3,9 +3,11 @@
 use std::panic::Location;
 use std::sync::Arc;
 
+use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType, Op, Reduction, Scalar};
 use crate::shape::{At, Labels, Shape, Targets};
+use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{Float, Index, Tensor};
 
@@ -17,7 +19,9 @@ macro_rules! elementwise_losses {
         where
             S: Shape + Targets<R>,
         {
-            let [$x, $y] = &equal_shapes(stringify!($name), &$x.raw, &$y.raw);
+            let Some([$x, $y]) = &misfit::report(equal_shapes(stringify!($name), &$x.raw, &$y.raw)) else {
+                return Tensor::stand_in();
+            };
             Tensor::wrap(mean(&$each).cast(T::DTYPE))
         }
     )*};
@@ -48,11 +52,11 @@ elementwise_losses! {
 
 /// Both, in the type that they are computed in.
 #[track_caller]
-fn equal_shapes(loss: &str, prediction: &Raw, target: &Raw) -> [Node; 2] {
+fn equal_shapes(loss: &'static str, prediction: &Raw, target: &Raw) -> Result<[Node; 2]> {
     if prediction.node.shape() != target.node.shape() {
-        prediction.misfit(loss, target, "a loss never broadcasts, so they must be equal");
+        return prediction.misfit(loss, target, "a loss never broadcasts, so they must be equal");
     }
-    [prediction.node.widened(), target.node.widened()]
+    Ok([prediction.node.widened(), target.node.widened()])
 }
 
 fn mean(losses: &Node) -> Node {
@@ -62,7 +66,7 @@ fn mean(losses: &Node) -> Node {
 #[track_caller]
 fn huber(distance: &Node, delta: f64) -> Node {
     if delta <= 0.0 || delta.is_nan() {
-        raw::fail("huber_loss", format_args!("delta must be above 0, but is {delta}"));
+        misfit::report::<()>(raw::fail("huber_loss", format_args!("delta must be above 0, but is {delta}")));
     }
     let near = distance.min(distance.number(delta));
     near.mul(distance.sub(near.mul(0.5)))
@@ -118,7 +122,7 @@ pub fn cross_entropy<S, L, T: Float>(logits: &Tensor<S, T>, labels: &Tensor<L, i
 where
     S: At<-1, Without: Labels<L>>,
 {
-    Tensor::wrap(CrossEntropy::new().of(&logits.raw, &labels.raw))
+    Tensor::checked(CrossEntropy::new().of(&logits.raw, &labels.raw))
 }
 
 /// The mean of `-log_probabilities[label]`, for `[.., classes]` and labels `[..]`.
@@ -132,17 +136,17 @@ where
 {
     let rows = &log_probabilities.raw;
     let labels = &labels.raw;
-    let last = class_axis("nll_loss", rows, labels);
+    let Some(last) = misfit::report(class_axis("nll_loss", rows, labels)) else { return Tensor::stand_in() };
     Tensor::wrap(mean(&rows.node.gather(last, &labels.node.unsqueeze(last), Location::caller())).neg())
 }
 
 #[track_caller]
-fn class_axis(loss: &str, rows: &Raw, labels: &Raw) -> usize {
-    let last = rows.axis(loss, -1);
+fn class_axis(loss: &'static str, rows: &Raw, labels: &Raw) -> Result<usize> {
+    let last = rows.axis(loss, -1)?;
     if rows.node.shape()[..last] != *labels.node.shape() {
-        rows.misfit(loss, labels, "there must be one label for each row of logits");
+        return rows.misfit(loss, labels, "there must be one label for each row of logits");
     }
-    last
+    Ok(last)
 }
 
 /// [`cross_entropy`] with options.
@@ -173,7 +177,7 @@ impl CrossEntropy {
     #[must_use]
     #[track_caller]
     pub fn label_smoothing(self, smoothing: f64) -> Self {
-        raw::require_share("CrossEntropy", "the smoothing", smoothing);
+        misfit::report(raw::require_share("CrossEntropy", "the smoothing", smoothing));
         Self { smoothing, ..self }
     }
 
@@ -189,12 +193,12 @@ impl CrossEntropy {
     where
         S: At<-1, Without: Labels<L>>,
     {
-        Tensor::wrap(self.of(&logits.raw, &labels.raw))
+        Tensor::checked(self.of(&logits.raw, &labels.raw))
     }
 
     #[track_caller]
-    fn of(&self, logits: &Raw, labels: &Raw) -> Node {
-        let last = class_axis("cross_entropy", logits, labels);
+    fn of(&self, logits: &Raw, labels: &Raw) -> Result<Node> {
+        let last = class_axis("cross_entropy", logits, labels)?;
         let mut logits = logits.node.clone();
         let mut labels = labels.node.clone();
         let counts = self.ignored.map(|label| {
@@ -211,7 +215,7 @@ impl CrossEntropy {
             let uniform = uniform_cross_entropy(&logits.widened(), last);
             losses = weigh(&losses.number(self.smoothing), &uniform, &losses);
         }
-        match counts {
+        Ok(match counts {
             Some(counts) => {
                 let count = counts.cast(losses.dtype()).total();
                 super::counts::note(&count);
@@ -219,6 +223,6 @@ impl CrossEntropy {
             }
             None => mean(&losses),
         }
-        .cast(logits.dtype())
+        .cast(logits.dtype()))
     }
 }

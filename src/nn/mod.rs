@@ -23,11 +23,12 @@ mod pool;
 mod rotary;
 mod state_space;
 
+pub use crate::tensor::DynWindow;
 pub use activation::*;
 pub use attention::{CausalSelfAttention, CrossAttention};
 pub use batch_norm::BatchNorm;
 pub use cache::KvCache;
-pub use convolution::{Conv1d, Conv2d, Convolution1d, Convolution2d, DynWindow};
+pub use convolution::{Conv1d, Conv2d, Convolution1d, Convolution2d};
 pub(crate) use counts::label_counts;
 pub use decoder::{Decoder, DecoderBlock, FeedForward};
 pub use dense::{Dense, Linear};

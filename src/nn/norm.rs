@@ -1,8 +1,8 @@
 //! Normalization along the last axis.
 
 use super::Vector;
-use crate::ir::Composite;
 use crate::shape::{Dim, Project, Size, check};
+use crate::tensor::misfit;
 use crate::{__require, Forward, Module, Param, Tensor, sizes};
 
 /// Gives the last axis a mean of 0 and a variance of 1, then scales and shifts it: `[.., D] -> [.., D]`.
@@ -47,12 +47,11 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
         let weight = self.weight.tensor();
         let bias = self.bias.tensor();
-        x.raw.has_features("LayerNorm", weight.len());
+        if misfit::report(x.raw.has_features("LayerNorm", weight.len())).is_none() {
+            return x.clone();
+        }
         Tensor::wrap(
-            x.node()
-                .composite(Composite::Standardize { eps: self.eps.to_bits() })
-                .mul(weight.node())
-                .add(bias.node()),
+            x.node().standardize(&[x.node().rank() - 1], self.eps).mul(weight.node()).add(bias.node()),
         )
     }
 }
@@ -92,7 +91,9 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
         let weight = self.weight.tensor();
-        x.raw.has_features("RmsNorm", weight.len());
+        if misfit::report(x.raw.has_features("RmsNorm", weight.len())).is_none() {
+            return x.clone();
+        }
         let mean_square = x.node().square().mean(&[x.node().rank() - 1]);
         Tensor::wrap(x.node().mul(mean_square.add(self.eps).sqrt().recip()).mul(weight.node()))
     }

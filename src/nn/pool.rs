@@ -40,8 +40,8 @@ impl<S: At<-2>, T: Float> Forward<Tensor<S, T>> for GlobalAvgPool2d {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
-        let height = x.raw.axis("GlobalAvgPool2d", -2);
-        Tensor::wrap(x.node().mean(&[height, height + 1]).squeeze(&[height, height + 1]))
+        let axes = x.raw.axis("GlobalAvgPool2d", -2).map(|height| [height, height + 1]);
+        Tensor::checked(axes.map(|axes| x.node().mean(&axes).squeeze(&axes)))
     }
 }
 

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Dims};
 use crate::shape::{Dim, Project, Sequence, Size, check};
+use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{__require, Forward, Module, Tensor, Visitor};
 
@@ -49,9 +50,11 @@ impl<D: Dim> Rotary<D> {
     /// If the width is odd, or above 1,048,576.
     #[track_caller]
     pub fn new_sized(width: Size<D>, base: f64, pairing: Pairing) -> Self {
-        raw::require("Rotary", pairs_up(Some(width.get())));
+        misfit::report(raw::require("Rotary", pairs_up(Some(width.get()))));
         if width.get() > MAX_WIDTH {
-            raw::fail("Rotary", format_args!("the width is {}, and the limit is {MAX_WIDTH}", width.get()));
+            let problem = format_args!("the width is {}, and the limit is {MAX_WIDTH}", width.get());
+            misfit::report::<()>(raw::fail("Rotary", problem));
+            return Self { frequencies: Default::default(), pairing, marker: PhantomData };
         }
         let frequency = |pair: usize| libm::pow(base, -2.0 * pair as f64 / width.get() as f64) as f32;
         Self { frequencies: (0..width.get() / 2).map(frequency).collect(), pairing, marker: PhantomData }
@@ -123,21 +126,21 @@ crate::opaque::debug_as_name!([D] Rotation<D>);
 impl<D> Rotation<D> {
     /// `x` has its positions along `axis` and its features last.
     #[track_caller]
-    pub(super) fn turn(&self, x: &Raw, axis: isize) -> Node {
+    pub(super) fn turn(&self, x: &Raw, axis: isize) -> Result<Node> {
         const LAYER: &str = "Rotation";
         let (&[len, a, b], rank) = (self.cosines.shape(), x.node.rank()) else {
             unreachable!("tables have three axes")
         };
         x.require(
             LAYER,
-            check::equal(Some(len), Some(x.size(LAYER, axis)), "it is for # positions, but is given #"),
-        );
-        x.has_features(LAYER, a * b);
-        let between: Dims = (x.axis(LAYER, axis) + 2..rank).map(|_| 1).collect();
+            check::equal(Some(len), Some(x.size(LAYER, axis)?), "it is for # positions, but is given #"),
+        )?;
+        x.has_features(LAYER, a * b)?;
+        let between: Dims = (x.axis(LAYER, axis)? + 2..rank).map(|_| 1).collect();
         let [cosines, sines] = [&self.cosines, &self.sines].map(|table| table.regroup(1..1, &between));
         let pairs = x.node.regroup(rank - 1..rank, &[a, b]);
         let partners = pairs.flip(if self.is_split { rank - 1 } else { rank });
-        pairs.mul(cosines).add(partners.mul(sines)).reshape(x.node.shape())
+        Ok(pairs.mul(cosines).add(partners.mul(sines)).reshape(x.node.shape()))
     }
 }
 
@@ -146,6 +149,6 @@ impl<S: Project<D> + Sequence, D: Dim> Forward<Tensor<S>> for Rotation<D> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        Tensor::wrap(self.turn(&x.raw, -2))
+        Tensor::checked(self.turn(&x.raw, -2))
     }
 }

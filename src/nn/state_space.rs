@@ -1,9 +1,11 @@
 //! The layers of Mamba: a causal convolution, and the selective scan.
 
 use super::{Matrix, Vector, init};
+use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Op;
 use crate::shape::{Dim, Dyn, One, Shape, Size, check};
+use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{__require, Module, Param, Rng, Tensor, autodiff, shape, sizes};
 
@@ -39,24 +41,25 @@ impl<C: Dim, K: Dim> CausalConv1d<C, K> {
         x: &Tensor<shape![..P, L, C]>,
         past: &mut Option<Tensor<shape![..P, Dyn, C]>>,
     ) -> Tensor<shape![..P, L, C]> {
-        let (y, last) = convolve(&x.raw, past.as_ref().map(|past| &past.raw), self.weight.tensor().node());
+        let results = convolve(&x.raw, past.as_ref().map(|past| &past.raw), self.weight.tensor().node());
+        let Some((y, last)) = misfit::report(results) else { return x.clone() };
         *past = Some(Tensor::wrap(last));
         Tensor::wrap(self.bias.iter().fold(y, |y, bias| y.add(bias.tensor().node())))
     }
 }
 
 #[track_caller]
-fn convolve(x: &Raw, past: Option<&Raw>, weight: &Node) -> (Node, Node) {
+fn convolve(x: &Raw, past: Option<&Raw>, weight: &Node) -> Result<(Node, Node)> {
     const LAYER: &str = "CausalConv1d";
-    let axis = x.axis(LAYER, -2);
-    let length = x.size(LAYER, -2);
+    let axis = x.axis(LAYER, -2)?;
+    let length = x.size(LAYER, -2)?;
     let channels = weight.shape()[0];
     let kernel = weight.shape()[2];
-    x.has_features(LAYER, channels);
-    raw::require(LAYER, check::window(None, Some(kernel), [1, 0, 1]));
+    x.has_features(LAYER, channels)?;
+    raw::require(LAYER, check::window(None, Some(kernel), [1, 0, 1]))?;
     let zeros = Node::constant(0.0, &x.node.resized(axis, kernel - 1), x.node.dtype());
     if let Some(past) = past.filter(|past| past.node.shape() != zeros.shape()) {
-        past.misfit(
+        return past.misfit(
             LAYER,
             x,
             "the past must have one position fewer than the kernel, and the input's other sizes",
@@ -66,10 +69,10 @@ fn convolve(x: &Raw, past: Option<&Raw>, weight: &Node) -> (Node, Node) {
     // Copied by tap, so that each is read along the channels.
     let taps = weight.reshape(&[channels, kernel]).t().reshape(&[kernel * channels]);
     let term = |tap: usize| padded.narrow(axis, tap, length).mul(taps.narrow(0, tap * channels, channels));
-    (
+    Ok((
         (1..kernel).fold(term(0), |sum, tap| sum.add(term(tap))),
         copied(&padded.narrow(axis, length, kernel - 1)),
-    )
+    ))
 }
 
 /// As a view, it would hold on to the whole sequence.
@@ -118,28 +121,29 @@ impl<C: Dim, N: Dim> SelectiveScan<C, N> {
         state: &mut Option<Tensor<shape![..P, C, N]>>,
     ) -> Tensor<shape![..P, L, C]> {
         let rates = (-self.a_log.tensor().exp()).raw;
-        let (y, last) =
+        let results =
             scan([&x.raw, &steps.raw, &b.raw, &c.raw], &rates.node, state.as_ref().map(|state| &state.raw));
+        let Some((y, last)) = misfit::report(results) else { return x.clone() };
         *state = Some(Tensor::wrap(last));
         Tensor::wrap(y.add(x.node().mul(self.d.tensor().node())))
     }
 }
 
 #[track_caller]
-fn scan(inputs @ [x, ..]: [&Raw; 4], rates: &Node, state: Option<&Raw>) -> (Node, Node) {
+fn scan(inputs @ [x, ..]: [&Raw; 4], rates: &Node, state: Option<&Raw>) -> Result<(Node, Node)> {
     const LAYER: &str = "SelectiveScan";
     const CHUNK: usize = 64;
-    let axis = x.axis(LAYER, -2);
-    let length = x.size(LAYER, -2);
+    let axis = x.axis(LAYER, -2)?;
+    let length = x.size(LAYER, -2)?;
     let size = rates.shape()[1];
-    x.has_features(LAYER, rates.shape()[0]);
+    x.has_features(LAYER, rates.shape()[0])?;
     let zeros = Node::constant(0.0, &[&x.node.shape()[..axis], rates.shape()].concat(), rates.dtype());
     let by_state = x.node.resized(axis + 1, size);
     for (input, shape) in
         inputs[1..].iter().copied().chain(state).zip([x.node.shape(), &by_state, &by_state, zeros.shape()])
     {
         if input.node.shape() != shape {
-            x.misfit(LAYER, input, format_args!("the second must be {shape:?}"));
+            return x.misfit(LAYER, input, format_args!("the second must be {shape:?}"));
         }
     }
     let mut state = state.map_or(zeros, |state| state.node.clone());
@@ -168,5 +172,5 @@ fn scan(inputs @ [x, ..]: [&Raw; 4], rates: &Node, state: Option<&Raw>) -> (Node
     } else {
         Node::concat(&outputs.iter().collect::<Vec<_>>(), axis)
     };
-    (y, state.kept_once_computed())
+    Ok((y, state.kept_once_computed()))
 }

@@ -71,7 +71,7 @@ macro_rules! operator {
 
             #[track_caller]
             fn $method(self, other: R) -> Self::Output {
-                Tensor::wrap(self.raw.binary(stringify!($method), Binary::$primitive, &other.raw(), false))
+                Tensor::checked(self.raw.binary(stringify!($method), Binary::$primitive, &other.raw(), false))
             }
         }
     };
@@ -81,7 +81,7 @@ macro_rules! operator {
             type Output = Tensor<S, $number>;
 
             fn $method(self, other: $right) -> Self::Output {
-                Tensor::wrap(other.raw.binary(stringify!($method), Binary::$primitive, &Operand::<$number>::raw(&self), true))
+                Tensor::checked(other.raw.binary(stringify!($method), Binary::$primitive, &Operand::<$number>::raw(&self), true))
             }
         }
     };
@@ -109,6 +109,7 @@ macro_rules! prefix_operator {
         impl<S: Shape, T: $bound> ops::$operator for $type {
             type Output = Tensor<S, T>;
 
+            #[track_caller]
             fn [<$operator:lower>](self) -> Tensor<S, T> {
                 Tensor::wrap(self.node().[<$operator:lower>]())
             }
@@ -132,7 +133,7 @@ macro_rules! binary_methods {
         where
             S: Broadcast<R::Shape>,
         {
-            Tensor::wrap(self.raw.binary(stringify!($name), Binary::$primitive, &other.raw(), !stringify!($($swapped)?).is_empty()))
+            Tensor::checked(self.raw.binary(stringify!($name), Binary::$primitive, &other.raw(), !stringify!($($swapped)?).is_empty()))
         }
     )*};
 }
@@ -164,8 +165,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<R::Shape>,
         T: Float,
     {
-        Tensor::wrap(match exponent.number() {
-            Some(Scalar::Float(2.0)) => self.node().square(),
+        Tensor::checked(match exponent.number() {
+            Some(Scalar::Float(2.0)) => Ok(self.node().square()),
             _ => self.raw.binary("pow", Binary::Pow, &exponent.raw(), false),
         })
     }
@@ -182,8 +183,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// `value` where `mask` is true, and this tensor elsewhere. The mask broadcasts to this shape.
     #[track_caller]
     pub fn masked_fill<M: ExpandsTo<S>>(&self, mask: &Tensor<M, bool>, value: T) -> Self {
-        mask.raw.expands_to("masked_fill", self.node().shape());
-        Self::wrap(self.node().except_where(&mask.raw.node, &Operand::<T>::raw(&value).node))
+        Self::checked(self.raw.masked_fill(&mask.raw, &Operand::<T>::raw(&value)))
     }
 
     /// `yes` where this mask is true, and `no` elsewhere. Each is a tensor or a number, and all three
@@ -199,9 +199,6 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<A::Shape>,
         Both<S, A::Shape>: Broadcast<B::Shape>,
     {
-        let yes = yes.raw();
-        let no = no.raw();
-        self.raw.broadcasts_with_both("select", &yes, &no, 0);
-        Tensor::wrap(self.node().select(&yes.node, &no.node))
+        Tensor::checked(self.raw.select(&yes.raw(), &no.raw()))
     }
 }

@@ -63,7 +63,7 @@ macro_rules! constructors {
         where
             $($bounds)*
         {
-            Self::wrap(Raw::fitted(stringify!($name), $node, S::AXES))
+            Self::checked(Raw::fitted(stringify!($name), $node, S::AXES))
         }
     )*}};
 }
@@ -146,8 +146,12 @@ fn evenly_spaced(sizes: &[usize], first: f64, last: f64) -> Node {
 
 #[track_caller]
 fn identity(sizes: &[usize]) -> Node {
-    let Some(&[rows, cols]) = sizes.last_chunk() else {
-        raw::fail("eye", format_args!("needs two axes, but the sizes are {sizes:?}"))
+    let matrix = match sizes.last_chunk() {
+        Some(&matrix) => Ok(matrix),
+        None => raw::fail("eye", format_args!("needs two axes, but the sizes are {sizes:?}")),
+    };
+    let Some([rows, cols]) = super::misfit::report(matrix) else {
+        return Node::constant(0.0, sizes, DType::Bool);
     };
     Node::iota(&[rows, 1], DType::I64).eq(Node::iota(&[cols], DType::I64)).expand(sizes)
 }

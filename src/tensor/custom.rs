@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::transform::{map_nodes, nodes};
-use super::{Tensor, Tensors, on_cpu, raw};
+use super::{Tensor, Tensors, misfit, on_cpu};
 use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::Node;
@@ -66,7 +66,7 @@ where
             let shape = sizes.to_vec();
             let run = move |arrays: Vec<Array>| {
                 let inputs = filled(&template, arrays.into_iter().map(on_cpu));
-                let values = checked(&name, raw::attempt(|| kernel(&inputs)), &shape)?;
+                let values = checked(&name, misfit::attempt(|| kernel(&inputs)), &shape)?;
                 Ok(Array::from_vec(values, &shape))
             };
             Tensor::wrap(Node::host(Arc::new(run), &nodes(inputs), &sizes, T::DTYPE))
@@ -101,18 +101,18 @@ where
         };
         let result = (self.forward)(&map_nodes(&inputs, |input| input.then(Op::Detach)));
         if result.node().scopes().refuse_to_cut("a custom op").is_err() {
-            raw::fail(
-                &self.name,
-                "it uses a tensor that is being differentiated; make that one of its inputs",
-            );
+            let problem = "it uses a tensor that is being differentiated; make that one of its inputs";
+            return Tensor::checked(Err(Error::custom(format_args!("{}: {problem}", self.name))));
         }
         let name = self.name.clone();
         let template = map_nodes(&inputs, Node::placeholder);
         let gradients = move |inputs: &[&Node], y: &Node, dy: &Node| {
             let typed = filled(&template, inputs.iter().copied().cloned());
             let gradients = nodes(&rule(&typed, &Tensor::wrap(y.clone()), &Tensor::wrap(dy.clone())));
-            check_gradients(&name, inputs, &gradients);
-            gradients
+            match misfit::report(check_gradients(&name, inputs, &gradients)) {
+                Some(()) => gradients,
+                None => inputs.iter().map(|input| input.zeros_like()).collect(),
+            }
         };
         Tensor::wrap(result.node().with_gradient(&nodes(&inputs), Arc::new(gradients)))
     }
@@ -143,15 +143,15 @@ fn missing_gradient(name: Arc<str>, input: &Node) -> Node {
     input.failing_like(move || failure(&name, problem.to_owned()))
 }
 
-fn check_gradients(name: &str, inputs: &[&Node], gradients: &[Node]) {
+fn check_gradients(name: &str, inputs: &[&Node], gradients: &[Node]) -> Result<()> {
     let (needed, given): (Vec<_>, Vec<_>) =
         (inputs.iter().map(|input| input.shape()).collect(), gradients.iter().map(Node::shape).collect());
     if needed != given {
-        raw::fail(
-            name,
-            format_args!("its inputs have the shapes {needed:?}, but its rule gives gradients of {given:?}"),
-        );
+        let problem =
+            format!("its inputs have the shapes {needed:?}, but its rule gives gradients of {given:?}");
+        return Err(Error::custom(format_args!("{name}: {problem}")));
     }
+    Ok(())
 }
 
 impl<X, S, T> Clone for CustomOp<X, S, T> {

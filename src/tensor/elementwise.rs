@@ -7,6 +7,7 @@ use crate::shape::{At, Shape};
 macro_rules! functions {
     ($bound:ident, $x:ident: $($(#[$doc:meta])* $name:ident = $formula:expr;)*) => {$(
         $(#[$doc])*
+        #[track_caller]
         pub fn $name(&self) -> Self
         where
             T: $bound,
@@ -65,6 +66,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     }
 
     /// Whether each element is NaN.
+    #[track_caller]
     pub fn is_nan(&self) -> Tensor<S, bool>
     where
         T: Float,
@@ -73,6 +75,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     }
 
     /// Whether each element is neither NaN nor infinite.
+    #[track_caller]
     pub fn is_finite(&self) -> Tensor<S, bool>
     where
         T: Float,
@@ -81,6 +84,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     }
 
     /// Converts each element as Rust's `as` does. To `bool`, anything but 0 is true.
+    #[track_caller]
     pub fn cast<U: Element>(&self) -> Tensor<S, U> {
         Tensor::wrap(self.node().cast(U::DTYPE))
     }
@@ -91,8 +95,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<-2>,
     {
-        self.raw.axis("tril", -2);
-        Self::wrap(self.node().triangle(true, diagonal))
+        Self::checked(self.raw.axis("tril", -2).map(|_| self.node().triangle(true, diagonal)))
     }
 
     /// Zeros what lies below a diagonal of the last two axes: 0 is the main one, 1 the one above it.
@@ -101,7 +104,6 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<-2>,
     {
-        self.raw.axis("triu", -2);
-        Self::wrap(self.node().triangle(false, diagonal))
+        Self::checked(self.raw.axis("triu", -2).map(|_| self.node().triangle(false, diagonal)))
     }
 }

@@ -14,7 +14,37 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: Rows<R>,
     {
-        Tensor::wrap(self.raw.gather_rows(&index.raw))
+        Tensor::checked(self.raw.gather_rows(&index.raw))
+    }
+
+    /// A copy with `rows` at `index`: the reverse of [`gather_rows`](Self::gather_rows). Of repeated indices the last
+    /// wins. PyTorch's `x[index] = rows`.
+    ///
+    /// `rows` is a number, or a tensor that broadcasts to `[I.., rest..]`.
+    #[track_caller]
+    pub fn scatter_rows<R>(
+        &self,
+        index: &Tensor<R, impl Index>,
+        rows: impl Operand<T, Shape: ExpandsTo<<S as Rows<R>>::Out>>,
+    ) -> Self
+    where
+        S: Rows<R>,
+    {
+        Self::checked(self.raw.scatter_rows(&index.raw, &rows.raw(), false))
+    }
+
+    /// [`scatter_rows`](Self::scatter_rows), adding to what is there. PyTorch's `index_add` on the first axis.
+    #[track_caller]
+    pub fn scatter_add_rows<R>(
+        &self,
+        index: &Tensor<R, impl Index>,
+        rows: impl Operand<T, Shape: ExpandsTo<<S as Rows<R>>::Out>>,
+    ) -> Self
+    where
+        S: Rows<R>,
+        T: Number,
+    {
+        Self::checked(self.raw.scatter_rows(&index.raw, &rows.raw(), true))
     }
 
     /// For axis 1, `out[i][j] = self[i][index[i][j]]`. The other axes must be equal.
@@ -23,7 +53,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
-        Tensor::wrap(self.raw.gather(AXIS, &index.raw))
+        Tensor::checked(self.raw.gather(AXIS, &index.raw))
     }
 
     /// A copy in which, for axis 1, `out[i][index[i][j]] = values[i][j]`. Of repeated indices the last wins.
@@ -38,7 +68,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
-        Self::wrap(self.raw.scatter(AXIS, &index.raw, &values.raw(), false))
+        Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), false))
     }
 
     /// [`scatter`](Self::scatter), adding to what is there.
@@ -52,7 +82,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS, Without: IndexAxes<R::Without>>,
         T: Number,
     {
-        Self::wrap(self.raw.scatter(AXIS, &index.raw, &values.raw(), true))
+        Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), true))
     }
 
     /// A new last axis of `C` classes, with a 1 at each index.

@@ -1,6 +1,6 @@
 //! Matrix products and attention.
 
-use super::Tensor;
+use super::{AttentionOptions, Tensor};
 use crate::ir::{Element, Float};
 use crate::shape::{Attend, ExpandsTo, Matmul, Shape};
 
@@ -26,12 +26,12 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Matmul<R>,
         T: Float,
     {
-        Tensor::wrap(self.raw.matmul(&other.raw))
+        Tensor::checked(self.raw.matmul(&other.raw))
     }
 
     /// `softmax(q k^T / sqrt(D)) v` with these queries: `[.., T, D]`, `[.., U, D]`, `[.., U, E] -> [.., T, E]`.
     ///
-    /// Leading axes broadcast, which is how query heads share a key head. In f32, neither this nor its
+    /// Leading axes broadcast, which is how query heads share a key head. Apart from f64, neither this nor its
     /// gradient ever holds the `T x U` scores. PyTorch's `scaled_dot_product_attention`.
     #[track_caller]
     pub fn attention<K, V>(
@@ -43,7 +43,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Attend<K, V>,
         T: Float,
     {
-        Tensor::wrap(self.raw.attention(&keys.raw, &values.raw, None, false))
+        self.attention_with(keys, values, &AttentionOptions::new())
     }
 
     /// [`attention`](Self::attention) in which no query sees a later key. The last query goes with the last key.
@@ -57,7 +57,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Attend<K, V>,
         T: Float,
     {
-        Tensor::wrap(self.raw.attention(&keys.raw, &values.raw, None, true))
+        self.attention_with(keys, values, &AttentionOptions::new().causal())
     }
 
     /// [`attention`](Self::attention) to the keys where `mask`, which broadcasts to `[.., T, U]`, is true.
@@ -75,6 +75,24 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         M: ExpandsTo<S::Scores>,
         T: Float,
     {
-        Tensor::wrap(self.raw.attention(&keys.raw, &values.raw, Some(&mask.raw), false))
+        Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &AttentionOptions::new().mask(mask)))
+    }
+
+    /// [`attention`](Self::attention) with any [`AttentionOptions`].
+    ///
+    /// # Panics
+    /// If an option is out of its range, or its tensor does not broadcast as it says.
+    #[track_caller]
+    pub fn attention_with<K, V>(
+        &self,
+        keys: &Tensor<K, T>,
+        values: &Tensor<V, T>,
+        options: &AttentionOptions,
+    ) -> Tensor<<S as Attend<K, V>>::Out, T>
+    where
+        S: Attend<K, V>,
+        T: Float,
+    {
+        Tensor::checked(self.raw.attention(&keys.raw, &values.raw, options))
     }
 }

@@ -1,13 +1,16 @@
 //! `Tensor`, whose methods state shapes and forward to the untyped functions of `raw`.
 
 mod arithmetic;
+mod attention;
 mod convert;
 mod create;
 mod custom;
+mod dynamic;
 mod elementwise;
 mod gradcheck;
 mod indexing;
 mod linear;
+pub(crate) mod misfit;
 mod movement;
 pub(crate) mod pattern;
 mod print;
@@ -18,8 +21,10 @@ pub(crate) mod transform;
 mod window;
 
 use std::marker::PhantomData;
+use std::panic::Location;
 
 pub use arithmetic::{Logical, Operand};
+pub use attention::AttentionOptions;
 pub use create::Nested;
 pub(crate) use create::on_cpu;
 pub use custom::CustomOp;
@@ -28,6 +33,7 @@ pub use pattern::einsum;
 use raw::Raw;
 pub use rng::Rng;
 pub use transform::{Tensors, eval, grad, recompute};
+pub use window::DynWindow;
 
 use crate::backend::Device;
 use crate::error::{Error, Result};
@@ -66,7 +72,9 @@ impl<S, T> Clone for Tensor<S, T> {
 }
 
 impl<S: Shape, T: Element> Tensor<S, T> {
+    #[track_caller]
     pub(crate) fn wrap(node: Node) -> Self {
+        node.note_site(Some(Location::caller()));
         debug_assert_eq!(node.dtype(), T::DTYPE);
         Self { raw: Raw::new(node, S::AXES), marker: PhantomData }
     }
@@ -81,7 +89,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        Dim::size(self.raw.size("size", AXIS))
+        Dim::size(misfit::report(self.raw.size("size", AXIS)).unwrap_or(1))
     }
 
     /// The sizes of all axes, as the constructors that end in `_sized` take them. PyTorch's `shape`.

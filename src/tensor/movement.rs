@@ -1,7 +1,7 @@
 //! Ops that rearrange elements. All but padding and joining are views, which copy nothing.
 
-use super::Tensor;
 use super::raw::Raw;
+use super::{Tensor, misfit};
 use crate::__require;
 use crate::graph::Node;
 use crate::ir::Element;
@@ -31,14 +31,14 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     #[track_caller]
     pub fn reshape<R: Shape>(&self) -> Tensor<R, T> {
         __require!(check::reshape(S::AXES, R::AXES), check::reshape_is_determined(S::AXES, R::AXES));
-        Tensor::wrap(self.raw.reshape(R::AXES))
+        Tensor::checked(self.raw.reshape(R::AXES))
     }
 
     /// [`reshape`](Self::reshape) to sizes that do not follow from this tensor's.
     #[track_caller]
     pub fn reshape_sized<R: Shape>(&self, sizes: Sizes<R>) -> Tensor<R, T> {
         __require!(check::reshape(S::AXES, R::AXES));
-        Tensor::wrap(self.raw.reshape_sized(&sizes, R::AXES))
+        Tensor::checked(self.raw.reshape_sized(&sizes, R::AXES))
     }
 
     /// The same sizes, spelt as `R`: `Quot<192, 6>` as `32`, or a padded convolution's output as its input.
@@ -47,7 +47,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     #[track_caller]
     pub fn fit<R: Shape>(&self) -> Tensor<R, T> {
         __require!(check::fit(S::AXES, R::AXES));
-        Tensor::wrap(Raw::fitted("fit", self.node().clone(), R::AXES))
+        Tensor::checked(Raw::fitted("fit", self.node().clone(), R::AXES))
     }
 
     /// Merges all axes after the first: `[N, ..] -> [N, O]`. `O` is inferred from what takes the result, then checked.
@@ -57,7 +57,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<1>,
     {
         __require!(check::flatten(S::AXES.count_from(1), O::SIZE));
-        Tensor::wrap(self.raw.flatten(1, O::AXIS))
+        Tensor::checked(self.raw.flatten(1, O::AXIS))
     }
 
     /// Merges the axes from `AXIS` on into `O`.
@@ -67,13 +67,13 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
     {
         __require!(check::flatten(S::AXES.count_from(Before::<S, AXIS>::AXES.listed().0), O::SIZE));
-        Tensor::wrap(self.raw.flatten(AXIS, O::AXIS))
+        Tensor::checked(self.raw.flatten(AXIS, O::AXIS))
     }
 
     /// Reorders the axes: axis `i` of the result is the `i`-th of the [`axes!`](crate::axes!).
     #[track_caller]
     pub fn permute<L: Permutes<S>>(&self) -> Tensor<L::Out, T> {
-        Tensor::wrap(self.raw.permute(L::AXES))
+        Tensor::checked(self.raw.permute(L::AXES))
     }
 
     /// Swaps two axes.
@@ -82,7 +82,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: Swap<A, B>,
     {
-        Tensor::wrap(self.node().transpose(self.raw.axis("transpose", A), self.raw.axis("transpose", B)))
+        Tensor::checked(self.raw.transpose(A, B))
     }
 
     /// Swaps the last two axes. PyTorch's `mT`.
@@ -100,7 +100,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Dim: Squeezable>,
     {
-        Tensor::wrap(self.raw.squeeze(AXIS))
+        Tensor::checked(self.raw.squeeze(AXIS))
     }
 
     /// Adds a `1` that broadcasts, as the axis `AXIS` of the result.
@@ -109,7 +109,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: Insert<AXIS>,
     {
-        Tensor::wrap(self.raw.unsqueeze(AXIS))
+        Tensor::checked(self.raw.unsqueeze(AXIS))
     }
 
     /// Broadcasts to the constant shape `R`.
@@ -128,7 +128,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: ExpandsTo<R>,
     {
-        Tensor::wrap(self.raw.expand(&sizes))
+        Tensor::checked(self.raw.expand(&sizes))
     }
 
     /// `L` elements of an axis, from `start` on. Another `start` compiles no new plan.
@@ -151,7 +151,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        Tensor::wrap(self.raw.slice("narrow", AXIS, start, 1, len.get()))
+        Tensor::checked(self.raw.slice("narrow", AXIS, start, 1, len.get()))
     }
 
     /// The elements at `index` of an axis, which goes. PyTorch's `select`.
@@ -160,7 +160,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        Tensor::wrap(self.raw.slice("at", AXIS, index, 1, 1).squeeze(&[self.raw.axis("at", AXIS)]))
+        Tensor::checked(self.raw.at(AXIS, index))
     }
 
     /// Every `STEP`-th element of `START..END` along an axis. Python's `x[START:END:STEP]`.
@@ -186,7 +186,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        Tensor::wrap(self.raw.slice("slice", AXIS, start, step, len.get()))
+        Tensor::checked(self.raw.slice("slice", AXIS, start, step, len.get()))
     }
 
     /// Reverses an axis.
@@ -195,7 +195,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        Self::wrap(self.node().flip(self.raw.axis("flip", AXIS)))
+        Self::checked(self.raw.axis("flip", AXIS).map(|axis| self.node().flip(axis)))
     }
 
     /// Adds `BEFORE` and `AFTER` copies of `value` at the ends of an axis.
@@ -222,7 +222,9 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
     {
         let value = Node::scalar(value.to_scalar(), &[], T::DTYPE);
-        Tensor::wrap(self.node().pad(self.raw.axis("pad", AXIS), before.get(), after.get(), &value))
+        Tensor::checked(
+            self.raw.axis("pad", AXIS).map(|axis| self.node().pad(axis, before.get(), after.get(), &value)),
+        )
     }
 
     /// Joins two tensors along an axis: `a.cat::<1, _>(&b)`. The other axes must be equal.
@@ -231,7 +233,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: Joins<R::Without>>,
     {
-        Tensor::wrap(Raw::cat(&[&self.raw, &other.raw], AXIS, Sum::<S::Dim, R::Dim>::AXIS))
+        Tensor::checked(Raw::cat(&[&self.raw, &other.raw], AXIS, Sum::<S::Dim, R::Dim>::AXIS))
     }
 
     /// Joins any number of tensors along an axis, which becomes `D`. Its size is checked at run time.
@@ -240,7 +242,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        Tensor::wrap(Raw::cat(&pieces.iter().map(|piece| &piece.raw).collect::<Vec<_>>(), AXIS, D::AXIS))
+        Tensor::checked(Raw::cat(&pieces.iter().map(|piece| &piece.raw).collect::<Vec<_>>(), AXIS, D::AXIS))
     }
 
     /// Joins `N` tensors along a new axis: `Tensor::stack::<0, _>([&a, &b])`.
@@ -251,7 +253,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: Insert<AXIS>,
     {
-        Tensor::wrap(Raw::stack(&pieces.map(|piece| &piece.raw), AXIS, Const::<N>::AXIS))
+        Tensor::checked(Raw::stack(&pieces.map(|piece| &piece.raw), AXIS, Const::<N>::AXIS))
     }
 
     /// Joins any number of tensors along a new axis `D`. Its size is checked at run time.
@@ -260,7 +262,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: Insert<AXIS>,
     {
-        Tensor::wrap(Raw::stack(&pieces.iter().map(|piece| &piece.raw).collect::<Vec<_>>(), AXIS, D::AXIS))
+        Tensor::checked(Raw::stack(&pieces.iter().map(|piece| &piece.raw).collect::<Vec<_>>(), AXIS, D::AXIS))
     }
 
     /// Cuts an axis into two, of sizes `A` and `B`.
@@ -287,8 +289,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        let [first, second] = self.raw.split(AXIS, first.get(), second.get());
-        (Tensor::wrap(first), Tensor::wrap(second))
+        let [first, second] = misfit::each(self.raw.split(AXIS, first.get(), second.get()));
+        (Tensor::checked(first), Tensor::checked(second))
     }
 
     /// Cuts an axis into `N` equal parts.
@@ -298,8 +300,9 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
     {
         __require!(check::chunk(DimAt::<S, AXIS>::SIZE, N));
-        let (axis, len) = self.raw.chunks(AXIS, N);
-        std::array::from_fn(|index| Tensor::wrap(self.node().narrow(axis, index * len, len)))
+        let chunks = misfit::report(self.raw.chunks(AXIS, N));
+        let chunk = |index: usize| chunks.map(|(axis, len)| self.node().narrow(axis, index * len, len));
+        std::array::from_fn(|index| chunk(index).map_or_else(Tensor::stand_in, Tensor::wrap))
     }
 
     /// `[.., length, width] -> [.., H, length, width / H]`
@@ -318,7 +321,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: SplitHeads<H>,
     {
-        Tensor::wrap(self.raw.split_heads(heads.get()))
+        Tensor::checked(self.raw.split_heads(heads.get()))
     }
 
     /// Undoes [`split_heads`](Self::split_heads).
@@ -327,6 +330,6 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: MergeHeads<Out = R>,
     {
-        Tensor::wrap(self.raw.merge_heads())
+        Tensor::checked(self.raw.merge_heads())
     }
 }

@@ -69,10 +69,8 @@ pub fn raw_of<S, T>(tensor: &Tensor<S, T>) -> &Raw {
 #[doc(hidden)]
 #[track_caller]
 pub fn typed_einsum<S: Shape, T: Float>(pattern: &str, operands: &[&Raw]) -> Tensor<S, T> {
-    match contract(pattern, &operands.iter().map(|operand| &operand.node).collect::<Vec<_>>(), false) {
-        Ok(node) => Tensor::wrap(node),
-        Err(problem) => fail("einsum", problem),
-    }
+    let nodes: Vec<&Node> = operands.iter().map(|operand| &operand.node).collect();
+    Tensor::checked(contract(pattern, &nodes, false).map_err(|problem| Error::shape("einsum", problem)))
 }
 
 /// The labels of the axes that `...` stands for count down from here, from the last of them.
@@ -176,25 +174,28 @@ pub fn typed_rearrange<S: Shape, T: Element>(
     from: &[&[Option<usize>]],
     to: &[&[usize]],
 ) -> Tensor<S, T> {
-    Tensor::wrap(rearranged(tensor, has_rest, from, to))
+    Tensor::checked(rearranged(tensor, has_rest, from, to))
 }
 
 #[track_caller]
-fn rearranged(tensor: &Raw, has_rest: bool, from: &[&[Option<usize>]], to: &[&[usize]]) -> Node {
+fn rearranged(tensor: &Raw, has_rest: bool, from: &[&[Option<usize>]], to: &[&[usize]]) -> Result<Node> {
     let node = &tensor.node;
     let Some(leading) = node.rank().checked_sub(from.len()).filter(|&leading| has_rest || leading == 0)
     else {
-        fail("rearrange", format_args!("the pattern names {} axes, but the shape is {tensor}", from.len()))
+        return fail(
+            "rearrange",
+            format_args!("the pattern names {} axes, but the shape is {tensor}", from.len()),
+        );
     };
     let mut parts = Dims::new();
     for (group, &size) in from.iter().zip(&node.shape()[leading..]) {
         let given = count(&group.iter().flatten().copied().collect::<Dims>());
-        tensor.require("rearrange", check::parts(Some(size), Some(given), group.contains(&None)));
+        tensor.require("rearrange", check::parts(Some(size), Some(given), group.contains(&None)))?;
         parts.extend(group.iter().map(|part| part.unwrap_or_else(|| size / given)));
     }
     let order: Dims =
         (0..leading).chain(to.iter().flat_map(|group| *group).map(|part| leading + part)).collect();
     let merged: Dims =
         to.iter().map(|group| count(&group.iter().map(|&part| parts[part]).collect::<Dims>())).collect();
-    node.regroup(leading..node.rank(), &parts).permute(&order).regroup(leading..order.len(), &merged)
+    Ok(node.regroup(leading..node.rank(), &parts).permute(&order).regroup(leading..order.len(), &merged))
 }

@@ -2,10 +2,11 @@
 
 use paste::paste;
 
-use super::Tensor;
 use super::arithmetic::Logical;
 use super::raw::{self, Reducer};
+use super::{Tensor, misfit};
 use crate::__require;
+use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Reduction::{Max, Min, Prod, Sum};
 use crate::ir::{Element, Float, Number};
@@ -21,7 +22,7 @@ macro_rules! reductions {
             S: At<AXIS>,
             T: $bound,
         {
-            Tensor::wrap(self.raw.reduce(stringify!($name), $reducer, raw::Over::Dropping(&[AXIS])))
+            Tensor::checked(self.raw.reduce(stringify!($name), $reducer, raw::Over::Dropping(&[AXIS])))
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), "), with the axis kept as a `1` that broadcasts.")]
@@ -31,7 +32,7 @@ macro_rules! reductions {
             S: At<AXIS>,
             T: $bound,
         {
-            Tensor::wrap(self.raw.reduce(stringify!($name), $reducer, raw::Over::Keeping(&[AXIS])))
+            Tensor::checked(self.raw.reduce(stringify!($name), $reducer, raw::Over::Keeping(&[AXIS])))
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") over several [`axes!`](crate::axes!), listed from left to right.")]
@@ -41,7 +42,7 @@ macro_rules! reductions {
             T: $bound,
         {
             __require!(check::increasing(L::AXES, S::AXES.rank()));
-            Tensor::wrap(self.raw.reduce(stringify!($name), $reducer, raw::Over::Dropping(L::AXES)))
+            Tensor::checked(self.raw.reduce(stringify!($name), $reducer, raw::Over::Dropping(L::AXES)))
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") over several [`axes!`](crate::axes!), each kept as a `1`.")]
@@ -50,7 +51,7 @@ macro_rules! reductions {
         where
             T: $bound,
         {
-            Tensor::wrap(self.raw.reduce(stringify!($name), $reducer, raw::Over::Keeping(L::AXES)))
+            Tensor::checked(self.raw.reduce(stringify!($name), $reducer, raw::Over::Keeping(L::AXES)))
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") over all elements.")]
@@ -59,7 +60,7 @@ macro_rules! reductions {
         where
             T: $bound,
         {
-            Tensor::wrap(self.raw.reduce(stringify!($name), $reducer, raw::Over::All))
+            Tensor::checked(self.raw.reduce(stringify!($name), $reducer, raw::Over::All))
         }
     )*}};
 }
@@ -90,7 +91,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
         T: Float,
     {
-        Self::wrap(self.raw.softmax(AXIS, false))
+        Self::checked(self.raw.softmax(AXIS, false))
     }
 
     /// The logarithm of [`softmax`](Self::softmax), accurate where that would round to 0.
@@ -100,7 +101,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
         T: Float,
     {
-        Self::wrap(self.raw.softmax(AXIS, true))
+        Self::checked(self.raw.softmax(AXIS, true))
     }
 
     /// The running total along an axis.
@@ -110,7 +111,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
         T: Number,
     {
-        Self::wrap(self.node().cumsum(self.raw.axis("cumsum", AXIS)))
+        Self::checked(self.raw.axis("cumsum", AXIS).map(|axis| self.node().cumsum(axis)))
     }
 
     /// The values in increasing order along an axis, and where each came from. It is stable, and NaN comes last.
@@ -151,6 +152,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     }
 }
 
-fn wrap_sorted<S: Shape, T: Element>([values, positions]: [Node; 2]) -> Sorted<S, T> {
-    (Tensor::wrap(values), Tensor::wrap(positions))
+#[track_caller]
+fn wrap_sorted<S: Shape, T: Element>(sorted: Result<[Node; 2]>) -> Sorted<S, T> {
+    let [values, positions] = misfit::each(sorted);
+    (Tensor::checked(values), Tensor::checked(positions))
 }

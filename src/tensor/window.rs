@@ -4,12 +4,22 @@ use paste::paste;
 
 use super::Tensor;
 use crate::__require;
-use crate::graph::Pool;
-use crate::ir::{Element, Float};
+use crate::ir::{Element, Float, Pool};
 use crate::shape::{
     At, Const, ConvChannels, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Slide, Slide2d, Window,
     Windows, With, check,
 };
+
+/// A [`Window`] that is known only at run time. A layer with one takes and gives [`DynTensor`](crate::DynTensor)s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DynWindow(pub(crate) [usize; 3]);
+
+impl DynWindow {
+    /// The same along every axis.
+    pub fn new(stride: usize, padding: usize, dilation: usize) -> Self {
+        Self([stride, padding, dilation])
+    }
+}
 
 /// The size of the axis that has `later` axes after it, if it is constant.
 const fn size<S: Shape>(later: usize) -> Option<usize> {
@@ -28,7 +38,7 @@ macro_rules! convolutions {
             T: Float,
         {
             __require!($(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*);
-            Tensor::wrap(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], 1))
+            Tensor::checked(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], 1))
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") in `G` groups of channels, with a weight `[out, in / G, ..]`.")]
@@ -44,7 +54,7 @@ macro_rules! convolutions {
                 $(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*
             );
             let groups = Size::<G>::constant().get();
-            Tensor::wrap(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], groups))
+            Tensor::checked(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], groups))
         }
 
         #[doc = concat!("[`grouped_", stringify!($name), "`](Self::grouped_", stringify!($name), ") with a run-time number of groups.")]
@@ -58,7 +68,7 @@ macro_rules! convolutions {
                 check::conv_groups(size::<S>($axes), size::<R>($axes), size::<R>($axes + 1), G::SIZE),
                 $(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*
             );
-            Tensor::wrap(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], groups.get()))
+            Tensor::checked(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], groups.get()))
         }
     )*}};
 }
@@ -75,7 +85,7 @@ macro_rules! pools {
             T: Float,
         {
             __require!(check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]), check::pool_padding(KERNEL, PADDING));
-            Tensor::wrap(self.raw.pool(stringify!([<$name _pool1d>]), Pool::$pool, 1, KERNEL, [STRIDE, PADDING, 1]))
+            Tensor::checked(self.raw.pool(stringify!([<$name _pool1d>]), Pool::$pool, &[KERNEL], &[[STRIDE, PADDING, 1]]))
         }
 
         #[doc = concat!("The ", $what, " of each square window of the last two axes. ", $padding)]
@@ -90,7 +100,7 @@ macro_rules! pools {
                 check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]),
                 check::pool_padding(KERNEL, PADDING)
             );
-            Tensor::wrap(self.raw.pool(stringify!([<$name _pool2d>]), Pool::$pool, 2, KERNEL, [STRIDE, PADDING, 1]))
+            Tensor::checked(self.raw.pool(stringify!([<$name _pool2d>]), Pool::$pool, &[KERNEL; 2], &[[STRIDE, PADDING, 1]; 2]))
         }
 
         #[doc = concat!("The ", $what, " of each of `L` windows that cover the last axis.")]
@@ -111,7 +121,7 @@ macro_rules! pools {
             S: At<-1>,
             T: Float,
         {
-            Tensor::wrap(self.raw.pool_to(stringify!([<adaptive_ $name _pool1d>]), Pool::$pool, &[len.get()]))
+            Tensor::checked(self.raw.pool_to(stringify!([<adaptive_ $name _pool1d>]), Pool::$pool, &[len.get()]))
         }
 
         #[doc = concat!("The ", $what, " of each of `Y` by `X` windows that cover the last two axes.")]
@@ -132,7 +142,7 @@ macro_rules! pools {
             S: Pool2d,
             T: Float,
         {
-            Tensor::wrap(self.raw.pool_to(stringify!([<adaptive_ $name _pool2d>]), Pool::$pool, &[height.get(), width.get()]))
+            Tensor::checked(self.raw.pool_to(stringify!([<adaptive_ $name _pool2d>]), Pool::$pool, &[height.get(), width.get()]))
         }
     )*}};
 }

@@ -61,7 +61,7 @@ impl<X: Tensors> Dataset for X {
         let index =
             Array::from_vec(try_collect(examples.iter().map(|&example| example as u64))?, &[examples.len()]);
         let index = Node::from_array(index, None);
-        Ok(map_nodes(self, |rows| rows.take(0, &index, Location::caller())))
+        Ok(map_nodes(self, |rows| rows.gather_rows(&index, Location::caller())))
     }
 
     fn batch_to_device(&self, batch: X::Owned, device: Device) -> Result<X::Owned> {

@@ -89,7 +89,7 @@ struct Algorithm { uint64_t alignments[8]; };
 
 struct Handle { void *stream, *workspace; };
 struct Strided { int type; std::vector<int64_t> sizes, strides; };
-struct Convolution { int step[2], dilation[2], groups = 1, math = 0; };
+struct Convolution { int padding[2], step[2], dilation[2], groups = 1, math = 0; };
 struct Performance { int algorithm, status; float time; size_t memory; int determinism, math, reserved[3]; };
 struct Contraction { Strided tensors[3]; std::vector<int32_t> modes[3]; };
 
@@ -265,8 +265,8 @@ int cudnnSetFilter4dDescriptor(Strided* to, int type, int, int k, int c, int h, 
 }
 
 int cudnnSetConvolution2dDescriptor(Convolution* to, int pad_h, int pad_w, int u, int v, int dilation_h, int dilation_w, int mode, int) {
-    require(pad_h == 0 && pad_w == 0 && mode == 1, "a convolution of a kind that is not emulated");
-    return *to = {{u, v}, {dilation_h, dilation_w}}, 0;
+    require(pad_h >= 0 && pad_w >= 0 && mode == 1, "a convolution of a kind that is not emulated");
+    return *to = {{pad_h, pad_w}, {u, v}, {dilation_h, dilation_w}}, 0;
 }
 
 // The first is a transform, which must be passed over.
@@ -283,7 +283,7 @@ int cudnnConvolutionForward(Handle* handle, float* alpha, Strided* of_x, float* 
     require(X.sizes[0] == Y.sizes[0] && X.sizes[1] == W.sizes[1] * how.groups && W.sizes[0] == Y.sizes[1], "channels do not fit");
     for (int axis = 0; axis < 2; axis++) {
         const int64_t span = (W.sizes[2 + axis] - 1) * how.dilation[axis] + 1;
-        require(Y.sizes[2 + axis] == (X.sizes[2 + axis] - span) / how.step[axis] + 1, "a convolution's result has a wrong size");
+        require(Y.sizes[2 + axis] == (X.sizes[2 + axis] + 2 * how.padding[axis] - span) / how.step[axis] + 1, "a convolution's result has a wrong size");
     }
     trace("convolution");
     enqueue(handle->stream, [=] {
@@ -293,8 +293,9 @@ int cudnnConvolutionForward(Handle* handle, float* alpha, Strided* of_x, float* 
             double sum = 0;
             for (int64_t tap = 0; tap < W.strides[0]; tap++) {
                 const int64_t channel = filter / (W.sizes[0] / how.groups) * W.sizes[1] + tap / W.strides[1];
-                const int64_t h = row * how.step[0] + tap / W.strides[2] % W.sizes[2] * how.dilation[0];
-                const int64_t v = col * how.step[1] + tap % W.sizes[3] * how.dilation[1];
+                const int64_t h = row * how.step[0] + tap / W.strides[2] % W.sizes[2] * how.dilation[0] - how.padding[0];
+                const int64_t v = col * how.step[1] + tap % W.sizes[3] * how.dilation[1] - how.padding[1];
+                if (h < 0 || h >= X.sizes[2] || v < 0 || v >= X.sizes[3]) continue;
                 sum += double(w[filter * W.strides[0] + tap]) * x[image * X.strides[0] + channel * X.strides[1] + h * X.strides[2] + v * X.strides[3]];
             }
             y[to] = float(sum);

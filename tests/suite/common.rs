@@ -180,3 +180,16 @@ pub fn child_path() -> Option<PathBuf> {
 pub fn assert_contains(message: &str, parts: &[&str]) {
     assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
 }
+
+/// The largest difference, as a share of the largest expected value.
+pub fn relative_error(got: &[f64], expected: &[f64]) -> f64 {
+    assert_eq!(got.len(), expected.len());
+    let largest =
+        |values: &mut dyn Iterator<Item = f64>| values.map(f64::abs).max_by(f64::total_cmp).unwrap_or(0.0);
+    let error = largest(&mut got.iter().zip(expected).map(|(got, expected)| got - expected));
+    error / largest(&mut expected.iter().copied()).max(f64::MIN_POSITIVE)
+}
+
+pub fn pick<T: Copy>(choices: &[T], rng: &mut Rng) -> T {
+    choices[rng.below(choices.len())]
+}

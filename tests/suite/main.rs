@@ -1,5 +1,6 @@
 //! The tests of the public API, in one binary so that linking stays fast.
 
+mod attention;
 mod autograd;
 #[path = "../../examples/device_check/catalog.rs"]
 mod catalog;
@@ -7,6 +8,7 @@ mod checkpoints;
 #[cfg(feature = "mpi")]
 mod cluster;
 mod common;
+mod convolution;
 mod custom_ops;
 mod devices;
 mod dynamic;
@@ -18,6 +20,7 @@ mod files;
 mod gpu;
 #[cfg(feature = "pretrained")]
 mod hub;
+mod image_layouts;
 mod inference;
 mod kernels;
 mod layers;
@@ -42,6 +45,7 @@ mod printing;
 mod properties;
 mod pytorch;
 mod random;
+mod rows;
 mod threads;
 mod tracing;
 mod training;

@@ -79,9 +79,41 @@ fn einsum_contracts_in_the_cheapest_order() {
 }
 
 #[test]
-fn convolution_runs_on_the_matmul() {
+fn a_convolution_is_one_kernel_after_its_input_has_its_channels_last() {
     let names = kernels(|| data(&[2, 3, 8, 8]).conv2d(&data(&[5, 3, 3, 3]), Window::<1>).eval());
-    assert!(names.contains(&"matmul 2x1x5x27x36".to_owned()), "{names:?}");
+    assert_eq!(names, ["conv 2x3x8x8 by 5x3x3x3 (implicit GEMM)", "loop 1x384"]);
+}
+
+#[test]
+fn each_row_of_a_profile_names_the_lines_that_built_it() {
+    let rng = &mut Rng::new(0);
+    let layers = [(); 2].map(|()| Conv2d::<8, 8, 3, 1, 1>::new(rng));
+    let x = data(&[1, 8, 5, 5]);
+    let first = line!() + 2;
+    let (_, grads) = value_and_grad(&layers, |layers| {
+        let y = layers[0].forward(&x).relu();
+        let y = layers[1].forward(&y);
+        y.max_pool2d::<2, 2, 0>().sum_all()
+    });
+    let gradient = grads.get(&layers[0].weight).unwrap();
+    let (result, profile) = Profile::record(|| gradient.eval());
+    result.unwrap();
+    assert!(profile.kernels().iter().all(|kernel| !kernel.sites.is_empty()), "{profile}");
+    let lines = |start: &str| {
+        let kernels = profile.kernels().into_iter().filter(|kernel| kernel.name.starts_with(start));
+        let sites = kernels.flat_map(|kernel| &kernel.sites).filter(|site| site.file() == file!());
+        sites.map(|site| site.line() - first).collect::<std::collections::BTreeSet<u32>>()
+    };
+    let expected = [
+        ("conv ", &[0, 1][..]),
+        ("conv_input_grad", &[1]),
+        ("conv_weight_grad", &[0]),
+        ("max_pool_grad", &[2]),
+    ];
+    for (start, expected) in expected {
+        assert!(lines(start).iter().eq(expected), "{start}: {profile}");
+    }
+    assert_contains(&profile.to_string(), &[&format!("max_pool_grad 1x8x5x5, at {}:{}", file!(), first + 2)]);
 }
 
 #[test]

@@ -2,6 +2,11 @@
 
 use std::ops::Range;
 
+/// The multiply-adds that are worth a task of their own.
+pub(super) const TASK_WORK: usize = 1 << 17;
+/// Enough tasks to even out the threads' shares.
+pub(super) const TASKS: usize = 16;
+
 /// The `index`-th chunk of `size` in `0..total`.
 pub(super) fn nth_chunk(index: usize, size: usize, total: usize) -> Range<usize> {
     index * size..total.min((index + 1) * size)

@@ -20,7 +20,7 @@ pub(super) unsafe fn run(call: &Call, slot: usize, frame: &Frame) -> Result<()> 
             Ok(Array::from_vec(values, &from.layout.shape))
         })
     };
-    let kernel = &frame.kernels[frame.args[slot].bits() as usize];
+    let kernel = &frame.bindings.kernels[frame.args[slot].bits() as usize];
     let result = kernel(call.inputs.iter().map(copy).collect::<Result<_>>()?)?;
     let to = &call.outputs[0];
     assert_eq!(*result.layout(), to.layout);

@@ -10,7 +10,7 @@ use crate::ir::plan::Call;
 use crate::ir::{Element, Layout, with_element};
 
 /// The elements that are worth a task of their own.
-const TASK: usize = 1 << 14;
+pub(super) const TASK: usize = 1 << 14;
 
 /// Goes through the positions of an index tensor, and finds where each leads in the indexed one.
 struct Walk<'a> {
@@ -105,7 +105,7 @@ pub(super) unsafe fn gather(call: &Call, axis: usize, site: usize, frame: &Frame
 /// # Safety
 /// `from` has `length` elements `stride` apart, and `to` has room for them.
 #[inline(always)]
-unsafe fn copy_run<T: Copy>(from: *const T, stride: isize, to: *mut T, length: usize) {
+pub(super) unsafe fn copy_run<T: Copy>(from: *const T, stride: isize, to: *mut T, length: usize) {
     // SAFETY: the caller's.
     unsafe {
         match stride {
@@ -120,7 +120,7 @@ unsafe fn copy_run<T: Copy>(from: *const T, stride: isize, to: *mut T, length: u
 ///
 /// # Safety
 /// See `Frame`. Both hold `T`.
-unsafe fn copy_base<T: Copy>(call: &Call, frame: &Frame) {
+pub(super) unsafe fn copy_base<T: Copy>(call: &Call, frame: &Frame) {
     let base = &call.inputs[0];
     let result = &call.outputs[0];
     let layout = base.layout.coalesced();

@@ -91,7 +91,7 @@ impl Isa {
 
     /// Runs `work` compiled for this instruction set, so that its loops vectorize. Mark it `#[inline(always)]`.
     #[inline(always)]
-    pub(super) fn vectorize<R>(self, work: impl FnOnce(Scalars) -> R) -> R {
+    pub(in crate::backend) fn vectorize<R>(self, work: impl FnOnce(Scalars) -> R) -> R {
         match self.0 {
             // SAFETY: an `Isa` holds only a set that `is_available`.
             #[cfg(target_arch = "x86_64")]
@@ -116,7 +116,7 @@ impl Isa {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,f16c")]
-pub(super) fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+pub(in crate::backend) fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 

@@ -101,7 +101,7 @@ pub(super) trait Machine {
 
 /// The machine that computes at once, on one f32.
 #[derive(Clone, Copy)]
-pub(super) struct Scalars {
+pub(in crate::backend) struct Scalars {
     /// Whether the code is being compiled with a fused multiply-add instruction.
     pub fma: bool,
 }

@@ -1,42 +1,78 @@
 //! The CPU backend: prepares each kernel of a plan once, and runs them in order on a team of threads.
 
 mod attention;
+mod batched;
 mod caches;
 mod chunk;
+mod conv;
 mod host;
 mod indexing;
-mod isa;
+pub(super) mod isa;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod jit;
 mod lane;
 mod loops;
 mod math;
 mod matmul;
+pub(super) mod operands;
+mod pool;
+mod prepared;
+mod rows;
 mod scan;
 mod scratch;
 mod signature;
-mod simd;
+pub(super) mod simd;
 mod sort;
+mod sweep;
 mod team;
 
 use std::time::Instant;
 
+pub use isa::InstructionSet;
+pub(super) use isa::Isa;
+use prepared::Prepared;
 use scratch::{Need, Scratch};
 use smallvec::SmallVec;
 
-pub use isa::InstructionSet;
-pub(super) use isa::Isa;
-
 use super::run::{self, Bounds};
-use super::{Array, Bindings, HostKernel, Storage, describe, profile};
-use crate::error::{Error, Result};
-use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, Routine};
-use crate::ir::{Arg, DType, with_element};
+use super::{Array, Bindings, Storage, describe, profile};
+use crate::error::Result;
+use crate::ir::plan::{Access, Buffer, Home, Kernel, Plan};
+use crate::ir::{Arg, Composite, Costs, DType, Target};
+
+pub(super) const TARGET: Target = Target {
+    optimize: true,
+    has_kernel,
+    half_products: false,
+    partial_sorts: true,
+    channels_last: true,
+    costs: Costs {
+        cache_trip: 2,
+        memory_trip: 120,
+        max_steps: 160,
+        max_arrays: 20,
+        max_accumulators: 4,
+        // Longer rows would not stay in the second-level cache, and are better shared among threads.
+        max_row: 1 << 17,
+    },
+};
+
+fn has_kernel(op: &Composite, dtype: DType) -> bool {
+    match op {
+        Composite::GatherRows | Composite::ScatterRows { .. } | Composite::Linear { .. } => true,
+        Composite::Attention(_) | Composite::AttentionGrad(_) | Composite::Convolution(..) => {
+            dtype.wide() == DType::F32
+        }
+        Composite::Pool(..) | Composite::PoolGrad(..) => dtype == DType::F32,
+        _ => false,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Options {
     pub isa: Isa,
     pub jit: bool,
+    pub winograd: bool,
     /// Whether the `blas` feature, if it is on, may take over.
     #[cfg_attr(not(feature = "blas"), allow(dead_code))]
     pub blas: bool,
@@ -53,7 +89,7 @@ struct Frame<'a> {
     starts: SmallVec<[*mut u8; 8]>,
     buffers: &'a [Buffer],
     args: &'a [Arg],
-    kernels: &'a [HostKernel],
+    bindings: &'a Bindings,
     /// Shared by the threads of one kernel, and as large as any kernel asked for.
     workspace: *mut u8,
     /// For the tasks of one kernel to share out.
@@ -74,66 +110,9 @@ impl Frame<'_> {
     }
 }
 
-/// A kernel with whatever could be worked out before it runs.
-enum Prepared {
-    Loops(loops::Tiled),
-    MatmulF32(Box<matmul::Matmul<f32>>),
-    MatmulF64(Box<matmul::Matmul<f64>>),
-    Attention(Box<attention::Kernel>),
-    Call(Call),
-}
-
-impl Prepared {
-    fn new(kernel: &Kernel, buffers: &[Buffer], options: Options) -> Result<Self> {
-        let (call, epilogue) = match kernel {
-            Kernel::Loops { rows, loops } => {
-                return Ok(Self::Loops(loops::Tiled::new(*rows, loops, buffers, options)));
-            }
-            Kernel::Call { call, epilogue } => (call, epilogue.as_ref()),
-        };
-        Ok(match call.routine {
-            Routine::Matmul if buffers[call.outputs[0].buffer].dtype == DType::F32 => {
-                Self::MatmulF32(Box::new(matmul::Matmul::new(call, epilogue, buffers, options)?))
-            }
-            Routine::Matmul => {
-                Self::MatmulF64(Box::new(matmul::Matmul::new(call, epilogue, buffers, options)?))
-            }
-            Routine::Attention(kind) | Routine::AttentionGrad(kind) => {
-                Self::Attention(Box::new(attention::Kernel::new(call, kind, options.isa)))
-            }
-            _ => Self::Call(call.clone()),
-        })
-    }
-
-    fn workspace_bytes(&self) -> usize {
-        match self {
-            Self::Loops(loops) => loops.workspace_bytes(),
-            Self::MatmulF32(matmul) => matmul.workspace_bytes(),
-            Self::MatmulF64(matmul) => matmul.workspace_bytes(),
-            Self::Attention(_) | Self::Call(_) => 0,
-        }
-    }
-
-    fn scratch(&self, buffers: &[Buffer]) -> Need {
-        match self {
-            Self::Loops(loops) => loops.scratch(),
-            Self::MatmulF32(matmul) => matmul.scratch(),
-            Self::MatmulF64(matmul) => matmul.scratch(),
-            Self::Attention(attention) => attention.scratch(),
-            Self::Call(call) => match call.routine {
-                Routine::ArgSort { axis, .. } => {
-                    sort::scratch(call, axis, buffers[call.inputs[0].buffer].dtype)
-                }
-                _ => Need::default(),
-            },
-        }
-    }
-}
-
 pub(crate) struct Executable {
     plan: Plan,
     kernels: Vec<Prepared>,
-    isa: Isa,
     workspace_bytes: usize,
     /// That of each kernel that needs any.
     scratch: Vec<Need>,
@@ -142,12 +121,12 @@ pub(crate) struct Executable {
 
 impl Executable {
     pub(super) fn new(plan: Plan, options: Options) -> Result<Self> {
-        let prepare = |kernel: &Kernel| Prepared::new(kernel, &plan.buffers, options);
+        let prepare = |kernel: &Kernel| Prepared::new(kernel, &plan, options);
         let kernels = plan.kernels.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         let workspace_bytes = kernels.iter().map(Prepared::workspace_bytes).max().unwrap_or(0);
         let needs = kernels.iter().map(|kernel| kernel.scratch(&plan.buffers));
         let scratch = needs.filter(|need| need.bytes_per_task > 0).collect();
-        Ok(Self { bounds: Bounds::of(&plan), plan, kernels, isa: options.isa, workspace_bytes, scratch })
+        Ok(Self { bounds: Bounds::of(&plan), plan, kernels, workspace_bytes, scratch })
     }
 
     /// All inputs lie on the host.
@@ -174,7 +153,7 @@ impl Executable {
             starts: self.plan.buffers.iter().map(start).collect(),
             buffers: &self.plan.buffers,
             args: &bindings.args,
-            kernels: &bindings.kernels,
+            bindings,
             workspace: arena_start.wrapping_add(self.plan.arena_bytes),
             scratch: Scratch::new(arena_start.wrapping_add(scratch_offset), scratch_bytes),
         };
@@ -182,58 +161,13 @@ impl Executable {
         for (kernel, prepared) in self.plan.kernels.iter().zip(&self.kernels) {
             let started = profiling.then(Instant::now);
             // SAFETY: the frame was just made for this plan, and kernels run one after another.
-            unsafe { self.launch(prepared, &frame) }?;
+            unsafe { prepared.run(&frame) }?;
             if let Some(started) = started {
-                profile::note_kernel(&describe::call_of(kernel, &self.plan.buffers, started.elapsed()));
+                let mut call = describe::call_of(kernel, &self.plan.buffers, bindings, started.elapsed());
+                call.name.extend(prepared.route().map(|route| format!(" ({route})")));
+                profile::note_kernel(&call);
             }
         }
         Ok(run::outputs(&self.plan, bindings, &results))
     }
-
-    /// # Safety
-    /// See `Frame`.
-    unsafe fn launch(&self, kernel: &Prepared, frame: &Frame) -> Result<()> {
-        // SAFETY: each kernel requires just what this function does.
-        unsafe {
-            match kernel {
-                Prepared::Loops(loops) => loops.run(frame),
-                Prepared::MatmulF32(matmul) => matmul.run(frame),
-                Prepared::MatmulF64(matmul) => matmul.run(frame),
-                Prepared::Attention(attention) => attention.run(frame),
-                Prepared::Call(call) => match call.routine {
-                    Routine::Gather { axis, site } => indexing::gather(call, axis, site, frame)?,
-                    Routine::Scatter { axis, add, site } => indexing::scatter(call, axis, add, site, frame)?,
-                    Routine::Overwrite { axis, start } => indexing::overwrite(call, axis, start, frame),
-                    Routine::Recurrence => scan::recurrence(call, self.isa, frame),
-                    Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
-                    Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, frame),
-                    Routine::Host { slot } => host::run(call, slot, frame)?,
-                    Routine::RequireFinite => require_finite(call, frame)?,
-                    Routine::Matmul | Routine::Attention(_) | Routine::AttentionGrad(_) => {
-                        unreachable!("{:?} is prepared", call.routine)
-                    }
-                },
-            }
-        }
-        Ok(())
-    }
-}
-
-/// # Safety
-/// See `Frame`.
-unsafe fn require_finite(call: &Call, frame: &Frame) -> Result<()> {
-    use crate::ir::Element;
-    let from = &call.inputs[0];
-    let to = &call.outputs[0];
-    with_element!(frame.dtype(from), T => for index in 0..from.layout.len() {
-        // SAFETY: both accesses have an element `index`.
-        unsafe {
-            let value = *frame.origin::<T>(from).offset(from.layout.address(index));
-            if !value.to_scalar().to_f64().is_finite() {
-                return Err(Error::NonFiniteGradients);
-            }
-            frame.origin::<T>(to).add(index).write(value);
-        }
-    });
-    Ok(())
 }

@@ -19,6 +19,14 @@ impl Need {
         self.bytes_per_task.next_multiple_of(size_of::<CacheLine>())
     }
 
+    /// Enough for either round of tasks.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            bytes_per_task: self.bytes_per_task.max(other.bytes_per_task),
+            tasks: self.tasks.max(other.tasks),
+        }
+    }
+
     /// For all the tasks that `threads` can work on at once.
     pub fn bytes(self, threads: usize) -> usize {
         self.bytes_per_seat().saturating_mul(self.tasks.min(threads))

@@ -2,16 +2,24 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "every method has the one requirement that `Simd` states")]
 
-use std::ops::{Add, Mul};
+use std::ops::{Add, Mul, Sub};
 
 use half::{bf16, f16};
 
-/// At least the lanes of any vector.
-const MOST_LANES: usize = 16;
+/// A multiple of the lanes of any vector.
+pub(super) const MOST_LANES: usize = 16;
 
 /// A type that matrices are multiplied in.
-pub(super) trait Real:
-    Copy + Default + From<f32> + Add<Output = Self> + Mul<Output = Self> + Send + Sync + 'static
+pub(in crate::backend) trait Real:
+    Copy
+    + Default
+    + From<f32>
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Send
+    + Sync
+    + 'static
 {
     fn fused(self, factor: Self, term: Self) -> Self;
 }
@@ -30,11 +38,53 @@ impl Real for f64 {
     }
 }
 
+/// Evaluates `$body` with `$S` standing for the vectors of f32 that `$isa` has.
+macro_rules! with_simd {
+    ($isa:expr, $S:ident => $body:expr) => {
+        match $isa.set() {
+            #[cfg(target_arch = "x86_64")]
+            $crate::InstructionSet::Avx512 => {
+                type $S = $crate::backend::cpu::simd::x86::Avx512;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::InstructionSet::Avx2 => {
+                type $S = $crate::backend::cpu::simd::x86::Avx2;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::InstructionSet::Neon => {
+                type $S = $crate::backend::cpu::simd::arm::Neon;
+                $body
+            }
+            _ => {
+                type $S = $crate::backend::cpu::simd::Arrays<f32, 4, false>;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_simd;
+
+/// Calls `visit(first, lanes)` on each vector of `len` elements. Mark it `#[inline(always)]`, so that only the last call
+/// pays for having fewer lanes.
+#[inline(always)]
+pub(super) fn for_each_vector<S: Simd>(len: usize, mut visit: impl FnMut(usize, usize)) {
+    let mut first = 0;
+    while first + S::LANES <= len {
+        visit(first, S::LANES);
+        first += S::LANES;
+    }
+    if first < len {
+        visit(first, len - first);
+    }
+}
+
 /// The side of the square that `Simd::transpose` turns.
 pub(super) const SQUARE: usize = 8;
 
 /// Every method requires a CPU with the instruction set, and pointers to as many elements as it moves.
-pub(super) trait Simd {
+pub(in crate::backend) trait Simd {
     type Real: Real;
     type Vector: Copy;
     const LANES: usize;
@@ -48,7 +98,48 @@ pub(super) trait Simd {
     }
     unsafe fn splat(value: Self::Real) -> Self::Vector;
     unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn sub(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    #[inline(always)]
+    unsafe fn zero() -> Self::Vector {
+        Self::splat(Self::Real::default())
+    }
+
+    /// Reads only the first `lanes`, and gives zeros in the others.
+    #[inline(always)]
+    unsafe fn load_first(from: *const Self::Real, lanes: usize) -> Self::Vector {
+        if lanes == Self::LANES { Self::load(from) } else { Self::load_partial(from, lanes) }
+    }
+
+    /// Writes only the first `lanes`.
+    #[inline(always)]
+    unsafe fn store_first(to: *mut Self::Real, vector: Self::Vector, lanes: usize) {
+        if lanes == Self::LANES { Self::store(to, vector) } else { Self::store_partial(to, vector, lanes) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_partial(from: *const Self::Real, lanes: usize) -> Self::Vector {
+        let mut all = [Self::Real::default(); MOST_LANES];
+        for (lane, value) in all[..Self::LANES].iter_mut().enumerate() {
+            if lane < lanes {
+                *value = *from.add(lane);
+            }
+        }
+        Self::load(all.as_ptr())
+    }
+
+    #[inline(always)]
+    unsafe fn store_partial(to: *mut Self::Real, vector: Self::Vector, lanes: usize) {
+        let mut all = [Self::Real::default(); MOST_LANES];
+        Self::store(all.as_mut_ptr(), vector);
+        for (lane, &value) in all[..Self::LANES].iter().enumerate() {
+            if lane < lanes {
+                to.add(lane).write(value);
+            }
+        }
+    }
 
     #[inline(always)]
     unsafe fn load(from: *const Self::Real) -> Self::Vector {
@@ -95,11 +186,44 @@ pub(super) trait Simd {
     }
 }
 
+/// A type that an operand can lie in, which is widened to that of the sums as it is loaded.
+pub(super) trait Packed<S: Simd>: Copy {
+    unsafe fn load(from: *const Self) -> S::Vector;
+    fn to_real(self) -> S::Real;
+}
+
+/// The type of the sums itself.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Wide<T>(T);
+
+macro_rules! packed {
+    ($($type:ty: $load:ident, |$value:ident| $widen:expr;)*) => {$(
+        impl<S: Simd> Packed<S> for $type {
+            #[inline(always)]
+            unsafe fn load(from: *const Self) -> S::Vector {
+                S::$load(from.cast())
+            }
+
+            #[inline(always)]
+            fn to_real(self) -> S::Real {
+                let $value = self;
+                $widen
+            }
+        }
+    )*};
+}
+packed! {
+    Wide<S::Real>: load, |value| value.0;
+    bf16: load_bf16, |value| value.to_f32().into();
+    f16: load_f16, |value| value.to_f32().into();
+}
+
 macro_rules! prefetches {
     ($($(#[$doc:meta])* $name:ident $hint:ident)*) => {$(
         $(#[$doc])*
         #[inline(always)]
-        pub(super) fn $name<T>(address: *const T) {
+        pub(in crate::backend) fn $name<T>(address: *const T) {
             // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
             #[cfg(target_arch = "x86_64")]
             unsafe {
@@ -149,6 +273,22 @@ impl<T: Real, const LANES: usize, const WIDE: bool> Simd for Arrays<T, LANES, WI
     }
 
     #[inline(always)]
+    unsafe fn sub(mut a: [T; LANES], b: [T; LANES]) -> [T; LANES] {
+        for i in 0..LANES {
+            a[i] = a[i] - b[i];
+        }
+        a
+    }
+
+    #[inline(always)]
+    unsafe fn mul(mut a: [T; LANES], b: [T; LANES]) -> [T; LANES] {
+        for i in 0..LANES {
+            a[i] = a[i] * b[i];
+        }
+        a
+    }
+
+    #[inline(always)]
     unsafe fn mul_add(a: [T; LANES], b: [T; LANES], mut c: [T; LANES]) -> [T; LANES] {
         for i in 0..LANES {
             c[i] = if WIDE { a[i].fused(b[i], c[i]) } else { a[i] * b[i] + c[i] };
@@ -159,7 +299,7 @@ impl<T: Real, const LANES: usize, const WIDE: bool> Simd for Arrays<T, LANES, WI
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
-    ($vector:ty, $lanes:literal x $vectors:literal, $splat:ident, $add:ident, |$a:ident, $b:ident, $c:ident| $mul_add:expr) => {
+    ($vector:ty, $lanes:literal x $vectors:literal, $splat:ident, $($name:ident $intrinsic:ident),*; |$a:ident, $b:ident, $c:ident| $mul_add:expr) => {
         type Real = f32;
         type Vector = $vector;
         const LANES: usize = $lanes;
@@ -170,10 +310,10 @@ macro_rules! intrinsics {
             $splat(value)
         }
 
-        #[inline(always)]
-        unsafe fn add(a: $vector, b: $vector) -> $vector {
-            $add(a, b)
-        }
+        $(#[inline(always)]
+        unsafe fn $name(a: $vector, b: $vector) -> $vector {
+            $intrinsic(a, b)
+        })*
 
         #[inline(always)]
         unsafe fn mul_add($a: $vector, $b: $vector, $c: $vector) -> $vector {
@@ -183,7 +323,7 @@ macro_rules! intrinsics {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) mod x86 {
+pub(in crate::backend) mod x86 {
     use std::arch::x86_64::*;
 
     use super::{Simd, bf16, f16};
@@ -191,12 +331,29 @@ pub(super) mod x86 {
 
     pub struct Avx2;
 
+    impl Avx2 {
+        #[inline(always)]
+        unsafe fn mask(lanes: usize) -> __m256i {
+            _mm256_cmpgt_epi32(_mm256_set1_epi32(lanes as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+        }
+    }
+
     impl Simd for Avx2 {
-        intrinsics!(__m256, 8 x 2, _mm256_set1_ps, _mm256_add_ps, |a, b, c| _mm256_fmadd_ps(a, b, c));
+        intrinsics!(__m256, 8 x 2, _mm256_set1_ps, add _mm256_add_ps, sub _mm256_sub_ps, mul _mm256_mul_ps; |a, b, c| _mm256_fmadd_ps(a, b, c));
 
         #[inline(always)]
         unsafe fn enable(work: impl FnOnce()) {
             with_avx2(work);
+        }
+
+        #[inline(always)]
+        unsafe fn load_partial(from: *const f32, lanes: usize) -> __m256 {
+            _mm256_maskload_ps(from, Self::mask(lanes))
+        }
+
+        #[inline(always)]
+        unsafe fn store_partial(to: *mut f32, vector: __m256, lanes: usize) {
+            _mm256_maskstore_ps(to, Self::mask(lanes), vector);
         }
 
         #[inline(always)]
@@ -251,11 +408,21 @@ pub(super) mod x86 {
     pub struct Avx512;
 
     impl Simd for Avx512 {
-        intrinsics!(__m512, 16 x 4, _mm512_set1_ps, _mm512_add_ps, |a, b, c| _mm512_fmadd_ps(a, b, c));
+        intrinsics!(__m512, 16 x 4, _mm512_set1_ps, add _mm512_add_ps, sub _mm512_sub_ps, mul _mm512_mul_ps; |a, b, c| _mm512_fmadd_ps(a, b, c));
 
         #[inline(always)]
         unsafe fn enable(work: impl FnOnce()) {
             with_avx512(work);
+        }
+
+        #[inline(always)]
+        unsafe fn load_partial(from: *const f32, lanes: usize) -> __m512 {
+            _mm512_maskz_loadu_ps(((1u32 << lanes) - 1) as u16, from)
+        }
+
+        #[inline(always)]
+        unsafe fn store_partial(to: *mut f32, vector: __m512, lanes: usize) {
+            _mm512_mask_storeu_ps(to, ((1u32 << lanes) - 1) as u16, vector);
         }
 
         #[inline(always)]
@@ -288,14 +455,14 @@ pub(super) mod x86 {
 }
 
 #[cfg(target_arch = "aarch64")]
-pub(super) mod arm {
-    use std::arch::aarch64::{float32x4_t, vaddq_f32, vdupq_n_f32, vfmaq_f32};
+pub(in crate::backend) mod arm {
+    use std::arch::aarch64::{float32x4_t, vaddq_f32, vdupq_n_f32, vfmaq_f32, vmulq_f32, vsubq_f32};
 
     use super::Simd;
 
     pub struct Neon;
 
     impl Simd for Neon {
-        intrinsics!(float32x4_t, 4 x 4, vdupq_n_f32, vaddq_f32, |a, b, c| vfmaq_f32(c, a, b));
+        intrinsics!(float32x4_t, 4 x 4, vdupq_n_f32, add vaddq_f32, sub vsubq_f32, mul vmulq_f32; |a, b, c| vfmaq_f32(c, a, b));
     }
 }

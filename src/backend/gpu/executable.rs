@@ -87,7 +87,7 @@ impl Frame<'_> {
 
 /// A failed check must stop the run before a donated input is overwritten or a user's kernel sees a wrong value.
 fn stages(kernels: &[Kernel]) -> Vec<Stage> {
-    let routine = |at: usize| kernels[at].call().map(|call| call.routine);
+    let routine = |at: usize| kernels[at].call().map(|call| &call.routine);
     let is_host = |at: usize| matches!(routine(at), Some(Routine::Host { .. }));
     let is_check = |at: usize| routine(at).is_some_and(Routine::can_fail) && !is_host(at);
     let last_check = (0..kernels.len()).rfind(|&at| is_check(at));
@@ -180,7 +180,7 @@ impl Executable {
                     Array { storage: storage.clone(), layout, dtype: buffer.dtype }
                 };
                 self.call_host(call, *slot, call.inputs.iter().map(array), &frame)?;
-                self.note(stage.kernels.start, None, started);
+                self.note(stage.kernels.start, None, started, bindings);
             } else {
                 self.run_stage(at, &frame)?;
             }
@@ -226,7 +226,7 @@ impl Executable {
                         Work::Library { product, .. } => Some(loaded.products[product].library()),
                         _ => None,
                     });
-                    driver.synchronize().map(|()| self.note(kernel, library, started))
+                    driver.synchronize().map(|()| self.note(kernel, library, started, frame.bindings))
                 });
             }
             let all = self.schedule.work[kernels.clone()].iter().flatten();
@@ -305,9 +305,14 @@ impl Executable {
         })
     }
 
-    fn note(&self, kernel: usize, library: Option<&'static str>, started: Instant) {
+    fn note(&self, kernel: usize, library: Option<&'static str>, started: Instant, bindings: &Bindings) {
         if profile::is_recording() {
-            let call = describe::call_of(&self.plan.kernels[kernel], &self.plan.buffers, started.elapsed());
+            let call = describe::call_of(
+                &self.plan.kernels[kernel],
+                &self.plan.buffers,
+                bindings,
+                started.elapsed(),
+            );
             profile::note_kernel(&KernelProfile { library, ..call });
         }
     }

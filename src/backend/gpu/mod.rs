@@ -28,6 +28,42 @@ pub(super) use memory::Memory;
 use memory::Pool;
 
 use crate::error::{Error, Result};
+use crate::ir::{Composite, ConvPass, Costs, DType, Target};
+
+pub(super) const TARGET: Target = Target {
+    optimize: true,
+    has_kernel,
+    half_products: true,
+    partial_sorts: false,
+    channels_last: false,
+    costs: Costs {
+        // Within a kernel, a kept value goes through registers or shared memory. Between two, it always goes through
+        // the card's memory, and a card does about 20 operations in the time that it moves a byte.
+        cache_trip: 2,
+        memory_trip: 160,
+        // A thread has 255 registers.
+        max_steps: 160,
+        max_arrays: 20,
+        max_accumulators: 4,
+        // Loops that take turns on a row get one block for it.
+        max_row: 1 << 17,
+    },
+};
+
+fn has_kernel(op: &Composite, dtype: DType) -> bool {
+    match op {
+        Composite::Linear { .. } => true,
+        // In 16 bits, tensor cores gain more than writing the windows out costs.
+        Composite::Convolution(ConvPass::Forward, ..) => dtype == DType::F32,
+        Composite::AttentionGrad(options) if options.has_lengths => false,
+        Composite::Attention(options) | Composite::AttentionGrad(options) => {
+            let is_plain =
+                options.window.is_none() && options.soft_cap.is_none() && options.dropout.is_none();
+            is_plain && !options.has_bias && dtype.wide() == DType::F32
+        }
+        _ => false,
+    }
+}
 
 /// In a GPU's memory.
 type Address = u64;

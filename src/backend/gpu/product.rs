@@ -8,7 +8,7 @@
 
 use super::Address;
 use crate::error::Result;
-use crate::ir::{DType, Layout, count};
+use crate::ir::{self, DType, Layout, Sliding, count};
 
 pub(super) enum Product {
     /// Its operands are `a`, `b`, the result, the residual and the bias. The result stands in for what is absent.
@@ -77,8 +77,7 @@ impl Stored {
 
 impl Gemm {
     pub fn of([left, right, result]: [&Layout; 3], input: DType, output: DType) -> Option<Self> {
-        let (batch, &[rows, cols]) =
-            result.shape.split_last_chunk().filter(|_| right.rank() == result.rank())?;
+        let (batch, &[rows, cols]) = result.shape.split_last_chunk()?;
         let [m, n, k, batches] =
             [cols, rows, left.innermost().0, count(batch)].map(|size| size.try_into().ok());
         let a = Stored::of(right)?;
@@ -98,85 +97,50 @@ impl Gemm {
     }
 }
 
-/// An f32 convolution of images that are padded already. Pairs are for the height and the width.
+/// The forward pass of an f32 convolution of contiguous images. Pairs are for the height and the width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Convolution {
     /// Images, channels, height and width.
     pub sizes: [i32; 4],
-    pub strides: [i32; 4],
     pub filters: i32,
     pub groups: i32,
     pub kernel: [i32; 2],
     pub step: [i32; 2],
+    pub padding: [i32; 2],
     pub dilation: [i32; 2],
     pub windows: [i32; 2],
 }
 
 impl Convolution {
-    /// The right operand is `[.., channels, kernel.., windows..]`, and the left one holds the filters without gaps.
-    pub fn of([left, right, result]: [&Layout; 3]) -> Option<Self> {
-        let (batch, &[outputs, cols]) =
-            result.shape.split_last_chunk().filter(|_| right.rank() > result.rank())?;
-        let depth = left.innermost().0;
-        let groups = batch.last().copied().filter(|_| left.strides[batch.len() - 1] != 0).unwrap_or(1);
-        let images = count(batch) / groups;
-        let filters = Layout::dense(&[groups * outputs * depth]).expand(&[images, groups * outputs * depth]);
-        if !left.coalesced().axes().eq(filters.coalesced().axes()) {
-            return None;
-        }
-        let axes: Vec<(usize, isize)> = right.axes().collect();
-        let (outer, along) = match axes[..] {
-            [ref outer @ .., kernel, windows] if windows.0 == cols => {
-                (outer, [[(1, 0); 2], [kernel, windows]])
-            }
-            [ref outer @ .., high, wide, down, across] if down.0 * across.0 == cols => {
-                (outer, [[high, down], [wide, across]])
-            }
+    pub fn of([images, filters, result]: [&Layout; 3], geometry: &ir::Convolution) -> Option<Self> {
+        let flat = Sliding { size: 1, kernel: 1, stride: 1, padding: 0, dilation: 1, windows: 1 };
+        let axes = match geometry.slidings.0[..] {
+            [across] => [flat, across],
+            [down, across] => [down, across],
             _ => return None,
         };
-        let taps = along[0][0].0 * along[1][0].0;
-        let channels = depth.is_multiple_of(taps).then_some(depth / taps * groups)?;
-        let (shape, strides) = outer.iter().copied().unzip();
-        let (starts, planes) = Layout { shape, strides, offset: 0 }.split_rows(channels)?;
-        let [plane, image] =
-            [planes, starts].map(|part| Some(part.coalesced()).filter(|part| part.rank() <= 1));
-
-        // An axis of one element moves nothing, so it has no say in the distance between rows.
-        let moves = |(size, stride): (usize, isize)| {
-            if size == 1 { Some(0) } else { usize::try_from(stride).ok().filter(|&s| s > 0) }
+        let pair = |field: fn(Sliding) -> usize| {
+            Some([field(axes[0]).try_into().ok()?, field(axes[1]).try_into().ok()?])
         };
-        let [[down_kernel, down], [across_kernel, across]] = along.map(|pair| pair.map(moves));
-        let moved = [[down_kernel?, down?], [across_kernel?, across?]];
-        let span = |axis: usize| (0..2).map(|at| (along[axis][at].0 - 1) * moved[axis][at]).sum::<usize>();
-        let width = span(1) + 1;
-        let pitch =
-            Some(greatest_divisor(moved[0][0], moved[0][1])).filter(|&pitch| pitch > 0).unwrap_or(width);
-        let height = span(0) / pitch + 1;
-        let at_least = |axis: (usize, isize), least: usize| {
-            moves(axis)
-                .map(|stride| if stride == 0 { least } else { stride })
-                .filter(|&stride| stride >= least)
+        // The library works the windows out itself, with equal padding on both sides.
+        let has_equal_padding = |along: &Sliding| {
+            let room = (along.size + 2 * along.padding).checked_sub(along.dilation * (along.kernel - 1) + 1);
+            room.is_some_and(|room| room / along.stride + 1 == along.windows)
         };
-        let plane = at_least(plane?.innermost(), height * pitch).filter(|_| pitch >= width)?;
-        let image = at_least(image?.innermost(), channels * plane)?;
-
-        i32::try_from((images * image).max(result.len()).max(groups * outputs * depth)).ok()?;
-        let steps = |at: usize| [moved[0][at] / pitch, moved[1][at]].map(|step| step.max(1) as i32);
+        let fits = [images, filters, result].iter().all(|layout| i32::try_from(layout.len()).is_ok());
+        let [height, width] =
+            pair(|along| along.size).filter(|_| fits && axes.iter().all(has_equal_padding))?;
         Some(Self {
-            sizes: [images, channels, height, width].map(|size| size as i32),
-            strides: [image, plane, pitch, 1].map(|stride| stride as i32),
-            filters: (groups * outputs) as i32,
-            groups: groups as i32,
-            kernel: along.map(|[kernel, _]| kernel.0 as i32),
-            windows: along.map(|[_, windows]| windows.0 as i32),
-            dilation: steps(0),
-            step: steps(1),
+            sizes: [images.shape[0] as i32, images.shape[1] as i32, height, width],
+            filters: filters.shape[0] as i32,
+            groups: geometry.groups as i32,
+            kernel: pair(|along| along.kernel)?,
+            step: pair(|along| along.stride)?,
+            padding: pair(|along| along.padding)?,
+            dilation: pair(|along| along.dilation)?,
+            windows: pair(|along| along.windows)?,
         })
     }
-}
-
-fn greatest_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_divisor(b, a % b) }
 }
 
 /// The axes of one tensor of a contraction. Those that have the same mode in two tensors go together.
@@ -205,7 +169,7 @@ impl Contraction {
     }
 
     pub fn of([left, right, result]: [&Layout; 3], dtype: DType) -> Option<Self> {
-        let rank = Some(result.rank()).filter(|&rank| rank == right.rank())?;
+        let rank = result.rank();
         let [row, col, depth] = [rank - 2, rank - 1, rank];
         let modes = |layout: &Layout, last: [usize; 2]| {
             let mut tensor = Modes::default();

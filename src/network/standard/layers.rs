@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
-use crate::graph::Pool;
+use crate::ir::Pool;
 use crate::network::limits::{MAX_DECODER_LAYERS, check_example, check_layers};
 use crate::network::{LayerContext, LayerPlugin, OpPlugin, Table};
 use crate::nn::*;
-use crate::shape::{Dim, Dyn, Size, Sizes, check};
+use crate::shape::{Dim, Dyn, Size, Sizes};
 use crate::tensor::{DynTensor, raw};
 use crate::{Forward, Module};
 
@@ -106,8 +106,12 @@ fn pool(name: &'static str, pool: Pool, positions: usize) -> LayerPlugin {
     };
     LayerPlugin::new(build, move |Plain(PoolSettings { kernel, stride, padding }), x: &DynTensor| {
         let (stride, padding) = (stride.unwrap_or(*kernel), padding.unwrap_or(0).into());
-        raw::require(name, check::pool_padding(*kernel, padding));
-        DynTensor::wrap(x.raw.pool(name, pool, positions, *kernel, [stride, padding, 1]))
+        DynTensor::checked(x.raw.pool(
+            name,
+            pool,
+            &vec![*kernel; positions],
+            &vec![[stride, padding, 1]; positions],
+        ))
     })
 }
 
@@ -116,7 +120,7 @@ fn reshape(Plain(ReshapeSettings { sizes }): &Plain<ReshapeSettings>, x: &DynTen
 }
 
 fn apply(Plain(op): &Plain<OpPlugin>, x: &DynTensor) -> DynTensor {
-    op.forward(&[x]).unwrap_or_else(|error| raw::fail("the op does not fit", error))
+    op.forward(&[x]).unwrap_or_else(|error| DynTensor::checked(raw::fail("the op does not fit", error)))
 }
 
 pub(super) fn add_all(layers: &mut Table<LayerPlugin>) -> Result<()> {

@@ -1,19 +1,18 @@
 //! The run-time shape checks of the ops on tensors, in functions that are not generic and so are compiled once.
 //!
-//! A misfit here is a mistake in the program, so it panics at the user's line, naming the op and the shapes.
+//! They take axes and windows as values, and return a misfit as an error that names the op and the shapes.
 
 mod linear;
 mod movement;
 mod reduce;
+mod window;
 
-use std::cell::Cell;
 use std::fmt;
-use std::panic::{self, AssertUnwindSafe};
 
 pub(crate) use reduce::{Over, Reducer};
 
 use crate::backend::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{Binary, Dims};
 use crate::shape::check::Verdict;
@@ -28,44 +27,20 @@ pub struct Raw {
 
 crate::opaque::debug_as_name!([] Raw);
 
-#[track_caller]
-pub(crate) fn fail(op: &str, problem: impl fmt::Display) -> ! {
-    if cfg!(panic = "unwind") && IS_TRYING.get() {
-        // Unlike a panic, this prints nothing.
-        panic::resume_unwind(Box::new(format!("{op}: {problem}")));
-    }
-    panic!("{op}: {problem}")
-}
-
-thread_local! {
-    static IS_TRYING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// The result of `work`, or what it panics with. For code whose shapes come from a file, where a misfit is bad
-/// input and no mistake in the program.
-pub(crate) fn attempt<R>(work: impl FnOnce() -> R) -> Result<R, String> {
-    let was_trying = IS_TRYING.replace(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    IS_TRYING.set(was_trying);
-    outcome.map_err(|payload| match payload.downcast::<String>() {
-        Ok(message) => *message,
-        Err(payload) => payload.downcast_ref::<&str>().copied().unwrap_or("it panicked").to_owned(),
-    })
+pub(crate) fn fail<T>(op: &'static str, problem: impl fmt::Display) -> Result<T> {
+    Err(Error::shape(op, problem.to_string()))
 }
 
 /// Runs at run time a check that the build could not decide.
-#[track_caller]
-pub(crate) fn require(op: &str, verdict: Verdict) {
-    if let Some(message) = verdict {
-        fail(op, message.as_str());
-    }
+pub(crate) fn require(op: &'static str, verdict: Verdict) -> Result<()> {
+    verdict.map_or(Ok(()), |message| fail(op, message.as_str()))
 }
 
-#[track_caller]
-pub(crate) fn require_share(op: &str, name: &str, value: f64) {
+pub(crate) fn require_share(op: &'static str, name: &str, value: f64) -> Result<()> {
     if !(0.0..=1.0).contains(&value) {
-        fail(op, format_args!("{name} must be between 0 and 1, but is {value}"));
+        return fail(op, format_args!("{name} must be between 0 and 1, but is {value}"));
     }
+    Ok(())
 }
 
 /// The position of `axis` among `rank`, which may count from the end.
@@ -113,117 +88,140 @@ impl Raw {
     }
 
     /// Fails, with this tensor's shape, if the check does.
-    #[track_caller]
-    pub(crate) fn require(&self, op: &str, verdict: Verdict) {
+    pub(crate) fn require(&self, op: &'static str, verdict: Verdict) -> Result<()> {
         if let Some(message) = verdict {
-            fail(op, format_args!("{}; the shape is {self}", message.as_str()));
+            return fail(op, format_args!("{}; the shape is {self}", message.as_str()));
         }
+        Ok(())
     }
 
-    #[track_caller]
-    pub(crate) fn axis(&self, op: &str, axis: isize) -> usize {
+    pub(crate) fn axis(&self, op: &'static str, axis: isize) -> Result<usize> {
         let Some(at) = position(axis, self.node.rank()) else {
-            fail(op, format_args!("axis {axis} is out of range for the shape {self}"))
+            return fail(op, format_args!("axis {axis} is out of range for the shape {self}"));
         };
-        at
+        Ok(at)
     }
 
-    #[track_caller]
-    pub(crate) fn size(&self, op: &str, axis: isize) -> usize {
-        self.node.shape()[self.axis(op, axis)]
+    pub(crate) fn size(&self, op: &'static str, axis: isize) -> Result<usize> {
+        Ok(self.node.shape()[self.axis(op, axis)?])
     }
 
-    #[track_caller]
-    pub(crate) fn misfit(&self, op: &str, other: &Self, why: impl fmt::Display) -> ! {
+    pub(crate) fn misfit<T>(&self, op: &'static str, other: &Self, why: impl fmt::Display) -> Result<T> {
         fail(op, format_args!("the shapes {self} and {other} do not fit: {why}"))
     }
 
     /// Fails unless the two give each run-time dim that they share one size.
-    #[track_caller]
-    fn agree(&self, op: &str, other: &Self) {
+    fn agree(&self, op: &'static str, other: &Self) -> Result<()> {
         for (axis, size) in self.backwards().filter(|(axis, _)| axis.size.is_none()) {
             if let Some((_, found)) =
                 other.backwards().find(|&(theirs, found)| found != size && theirs.is(axis))
             {
-                self.misfit(op, other, format_args!("{axis} is {size} in one and {found} in the other"));
+                return self.misfit(
+                    op,
+                    other,
+                    format_args!("{axis} is {size} in one and {found} in the other"),
+                );
             }
         }
+        Ok(())
     }
 
     /// Fails unless the two broadcast, apart from their last `skipped` axes.
-    #[track_caller]
-    pub(crate) fn broadcasts(&self, op: &str, other: &Self, skipped: usize) {
-        self.agree(op, other);
+    pub(crate) fn broadcasts(&self, op: &'static str, other: &Self, skipped: usize) -> Result<()> {
+        self.agree(op, other)?;
         for ((axis, size), (theirs, found)) in self.backwards().zip(other.backwards()).skip(skipped) {
             if size != found && !(size == 1 && axis.stretches()) && !(found == 1 && theirs.stretches()) {
-                self.misfit(
+                return self.misfit(
                     op,
                     other,
                     format_args!("an axis of {size} does not broadcast with one of {found}"),
                 );
             }
         }
+        Ok(())
     }
 
     /// Fails unless this broadcasts to `sizes` without changing them.
-    #[track_caller]
-    pub(crate) fn expands_to(&self, op: &str, sizes: &[usize]) {
+    pub(crate) fn expands_to(&self, op: &'static str, sizes: &[usize]) -> Result<()> {
         let stretches = |((axis, size), &wanted): ((&Axis, usize), &usize)| {
             size == wanted || (size == 1 && axis.stretches())
         };
         if self.node.rank() > sizes.len() || !self.backwards().zip(sizes.iter().rev()).all(stretches) {
-            fail(op, format_args!("cannot expand the shape {self} to {sizes:?}"));
+            return fail(op, format_args!("cannot expand the shape {self} to {sizes:?}"));
         }
+        Ok(())
     }
 
     /// Fails unless the two have the same sizes on every axis but `axis`.
-    #[track_caller]
-    fn matches_apart_from(&self, op: &str, other: &Self, axis: usize) {
+    fn matches_apart_from(&self, op: &'static str, other: &Self, axis: usize) -> Result<()> {
         if self.node.rank() != other.node.rank() || self.node.resized(axis, 0) != other.node.resized(axis, 0)
         {
-            self.misfit(op, other, format_args!("they may differ only on axis {axis}"));
+            return self.misfit(op, other, format_args!("they may differ only on axis {axis}"));
         }
+        Ok(())
     }
 
     /// `swapped` puts `other` on the left.
     #[track_caller]
-    pub(crate) fn binary(&self, op: &str, primitive: Binary, other: &Self, swapped: bool) -> Node {
-        self.broadcasts(op, other, 0);
-        if swapped {
+    pub(crate) fn binary(
+        &self,
+        op: &'static str,
+        primitive: Binary,
+        other: &Self,
+        swapped: bool,
+    ) -> Result<Node> {
+        self.broadcasts(op, other, 0)?;
+        Ok(if swapped {
             other.node.binary(primitive, &self.node)
         } else {
             self.node.binary(primitive, &other.node)
-        }
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn masked_fill(&self, mask: &Self, value: &Self) -> Result<Node> {
+        mask.expands_to("masked_fill", self.node.shape())?;
+        Ok(self.node.except_where(&mask.node, &value.node))
+    }
+
+    #[track_caller]
+    pub(crate) fn select(&self, yes: &Self, no: &Self) -> Result<Node> {
+        self.broadcasts_with_both("select", yes, no, 0)?;
+        Ok(self.node.select(&yes.node, &no.node))
     }
 
     /// Fails unless all three broadcast.
-    #[track_caller]
-    pub(crate) fn broadcasts_with_both(&self, op: &str, a: &Self, b: &Self, skipped: usize) {
-        self.broadcasts(op, a, skipped);
-        self.broadcasts(op, b, skipped);
-        a.broadcasts(op, b, skipped);
+    pub(crate) fn broadcasts_with_both(
+        &self,
+        op: &'static str,
+        a: &Self,
+        b: &Self,
+        skipped: usize,
+    ) -> Result<()> {
+        self.broadcasts(op, a, skipped)?;
+        self.broadcasts(op, b, skipped)?;
+        a.broadcasts(op, b, skipped)?;
+        Ok(())
     }
 
     /// The node, once its sizes are known to fit `axes`.
-    #[track_caller]
-    pub(crate) fn fitted(op: &str, node: Node, axes: &Axes) -> Node {
+    pub(crate) fn fitted(op: &'static str, node: Node, axes: &Axes) -> Result<Node> {
         if let Err(problem) = axes.admit(node.shape()) {
-            fail(op, problem);
+            return fail(op, problem);
         }
-        node
+        Ok(node)
     }
 
-    #[track_caller]
-    fn axes_of(&self, op: &str, axes: &[isize]) -> Dims {
+    fn axes_of(&self, op: &'static str, axes: &[isize]) -> Result<Dims> {
         let mut positions = Dims::new();
         for &axis in axes {
-            let at = self.axis(op, axis);
+            let at = self.axis(op, axis)?;
             if positions.contains(&at) {
-                fail(op, format_args!("{axes:?} lists an axis of the shape {self} twice"));
+                return fail(op, format_args!("{axes:?} lists an axis of the shape {self} twice"));
             }
             positions.push(at);
         }
-        positions
+        Ok(positions)
     }
 }
 

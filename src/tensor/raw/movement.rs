@@ -3,6 +3,7 @@
 use std::panic::Location;
 
 use super::{Raw, fail, position};
+use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Dims, count};
 use crate::shape::check;
@@ -11,7 +12,7 @@ use crate::shape::describe::{Axes, Axis, Part};
 impl Raw {
     /// Takes each size of `to` from this tensor's axes. One that does not follow gets what is left.
     #[track_caller]
-    pub(crate) fn reshape(&self, to: &Axes) -> Node {
+    pub(crate) fn reshape(&self, to: &Axes) -> Result<Node> {
         let known: Vec<Option<usize>> = (0..to.listed().0)
             .rev()
             .map(|later| to.before(later).resolve(self.axes, self.node.shape()))
@@ -19,7 +20,7 @@ impl Raw {
         let rest = self.node.len().checked_div(count(&known.iter().flatten().copied().collect::<Dims>()));
         let sizes: Option<Dims> = known.iter().map(|size| size.or(rest)).collect();
         match sizes.filter(|sizes| count(sizes) == self.node.len()) {
-            Some(sizes) => Self::fitted("reshape", self.reshape_sized(&sizes, to), to),
+            Some(sizes) => Self::fitted("reshape", self.reshape_sized(&sizes, to)?, to),
             None => fail(
                 "reshape",
                 format_args!("cannot reshape {self}, of {} elements, into {to}", self.node.len()),
@@ -28,9 +29,9 @@ impl Raw {
     }
 
     #[track_caller]
-    pub(crate) fn reshape_sized(&self, sizes: &[usize], to: &Axes) -> Node {
+    pub(crate) fn reshape_sized(&self, sizes: &[usize], to: &Axes) -> Result<Node> {
         if count(sizes) != self.node.len() {
-            fail(
+            return fail(
                 "reshape",
                 format_args!(
                     "cannot reshape {self} into {sizes:?}: {} elements are not {}",
@@ -60,88 +61,103 @@ impl Raw {
                         check::REORDERS,
                         &[Part::Shape(self.axes), Part::Shape(to)],
                     ),
-                );
+                )?;
             }
         }
-        self.node.reshape(sizes)
+        Ok(self.node.reshape(sizes))
     }
 
     #[track_caller]
-    pub(crate) fn flatten(&self, from: isize, expected: &Axis) -> Node {
-        let from = self.axis("flatten", from);
+    pub(crate) fn flatten(&self, from: isize, expected: &Axis) -> Result<Node> {
+        let from = self.axis("flatten", from)?;
         let features = count(&self.node.shape()[from..]);
-        self.require("flatten", check::flatten(Some(features), expected.size));
-        self.node.regroup(from..self.node.rank(), &[features])
+        self.require("flatten", check::flatten(Some(features), expected.size))?;
+        Ok(self.node.regroup(from..self.node.rank(), &[features]))
     }
 
     #[track_caller]
-    pub(crate) fn permute(&self, order: &[isize]) -> Node {
+    pub(crate) fn permute(&self, order: &[isize]) -> Result<Node> {
         if order.len() != self.node.rank() {
-            fail("permute", format_args!("{order:?} does not list every axis of the shape {self}"));
+            return fail("permute", format_args!("{order:?} does not list every axis of the shape {self}"));
         }
-        self.node.permute(&self.axes_of("permute", order))
+        Ok(self.node.permute(&self.axes_of("permute", order)?))
+    }
+
+    pub(crate) fn transpose(&self, a: isize, b: isize) -> Result<Node> {
+        Ok(self.node.transpose(self.axis("transpose", a)?, self.axis("transpose", b)?))
+    }
+
+    pub(crate) fn at(&self, axis: isize, index: usize) -> Result<Node> {
+        Ok(self.slice("at", axis, index, 1, 1)?.squeeze(&[self.axis("at", axis)?]))
     }
 
     #[track_caller]
-    pub(crate) fn squeeze(&self, axis: isize) -> Node {
+    pub(crate) fn squeeze(&self, axis: isize) -> Result<Node> {
         self.require(
             "squeeze",
-            check::equal(Some(self.size("squeeze", axis)), Some(1), "the axis has size #, not #"),
-        );
-        self.node.squeeze(&[self.axis("squeeze", axis)])
+            check::equal(Some(self.size("squeeze", axis)?), Some(1), "the axis has size #, not #"),
+        )?;
+        Ok(self.node.squeeze(&[self.axis("squeeze", axis)?]))
     }
 
     /// Where a new axis goes.
     #[track_caller]
-    fn gap(&self, op: &str, axis: isize) -> usize {
+    fn gap(&self, op: &'static str, axis: isize) -> Result<usize> {
         let Some(at) = position(axis, self.node.rank() + 1) else {
-            fail(op, format_args!("cannot insert an axis at {axis} in the shape {self}"))
+            return fail(op, format_args!("cannot insert an axis at {axis} in the shape {self}"));
         };
-        at
+        Ok(at)
     }
 
     #[track_caller]
-    pub(crate) fn unsqueeze(&self, axis: isize) -> Node {
-        self.node.unsqueeze(self.gap("unsqueeze", axis))
+    pub(crate) fn unsqueeze(&self, axis: isize) -> Result<Node> {
+        Ok(self.node.unsqueeze(self.gap("unsqueeze", axis)?))
     }
 
     #[track_caller]
-    pub(crate) fn expand(&self, sizes: &[usize]) -> Node {
-        self.expands_to("expand", sizes);
-        self.node.expand(sizes)
+    pub(crate) fn expand(&self, sizes: &[usize]) -> Result<Node> {
+        self.expands_to("expand", sizes)?;
+        Ok(self.node.expand(sizes))
     }
 
     #[track_caller]
-    pub(crate) fn slice(&self, op: &str, axis: isize, start: usize, step: usize, len: usize) -> Node {
+    pub(crate) fn slice(
+        &self,
+        op: &'static str,
+        axis: isize,
+        start: usize,
+        step: usize,
+        len: usize,
+    ) -> Result<Node> {
         let end = if len == 0 {
             start
         } else {
             (len - 1).saturating_mul(step).saturating_add(start).saturating_add(1)
         };
-        self.require(op, check::slice(start, end, step, Some(self.size(op, axis))));
-        self.node.slice(self.axis(op, axis), start, step as isize, len)
+        self.require(op, check::slice(start, end, step, Some(self.size(op, axis)?)))?;
+        Ok(self.node.slice(self.axis(op, axis)?, start, step as isize, len))
     }
 
     #[track_caller]
-    pub(crate) fn split(&self, axis: isize, first: usize, second: usize) -> [Node; 2] {
-        self.require("split", check::split(Some(self.size("split", axis)), Some(first), Some(second)));
-        [self.slice("split", axis, 0, 1, first), self.slice("split", axis, first, 1, second)]
+    pub(crate) fn split(&self, axis: isize, first: usize, second: usize) -> Result<[Node; 2]> {
+        self.require("split", check::split(Some(self.size("split", axis)?), Some(first), Some(second)))?;
+        Ok([self.slice("split", axis, 0, 1, first)?, self.slice("split", axis, first, 1, second)?])
     }
 
     /// The position of the axis, and the size of each chunk.
     #[track_caller]
-    pub(crate) fn chunks(&self, axis: isize, chunks: usize) -> (usize, usize) {
-        let size = self.size("chunk", axis);
-        self.require("chunk", check::chunk(Some(size), chunks));
-        (self.axis("chunk", axis), size / chunks)
+    pub(crate) fn chunks(&self, axis: isize, chunks: usize) -> Result<(usize, usize)> {
+        let size = self.size("chunk", axis)?;
+        self.require("chunk", check::chunk(Some(size), chunks))?;
+        Ok((self.axis("chunk", axis)?, size / chunks))
     }
 
     #[track_caller]
-    pub(crate) fn cat(pieces: &[&Self], axis: isize, expected: &Axis) -> Node {
-        let Some(first) = pieces.first() else { fail("cat", "there are no tensors to join") };
-        let axis = first.axis("cat", axis);
+    pub(crate) fn cat(pieces: &[&Self], axis: isize, expected: &Axis) -> Result<Node> {
+        let Some(first) = pieces.first() else { return fail("cat", "there are no tensors to join") };
+        let axis = first.axis("cat", axis)?;
         for piece in pieces {
-            first.matches_apart_from("cat", piece, axis);
+            first.matches_apart_from("cat", piece, axis)?;
         }
         let joined = Node::concat(&pieces.iter().map(|piece| &piece.node).collect::<Vec<_>>(), axis);
         first.require(
@@ -151,58 +167,73 @@ impl Raw {
                 expected.size,
                 "the joined axis has size #, but # is expected",
             ),
-        );
-        joined
+        )?;
+        Ok(joined)
     }
 
     #[track_caller]
-    pub(crate) fn stack(pieces: &[&Self], axis: isize, expected: &Axis) -> Node {
-        let Some(first) = pieces.first() else { fail("stack", "there are no tensors to stack") };
+    pub(crate) fn stack(pieces: &[&Self], axis: isize, expected: &Axis) -> Result<Node> {
+        let Some(first) = pieces.first() else { return fail("stack", "there are no tensors to stack") };
         if let Some(other) = pieces.iter().find(|piece| piece.node.shape() != first.node.shape()) {
-            first.misfit("stack", other, "they must be equal");
+            return first.misfit("stack", other, "they must be equal");
         }
         first.require(
             "stack",
             check::equal(Some(pieces.len()), expected.size, "there are # tensors, but # are expected"),
-        );
-        let axis = first.gap("stack", axis);
+        )?;
+        let axis = first.gap("stack", axis)?;
         let layers: Vec<Node> = pieces.iter().map(|piece| piece.node.unsqueeze(axis)).collect();
-        Node::concat(&layers.iter().collect::<Vec<_>>(), axis)
+        Ok(Node::concat(&layers.iter().collect::<Vec<_>>(), axis))
     }
 
     #[track_caller]
-    pub(crate) fn split_heads(&self, heads: usize) -> Node {
-        let length = self.axis("split_heads", -2);
-        let width = self.size("split_heads", -1);
-        self.require("split_heads", check::heads(Some(width), Some(heads)));
-        self.node.regroup(length + 1..length + 2, &[heads, width / heads]).transpose(length, length + 1)
+    pub(crate) fn split_heads(&self, heads: usize) -> Result<Node> {
+        let length = self.axis("split_heads", -2)?;
+        let width = self.size("split_heads", -1)?;
+        self.require("split_heads", check::heads(Some(width), Some(heads)))?;
+        Ok(self.node.regroup(length + 1..length + 2, &[heads, width / heads]).transpose(length, length + 1))
     }
 
     #[track_caller]
-    pub(crate) fn merge_heads(&self) -> Node {
-        let heads = self.axis("merge_heads", -3);
+    pub(crate) fn merge_heads(&self) -> Result<Node> {
+        let heads = self.axis("merge_heads", -3)?;
         let width = self.node.shape()[heads] * self.node.shape()[heads + 2];
-        self.node.transpose(heads, heads + 1).regroup(heads + 1..heads + 3, &[width])
+        Ok(self.node.transpose(heads, heads + 1).regroup(heads + 1..heads + 3, &[width]))
     }
 
     #[track_caller]
-    pub(crate) fn gather_rows(&self, index: &Self) -> Node {
-        self.node.take(self.axis("gather_rows", 0), &index.node, Location::caller())
+    pub(crate) fn gather_rows(&self, index: &Self) -> Result<Node> {
+        self.axis("gather_rows", 0)?;
+        Ok(self.node.gather_rows(&index.node, Location::caller()))
     }
 
     #[track_caller]
-    pub(crate) fn gather(&self, axis: isize, index: &Self) -> Node {
-        let axis = self.axis("gather", axis);
-        self.matches_apart_from("gather", index, axis);
-        self.node.gather(axis, &index.node, Location::caller())
+    pub(crate) fn scatter_rows(&self, index: &Self, rows: &Self, add: bool) -> Result<Node> {
+        self.axis("scatter_rows", 0)?;
+        let shape = [index.node.shape(), &self.node.shape()[1..]].concat();
+        rows.expands_to("scatter_rows", &shape)?;
+        Ok(self.node.scatter_rows(&index.node, &rows.node.expand(&shape), add, Location::caller()))
     }
 
     #[track_caller]
-    pub(crate) fn scatter(&self, axis: isize, index: &Self, values: &Self, add: bool) -> Node {
-        let axis = self.axis("scatter", axis);
-        self.matches_apart_from("scatter", index, axis);
-        values.expands_to("scatter", index.node.shape());
-        self.node.scatter(axis, &index.node, &values.node.expand(index.node.shape()), add, Location::caller())
+    pub(crate) fn gather(&self, axis: isize, index: &Self) -> Result<Node> {
+        let axis = self.axis("gather", axis)?;
+        self.matches_apart_from("gather", index, axis)?;
+        Ok(self.node.gather(axis, &index.node, Location::caller()))
+    }
+
+    #[track_caller]
+    pub(crate) fn scatter(&self, axis: isize, index: &Self, values: &Self, add: bool) -> Result<Node> {
+        let axis = self.axis("scatter", axis)?;
+        self.matches_apart_from("scatter", index, axis)?;
+        values.expands_to("scatter", index.node.shape())?;
+        Ok(self.node.scatter(
+            axis,
+            &index.node,
+            &values.node.expand(index.node.shape()),
+            add,
+            Location::caller(),
+        ))
     }
 
     /// A new last axis, as booleans.

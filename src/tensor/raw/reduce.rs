@@ -1,6 +1,7 @@
 //! Reductions and sorting.
 
 use super::Raw;
+use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, Reduction};
 use crate::shape::check;
@@ -26,21 +27,21 @@ pub(crate) enum Over<'a> {
 
 impl Raw {
     #[track_caller]
-    pub(crate) fn reduce(&self, op: &str, reducer: Reducer, over: Over) -> Node {
+    pub(crate) fn reduce(&self, op: &'static str, reducer: Reducer, over: Over) -> Result<Node> {
         let x = &self.node;
         let mut axes = match over {
-            Over::Dropping(axes) | Over::Keeping(axes) => self.axes_of(op, axes),
+            Over::Dropping(axes) | Over::Keeping(axes) => self.axes_of(op, axes)?,
             Over::All => x.all_axes(),
         };
         axes.sort_unstable();
         let count = axes.iter().fold(1usize, |count, &axis| count.saturating_mul(x.shape()[axis]));
         if let Reducer::Plain(Reduction::Max | Reduction::Min) | Reducer::Position(_) = reducer {
-            self.require(op, check::not_empty(op, Some(count)));
+            self.require(op, check::not_empty(op, Some(count)))?;
         }
         let reduced = match reducer {
             Reducer::Plain(reduction) | Reducer::Logical(reduction) => x.reduce(reduction, &axes),
             Reducer::Position(reduction) => {
-                self.positions_fit(op, count);
+                self.positions_fit(op, count)?;
                 x.position_of(reduction, &axes)
             }
             Reducer::Mean => x.mean(&axes),
@@ -48,11 +49,11 @@ impl Raw {
             Reducer::Deviation(correction) => x.deviation(&axes, correction),
             Reducer::LogSumExp => x.logsumexp(&axes),
         };
-        if let Over::Keeping(_) = over { reduced } else { reduced.squeeze(&axes) }
+        Ok(if let Over::Keeping(_) = over { reduced } else { reduced.squeeze(&axes) })
     }
 
     #[track_caller]
-    fn positions_fit(&self, op: &str, count: usize) {
+    fn positions_fit(&self, op: &'static str, count: usize) -> Result<()> {
         self.require(
             op,
             check::at_most(
@@ -60,21 +61,32 @@ impl Raw {
                 Some(u32::MAX as usize),
                 "# positions do not fit a u32, which ends at #",
             ),
-        );
+        )?;
+        Ok(())
     }
 
     #[track_caller]
-    pub(crate) fn softmax(&self, axis: isize, log: bool) -> Node {
-        let axis = self.axis("softmax", axis);
-        self.node.composite(if log { Composite::LogSoftmax { axis } } else { Composite::Softmax { axis } })
+    pub(crate) fn softmax(&self, axis: isize, log: bool) -> Result<Node> {
+        let axis = self.axis("softmax", axis)?;
+        Ok(self.node.composite(if log {
+            Composite::LogSoftmax { axis }
+        } else {
+            Composite::Softmax { axis }
+        }))
     }
 
     /// With `None`, the whole axis.
     #[track_caller]
-    pub(crate) fn sorted(&self, op: &str, axis: isize, descending: bool, len: Option<usize>) -> [Node; 2] {
-        let (axis, size) = (self.axis(op, axis), self.size(op, axis));
-        self.positions_fit(op, size);
-        self.require(op, check::topk(len, Some(size)));
-        self.node.sorted(axis, descending, len.unwrap_or(size))
+    pub(crate) fn sorted(
+        &self,
+        op: &'static str,
+        axis: isize,
+        descending: bool,
+        len: Option<usize>,
+    ) -> Result<[Node; 2]> {
+        let (axis, size) = (self.axis(op, axis)?, self.size(op, axis)?);
+        self.positions_fit(op, size)?;
+        self.require(op, check::topk(len, Some(size)))?;
+        Ok(self.node.sorted(axis, descending, len.unwrap_or(size)))
     }
 }

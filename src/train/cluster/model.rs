@@ -21,7 +21,7 @@ fn describe(parts: &Parts) -> String {
         format!(
             "{}\t{} {:?}, {role}\n",
             paths[0].escape_debug(),
-            Precision::of(slot.node().dtype()),
+            Precision::of(&slot.weights()),
             slot.shape()
         )
     };

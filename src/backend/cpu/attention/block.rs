@@ -3,12 +3,13 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "each method passes on the requirement that `Head` states")]
 
 use std::ops::Range;
-use std::slice::from_raw_parts_mut;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::Head;
-use super::softmax::{GROUP, Running};
+use super::head::Head;
+use super::softmax::{GROUP, Running, dot};
 use crate::backend::cpu::chunk::chunks;
-use crate::backend::cpu::matmul::{Ahead, Matrix, Product, STRIP, Sliced};
+use crate::backend::cpu::math::Scalars;
+use crate::backend::cpu::operands::{Ahead, Matrix, Product, STRIP, Sliced};
 use crate::backend::cpu::scratch::{Scratch, padded};
 
 pub(super) const QUERY_BLOCK: usize = 11 * STRIP;
@@ -17,13 +18,13 @@ const KEY_BLOCK: usize = 256;
 
 /// The sizes of a block's scratch memory, in elements.
 #[derive(Clone, Copy)]
-pub(super) struct Rooms {
+pub(super) struct ScratchSizes {
     row_stride: usize,
     /// `weights`, `d_scores`, and the four of `packs`.
     lens: [usize; 6],
 }
 
-impl Rooms {
+impl ScratchSizes {
     pub fn new(keys: usize, widest: usize, panel: usize, is_backward: bool) -> Self {
         // The extra group keeps rows of a power-of-two length from sharing cache sets.
         let row_stride = keys.next_multiple_of(GROUP) + GROUP;
@@ -45,10 +46,32 @@ impl Rooms {
     }
 }
 
+/// What the backward pass of a head has from the forward one, with a row for each query.
+pub(super) struct Forward {
+    pub d_out: Matrix<f32>,
+    pub out: Matrix<f32>,
+    pub softmaxes: Matrix<f32>,
+}
+
+impl Forward {
+    /// The weighted mean of the gradients of a query's weights, which is this dot product.
+    #[inline(always)]
+    unsafe fn mean_gradient(&self, query: usize, width: usize) -> f32 {
+        if self.d_out.col_stride == 1 && self.out.col_stride == 1 {
+            return dot(
+                from_raw_parts(self.d_out.at(query, 0), width),
+                from_raw_parts(self.out.at(query, 0), width),
+            );
+        }
+        (0..width).map(|col| *self.d_out.at(query, col) * *self.out.at(query, col)).sum()
+    }
+}
+
 /// Its keys are counted from the start of the span.
 pub(super) struct Block<'a> {
     head: &'a Head,
     span: Range<usize>,
+    is_first_span: bool,
     queries: Range<usize>,
     /// The keys that each strip of the queries sees, and those that any does.
     seen: [Range<usize>; QUERY_BLOCK / STRIP],
@@ -61,48 +84,46 @@ pub(super) struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    pub fn new(head: &'a Head, rooms: Rooms, mut scratch: Scratch) -> Self {
-        let [weights, d_scores, packs @ ..] = rooms.lens.map(|len| scratch.take::<f32>(len));
+    pub fn new(head: &'a Head, sizes: ScratchSizes, mut scratch: Scratch) -> Self {
+        let [weights, d_scores, packs @ ..] = sizes.lens.map(|len| scratch.take::<f32>(len));
         Self {
             head,
             span: 0..0,
+            is_first_span: true,
             queries: 0..0,
             seen: Default::default(),
             seen_by_any: 0..0,
-            weights: Matrix::row_major(weights, rooms.row_stride),
-            d_scores: Matrix::row_major(d_scores, rooms.row_stride),
+            weights: Matrix::row_major(weights, sizes.row_stride),
+            d_scores: Matrix::row_major(d_scores, sizes.row_stride),
             packs,
         }
     }
 
-    pub fn enter_span(&mut self, span: Range<usize>) {
+    pub fn enter_span(&mut self, span: Range<usize>, is_first: bool) {
         self.span = span;
+        self.is_first_span = is_first;
     }
 
-    unsafe fn pack(&self, room: usize, matrix: Matrix<f32>, depth: usize, cols: usize) -> Sliced<f32> {
-        (self.head.kernels.pack_panels)(matrix, depth, cols, self.packs[room]);
-        self.head.kernels.packed_panels(self.packs[room], depth)
+    unsafe fn pack(&self, slot: usize, matrix: Matrix<f32>, depth: usize, cols: usize) -> Sliced<f32> {
+        (self.head.kernels.pack_panels)(matrix, depth, cols, self.packs[slot]);
+        self.head.kernels.packed_panels(self.packs[slot], depth)
     }
 
     /// The span's part of a matrix with a row for each key, as a right operand with a row for each key.
-    pub unsafe fn pack_rows(&self, room: usize, by_key: Matrix<f32>, width: usize) -> Sliced<f32> {
-        self.pack(room, by_key.from(self.span.start, 0), self.span.len(), width)
+    pub unsafe fn pack_rows(&self, slot: usize, by_key: Matrix<f32>, width: usize) -> Sliced<f32> {
+        self.pack(slot, by_key.from(self.span.start, 0), self.span.len(), width)
     }
 
     /// The same, with a column for each key.
-    pub unsafe fn pack_columns(&self, room: usize, by_key: Matrix<f32>, width: usize) -> Sliced<f32> {
-        self.pack(room, by_key.from(self.span.start, 0).transposed(), width, self.span.len())
+    pub unsafe fn pack_columns(&self, slot: usize, by_key: Matrix<f32>, width: usize) -> Sliced<f32> {
+        self.pack(slot, by_key.from(self.span.start, 0).transposed(), width, self.span.len())
     }
 
-    /// The end of the span's keys that causality lets `query` see.
+    /// The part of `keys` that lies in the span, counted from its start.
     #[inline(always)]
-    fn horizon(&self, query: usize) -> usize {
-        self.head.horizon(query).min(self.span.end).saturating_sub(self.span.start)
-    }
-
-    #[inline(always)]
-    fn mask(&self) -> Option<Matrix<bool>> {
-        self.head.mask.map(|mask| mask.from(0, self.span.start))
+    fn in_span(&self, keys: Range<usize>) -> Range<usize> {
+        let place = |key: usize| key.clamp(self.span.start, self.span.end) - self.span.start;
+        place(keys.start)..place(keys.end)
     }
 
     /// Each strip of the block: its number, and its rows within the block.
@@ -112,11 +133,16 @@ impl<'a> Block<'a> {
 
     /// The keys from the first to the last that any of `queries` sees, from the start of a panel.
     unsafe fn seen_by(&self, queries: Range<usize>) -> Range<usize> {
-        let end = self.horizon(queries.end - 1);
-        let Some(mask) = self.mask() else { return 0..end };
-        let is_seen = |&key: &usize| queries.clone().any(|query| *mask.at(query, key));
-        let Some(first) = (0..end).find(is_seen) else { return 0..0 };
-        first - first % self.head.kernels.panel.max(GROUP)..(first..end).rfind(is_seen).unwrap_or(first) + 1
+        let mut visible = self.in_span(self.head.visible_to_any(&queries));
+        if let Some(mask) = self.head.mask {
+            let is_seen = |&key: &usize| queries.clone().any(|query| *mask.at(query, self.span.start + key));
+            let first = visible.clone().find(is_seen).unwrap_or(visible.end);
+            visible = first..(first..visible.end).rfind(is_seen).map_or(first, |last| last + 1);
+        }
+        if visible.is_empty() {
+            return 0..0;
+        }
+        visible.start - visible.start % self.head.kernels.panel.max(GROUP)..visible.end
     }
 
     /// Moves to a block of queries, and fills `weights` with their scores.
@@ -141,77 +167,79 @@ impl<'a> Block<'a> {
         from_raw_parts_mut(scores.at(row, seen.start), seen.len().next_multiple_of(GROUP))
     }
 
-    /// A row of the scores, with minus infinity for the keys that its own query does not see.
+    /// The query of a row, and the head's key that the row begins with.
     #[inline(always)]
-    unsafe fn masked_row<'b>(&self, row: usize) -> &'b mut [f32] {
-        let query = self.queries.start + row;
-        let seen = &self.seen[row / STRIP];
+    fn start_of(&self, row: usize) -> [usize; 2] {
+        [self.queries.start + row, self.span.start + self.seen[row / STRIP].start]
+    }
+
+    /// Turns a row of products into scores, with minus infinity for the keys that its own query does not see.
+    /// `capped` is as for `Head::adjust`, with positions in the row.
+    #[inline(always)]
+    unsafe fn scores<'b>(
+        &self,
+        row: usize,
+        machine: Scalars,
+        mut capped: impl FnMut(usize, f32),
+    ) -> &'b mut [f32] {
+        let [query, first] = self.start_of(row);
+        let len = self.seen[row / STRIP].len();
+        let visible = self.head.visible(query);
+        let [start, end] = [visible.start, visible.end].map(|key| key.saturating_sub(first).min(len));
         let scores = self.row(self.weights, row);
-        let visible = self.horizon(query).min(seen.end).saturating_sub(seen.start);
-        scores[visible..].fill(f32::NEG_INFINITY);
-        if let Some(mask) = self.mask() {
-            for (key, score) in (seen.start..).zip(&mut scores[..visible]) {
-                *score = if *mask.at(query, key) { *score } else { f32::NEG_INFINITY };
-            }
-        }
+        scores[..start].fill(f32::NEG_INFINITY);
+        scores[end..].fill(f32::NEG_INFINITY);
+        self.head.adjust(
+            &mut scores[start..end],
+            [query, first + start],
+            machine,
+            #[inline(always)]
+            |at, derivative| capped(start + at, derivative),
+        );
         scores
     }
 
     /// Adds the scores to the softmax of each row, and turns them into weights.
     pub unsafe fn extend_softmax(&self, softmaxes: &mut [Running]) {
-        let scale = self.head.scale();
+        let scale = self.head.remaining_scale();
         self.head.isa.vectorize(
             #[inline(always)]
             |machine| {
                 for (row, softmax) in softmaxes[..self.queries.len()].iter_mut().enumerate() {
-                    softmax.extend(self.masked_row(row), scale, machine);
+                    let scores = self.scores(row, machine, |_, _| ());
+                    softmax.extend(scores, scale, machine);
+                    self.head.drop_out(scores, self.start_of(row));
                 }
             },
         );
     }
 
-    /// The same, and adds the gradients of the weights, in `d_scores`, to their mean.
-    pub unsafe fn extend_softmax_and_mean<'b>(&self, softmaxes: &'b mut [Running]) -> &'b [Running] {
-        self.extend_softmax(softmaxes);
-        self.head.isa.vectorize(
-            #[inline(always)]
-            |_| {
-                for (row, softmax) in softmaxes[..self.queries.len()].iter_mut().enumerate() {
-                    softmax.extend_mean(self.row(self.weights, row), self.row(self.d_scores, row));
-                }
-            },
-        );
-        softmaxes
-    }
-
-    /// Turns the scores into weights, given the softmax of each row over all spans.
-    pub unsafe fn apply_softmax<'b>(&self, softmaxes: &'b [Running]) -> &'b [Running] {
-        let scale = self.head.scale();
-        self.head.isa.vectorize(
+    /// Turns the products into weights, and `d_scores` from the gradient of the weights into that of the products.
+    pub unsafe fn through_softmax(&self, forward: &Forward) {
+        let head = self.head;
+        head.isa.vectorize(
             #[inline(always)]
             |machine| {
-                for (row, softmax) in softmaxes[..self.queries.len()].iter().enumerate() {
-                    softmax.apply(self.masked_row(row), scale, machine);
-                }
-            },
-        );
-        softmaxes
-    }
-
-    /// Turns `d_scores` from the gradient of the weights into that of the scores.
-    pub unsafe fn through_softmax(&self, softmaxes: &[Running]) {
-        let scale = self.head.scale();
-        self.head.isa.vectorize(
-            #[inline(always)]
-            |_| {
-                for (row, &Running { mean_gradient, .. }) in
-                    softmaxes[..self.queries.len()].iter().enumerate()
-                {
-                    for (gradient, &weight) in
-                        self.row(self.d_scores, row).iter_mut().zip(&*self.row(self.weights, row))
-                    {
-                        *gradient = (*gradient - mean_gradient) * weight * scale;
-                    }
+                for (row, query) in self.queries.clone().enumerate() {
+                    let [shift, sum] = [0, 1].map(|part| *forward.softmaxes.at(query, part));
+                    let mean = forward.mean_gradient(query, head.value_width);
+                    let gradients = self.row(self.d_scores, row);
+                    head.drop_out(gradients, self.start_of(row));
+                    // The cap's derivative is known only now, so the mean is taken off before it.
+                    let scores = self.scores(
+                        row,
+                        machine,
+                        #[inline(always)]
+                        |at, derivative| gradients[at] = (gradients[at] - mean) * derivative,
+                    );
+                    let mean = if head.has_soft_cap() { 0.0 } else { mean };
+                    let softmax = Running { shift, sum, ..Running::START };
+                    softmax.differentiate(
+                        [scores, gradients],
+                        [head.remaining_scale(), mean, head.scale],
+                        machine,
+                    );
+                    head.drop_out(scores, self.start_of(row));
                 }
             },
         );
@@ -263,7 +291,7 @@ impl<'a> Block<'a> {
 
     /// `out = scores rows` in the first span, and `out += scores rows` in the others. `rows` has a row for each key.
     pub unsafe fn mix(&self, scores: Matrix<f32>, rows_by_key: Sliced<f32>, out: Matrix<f32>, cols: usize) {
-        let is_first_span = self.span.start == 0;
+        let is_first_span = self.is_first_span;
         let blind = (0..self.queries.len()).filter(|row| is_first_span && self.seen[row / STRIP].is_empty());
         blind.for_each(|row| out.at(row, 0).write_bytes(0, cols));
         self.for_each_piece(|strip, rows, seen| {

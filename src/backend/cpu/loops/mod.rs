@@ -20,7 +20,7 @@ const PIECE: usize = 2048;
 /// The elements of a tile, which should leave a few operands in the first two levels of cache.
 const TILE: usize = 4096;
 /// The rows that one running total of a column may take, for the same reason as `PIECE`.
-const MAX_SUMMED_ROWS: usize = 256;
+pub(super) const MAX_SUMMED_ROWS: usize = 256;
 /// The fewest rows that make up for the memory of their own partial column totals.
 const MIN_SUMMED_ROWS: usize = 32;
 /// The side of a task that reads or writes across rows.

@@ -4,29 +4,23 @@
 //! which stays in the second. No result depends on the number of threads.
 
 use super::kernels::Kernels;
-use super::operands::STRIP;
-use crate::backend::cpu::caches::CACHES;
-use crate::backend::cpu::chunk::even_size;
+use crate::backend::cpu::caches::{BlockSizes, CACHES};
+use crate::backend::cpu::chunk::{TASK_WORK, TASKS, even_size};
+use crate::backend::cpu::operands::STRIP;
 use crate::backend::cpu::simd::SQUARE;
 
 /// Up to this many rows, the product is bound by reading the right operand, so packing it cannot pay.
 const FEW_ROWS: usize = 4;
 /// The shortest run of a row of that operand that is worth streaming by itself.
 const SHORTEST_STREAM: usize = 128;
-/// The multiply-adds that are worth a task of their own.
-const TASK_WORK: usize = 1 << 17;
 /// The elements of the right operand that a task of dot products should have, and must have.
 const LONG_STREAM: usize = 1 << 18;
 const SHORT_STREAM: usize = 1 << 14;
-/// Enough tasks to even out the threads' shares.
-const TASKS: usize = 16;
 /// As few as will do, where more of them cost speed.
 const FEWEST_TASKS: usize = 6;
 const MOST_ROWS: usize = 192;
 /// The fewest columns that make up for reading the left operand again.
 const FEWEST_COLS: usize = 32;
-/// The most of the right operand that a pass meets. More gains nothing, and crowds the product out of a large cache.
-const BLOCK_BYTES: usize = 448 << 10;
 /// The most that is packed for all threads at once.
 const SHARED_BYTES: usize = 4 << 20;
 
@@ -105,90 +99,122 @@ impl Blocking {
     }
 
     pub fn new<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
-        let Problem { is_narrow, batches, rows: m, depth: k, cols: n, a, b } = problem;
-        let size = size_of::<T>();
-        let panel = kernels.panel;
-        let work = m.max(STRIP).saturating_mul(k).saturating_mul(n);
-        let tasks = (work / TASK_WORK).clamp(1, TASKS.div_ceil(batches));
-        let streamed = |rows, cols, route| Self {
+        let Problem { is_narrow, rows, depth, cols, a, b, .. } = problem;
+        let has_dots = a.1 == 1 && b.0 == 1 && depth >= kernels.lanes;
+        if has_dots && rows <= FEW_ROWS {
+            Self::dots_of_few_rows(problem)
+        } else if has_dots && cols <= FEW_ROWS {
+            Self::dots_of_few_cols(problem)
+        } else if b.1 == 1 && rows <= FEW_ROWS && cols >= SHORTEST_STREAM && !is_narrow {
+            Self::row_sums(problem, kernels)
+        } else {
+            Self::tiles(problem, kernels)
+        }
+    }
+
+    /// In one pass, with nothing packed.
+    fn in_place(problem: Problem, rows: usize, cols: usize, route: Route) -> Self {
+        let source = Source::InPlace;
+        Self {
             rows,
             cols,
             stream: None,
-            depth: k,
-            slab: n,
-            a: Source::InPlace,
-            b: Source::InPlace,
+            depth: problem.depth,
+            slab: problem.cols,
+            a: source,
+            b: source,
             route,
-        };
-        let has_dots = a.1 == 1 && b.0 == 1 && k >= kernels.lanes;
-        if has_dots && m <= FEW_ROWS {
-            let stream = Stream { batches, depth: k, cols: n };
-            return Self {
-                stream: Some(stream),
-                ..streamed(m, n.div_ceil(stream.most_tasks()), Route::Dots)
-            };
-        } else if has_dots && n <= FEW_ROWS {
-            return streamed(m.div_ceil(tasks).min(MOST_ROWS), n, Route::Dots);
-        } else if b.1 == 1 && m <= FEW_ROWS && n >= SHORTEST_STREAM && !is_narrow {
-            let most = n.div_ceil(tasks).clamp(SHORTEST_STREAM, CACHES.first / 2 / size / m);
-            return streamed(m, even_size(n, most, panel), Route::RowSums);
         }
+    }
 
-        let depth = even_size(k, CACHES.first / size / 32, SQUARE).min(k);
-        let most_cols = ((CACHES.second / 2).min(BLOCK_BYTES) / size / depth).min(1024);
-        let mut rows = even_size(m, MOST_ROWS, STRIP);
-        let mut cols = even_size(n, most_cols, panel);
-        // Cutting one side makes several tasks read the whole of the other operand, so cut the longer.
-        let share_of_rows = m.div_ceil(tasks.div_ceil(n.div_ceil(cols))).next_multiple_of(STRIP);
-        let narrowest = FEWEST_COLS.min(2 * panel).max(panel);
-        let with_rows = |rows: usize| {
-            let share = n.div_ceil(tasks.div_ceil(m.div_ceil(rows))).next_multiple_of(panel);
-            even_size(n, share.max(narrowest).min(cols), panel)
-        };
-        let is_uncached = k * cols.min(n) * size > CACHES.second;
-        if m >= n && n > narrowest && share_of_rows < MOST_ROWS / 4 && is_uncached {
-            // So few rows cannot hide the wait for columns that have left the cache, so cut both.
-            let down = FEWEST_TASKS.div_ceil(n.div_ceil(narrowest));
-            rows = even_size(m, m.div_ceil(down).next_multiple_of(STRIP).min(MOST_ROWS / 2), STRIP);
-            cols = with_rows(rows);
-        } else if m >= n {
-            rows = even_size(m, share_of_rows.min(rows), STRIP);
-        } else {
-            // A wide right operand is then packed by its one task, while the arithmetic hides the wait for it.
-            if m <= MOST_ROWS * 3 / 2 {
-                rows = m.next_multiple_of(STRIP);
-            }
-            cols = with_rows(rows);
-            // An odd number of wide panels leaves a thread idle. Only what is shared must come in whole ones.
-            let longer_half = |cols: usize| n.div_ceil(cols).div_ceil(2) * cols;
-            let narrower = panel - kernels.lanes;
-            if cols == panel
-                && tasks > 1
-                && batches % 2 == 1
-                && m <= rows
-                && narrower >= FEWEST_COLS
-                && longer_half(narrower) < longer_half(panel)
-            {
-                cols = narrower;
-            }
-        }
+    fn dots_of_few_rows(problem: Problem) -> Self {
+        let stream = Stream { batches: problem.batches, depth: problem.depth, cols: problem.cols };
+        let cols = problem.cols.div_ceil(stream.most_tasks());
+        Self { stream: Some(stream), ..Self::in_place(problem, problem.rows, cols, Route::Dots) }
+    }
 
-        let can_share = |elements: usize| batches < TASKS / 2 && elements * size <= SHARED_BYTES;
+    fn dots_of_few_cols(problem: Problem) -> Self {
+        let rows = problem.rows.div_ceil(problem.tasks()).min(MOST_ROWS);
+        Self::in_place(problem, rows, problem.cols, Route::Dots)
+    }
+
+    fn row_sums<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
+        let in_cache = CACHES.first / 2 / size_of::<T>() / problem.rows;
+        let most = problem.cols.div_ceil(problem.tasks()).clamp(SHORTEST_STREAM, in_cache);
+        Self::in_place(problem, problem.rows, even_size(problem.cols, most, kernels.panel), Route::RowSums)
+    }
+
+    fn tiles<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
+        let size = size_of::<T>();
+        let sizes = BlockSizes::of::<T>();
+        let depth = even_size(problem.depth, sizes.depth, SQUARE).min(problem.depth);
+        let [rows, cols] = task_size(problem, sizes.cols_at(depth), kernels);
+
+        let can_share = |elements: usize| problem.batches < TASKS / 2 && elements * size <= SHARED_BYTES;
         let is_small = |rows: usize, stride: isize| rows * stride.unsigned_abs() * size <= CACHES.first;
-        let a = match a {
+        let a = match problem.a {
             (1, stride) if is_small(depth, stride) => Source::InPlace,
-            (_, stride) if stride != 1 && n > cols && can_share(m * k) => Source::Shared,
             (_, 1) => Source::InPlace,
+            _ if problem.cols > cols && can_share(problem.rows * problem.depth) => Source::Shared,
             _ => Source::Own,
         };
-        let b = match b {
-            (stride, 1) if (is_small(k, stride) || m <= STRIP) && !is_narrow => Source::InPlace,
-            _ if m > rows && can_share(k * cols) => Source::Shared,
+        let is_read_once = problem.rows <= STRIP;
+        let b = match problem.b {
+            (stride, 1) if (is_small(problem.depth, stride) || is_read_once) && !problem.is_narrow => {
+                Source::InPlace
+            }
+            _ if problem.rows > rows && can_share(problem.depth * cols) => Source::Shared,
             _ => Source::Own,
         };
-        let slab = if b == Source::Shared { even_size(n, SHARED_BYTES / size / k, cols) } else { n };
+        let slab = match b {
+            Source::Shared => even_size(problem.cols, SHARED_BYTES / size / problem.depth, cols),
+            Source::InPlace | Source::Own => problem.cols,
+        };
         Self { rows, cols, stream: None, depth, slab, a, b, route: Route::Tiles }
     }
+}
+
+impl Problem {
+    /// As many as one product is worth.
+    fn tasks(self) -> usize {
+        let work = self.rows.max(STRIP).saturating_mul(self.depth).saturating_mul(self.cols);
+        (work / TASK_WORK).clamp(1, TASKS.div_ceil(self.batches))
+    }
+}
+
+/// The rows and the columns of a task. Cutting one side makes several tasks read the whole of the other operand, so
+/// it cuts the longer.
+fn task_size<T>(problem: Problem, most_cols: usize, kernels: &Kernels<T>) -> [usize; 2] {
+    let Problem { rows: m, depth: k, cols: n, .. } = problem;
+    let panel = kernels.panel;
+    let tasks = problem.tasks();
+    let tallest = even_size(m, MOST_ROWS, STRIP);
+    let widest = even_size(n, most_cols, panel);
+    let narrowest = FEWEST_COLS.min(2 * panel).max(panel);
+    let share_of_rows = m.div_ceil(tasks.div_ceil(n.div_ceil(widest))).next_multiple_of(STRIP);
+    let cols_beside = |rows: usize| {
+        let share = n.div_ceil(tasks.div_ceil(m.div_ceil(rows))).next_multiple_of(panel);
+        even_size(n, share.max(narrowest).min(widest), panel)
+    };
+    let is_uncached = k * widest.min(n) * size_of::<T>() > CACHES.second;
+    if m >= n && n > narrowest && share_of_rows < MOST_ROWS / 4 && is_uncached {
+        // So few rows cannot hide the wait for columns that have left the cache, so cut both.
+        let down = FEWEST_TASKS.div_ceil(n.div_ceil(narrowest));
+        let rows = even_size(m, m.div_ceil(down).next_multiple_of(STRIP).min(MOST_ROWS / 2), STRIP);
+        return [rows, cols_beside(rows)];
+    }
+    if m >= n {
+        return [even_size(m, share_of_rows.min(tallest), STRIP), widest];
+    }
+    // A wide right operand is then packed by its one task, while the arithmetic hides the wait for it.
+    let rows = if m <= MOST_ROWS * 3 / 2 { m.next_multiple_of(STRIP) } else { tallest };
+    let cols = cols_beside(rows);
+    // An odd number of wide panels leaves a thread idle. Only what is shared must come in whole ones.
+    let longer_half = |cols: usize| n.div_ceil(cols).div_ceil(2) * cols;
+    let narrower = panel - kernels.lanes;
+    let may_narrow =
+        cols == panel && tasks > 1 && problem.batches % 2 == 1 && m <= rows && narrower >= FEWEST_COLS;
+    [rows, if may_narrow && longer_half(narrower) < longer_half(panel) { narrower } else { cols }]
 }
 
 #[cfg(test)]

@@ -3,10 +3,10 @@
 use half::{bf16, f16};
 
 use super::micro::multiply;
-use super::operands::{Matrix, Product, Sliced};
 use super::pack::{pack_panels, pack_strips};
-use super::vector::{Wide, dots, row_sums, widen};
-use crate::backend::cpu::simd::{Arrays, Real, Simd};
+use super::vector::{dots, row_sums, widen};
+use crate::backend::cpu::operands::{Matrix, Product, Sliced};
+use crate::backend::cpu::simd::{Arrays, Real, Simd, Wide, with_simd};
 use crate::backend::cpu::{InstructionSet, Isa};
 
 /// The kernels of one instruction set. Each requires that its matrices have the sizes that it is given, that
@@ -44,7 +44,7 @@ impl<T: Real> Kernels<T> {
         Self {
             lanes,
             panel,
-            multiply: multiply::<S>,
+            multiply: multiply::<S, Wide<T>>,
             pack_panels: pack_panels::<S>,
             pack_strips: pack_strips::<S>,
             dots: dots::<S, Wide<T>>,
@@ -76,15 +76,7 @@ pub(in crate::backend::cpu) trait HasKernels: Real {
 
 impl HasKernels for f32 {
     fn kernels(isa: Isa) -> Kernels<Self> {
-        match isa.set() {
-            #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => Kernels::of::<crate::backend::cpu::simd::x86::Avx512>(),
-            #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => Kernels::of::<crate::backend::cpu::simd::x86::Avx2>(),
-            #[cfg(target_arch = "aarch64")]
-            InstructionSet::Neon => Kernels::of::<crate::backend::cpu::simd::arm::Neon>(),
-            _ => Kernels::of::<Arrays<f32, 4, false>>(),
-        }
+        with_simd!(isa, S => Kernels::of::<S>())
     }
 }
 

@@ -1,40 +1,44 @@
 //! The micro-kernel, which keeps a strip by a panel of the product in registers.
 //!
 //! It reads the left operand an element at a time, in place if one of its strides is 1, and the right operand a
-//! row of a panel at a time.
+//! row of a panel at a time. Panels may be packed in a narrower type `P` than that of the sums.
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
-use super::operands::{LINE_BYTES, Matrix, Product, STRIP};
-use crate::backend::cpu::simd::{Real, Simd, prefetch, prefetch_far};
+use crate::backend::cpu::operands::{LINE_BYTES, Matrix, Product, STRIP};
+use crate::backend::cpu::simd::{Packed, Simd, prefetch, prefetch_far};
 
 /// The depth of one trip of the micro-kernel's loop.
 const UNROLLED: usize = 4;
 
-pub(super) unsafe fn multiply<S: Simd>(product: &Product<S::Real>) {
-    if product.a.first.col_stride == 1 { strips::<S, true>(product) } else { strips::<S, false>(product) }
+pub(super) unsafe fn multiply<S: Simd, P: Packed<S>>(product: &Product<S::Real>) {
+    if product.a.first.col_stride == 1 {
+        strips::<S, P, true>(product)
+    } else {
+        strips::<S, P, false>(product)
+    }
 }
 
 /// `BY_ROWS` says that the rows of `a` are contiguous. Otherwise its columns are.
 #[inline(always)]
-unsafe fn strips<S: Simd, const BY_ROWS: bool>(product: &Product<S::Real>) {
+unsafe fn strips<S: Simd, P: Packed<S>, const BY_ROWS: bool>(product: &Product<S::Real>) {
     let fetched = &mut (0, 0);
     for (index, row) in (0..product.rows).step_by(STRIP).enumerate() {
         let a = product.a.from(index, 0, 0).first;
         let c = product.c.from(row, 0);
         match product.rows - row {
-            1 => strip::<S, 1, BY_ROWS>(product, a, c, fetched),
-            2 => strip::<S, 2, BY_ROWS>(product, a, c, fetched),
-            3 => strip::<S, 3, BY_ROWS>(product, a, c, fetched),
-            4 => strip::<S, 4, BY_ROWS>(product, a, c, fetched),
-            5 => strip::<S, 5, BY_ROWS>(product, a, c, fetched),
-            _ => strip::<S, STRIP, BY_ROWS>(product, a, c, fetched),
+            1 => strip::<S, P, 1, BY_ROWS>(product, a, c, fetched),
+            2 => strip::<S, P, 2, BY_ROWS>(product, a, c, fetched),
+            3 => strip::<S, P, 3, BY_ROWS>(product, a, c, fetched),
+            4 => strip::<S, P, 4, BY_ROWS>(product, a, c, fetched),
+            5 => strip::<S, P, 5, BY_ROWS>(product, a, c, fetched),
+            _ => strip::<S, P, STRIP, BY_ROWS>(product, a, c, fetched),
         }
     }
 }
 
 #[inline(never)]
-unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
+unsafe fn strip<S: Simd, P: Packed<S>, const ROWS: usize, const BY_ROWS: bool>(
     product: &Product<S::Real>,
     a: Matrix<S::Real>,
     c: Matrix<S::Real>,
@@ -44,7 +48,7 @@ unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
         #[inline(always)]
         || {
             let &Product { depth, cols, accumulate, .. } = product;
-            let mut b = product.b.first;
+            let mut b = product.b.first.cast::<P>();
             let panel = S::LANES * S::VECTORS;
             for col in (0..cols).step_by(panel) {
                 let c = c.from(0, col);
@@ -52,10 +56,10 @@ unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
                 let ahead = product.ahead.take(depth / UNROLLED, fetched).unwrap_or((b.start.cast(), 0));
                 let tile = Tile { a, b, c, depth, width, accumulate, ahead };
                 match width.div_ceil(S::LANES) {
-                    1 => multiply_tile::<S, ROWS, 1, BY_ROWS>(tile),
-                    3 if S::VECTORS > 2 => multiply_tile::<S, ROWS, 3, BY_ROWS>(tile),
-                    4 if S::VECTORS > 2 => multiply_tile::<S, ROWS, 4, BY_ROWS>(tile),
-                    _ => multiply_tile::<S, ROWS, 2, BY_ROWS>(tile),
+                    1 => multiply_tile::<S, P, ROWS, 1, BY_ROWS>(tile),
+                    3 if S::VECTORS > 2 => multiply_tile::<S, P, ROWS, 3, BY_ROWS>(tile),
+                    4 if S::VECTORS > 2 => multiply_tile::<S, P, ROWS, 4, BY_ROWS>(tile),
+                    _ => multiply_tile::<S, P, ROWS, 2, BY_ROWS>(tile),
                 }
                 b.start = b.start.wrapping_offset(product.b.step);
             }
@@ -64,9 +68,9 @@ unsafe fn strip<S: Simd, const ROWS: usize, const BY_ROWS: bool>(
 }
 
 /// One strip times one panel.
-struct Tile<T> {
+struct Tile<T, P> {
     a: Matrix<T>,
-    b: Matrix<T>,
+    b: Matrix<P>,
     c: Matrix<T>,
     depth: usize,
     width: usize,
@@ -78,8 +82,14 @@ struct Tile<T> {
 /// The micro-kernel.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
-unsafe fn multiply_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const BY_ROWS: bool>(
-    tile: Tile<S::Real>,
+unsafe fn multiply_tile<
+    S: Simd,
+    P: Packed<S>,
+    const ROWS: usize,
+    const VECTORS: usize,
+    const BY_ROWS: bool,
+>(
+    tile: Tile<S::Real, P>,
 ) {
     let Tile { a, mut b, c, depth, width, accumulate, mut ahead } = tile;
     let mut a = if BY_ROWS { Matrix { col_stride: 1, ..a } } else { Matrix { row_stride: 1, ..a } };
@@ -94,7 +104,7 @@ unsafe fn multiply_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const 
         () => {
             let mut right = [zero; VECTORS];
             for v in 0..VECTORS {
-                right[v] = S::load(b.start.add(v * S::LANES));
+                right[v] = P::load(b.start.add(v * S::LANES));
             }
             for row in 0..ROWS {
                 let left = S::splat(*a.at(row, 0));
@@ -115,32 +125,26 @@ unsafe fn multiply_tile<S: Simd, const ROWS: usize, const VECTORS: usize, const 
     for _ in 0..depth % UNROLLED {
         step!();
     }
-    if width < VECTORS * S::LANES {
-        let copy = sums;
-        return store_edge(copy.as_ptr().cast(), VECTORS * S::LANES, c, ROWS, width, accumulate);
+    let last_lanes = width - (VECTORS - 1) * S::LANES;
+    macro_rules! store_sums {
+        ($last_lanes:expr) => {
+            for row in 0..ROWS {
+                for v in 0..VECTORS {
+                    let to = c.at(row, 0).add(v * S::LANES);
+                    let lanes = if v + 1 == VECTORS { $last_lanes } else { S::LANES };
+                    let sum = if accumulate {
+                        S::add(S::load_first(to, lanes), sums[row][v])
+                    } else {
+                        sums[row][v]
+                    };
+                    S::store_first(to, sum, lanes);
+                }
+            }
+        };
     }
-    for row in 0..ROWS {
-        for v in 0..VECTORS {
-            let to = c.at(row, 0).add(v * S::LANES);
-            S::store(to, if accumulate { S::add(S::load(to), sums[row][v]) } else { sums[row][v] });
-        }
-    }
-}
-
-#[inline(never)]
-unsafe fn store_edge<T: Real>(
-    sums: *const T,
-    stride: usize,
-    c: Matrix<T>,
-    rows: usize,
-    width: usize,
-    accumulate: bool,
-) {
-    for row in 0..rows {
-        for col in 0..width {
-            let sum = *sums.add(row * stride + col);
-            let to = c.at(row, 0).add(col);
-            to.write(if accumulate { *to + sum } else { sum });
-        }
+    if last_lanes == S::LANES {
+        store_sums!(S::LANES);
+    } else {
+        store_sums!(last_lanes);
     }
 }

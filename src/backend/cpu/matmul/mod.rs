@@ -3,73 +3,30 @@
 #[cfg(feature = "blas")]
 mod blas;
 mod blocking;
-mod integer;
 mod kernels;
 mod micro;
 mod narrow;
-mod operands;
 mod pack;
 mod vector;
-mod windows;
 
 use std::ops::Range;
 
 use blocking::{Blocking, Problem, Route, Source};
 pub(super) use kernels::{HasKernels, Kernels};
 use narrow::Narrow;
-pub(super) use operands::{Ahead, Matrix, Product, STRIP, Sliced};
-use windows::Windows;
 
+use super::batched::Batched;
 use super::chunk::{chunks, nth_chunk};
 use super::loops::{Pass, Tile};
+use super::operands::{Ahead, Product, STRIP, Sliced};
 use super::scratch::{Need, Parts, Scratch, padded};
 use super::{Frame, Options, team};
 use crate::error::Result;
-use crate::ir::Layout;
-use crate::ir::plan::{Access, Buffer, Call, Loop};
+use crate::ir::Encoding;
+use crate::ir::plan::{Buffer, Call, Loop};
 
 /// The elements that are worth packing in a task of their own.
 const PACK_TASK: usize = 1 << 13;
-
-/// The matrices that the last two axes of an access hold.
-pub(super) struct Batched {
-    access: Access,
-    starts: Layout,
-    pub rows: usize,
-    pub cols: usize,
-    strides: (isize, isize),
-}
-
-impl Batched {
-    pub fn new(access: &Access) -> Self {
-        let layout = &access.layout;
-        let at = access.layout.rank() - 2;
-        let rows = layout.shape[at];
-        let cols = layout.shape[at + 1];
-        // The stride of an axis of one element is ours to choose, and 1 opens the most routes.
-        let stride = |axis: usize| if layout.shape[axis] == 1 { 1 } else { layout.strides[axis] };
-        Self {
-            access: access.clone(),
-            starts: layout.leading(at).coalesced(),
-            rows,
-            cols,
-            strides: (stride(at), stride(at + 1)),
-        }
-    }
-
-    pub fn count(&self) -> usize {
-        self.starts.len()
-    }
-
-    pub fn has_dense_rows(&self) -> bool {
-        self.strides.1 == 1
-    }
-
-    pub fn matrix<T>(&self, frame: &Frame, index: usize) -> Matrix<T> {
-        let start = frame.origin::<T>(&self.access).wrapping_offset(self.starts.address(index));
-        Matrix { start, row_stride: self.strides.0, col_stride: self.strides.1 }
-    }
-}
 
 /// The part of the product that one task computes.
 struct Place {
@@ -100,8 +57,6 @@ pub(super) struct Matmul<T> {
     c: Batched,
     kernels: Kernels<T>,
     narrow: Option<Narrow<T>>,
-    /// With these, `b` has only its sizes.
-    windows: Option<Windows>,
     blocking: Blocking,
     epilogue: Option<Pass>,
     /// Where the shared packed operands lie in the workspace.
@@ -113,17 +68,16 @@ pub(super) struct Matmul<T> {
 }
 
 impl<T: HasKernels> Matmul<T> {
-    pub fn new(call: &Call, epilogue: Option<&Loop>, buffers: &[Buffer], options: Options) -> Result<Self> {
-        let [a, mut b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(Batched::new);
-        let has_windows = call.inputs[1].layout.rank() > call.outputs[0].layout.rank();
-        let windows =
-            has_windows.then(|| Windows::new(&call.inputs[1], a.cols, c.cols, options.isa)).transpose()?;
-        if has_windows {
-            // With no stride of 1, nothing reads it in place.
-            (b.rows, b.cols, b.strides, b.starts) = (a.cols, c.cols, (0, 0), Layout::dense(&[]));
-        }
+    pub fn new(
+        call: &Call,
+        encoding: Option<Encoding>,
+        epilogue: Option<&Loop>,
+        buffers: &[Buffer],
+        options: Options,
+    ) -> Result<Self> {
+        let [a, b, c] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]].map(Batched::new);
         let kernels = T::kernels(options.isa);
-        let narrow = Narrow::new(buffers[call.inputs[1].buffer].dtype, &kernels, options.isa);
+        let narrow = Narrow::new(buffers[call.inputs[1].buffer].dtype, encoding, &kernels, options.isa);
         let problem = Problem {
             is_narrow: narrow.is_some(),
             batches: c.count(),
@@ -150,17 +104,12 @@ impl<T: HasKernels> Matmul<T> {
         let epilogue = epilogue.map(|pass| Pass::new(pass, c.cols, blocks, buffers, options, &mut workspace));
         Ok(Self {
             #[cfg(feature = "blas")]
-            blas: if options.blas && narrow.is_none() && !has_windows {
-                blas::Gemm::new::<T>(problem)?
-            } else {
-                None
-            },
+            blas: if options.blas && narrow.is_none() { blas::Gemm::new::<T>(problem)? } else { None },
             a,
             b,
             c,
             kernels,
             narrow,
-            windows,
             blocking,
             epilogue,
             shared_a,
@@ -327,10 +276,9 @@ impl<T: HasKernels> Matmul<T> {
         let b = self.b.matrix(frame, batch).from(from[0], from[1]);
         // SAFETY: the caller's.
         unsafe {
-            match (&self.narrow, &self.windows) {
-                (Some(narrow), _) => narrow.pack(&self.kernels, &self.b, frame, from, sizes, [to, widened]),
-                (_, Some(windows)) => windows.pack(&self.kernels, frame, batch, from, sizes, to),
-                _ => (self.kernels.pack_panels)(b, sizes[0], sizes[1], to),
+            match &self.narrow {
+                Some(narrow) => narrow.pack(&self.kernels, &self.b, frame, from, sizes, [to, widened]),
+                None => (self.kernels.pack_panels)(b, sizes[0], sizes[1], to),
             }
         }
     }

@@ -1,43 +1,44 @@
-//! A right operand of 16-bit floats or 8-bit blocks. For a few rows it is widened in registers, and for more
+//! A right operand of 16-bit floats or in an encoding. For a few rows it is widened in registers, and for more
 //! as it is packed, so it is never whole in f32.
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each method passes on the requirement that `Narrow` states")]
 
 use super::kernels::{Halves, Kernels};
-use super::operands::{Ahead, Matrix, Product, Sliced};
-use super::{Batched, integer};
+use crate::backend::Codec;
+use crate::backend::cpu::batched::Batched;
 use crate::backend::cpu::chunk::chunks;
+use crate::backend::cpu::operands::{Ahead, Matrix, Product, Sliced};
 use crate::backend::cpu::simd::Real;
 use crate::backend::cpu::{Frame, Isa};
-use crate::ir::{DType, blocks};
+use crate::ir::{DType, Encoding};
 
 /// One matrix without gaps, in either order. Its methods require what `Frame` and `Kernels` do, and that `T` is f32.
-pub(super) struct Narrow<T> {
-    /// `None` for blocks.
-    halves: Option<Halves<T>>,
-    isa: Isa,
+pub(super) enum Narrow<T> {
+    Halves(Halves<T>),
+    Encoded(&'static Codec, Isa),
 }
 
 impl<T: Real> Narrow<T> {
-    pub fn new(dtype: DType, kernels: &Kernels<T>, isa: Isa) -> Option<Self> {
-        let halves = match dtype {
-            DType::BF16 => Some(kernels.bf16),
-            DType::F16 => Some(kernels.f16),
-            DType::U8 => None,
-            _ => return None,
-        };
-        Some(Self { halves, isa })
+    pub fn new(dtype: DType, encoding: Option<Encoding>, kernels: &Kernels<T>, isa: Isa) -> Option<Self> {
+        match dtype {
+            DType::BF16 => Some(Self::Halves(kernels.bf16)),
+            DType::F16 => Some(Self::Halves(kernels.f16)),
+            _ => encoding.map(|encoding| Self::Encoded(Codec::of(encoding), isa)),
+        }
     }
 
     /// What `prepare` needs for a left operand of this many elements.
     pub fn workspace_bytes(&self, len: usize) -> usize {
-        if self.halves.is_some() { 0 } else { len / blocks::VALUES * size_of::<integer::Block>() }
+        match self {
+            Self::Halves(_) => 0,
+            Self::Encoded(codec, _) => len / codec.encoding.values * codec.dots.prepared_bytes,
+        }
     }
 
     /// Readies the left operand for `dots`, once for all tasks.
     pub unsafe fn prepare(&self, a: Matrix<T>, rows: usize, depth: usize, workspace: *mut u8) {
-        if self.halves.is_none() {
-            integer::quantize(a.cast(), rows, depth, workspace.cast(), self.isa);
+        if let Self::Encoded(codec, isa) = *self {
+            (codec.dots.prepare)(a.cast(), [rows, depth], workspace, isa);
         }
     }
 
@@ -50,14 +51,21 @@ impl<T: Real> Narrow<T> {
         [row, col]: [usize; 2],
         workspace: *mut u8,
     ) {
-        if let Some(halves) = self.halves {
-            let first = b.matrix::<u16>(frame, 0).from(0, col).cast();
-            return (halves.dots)(&Product { b: Sliced { first, step: 0 }, ..product });
+        match *self {
+            Self::Halves(halves) => {
+                let first = b.matrix::<u16>(frame, 0).from(0, col).cast();
+                (halves.dots)(&Product { b: Sliced { first, step: 0 }, ..product });
+            }
+            Self::Encoded(codec, isa) => {
+                let Product { rows, depth, cols, c, .. } = product;
+                let left = workspace.add(self.workspace_bytes(row * depth));
+                let right = b
+                    .matrix::<u8>(frame, 0)
+                    .start
+                    .add(col * depth / codec.encoding.values * codec.encoding.bytes);
+                (codec.dots.multiply)(left, right, c.cast(), [rows, depth, cols], isa);
+            }
         }
-        let count = product.depth / blocks::VALUES;
-        let left = Matrix::row_major(workspace.cast::<integer::Block>(), count).from(row, 0);
-        let right = Matrix::row_major(b.matrix::<u8>(frame, 0).start.cast(), count).from(col, 0);
-        integer::dots(left, right, product.c.cast(), [product.rows, count, product.cols], self.isa);
     }
 
     /// The memory of `depth` by `cols` elements from `[k, col]` on.
@@ -69,22 +77,14 @@ impl<T: Real> Narrow<T> {
         depth: usize,
         cols: usize,
     ) -> Ahead {
-        if self.halves.is_some() {
+        let Self::Encoded(&Codec { encoding, .. }, _) = *self else {
             return Ahead::of(b.matrix::<u16>(frame, 0).from(k, col), depth, cols);
-        }
-        let bytes = |values: usize| values / blocks::VALUES * blocks::BYTES;
-        let start = b.matrix::<u8>(frame, 0).start;
+        };
+        let bytes = |values: usize| values / encoding.values * encoding.bytes;
+        let rows = |stride: isize| Matrix::row_major(b.matrix::<u8>(frame, 0).start, bytes(stride as usize));
         match b.strides {
-            (1, stride) => Ahead::of(
-                Matrix::row_major(start, bytes(stride as usize)).from(col, bytes(k)),
-                cols,
-                bytes(depth),
-            ),
-            (stride, _) => Ahead::of(
-                Matrix::row_major(start, bytes(stride as usize)).from(k, bytes(col)),
-                depth,
-                bytes(cols),
-            ),
+            (1, stride) => Ahead::of(rows(stride).from(col, bytes(k)), cols, bytes(depth)),
+            (stride, _) => Ahead::of(rows(stride).from(k, bytes(col)), depth, bytes(cols)),
         }
     }
 
@@ -102,9 +102,9 @@ impl<T: Real> Narrow<T> {
         let (row_stride, col_stride) = b.strides;
         let widen = |k: usize, col: usize, len: usize, to: *mut T| {
             let first = k * row_stride as usize + col * col_stride as usize;
-            match self.halves {
-                Some(halves) => (halves.widen)(start, first, len, to),
-                None => integer::widen(start.cast(), first, len, to.cast(), self.isa),
+            match *self {
+                Self::Halves(halves) => (halves.widen)(start, first, len, to),
+                Self::Encoded(codec, isa) => (codec.decode)(start, first, len, to.cast(), isa),
             }
         };
         for panel in chunks(0..cols, kernels.panel) {

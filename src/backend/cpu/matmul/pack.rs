@@ -2,7 +2,7 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
-use super::operands::{Matrix, STRIP};
+use crate::backend::cpu::operands::{Matrix, STRIP};
 use crate::backend::cpu::simd::{SQUARE, Simd, prefetch};
 
 pub(super) unsafe fn pack_panels<S: Simd>(

@@ -2,59 +2,11 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
-use half::{bf16, f16};
-
-use super::operands::{LINE_BYTES, Matrix, Product};
-use crate::backend::cpu::simd::{Simd, prefetch};
-
-/// Columns that share each load of `a`, and that stream from memory side by side.
-pub(super) const TOGETHER: usize = 4;
-/// How far ahead of each stream its memory is asked for.
-pub(super) const AHEAD_BYTES: usize = 1024;
-
-/// The columns that are taken together, with the last repeated to fill up. Each comes from its own quarter: four
-/// streams that lie far apart keep half as many loads again in flight as four neighbours do.
-#[inline(always)]
-pub(super) fn groups(cols: usize) -> impl Iterator<Item = [usize; TOGETHER]> {
-    let quarter = cols.div_ceil(TOGETHER);
-    (0..quarter).map(move |first| [0, 1, 2, 3].map(|stream| (first + stream * quarter).min(cols - 1)))
-}
-
-/// A type that the right operand can be kept in.
-pub(super) trait Kept<S: Simd>: Copy {
-    unsafe fn load(from: *const Self) -> S::Vector;
-    fn to_real(self) -> S::Real;
-}
-
-/// The type that is multiplied in.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub(super) struct Wide<T>(T);
-
-macro_rules! kept {
-    ($($type:ty: $load:ident, |$value:ident| $widen:expr;)*) => {$(
-        impl<S: Simd> Kept<S> for $type {
-            #[inline(always)]
-            unsafe fn load(from: *const Self) -> S::Vector {
-                S::$load(from.cast())
-            }
-
-            #[inline(always)]
-            fn to_real(self) -> S::Real {
-                let $value = self;
-                $widen
-            }
-        }
-    )*};
-}
-kept! {
-    Wide<S::Real>: load, |value| value.0;
-    bf16: load_bf16, |value| value.to_f32().into();
-    f16: load_f16, |value| value.to_f32().into();
-}
+use crate::backend::cpu::operands::{AHEAD_BYTES, LINE_BYTES, Matrix, Product, TOGETHER, groups};
+use crate::backend::cpu::simd::{Packed, Simd, prefetch};
 
 /// The right operand's address is that of `K`s, and its strides count those.
-pub(super) unsafe fn dots<S: Simd, K: Kept<S>>(product: &Product<S::Real>) {
+pub(super) unsafe fn dots<S: Simd, K: Packed<S>>(product: &Product<S::Real>) {
     S::enable(
         #[inline(always)]
         || {
@@ -90,7 +42,7 @@ pub(super) unsafe fn dots<S: Simd, K: Kept<S>>(product: &Product<S::Real>) {
 }
 
 #[inline(always)]
-unsafe fn add_products<S: Simd, K: Kept<S>>(
+unsafe fn add_products<S: Simd, K: Packed<S>>(
     sums: &mut [S::Vector; TOGETHER],
     left: *const S::Real,
     rights: [*mut K; TOGETHER],
@@ -103,7 +55,12 @@ unsafe fn add_products<S: Simd, K: Kept<S>>(
 }
 
 /// Converts `len` elements from the `first` on.
-pub(super) unsafe fn widen<S: Simd, K: Kept<S>>(from: *const u8, first: usize, len: usize, to: *mut S::Real) {
+pub(super) unsafe fn widen<S: Simd, K: Packed<S>>(
+    from: *const u8,
+    first: usize,
+    len: usize,
+    to: *mut S::Real,
+) {
     S::enable(
         #[inline(always)]
         || {

@@ -58,24 +58,21 @@ impl Cudnn {
     }
 
     pub fn prepare(self, of: &Convolution, tf32: bool) -> Result<Box<dyn Prepared>> {
-        let &Convolution { sizes, strides, filters, groups, kernel, step, dilation, windows: [down, across] } =
+        let &Convolution { sizes, filters, groups, kernel, step, padding, dilation, windows: [down, across] } =
             of;
         let mut ranked = [MaybeUninit::<sys::cudnnConvolutionFwdAlgoPerf_t>::zeroed(); ALGORITHMS];
         // SAFETY: each descriptor is set after it is made, and only the entries of `ranked` are read that were found.
         unsafe {
-            let tensor = |[n, c, h, w]: [i32; 4], [image, plane, row, col]: [i32; 4]| {
+            let tensor = |[n, c, h, w]: [i32; 4]| {
                 let tensor = Owned::new(
                     |to| check(sys::cudnnCreateTensorDescriptor(to)),
                     |raw| sys::cudnnDestroyTensorDescriptor(raw),
                 )?;
-                check(sys::cudnnSetTensor4dDescriptorEx(tensor.raw, F32, n, c, h, w, image, plane, row, col))
+                check(sys::cudnnSetTensor4dDescriptorEx(tensor.raw, F32, n, c, h, w, c * h * w, h * w, w, 1))
                     .map(|()| tensor)
             };
-            let x = tensor(sizes, strides)?;
-            let y = tensor(
-                [sizes[0], filters, down, across],
-                [filters * down * across, down * across, across, 1],
-            )?;
+            let x = tensor(sizes)?;
+            let y = tensor([sizes[0], filters, down, across])?;
             let w = Owned::new(
                 |to| check(sys::cudnnCreateFilterDescriptor(to)),
                 |raw| sys::cudnnDestroyFilterDescriptor(raw),
@@ -97,8 +94,8 @@ impl Cudnn {
             let mode = sys::cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
             check(sys::cudnnSetConvolution2dDescriptor(
                 how.raw,
-                0,
-                0,
+                padding[0],
+                padding[1],
                 step[0],
                 step[1],
                 dilation[0],

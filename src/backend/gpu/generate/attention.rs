@@ -17,7 +17,7 @@ pub(super) fn tile_rows(rows: usize) -> usize {
     rows.next_multiple_of(SIDE).min(TILE)
 }
 
-/// One launch: each block calls `method` for a tile of `rows`, and for a stretch of the `features`.
+/// One launch: each block calls `method` for a tile of `rows`, and for a span of the `features`.
 struct Pass<'a> {
     method: &'a str,
     rows: usize,
@@ -38,18 +38,20 @@ impl Generator<'_> {
 
     pub(super) fn attention(&mut self, call: &Call, kind: Attention) {
         let [rows, features] = sizes(&call.outputs[0]);
-        let tile = tile_rows(rows);
-        let operands = &[&call.outputs[0]];
-        self.over_heads(
-            &call.inputs,
-            kind,
-            Pass { method: "attend", rows, tile, features: Some(features), operands },
-        );
+        let operands: Vec<&Access> = call.outputs.iter().collect();
+        let pass = Pass {
+            method: "attend",
+            rows,
+            tile: tile_rows(rows),
+            features: Some(features),
+            operands: &operands,
+        };
+        self.over_heads(&call.inputs, kind, pass);
     }
 
-    /// The scores are computed again in each of three passes, which so need no atomics.
+    /// The scores are computed again for the queries and for the keys, which so need no atomics.
     pub(super) fn attention_gradients(&mut self, call: &Call, kind: Attention) {
-        let (d_out, inputs) = call.inputs.split_first().expect("there are inputs");
+        let ([d_out, out, softmaxes], inputs) = call.inputs.split_first_chunk().expect("there are inputs");
         let [d_q, d_k, d_v] = [0, 1, 2].map(|part| &call.outputs[part]);
         let [queries, width] = sizes(d_q);
         let [keys, value_width] = sizes(d_v);
@@ -61,8 +63,9 @@ impl Generator<'_> {
             features,
             operands,
         };
+        let from_forward = [d_out, out, softmaxes, summary];
         let operands = [d_out, summary, d_q];
-        self.over_heads(inputs, kind, by_queries("summarize", None, &operands[..2]));
+        self.over_heads(inputs, kind, by_queries("summarize", None, &from_forward));
         self.over_heads(inputs, kind, by_queries("of_queries", Some(width), &operands));
         let features = Some(width.max(value_width));
         let operands = &[d_out, summary, d_k, d_v];
@@ -74,33 +77,34 @@ impl Generator<'_> {
         let [keys, value_width] = sizes(&inputs[2]);
         let span = pass.features.map_or(1, |features| features.next_multiple_of(SIDE).min(WIDEST));
         let tiles = pass.rows.div_ceil(pass.tile);
-        let stretches = pass.features.unwrap_or(1).div_ceil(span);
+        let spans = pass.features.unwrap_or(1).div_ceil(span);
         let [q, k, v] = [0, 1, 2].map(|input| self.matrix(&inputs[input]));
-        let all = "[](I, I) { return true; }".to_owned();
-        let fourth = inputs.get(3).map(|input| self.matrix(input));
-        let (keys, mask) = match fourth {
-            Some(limit) if kind.limited => (format!("(I)smaller({limit}(0, 0), {keys}u)"), all),
-            mask => (keys.to_string(), mask.unwrap_or(all)),
+        let optional = kind.inputs(inputs);
+        let mask =
+            optional.mask.map_or_else(|| "[](I, I) { return true; }".to_owned(), |mask| self.matrix(mask));
+        let keys = match optional.lengths {
+            Some(lengths) => format!("(I)smaller({}(0, 0), {keys}u)", self.matrix(lengths)),
+            None => keys.to_string(),
         };
         let operands: Vec<String> = pass.operands.iter().map(|operand| self.matrix(operand)).collect();
         let (features, first) = match pass.features {
-            Some(_) => (format!("<{}>", span / SIDE), format!("block % {stretches} * {span}, ")),
+            Some(_) => (format!("<{}>", span / SIDE), format!("block % {spans} * {span}, ")),
             None => Default::default(),
         };
         self.declare("__shared__ Stage<f32> stage;\n__shared__ f32 scores[TILE][TILE + 1];");
         let body = format!(
-            "const I batch = block / {stretches} / {tiles};\n\
+            "const I batch = block / {spans} / {tiles};\n\
              auto q = {q};\nauto k = {k};\nauto v = {v};\nauto mask = {mask};\nconst I keys = {keys};\n\
              Head<{}, I, decltype(q), decltype(k), decltype(v), decltype(mask)> head =\n\
              {{{queries}, keys, {width}, {value_width}, {}, {}, q, k, v, mask, stage, scores}};\n\
-             head.{}{features}(block / {stretches} % {tiles} * {}, {first}{});",
+             head.{}{features}(block / {spans} % {tiles} * {}, {first}{});",
             tile_rows(queries) / SIDE,
             kind.causal,
-            constant(Scalar::Float((width as f64).sqrt().recip()), DType::F32),
+            constant(Scalar::Float(f64::from_bits(kind.scale)), DType::F32),
             pass.method,
             pass.tile,
             operands.join(",\n"),
         );
-        self.launch(inputs[0].layout.len() / queries / width * tiles * stretches, &body);
+        self.launch(inputs[0].layout.len() / queries / width * tiles * spans, &body);
     }
 }

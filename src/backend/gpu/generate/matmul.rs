@@ -3,9 +3,10 @@
 use super::attention::{SIDE, tile_rows};
 use super::elements::widened;
 use super::{Generator, TILE, Work};
-use crate::backend::gpu::product::{Contraction, Convolution, Gemm, Product};
+use crate::backend::Codec;
+use crate::backend::gpu::product::{Contraction, Gemm, Product};
 use crate::ir::plan::{Access, Action, Call, Loop};
-use crate::ir::{Binary, DType, Elementwise, Layout, blocks};
+use crate::ir::{Binary, Elementwise, Encoding, Layout};
 
 /// Up to this many rows, as in decoding, a product is bound by reading its right operand.
 const FEW_ROWS: usize = 4;
@@ -17,8 +18,33 @@ struct Sums<'a> {
     to: &'a Access,
 }
 
+/// The operands of a product of our own, as functions from a row and a column to that element of the matrix `batch`.
+pub(super) struct Factors {
+    pub a: String,
+    pub b: String,
+    /// Whether each lies in memory row by row.
+    pub by_rows: [bool; 2],
+    /// Rows, depth and columns.
+    pub sizes: [usize; 3],
+}
+
+/// An expression for the value at `position` among the blocks at `pointer`.
+fn decoded(encoding: Encoding, pointer: &str, position: &str) -> String {
+    let Encoding { values, bytes, .. } = encoding;
+    let value = Codec::of(encoding).gpu_value;
+    format!(
+        "[](const u8* block, I at) -> f32 {{ {value} }}({pointer} + {position} / {values} * {bytes}, {position} % {values})"
+    )
+}
+
 impl Generator<'_> {
-    pub(super) fn matmul(&mut self, call: &Call, epilogue: Option<&Loop>) {
+    pub(super) fn decode(&mut self, call: &Call, encoding: Encoding) {
+        let value = decoded(encoding, &self.pointer(&call.inputs[0]), "item");
+        let body = format!("{} = {value};", self.element(&call.outputs[0], "item"));
+        self.launch_each(call.outputs[0].layout.len(), &body);
+    }
+
+    pub(super) fn matmul(&mut self, call: &Call, encoding: Option<Encoding>, epilogue: Option<&Loop>) {
         let left = &call.inputs[0];
         let right = &call.inputs[1];
         let result = &call.outputs[0];
@@ -36,18 +62,24 @@ impl Generator<'_> {
             }
         }
         let is_plain = is_uniform && input == output;
-        let convolution = Convolution::of(layouts).filter(|_| is_plain && input == DType::F32);
         let contraction = Contraction::of(layouts, input).filter(|_| is_plain);
         if !(self.by_library(gemm.map(Product::Gemm), &[right, left, result, result, result])
-            || self.by_library(convolution.map(Product::Convolution), &[right, left, result])
             || self.by_library(contraction.map(Product::Contraction), &[left, right, result]))
         {
-            self.own_product(left, right, result);
+            let &[rows, cols] = result.layout.shape.last_chunk().expect("a matrix");
+            let depth = left.layout.innermost().0;
+            let factors = Factors {
+                a: self.operand(left, None, [rows, depth]),
+                b: self.operand(right, encoding, [depth, cols]),
+                by_rows: [left, right].map(|operand| operand.layout.innermost().1.abs() <= 1),
+                sizes: [rows, depth, cols],
+            };
+            self.own_product(factors, result);
         }
         epilogue.into_iter().for_each(|pass| self.loops(1, vec![pass.clone()]));
     }
 
-    fn by_library(&mut self, product: Option<Product>, operands: &[&Access]) -> bool {
+    pub(super) fn by_library(&mut self, product: Option<Product>, operands: &[&Access]) -> bool {
         let Some(prepared) = product.and_then(|product| (self.offer)(&product)) else { return false };
         let operands = operands.iter().map(|&operand| operand.clone()).collect();
         self.push(Work::Library { product: self.products.len(), operands });
@@ -93,36 +125,24 @@ impl Generator<'_> {
     }
 
     /// A function from a row and a column to that element of the matrix `batch`, however it is kept.
-    fn operand(&mut self, access: &Access, rows: usize, cols: usize) -> String {
+    fn operand(&mut self, access: &Access, encoding: Option<Encoding>, [rows, cols]: [usize; 2]) -> String {
         let pointer = self.pointer(access);
         let distance = self.in_matrix(&access.layout, rows, cols);
-        let body = match self.dtype(access) {
-            DType::U8 => {
-                let values = blocks::VALUES;
-                let bytes = blocks::BYTES;
-                let zero = blocks::ZERO;
-                format!(
-                    "const I at = {distance};\nconst u8* bytes = {pointer} + at / {values} * {bytes};\n\
-                     const f32 scale = __uint_as_float((u32)bytes[{values}] << 16 | (u32)bytes[{values} + 1] << 24);\n\
-                     return (f32)(bytes[at % {values}] - {zero}) * scale;"
-                )
+        let body = match encoding {
+            Some(encoding) => {
+                format!("const I position = {distance};\nreturn {};", decoded(encoding, &pointer, "position"))
             }
-            dtype => format!("return {};", widened(&format!("{pointer}[{distance}]"), dtype)),
+            None => format!("return {};", widened(&format!("{pointer}[{distance}]"), self.dtype(access))),
         };
         format!("[=](I row, I col) {{ {body} }}")
     }
 
-    fn own_product(&mut self, left: &Access, right: &Access, result: &Access) {
-        let &[rows, cols] = result.layout.shape.last_chunk().expect("a matrix");
-        let depth = left.layout.innermost().0;
+    /// `result` is contiguous.
+    pub(super) fn own_product(&mut self, factors: Factors, result: &Access) {
+        let Factors { a, b, by_rows: [a_rows, b_rows], sizes: [rows, depth, cols] } = factors;
         let dtype = self.dtype(result);
         let to = self.pointer(result);
-        let operands = format!(
-            "auto a = {};\nauto b = {};\n",
-            self.operand(left, rows, depth),
-            self.operand(right, depth, cols)
-        );
-        let [a_rows, b_rows] = [left, right].map(|operand| operand.layout.innermost().1.abs() <= 1);
+        let operands = format!("auto a = {a};\nauto b = {b};\n");
         if rows <= FEW_ROWS {
             // Neighbouring threads read neighbouring weights, whichever way those lie.
             let team = if b_rows && cols > 1 { 1 } else { 32 };

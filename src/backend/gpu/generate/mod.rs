@@ -4,6 +4,7 @@
 //! fills in, so equal kernels of different layers are one function.
 
 mod attention;
+mod convolution;
 mod elements;
 mod indexing;
 mod loops;
@@ -168,7 +169,9 @@ impl Generator<'_> {
             Kernel::Call { call, epilogue } => (call, epilogue.as_ref()),
         };
         match call.routine {
-            Routine::Matmul => self.matmul(call, epilogue),
+            Routine::Matmul(encoding) => self.matmul(call, encoding, epilogue),
+            Routine::Decode(encoding) => self.decode(call, encoding),
+            Routine::Convolution(_, ref geometry) => self.convolution(call, geometry, epilogue),
             Routine::Gather { axis, site } => self.gather(call, axis, site),
             Routine::Scatter { axis, add, site } => self.scatter(call, axis, add, site),
             Routine::Overwrite { axis, start } => self.overwrite(call, axis, start),
@@ -179,6 +182,12 @@ impl Generator<'_> {
             Routine::RequireFinite => self.require_finite(call),
             Routine::Attention(kind) => self.attention(call, kind),
             Routine::AttentionGrad(kind) => self.attention_gradients(call, kind),
+            Routine::Pool(..)
+            | Routine::PoolGrad(..)
+            | Routine::GatherRows { .. }
+            | Routine::ScatterRows { .. } => {
+                unreachable!("a GPU runs the definition of {:?}", call.routine)
+            }
         }
     }
 

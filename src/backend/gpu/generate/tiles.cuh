@@ -115,6 +115,12 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
 
     // `SIDE * W` features of the result from the `first` on.
     template <int W, class To> DEVICE void attend(I query, I first, To out) {
+        f32 unused;
+        attend<W>(query, first, out, [&](I, I) -> f32& { return unused; });
+    }
+
+    // The same, and each softmax's shift and total.
+    template <int W, class To, class S> DEVICE void attend(I query, I first, To out, S softmaxes) {
         f32 sums[M][W] = {}, peak[M], total[M] = {};
         EACH(i, M) peak[i] = MASKED;
         for (I key = 0; key < seen_by(query); key += TILE) {
@@ -128,28 +134,25 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
         }
         EACH(i, M) EACH(j, W) sums[i][j] *= inverse_of(total[i]);
         store_tile(sums, query, queries, first, value_width, out);
+        EACH(i, M) {
+            const I row = query + OWN_ROW(i);
+            if (first != 0 || OWN_COL(0) != 0 || row >= queries) continue;
+            softmaxes(row, 0) = shift_of(peak[i]);
+            softmaxes(row, 1) = total[i];
+        }
     }
 
     // For each query: its shift, the inverse of its total, and the weighted mean of its weights' gradients.
-    template <class D, class To> DEVICE void summarize(I query, D d_out, To summary) {
-        f32 peak[M], total[M] = {}, weighted[M] = {};
-        EACH(i, M) peak[i] = MASKED;
-        for (I key = 0; key < seen_by(query); key += TILE) {
-            f32 powers[M][N] = {}, gradients[M][N] = {};
-            score(powers, query, key);
-            weight_gradients(gradients, d_out, query, key);
-            EACH(i, M) {
-                f32 shrink = exponentiate(powers[i], peak[i], total[i]), sum = 0.0f;
-                EACH(j, N) sum += powers[i][j] * gradients[i][j];
-                weighted[i] = weighted[i] * shrink + row_sum(sum);
-            }
-        }
+    template <class D, class O, class S, class To> DEVICE void summarize(I query, D d_out, O out, S softmaxes, To summary) {
         EACH(i, M) {
             const I row = query + OWN_ROW(i);
+            f32 mean = 0.0f;
+            for (I col = OWN_COL(0); row < queries && col < value_width; col += SIDE) mean += d_out(row, col) * out(row, col);
+            mean = row_sum(mean);
             if (OWN_COL(0) != 0 || row >= queries) continue;
-            summary(row, 0) = shift_of(peak[i]);
-            summary(row, 1) = inverse_of(total[i]);
-            summary(row, 2) = weighted[i] * inverse_of(total[i]);
+            summary(row, 0) = softmaxes(row, 0);
+            summary(row, 1) = inverse_of(softmaxes(row, 1));
+            summary(row, 2) = mean;
         }
     }
 

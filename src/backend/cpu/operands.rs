@@ -1,11 +1,11 @@
-//! What the matmul's kernels are given.
+//! Matrices in memory, as the kernels of products are given them.
 
 /// The rows of the product that a micro-kernel keeps in registers.
-pub(in crate::backend::cpu) const STRIP: usize = 6;
-pub(super) const LINE_BYTES: usize = 64;
+pub(in crate::backend) const STRIP: usize = 6;
+pub(in crate::backend) const LINE_BYTES: usize = 64;
 
 #[derive(Clone, Copy)]
-pub(in crate::backend::cpu) struct Matrix<T> {
+pub(in crate::backend) struct Matrix<T> {
     pub start: *mut T,
     pub row_stride: isize,
     pub col_stride: isize,
@@ -41,7 +41,7 @@ impl<T> Matrix<T> {
 
 /// A matrix cut along one axis into strips or panels. `first` describes the first, and the next is `step` on.
 #[derive(Clone, Copy)]
-pub(in crate::backend::cpu) struct Sliced<T> {
+pub(in crate::backend) struct Sliced<T> {
     pub first: Matrix<T>,
     pub step: isize,
 }
@@ -68,7 +68,7 @@ impl<T> Sliced<T> {
 }
 
 /// `c = a b`, or `c += a b`. The rows of `c` are contiguous, and those of `b` reach to a whole vector.
-pub(in crate::backend::cpu) struct Product<T> {
+pub(in crate::backend) struct Product<T> {
     pub a: Sliced<T>,
     pub b: Sliced<T>,
     pub c: Matrix<T>,
@@ -83,7 +83,7 @@ pub(in crate::backend::cpu) struct Product<T> {
 /// Memory that will be packed next. The micro-kernels fetch it a line at a time while they multiply, so that
 /// the arithmetic hides the wait.
 #[derive(Clone, Copy)]
-pub(in crate::backend::cpu) struct Ahead {
+pub(in crate::backend) struct Ahead {
     start: *const u8,
     /// There are `runs` runs of `lines` cache lines, `stride` bytes apart.
     stride: isize,
@@ -107,7 +107,11 @@ impl Ahead {
     /// The first address and the stride of about `count` lines that have not been fetched. `taken` counts the
     /// lines and the runs that have.
     #[inline(always)]
-    pub(super) fn take(&self, count: usize, taken: &mut (usize, usize)) -> Option<(*const u8, isize)> {
+    pub(in crate::backend) fn take(
+        &self,
+        count: usize,
+        taken: &mut (usize, usize),
+    ) -> Option<(*const u8, isize)> {
         let (line, run) = *taken;
         *taken = if line + 1 < self.lines { (line + 1, run) } else { (0, run + count) };
         (run < self.runs).then(|| {
@@ -117,4 +121,17 @@ impl Ahead {
             )
         })
     }
+}
+
+/// In a dot product, the columns that share each load of `a`, and that stream from memory side by side.
+pub(in crate::backend) const TOGETHER: usize = 4;
+/// How far ahead of each stream its memory is asked for.
+pub(in crate::backend) const AHEAD_BYTES: usize = 1024;
+
+/// The columns that are taken together, with the last repeated to fill up. Each comes from its own quarter: four
+/// streams that lie far apart keep half as many loads again in flight as four neighbours do.
+#[inline(always)]
+pub(in crate::backend) fn groups(cols: usize) -> impl Iterator<Item = [usize; TOGETHER]> {
+    let quarter = cols.div_ceil(TOGETHER);
+    (0..quarter).map(move |first| [0, 1, 2, 3].map(|stream| (first + stream * quarter).min(cols - 1)))
 }

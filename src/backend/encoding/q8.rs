@@ -1,14 +1,57 @@
-//! Products with 8-bit blocks in integers.
+//! Weights in 8 bits. A block is 32 bytes that each stand for `(byte - 128) * scale`, then the scale as a little-endian bf16.
 //!
-//! The other operand is rounded to 23 bits, with a scale a block, and multiplied in two parts. GPT-2 magnifies the
-//! rounding of even 16 bits until decoding no longer agrees with a whole sequence, whose products are in f32.
+//! Dot products are taken in integers. The other operand is rounded to 23 bits, with a scale a block, and multiplied in
+//! two parts. GPT-2 magnifies the rounding of even 16 bits until decoding no longer agrees with a whole sequence, whose
+//! products are in f32.
 
-#![allow(unsafe_op_in_unsafe_fn, reason = "each function requires matrices of the sizes that it is given")]
+#![allow(unsafe_op_in_unsafe_fn, reason = "each function has the requirement that `Codec` or `Dots` states")]
 
-use super::operands::Matrix;
-use super::vector::{TOGETHER, groups};
+use half::bf16;
+
+use super::{Codec, Dots};
 use crate::backend::cpu::Isa;
-use crate::ir::blocks::{self, BYTES, VALUES, ZERO};
+use crate::backend::cpu::operands::{Matrix, TOGETHER, groups};
+use crate::ir::Encoding;
+
+pub(super) const CODEC: Codec = Codec {
+    encoding: Encoding { name: "q8", values: VALUES, bytes: BYTES },
+    encode,
+    value: |block, at| decode_byte(block[at], block_scale(block)),
+    gpu_value: "return (f32)(block[at] - 128) * __uint_as_float((u32)block[32] << 16 | (u32)block[33] << 24);",
+    decode,
+    dots: Dots { prepared_bytes: size_of::<Block>(), prepare: quantize, multiply: dots },
+};
+
+const VALUES: usize = 32;
+const BYTES: usize = VALUES + size_of::<bf16>();
+const ZERO: u8 = 128;
+
+#[inline(always)]
+fn block_scale(block: &[u8]) -> f32 {
+    f32::from_bits(u32::from_le_bytes([0, 0, block[VALUES], block[VALUES + 1]]))
+}
+
+#[inline(always)]
+fn decode_byte(byte: u8, scale: f32) -> f32 {
+    (i32::from(byte) - i32::from(ZERO)) as f32 * scale
+}
+
+/// A value that is not finite makes its whole block so.
+fn encode(values: &[f32], block: &mut [u8]) {
+    let values = &values[..VALUES];
+    // As bits, which order NaN above infinity.
+    let largest = values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits()));
+    // Rounded to the nearest, the largest value still becomes 127, so decoded values encode as they were.
+    let exact = (f32::from_bits(largest) / 127.0)
+        .to_bits()
+        .clamp(f32::MIN_POSITIVE.to_bits(), f32::INFINITY.to_bits());
+    let scale = bf16::from_bits(((exact + (1 << 15)) >> 16) as u16);
+    let factor = scale.to_f32().recip();
+    for (byte, value) in block[..VALUES].iter_mut().zip(values) {
+        *byte = (value * factor + (f32::from(ZERO) + 0.5)) as u8;
+    }
+    block[VALUES..].copy_from_slice(&scale.to_le_bytes());
+}
 
 /// A lane sums four neighbours.
 const LANES: usize = VALUES / 4;
@@ -17,7 +60,7 @@ const FINE_BITS: i32 = 7;
 
 /// A block of the left operand.
 #[repr(C, align(32))]
-pub(super) struct Block {
+struct Block {
     /// The values' coarse parts at even positions and at odd ones, which meet the low and the high bytes of
     /// 16-bit lanes.
     coarse: [[i16; VALUES / 2]; 2],
@@ -27,9 +70,10 @@ pub(super) struct Block {
     scale: [f32; LANES],
 }
 
-pub(super) unsafe fn quantize(a: Matrix<f32>, rows: usize, depth: usize, mut to: *mut Block, isa: Isa) {
+unsafe fn quantize(a: Matrix<f32>, [rows, depth]: [usize; 2], to: *mut u8, isa: Isa) {
     /// Adding it leaves a whole number, rounded to the nearest, in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
+    let mut to = to.cast::<Block>();
     isa.vectorize(
         #[inline(always)]
         |_| {
@@ -62,14 +106,10 @@ pub(super) unsafe fn quantize(a: Matrix<f32>, rows: usize, depth: usize, mut to:
     );
 }
 
-/// `c = left transposed(right)`, where each row of both has `count` blocks.
-pub(super) unsafe fn dots(
-    left: Matrix<Block>,
-    right: Matrix<[u8; BYTES]>,
-    c: Matrix<f32>,
-    [rows, count, cols]: [usize; 3],
-    isa: Isa,
-) {
+unsafe fn dots(left: *const u8, right: *const u8, c: Matrix<f32>, [rows, depth, cols]: [usize; 3], isa: Isa) {
+    let count = depth / VALUES;
+    let left = Matrix::row_major(left.cast_mut().cast::<Block>(), count);
+    let right = Matrix::row_major(right.cast_mut().cast::<[u8; BYTES]>(), count);
     macro_rules! with_kernel {
         ($kernel:ident) => {
             for group in groups(cols) {
@@ -105,7 +145,7 @@ unsafe fn portable(
             let value = |i: usize| (i32::from(coarse[i % 2][i / 2]) << FINE_BITS) + i32::from(fine[i]);
             let add = |sum: i32, i: usize| sum.wrapping_add(i32::from(weights[i]) * value(i));
             let lane = |lane: usize| (4 * lane..4 * lane + 4).fold(offsets[lane], add) as f32;
-            (0..LANES).map(lane).sum::<f32>() * scale[0] * blocks::scale(weights)
+            (0..LANES).map(lane).sum::<f32>() * scale[0] * block_scale(weights)
         };
         (0..count).map(product).sum()
     })
@@ -134,7 +174,7 @@ unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count
         let mut exact = [offsets; TOGETHER];
         let mut scales = [scale; TOGETHER];
         for i in 0..TOGETHER {
-            prefetch(rights[i].add(at).wrapping_byte_add(super::vector::AHEAD_BYTES));
+            prefetch(rights[i].add(at).wrapping_byte_add(crate::backend::cpu::operands::AHEAD_BYTES));
             let bytes = _mm256_loadu_si256(rights[i].add(at).cast());
             let low = _mm256_madd_epi16(_mm256_and_si256(bytes, _mm256_set1_epi16(0xff)), even);
             let high = _mm256_madd_epi16(_mm256_srli_epi16::<8>(bytes), odd);
@@ -155,8 +195,8 @@ unsafe fn avx2(left: *const Block, rights: [*const [u8; BYTES]; TOGETHER], count
     Avx2::horizontal_sums(sums)
 }
 
-/// Decodes `len` values from the `first` on.
-pub(super) unsafe fn widen(from: *const [u8; BYTES], first: usize, len: usize, to: *mut f32, isa: Isa) {
+unsafe fn decode(from: *const u8, first: usize, len: usize, to: *mut f32, isa: Isa) {
+    let from = from.cast::<[u8; BYTES]>();
     isa.vectorize(
         #[inline(always)]
         |_| {
@@ -165,16 +205,17 @@ pub(super) unsafe fn widen(from: *const [u8; BYTES], first: usize, len: usize, t
                 let block = &*from.add((first + done) / VALUES);
                 let start = (first + done) % VALUES;
                 let some = (VALUES - start).min(len - done);
-                let scale = blocks::scale(block);
-                let decode = |byte: u8| (i32::from(byte) - i32::from(ZERO)) as f32 * scale;
+                let scale = block_scale(block);
                 // In eights, which become one vector each.
                 let (eights, rest) = block[start..start + some].as_chunks::<8>();
                 for (at, eight) in eights.iter().enumerate() {
-                    to.add(done + 8 * at).cast::<[f32; 8]>().write(std::array::from_fn(|i| decode(eight[i])));
+                    to.add(done + 8 * at)
+                        .cast::<[f32; 8]>()
+                        .write(std::array::from_fn(|i| decode_byte(eight[i], scale)));
                 }
-                rest.iter()
-                    .enumerate()
-                    .for_each(|(at, &byte)| to.add(done + 8 * eights.len() + at).write(decode(byte)));
+                rest.iter().enumerate().for_each(|(at, &byte)| {
+                    to.add(done + 8 * eights.len() + at).write(decode_byte(byte, scale))
+                });
                 done += some;
             }
         },

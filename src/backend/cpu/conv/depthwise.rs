@@ -1,0 +1,193 @@
+//! Convolutions with a group for each channel. They are bound by memory, and run along the channels of each pixel.
+
+#![allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
+
+use super::route::Problem;
+use super::{Cut, Operands, Place};
+use crate::backend::cpu::chunk::{chunks, even_size};
+use crate::backend::cpu::operands::Matrix;
+use crate::backend::cpu::scratch::{Scratch, padded};
+use crate::backend::cpu::simd::{Simd, for_each_vector, with_simd};
+use crate::backend::cpu::sweep::{Sweep, Tap};
+
+/// What one of its multiply-adds costs, in those of a matrix product.
+pub(super) const COST: usize = 4;
+/// The most elements of a task's result, which then stay in cache for the epilogue.
+const TASK_ELEMENTS: usize = 1 << 15;
+/// For the weights' gradient: the pixels that are summed in registers, which stay in the first-level cache meanwhile.
+const SUMMED_PIXELS: usize = 16;
+
+pub(super) fn scratch_bytes(problem: &Problem) -> usize {
+    padded::<Tap>(problem.taps)
+}
+
+pub(super) fn cut(problem: &Problem) -> Cut {
+    let most = problem.pixels.div_ceil(problem.tasks(COST)).min(TASK_ELEMENTS.div_ceil(problem.cols));
+    // In whole lines where they fit, which have the longest runs.
+    let along = &problem.sweeps[0].axes[2];
+    let line = along.len * along.target_step;
+    let most_pixels = even_size(problem.pixels, most, if line <= 2 * most { line } else { 1 });
+    Cut { blocks: problem.pixels.div_ceil(most_pixels), most_pixels, cols: problem.cols }
+}
+
+pub(super) unsafe fn forward(problem: &Problem, operands: &Operands, place: &Place, mut scratch: Scratch) {
+    let room = scratch.take(problem.taps);
+    for sweep in &problem.sweeps {
+        with_simd!(problem.isa, S => convolve::<S>(sweep, operands, place, room));
+    }
+}
+
+/// Every `step`-th row from the row `first` on.
+#[inline(always)]
+fn every(matrix: Matrix<f32>, first: usize, step: usize) -> Matrix<f32> {
+    Matrix::row_major(matrix.at(first, 0), matrix.row_stride as usize * step)
+}
+
+unsafe fn convolve<S: Simd<Real = f32>>(sweep: &Sweep, operands: &Operands, place: &Place, room: *mut Tap) {
+    let along = &sweep.axes[2];
+    let weights = operands.packing.panels(operands.packed, 0, 0).first;
+    let channels = place.cols.len();
+    S::enable(
+        #[inline(always)]
+        || {
+            sweep.for_each_run_with_taps(
+                sweep.part(&place.pixels),
+                room,
+                #[inline(always)]
+                |run, taps| {
+                    let mut step = 0;
+                    while step < run.len {
+                        let window = Windows {
+                            source: operands.source.from(step * along.stride, 0),
+                            stride: along.stride,
+                            target: every(
+                                operands.target,
+                                run.target + step * along.target_step,
+                                along.target_step,
+                            ),
+                            weights,
+                            taps,
+                        };
+                        step += match run.len - step {
+                            8.. => window.convolve::<S, 8>(channels),
+                            4.. => window.convolve::<S, 4>(channels),
+                            _ => window.convolve::<S, 1>(channels),
+                        };
+                    }
+                },
+            );
+        },
+    );
+}
+
+/// Neighbouring windows with the same taps. The target has a row for each.
+struct Windows<'a> {
+    source: Matrix<f32>,
+    stride: usize,
+    target: Matrix<f32>,
+    /// A row for each position in the kernel.
+    weights: Matrix<f32>,
+    taps: &'a [Tap],
+}
+
+impl Windows<'_> {
+    /// The first `PIXELS`, which share each load of a weight. It returns their number.
+    #[inline(always)]
+    unsafe fn convolve<S: Simd<Real = f32>, const PIXELS: usize>(&self, channels: usize) -> usize {
+        for_each_vector::<S>(
+            channels,
+            #[inline(always)]
+            |channel, lanes| {
+                let mut sums = [S::zero(); PIXELS];
+                for tap in self.taps {
+                    let weight = S::load(self.weights.at(tap.kernel, 0).add(channel));
+                    let pixels = every(self.source, tap.source, self.stride);
+                    for pixel in 0..PIXELS {
+                        sums[pixel] =
+                            S::mul_add(S::load_first(pixels.at(pixel, channel), lanes), weight, sums[pixel]);
+                    }
+                }
+                for pixel in 0..PIXELS {
+                    S::store_first(self.target.at(pixel, channel), sums[pixel], lanes);
+                }
+            },
+        );
+        PIXELS
+    }
+
+    /// Adds to the weights' row of each of `N` taps its products with the first `pixels` rows of the target.
+    #[inline(always)]
+    unsafe fn correlate<S: Simd<Real = f32>, const N: usize>(
+        &self,
+        taps: &[Tap; N],
+        pixels: usize,
+        channel: usize,
+        lanes: usize,
+    ) {
+        let mut sums = [S::zero(); N];
+        for pixel in 0..pixels {
+            let gradient = S::load_first(self.target.at(pixel, channel), lanes);
+            for i in 0..N {
+                let value = S::load_first(
+                    self.source.at(taps[i].source + pixel * self.stride, 0).add(channel),
+                    lanes,
+                );
+                sums[i] = S::mul_add(value, gradient, sums[i]);
+            }
+        }
+        for i in 0..N {
+            let total = self.weights.at(taps[i].kernel, 0).add(channel);
+            S::store(total, S::add(S::load(total), sums[i]));
+        }
+    }
+}
+
+/// Writes the sums over `place`'s pixels. The operands' target is the result's gradient, and is only read.
+pub(super) unsafe fn weight_grad(
+    problem: &Problem,
+    operands: &Operands,
+    place: &Place,
+    mut scratch: Scratch,
+) {
+    operands.packed.write_bytes(0, operands.packing.len());
+    with_simd!(problem.isa, S => correlate::<S>(&problem.sweeps[0], operands, place, scratch.take(problem.taps)));
+}
+
+unsafe fn correlate<S: Simd<Real = f32>>(sweep: &Sweep, operands: &Operands, place: &Place, room: *mut Tap) {
+    let stride = sweep.axes[2].stride;
+    let weights = operands.packing.panels(operands.packed, 0, 0).first;
+    S::enable(
+        #[inline(always)]
+        || {
+            sweep.for_each_run_with_taps(
+                place.pixels.clone(),
+                room,
+                #[inline(always)]
+                |run, taps| {
+                    let (nines, rest) = taps.as_chunks::<9>();
+                    let (threes, rest) = rest.as_chunks::<3>();
+                    for steps in chunks(0..run.len, SUMMED_PIXELS) {
+                        let source = operands.source.from(steps.start * stride, 0);
+                        let target = every(operands.target, run.target + steps.start, 1);
+                        let windows = Windows { source, stride, target, weights, taps };
+                        for_each_vector::<S>(
+                            place.cols.len(),
+                            #[inline(always)]
+                            |channel, lanes| {
+                                for taps in nines {
+                                    windows.correlate::<S, 9>(taps, steps.len(), channel, lanes);
+                                }
+                                for taps in threes {
+                                    windows.correlate::<S, 3>(taps, steps.len(), channel, lanes);
+                                }
+                                for &tap in rest {
+                                    windows.correlate::<S, 1>(&[tap], steps.len(), channel, lanes);
+                                }
+                            },
+                        );
+                    }
+                },
+            );
+        },
+    );
+}

@@ -1,0 +1,155 @@
+//! The kernel for each routine, with whatever could be worked out before it runs.
+
+use super::matmul::Matmul;
+use super::scratch::Need;
+use super::{Frame, Isa, Options, attention, conv, host, indexing, loops, pool, rows, scan, sort};
+use crate::error::{Error, Result};
+use crate::ir::plan::{Buffer, Call, Kernel, Plan, Routine};
+use crate::ir::{ConvPass, DType, Element, with_element};
+
+pub(super) enum Prepared {
+    Loops(loops::Tiled),
+    MatmulF32(Box<Matmul<f32>>),
+    MatmulF64(Box<Matmul<f64>>),
+    Convolution(Box<conv::Kernel>),
+    WeightGrad(Box<conv::WeightGrad>),
+    Pool(Box<pool::Kernel>),
+    Attention(Box<attention::Kernel>),
+    Call(Call, Isa),
+}
+
+impl Prepared {
+    pub fn new(kernel: &Kernel, plan: &Plan, options: Options) -> Result<Self> {
+        let buffers = &plan.buffers;
+        let (call, epilogue) = match kernel {
+            Kernel::Loops { rows, loops } => {
+                return Ok(Self::Loops(loops::Tiled::new(*rows, loops, buffers, options)));
+            }
+            Kernel::Call { call, epilogue } => (call, epilogue.as_ref()),
+        };
+        Ok(match call.routine {
+            Routine::Matmul(encoding) if buffers[call.outputs[0].buffer].dtype == DType::F32 => {
+                Self::MatmulF32(Box::new(Matmul::new(call, encoding, epilogue, buffers, options)?))
+            }
+            Routine::Matmul(_) => {
+                Self::MatmulF64(Box::new(Matmul::new(call, None, epilogue, buffers, options)?))
+            }
+            Routine::Convolution(ConvPass::WeightGrad, ref geometry) => {
+                Self::WeightGrad(Box::new(conv::WeightGrad::new(call, geometry, options)))
+            }
+            Routine::Convolution(pass, ref geometry) => {
+                Self::Convolution(Box::new(conv::Kernel::new(call, pass, geometry, epilogue, plan, options)))
+            }
+            Routine::Pool(pool, ref slidings) | Routine::PoolGrad(pool, ref slidings) => {
+                Self::Pool(Box::new(pool::Kernel::new(call, pool, slidings, options.isa)))
+            }
+            Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
+                Self::Attention(Box::new(attention::Kernel::new(call, attention, options.isa)))
+            }
+            _ => Self::Call(call.clone(), options.isa),
+        })
+    }
+
+    /// For the profile, where a routine has several.
+    pub fn route(&self) -> Option<&'static str> {
+        match self {
+            Self::Convolution(kernel) => Some(kernel.route().name()),
+            Self::WeightGrad(kernel) => Some(kernel.route().name()),
+            _ => None,
+        }
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        match self {
+            Self::Loops(loops) => loops.workspace_bytes(),
+            Self::MatmulF32(matmul) => matmul.workspace_bytes(),
+            Self::MatmulF64(matmul) => matmul.workspace_bytes(),
+            Self::Convolution(kernel) => kernel.workspace_bytes(),
+            Self::WeightGrad(kernel) => kernel.workspace_bytes(),
+            Self::Pool(_) | Self::Attention(_) | Self::Call(..) => 0,
+        }
+    }
+
+    pub fn scratch(&self, buffers: &[Buffer]) -> Need {
+        match self {
+            Self::Loops(loops) => loops.scratch(),
+            Self::MatmulF32(matmul) => matmul.scratch(),
+            Self::MatmulF64(matmul) => matmul.scratch(),
+            Self::Convolution(kernel) => kernel.scratch(),
+            Self::WeightGrad(kernel) => kernel.scratch(),
+            Self::Pool(kernel) => kernel.scratch(),
+            Self::Attention(attention) => attention.scratch(),
+            Self::Call(call, _) => match call.routine {
+                Routine::ArgSort { axis, .. } => {
+                    sort::scratch(call, axis, buffers[call.inputs[0].buffer].dtype)
+                }
+                _ => Need::default(),
+            },
+        }
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    pub unsafe fn run(&self, frame: &Frame) -> Result<()> {
+        // SAFETY: each kernel requires just what this function does.
+        unsafe {
+            match self {
+                Self::Loops(loops) => loops.run(frame),
+                Self::MatmulF32(matmul) => matmul.run(frame),
+                Self::MatmulF64(matmul) => matmul.run(frame),
+                Self::Convolution(kernel) => kernel.run(frame),
+                Self::WeightGrad(kernel) => kernel.run(frame),
+                Self::Pool(kernel) => kernel.run(frame),
+                Self::Attention(attention) => attention.run(frame),
+                Self::Call(call, isa) => run_call(call, *isa, frame)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// See `Frame`.
+unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
+    // SAFETY: each kernel requires just what this function does.
+    unsafe {
+        match call.routine {
+            Routine::Decode(encoding) => rows::decode(call, encoding, isa, frame),
+            Routine::GatherRows { site } => rows::gather(call, site, frame)?,
+            Routine::ScatterRows { add, site } => rows::scatter(call, add, site, isa, frame)?,
+            Routine::Gather { axis, site } => indexing::gather(call, axis, site, frame)?,
+            Routine::Scatter { axis, add, site } => indexing::scatter(call, axis, add, site, frame)?,
+            Routine::Overwrite { axis, start } => indexing::overwrite(call, axis, start, frame),
+            Routine::Recurrence => scan::recurrence(call, isa, frame),
+            Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
+            Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, frame),
+            Routine::Host { slot } => host::run(call, slot, frame)?,
+            Routine::RequireFinite => require_finite(call, frame)?,
+            Routine::Matmul(_)
+            | Routine::Convolution(..)
+            | Routine::Pool(..)
+            | Routine::PoolGrad(..)
+            | Routine::Attention(_)
+            | Routine::AttentionGrad(_) => unreachable!("{:?} is prepared", call.routine),
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// See `Frame`.
+unsafe fn require_finite(call: &Call, frame: &Frame) -> Result<()> {
+    let from = &call.inputs[0];
+    let to = &call.outputs[0];
+    with_element!(frame.dtype(from), T => for index in 0..from.layout.len() {
+        // SAFETY: both accesses have an element `index`.
+        unsafe {
+            let value = *frame.origin::<T>(from).offset(from.layout.address(index));
+            if !value.to_scalar().to_f64().is_finite() {
+                return Err(Error::NonFiniteGradients);
+            }
+            frame.origin::<T>(to).add(index).write(value);
+        }
+    });
+    Ok(())
+}

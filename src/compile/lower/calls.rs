@@ -1,0 +1,242 @@
+//! Ops that become calls of a backend's routines, with their operands as those take them.
+
+use smallvec::smallvec;
+
+use super::order::{dense_in_order, memory_order};
+use super::{Lowering, Operand, Results, without_broadcast};
+use crate::compile::value::Kind;
+use crate::ir::plan::{Access, Call, Routine};
+use crate::ir::{Attention, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Encoding, Instr};
+use crate::ir::{Layout, ProductTypes, View, count};
+
+impl Lowering {
+    /// With one row-major result.
+    pub(super) fn call(&mut self, routine: Routine, inputs: &[Access], instr: &Instr) -> Access {
+        self.call_into(routine, inputs, [(Layout::dense(&instr.shape), instr.dtype)]).remove(0)
+    }
+
+    fn call_into(
+        &mut self,
+        routine: Routine,
+        inputs: &[Access],
+        results: impl IntoIterator<Item = (Layout, DType)>,
+    ) -> Results {
+        let inputs = inputs.iter().map(|input| self.in_memory(input)).collect();
+        let first = self.next_buffer();
+        let mut outputs = Results::new();
+        for (layout, dtype) in results {
+            outputs.push(self.push(Kind::OutputOf(first), &layout.shape, dtype).with_layout(layout));
+        }
+        let call = Call { routine, inputs, outputs: outputs.to_vec(), origin: self.origin };
+        self.lowered.values[first].kind = Kind::Call(call);
+        outputs
+    }
+
+    /// The same values in the type that they are accumulated in, and in the same order.
+    fn widened(&mut self, access: &Access) -> Access {
+        let dtype = self.dtype(access);
+        if !dtype.is_float() || dtype.wide() == dtype {
+            return access.clone();
+        }
+        let distinct = without_broadcast(access);
+        let order = memory_order(&distinct.layout);
+        // Coalesced, so that a matrix and its transpose share one copy.
+        let key = (distinct.with_layout(distinct.layout.permuted(&order).coalesced()), dtype.wide());
+        let known = self.copies.get(&key).cloned();
+        let wide = known.unwrap_or_else(|| {
+            self.push(
+                Kind::Map(Some(Elementwise::Cast), smallvec![key.0.clone()]),
+                &key.0.layout.shape,
+                key.1,
+            )
+        });
+        self.copies.insert(key, wide.clone());
+        wide.with_layout(dense_in_order(&distinct.layout.shape, &order).expand(&access.layout.shape))
+    }
+
+    fn product_operand(&mut self, access: &Access) -> Access {
+        if self.target.half_products { access.clone() } else { self.widened(access) }
+    }
+
+    fn rounded(&mut self, sums: Access, types: ProductTypes) -> Access {
+        if types.result == types.accumulator {
+            return sums;
+        }
+        let shape = &sums.layout.shape;
+        self.map(Elementwise::Cast, &[Operand { access: &sums, shape }], shape, types.result)
+    }
+
+    pub(super) fn matmul(&mut self, inputs: &[Access], shape: &[usize], types: ProductTypes) -> Access {
+        let operands = [0, 1].map(|side| self.product_operand(&inputs[side]));
+        let result = (Layout::dense(shape), types.accumulator);
+        let sums = self.call_into(Routine::Matmul(None), &operands, [result]).remove(0);
+        self.rounded(sums, types)
+    }
+
+    pub(super) fn argsort(
+        &mut self,
+        keys: &Access,
+        axis: usize,
+        descending: bool,
+        shape: &[usize],
+    ) -> Access {
+        let sorted = if self.target.partial_sorts { shape } else { &keys.layout.shape };
+        let result = (Layout::dense(sorted), DType::U32);
+        let routine = Routine::ArgSort { axis, descending };
+        let mut order = self.call_into(routine, std::slice::from_ref(keys), [result]).remove(0);
+        order.layout.shape[axis] = shape[axis];
+        order
+    }
+
+    /// `used` is the number of its results that are read.
+    pub(super) fn composite(
+        &mut self,
+        op: &Composite,
+        inputs: &[Access],
+        instr: &Instr,
+        used: usize,
+    ) -> Results {
+        smallvec![match *op {
+            Composite::Attention(options) => return self.attention(options, inputs, &instr.shape, used),
+            Composite::AttentionGrad(options) => return self.attention_gradients(options, inputs),
+            Composite::Linear { transposed, encoding } =>
+                self.linear(inputs, transposed, encoding, &instr.shape),
+            Composite::Convolution(pass, ref geometry, types) => {
+                self.convolution(pass, geometry, inputs, &instr.shape, types)
+            }
+            Composite::Pool(pool, ref slidings) => {
+                let dtypes = &[instr.dtype, DType::U32][..used];
+                return self.on_images(Routine::Pool(pool, slidings.clone()), inputs, &instr.shape, dtypes);
+            }
+            Composite::PoolGrad(pool, ref slidings) => {
+                let routine = Routine::PoolGrad(pool, slidings.clone());
+                return self.on_images(routine, inputs, &instr.shape, &[instr.dtype]);
+            }
+            Composite::GatherRows => self.call(Routine::GatherRows { site: instr.slot() }, inputs, instr),
+            Composite::ScatterRows { add } => {
+                self.call(Routine::ScatterRows { add, site: instr.slot() }, inputs, instr)
+            }
+            ref other => unreachable!("{other:?} has no kernel"),
+        }]
+    }
+
+    fn attention(&mut self, options: Attention, inputs: &[Access], shape: &[usize], used: usize) -> Results {
+        let inputs: Vec<Access> = inputs.iter().map(|input| self.widened(input)).collect();
+        // Laid out like the queries, so that merging the heads copies nothing.
+        let out = with_rows_like(&inputs[0].layout, shape);
+        let softmaxes = Layout::dense(&[&shape[..shape.len() - 1], &[2]].concat());
+        let layouts =
+            [out, softmaxes].into_iter().take(used).map(|layout| (layout, options.types.accumulator));
+        let mut results = self.call_into(Routine::Attention(options), &inputs, layouts);
+        results[0] = self.rounded(results[0].clone(), options.types);
+        results
+    }
+
+    fn attention_gradients(&mut self, options: Attention, inputs: &[Access]) -> Results {
+        let inputs: Vec<Access> = inputs.iter().map(|input| self.widened(input)).collect();
+        let like = |x: &Access| (with_rows_like(&x.layout, &x.layout.shape), options.types.accumulator);
+        let layouts = inputs[Attention::GRAD_INPUTS..][..3].iter().map(like);
+        let gradients = self.call_into(Routine::AttentionGrad(options), &inputs, layouts);
+        gradients.into_iter().map(|gradient| self.rounded(gradient, options.types)).collect()
+    }
+
+    fn linear(
+        &mut self,
+        inputs: &[Access],
+        transposed: bool,
+        encoding: Option<Encoding>,
+        shape: &[usize],
+    ) -> Access {
+        let mut weights = inputs[1].clone();
+        // Narrow weights must have no gaps.
+        if self.dtype(&weights) != DType::F32
+            && (!self.lowered.is_aligned(&weights) || self.is_generated(&weights))
+        {
+            weights = self.copy(&weights);
+        }
+        if let Some(values) = encoding.and_then(|encoding| encoding.decoded_shape(&weights.layout.shape)) {
+            weights.layout = Layout::dense(&values);
+        }
+        if transposed {
+            weights.layout = weights.layout.permuted(&[1, 0]);
+        }
+        let [depth, cols] = [0, 1].map(|axis| weights.layout.shape[axis]);
+        let rows = count(shape) / cols;
+        let x = self.view(&inputs[0], &View::Reshape, &[rows, depth], None);
+        let x = self.product_operand(&x);
+        let result = (Layout::dense(&[rows, cols]), DType::F32);
+        Access::dense(self.call_into(Routine::Matmul(encoding), &[x, weights], [result])[0].buffer, shape)
+    }
+
+    fn convolution(
+        &mut self,
+        pass: ConvPass,
+        geometry: &Convolution,
+        inputs: &[Access],
+        shape: &[usize],
+        types: ProductTypes,
+    ) -> Access {
+        let [first, second] = [0, 1].map(|side| self.widened(&inputs[side]));
+        let first = self.images(&first);
+        let (second, layout) = match pass {
+            ConvPass::WeightGrad => (self.images(&second), Layout::dense(shape)),
+            ConvPass::Forward | ConvPass::InputGrad => (self.contiguous(&second), self.image_layout(shape)),
+        };
+        let routine = Routine::Convolution(pass, geometry.clone());
+        let sums = self.call_into(routine, &[first, second], [(layout, types.accumulator)]).remove(0);
+        if pass != ConvPass::WeightGrad {
+            self.reordered.insert(sums.buffer);
+        }
+        self.rounded(sums, types)
+    }
+
+    /// A call from images to images.
+    fn on_images(
+        &mut self,
+        routine: Routine,
+        inputs: &[Access],
+        shape: &[usize],
+        dtypes: &[DType],
+    ) -> Results {
+        let inputs: Vec<Access> = inputs.iter().map(|input| self.images(input)).collect();
+        let layout = self.image_layout(shape);
+        let results = self.call_into(routine, &inputs, dtypes.iter().map(|&dtype| (layout.clone(), dtype)));
+        self.reordered.extend(results.iter().map(|result| result.buffer));
+        results
+    }
+
+    fn image_layout(&self, shape: &[usize]) -> Layout {
+        if self.target.channels_last {
+            dense_in_order(shape, &channels_last(shape.len()))
+        } else {
+            Layout::dense(shape)
+        }
+    }
+
+    /// The same images as the target's routines read them.
+    fn images(&mut self, images: &Access) -> Access {
+        if !self.target.channels_last {
+            return self.contiguous(images);
+        }
+        if images.layout.as_pixels().is_some() && !self.is_generated(images) {
+            return images.clone();
+        }
+        let order = channels_last(images.layout.rank());
+        let permuted = self.permuted(images, &order);
+        let pixels = self.contiguous(&permuted);
+        self.restored(&pixels, &order)
+    }
+}
+
+fn channels_last(rank: usize) -> Dims {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
+/// A layout of `shape` without gaps whose last axis is innermost, and whose others nest as in `model`.
+fn with_rows_like(model: &Layout, shape: &[usize]) -> Layout {
+    let last = shape.len() - 1;
+    let mut order =
+        if model.is_broadcast() { (0..last).collect() } else { memory_order(&model.leading(last)) };
+    order.push(last);
+    dense_in_order(shape, &order)
+}

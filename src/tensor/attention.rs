@@ -1,0 +1,114 @@
+//! The options of attention.
+
+use super::raw::{self, Raw};
+use super::{Rng, Tensor};
+use crate::error::Result;
+use crate::graph::Key;
+use crate::ir::{Attention, Float};
+
+/// Options for [`Tensor::attention_with`], which gives `softmax(cap(scale q k^T) + bias) v` over the keys that each of
+/// `T` queries sees of `U`. The last query goes with the last key.
+///
+/// ```
+/// # use shapewise::{AttentionOptions, prelude::*};
+/// let q = Tensor::<shape![3, 4]>::zeros();
+/// let v = Tensor::new([[1.0f32], [3.0], [7.0]]);
+/// let options = AttentionOptions::new().causal().window(2);
+/// assert_eq!(q.attention_with(&q, &v, &options).to_vec()?, [1.0, 2.0, 5.0]);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// A CPU holds no `T x U` scores under any of them, except for the gradient of a bias. A GPU does under a bias, a window,
+/// a soft cap or dropout, and for a gradient with lengths. Each new value of a number here compiles a plan.
+#[derive(Clone, Default)]
+pub struct AttentionOptions {
+    causal: bool,
+    scale: Option<f64>,
+    window: Option<usize>,
+    soft_cap: Option<f64>,
+    pub(super) mask: Option<Raw>,
+    pub(super) lengths: Option<Raw>,
+    pub(super) bias: Option<Raw>,
+    pub(super) dropout: Option<(f64, Key)>,
+}
+
+crate::opaque::debug_as_name!([] AttentionOptions);
+
+impl AttentionOptions {
+    /// Those of plain [`attention`](Tensor::attention).
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// No query sees a key after its own.
+    #[must_use]
+    pub fn causal(self) -> Self {
+        Self { causal: true, ..self }
+    }
+
+    /// A finite factor for the scores, in place of `1 / sqrt(width)`.
+    #[must_use]
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// A query sees only the keys that are less than `window` from its own. That must be at least 1.
+    #[must_use]
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    /// Turns each scaled score into `cap * tanh(score / cap)`, for a finite `cap` above 0.
+    #[must_use]
+    pub fn soft_cap(self, cap: f64) -> Self {
+        Self { soft_cap: Some(cap), ..self }
+    }
+
+    /// A query sees only the keys where `mask`, which broadcasts to `[.., T, U]`, is true.
+    #[must_use]
+    pub fn mask<S>(self, mask: &Tensor<S, bool>) -> Self {
+        Self { mask: Some(mask.raw.clone()), ..self }
+    }
+
+    /// Only the first so many keys count, and the last query goes with the last of those. `lengths` broadcasts to the
+    /// leading axes, so for `[batch, heads, T, D]` it is `[batch, 1]`.
+    #[must_use]
+    pub fn lengths<S>(self, lengths: &Tensor<S, u32>) -> Self {
+        Self { lengths: Some(lengths.raw.clone()), ..self }
+    }
+
+    /// Adds `bias`, which broadcasts to `[.., T, U]`, to the scores. It gets a gradient.
+    #[must_use]
+    pub fn bias<S, T: Float>(self, bias: &Tensor<S, T>) -> Self {
+        Self { bias: Some(bias.raw.clone()), ..self }
+    }
+
+    /// Zeros this share of the softmax's weights, and scales up the rest. Which ones is drawn from `rng` now.
+    #[must_use]
+    pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { dropout: Some((rate, rng.key())), ..self }
+    }
+
+    pub(super) fn applied_to(&self, plain: Attention) -> Result<Attention> {
+        const OP: &str = "attention";
+        if let Some(scale) = self.scale.filter(|scale| !scale.is_finite()) {
+            return raw::fail(OP, format_args!("the scale must be finite, but is {scale}"));
+        }
+        if let Some(cap) = self.soft_cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
+            return raw::fail(OP, format_args!("the soft cap must be finite and above 0, but is {cap}"));
+        }
+        if self.window == Some(0) {
+            return raw::fail(OP, "the window must be at least 1");
+        }
+        let rate = self.dropout.as_ref().map(|&(rate, _)| rate);
+        rate.into_iter().try_for_each(|rate| raw::require_share(OP, "the rate of dropout", rate))?;
+        Ok(Attention {
+            scale: self.scale.map_or(plain.scale, f64::to_bits),
+            causal: self.causal,
+            window: self.window,
+            soft_cap: self.soft_cap.map(f64::to_bits),
+            dropout: rate.map(f64::to_bits),
+            ..plain
+        })
+    }
+}
