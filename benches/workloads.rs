@@ -6,8 +6,14 @@
 
 #[path = "../examples/tiny_lm/model.rs"]
 mod gpt;
+#[path = "workloads/mobilenet.rs"]
+mod mobilenet;
 #[path = "workloads/pretrained.rs"]
 mod pretrained;
+#[path = "workloads/unet.rs"]
+mod unet;
+#[path = "workloads/vision.rs"]
+mod vision;
 
 use std::process::ExitCode;
 use std::rc::Rc;
@@ -69,7 +75,9 @@ fn main() -> ExitCode {
         }
     };
     for name in names {
-        let Some(run) = workload(&name, device, &cluster).or_else(|| pretrained::workload(&name, device))
+        let Some(run) = workload(&name, device, &cluster)
+            .or_else(|| pretrained::workload(&name, device))
+            .or_else(|| vision::workload(&name, device))
         else {
             eprintln!("error: unknown workload `{name}`; the standard ones are {}", STANDARD.join(", "));
             return ExitCode::FAILURE;

@@ -1,4 +1,4 @@
-"""Times the workloads beside PyTorch, JAX and OpenBLAS, and writes a CSV and a chart.
+"""Times the workloads beside PyTorch, JAX, ONNX Runtime and OpenBLAS, and writes a CSV and a chart.
 
 The frameworks take turns, round after round, so that a machine whose speed drifts treats them alike.
 """
@@ -15,17 +15,21 @@ from importlib.metadata import version
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from workloads import PEERS, VISION
 
 OURS = "shapewise"
 STEPS = ["tiny_lm_b1", "tiny_lm_b16", "tiny_lm_b16_nodrop", "mlp_b64", "chain_2048"]
 PRODUCTS = ["64x64x64", "256x256x256", "1024x1024x1024", "2048x2048x2048", "2048x192x768", "192x2048x768", "1x768x50257"]
-PACKAGES = {"torch": "torch", "torch-compile": "torch", "jax": "jax", "openblas": "numpy"}
+NETWORKS = ["resnet18_train_b8", "mobilenet_train_b8", "unet_train_b8", "resnet18_b1", "mobilenet_b1"]
+PACKAGES = {peer: "numpy" if peer == "openblas" else peer.partition("-")[0] for peer in PEERS}
 
 # Milliseconds, by workload and framework, one for each round.
 Times = dict[str, dict[str, list[float]]]
 
 
 def peers_for(workload: str) -> list[str]:
+    if workload.startswith(VISION):
+        return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
     return ["torch", "openblas" if workload.startswith("gemm") else "torch-compile", "jax"]
 
 
@@ -102,13 +106,13 @@ def write_chart(path: Path, times: Times, threads: int) -> None:
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set(xlabel="time of the fastest of PyTorch, JAX and OpenBLAS / ours", title=f"{processor()}, {threads} threads")
+    axes.set(xlabel="time of the fastest peer / ours", title=f"{processor()}, {threads} threads")
     figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/compare", description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=STEPS + [f"gemm_{sizes}" for sizes in PRODUCTS])
+    parser.add_argument("workloads", nargs="*", default=STEPS + NETWORKS + [f"gemm_{sizes}" for sizes in PRODUCTS])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--output", type=Path, default=Path("target/comparison"), help="gets .csv and .svg added")

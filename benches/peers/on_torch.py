@@ -118,13 +118,3 @@ def lora(length: int) -> Run:
         return float(loss.item())
 
     return step
-
-
-def resnet18(batch: int) -> Run:
-    import timm
-
-    layout = torch.channels_last
-    model = timm.create_model("resnet18").eval().to(memory_format=layout)
-    images = torch.rand(batch, 3, 224, 224).to(memory_format=layout)
-    run: Run = torch.inference_mode()(lambda: model(images))
-    return run

@@ -23,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = {"f32": gguf.GGMLQuantizationType.F32, "bf16": gguf.GGMLQuantizationType.BF16, "q8": gguf.GGMLQuantizationType.Q8_0}
 BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "q8": 34 / 32}
 WEIGHTS = 134_515_008
-STANDARD = ["decode_f32", "decode_bf16", "decode_q8", "prompt_256", "prompt_256_q8", "lora_128", "resnet18_b1"]
+STANDARD = ["decode_f32", "decode_bf16", "decode_q8", "prompt_256", "prompt_256_q8", "lora_128"]
 
 # Milliseconds, and the peak resident megabytes.
 Measure = tuple[float, float]

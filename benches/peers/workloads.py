@@ -1,8 +1,8 @@
 """The standard workloads in other frameworks: `workloads.py PEER NAME...` prints `NAME MEDIAN_MS` for each.
 
 With no names it reads them from its input, one to a line, and builds each workload only once.
-The peers are `torch`, `torch-compile`, `jax` and `openblas` (through NumPy). Each gets its best known settings.
-`OMP_NUM_THREADS` sets the threads. For the first two, `--device cuda` chooses a GPU.
+Each peer gets its best known settings. `openblas` is NumPy's, and `-last` keeps the channels of images last.
+`OMP_NUM_THREADS` sets the threads. For PyTorch, `--device cuda` chooses a GPU.
 """
 
 import argparse
@@ -14,6 +14,9 @@ import time
 from collections.abc import Callable
 
 Run = Callable[[], object]
+
+PEERS = ["torch", "torch-last", "torch-compile", "torch-compile-last", "jax", "openblas", "onnxruntime"]
+VISION = ("resnet18", "mobilenet", "unet")
 
 WARM_UP_SECONDS = 0.5
 MEASURED_SECONDS = 3.0
@@ -33,21 +36,24 @@ def times(run: Run, seconds: float) -> list[float]:
 
 @functools.cache
 def workload(peer: str, name: str, device: str | None) -> Run:
-    framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
     kind, _, text = name.removesuffix("_nodrop").rpartition("_")
     arguments: list[float] = [int(size) for size in text.removeprefix("b").split("x")]
     if kind == "tiny_lm":
         arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
-    options = {"compiled": True} if peer.endswith("-compile") else {}
-    build = functools.partial(getattr(framework, kind), *arguments, **options)
-    run: Run = framework.on_device(device, build) if device else build()
+    if kind.startswith(VISION):
+        build = functools.partial(importlib.import_module("vision").workload, peer, kind, *arguments)
+    else:
+        framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
+        options = {"compiled": True} if peer.endswith("-compile") else {}
+        build = functools.partial(getattr(framework, kind), *arguments, **options)
+    run: Run = importlib.import_module("on_torch").on_device(device, build) if device else build()
     times(run, 0.0)  # Whatever compiles does so here.
     return run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["torch", "torch-compile", "jax", "openblas"])
+    parser.add_argument("peer", choices=PEERS)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--device")
     options = parser.parse_args()

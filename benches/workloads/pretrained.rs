@@ -1,5 +1,5 @@
 //! The workloads of pretrained models. Time does not depend on the weights' values, so they are random, in the
-//! shapes of SmolLM2-135M and ResNet-18, and nothing is downloaded.
+//! shapes of SmolLM2-135M, and nothing is downloaded.
 
 use std::hint::black_box;
 
@@ -21,14 +21,13 @@ pub fn units(name: &str) -> f64 {
     if name.starts_with("decode_") { DECODED as f64 } else { 1.0 }
 }
 
-/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N`, `resnet18_bN` or `read_MB`, for a precision `P`.
+/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N` or `read_MB`, for a precision `P`.
 pub fn workload(name: &str, device: Device) -> Option<Result<Run>> {
     Some(match name.split('_').collect::<Vec<_>>()[..] {
         ["decode", precision] => generate(1, DECODED, precision.parse().ok()?, device),
         ["prompt", len] => generate(len.parse().ok()?, 1, Precision::F32, device),
         ["prompt", len, precision] => generate(len.parse().ok()?, 1, precision.parse().ok()?, device),
         ["lora", len] => lora(len.parse().ok()?, device),
-        ["resnet18", batch] => resnet(batch.strip_prefix('b')?.parse().ok()?, device),
         ["read", megabytes] => Ok(read(megabytes.parse().ok()?)),
         _ => return None,
     })
@@ -62,16 +61,6 @@ fn lora(len: usize, device: Device) -> Result<Run> {
     steps(model, device, AdamW::new(5e-4).clip_norm(1.0), move |model| {
         model.loss(&tokens).expect("the tokens fit")
     })
-}
-
-fn resnet(batch: usize, device: Device) -> Result<Run> {
-    let (rng, config) =
-        (&mut Rng::new(0), Config::from_json(r#"{"architecture": "resnet18", "num_classes": 1000}"#)?);
-    let mut model = ResNet::new(&config, rng)?;
-    model.to_device(device)?;
-    model.set_training(false);
-    let images = Images::uniform_sized(Sizes::new([batch, 3, 224, 224])?, rng).to_device(device)?;
-    Ok(Box::new(move || model.forward(&images).eval()))
 }
 
 /// Reads memory on all threads, for the bandwidth that decoding is held against.
