@@ -134,8 +134,12 @@ macro_rules! with_operand {
 
 pub(super) fn block(asm: &mut Assembler, block: &Block) {
     let mut uses = vec![Vec::new(); block.lines.len()];
+    let mut is_dead = vec![false; block.lines.len()];
     for (at, line) in block.lines.iter().enumerate().rev() {
-        line.inputs.iter().for_each(|&input| uses[input].push(at));
+        is_dead[at] = matches!(line.kind, Kind::Compute(_)) && uses[at].is_empty();
+        if !is_dead[at] {
+            line.inputs.iter().for_each(|&input| uses[input].push(at));
+        }
     }
     let place = |line: &Line| if let Kind::Memory(place) = line.kind { Some(place) } else { None };
     let mut emitter = Emitter {
@@ -152,7 +156,12 @@ pub(super) fn block(asm: &mut Assembler, block: &Block) {
         let mask = emitter.asm.place(Place::TailMask);
         emitter.asm.emit(Instruction::with2(LOAD.0, AVX2_TAIL_MASK, mask));
     }
-    block.lines.iter().enumerate().for_each(|(at, line)| emitter.line(at, line));
+    block
+        .lines
+        .iter()
+        .enumerate()
+        .filter(|&(at, _)| !is_dead[at])
+        .for_each(|(at, line)| emitter.line(at, line));
 }
 
 const AVX2_TAIL_MASK: Register = Register::YMM15;

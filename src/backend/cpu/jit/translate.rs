@@ -7,7 +7,7 @@ use super::block::{Block, Compute, Copies, Kind, MAX_COPIES, Place};
 use crate::backend::cpu::lane::AnyLane;
 use crate::backend::cpu::math::{self, Machine, Micro};
 use crate::backend::cpu::signature::Signature;
-use crate::ir::plan::Action;
+use crate::ir::plan::{Action, Step};
 use crate::ir::{Binary, DType, Elementwise, Reduction, Unary};
 
 const SIGN: u32 = 1 << 31;
@@ -81,10 +81,13 @@ pub(super) fn along_row(signature: &Signature, copies: usize, is_tail: bool) -> 
             Action::Load(cursor) => block.memory(Place::Slot(cursor)),
             Action::Scalar(scalar) => block.memory(Place::Slot(signature.scalar_cursor(scalar))),
             Action::Const(bits) => constant(&mut block, bits, step.dtype),
-            Action::Apply(op, ref inputs) => {
-                let operands: Vec<Copies> = inputs.iter().map(|&input| registers[input]).collect();
-                apply(&mut block, op, signature.steps[inputs[0]].dtype, step.dtype, &operands)?
-            }
+            Action::Apply(op, ref inputs) => match as_extreme(&signature.steps, step) {
+                Some(extreme) => block.binary(extreme, registers[inputs[1]], registers[inputs[2]]),
+                None => {
+                    let operands: Vec<Copies> = inputs.iter().map(|&input| registers[input]).collect();
+                    apply(&mut block, op, signature.steps[inputs[0]].dtype, step.dtype, &operands)?
+                }
+            },
         };
         registers.push(value);
     }
@@ -106,6 +109,20 @@ pub(super) fn along_row(signature: &Signature, copies: usize, is_tail: bool) -> 
         }
     }
     Some(block)
+}
+
+/// A selection between the two floats that its condition compares, as in `clamp`, is one instruction, with the same bits.
+fn as_extreme(steps: &[Step], step: &Step) -> Option<Micro> {
+    let Action::Apply(Elementwise::Select, ref inputs) = step.action else { return None };
+    let Action::Apply(Elementwise::Binary(Binary::Lt), ref compared) = steps[inputs[0]].action else {
+        return None;
+    };
+    match [inputs[1], inputs[2]] {
+        _ if !step.dtype.is_float() => None,
+        [yes, no] if compared[..] == [yes, no] => Some(Micro::Min),
+        [yes, no] if compared[..] == [no, yes] => Some(Micro::Max),
+        _ => None,
+    }
 }
 
 fn add_to_row_total(
