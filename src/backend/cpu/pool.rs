@@ -157,7 +157,7 @@ impl Kernel {
                     let x = lanes::<f32, LANES>(values, tap);
                     let mark = winners::ONE | 1 << tap.kernel;
                     for i in 0..LANES {
-                        won[i] += if (x[i] == result[i]) | x[i].is_nan() { mark } else { 0 };
+                        won[i] += mark & (all_bits(x[i] == result[i]) | all_bits(x[i].is_nan()));
                     }
                 }
                 operands.winners.at(target[0], target[1]).cast::<[u32; LANES]>().write(won);
@@ -170,8 +170,7 @@ impl Kernel {
                     let bit = 1 << tap.kernel;
                     for i in 0..LANES {
                         let share = dy[i] / (won[i] / winners::ONE) as i32 as f32;
-                        result[i] +=
-                            f32::from_bits(share.to_bits() & u32::from(won[i] & bit != 0).wrapping_neg());
+                        result[i] += f32::from_bits(share.to_bits() & all_bits(won[i] & bit != 0));
                     }
                 }
             }
@@ -183,6 +182,11 @@ impl Kernel {
 #[inline(always)]
 unsafe fn lanes<T: Copy, const LANES: usize>(pixels: Matrix<T>, tap: &Tap) -> [T; LANES] {
     *pixels.at(tap.source, 0).cast()
+}
+
+#[inline(always)]
+fn all_bits(condition: bool) -> u32 {
+    u32::from(condition).wrapping_neg()
 }
 
 /// NaN wins.
