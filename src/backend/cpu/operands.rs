@@ -2,6 +2,8 @@
 
 /// The rows of the product that a micro-kernel keeps in registers.
 pub(in crate::backend) const STRIP: usize = 6;
+/// The depth of one trip of the micro-kernel's loop.
+pub(in crate::backend) const UNROLLED: usize = 4;
 pub(in crate::backend) const LINE_BYTES: usize = 64;
 
 #[derive(Clone, Copy)]
@@ -80,19 +82,25 @@ pub(in crate::backend) struct Product<T> {
     pub ahead: Ahead,
 }
 
-/// Memory that will be packed next. The micro-kernels fetch it a line at a time while they multiply, so that
-/// the arithmetic hides the wait.
+/// Memory that will be needed next. The micro-kernels prefetch it while they multiply, so that the arithmetic hides
+/// the wait.
 #[derive(Clone, Copy)]
-pub(in crate::backend) struct Ahead {
-    start: *const u8,
-    /// There are `runs` runs of `lines` cache lines, `stride` bytes apart.
-    stride: isize,
-    runs: usize,
-    lines: usize,
+pub(in crate::backend) enum Ahead {
+    /// `runs` runs of `lines` cache lines, `stride` bytes apart. They are fetched at a fixed rate.
+    Runs { start: *const u8, stride: isize, runs: usize, lines: usize },
+    /// One piece, which is fetched evenly over the whole product, at `rate` bytes for each step of a tile's depth.
+    Stream { start: *const u8, rate: usize },
+}
+
+/// A tile's prefetches: the first address, and its advance for each step and for each trip of the unrolled loop.
+pub(in crate::backend) struct Prefetches {
+    pub address: *const u8,
+    pub by_step: isize,
+    pub by_trip: isize,
 }
 
 impl Ahead {
-    pub const NOTHING: Self = Self { start: std::ptr::null(), stride: 0, runs: 0, lines: 0 };
+    pub const NOTHING: Self = Self::Runs { start: std::ptr::null(), stride: 0, runs: 0, lines: 0 };
 
     pub fn of<T>(matrix: Matrix<T>, rows: usize, cols: usize) -> Self {
         let (stride, runs, len) = match (matrix.row_stride, matrix.col_stride) {
@@ -101,25 +109,32 @@ impl Ahead {
             _ => return Self::NOTHING,
         };
         let lines = (matrix.start.addr() % LINE_BYTES + len * size_of::<T>()).div_ceil(LINE_BYTES);
-        Self { start: matrix.start.cast(), stride: stride * size_of::<T>() as isize, runs, lines }
+        Self::Runs { start: matrix.start.cast(), stride: stride * size_of::<T>() as isize, runs, lines }
     }
 
-    /// The first address and the stride of about `count` lines that have not been fetched. `taken` counts the
-    /// lines and the runs that have.
+    /// A packed panel, during a product of `rows` rows with another panel of its size.
+    pub fn panel<T>(panel: Matrix<T>, rows: usize) -> Self {
+        let row_bytes = panel.row_stride as usize * size_of::<T>();
+        Self::Stream { start: panel.start.cast(), rate: row_bytes.div_ceil(rows.div_ceil(STRIP)) }
+    }
+
+    /// The share of a tile of this depth. `taken` counts how far along a run, and how many runs, earlier tiles have got.
     #[inline(always)]
-    pub(in crate::backend) fn take(
-        &self,
-        count: usize,
-        taken: &mut (usize, usize),
-    ) -> Option<(*const u8, isize)> {
-        let (line, run) = *taken;
-        *taken = if line + 1 < self.lines { (line + 1, run) } else { (0, run + count) };
-        (run < self.runs).then(|| {
-            (
-                self.start.wrapping_offset(run as isize * self.stride).wrapping_add(line * LINE_BYTES),
-                self.stride,
-            )
-        })
+    pub(in crate::backend) fn take(&self, depth: usize, taken: &mut (usize, usize)) -> Option<Prefetches> {
+        let (along, run) = *taken;
+        match *self {
+            Self::Runs { start, stride, runs, lines } => {
+                *taken = if along + 1 < lines { (along + 1, run) } else { (0, run + depth / UNROLLED) };
+                let address = start.wrapping_offset(run as isize * stride).wrapping_add(along * LINE_BYTES);
+                (run < runs).then_some(Prefetches { address, by_step: 0, by_trip: stride })
+            }
+            Self::Stream { start, rate } => {
+                taken.0 += depth * rate;
+                let by_step = rate as isize;
+                let by_trip = by_step * UNROLLED as isize;
+                Some(Prefetches { address: start.wrapping_add(along), by_step, by_trip })
+            }
+        }
     }
 }
 

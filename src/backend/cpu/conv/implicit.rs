@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::packing::Packing;
-use super::route::Problem;
+use super::route::{Problem, Route};
 use super::{Cut, Operands, Place};
 use crate::backend::cpu::caches::BlockSizes;
 use crate::backend::cpu::chunk::{chunks, even_size};
@@ -40,25 +40,24 @@ pub(super) struct Forward {
 
 impl Forward {
     pub fn new(problem: &Problem) -> (Self, Cut) {
-        let &Problem { pixels, groups, channels, cols, kernels, .. } = problem;
+        let &Problem { pixels, groups, channels, cols, .. } = problem;
         let phases = problem.sweeps.len();
+        let width = problem.panel_width(Route::Implicit);
         let sizes = BlockSizes::of::<f32>();
         let deepest = problem.sweeps.iter().map(Sweep::taps).max().unwrap_or(0).max(1) * channels;
         let depth = even_size(deepest, sizes.depth, MOST_LANES).min(deepest);
         let tasks = problem.tasks(1).div_ceil(groups);
 
         let most = MOST_PIXELS.max(TASK_ELEMENTS / deepest.max(cols)) * phases;
-        let down = pixels.div_ceil(most);
-        let share = cols.div_ceil(tasks.div_ceil(down)).next_multiple_of(kernels.panel);
-        let task_cols = even_size(cols, share.min(sizes.cols_at(depth)), kernels.panel);
-        let share = pixels.div_ceil(tasks.div_ceil(cols.div_ceil(task_cols))).next_multiple_of(STRIP);
-        let most_pixels = even_size(pixels, share.clamp(FEWEST_PIXELS * phases, most), STRIP);
-        // Two halves, each of which is too small by itself, still beat a last task of a few pixels.
-        let most_pixels = if pixels < 2 * most_pixels + STRIP && pixels > 2 * most_pixels {
-            pixels.div_ceil(2)
-        } else {
-            most_pixels
-        };
+        let fewest_blocks = pixels.div_ceil(most);
+        let most_blocks = (pixels / (FEWEST_PIXELS * phases)).max(fewest_blocks);
+        // Tasks side by side each read the images, and tasks above one another each read the weights.
+        let has_larger_images = pixels * (channels + cols) > deepest * cols;
+        let down = if has_larger_images { most_blocks } else { fewest_blocks };
+        let share = cols.div_ceil(tasks.div_ceil(down)).next_multiple_of(width);
+        let task_cols = even_size(cols, share.min(sizes.cols_at(depth)), width);
+        let down = tasks.div_ceil(cols.div_ceil(task_cols)).clamp(fewest_blocks, most_blocks);
+        let most_pixels = pixels.div_ceil(down).next_multiple_of(STRIP);
 
         let scratch_lens =
             [BLOCK_PIXELS * pitch(depth), if phases > 1 { BLOCK_PIXELS * task_cols } else { 0 }];
@@ -70,10 +69,19 @@ impl Forward {
         self.scratch_lens.into_iter().map(padded::<f32>).sum()
     }
 
-    pub unsafe fn run(&self, problem: &Problem, operands: &Operands, place: &Place, mut scratch: Scratch) {
+    /// `next_task` is the first panel of weights that the thread is likely to need afterwards.
+    pub unsafe fn run(
+        &self,
+        problem: &Problem,
+        operands: &Operands,
+        place: &Place,
+        next_task: Matrix<f32>,
+        mut scratch: Scratch,
+    ) {
         let [patches, apart] = self.scratch_lens.map(|len| scratch.take::<f32>(len));
         let patches = Matrix::row_major(patches, pitch(self.depth));
         let cols = place.cols.len();
+        let width = operands.packing.width;
         let source = operands.source.from(0, place.group * problem.channels);
         let target = operands.target.from(0, place.group * problem.cols + place.cols.start);
         let mut weights = operands.packing.panels(operands.packed, place.group, place.cols.start);
@@ -91,18 +99,23 @@ impl Forward {
                 }
                 for ks in chunks(0..depth, self.depth) {
                     let a = left_operand(problem, sweep, source, [pixels.clone(), ks.clone()], patches);
-                    // The next pass's weights may have to come from memory.
-                    let next = (depth - ks.end).min(self.depth);
-                    (problem.kernels.multiply)(&Product {
-                        a: Sliced::strips_of(a),
-                        b: weights.from(0, ks.start, 0),
-                        c,
-                        rows: pixels.len(),
-                        depth: ks.len(),
-                        cols,
-                        accumulate: ks.start > 0,
-                        ahead: Ahead::of(weights.first.from(ks.end, 0), next, operands.packing.width),
-                    });
+                    for (index, panel) in chunks(0..cols, width).enumerate() {
+                        let next = match (panel.end < cols, ks.end < depth) {
+                            (true, _) => weights.from(index + 1, ks.start, 0).first,
+                            (false, true) => weights.first.from(ks.end, 0),
+                            (false, false) => next_task,
+                        };
+                        (problem.kernels.multiply)(&Product {
+                            a: Sliced::strips_of(a),
+                            b: weights.from(index, ks.start, 0),
+                            c: c.from(0, panel.start),
+                            rows: pixels.len(),
+                            depth: ks.len(),
+                            cols: panel.len(),
+                            accumulate: ks.start > 0,
+                            ahead: Ahead::panel(next, pixels.len()),
+                        });
+                    }
                 }
                 if problem.sweeps.len() > 1 {
                     with_simd!(problem.isa, S => put_in_place::<S>(sweep, pixels, c, cols, target));
@@ -256,7 +269,7 @@ impl WeightGrad {
     pub fn new(problem: &Problem) -> Self {
         let rows = even_size(problem.taps * problem.channels, GRADIENT_ROWS, 8 * STRIP);
         let most_cols = BlockSizes::of::<f32>().cols_at(2 * rows);
-        Self { rows, cols: even_size(problem.cols, most_cols, problem.kernels.panel) }
+        Self { rows, cols: even_size(problem.cols, most_cols, problem.panel_width(Route::Implicit)) }
     }
 
     fn scratch_lens(&self, problem: &Problem) -> [usize; 2] {
@@ -283,7 +296,7 @@ impl WeightGrad {
         let gradient = operands.target.from(0, place.group * problem.cols);
         for pixels in chunks(place.pixels.clone(), even_size(place.pixels.len(), PASS_PIXELS, 4)) {
             let a = left_operand(problem, &problem.sweeps[0], source, [pixels.clone(), ks.clone()], patches);
-            for cols in chunks(place.cols.clone(), kernels.panel) {
+            for cols in chunks(place.cols.clone(), operands.packing.width) {
                 (kernels.pack_panels)(
                     gradient.from(pixels.start, cols.start),
                     pixels.len(),

@@ -26,7 +26,7 @@ use super::chunk::nth_chunk;
 use super::operands::Matrix;
 use super::scratch::{Need, Parts, Scratch};
 use super::sweep::{Pixels, Sweep};
-use super::{Frame, Options};
+use super::{Frame, Options, team};
 use crate::backend::Storage;
 use crate::ir::plan::{Access, Call, Home, Loop, Plan};
 use crate::ir::{ConvPass, Convolution};
@@ -184,7 +184,7 @@ impl Kernel {
             packed,
         };
         frame.scratch.for_each(Need { tasks: self.tasks(), ..self.scratch() }, |task, scratch| {
-            self.task(frame, &operands, self.place(task), scratch);
+            self.task(frame, &operands, task, scratch);
         });
         self.epilogue.iter().for_each(|epilogue| epilogue.finish(frame));
     }
@@ -214,9 +214,14 @@ impl Kernel {
         Place { block, pixels, group: slab / across, cols: nth_chunk(slab % across, cols, self.problem.cols) }
     }
 
-    unsafe fn task(&self, frame: &Frame, operands: &Operands, place: Place, scratch: Scratch) {
+    unsafe fn task(&self, frame: &Frame, operands: &Operands, task: usize, scratch: Scratch) {
+        let place = self.place(task);
         match &self.method {
-            Method::Implicit(method) => method.run(&self.problem, operands, &place, scratch),
+            Method::Implicit(method) => {
+                let next = self.place(team::likely_next(task, self.tasks()).unwrap_or(task));
+                let weights = self.packing.panels(operands.packed, next.group, next.cols.start);
+                method.run(&self.problem, operands, &place, weights.first, scratch);
+            }
             Method::Winograd(method) => method.run(&self.problem, operands, &place, scratch),
             Method::Depthwise => depthwise::forward(&self.problem, operands, &place, scratch),
         }

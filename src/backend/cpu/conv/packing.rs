@@ -45,8 +45,7 @@ impl Packing {
     /// With a plane for each tap in the kernel's own order.
     pub fn plain(problem: &Problem, route: Route) -> Self {
         let &Problem { groups, channels, cols, isa, kernels, .. } = problem;
-        let whole = cols.next_multiple_of(kernels.lanes);
-        let width = if route == Route::Depthwise { whole } else { whole.min(kernels.panel) };
+        let width = problem.panel_width(route);
         let taps = (0..problem.taps).collect();
         Self { groups, channels, cols, width, taps, is_winograd: false, is_transposed: false, isa, kernels }
     }
@@ -102,20 +101,23 @@ impl Packing {
         self.block_channels() * self.taps.len() * self.kernels.panel
     }
 
+    fn block_cols(&self) -> usize {
+        self.width.min(self.kernels.panel)
+    }
+
     pub fn scratch(&self) -> Need {
         let tasks = self.groups
-            * self.cols.div_ceil(self.kernels.panel)
+            * self.cols.div_ceil(self.block_cols())
             * self.channels.div_ceil(self.task_channels());
         Need { bytes_per_task: padded::<f32>(self.block_len()), tasks }
     }
 
     fn for_each_block(&self, frame: &Frame, job: impl Fn(&Block, Matrix<f32>) + Sync) {
-        let panel = self.kernels.panel;
-        let across = self.cols.div_ceil(panel);
+        let across = self.cols.div_ceil(self.block_cols());
         let deep = self.channels.div_ceil(self.task_channels());
         frame.scratch.for_each(self.scratch(), |task, mut scratch| {
-            let rows = Matrix::row_major(scratch.take(self.block_len()), panel);
-            let cols = nth_chunk(task / deep % across, panel, self.cols);
+            let rows = Matrix::row_major(scratch.take(self.block_len()), self.kernels.panel);
+            let cols = nth_chunk(task / deep % across, self.block_cols(), self.cols);
             for channels in
                 chunks(nth_chunk(task % deep, self.task_channels(), self.channels), self.block_channels())
             {

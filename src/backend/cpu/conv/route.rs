@@ -2,7 +2,7 @@
 
 use super::winograd::{POINTS, Tiling};
 use crate::backend::cpu::Isa;
-use crate::backend::cpu::chunk::{TASK_WORK, TASKS};
+use crate::backend::cpu::chunk::{TASK_WORK, TASKS, even_size};
 use crate::backend::cpu::matmul::{HasKernels, Kernels};
 use crate::backend::cpu::sweep::{Pixels, Sweep};
 use crate::ir::Convolution;
@@ -83,6 +83,16 @@ impl Problem {
                 Route::Winograd
             }
             _ => Route::Implicit,
+        }
+    }
+
+    /// The columns of a panel of packed weights. Two of three vectors are quicker than one of four and one of two.
+    pub fn panel_width(&self, route: Route) -> usize {
+        let Kernels { panel, lanes, .. } = self.kernels;
+        match route {
+            Route::Pointwise | Route::Implicit => even_size(self.cols, panel, lanes),
+            Route::Winograd => self.cols.next_multiple_of(lanes).min(panel),
+            Route::Depthwise => self.cols.next_multiple_of(lanes),
         }
     }
 

@@ -261,21 +261,21 @@ impl Forward {
             with_simd!(isa, S => tiling.transform_tiles::<S, transforms::Input, SIDE>(tiles.clone(), source, channels, zeros, inputs));
             for cols in chunks(place.cols.clone(), self.products[1]) {
                 let weights = operands.packing.panels(operands.packed, 0, cols.start);
-                for point in 0..POINTS {
-                    (kernels.multiply)(&Product {
-                        a: Sliced::strips_of(inputs.matrix(point)),
-                        b: weights.from(0, point * channels, 0),
-                        c: products.matrix(point),
-                        rows: tiles.len(),
-                        depth: channels,
-                        cols: cols.len(),
-                        accumulate: false,
-                        ahead: Ahead::of(
-                            weights.first.from((point + 1) * channels, 0),
-                            channels,
-                            operands.packing.width,
-                        ),
-                    });
+                for (index, panel) in chunks(0..cols.len(), operands.packing.width).enumerate() {
+                    for point in 0..POINTS {
+                        let b = weights.from(index, point * channels, 0);
+                        (kernels.multiply)(&Product {
+                            a: Sliced::strips_of(inputs.matrix(point)),
+                            b,
+                            c: products.matrix(point).from(0, panel.start),
+                            rows: tiles.len(),
+                            depth: channels,
+                            cols: panel.len(),
+                            accumulate: false,
+                            // In this order, the packed weights are read from first to last.
+                            ahead: Ahead::panel(b.first.from(channels, 0), tiles.len()),
+                        });
+                    }
                 }
                 let target = operands.target.from(0, cols.start);
                 with_simd!(isa, S => tiling.write_results::<S>(tiles.clone(), products, target, cols.len(), spill));

@@ -5,11 +5,8 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Kernels` states")]
 
-use crate::backend::cpu::operands::{LINE_BYTES, Matrix, Product, STRIP};
+use crate::backend::cpu::operands::{LINE_BYTES, Matrix, Prefetches, Product, STRIP, UNROLLED};
 use crate::backend::cpu::simd::{Packed, Simd, prefetch, prefetch_far};
-
-/// The depth of one trip of the micro-kernel's loop.
-const UNROLLED: usize = 4;
 
 pub(super) unsafe fn multiply<S: Simd, P: Packed<S>>(product: &Product<S::Real>) {
     if product.a.first.col_stride == 1 {
@@ -53,7 +50,8 @@ unsafe fn strip<S: Simd, P: Packed<S>, const ROWS: usize, const BY_ROWS: bool>(
             for col in (0..cols).step_by(panel) {
                 let c = c.from(0, col);
                 let width = panel.min(cols - col);
-                let ahead = product.ahead.take(depth / UNROLLED, fetched).unwrap_or((b.start.cast(), 0));
+                let idle = Prefetches { address: b.start.cast(), by_step: 0, by_trip: 0 };
+                let ahead = product.ahead.take(depth, fetched).unwrap_or(idle);
                 let tile = Tile { a, b, c, depth, width, accumulate, ahead };
                 match width.div_ceil(S::LANES) {
                     1 => multiply_tile::<S, P, ROWS, 1, BY_ROWS>(tile),
@@ -75,8 +73,7 @@ struct Tile<T, P> {
     depth: usize,
     width: usize,
     accumulate: bool,
-    /// The address and stride of lines to fetch, one for each trip of the loop.
-    ahead: (*const u8, isize),
+    ahead: Prefetches,
 }
 
 /// The micro-kernel.
@@ -116,11 +113,11 @@ unsafe fn multiply_tile<
         };
     }
     for _ in 0..depth / UNROLLED {
-        prefetch_far(ahead.0);
-        ahead.0 = ahead.0.wrapping_offset(ahead.1);
-        for _ in 0..UNROLLED {
+        for step in 0..UNROLLED as isize {
+            prefetch_far(ahead.address.wrapping_offset(step * ahead.by_step));
             step!();
         }
+        ahead.address = ahead.address.wrapping_offset(ahead.by_trip);
     }
     for _ in 0..depth % UNROLLED {
         step!();
