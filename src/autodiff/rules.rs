@@ -197,7 +197,7 @@ fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &N
         Composite::Pool(Pool::Average, ref slidings) => {
             dy.then(Op::Composite(Composite::PoolGrad(Pool::Average, slidings.clone())))
         }
-        Composite::PoolGrad(..) => by_definition(op, 0, inputs, which, dy)?,
+        Composite::PoolGrad(..) | Composite::BatchNorm { .. } => by_definition(op, 0, inputs, which, dy)?,
         Composite::GatherRows => x.zeros_like().scatter_rows(inputs[1], dy, true, site_of(y)),
         Composite::ScatterRows { add: true } if which == 0 => dy.clone(),
         Composite::ScatterRows { add: true } => dy.gather_rows(inputs[1], site_of(y)),
@@ -269,7 +269,7 @@ pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &
     }
 }
 
-/// Differentiates the result `index` of the op's definition, for a derivative too rare to need a kernel.
+/// Differentiates the result `index` of the op's definition, for a derivative too rare to need a rule of its own.
 fn by_definition(op: &Composite, index: usize, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
     let variable = [inputs[which].then(Op::Alias)];
     let start = Node::fresh_id();

@@ -9,7 +9,7 @@ use std::f64::consts::FRAC_2_PI;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Node, Weights, attention};
-use crate::ir::{Arg, Composite, Op, Reduction};
+use crate::ir::{Arg, Composite, Dims, Op, Reduction};
 
 /// Those of an op: one, unless it is a tuple.
 pub(crate) type Results = SmallVec<[Node; 1]>;
@@ -72,6 +72,13 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
         }
         Composite::InverseStd { ref axes, eps } => inverse_std(x, axes, eps),
         Composite::Standardize { ref axes, eps } => x.sub(x.mean(axes)).mul(inverse_std(x, axes, eps)),
+        Composite::BatchNorm { eps } => {
+            // Folded into one scale and one shift, which are then all that a convolution's epilogue has to do.
+            let [weight, bias, mean, variance] = [1, 2, 3, 4].map(|input| inputs[input]);
+            let scale = weight.div(variance.add(f64::from_bits(eps)).sqrt());
+            let shift = bias.sub(mean.mul(&scale));
+            x.mul(x.per_channel(&scale)).add(x.per_channel(&shift))
+        }
         Composite::CrossEntropy => {
             let [_, total, peak] = class_exponentials(x);
             let chosen = x.only_where(&x.positions(last).eq(inputs[1]), 0.0).sum(&[last]);
@@ -98,6 +105,12 @@ impl Node {
     /// With a mean of 0 and a variance of 1 over `axes`.
     pub fn standardize(&self, axes: &[usize], eps: f64) -> Self {
         self.composite(Composite::Standardize { axes: axes.into(), eps: eps.to_bits() })
+    }
+
+    /// `vector` in a shape that broadcasts along this node's axis 1.
+    pub fn per_channel(&self, vector: &Self) -> Self {
+        let size = |axis| if axis == 1 { vector.len() } else { 1 };
+        vector.reshape(&(1..self.rank()).map(size).collect::<Dims>())
     }
 
     /// One loss for each row of logits. `classes` are checked u32 indices.

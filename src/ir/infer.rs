@@ -266,6 +266,12 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
         Composite::Softmax { axis } | Composite::LogSoftmax { axis } => along(only()?, &[axis])?,
         Composite::Standardize { ref axes, .. } => along(only()?, axes)?,
         Composite::InverseStd { ref axes, .. } => reduced(only()?, axes)?,
+        Composite::BatchNorm { .. } => {
+            let [x, vectors @ ..] = exactly::<5>(inputs)?;
+            let per_channel = TypeRef { shape: x.shape.get(1..2).ok_or(SHAPES)?, dtype: x.dtype };
+            ensure(vectors == [per_channel; 4], SHAPES)?;
+            x.owned()
+        }
         Composite::CrossEntropy => {
             let [logits, classes] = exactly(inputs)?;
             let losses = reduced(logits, &[logits.shape.len().saturating_sub(1)])?;

@@ -149,6 +149,11 @@ pub(crate) enum Composite {
         axes: Dims,
         eps: u64,
     },
+    /// `(x, weight, bias, mean, variance)`: batch normalization by given statistics. The last four are vectors along
+    /// the axis 1 of `x`.
+    BatchNorm {
+        eps: u64,
+    },
     /// `(logits, classes)`: one loss a row. Classes and result have a last axis of 1.
     CrossEntropy,
     /// A tuple: the result, and `[.., queries, 2]` with each softmax's shift and the sum of its powers. Those make up
@@ -211,7 +216,13 @@ impl Composite {
     pub fn is_elementwise(&self) -> bool {
         matches!(
             self,
-            Self::Relu | Self::Sigmoid | Self::Softplus | Self::GeluTanh | Self::GeluGate | Self::Custom
+            Self::Relu
+                | Self::Sigmoid
+                | Self::Softplus
+                | Self::GeluTanh
+                | Self::GeluGate
+                | Self::BatchNorm { .. }
+                | Self::Custom
         )
     }
 }

@@ -3,7 +3,7 @@
 use super::Vector;
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Dims, Op};
+use crate::ir::{Composite, Dims, Op};
 use crate::shape::{Dim, HasChannels, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
@@ -78,15 +78,12 @@ impl<C: Dim> BatchNorm<C> {
         let weight = self.weight.tensor();
         let misfit = "the layer takes # channels, but its input has #";
         input.require(LAYER, check::equal(Some(weight.len()), Some(channels), misfit))?;
-        let per_channel: Dims = (1..x.rank()).map(|axis| if axis == 1 { channels } else { 1 }).collect();
         let [weight, bias] = [weight, self.bias.tensor()].map(|vector| vector.raw.node);
         if !self.mode.is_training() {
-            // Folded into one scale and one shift, which are then all that a convolution's epilogue has to do.
             let [mean, variance] =
                 [&self.running_mean, &self.running_var].map(|buffer| buffer.tensor().raw.node);
-            let scale = weight.div(variance.add(self.eps).sqrt());
-            let shift = bias.sub(mean.mul(&scale));
-            return Ok(x.mul(scale.reshape(&per_channel)).add(shift.reshape(&per_channel)));
+            let op = Op::Composite(Composite::BatchNorm { eps: self.eps.to_bits() });
+            return Ok(Node::new(op, &[x, &weight, &bias, &mean, &variance]));
         }
         let others: Dims = (0..x.rank()).filter(|&axis| axis != 1).collect();
         let n = x.count_over(&others);
@@ -106,7 +103,7 @@ impl<C: Dim> BatchNorm<C> {
         for (buffer, value) in [(&self.running_mean, mean), (&self.running_var, variance)] {
             buffer.blend(&Tensor::wrap(value.reshape(&[channels])), self.momentum);
         }
-        Ok(x.standardize(&others, self.eps).mul(weight.reshape(&per_channel)).add(bias.reshape(&per_channel)))
+        Ok(x.standardize(&others, self.eps).mul(x.per_channel(&weight)).add(x.per_channel(&bias)))
     }
 }
 
