@@ -144,3 +144,22 @@ fn a_parameter_keeps_its_sizes_and_its_device() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn batch_norm_in_evaluation_has_gradients_through_its_running_statistics() -> Result<()> {
+    let mut norm = BatchNorm::<Const<2>>::new().eps(0.0);
+    norm.weight = Param::new(Tensor::new([3.0, -1.0]));
+    norm.running_mean = Buffer::new(Tensor::new([1.0, 2.0]));
+    norm.running_var = Buffer::new(Tensor::new([4.0, 16.0]));
+    norm.set_training(false);
+    let x = Tensor::new([[3.0f32, 6.0], [7.0, 14.0]]);
+    assert_values(&norm.forward(&x), &[3.0, -1.0, 9.0, -3.0]);
+    assert_values(&grad(&x, |x| norm.forward(x).sum_all()), &[1.5, -0.25, 1.5, -0.25]);
+
+    let (_, grads) = value_and_grad(&norm, |norm| norm.forward(&x).sum_all());
+    Sgd::new(1.0).step(&mut norm, grads)?;
+    // Each channel's standardized values are 1 and 3.
+    assert_values(&norm.weight.tensor(), &[-1.0, -5.0]);
+    assert_values(&norm.bias.tensor(), &[-2.0, -2.0]);
+    Ok(())
+}
