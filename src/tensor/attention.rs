@@ -18,6 +18,8 @@ use crate::ir::{Attention, Float};
 /// # Ok::<(), Error>(())
 /// ```
 ///
+/// Setting an option again replaces it, so add two biases, or join two masks, beforehand.
+///
 /// A CPU holds no `T x U` scores under any of them, except for the gradient of a bias. A GPU does under a bias, a window,
 /// a soft cap or dropout, and for a gradient with lengths. Each new value of a number here compiles a plan.
 #[derive(Clone, Default)]
@@ -84,6 +86,7 @@ impl AttentionOptions {
     }
 
     /// Zeros this share of the softmax's weights, and scales up the rest. Which ones is drawn from `rng` now.
+    /// It knows no training mode: leave it out in evaluation.
     #[must_use]
     pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
         Self { dropout: Some((rate, rng.key())), ..self }

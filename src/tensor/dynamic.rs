@@ -79,7 +79,7 @@ impl<T: Element> Tensor<Any, T> {
     }
 }
 
-/// The same for floats. Windows move along the last axes, and there are 1 to 3 of them.
+/// The same for floats. There are 1 to 3 `windows`, one for each of the last axes: an image takes two.
 impl<T: Float> Tensor<Any, T> {
     /// [`softmax`](Self::softmax) along `axis`.
     #[track_caller]

@@ -15,7 +15,7 @@ use crate::shape::{
 pub struct DynWindow(pub(crate) [usize; 3]);
 
 impl DynWindow {
-    /// The same along every axis.
+    /// A layer uses it along every axis. The `try_` methods of a `DynTensor` take one for each.
     pub fn new(stride: usize, padding: usize, dilation: usize) -> Self {
         Self([stride, padding, dilation])
     }

@@ -68,8 +68,9 @@ impl Raw {
         const OP: &str = "attention";
         let batch = self.attention_batch(keys, values)?;
         let scores = [&batch[..], &[self.size(OP, -2)?, keys.size(OP, -2)?]].concat();
-        options.mask.iter().chain(&options.bias).try_for_each(|input| input.expands_to(OP, &scores))?;
-        options.lengths.iter().try_for_each(|lengths| lengths.expands_to(OP, &batch))?;
+        options.mask.iter().try_for_each(|mask| mask.expands_to(OP, &scores))?;
+        options.bias.iter().try_for_each(|bias| bias.expands_to("attention's bias", &scores))?;
+        options.lengths.iter().try_for_each(|lengths| lengths.expands_to("attention's lengths", &batch))?;
         let dtype = self.node.dtype();
         let bias = options.bias.as_ref().map(|bias| bias.node.cast(dtype.wide()));
         let lengths = options.lengths.as_ref().map(|lengths| &lengths.node);

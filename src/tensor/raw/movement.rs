@@ -209,9 +209,10 @@ impl Raw {
 
     #[track_caller]
     pub(crate) fn scatter_rows(&self, index: &Self, rows: &Self, add: bool) -> Result<Node> {
-        self.axis("scatter_rows", 0)?;
+        let op = if add { "scatter_add_rows" } else { "scatter_rows" };
+        self.axis(op, 0)?;
         let shape = [index.node.shape(), &self.node.shape()[1..]].concat();
-        rows.expands_to("scatter_rows", &shape)?;
+        rows.expands_to(op, &shape)?;
         Ok(self.node.scatter_rows(&index.node, &rows.node.expand(&shape), add, Location::caller()))
     }
 
