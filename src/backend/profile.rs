@@ -84,7 +84,7 @@ impl Profile {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total: f64 = self.kernels.values().map(|kernel| kernel.time.as_secs_f64()).sum();
+        let total: f64 = self.kernels.values().map(|kernel| kernel.time).sum::<Duration>().as_secs_f64();
         writeln!(f, "{:>10} {:>6} {:>7} {:>8} {:>7}  kernel", "ms", "share", "calls", "GFLOP/s", "GB/s")?;
         for KernelProfile { name, sites, library, calls, time, flops, bytes } in self.kernels() {
             let seconds = time.as_secs_f64();
