@@ -7,7 +7,7 @@ use crate::graph::{Node, Weights, attention, composite};
 use crate::ir::{
     Binary, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, Reduction, Unary,
 };
-use crate::ir::{Site, View, inverse_permutation};
+use crate::ir::{Site, View, inverse_permutation, winners};
 
 /// The gradient of `inputs[which]`, given that of the result `y`. `None` stands for zero, where that is the
 /// true derivative. The caller sums over the axes along which the input was broadcast.
@@ -243,6 +243,9 @@ pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &
     let Output { tuple, index, y } = output;
     let wanted = (0..inputs.len()).filter(|&which| wanted[which]);
     match tuple.op() {
+        Op::Composite(op @ Composite::Pool(_, slidings)) if slidings.taps() > winners::MAX_TAPS => {
+            by_definition(op, 0, inputs, 0, dy).map(|gradient| (0, gradient)).into_iter().collect()
+        }
         Op::Composite(Composite::Pool(pool, slidings)) => {
             vec![(
                 0,

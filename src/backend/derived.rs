@@ -1,6 +1,6 @@
 //! What kernels derive from an input and keep with its storage, such as a convolution's packed weights.
 //!
-//! It is kept from the second time that it is asked for, so weights that change with every step cost nothing. It goes
+//! It is kept from the second time that it is asked for, so weights that change after each use cost nothing. It goes
 //! with the storage, when that is donated, and on `release_memory`.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};

@@ -7,6 +7,10 @@ use super::composite::Results;
 use crate::ir::{Composite, ConvPass, Convolution, DType, Dims, Op, Pool, ProductTypes, Reduction, Slidings};
 use crate::ir::{View, count, inverse_permutation, winners};
 
+/// A depthwise layer with up to this many filters for each channel copies its channels, and then has one for each.
+/// Products with so few columns would leave most of a vector empty.
+const MAX_COPIES: usize = 8;
+
 /// From `[batch, channels, windows.., kernel..]`, as unfolding leaves it, to `[batch, channels, kernel.., windows..]`.
 fn kernel_first(slidings: &Slidings) -> Dims {
     let rank = 2 + slidings.0.len();
@@ -27,6 +31,20 @@ impl Node {
         if self.len() == 0 || other.len() == 0 {
             return self.define_convolution(other, pass, geometry, types);
         }
+        let [outputs, inputs] = [other.shape()[0] / geometry.groups, other.shape()[1]];
+        if pass == ConvPass::Forward
+            && geometry.groups > 1
+            && inputs == 1
+            && (2..=MAX_COPIES).contains(&outputs)
+        {
+            let copies = self.unsqueeze(2);
+            let copies = copies.expand(&copies.resized(2, outputs)).regroup(1..3, &[other.shape()[0]]);
+            return copies.convolution(
+                other,
+                pass,
+                &Convolution { groups: other.shape()[0], ..geometry.clone() },
+            );
+        }
         Self::new(Op::Composite(Composite::Convolution(pass, geometry.clone(), types)), &[self, other])
     }
 
@@ -42,7 +60,7 @@ impl Node {
             return self.unsqueeze(0).pool(pool, slidings).squeeze(&[0]);
         }
         let pooled = |x: &Self| {
-            if x.len() == 0 || (pool == Pool::Max && slidings.taps() > winners::MAX_TAPS) {
+            if x.len() == 0 {
                 return x.pooled_windows(pool, slidings);
             }
             let node = x.then(Op::Composite(Composite::Pool(pool, slidings.clone())));
@@ -135,7 +153,7 @@ impl Node {
 
     pub(super) fn define_pool(&self, pool: Pool, slidings: &Slidings) -> Results {
         let result = self.pooled_windows(pool, slidings);
-        if pool == Pool::Average {
+        if pool == Pool::Average || slidings.taps() > winners::MAX_TAPS {
             return smallvec![result];
         }
         let patches = self.patches(slidings, f64::NEG_INFINITY);

@@ -89,7 +89,11 @@ impl Op {
         let mut result = self.infer(inputs, None)?;
         match (self, index) {
             (_, 0) => {}
-            (Self::Composite(Composite::Pool(Pool::Max, _)), 1) => result.dtype = DType::U32,
+            (Self::Composite(Composite::Pool(Pool::Max, slidings)), 1)
+                if slidings.taps() <= winners::MAX_TAPS =>
+            {
+                result.dtype = DType::U32;
+            }
             (Self::Composite(Composite::Attention(options)), 1) => {
                 result.dtype = options.types.accumulator;
                 result.shape.pop();
@@ -300,9 +304,8 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
         Composite::Convolution(pass, ref geometry, types) => {
             convolution(pass, geometry, exactly(inputs)?, types)?
         }
-        Composite::Pool(pool, ref slidings) => {
+        Composite::Pool(_, ref slidings) => {
             let [batch, channels] = images(only()?, slidings, Slidings::input_shape)?;
-            ensure(pool == Pool::Average || slidings.taps() <= winners::MAX_TAPS, "the window is too large")?;
             only()?.with_shape(slidings.output_shape(batch, channels))
         }
         Composite::PoolGrad(pool, ref slidings) => {

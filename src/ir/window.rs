@@ -49,6 +49,11 @@ impl Slidings {
         self.shape([outputs, inputs], |along| along.kernel)
     }
 
+    /// The classes of input positions that the same taps reach: one for each remainder by the strides.
+    pub fn phases(&self) -> usize {
+        self.0.iter().fold(1, |phases: usize, along| phases.saturating_mul(along.stride.min(along.size)))
+    }
+
     /// The positions in one window.
     pub fn taps(&self) -> usize {
         count(&self.weight_shape(1, 1))
@@ -105,7 +110,8 @@ impl Pool {
 }
 
 /// What a max pool keeps of each window for its gradient: a u32 with bit `t` set if tap `t` attains the maximum, and
-/// above those bits their number. One position would not do, since ties share the gradient.
+/// above those bits their number. One position would not do, since ties share the gradient. A larger window
+/// keeps none, and is differentiated through its definition.
 pub(crate) mod winners {
     pub const MAX_TAPS: usize = 27;
     /// What each winner adds, besides its own bit.

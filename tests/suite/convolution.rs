@@ -213,6 +213,7 @@ fn large_cases() -> Vec<Case> {
         Case::new(1, 1, [16, 24], &[Along::same(6, 3, 1), Along::same(301, 3, 1)]),
         Case::new(5, 1, [130, 64], &square(7, 3, 1)),
         Case::new(3, 100, [1, 1], &square(29, 3, 1)),
+        Case::new(2, 21, [1, 3], &square(17, 3, 2)),
         Case::new(2, 72, [1, 1], &square(30, 5, 2)),
         Case::new(1, 1, [2, 9], &[Along::same(3000, 301, 7)]),
         Case::new(1, 1, [5, 12], &[Along::same(9, 3, 2); 3]),
@@ -310,7 +311,12 @@ fn transposed_convolution_is_the_gradient_of_the_input() {
 fn pools_and_their_gradients_match_plain_loops_with_ties_and_nan() {
     let rng = &mut Rng::new(5);
     for number in 0..if chosen_device().is_some() { 6 } else { 60 } {
-        let mut case = Case::random(4 * number, rng);
+        let mut case = match number {
+            // More taps than a window's winners have bits for, and more phases than the kernels take.
+            1 => Case::new(2, 5, [1, 1], &[Along::same(9, 7, 1); 2]),
+            2 => Case::new(1, 2, [1, 1], &[Along::same(70, 3, 33); 2]),
+            _ => Case::random(4 * number, rng),
+        };
         for along in &mut case.axes {
             along.padding = along.padding.min(along.kernel / 2);
             along.size = along.size.max(along.dilation * (along.kernel - 1) + 1);
@@ -384,6 +390,26 @@ fn weights_that_were_packed_follow_every_change() -> Result<()> {
 }
 
 #[test]
+fn a_long_stride_costs_no_more_than_its_result() -> Result<()> {
+    let x = tensor(&[1f32, 2., 3., 4.], &[1, 1, 2, 2]);
+    let w = tensor(&[10f32], &[1, 1, 1, 1]);
+    let apart = |stride| x.try_conv_transpose(&w, &[DynWindow::new(stride, 0, 1); 2], &[0, 0], 1);
+    let y = apart(2000)?.to_vec()?;
+    let set: Vec<(usize, f32)> = y.into_iter().enumerate().filter(|&(_, value)| value != 0.0).collect();
+    assert_eq!(set, [(0, 10.), (2000, 20.), (2000 * 2001, 30.), (2000 * 2002, 40.)]);
+    assert_contains(&error_message(apart(1 << 26)?.eval()), &["cannot allocate"]);
+    Ok(())
+}
+
+#[test]
+fn a_large_max_pool_is_one_kernel() -> Result<()> {
+    let x = on(Device::cpu(), &normal(&[1, 20, 20, 8], &mut Rng::new(0))).try_permute(&[0, 3, 1, 2])?;
+    let pooled = x.try_max_pool(&[13, 13], &[DynWindow::new(1, 6, 1); 2])?;
+    assert_eq!(crate::plans::kernels(|| pooled.eval()), ["max_pool 1x8x20x20"]);
+    Ok(())
+}
+
+#[test]
 fn windows_that_do_not_fit_are_errors() {
     let ones = |sizes: &[usize]| DynTensor::<f32>::ones_sized(Sizes::any(sizes));
     let x = ones(&[2, 4, 5, 5]);
@@ -400,6 +426,10 @@ fn windows_that_do_not_fit_are_errors() {
         (x.try_conv_transpose(&w, &[plain; 2], &[0, 1], 1), "output padding of 1"),
         (x.try_conv_transpose(&w, &[DynWindow::new(1, 4, 1); 2], &[0, 0], 1), "padding of 4"),
         (x.try_conv_transpose(&w, &[DynWindow::new(usize::MAX, 0, 1); 2], &[0, 0], 1), "no size"),
+        (x.try_conv(&w, &[DynWindow::new(usize::MAX, usize::MAX, 1); 2], 2), "too large"),
+        (x.try_conv(&w, &[DynWindow::new(1 << 40, 1 << 40, 1); 2], 2), "too large"),
+        (x.try_conv_transpose(&w, &[DynWindow::new(1 << 40, 1 << 41, 1); 2], &[0, 0], 1), "too large"),
+        (x.try_max_pool(&[1 << 41; 2], &[DynWindow::new(1 << 41, 1 << 40, 1); 2]), "too large"),
         (x.try_max_pool(&[2], &[plain; 2]), "one size of the kernel"),
         (x.try_avg_pool(&[6, 1], &[plain; 2]), "[2, 4, 5, 5]"),
         (x.try_permute(&[0, 1, 1, 2]), "twice"),

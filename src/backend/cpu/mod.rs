@@ -38,7 +38,7 @@ use super::run::{self, Bounds};
 use super::{Array, Bindings, Storage, describe, profile};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Home, Kernel, Plan};
-use crate::ir::{Arg, Composite, Costs, DType, Target};
+use crate::ir::{Arg, Composite, ConvPass, Convolution, Costs, DType, Target};
 
 pub(super) const TARGET: Target = Target {
     optimize: true,
@@ -59,6 +59,12 @@ pub(super) const TARGET: Target = Target {
 
 fn has_kernel(op: &Composite, dtype: DType) -> bool {
     match op {
+        Composite::Convolution(ConvPass::InputGrad, Convolution { slidings, .. }, _)
+        | Composite::PoolGrad(_, slidings)
+            if slidings.phases() > sweep::MAX_PHASES =>
+        {
+            false
+        }
         Composite::GatherRows | Composite::ScatterRows { .. } | Composite::Linear { .. } => true,
         Composite::Attention(_) | Composite::AttentionGrad(_) | Composite::Convolution(..) => {
             dtype.wide() == DType::F32

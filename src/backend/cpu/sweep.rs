@@ -120,6 +120,9 @@ impl Axis {
     }
 }
 
+/// A gradient has a sweep for each phase, which its plan holds and each task visits. This is enough for strides of 32 x 32.
+pub(super) const MAX_PHASES: usize = 1024;
+
 pub(super) struct Sweep {
     pub batch: usize,
     /// Images with fewer axes have some of size 1 first.

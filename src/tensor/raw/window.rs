@@ -3,7 +3,7 @@
 use super::{Raw, fail};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{ConvPass, Convolution, Pool, Sliding, Slidings};
+use crate::ir::{ConvPass, Convolution, Pool, Sliding, Slidings, count};
 use crate::shape::check;
 use crate::shape::describe::Operator;
 
@@ -38,12 +38,35 @@ impl Raw {
         axes.map(along).collect::<Result<_>>().map(Slidings)
     }
 
+    /// Kernels compute addresses in the padding too, so that must be no larger than a tensor can be.
+    fn require_addresses(&self, op: &'static str, slidings: &Slidings, filters: usize) -> Result<()> {
+        let planes = count(&self.node.shape()[..self.node.rank() - slidings.0.len()]).max(filters);
+        let padded = |along: &Sliding| along.padding.saturating_mul(2).saturating_add(along.size);
+        let bytes = slidings
+            .0
+            .iter()
+            .map(padded)
+            .fold(planes.max(1), usize::saturating_mul)
+            .saturating_mul(size_of::<f64>());
+        let padding = slidings.0.iter().map(|along| along.padding).max().unwrap_or(0);
+        if padding > 0 && bytes > isize::MAX as usize {
+            return fail(
+                op,
+                format_args!("a padding of {padding} makes the shape {self} too large to exist"),
+            );
+        }
+        Ok(())
+    }
+
     /// The channels of these images, which must have the axes for `weight`.
     fn channels_for(&self, op: &'static str, weight: &Self, axes: usize) -> Result<usize> {
         require_axes(op, axes)?;
         if weight.node.rank() != axes + 2 || self.node.rank() <= axes {
-            let problem =
-                format_args!("the input needs at least {} axes, and the weight {}", axes + 1, axes + 2);
+            let problem = format_args!(
+                "for windows along {axes} of its axes, the input needs at least {} axes, and the weight {}",
+                axes + 1,
+                axes + 2
+            );
             return self.misfit(op, weight, problem);
         }
         self.size(op, -1 - axes as isize)
@@ -71,6 +94,7 @@ impl Raw {
             return self.misfit(op, weight, message.as_str());
         }
         let slidings = self.slidings(op, &filters[2..], settings)?;
+        self.require_addresses(op, &slidings, count(&filters[..2]))?;
         Ok(self.convolution(weight, ConvPass::Forward, Convolution { slidings, groups }))
     }
 
@@ -118,16 +142,17 @@ impl Raw {
                     .checked_sub(padding.checked_mul(2)?)
                     .filter(|&size| size > 0 && padded <= isize::MAX as usize)
             };
+            let problem =
+                format_args!("with {windows} positions, a stride of {stride} and a padding of {padding}");
             match size() {
                 Some(size) => Ok(sliding(size, kernel, windows, settings[at])),
-                None => self.misfit(
-                    op,
-                    weight,
-                    format_args!("with a padding of {padding}, the result has no size that can exist"),
-                ),
+                None => {
+                    self.misfit(op, weight, format_args!("{problem}, the result has no size that can exist"))
+                }
             }
         };
         let slidings = Slidings((0..settings.len()).map(along).collect::<Result<_>>()?);
+        self.require_addresses(op, &slidings, count(&filters[..2]))?;
         Ok(self.convolution(weight, ConvPass::InputGrad, Convolution { slidings, groups }))
     }
 
@@ -145,7 +170,9 @@ impl Raw {
         kernel.iter().zip(settings).try_for_each(|(&kernel, settings)| {
             super::require(op, check::pool_padding(kernel, settings[1]))
         })?;
-        Ok(self.node.pool(pool, &self.slidings(op, kernel, settings)?))
+        let slidings = self.slidings(op, kernel, settings)?;
+        self.require_addresses(op, &slidings, 0)?;
+        Ok(self.node.pool(pool, &slidings))
     }
 
     pub(crate) fn pool_to(&self, op: &'static str, pool: Pool, sizes: &[usize]) -> Result<Node> {
