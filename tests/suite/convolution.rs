@@ -57,6 +57,7 @@ impl Case {
         let mut groups = pick(&[1, 1, 2, 3], rng);
         let mut channels = [&[1, 2, 3, 8, 17][..], &[1, 2, 5, 16, 19]].map(|choices| pick(choices, rng));
         match number % 4 {
+            2 if number % 8 == 2 => (groups, channels) = (pick(&[2, 3, 5], rng), [pick(&[2, 4, 8], rng); 2]),
             0 => (groups, channels) = (pick(&[1, 3, 16, 21, 40], rng), [1, 1]),
             1 if number % 8 == 1 => axes.iter_mut().for_each(|along| *along = Along::same(along.size, 1, 1)),
             1 if number % 16 == 5 => {
@@ -213,6 +214,8 @@ fn large_cases() -> Vec<Case> {
         Case::new(1, 1, [16, 24], &[Along::same(6, 3, 1), Along::same(301, 3, 1)]),
         Case::new(5, 1, [130, 64], &square(7, 3, 1)),
         Case::new(3, 100, [1, 1], &square(29, 3, 1)),
+        Case::new(2, 19, [4, 4], &square(15, 3, 1)),
+        Case::new(1, 11, [8, 8], &square(16, 3, 2)),
         Case::new(2, 21, [1, 3], &square(17, 3, 2)),
         Case::new(2, 72, [1, 1], &square(30, 5, 2)),
         Case::new(1, 1, [2, 9], &[Along::same(3000, 301, 7)]),

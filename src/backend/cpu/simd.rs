@@ -163,6 +163,16 @@ pub(in crate::backend) trait Simd {
         Self::load(lanes.as_ptr())
     }
 
+    /// Cuts the lanes into groups of `size`, a power of two, and gives each lane the value of its group's `member`.
+    #[inline(always)]
+    unsafe fn broadcast_in_groups(vector: Self::Vector, size: usize, member: usize) -> Self::Vector {
+        let mut lanes = [Self::Real::default(); MOST_LANES];
+        Self::store(lanes.as_mut_ptr(), vector);
+        let chosen: [_; MOST_LANES] =
+            std::array::from_fn(|lane| lanes[(lane & !(size - 1) | member) % MOST_LANES]);
+        Self::load(chosen.as_ptr())
+    }
+
     /// The sum of the lanes of each.
     #[inline(always)]
     unsafe fn horizontal_sums(vectors: [Self::Vector; 4]) -> [Self::Real; 4] {
@@ -347,6 +357,13 @@ pub(in crate::backend) mod x86 {
         }
 
         #[inline(always)]
+        unsafe fn broadcast_in_groups(vector: __m256, size: usize, member: usize) -> __m256 {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            let firsts = _mm256_andnot_si256(_mm256_set1_epi32(size as i32 - 1), lanes);
+            _mm256_permutevar8x32_ps(vector, _mm256_or_si256(firsts, _mm256_set1_epi32(member as i32)))
+        }
+
+        #[inline(always)]
         unsafe fn load_partial(from: *const f32, lanes: usize) -> __m256 {
             _mm256_maskload_ps(from, Self::mask(lanes))
         }
@@ -413,6 +430,13 @@ pub(in crate::backend) mod x86 {
         #[inline(always)]
         unsafe fn enable(work: impl FnOnce()) {
             with_avx512(work);
+        }
+
+        #[inline(always)]
+        unsafe fn broadcast_in_groups(vector: __m512, size: usize, member: usize) -> __m512 {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            let firsts = _mm512_andnot_si512(_mm512_set1_epi32(size as i32 - 1), lanes);
+            _mm512_permutexvar_ps(_mm512_or_si512(firsts, _mm512_set1_epi32(member as i32)), vector)
         }
 
         #[inline(always)]

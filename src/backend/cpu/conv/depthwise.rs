@@ -1,4 +1,7 @@
 //! Convolutions with a group for each channel. They are bound by memory, and run along the channels of each pixel.
+//!
+//! So do those with a few channels in each group, where a product for each would leave most of a vector empty. Under
+//! `GROUPED`, each tap takes a turn for each member of a group, whose value is broadcast to the group's lanes.
 
 #![allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
 
@@ -33,7 +36,12 @@ pub(super) fn cut(problem: &Problem) -> Cut {
 pub(super) unsafe fn forward(problem: &Problem, operands: &Operands, place: &Place, mut scratch: Scratch) {
     let room = scratch.take(problem.taps);
     for sweep in &problem.sweeps {
-        with_simd!(problem.isa, S => convolve::<S>(sweep, operands, place, room));
+        match problem.channels {
+            1 => with_simd!(problem.isa, S => convolve::<S, false>(sweep, 1, operands, place, room)),
+            members => {
+                with_simd!(problem.isa, S => convolve::<S, true>(sweep, members, operands, place, room))
+            }
+        }
     }
 }
 
@@ -43,7 +51,13 @@ fn every(matrix: Matrix<f32>, first: usize, step: usize) -> Matrix<f32> {
     Matrix::row_major(matrix.at(first, 0), matrix.row_stride as usize * step)
 }
 
-unsafe fn convolve<S: Simd<Real = f32>>(sweep: &Sweep, operands: &Operands, place: &Place, room: *mut Tap) {
+unsafe fn convolve<S: Simd<Real = f32>, const GROUPED: bool>(
+    sweep: &Sweep,
+    members: usize,
+    operands: &Operands,
+    place: &Place,
+    room: *mut Tap,
+) {
     let along = &sweep.axes[2];
     let weights = operands.packing.panels(operands.packed, 0, 0).first;
     let channels = place.cols.len();
@@ -57,7 +71,8 @@ unsafe fn convolve<S: Simd<Real = f32>>(sweep: &Sweep, operands: &Operands, plac
                 |run, taps| {
                     let mut step = 0;
                     while step < run.len {
-                        let window = Windows {
+                        let window = Windows::<GROUPED> {
+                            members,
                             source: operands.source.from(step * along.stride, 0),
                             stride: along.stride,
                             target: every(
@@ -81,16 +96,34 @@ unsafe fn convolve<S: Simd<Real = f32>>(sweep: &Sweep, operands: &Operands, plac
 }
 
 /// Neighbouring windows with the same taps. The target has a row for each.
-struct Windows<'a> {
+struct Windows<'a, const GROUPED: bool> {
+    /// The channels of a group.
+    members: usize,
     source: Matrix<f32>,
     stride: usize,
     target: Matrix<f32>,
-    /// A row for each position in the kernel.
+    /// A row for each member at each position in the kernel.
     weights: Matrix<f32>,
     taps: &'a [Tap],
 }
 
-impl Windows<'_> {
+impl<const GROUPED: bool> Windows<'_, GROUPED> {
+    #[inline(always)]
+    fn members(&self) -> usize {
+        if GROUPED { self.members } else { 1 }
+    }
+
+    #[inline(always)]
+    fn weights(&self, tap: &Tap, member: usize, channel: usize) -> *mut f32 {
+        self.weights.at(tap.kernel * self.members() + member, 0).wrapping_add(channel)
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd<Real = f32>>(&self, from: *const f32, lanes: usize, member: usize) -> S::Vector {
+        let values = S::load_first(from, lanes);
+        if GROUPED { S::broadcast_in_groups(values, self.members, member) } else { values }
+    }
+
     /// The first `PIXELS`, which share each load of a weight. It returns their number.
     #[inline(always)]
     unsafe fn convolve<S: Simd<Real = f32>, const PIXELS: usize>(&self, channels: usize) -> usize {
@@ -100,11 +133,13 @@ impl Windows<'_> {
             |channel, lanes| {
                 let mut sums = [S::zero(); PIXELS];
                 for tap in self.taps {
-                    let weight = S::load(self.weights.at(tap.kernel, 0).add(channel));
                     let pixels = every(self.source, tap.source, self.stride);
-                    for pixel in 0..PIXELS {
-                        sums[pixel] =
-                            S::mul_add(S::load_first(pixels.at(pixel, channel), lanes), weight, sums[pixel]);
+                    for member in 0..self.members() {
+                        let weight = S::load(self.weights(tap, member, channel));
+                        for pixel in 0..PIXELS {
+                            let value = self.load::<S>(pixels.at(pixel, channel), lanes, member);
+                            sums[pixel] = S::mul_add(value, weight, sums[pixel]);
+                        }
                     }
                 }
                 for pixel in 0..PIXELS {
@@ -115,7 +150,7 @@ impl Windows<'_> {
         PIXELS
     }
 
-    /// Adds to the weights' row of each of `N` taps its products with the first `pixels` rows of the target.
+    /// Adds to the weights' rows of each of `N` taps its products with the first `pixels` rows of the target.
     #[inline(always)]
     unsafe fn correlate<S: Simd<Real = f32>, const N: usize>(
         &self,
@@ -124,20 +159,19 @@ impl Windows<'_> {
         channel: usize,
         lanes: usize,
     ) {
-        let mut sums = [S::zero(); N];
-        for pixel in 0..pixels {
-            let gradient = S::load_first(self.target.at(pixel, channel), lanes);
-            for i in 0..N {
-                let value = S::load_first(
-                    self.source.at(taps[i].source + pixel * self.stride, 0).add(channel),
-                    lanes,
-                );
-                sums[i] = S::mul_add(value, gradient, sums[i]);
+        for member in 0..self.members() {
+            let mut sums = [S::zero(); N];
+            for pixel in 0..pixels {
+                let gradient = S::load_first(self.target.at(pixel, channel), lanes);
+                for i in 0..N {
+                    let from = self.source.at(taps[i].source + pixel * self.stride, 0).add(channel);
+                    sums[i] = S::mul_add(self.load::<S>(from, lanes, member), gradient, sums[i]);
+                }
             }
-        }
-        for i in 0..N {
-            let total = self.weights.at(taps[i].kernel, 0).add(channel);
-            S::store(total, S::add(S::load(total), sums[i]));
+            for i in 0..N {
+                let total = self.weights(&taps[i], member, channel);
+                S::store(total, S::add(S::load(total), sums[i]));
+            }
         }
     }
 }
@@ -150,10 +184,21 @@ pub(super) unsafe fn weight_grad(
     mut scratch: Scratch,
 ) {
     operands.packed.write_bytes(0, operands.packing.len());
-    with_simd!(problem.isa, S => correlate::<S>(&problem.sweeps[0], operands, place, scratch.take(problem.taps)));
+    let sweep = &problem.sweeps[0];
+    let room = scratch.take(problem.taps);
+    match problem.channels {
+        1 => with_simd!(problem.isa, S => correlate::<S, false>(sweep, 1, operands, place, room)),
+        members => with_simd!(problem.isa, S => correlate::<S, true>(sweep, members, operands, place, room)),
+    }
 }
 
-unsafe fn correlate<S: Simd<Real = f32>>(sweep: &Sweep, operands: &Operands, place: &Place, room: *mut Tap) {
+unsafe fn correlate<S: Simd<Real = f32>, const GROUPED: bool>(
+    sweep: &Sweep,
+    members: usize,
+    operands: &Operands,
+    place: &Place,
+    room: *mut Tap,
+) {
     let stride = sweep.axes[2].stride;
     let weights = operands.packing.panels(operands.packed, 0, 0).first;
     S::enable(
@@ -169,7 +214,7 @@ unsafe fn correlate<S: Simd<Real = f32>>(sweep: &Sweep, operands: &Operands, pla
                     for steps in chunks(0..run.len, SUMMED_PIXELS) {
                         let source = operands.source.from(steps.start * stride, 0);
                         let target = every(operands.target, run.target + steps.start, 1);
-                        let windows = Windows { source, stride, target, weights, taps };
+                        let windows = Windows::<GROUPED> { members, source, stride, target, weights, taps };
                         for_each_vector::<S>(
                             place.cols.len(),
                             #[inline(always)]

@@ -30,6 +30,8 @@ pub(super) struct Packing {
     is_winograd: bool,
     /// Whether the columns are the weights' inputs, as in the input's gradient. Otherwise they are the outputs.
     is_transposed: bool,
+    /// The same for a depthwise convolution, whose groups lie side by side and are each transposed where they are.
+    transposes_groups: bool,
     isa: Isa,
     kernels: Kernels<f32>,
 }
@@ -47,13 +49,24 @@ impl Packing {
         let &Problem { groups, channels, cols, isa, kernels, .. } = problem;
         let width = problem.panel_width(route);
         let taps = (0..problem.taps).collect();
-        Self { groups, channels, cols, width, taps, is_winograd: false, is_transposed: false, isa, kernels }
+        Self {
+            groups,
+            channels,
+            cols,
+            width,
+            taps,
+            is_winograd: false,
+            is_transposed: false,
+            transposes_groups: false,
+            isa,
+            kernels,
+        }
     }
 
     pub fn of_weights(problem: &Problem, route: Route, is_gradient: bool) -> Self {
         let plain = Self::plain(problem, route);
         if route == Route::Depthwise {
-            return plain;
+            return Self { transposes_groups: is_gradient && plain.channels > 1, ..plain };
         }
         let sweeps = problem.sweeps.iter();
         let taps =
@@ -68,7 +81,12 @@ impl Packing {
 
     /// All that decides the packed weights, apart from their values.
     pub fn key(&self) -> Arc<[usize]> {
-        let flags = [self.is_winograd.into(), self.is_transposed.into(), self.isa.set() as usize];
+        let flags = [
+            self.is_winograd.into(),
+            self.is_transposed.into(),
+            self.transposes_groups.into(),
+            self.isa.set() as usize,
+        ];
         [&[self.groups, self.channels, self.cols, self.width][..], &flags, &self.taps].concat().into()
     }
 
@@ -143,6 +161,21 @@ impl Packing {
             let to = self.panels(packed, block.group, block.cols.start).first;
             with_simd!(self.isa, S => self.write_planes::<S>(rows, block, to));
         });
+        if self.transposes_groups {
+            self.transpose_groups(self.panels(packed.start, 0, 0).first);
+        }
+    }
+
+    unsafe fn transpose_groups(&self, rows: Matrix<f32>) {
+        let size = self.channels;
+        for plane in 0..self.taps.len() {
+            for first in (0..self.cols).step_by(size) {
+                let square = rows.from(plane * size, first);
+                for row in 1..size {
+                    (0..row).for_each(|col| square.at(row, col).swap(square.at(col, row)));
+                }
+            }
+        }
     }
 
     unsafe fn read(&self, weights: *mut f32, block: &Block, rows: Matrix<f32>) {

@@ -20,6 +20,7 @@ pub(in crate::backend::cpu) enum Route {
     /// A matrix product whose left operand is gathered a block at a time.
     Implicit,
     Winograd,
+    /// Along the channels, for groups of one, or of so few that a vector holds several.
     Depthwise,
 }
 
@@ -36,7 +37,7 @@ impl Route {
 
 /// Each of the target's `pixels` has `cols` channels in each of `groups`, made from `channels` of the source at each tap.
 ///
-/// A depthwise convolution counts as one group with a single channel, which each column reads from its own place.
+/// A depthwise convolution counts as one group, whose `channels` each column reads from its own place.
 pub(super) struct Problem {
     pub sweeps: Vec<Sweep>,
     pub pixels: usize,
@@ -52,18 +53,21 @@ pub(super) struct Problem {
 
 impl Problem {
     pub fn new(sweeps: Vec<Sweep>, [source, target]: [&Pixels; 2], geometry: &Convolution, isa: Isa) -> Self {
-        let is_depthwise = [source.channels(), target.channels()] == [geometry.groups; 2];
+        let kernels = f32::kernels(isa);
+        let channels = source.channels() / geometry.groups;
+        let shares_vectors = geometry.groups > 1 && channels.is_power_of_two() && channels < kernels.lanes;
+        let is_depthwise = source.channels() == target.channels() && (channels == 1 || shares_vectors);
         let groups = if is_depthwise { 1 } else { geometry.groups };
         Self {
             sweeps,
             pixels: target.count(),
             groups,
-            channels: source.channels() / geometry.groups,
+            channels,
             cols: target.channels() / groups,
             taps: geometry.slidings.taps(),
             is_depthwise,
             isa,
-            kernels: f32::kernels(isa),
+            kernels,
         }
     }
 
