@@ -113,8 +113,12 @@ unsafe fn multiply_tile<
         };
     }
     for _ in 0..depth / UNROLLED {
-        for step in 0..UNROLLED as isize {
-            prefetch_far(ahead.address.wrapping_offset(step * ahead.by_step));
+        prefetch_far(ahead.address);
+        if ahead.by_step != 0 {
+            (1..UNROLLED as isize)
+                .for_each(|step| prefetch_far(ahead.address.wrapping_offset(step * ahead.by_step)));
+        }
+        for _ in 0..UNROLLED {
             step!();
         }
         ahead.address = ahead.address.wrapping_offset(ahead.by_trip);
