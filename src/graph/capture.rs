@@ -42,7 +42,7 @@ impl Capture {
                     let storage = ready.array.storage().clone();
                     (
                         Some(bindings.push(Arg::Bits(layout.offset as u64), Some(storage))),
-                        Some(layout.strides.clone()),
+                        Some(Strides::from_slice(&layout.strides)),
                     )
                 }
                 value => {

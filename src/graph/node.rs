@@ -183,7 +183,7 @@ impl Node {
     /// The same values under a new identity, which belongs to `scopes` as well as to this node's.
     pub fn alias_in(&self, mut scopes: Scopes) -> Self {
         scopes.add(self.scopes());
-        let own = Type { shape: self.0.shape.clone(), dtype: self.dtype() };
+        let own = Type { shape: Dims::from_slice(self.shape()), dtype: self.dtype() };
         Self::from_parts(Op::Alias, &[self], None, own, self.device(), scopes)
     }
 

@@ -8,7 +8,9 @@ use crate::ir::{DType, Dims, Op, ProductTypes, Reduction, broadcast_shapes, coun
 impl Node {
     /// `axes` are in increasing order.
     pub fn reduce(&self, op: Reduction, axes: &[usize]) -> Self {
-        self.in_wide_type(|x| if axes.is_empty() { x.clone() } else { x.then(Op::Reduce(op, axes.into())) })
+        self.in_wide_type(|x| {
+            if axes.is_empty() { x.clone() } else { x.then(Op::Reduce(op, Dims::from_slice(axes))) }
+        })
     }
 
     pub fn sum(&self, axes: &[usize]) -> Self {

@@ -24,7 +24,7 @@ impl Visit {
         let node = &self.node;
         Instr {
             op: node.op().clone(),
-            inputs: self.inputs.clone(),
+            inputs: SmallVec::from_slice(&self.inputs),
             shape: SmallVec::from_slice(node.shape()),
             dtype: node.dtype(),
             slot,

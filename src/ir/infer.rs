@@ -120,11 +120,11 @@ impl Op {
             Self::Reduce(_, ref axes) => reduced(only()?, axes)?,
             Self::View(ref view) => {
                 ensure(is_view(view, only()?.shape, stated?.shape), SHAPES)?;
-                only()?.with_shape(stated?.shape.into())
+                only()?.with_shape(Dims::from_slice(stated?.shape))
             }
             Self::ViewAdjoint(ref view) => {
                 ensure(is_view(view, stated?.shape, only()?.shape), SHAPES)?;
-                only()?.with_shape(stated?.shape.into())
+                only()?.with_shape(Dims::from_slice(stated?.shape))
             }
             Self::AddN => {
                 let first = inputs.first().ok_or(INPUTS)?;
@@ -155,7 +155,7 @@ impl Op {
                 let [source, index] = exactly(inputs)?;
                 ensure(source.matches_apart_from(index, axis), SHAPES)?;
                 ensure(index.is_index(), DTYPES)?;
-                source.with_shape(index.shape.into())
+                source.with_shape(Dims::from_slice(index.shape))
             }
             Self::Scatter { axis, .. } => {
                 let [base, index, values] = exactly(inputs)?;
@@ -181,7 +181,7 @@ impl Op {
             Self::ArgSort { axis, .. } => {
                 let x = only()?;
                 ensure(x.matches_apart_from(stated?, axis) && stated?.shape[axis] <= x.shape[axis], SHAPES)?;
-                Type { shape: stated?.shape.into(), dtype: DType::U32 }
+                Type { shape: Dims::from_slice(stated?.shape), dtype: DType::U32 }
             }
             Self::RequireFinite | Self::Alias | Self::Detach | Self::Fence | Self::Recompute => {
                 only()?.owned()
