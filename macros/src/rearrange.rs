@@ -151,7 +151,8 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         order.iter().map(|group| product(group.iter().map(|&at| types[at].clone()).collect())),
     );
     let (has_rest, axes) = (from.has_rest, (0..from.groups.len()).map(axis));
-    let require = (!checks.is_empty()).then(|| quote!(#library::__require!(#(#checks),*);));
+    let require =
+        (!checks.is_empty()).then(|| quote!(const { #library::shape::check::require([#(#checks),*]) };));
     let arguments = given.iter().map(|(_, size)| match size {
         Expr::Lit(number) => quote!(#shape::Size::<#shape::Const<#number>>::fixed()),
         size => quote!(#size),

@@ -8,7 +8,7 @@ use crate::shape::{
 };
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{__require, DynTensor, Forward, Module, Rng, Tensor};
+use crate::{DynTensor, Forward, Module, Rng, Tensor};
 
 /// Self-attention with `H` heads, in which no position sees a later one: `[.., length, D] -> [.., length, D]`.
 #[derive(Module, Clone, Debug)]
@@ -23,11 +23,13 @@ pub struct CausalSelfAttention<D: Dim, H: Dim> {
 impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
     /// A width that does not split into the heads fails the build.
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(
-            check::constant("new", D::AXIS),
-            check::constant("new", H::AXIS),
-            check::heads(D::SIZE, H::SIZE)
-        );
+        const {
+            check::require([
+                check::constant("new", D::AXIS),
+                check::constant("new", H::AXIS),
+                check::heads(D::SIZE, H::SIZE),
+            ])
+        };
         Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 
@@ -94,10 +96,12 @@ pub struct CrossAttention<D: Dim, H: Dim, M: Dim = D> {
 impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     /// A width that does not split into the heads fails the build.
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(
-            check::all_constant("new", <crate::shape![D, H, M]>::AXES),
-            check::heads(D::SIZE, H::SIZE)
-        );
+        const {
+            check::require([
+                check::all_constant("new", <crate::shape![D, H, M]>::AXES),
+                check::heads(D::SIZE, H::SIZE),
+            ])
+        };
         Self::new_sized(Size::constant(), Size::constant(), Size::constant(), rng)
     }
 

@@ -7,7 +7,7 @@ use crate::ir::{Composite, Dims, Op};
 use crate::shape::{Dim, HasChannels, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{__require, Buffer, Forward, Mode, Module, Param, Tensor, sizes};
+use crate::{Buffer, Forward, Mode, Module, Param, Tensor, sizes};
 
 /// Gives each channel of `[N, C, ..]` a mean of 0 and a variance of 1, then scales and shifts it.
 ///
@@ -34,7 +34,7 @@ impl<C: Dim> BatchNorm<C> {
     /// With a scale of 1, a shift of 0, a momentum of 0.1 and an epsilon of 1e-5.
     #[allow(clippy::new_without_default, reason = "layers are made in one way")]
     pub fn new() -> Self {
-        __require!(check::constant("new", C::AXIS));
+        const { check::require([check::constant("new", C::AXIS)]) };
         Self::new_sized(Size::constant())
     }
 

@@ -8,7 +8,7 @@ use crate::shape::{
 };
 use crate::tensor::DynWindow;
 use crate::tensor::raw::Raw;
-use crate::{__require, DynTensor, Forward, Module, Param, Rng, Tensor, shape, sizes};
+use crate::{DynTensor, Forward, Module, Param, Rng, Tensor, shape, sizes};
 
 type Filters1d<O, I, K> = shape![O, I, K];
 type Filters2d<O, I, Y, X> = shape![O, I, Y, X];
@@ -50,7 +50,7 @@ macro_rules! convolutions {
             where
                 W: Default,
             {
-                __require!(check::all_constant("new", <$filters<O, I, $($kernel),*>>::AXES));
+                const { check::require([check::all_constant("new", <$filters<O, I, $($kernel),*>>::AXES)]) };
                 Self::new_sized(Size::constant(), Size::constant(), $(Size::<$kernel>::constant(),)* W::default(), rng)
             }
 

@@ -4,7 +4,7 @@ use super::{CausalSelfAttention, Dense, Dropout, KvCache, LayerNorm};
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw;
-use crate::{__require, Forward, Module, Rng, Tensor, shape};
+use crate::{Forward, Module, Rng, Tensor, shape};
 
 /// The transformer's MLP: out to `F` features, through the tanh GELU, and back. `[.., D] -> [.., D]`.
 #[derive(Module, Clone, Debug)]
@@ -19,7 +19,7 @@ pub struct FeedForward<D: Dim, F: Dim> {
 impl<D: Dim, F: Dim> FeedForward<D, F> {
     /// With the weights of [`Dense::new`].
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(check::constant("new", D::AXIS), check::constant("new", F::AXIS));
+        const { check::require([check::constant("new", D::AXIS), check::constant("new", F::AXIS)]) };
         Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 
@@ -60,7 +60,7 @@ impl<D: Dim, H: Dim, F: Dim> DecoderBlock<D, H, F> {
     /// If `dropout` is not between 0 and 1.
     #[track_caller]
     pub fn new(dropout: f64, rng: &mut Rng) -> Self {
-        __require!(constant_sizes::<D, H, F>());
+        const { check::require([constant_sizes::<D, H, F>()]) };
         Self::new_sized(Size::constant(), Size::constant(), Size::constant(), dropout, rng)
     }
 
@@ -121,7 +121,7 @@ impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
     /// If they are more than 65,535.
     #[track_caller]
     pub fn new(layers: usize, dropout: f64, rng: &mut Rng) -> Self {
-        __require!(constant_sizes::<D, H, F>());
+        const { check::require([constant_sizes::<D, H, F>()]) };
         Self::new_sized(Size::constant(), Size::constant(), Size::constant(), layers, dropout, rng)
     }
 

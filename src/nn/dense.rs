@@ -6,7 +6,7 @@ use crate::graph::Node;
 use crate::module::{AdapterSlot, Item};
 use crate::shape::{Any, Const, Dim, Project, Size, check};
 use crate::tensor::raw::Raw;
-use crate::{__require, Forward, Module, Param, Rng, Tensor, Visitor, sizes};
+use crate::{Forward, Module, Param, Rng, Tensor, Visitor, sizes};
 
 /// `x W^T + b` on the last axis: `[.., I] -> [.., O]`.
 #[derive(Clone, Debug)]
@@ -34,7 +34,7 @@ pub type Linear<const I: usize, const O: usize> = Dense<Const<I>, Const<O>>;
 impl<I: Dim, O: Dim> Dense<I, O> {
     /// With weights and biases uniform within `1 / sqrt(I)` of 0, as in PyTorch.
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(check::constant("new", I::AXIS), check::constant("new", O::AXIS));
+        const { check::require([check::constant("new", I::AXIS), check::constant("new", O::AXIS)]) };
         Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 

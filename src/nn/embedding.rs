@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::shape::{At, Dim, DimAt, Project, Shape, Size, Then, check};
 use crate::tensor::raw::Raw;
-use crate::{__require, Forward, Index, Module, Param, Rng, Tensor, sizes};
+use crate::{Forward, Index, Module, Param, Rng, Tensor, sizes};
 
 /// A vector of `D` for each of `V` ids: `[..] -> [.., D]`. An id out of range is an error at evaluation.
 #[derive(Module, Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct Embedding<V: Dim, D: Dim> {
 impl<V: Dim, D: Dim> Embedding<V, D> {
     /// With standard normal weights, as in PyTorch.
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(check::constant("new", V::AXIS), check::constant("new", D::AXIS));
+        const { check::require([check::constant("new", V::AXIS), check::constant("new", D::AXIS)]) };
         Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 
@@ -55,7 +55,7 @@ pub struct LearnedPositions<Context: Dim, D: Dim> {
 impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     /// With standard normal weights, like an [`Embedding`].
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(check::constant("new", Context::AXIS), check::constant("new", D::AXIS));
+        const { check::require([check::constant("new", Context::AXIS), check::constant("new", D::AXIS)]) };
         Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 
@@ -89,7 +89,7 @@ impl<S: Project<D> + At<-2>, Context: Dim, D: Dim> Forward<Tensor<S>> for Learne
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        __require!(check::at_most(DimAt::<S, -2>::SIZE, Context::SIZE, TOO_LONG));
+        const { check::require([check::at_most(DimAt::<S, -2>::SIZE, Context::SIZE, TOO_LONG)]) };
         self.forward_from(x, 0)
     }
 }

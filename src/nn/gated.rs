@@ -2,7 +2,7 @@
 
 use super::Dense;
 use crate::shape::{Dim, Project, Size, check};
-use crate::{__require, Forward, Module, Rng, Tensor};
+use crate::{Forward, Module, Rng, Tensor};
 
 /// `down(silu(gate(x)) * up(x))`, through `F` features: `[.., D] -> [.., D]`.
 ///
@@ -24,7 +24,7 @@ pub struct SwiGlu<D: Dim, F: Dim> {
 impl<D: Dim, F: Dim> SwiGlu<D, F> {
     /// With the weights of [`Dense::new`], and no biases.
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(check::constant("new", D::AXIS), check::constant("new", F::AXIS));
+        const { check::require([check::constant("new", D::AXIS), check::constant("new", F::AXIS)]) };
         Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 

@@ -6,7 +6,7 @@ use crate::graph::Node;
 use crate::shape::{Dim, Prod, Project, Sequence, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{__require, DynTensor, Forward, Module, Rng, Tensor};
+use crate::{DynTensor, Forward, Module, Rng, Tensor};
 
 /// Causal self-attention in which `H` query heads share `K` key heads, each `E` wide: `[.., length, D]` in and out.
 ///
@@ -35,10 +35,12 @@ const fn groups(heads: Option<usize>, key_heads: Option<usize>) -> check::Verdic
 impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
     /// With no biases. Heads that do not split among the key heads fail the build.
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(
-            check::all_constant("new", <crate::shape![D, H, K, E] as crate::shape::Shape>::AXES),
-            groups(H::SIZE, K::SIZE)
-        );
+        const {
+            check::require([
+                check::all_constant("new", <crate::shape![D, H, K, E] as crate::shape::Shape>::AXES),
+                groups(H::SIZE, K::SIZE),
+            ])
+        };
         Self::new_sized(Size::constant(), Size::constant(), Size::constant(), Size::constant(), rng)
     }
 

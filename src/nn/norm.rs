@@ -3,7 +3,7 @@
 use super::Vector;
 use crate::shape::{Dim, Project, Size, check};
 use crate::tensor::misfit;
-use crate::{__require, Forward, Module, Param, Tensor, sizes};
+use crate::{Forward, Module, Param, Tensor, sizes};
 
 /// Gives the last axis a mean of 0 and a variance of 1, then scales and shifts it: `[.., D] -> [.., D]`.
 #[derive(Module, Clone, Debug)]
@@ -20,7 +20,7 @@ impl<D: Dim> LayerNorm<D> {
     /// With a scale of 1, a shift of 0 and an epsilon of 1e-5.
     #[allow(clippy::new_without_default, reason = "layers are made in one way")]
     pub fn new() -> Self {
-        __require!(check::constant("new", D::AXIS));
+        const { check::require([check::constant("new", D::AXIS)]) };
         Self::new_sized(Size::constant())
     }
 
@@ -69,7 +69,7 @@ impl<D: Dim> RmsNorm<D> {
     /// With a scale of 1 and an epsilon of 1e-5.
     #[allow(clippy::new_without_default, reason = "layers are made in one way")]
     pub fn new() -> Self {
-        __require!(check::constant("new", D::AXIS));
+        const { check::require([check::constant("new", D::AXIS)]) };
         Self::new_sized(Size::constant())
     }
 

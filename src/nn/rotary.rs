@@ -10,7 +10,7 @@ use crate::ir::{DType, Dims};
 use crate::shape::{Dim, Project, Sequence, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{__require, Forward, Module, Tensor, Visitor};
+use crate::{Forward, Module, Tensor, Visitor};
 
 /// Of a head. Real ones have some hundreds of features.
 const MAX_WIDTH: usize = 1 << 20;
@@ -40,7 +40,7 @@ const fn pairs_up(width: Option<usize>) -> check::Verdict {
 impl<D: Dim> Rotary<D> {
     /// With the frequencies `base^(-2 i / D)`. The usual base is 10000. An odd width fails the build.
     pub fn new(base: f64, pairing: Pairing) -> Self {
-        __require!(check::constant("new", D::AXIS), pairs_up(D::SIZE));
+        const { check::require([check::constant("new", D::AXIS), pairs_up(D::SIZE)]) };
         Self::new_sized(Size::constant(), base, pairing)
     }
 

@@ -7,7 +7,7 @@ use crate::ir::Op;
 use crate::shape::{Dim, Dyn, One, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{__require, Module, Param, Rng, Tensor, autodiff, shape, sizes};
+use crate::{Module, Param, Rng, Tensor, autodiff, shape, sizes};
 
 type Filters<C, K> = shape![C, One, K];
 
@@ -24,7 +24,7 @@ pub struct CausalConv1d<C: Dim, K: Dim> {
 impl<C: Dim, K: Dim> CausalConv1d<C, K> {
     /// With weights and biases uniform within `1 / sqrt(K)` of 0, as in PyTorch.
     pub fn new(rng: &mut Rng) -> Self {
-        __require!(check::all_constant("new", <Filters<C, K>>::AXES));
+        const { check::require([check::all_constant("new", <Filters<C, K>>::AXES)]) };
         Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 
@@ -98,7 +98,7 @@ impl<C: Dim, N: Dim> SelectiveScan<C, N> {
     /// With rates of 1 to `N` in each channel, and a `D` of 1.
     #[allow(clippy::new_without_default, reason = "layers are made in one way")]
     pub fn new() -> Self {
-        __require!(check::all_constant("new", <Matrix<C, N>>::AXES));
+        const { check::require([check::all_constant("new", <Matrix<C, N>>::AXES)]) };
         Self::new_sized(Size::constant(), Size::constant())
     }
 

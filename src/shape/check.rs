@@ -10,25 +10,48 @@ type Size = Option<usize>;
 
 /// Fails the build with the first verdict that objects.
 ///
-/// It must stand directly in the function that the user calls, since rustc names only that function's caller.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __require {
-    ($($verdict:expr),+ $(,)?) => {
-        const {
-            if let Some(message) = $crate::shape::check::first(&[$($verdict),+]) {
-                panic!("{}", message.as_str())
+/// Call it in a `const` block that stands directly in the function that the user calls, since rustc names only that
+/// function's caller. A macro around it would double the length of the error.
+#[track_caller]
+pub const fn require<const N: usize>(verdicts: [Verdict; N]) {
+    let mut at = 0;
+    while at < N {
+        if let Some(message) = &verdicts[at] {
+            macro_rules! by_divisor {
+                ($($parts:literal)*) => {
+                    match message.uneven_parts {
+                        $($parts => uneven::<$parts>(),)*
+                        _ => {}
+                    }
+                };
             }
+            by_divisor!(2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32);
+            by_divisor!(33 34 35 36 37 38 39 40 41 42 43 44 45 46 47 48 49 50 51 52 53 54 55 56 57 58 59 60 61 62 63 64);
+            fail(message);
         }
-    };
+        at += 1;
+    }
 }
 
-pub const fn first(verdicts: &[Verdict]) -> Option<&Message> {
-    match verdicts {
-        [] => None,
-        [Some(message), ..] => Some(message),
-        [None, rest @ ..] => first(rest),
-    }
+#[track_caller]
+const fn fail(message: &Message) {
+    panic!("{}", message.as_str())
+}
+
+/// One wrong number of groups misfits many shapes. rustc reports each constant once, and this one is the same for all.
+const fn uneven<const PARTS: usize>() {
+    const { fail(&uneven_message(PARTS)) }
+}
+
+const fn uneven_message(parts: usize) -> Message {
+    Message::new("an axis does not split into # equal parts; the last note has its size", &[Number(parts)])
+}
+
+/// `verdict`, marked as one that may be reported together with others on as many `parts`.
+const fn on_parts(verdict: Verdict, parts: Size) -> Verdict {
+    let (Some(mut message), Some(parts)) = (verdict, parts) else { return verdict };
+    message.uneven_parts = parts;
+    Some(message)
 }
 
 pub const fn unless(holds: bool, text: &str, parts: &[Part]) -> Verdict {
@@ -83,7 +106,11 @@ pub const fn topk(k: Size, size: Size) -> Verdict {
 }
 
 pub const fn chunk(size: Size, chunks: usize) -> Verdict {
-    divides(size, Some(chunks), "an axis of # does not split into # equal chunks")
+    on_parts(divides(size, Some(chunks), "an axis of # does not split into # equal chunks"), Some(chunks))
+}
+
+pub const fn groups(channels: Size, groups: Size) -> Verdict {
+    on_parts(divides(channels, groups, "# channels do not split into # groups"), groups)
 }
 
 pub const fn split(size: Size, first: Size, second: Size) -> Verdict {
@@ -98,7 +125,7 @@ pub const fn split(size: Size, first: Size, second: Size) -> Verdict {
 /// An axis that `rearrange!` splits, the product of the parts with given sizes, and whether another is left.
 pub const fn parts(size: Size, given: Size, one_is_left: bool) -> Verdict {
     if one_is_left {
-        divides(size, given, "rearrange: an axis of # does not split into parts of #")
+        on_parts(divides(size, given, "rearrange: an axis of # does not split into parts of #"), given)
     } else {
         equal(size, given, "rearrange: the axis has size #, but the pattern says #")
     }
@@ -210,7 +237,10 @@ pub const fn reshape(from: &Axes, to: &Axes) -> Verdict {
         } else {
             "cannot reshape # into #: the constant axes hold # elements, not #"
         };
-        return unless(false, text, &[shapes.0, shapes.1, Number(counts.0), Number(counts.1)]);
+        let verdict = unless(false, text, &[shapes.0, shapes.1, Number(counts.0), Number(counts.1)]);
+        let divisor =
+            if let Some(divisor) = to.uneven_divisor() { Some(divisor) } else { from.uneven_divisor() };
+        return on_parts(verdict, divisor);
     }
     let (mut at, mut same) = (0, true);
     while at < a.names {

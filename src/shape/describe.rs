@@ -116,6 +116,16 @@ impl Axis {
         }
     }
 
+    /// The divisor of a quotient of constants in it that leaves a remainder.
+    const fn uneven_divisor(&self) -> Option<usize> {
+        let Form::Arithmetic(operator, a, b) = self.form else { return None };
+        match (operator, a.size, b.size, a.uneven_divisor()) {
+            (.., Some(divisor)) => Some(divisor),
+            (Operator::Quot, Some(a), Some(b), _) if !a.is_multiple_of(b) => Some(b),
+            _ => b.uneven_divisor(),
+        }
+    }
+
     /// Its size, if that follows from a tensor of shape `known` and these `sizes`.
     pub(crate) fn resolve(&self, known: &Axes, sizes: &[usize]) -> Option<usize> {
         let listed = || {
@@ -172,6 +182,12 @@ impl Axes {
         Some(count)
     }
 
+    /// The divisor of a quotient of constants among them that leaves a remainder.
+    pub(super) const fn uneven_divisor(&self) -> Option<usize> {
+        let Self::More(before, axis) = self else { return None };
+        if let Some(divisor) = axis.uneven_divisor() { Some(divisor) } else { before.uneven_divisor() }
+    }
+
     /// From the last axis, and without end.
     pub(crate) fn backwards(&self) -> impl Iterator<Item = &'static Axis> + Clone {
         (0..).map(|later| self.before(later))
@@ -196,9 +212,12 @@ impl Axes {
 }
 
 /// Text that can be built in a `const` block. What does not fit is left out.
+#[derive(Clone, Copy)]
 pub struct Message {
     bytes: [u8; 320],
     len: usize,
+    /// If it is about an axis that does not split evenly: into how many parts. Otherwise 0.
+    pub(super) uneven_parts: usize,
 }
 
 /// Something to put in a message.
@@ -212,7 +231,7 @@ pub enum Part<'a> {
 impl Message {
     /// `text`, with each `#` replaced by the next part.
     pub const fn new(text: &str, parts: &[Part]) -> Self {
-        let mut message = Self { bytes: [0; 320], len: 0 };
+        let mut message = Self { bytes: [0; 320], len: 0, uneven_parts: 0 };
         message.write(text, parts);
         message
     }

@@ -6,7 +6,6 @@ use std::ops::{Add, Div, Mul};
 
 use super::check;
 use super::describe::{Axis, Form, Operator, Part};
-use crate::__require;
 
 /// One axis: a [`Const`], [`One`], a name made by [`dim!`](crate::dim!), or arithmetic on those.
 #[diagnostic::on_unimplemented(
@@ -151,11 +150,13 @@ pub struct Size<D>(usize, PhantomData<fn() -> D>);
 impl<D: Dim> Size<D> {
     /// The size of a constant dim. On any other, it fails to build.
     pub fn fixed() -> Self {
-        __require!(check::unless(
-            D::SIZE.is_some(),
-            "# is known only at run time: give its size with `size(n)`",
-            &[Part::Axis(D::AXIS)]
-        ));
+        const {
+            check::require([check::unless(
+                D::SIZE.is_some(),
+                "# is known only at run time: give its size with `size(n)`",
+                &[Part::Axis(D::AXIS)],
+            )])
+        };
         Self::constant()
     }
 

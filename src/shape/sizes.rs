@@ -65,11 +65,13 @@ impl<S: Shape> Sizes<S> {
 impl<S: Ranked> Sizes<S> {
     /// As an array whose length is the rank: `let [rows, cols] = x.sizes().to_array().into();`.
     pub fn to_array(&self) -> GenericArray<usize, S::Rank> {
-        crate::__require!(check::at_most(
-            S::AXES.rank(),
-            Some(<S::Rank>::USIZE),
-            "`to_array` cannot count # axes, only #: use the sizes as a slice"
-        ));
+        const {
+            check::require([check::at_most(
+                S::AXES.rank(),
+                Some(<S::Rank>::USIZE),
+                "`to_array` cannot count # axes, only #: use the sizes as a slice",
+            )])
+        };
         GenericArray::from_slice(self).clone()
     }
 }

@@ -4,7 +4,6 @@ use paste::paste;
 
 use super::raw::{self, Raw};
 use super::{Rng, Tensor};
-use crate::__require;
 use crate::backend::{Array, Device, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
@@ -53,7 +52,7 @@ macro_rules! constructors {
         where
             $($bounds)*
         {
-            __require!(check::all_constant(stringify!($name), S::AXES));
+            const { check::require([check::all_constant(stringify!($name), S::AXES)]) };
             Self::[<$name _sized>](Sizes::constant() $(, $argument)*)
         }
 

@@ -3,7 +3,6 @@
 //! An index outside its axis, negative ones too, is an error at evaluation that names the op's line.
 
 use super::{Operand, Tensor};
-use crate::__require;
 use crate::ir::{DType, Element, Index, Number};
 use crate::shape::{At, Dim, ExpandsTo, IndexAxes, Rows, Shape, Size, Then, check};
 
@@ -91,7 +90,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         T: Index,
     {
-        __require!(check::constant("one_hot", C::AXIS));
+        const { check::require([check::constant("one_hot", C::AXIS)]) };
         self.one_hot_sized(Size::<C>::constant())
     }
 

@@ -2,7 +2,6 @@
 
 use super::raw::Raw;
 use super::{Tensor, misfit};
-use crate::__require;
 use crate::graph::Node;
 use crate::ir::Element;
 use crate::shape::{
@@ -30,14 +29,16 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// ```
     #[track_caller]
     pub fn reshape<R: Shape>(&self) -> Tensor<R, T> {
-        __require!(check::reshape(S::AXES, R::AXES), check::reshape_is_determined(S::AXES, R::AXES));
+        const {
+            check::require([check::reshape(S::AXES, R::AXES), check::reshape_is_determined(S::AXES, R::AXES)])
+        };
         Tensor::checked(self.raw.reshape(R::AXES))
     }
 
     /// [`reshape`](Self::reshape) to sizes that do not follow from this tensor's.
     #[track_caller]
     pub fn reshape_sized<R: Shape>(&self, sizes: Sizes<R>) -> Tensor<R, T> {
-        __require!(check::reshape(S::AXES, R::AXES));
+        const { check::require([check::reshape(S::AXES, R::AXES)]) };
         Tensor::checked(self.raw.reshape_sized(&sizes, R::AXES))
     }
 
@@ -46,7 +47,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// Each axis is checked at build where both are constant, and otherwise at run time.
     #[track_caller]
     pub fn fit<R: Shape>(&self) -> Tensor<R, T> {
-        __require!(check::fit(S::AXES, R::AXES));
+        const { check::require([check::fit(S::AXES, R::AXES)]) };
         Tensor::checked(Raw::fitted("fit", self.node().clone(), R::AXES))
     }
 
@@ -56,7 +57,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<1>,
     {
-        __require!(check::flatten(S::AXES.count_from(1), O::SIZE));
+        const { check::require([check::flatten(S::AXES.count_from(1), O::SIZE)]) };
         Tensor::checked(self.raw.flatten(1, O::AXIS))
     }
 
@@ -66,7 +67,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        __require!(check::flatten(S::AXES.count_from(Before::<S, AXIS>::AXES.listed().0), O::SIZE));
+        const { check::require([check::flatten(S::AXES.count_from(Before::<S, AXIS>::AXES.listed().0), O::SIZE)]) };
         Tensor::checked(self.raw.flatten(AXIS, O::AXIS))
     }
 
@@ -118,7 +119,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: ExpandsTo<R>,
     {
-        __require!(check::all_constant("expand", R::AXES));
+        const { check::require([check::all_constant("expand", R::AXES)]) };
         self.expand_sized(Sizes::constant())
     }
 
@@ -137,7 +138,12 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        __require!(check::constant("narrow", L::AXIS), check::narrow(L::SIZE, DimAt::<S, AXIS>::SIZE));
+        const {
+            check::require([
+                check::constant("narrow", L::AXIS),
+                check::narrow(L::SIZE, DimAt::<S, AXIS>::SIZE),
+            ])
+        };
         self.narrow_sized::<AXIS, L>(start, Size::constant())
     }
 
@@ -171,7 +177,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        __require!(check::slice(START, END, STEP, DimAt::<S, AXIS>::SIZE));
+        const { check::require([check::slice(START, END, STEP, DimAt::<S, AXIS>::SIZE)]) };
         self.slice_sized::<AXIS, _>(START, Size::constant(), STEP)
     }
 
@@ -271,11 +277,13 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        __require!(
-            check::constant("split", A::AXIS),
-            check::constant("split", B::AXIS),
-            check::split(DimAt::<S, AXIS>::SIZE, A::SIZE, B::SIZE)
-        );
+        const {
+            check::require([
+                check::constant("split", A::AXIS),
+                check::constant("split", B::AXIS),
+                check::split(DimAt::<S, AXIS>::SIZE, A::SIZE, B::SIZE),
+            ])
+        };
         self.split_sized::<AXIS, A, B>(Size::constant(), Size::constant())
     }
 
@@ -299,7 +307,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        __require!(check::chunk(DimAt::<S, AXIS>::SIZE, N));
+        const { check::require([check::chunk(DimAt::<S, AXIS>::SIZE, N)]) };
         let chunks = misfit::report(self.raw.chunks(AXIS, N));
         let chunk = |index: usize| chunks.map(|(axis, len)| self.node().narrow(axis, index * len, len));
         std::array::from_fn(|index| chunk(index).map_or_else(Tensor::stand_in, Tensor::wrap))
@@ -311,7 +319,12 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: SplitHeads<H>,
     {
-        __require!(check::constant("split_heads", H::AXIS), check::heads(S::AXES.before(0).size, H::SIZE));
+        const {
+            check::require([
+                check::constant("split_heads", H::AXIS),
+                check::heads(S::AXES.before(0).size, H::SIZE),
+            ])
+        };
         self.split_heads_sized(Size::<H>::constant())
     }
 

@@ -5,7 +5,6 @@ use paste::paste;
 use super::arithmetic::Logical;
 use super::raw::{self, Reducer};
 use super::{Tensor, misfit};
-use crate::__require;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Reduction::{Max, Min, Prod, Sum};
@@ -41,7 +40,7 @@ macro_rules! reductions {
         where
             T: $bound,
         {
-            __require!(check::increasing(L::AXES, S::AXES.rank()));
+            const { check::require([check::increasing(L::AXES, S::AXES.rank())]) };
             Tensor::checked(self.raw.reduce(stringify!($name), $reducer, raw::Over::Dropping(L::AXES)))
         }
 
@@ -138,7 +137,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        __require!(check::constant("topk", K::AXIS), check::topk(K::SIZE, DimAt::<S, AXIS>::SIZE));
+        const { check::require([check::constant("topk", K::AXIS), check::topk(K::SIZE, DimAt::<S, AXIS>::SIZE)]) };
         wrap_sorted(self.raw.sorted("topk", AXIS, true, K::SIZE))
     }
 

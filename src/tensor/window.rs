@@ -3,7 +3,6 @@
 use paste::paste;
 
 use super::Tensor;
-use crate::__require;
 use crate::ir::{Element, Float, Pool};
 use crate::shape::{
     At, Const, ConvChannels, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Slide, Slide2d, Window,
@@ -37,7 +36,7 @@ macro_rules! convolutions {
             S: $rule<R, Taken: ConvChannels<<S as $rule<R>>::Given>>,
             T: Float,
         {
-            __require!($(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*);
+            const { check::require([$(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*]) };
             Tensor::checked(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], 1))
         }
 
@@ -48,11 +47,11 @@ macro_rules! convolutions {
             S: $rule<R>,
             T: Float,
         {
-            __require!(
+            const { check::require([
                 check::constant(concat!("grouped_", stringify!($name)), G::AXIS),
                 check::conv_groups(size::<S>($axes), size::<R>($axes), size::<R>($axes + 1), G::SIZE),
                 $(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*
-            );
+            ]) };
             let groups = Size::<G>::constant().get();
             Tensor::checked(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], groups))
         }
@@ -64,10 +63,10 @@ macro_rules! convolutions {
             S: $rule<R>,
             T: Float,
         {
-            __require!(
+            const { check::require([
                 check::conv_groups(size::<S>($axes), size::<R>($axes), size::<R>($axes + 1), G::SIZE),
                 $(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*
-            );
+            ]) };
             Tensor::checked(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], groups.get()))
         }
     )*}};
@@ -84,7 +83,7 @@ macro_rules! pools {
             S: At<-1>,
             T: Float,
         {
-            __require!(check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]), check::pool_padding(KERNEL, PADDING));
+            const { check::require([check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]), check::pool_padding(KERNEL, PADDING)]) };
             Tensor::checked(self.raw.pool(stringify!([<$name _pool1d>]), Pool::$pool, &[KERNEL], &[[STRIDE, PADDING, 1]]))
         }
 
@@ -95,11 +94,11 @@ macro_rules! pools {
             S: Pool2d,
             T: Float,
         {
-            __require!(
+            const { check::require([
                 check::window(size::<S>(1), Some(KERNEL), [STRIDE, PADDING, 1]),
                 check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]),
                 check::pool_padding(KERNEL, PADDING)
-            );
+            ]) };
             Tensor::checked(self.raw.pool(stringify!([<$name _pool2d>]), Pool::$pool, &[KERNEL; 2], &[[STRIDE, PADDING, 1]; 2]))
         }
 
@@ -110,7 +109,7 @@ macro_rules! pools {
             S: At<-1>,
             T: Float,
         {
-            __require!(check::constant(stringify!([<adaptive_ $name _pool1d>]), L::AXIS));
+            const { check::require([check::constant(stringify!([<adaptive_ $name _pool1d>]), L::AXIS)]) };
             self.[<adaptive_ $name _pool1d_sized>](Size::<L>::constant())
         }
 
@@ -131,7 +130,7 @@ macro_rules! pools {
             S: Pool2d,
             T: Float,
         {
-            __require!(check::all_constant(stringify!([<adaptive_ $name _pool2d>]), <(((), Y), X)>::AXES));
+            const { check::require([check::all_constant(stringify!([<adaptive_ $name _pool2d>]), <(((), Y), X)>::AXES)]) };
             self.[<adaptive_ $name _pool2d_sized>](Size::<Y>::constant(), Size::<X>::constant())
         }
 
