@@ -4,6 +4,7 @@ mod einsum;
 mod module;
 mod operand;
 mod rearrange;
+mod table;
 
 use proc_macro::TokenStream;
 use syn::{DeriveInput, parse_macro_input};
@@ -28,4 +29,10 @@ pub fn rearrange(input: TokenStream) -> TokenStream {
     rearrange::expand(&parse_macro_input!(input as operand::Call))
         .unwrap_or_else(syn::Error::into_compile_error)
         .into()
+}
+
+#[doc(hidden)]
+#[proc_macro]
+pub fn size_table(_: TokenStream) -> TokenStream {
+    table::expand().into()
 }

@@ -4,6 +4,7 @@ use super::{Matrix, Vector, init};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Op;
+use crate::shape::describe::Settings;
 use crate::shape::{Dim, Dyn, One, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
@@ -56,7 +57,7 @@ fn convolve(x: &Raw, past: Option<&Raw>, weight: &Node) -> Result<(Node, Node)> 
     let channels = weight.shape()[0];
     let kernel = weight.shape()[2];
     x.has_features(LAYER, channels)?;
-    raw::require(LAYER, check::window(None, Some(kernel), [1, 0, 1]))?;
+    raw::require(LAYER, check::window(None, Some(kernel), Settings::new(1, 0, 1)))?;
     let zeros = Node::constant(0.0, &x.node.resized(axis, kernel - 1), x.node.dtype());
     if let Some(past) = past.filter(|past| past.node.shape() != zeros.shape()) {
         return past.misfit(

@@ -2,7 +2,8 @@
 //! refuses a mistake in constants when the program is built, and a mistake in run-time sizes when it runs.
 
 use super::describe::Part::{Axis as Dim, Number, Shape, Text};
-use super::describe::{Axes, Axis, Form, Message, Operator, Part};
+use super::describe::{Axes, Axis, Form, Message, Operator, Part, Settings};
+use super::sweep::Rule;
 
 /// What is wrong, if anything.
 pub type Verdict = Option<Message>;
@@ -147,25 +148,88 @@ pub const fn slice(start: usize, end: usize, step: usize, size: Size) -> Verdict
     }
 }
 
-pub const fn window(size: Size, kernel: Size, [stride, padding, dilation]: [usize; 3]) -> Verdict {
+pub const fn window(size: Size, kernel: Size, settings: Settings) -> Verdict {
+    let Settings { stride, before, dilation, .. } = settings;
     if stride == 0 || dilation == 0 || matches!(kernel, Some(0)) {
         return unless(false, "a window's kernel, stride and dilation must each be at least 1, not 0", &[]);
     }
     let (Some(size), Some(kernel)) = (size, kernel) else { return None };
-    let fits = Operator::Windows { stride, padding, dilation }.apply(size, kernel) > 0;
     unless(
-        fits,
+        settings.windows(size, kernel) > 0,
         "a kernel of # does not fit an axis of # (padding #, dilation #)",
-        &[Number(kernel), Number(size), Number(padding), Number(dilation)],
+        &[Number(kernel), Number(size), Number(before), Number(dilation)],
     )
 }
 
 /// A window of padding alone would pool nothing.
-pub const fn pool_padding(kernel: usize, padding: usize) -> Verdict {
+pub const fn pool_padding(kernel: usize, Settings { before, after, .. }: Settings) -> Verdict {
+    let padding = if before > after { before } else { after };
     unless(
         padding <= kernel / 2,
         "a pool's padding of # is more than half its kernel of #",
         &[Number(padding), Number(kernel)],
+    )
+}
+
+pub const fn output_padding(extra: usize, Settings { stride, dilation, .. }: Settings) -> Verdict {
+    unless(
+        extra < stride || extra < dilation,
+        "an output padding of # must be below the stride or the dilation",
+        &[Number(extra)],
+    )
+}
+
+/// Whether `rules`, which start from the last axis, suit a kernel of these axes.
+pub const fn sweep_rules(rules: &[Rule], kernel: &Axes, may_transpose: bool) -> Verdict {
+    let Some(axes @ 1..=3) = kernel.rank() else {
+        return unless(false, "a kernel has 1 to 3 axes, but this one has the shape #", &[Shape(kernel)]);
+    };
+    if rules.len() != 1 && rules.len() != axes {
+        return unless(false, "there are # windows for a kernel of #", &[Number(rules.len()), Shape(kernel)]);
+    }
+    let mut transposed = 0;
+    let mut at = 0;
+    while at < rules.len() {
+        transposed += rules[at].output_padding().is_some() as usize;
+        at += 1;
+    }
+    let text = "only a convolution can be transposed, and only along all of its axes";
+    unless(transposed == 0 || (may_transpose && transposed == rules.len()), text, &[])
+}
+
+/// Whether a kernel fits the last axes of `input`, and gives the sizes that `output` says.
+pub const fn sweep(rules: &[Rule], input: &Axes, kernel: &Axes, output: &Axes) -> Verdict {
+    let mut later = kernel.listed().0;
+    while later > 0 {
+        later -= 1;
+        let rule = rules[later % rules.len()];
+        let size = input.before(later).size;
+        let Some(kernel) = kernel.before(later).size else { continue };
+        let settings = rule.settings(kernel);
+        let verdict = match (rule, size) {
+            (Rule::Doubling, _) => doubled(size, output.before(later).size),
+            (Rule::Transposed(_, extra), Some(size)) if settings.spread(size, kernel, extra) == 0 => unless(
+                false,
+                "a transposed convolution with a kernel of # leaves nothing of an axis of #",
+                &[Number(kernel), Number(size)],
+            ),
+            (Rule::Transposed(_, extra), _) => output_padding(extra, settings),
+            _ => window(size, Some(kernel), settings),
+        };
+        if verdict.is_some() {
+            return verdict;
+        }
+    }
+    None
+}
+
+/// Doubling undoes a halving only if the size was even.
+pub const fn doubled(size: Size, expected: Size) -> Verdict {
+    let (Some(size), Some(expected)) = (size, expected) else { return None };
+    unless(
+        size.saturating_mul(2) == expected,
+        "an odd size of # was halved to #, and doubling does not bring it back: pad the input, or use `resize2d`",
+        &[Number(expected), Number(size)],
     )
 }
 
@@ -190,6 +254,20 @@ pub const fn fit(from: &Axes, to: &Axes) -> Verdict {
         later += 1;
     }
     unless(agree, "a tensor of shape # does not fit the shape #", &[Shape(from), Shape(to)])
+}
+
+pub const fn respell(from: &Axes, to: &Axes) -> Verdict {
+    let (mut left, is_all) = from.listed();
+    let mut agree = left == to.listed().0 && is_all == to.listed().1;
+    while agree && left > 0 {
+        left -= 1;
+        agree = from.before(left).works_out_as(to.before(left));
+    }
+    unless(
+        agree,
+        "cannot respell # as #: each axis must keep its size and its names",
+        &[Shape(from), Shape(to)],
+    )
 }
 
 /// `axes` in a list of distinct ones that follows their order in the shape.

@@ -18,17 +18,78 @@ pub enum Form {
     Arithmetic(Operator, &'static Axis, &'static Axis),
 }
 
+/// How a window moves along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub stride: usize,
+    /// The padding at each end.
+    pub before: usize,
+    pub after: usize,
+    pub dilation: usize,
+    /// Whether a last window counts that reaches past the padding, as long as it does not start after the axis.
+    pub ceil: bool,
+}
+
+impl Settings {
+    pub const fn new(stride: usize, padding: usize, dilation: usize) -> Self {
+        Self { stride, before: padding, after: padding, dilation, ceil: false }
+    }
+
+    /// With the padding that makes up for `kernel`. If that is odd, the end gets more.
+    pub const fn centered(stride: usize, dilation: usize, kernel: usize) -> Self {
+        let padding = kernel.saturating_sub(1).saturating_mul(dilation);
+        Self { stride, before: padding / 2, after: padding - padding / 2, dilation, ceil: false }
+    }
+
+    /// From the first tap to the last.
+    pub const fn reach(self, kernel: usize) -> usize {
+        kernel.saturating_sub(1).saturating_mul(self.dilation).saturating_add(1)
+    }
+
+    pub const fn padded(self, size: usize) -> usize {
+        size.saturating_add(self.before).saturating_add(self.after)
+    }
+
+    pub const fn windows(self, size: usize, kernel: usize) -> usize {
+        if self.stride == 0 || self.dilation == 0 || kernel == 0 {
+            return 0;
+        }
+        let overhang = if self.ceil { self.stride - 1 } else { 0 };
+        let Some(room) = self.padded(size).saturating_add(overhang).checked_sub(self.reach(kernel)) else {
+            return 0;
+        };
+        let windows = room / self.stride + 1;
+        let starts = size.saturating_add(self.before).div_ceil(self.stride);
+        if self.ceil && starts < windows { starts } else { windows }
+    }
+
+    /// The size that a transposed convolution makes of `windows`, with `extra` added. 0 if there is none.
+    pub const fn spread(self, windows: usize, kernel: usize, extra: usize) -> usize {
+        let strides = windows.saturating_sub(1).saturating_mul(self.stride);
+        let padded = strides.saturating_add(self.reach(kernel)).saturating_add(extra);
+        if windows == 0 || padded > isize::MAX as usize { 0 } else { padded.saturating_sub(self.padded(0)) }
+    }
+
+    const fn is(self, other: Self) -> bool {
+        self.stride == other.stride
+            && self.before == other.before
+            && self.after == other.after
+            && self.dilation == other.dilation
+            && self.ceil == other.ceil
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Operator {
     Sum,
     Prod,
     Quot,
+    /// A quotient that is rounded up.
+    QuotUp,
     /// The positions of a kernel, the second operand, along the first.
-    Windows {
-        stride: usize,
-        padding: usize,
-        dilation: usize,
-    },
+    Windows(Settings),
+    /// The reverse, with this much added.
+    Transposed(Settings, usize),
 }
 
 impl Operator {
@@ -37,17 +98,33 @@ impl Operator {
         match self {
             Self::Sum => a.saturating_add(b),
             Self::Prod => a.saturating_mul(b),
-            Self::Quot if b == 0 => 0,
+            Self::Quot | Self::QuotUp if b == 0 => 0,
             Self::Quot => a / b,
-            Self::Windows { stride, padding, dilation } => {
-                let reach = b.saturating_sub(1).saturating_mul(dilation).saturating_add(1);
-                match a.saturating_add(padding.saturating_mul(2)).checked_sub(reach) {
-                    Some(room) if stride > 0 && dilation > 0 && b > 0 => room / stride + 1,
-                    _ => 0,
-                }
-            }
+            Self::QuotUp => a.div_ceil(b),
+            Self::Windows(settings) => settings.windows(a, b),
+            Self::Transposed(settings, extra) => settings.spread(a, b, extra),
         }
     }
+
+    const fn is(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Windows(a), Self::Windows(b)) => a.is(b),
+            (Self::Transposed(a, extra), Self::Transposed(b, other)) => a.is(b) && extra == other,
+            (Self::Sum, Self::Sum) | (Self::Prod, Self::Prod) => true,
+            (Self::Quot, Self::Quot) | (Self::QuotUp, Self::QuotUp) => true,
+            _ => false,
+        }
+    }
+}
+
+/// FNV-1a, which goes on from `state`.
+const fn hash(mut state: u32, text: &str) -> u32 {
+    let mut at = 0;
+    while at < text.len() {
+        state = (state ^ text.as_bytes()[at] as u32).wrapping_mul(0x0100_0193);
+        at += 1;
+    }
+    state
 }
 
 pub const fn same_text(a: &str, b: &str) -> bool {
@@ -81,23 +158,42 @@ impl Axis {
 
     /// Whether the two must have one size.
     pub const fn is(&self, other: &Self) -> bool {
-        use Operator::{Prod, Quot, Sum, Windows};
         match (self.size, other.size, self.form, other.form) {
             (Some(a), Some(b), ..) => a == b,
             (.., Form::Named { name, module }, Form::Named { name: other, module: place }) => {
                 same_text(name, other) && same_text(module, place)
             }
             (.., Form::Arithmetic(operator, a, b), Form::Arithmetic(other, c, d)) => {
-                let same_operator = match (operator, other) {
-                    (
-                        Windows { stride: s, padding: p, dilation: d },
-                        Windows { stride, padding, dilation },
-                    ) => s == stride && p == padding && d == dilation,
-                    pair => matches!(pair, (Sum, Sum) | (Prod, Prod) | (Quot, Quot)),
-                };
-                same_operator && a.is(c) && b.is(d)
+                operator.is(other) && a.is(c) && b.is(d)
             }
             _ => false,
+        }
+    }
+
+    /// Whether the two formulas have one size, whenever their divisions leave no remainder.
+    ///
+    /// It tries them on sizes that have all the usual divisors, and that differ from name to name.
+    pub const fn works_out_as(&self, other: &Self) -> bool {
+        const SEEDS: [u32; 2] = [0x811c_9dc5, 1];
+        match [self.sample(SEEDS[0]), other.sample(SEEDS[0]), self.sample(SEEDS[1]), other.sample(SEEDS[1])] {
+            [Some(a), Some(b), Some(c), Some(d)] => a == b && c == d,
+            _ => matches!((self.form, other.form), (Form::Dyn, Form::Dyn)),
+        }
+    }
+
+    const fn sample(&self, seed: u32) -> Option<usize> {
+        const DIVISORS: usize = 256 * 9 * 5 * 7;
+        match self.form {
+            _ if self.size.is_some() => self.size,
+            Form::Named { name, module } => {
+                Some(DIVISORS.wrapping_mul(1 + hash(hash(seed, module), name) as usize % 4093))
+            }
+            Form::Arithmetic(operator, a, b) => {
+                let (Some(a), Some(b)) = (a.sample(seed), b.sample(seed)) else { return None };
+                // Two different products would saturate to the same number.
+                Some(if let Operator::Prod = operator { a.wrapping_mul(b) } else { operator.apply(a, b) })
+            }
+            _ => None,
         }
     }
 
@@ -272,7 +368,9 @@ impl Message {
                     Operator::Sum => "(# + #)",
                     Operator::Prod => "(# * #)",
                     Operator::Quot => "(# / #)",
-                    Operator::Windows { .. } => "windows(#, #)",
+                    Operator::QuotUp => "ceil(# / #)",
+                    Operator::Windows(_) => "windows(#, #)",
+                    Operator::Transposed(..) => "transposed(#, #)",
                 };
                 self.write(text, &[Part::Axis(a), Part::Axis(b)]);
             }

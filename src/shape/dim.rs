@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Add, Div, Mul};
+use std::ops::{Add, Div, Mul, Sub};
 
 use super::check;
 use super::describe::{Axis, Form, Operator, Part};
@@ -17,6 +17,8 @@ pub trait Dim: Copy + fmt::Debug + 'static + Stretch<Self, Out = Self> + Stretch
     const AXIS: &'static Axis;
     /// `None` where the size is known only at run time.
     const SIZE: Option<usize> = Self::AXIS.size;
+    #[doc(hidden)]
+    type Doubled: Dim;
 
     /// This dim with a size, for an op or a layer that introduces it.
     ///
@@ -33,10 +35,11 @@ pub trait Dim: Copy + fmt::Debug + 'static + Stretch<Self, Out = Self> + Stretch
     }
 }
 
-/// Broadcasting of two axes: they are the same, or one of them is [`One`].
+/// Broadcasting of two axes: they are the same, they work out to the same, or one of them is [`One`].
 #[diagnostic::on_unimplemented(
     message = "cannot broadcast an axis of `{Self}` with an axis of `{Rhs}`",
-    label = "axes line up from the right, and only a literal `1` stretches"
+    label = "axes line up from the right, and only a literal `1` stretches",
+    note = "`SameConv2d`, `DownConv2d` and `Upsample2d` keep, halve and double a generic size; `.respell()` handles the rest"
 )]
 pub trait Stretch<Rhs> {
     /// The axis of the result.
@@ -44,7 +47,10 @@ pub trait Stretch<Rhs> {
 }
 
 /// Equality of dims. `Const<1>` and [`One`] are equal, though only `One` stretches.
-#[diagnostic::on_unimplemented(message = "expected an axis of `{Self}`, found an axis of `{Found}`")]
+#[diagnostic::on_unimplemented(
+    message = "expected an axis of `{Self}`, found an axis of `{Found}`",
+    note = "if a dim is a formula, such as `Sum<..>` or `Windows<..>`, work it out first with `.simplify()`"
+)]
 pub trait Same<Found> {}
 #[diagnostic::do_not_recommend]
 impl<D: Dim> Same<D> for D {}
@@ -67,24 +73,40 @@ impl Same<Dyn> for One {}
 /// ```
 #[macro_export]
 macro_rules! dim {
-    (@impl [$($generics:tt)*] $dim:ty = $axis:expr) => {
+    // Where two dims work out to the same, broadcasting gives `$out`: the left one, unless that is a formula.
+    (@impl [$($generics:tt)*] $dim:ty = $axis:expr, $rhs:ident => $out:ty $(, doubled: $doubled:ty)?) => {
         impl<$($generics)*> $crate::shape::Dim for $dim {
             const AXIS: &'static $crate::shape::describe::Axis = &$axis;
+            type Doubled = $crate::dim!(@first $($doubled,)? $crate::shape::Prod<Self, $crate::shape::Const<2>>,);
         }
         #[diagnostic::do_not_recommend]
-        impl<$($generics)*> $crate::shape::Stretch<Self> for $dim {
-            type Out = Self;
+        impl<__Beside, $($generics)*> $crate::__private::Rigid<__Beside> for $dim {
+            type Dim = Self;
+        }
+        impl<$rhs: $crate::__private::Rigid<Self>, $($generics)*> $crate::shape::Stretch<$rhs> for $dim
+        where
+            dyn $crate::__private::Is<Self>: $crate::__private::Is<$rhs::Dim>,
+        {
+            type Out = $out;
         }
         #[diagnostic::do_not_recommend]
         impl<$($generics)*> $crate::shape::Stretch<$crate::shape::One> for $dim {
             type Out = Self;
         }
     };
+    (@first $first:ty, $($rest:ty,)*) => { $first };
     ($($(#[$attribute:meta])* $visibility:vis $name:ident),+ $(,)?) => {$(
         $(#[$attribute])*
         #[derive(Clone, Copy, Debug)]
         $visibility struct $name;
-        $crate::dim!(@impl [] $name = $crate::shape::describe::Axis::named(stringify!($name), module_path!()));
+        $crate::dim!(@impl [] $name = $crate::shape::describe::Axis::named(stringify!($name), module_path!()), __Rhs => Self);
+        impl $crate::__private::Kind for $name {
+            type IsConstant = $crate::__private::B0;
+        }
+        #[diagnostic::do_not_recommend]
+        impl $crate::shape::Simplify for $name {
+            type Out = Self;
+        }
     )+};
 }
 
@@ -94,6 +116,7 @@ pub struct One;
 
 impl Dim for One {
     const AXIS: &'static Axis = &Axis { size: Some(1), form: Form::One };
+    type Doubled = Const<2>;
 }
 
 #[diagnostic::do_not_recommend]
@@ -104,33 +127,58 @@ impl<D: Dim> Stretch<D> for One {
 /// An axis of constant size.
 #[derive(Clone, Copy, Debug)]
 pub struct Const<const N: usize>;
-dim!(@impl [const N: usize] Const<N> = Axis::constant(N));
+dim!(@impl [const N: usize] Const<N> = Axis::constant(N), Rhs => Self);
 
 /// An axis of a [`DynTensor`](crate::DynTensor): any size, and no name.
 #[derive(Clone, Copy, Debug)]
 pub struct Dyn;
-dim!(@impl [] Dyn = Axis::DYN);
+dim!(@impl [] Dyn = Axis::DYN, Rhs => Self);
 
-/// The length of the slice `START..END` with a step. [`fit`](crate::Tensor::fit) respells it as a number.
+/// The length of the slice `START..END` with a step. [`simplify`](crate::Tensor::simplify) works it out.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<const START: usize, const END: usize, const STEP: usize>;
 dim!(@impl [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP> =
-    Axis::constant(if STEP == 0 { 0 } else { END.saturating_sub(START).div_ceil(STEP) }));
+    Axis::constant(if STEP == 0 { 0 } else { END.saturating_sub(START).div_ceil(STEP) }), Rhs => Rhs::Dim);
+
+/// Half of `D`, rounded up: what a layer that downsamples gives. [`simplify`](crate::Tensor::simplify) works it out.
+#[derive(Clone, Copy, Debug)]
+pub struct Half<D>(PhantomData<D>);
+dim!(@impl [D: Dim] Half<D> = Axis::arithmetic(Operator::QuotUp, D::AXIS, Const::<2>::AXIS), Rhs => Rhs::Dim, doubled: D);
+
+/// What a layer that upsamples gives: `D` for a [`Half<D>`], and for any other dim its [`Prod`] with 2.
+pub type Twice<D> = <D as Dim>::Doubled;
 
 macro_rules! arithmetic {
     ($($(#[$doc:meta])* $name:ident, $operator:ident, $method:ident;)*) => {$(
         $(#[$doc])*
         ///
-        /// It equals only itself; [`fit`](crate::Tensor::fit) respells it.
+        /// [`simplify`](crate::Tensor::simplify) works it out.
         #[derive(Clone, Copy, Debug)]
         pub struct $name<A, B>(PhantomData<(A, B)>);
-        dim!(@impl [A: Dim, B: Dim] $name<A, B> = Axis::arithmetic(Operator::$name, A::AXIS, B::AXIS));
+        dim!(@impl [A: Dim, B: Dim] $name<A, B> = Axis::arithmetic(Operator::$name, A::AXIS, B::AXIS), Rhs => Rhs::Dim);
 
         impl<A: Dim, B: Dim> $operator<Size<B>> for Size<A> {
             type Output = Size<$name<A, B>>;
 
             fn $method(self, other: Size<B>) -> Self::Output {
                 Size(Operator::$name.apply(self.0, other.0), PhantomData)
+            }
+        }
+
+        /// No type can hold the number, so the result has no name. A `Size::<Const<N>>::fixed()` keeps one.
+        impl<A: Dim> $operator<usize> for Size<A> {
+            type Output = Size<Dyn>;
+
+            fn $method(self, other: usize) -> Size<Dyn> {
+                Size(Operator::$name.apply(self.0, other), PhantomData)
+            }
+        }
+
+        impl<B: Dim> $operator<Size<B>> for usize {
+            type Output = Size<Dyn>;
+
+            fn $method(self, other: Size<B>) -> Size<Dyn> {
+                Size(Operator::$name.apply(self, other.0), PhantomData)
             }
         }
     )*};
@@ -168,6 +216,33 @@ impl<D: Dim> Size<D> {
     /// The number.
     pub fn get(self) -> usize {
         self.0
+    }
+
+    /// `N` times this size, as a formula in its dim: the hidden width `width.times::<4>()`, say.
+    pub fn times<const N: usize>(self) -> Size<Prod<D, Const<N>>> {
+        self * Size::<Const<N>>::constant()
+    }
+
+    /// `N` more than this size, as a formula in its dim.
+    pub fn plus<const N: usize>(self) -> Size<Sum<D, Const<N>>> {
+        self + Size::<Const<N>>::constant()
+    }
+
+    /// This size over `N`, rounded down, as a formula in its dim.
+    pub fn over<const N: usize>(self) -> Size<Quot<D, Const<N>>> {
+        self / Size::<Const<N>>::constant()
+    }
+}
+
+impl<D: Dim> Sub<usize> for Size<D> {
+    type Output = Size<Dyn>;
+
+    /// # Panics
+    /// If the result would be negative.
+    #[track_caller]
+    fn sub(self, other: usize) -> Size<Dyn> {
+        assert!(other <= self.0, "sub: cannot take {other} from a size of {}", self.0);
+        Size(self.0 - other, PhantomData)
     }
 }
 

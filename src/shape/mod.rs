@@ -11,18 +11,27 @@ pub mod check;
 #[allow(missing_debug_implementations, reason = "it is no part of the API")]
 pub mod describe;
 mod dim;
+#[allow(missing_debug_implementations, reason = "its types are formulas, and have no values")]
+mod evaluate;
 mod rules;
+pub(crate) mod simplify;
 mod sizes;
+mod sweep;
 mod window;
 
 use generic_array::ArrayLength;
 
 pub use axis::{At, Ax, AxisList, Before, DimAt, Insert, Over, Permutes, Pick, Swap, With, Without};
 use describe::Axes;
-pub use dim::{Const, Dim, Dyn, One, Prod, Quot, Same, Size, Span, Stretch, Sum};
+pub use dim::{Const, Dim, Dyn, Half, One, Prod, Quot, Same, Size, Span, Stretch, Sum, Twice};
 pub use rules::*;
+pub use simplify::{Simplify, SimplifyShape};
 pub use sizes::{SizeList, Sizes};
-pub use window::{ConvChannels, Convolve1d, Convolve2d, Pool2d, Slide, Slide2d, Window, Windows};
+pub(crate) use sweep::Rule;
+pub use sweep::{ConvInput, Doubling, Halving, SamePadding, Sweep, Sweeps, Transpose};
+pub use window::{
+    Ceil, ConvChannels, Convolve1d, Convolve2d, Padded, Pool2d, Slide, Slide2d, Transposed, Window, Windows,
+};
 
 /// The axes of a tensor: a left-nested tuple of [`Dim`]s, written with [`shape!`](crate::shape!), or [`Any`].
 ///
@@ -38,16 +47,20 @@ pub trait Shape:
     const AXES: &'static Axes;
     /// `R`, unless this shape is [`Any`].
     type Like<R: Shape>: Shape;
+    #[doc(hidden)]
+    type Following<Earlier: Shape>: Shape;
 }
 
 impl Shape for () {
     const AXES: &'static Axes = &Axes::None;
     type Like<R: Shape> = R;
+    type Following<Earlier: Shape> = Earlier;
 }
 
 impl<P: Shape, D: Dim> Shape for (P, D) {
     const AXES: &'static Axes = &Axes::More(P::AXES, D::AXIS);
     type Like<R: Shape> = R;
+    type Following<Earlier: Shape> = Then<P::Following<Earlier>, D>;
 }
 
 /// The shape that is known only at run time, where NumPy's rules apply. See [`DynTensor`](crate::DynTensor).
@@ -57,6 +70,7 @@ pub struct Any;
 impl Shape for Any {
     const AXES: &'static Axes = &Axes::Any;
     type Like<R: Shape> = Self;
+    type Following<Earlier: Shape> = Self;
 }
 
 /// A shape whose number of axes the compiler knows, up to 32.
@@ -111,7 +125,27 @@ macro_rules! shape {
     (@ $done:ty; 1 $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $crate::shape::One); $($($rest)*)?) };
     (@ $done:ty; $size:literal $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $crate::shape::Const<$size>); $($($rest)*)?) };
     (@ $done:ty; { $size:expr } $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $crate::shape::Const<{ $size }>); $($($rest)*)?) };
+    (@ $done:ty; $dim:ident $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $crate::put_a_constant_in_braces!($dim)); $($($rest)*)?) };
     (@ $done:ty; $dim:ty $(, $($rest:tt)*)?) => { $crate::shape!(@ ($done, $dim); $($($rest)*)?) };
     (.. $prefix:ty $(, $($rest:tt)*)?) => { $crate::shape!(@ $prefix; $($($rest)*)?) };
     ($($axes:tt)*) => { $crate::shape!(@ (); $($axes)*) };
+}
+
+/// A dim that is one word. If that is a constant, rustc would suggest some type of a similar name; as the argument of
+/// an alias, it says that it is a constant, and names this macro.
+#[cfg(not(doc))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! put_a_constant_in_braces {
+    ($dim:ident) => { $crate::__private::Itself<$dim> };
+}
+
+/// The reference shows no alias.
+#[cfg(doc)]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! put_a_constant_in_braces {
+    ($dim:ident) => {
+        $dim
+    };
 }

@@ -9,7 +9,10 @@ use crate::shape;
 macro_rules! comparison {
     ($(#[$doc:meta])* $name:ident: $base:ident, $($message:tt)*) => {
         $(#[$doc])*
-        #[diagnostic::on_unimplemented(message = $($message)*)]
+        #[diagnostic::on_unimplemented(
+            message = $($message)*,
+            note = "if a dim is a formula, such as `Sum<..>` or `Windows<..>`, work it out first with `.simplify()`"
+        )]
         pub trait $name<Found> {}
         #[diagnostic::do_not_recommend]
         impl<A: $base<B>, B> $name<B> for A {}
@@ -24,7 +27,10 @@ pub(super) use comparison;
 pub enum Undecided {}
 
 /// Equality of shapes, axis by axis as [`Same`]. [`Any`] may equal any.
-#[diagnostic::on_unimplemented(message = "expected the shape `{Self}`, found `{Found}`")]
+#[diagnostic::on_unimplemented(
+    message = "expected the shape `{Self}`, found `{Found}`",
+    note = "if a dim is a formula, such as `Sum<..>` or `Windows<..>`, work it out first with `.simplify()`"
+)]
 pub trait SameShape<Found> {}
 #[diagnostic::do_not_recommend]
 impl SameShape<()> for () {}
@@ -69,7 +75,8 @@ pub type Both<A, B> = <A as Broadcast<B>>::Out;
 /// A shape that broadcasts to `To` without changing it.
 #[diagnostic::on_unimplemented(
     message = "cannot expand the shape `{Self}` to `{To}`",
-    label = "only a literal `1` stretches"
+    label = "only a literal `1` stretches",
+    note = "if a dim is a formula, such as `Sum<..>` or `Windows<..>`, work it out first with `.simplify()`"
 )]
 pub trait ExpandsTo<To> {}
 #[diagnostic::do_not_recommend]
@@ -302,6 +309,9 @@ where
 impl<I> Rows<I> for Any {
     type Out = Self;
 }
+
+/// The axes of `A`, then those of `B`.
+pub type Concat<A, B> = <B as Shape>::Following<A>;
 
 /// `S` with `D` as a new last axis.
 pub type Then<S, D> = <S as Shape>::Like<(S, D)>;

@@ -2,26 +2,76 @@
 
 use std::marker::PhantomData;
 
-use super::describe::{Axis, Operator};
+use super::describe::{Axis, Operator, Settings};
+use super::evaluate::{Equal, Least, Minus, QuotUp};
 use super::rules::comparison;
-use super::{Any, Dim, Dyn, Same, Shape, Undecided};
+use super::{Any, Const, Dim, Dyn, One, Prod, Quot, Same, Shape, Sum, Undecided};
 use crate::{dim, shape};
 
 /// How a kernel moves along an axis: `Window::<2, 1>` has a stride of 2 and a padding of 1.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Window<const STRIDE: usize = 1, const PADDING: usize = 0, const DILATION: usize = 1>;
 
-/// A [`Window`].
+/// A [`Window`] with a padding of its own at each end of the axis.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Padded<const STRIDE: usize, const BEFORE: usize, const AFTER: usize, const DILATION: usize = 1>;
+
+/// A window whose last place may reach past the padding: `Ceil(Window::<2>)`. PyTorch's `ceil_mode`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ceil<W>(pub W);
+
+/// A [`Window`], a [`Padded`] one, or the [`Ceil`] of either.
 pub trait Slide: Copy + std::fmt::Debug + 'static {
-    /// The stride, the padding and the dilation.
     #[doc(hidden)]
-    const SETTINGS: [usize; 3];
+    const SETTINGS: Settings;
+    /// `Settings::windows`, as a formula for the type checker.
+    #[doc(hidden)]
+    type Count<D, K>;
+    /// The same in ceil mode.
+    #[doc(hidden)]
+    type CountUp<D, K>;
+    /// `Settings::spread`.
+    #[doc(hidden)]
+    type Spread<D, K>;
+    /// The stride if the padding makes up for the kernel, and otherwise 0.
+    #[doc(hidden)]
+    type CenteredStride<K>;
 }
 
-impl<const STRIDE: usize, const PADDING: usize, const DILATION: usize> Slide
-    for Window<STRIDE, PADDING, DILATION>
-{
-    const SETTINGS: [usize; 3] = [STRIDE, PADDING, DILATION];
+type Reach<K, const DILATION: usize> = Sum<Prod<Minus<K, One>, Const<DILATION>>, One>;
+type Padding<const BEFORE: usize, const AFTER: usize> = Sum<Const<BEFORE>, Const<AFTER>>;
+
+macro_rules! slides {
+    ($([$($generic:ident),*] $window:ty: $before:ident, $after:ident;)*) => {$(
+        impl<$(const $generic: usize),*> Slide for $window {
+            const SETTINGS: Settings =
+                Settings { stride: STRIDE, before: $before, after: $after, dilation: DILATION, ceil: false };
+            type Count<D, K> =
+                Quot<Minus<Sum<Sum<D, Padding<$before, $after>>, Const<STRIDE>>, Reach<K, DILATION>>, Const<STRIDE>>;
+            type CountUp<D, K> =
+                Least<Self::Count<Sum<D, Minus<Const<STRIDE>, One>>, K>, QuotUp<Sum<D, Const<$before>>, Const<STRIDE>>>;
+            type Spread<D, K> =
+                Minus<Sum<Prod<Minus<D, One>, Const<STRIDE>>, Reach<K, DILATION>>, Padding<$before, $after>>;
+            type CenteredStride<K> = Prod<Const<STRIDE>, Equal<Sum<Padding<$before, $after>, One>, Reach<K, DILATION>>>;
+        }
+
+        impl<$(const $generic: usize),*> Slide2d for $window {
+            type Down = Self;
+            type Across = Self;
+        }
+    )*};
+}
+slides! {
+    [STRIDE, PADDING, DILATION] Window<STRIDE, PADDING, DILATION>: PADDING, PADDING;
+    [STRIDE, BEFORE, AFTER, DILATION] Padded<STRIDE, BEFORE, AFTER, DILATION>: BEFORE, AFTER;
+}
+
+impl<W: Slide> Slide for Ceil<W> {
+    const SETTINGS: Settings = Settings { ceil: true, ..W::SETTINGS };
+    type Count<D, K> = W::CountUp<D, K>;
+    type CountUp<D, K> = W::CountUp<D, K>;
+    type Spread<D, K> = W::Spread<D, K>;
+    type CenteredStride<K> = Const<0>;
 }
 
 /// A [`Window`] for both axes of an image, or a pair with one for each.
@@ -32,9 +82,7 @@ pub trait Slide2d {
     type Across: Slide;
 }
 
-impl<const STRIDE: usize, const PADDING: usize, const DILATION: usize> Slide2d
-    for Window<STRIDE, PADDING, DILATION>
-{
+impl<W: Slide> Slide2d for Ceil<W> {
     type Down = Self;
     type Across = Self;
 }
@@ -46,13 +94,19 @@ impl<A: Slide, B: Slide> Slide2d for (A, B) {
 
 /// The number of places that a kernel `K` takes along `D` with the [`Window`] `W`.
 ///
-/// It equals only itself; [`fit`](crate::Tensor::fit) respells it.
+/// [`simplify`](crate::Tensor::simplify) works it out.
 #[derive(Clone, Copy, Debug)]
 pub struct Windows<D, K, W>(PhantomData<(D, K, W)>);
-dim!(@impl [D: Dim, K: Dim, W: Slide] Windows<D, K, W> = {
-    let [stride, padding, dilation] = W::SETTINGS;
-    Axis::arithmetic(Operator::Windows { stride, padding, dilation }, D::AXIS, K::AXIS)
-});
+dim!(@impl [D: Dim, K: Dim, W: Slide] Windows<D, K, W> =
+    Axis::arithmetic(Operator::Windows(W::SETTINGS), D::AXIS, K::AXIS), Rhs => Rhs::Dim);
+
+/// What a transposed convolution makes of `D`, with a kernel `K`, the [`Window`] `W` and an output padding of `EXTRA`.
+///
+/// [`simplify`](crate::Tensor::simplify) works it out.
+#[derive(Clone, Copy, Debug)]
+pub struct Transposed<D, K, W, const EXTRA: usize>(PhantomData<(D, K, W)>);
+dim!(@impl [D: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA> =
+    Axis::arithmetic(Operator::Transposed(W::SETTINGS, EXTRA), D::AXIS, K::AXIS), Rhs => Rhs::Dim);
 
 comparison! {
     /// The channels that a convolution's weight takes, and those of its input.

@@ -1,6 +1,7 @@
 //! Ops on two or three operands that broadcast: the operators, comparisons, logic and selection.
 
 use std::borrow::Cow;
+use std::marker::PhantomData;
 use std::ops;
 
 use half::{bf16, f16};
@@ -20,6 +21,10 @@ use crate::shape::{Both, Broadcast, ExpandsTo, Shape};
 pub trait Operand<T> {
     /// Its shape. A number has no axes.
     type Shape: Shape;
+    /// The shape of a result, beside a tensor of the shape `S`. For a number that is `S` itself, so inference can go
+    /// back from the result, as `Param::new(Tensor::normal(rng) * 0.02)` needs.
+    #[doc(hidden)]
+    type Beside<S: Shape + Broadcast<Self::Shape>>: Boxed<Shape = Both<S, Self::Shape>>;
     #[doc(hidden)]
     fn raw(&self) -> Cow<'_, Raw>;
     #[doc(hidden)]
@@ -28,9 +33,19 @@ pub trait Operand<T> {
     }
 }
 
+/// A shape in a wrapper, which the compiler can take off while it does not yet know the shape.
+pub trait Boxed {
+    type Shape;
+}
+
+impl<S> Boxed for PhantomData<S> {
+    type Shape = S;
+}
+
 #[diagnostic::do_not_recommend]
 impl<T: Element> Operand<T> for T {
     type Shape = ();
+    type Beside<S: Shape> = PhantomData<S>;
 
     fn raw(&self) -> Cow<'_, Raw> {
         Cow::Owned(Raw::new(Node::scalar(self.to_scalar(), &[], T::DTYPE), <()>::AXES))
@@ -46,6 +61,7 @@ macro_rules! tensor_operand {
         #[diagnostic::do_not_recommend]
         impl<S: Shape, T: Element> Operand<T> for $type {
             type Shape = S;
+            type Beside<Left: Shape + Broadcast<S>> = PhantomData<Both<Left, S>>;
 
             fn raw(&self) -> Cow<'_, Raw> {
                 Cow::Borrowed(&self.raw)
@@ -67,7 +83,7 @@ macro_rules! operator {
     };
     (@left $bound:ident, $operator:ident, $method:ident, $primitive:ident, $left:ty) => {
         impl<S: Shape + Broadcast<R::Shape>, T: $bound, R: Operand<T>> ops::$operator<R> for $left {
-            type Output = Tensor<Both<S, R::Shape>, T>;
+            type Output = Tensor<<R::Beside<S> as Boxed>::Shape, T>;
 
             #[track_caller]
             fn $method(self, other: R) -> Self::Output {

@@ -4,9 +4,10 @@ use super::raw::{Over, Raw, Reducer};
 use super::{DynTensor, DynWindow, Tensor};
 use crate::error::Result;
 use crate::ir::{Element, Float, Index, Number, Pool, Reduction};
+use crate::shape::describe::Settings;
 use crate::shape::{Any, Dim, Dyn, Shape};
 
-fn settings(windows: &[DynWindow]) -> Vec<[usize; 3]> {
+fn settings(windows: &[DynWindow]) -> Vec<Settings> {
     windows.iter().map(|window| window.0).collect()
 }
 

@@ -5,8 +5,9 @@ use super::{Tensor, misfit};
 use crate::graph::Node;
 use crate::ir::Element;
 use crate::shape::{
-    At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, MergeHeads, One, Permutes, Quot, Shape, Size,
-    Sizes, Span, SplitHeads, Squeezable, Sum, Swap, Then, With, Without, check,
+    At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, MergeHeads, One, Permutes, Quot, Shape,
+    Simplify, SimplifyShape, Size, Sizes, Span, SplitHeads, Squeezable, Sum, Swap, Then, With, Without,
+    check,
 };
 
 type Inserted<S, const AXIS: isize, D> = <S as Insert<AXIS>>::Out<D>;
@@ -42,9 +43,46 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Tensor::checked(self.raw.reshape_sized(&sizes, R::AXES))
     }
 
-    /// The same sizes, spelt as `R`: `Quot<192, 6>` as `32`, or a padded convolution's output as its input.
+    /// The same tensor with the arithmetic in its shape worked out: `Quot<192, 6>` as `32`, or the output of a padded
+    /// convolution as its input. It is free, and a mistake then shows in the editor, with numbers.
     ///
-    /// Each axis is checked at build where both are constant, and otherwise at run time.
+    /// ```
+    /// # use shapewise::prelude::*;
+    /// let (state, action) = (Tensor::<shape![5, 8]>::zeros(), Tensor::<shape![5, 4]>::zeros());
+    /// Linear::<12, 1>::new(&mut Rng::new(0)).forward(&state.cat::<1, _>(&action).simplify());
+    /// ```
+    #[track_caller]
+    pub fn simplify<R: Shape>(&self) -> Tensor<R, T>
+    where
+        S: SimplifyShape<Out = R>,
+    {
+        Tensor::wrap(self.node().clone())
+    }
+
+    /// [`simplify`](Self::simplify) for one axis, where others are generic.
+    #[track_caller]
+    pub fn simplify_axis<const AXIS: isize>(&self) -> Tensor<With<S, AXIS, <S::Dim as Simplify>::Out>, T>
+    where
+        S: At<AXIS, Dim: Simplify>,
+    {
+        Tensor::wrap(self.node().clone())
+    }
+
+    /// The same sizes, spelt as `R`, for formulas that [`simplify`](Self::simplify) cannot work out: generic ones, or
+    /// `Prod<Quot<D, H>, H>` as `D`.
+    ///
+    /// The build fails unless each axis keeps its size, so no named dim is renamed or moved. Divisions are taken to
+    /// leave no remainder.
+    #[track_caller]
+    pub fn respell<R: Shape>(&self) -> Tensor<R, T> {
+        const { check::require([check::respell(S::AXES, R::AXES)]) };
+        Tensor::checked(Raw::fitted("respell", self.node().clone(), R::AXES))
+    }
+
+    /// The same sizes, under any names `R`. Prefer [`simplify`](Self::simplify) and [`respell`](Self::respell), which
+    /// check more.
+    ///
+    /// Constant axes are checked at build or at run time. A named dim takes whatever size is in its place.
     #[track_caller]
     pub fn fit<R: Shape>(&self) -> Tensor<R, T> {
         const { check::require([check::fit(S::AXES, R::AXES)]) };

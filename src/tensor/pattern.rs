@@ -37,7 +37,7 @@ macro_rules! einsum {
 /// ```
 /// # use shapewise::prelude::*;
 /// let x = Tensor::<shape![2, 5, 12]>::zeros();
-/// let _: Tensor<shape![2, 3, 5, 4]> = rearrange!("b t (h d) -> b h t d", &x, h = 3).fit();
+/// let _: Tensor<shape![2, 3, 5, 4]> = rearrange!("b t (h d) -> b h t d", &x, h = 3).simplify();
 /// ```
 #[macro_export]
 macro_rules! rearrange {

@@ -2,21 +2,34 @@
 
 use paste::paste;
 
-use super::Tensor;
+use super::{Tensor, raw};
 use crate::ir::{Element, Float, Pool};
+use crate::shape::describe::Settings;
 use crate::shape::{
-    At, Const, ConvChannels, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Slide, Slide2d, Window,
-    Windows, With, check,
+    At, Const, ConvChannels, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Sizes, Slide, Slide2d,
+    Sweep, Sweeps, Window, Windows, With, check,
 };
 
 /// A [`Window`] that is known only at run time. A layer with one takes and gives [`DynTensor`](crate::DynTensor)s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DynWindow(pub(crate) [usize; 3]);
+pub struct DynWindow(pub(crate) Settings);
 
 impl DynWindow {
     /// A layer uses it along every axis. The `try_` methods of a `DynTensor` take one for each.
     pub fn new(stride: usize, padding: usize, dilation: usize) -> Self {
-        Self([stride, padding, dilation])
+        Self(Settings::new(stride, padding, dilation))
+    }
+
+    /// With another padding at the end of the axis, as in a [`Padded`](crate::shape::Padded) window.
+    #[must_use]
+    pub fn padding_after(self, after: usize) -> Self {
+        Self(Settings { after, ..self.0 })
+    }
+
+    /// Whose last place may reach past the padding, as in a [`Ceil`](crate::shape::Ceil) window.
+    #[must_use]
+    pub fn ceil(self) -> Self {
+        Self(Settings { ceil: true, ..self.0 })
     }
 }
 
@@ -83,8 +96,8 @@ macro_rules! pools {
             S: At<-1>,
             T: Float,
         {
-            const { check::require([check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]), check::pool_padding(KERNEL, PADDING)]) };
-            Tensor::checked(self.raw.pool(stringify!([<$name _pool1d>]), Pool::$pool, &[KERNEL], &[[STRIDE, PADDING, 1]]))
+            const { check::require([check::window(size::<S>(0), Some(KERNEL), Settings::new(STRIDE, PADDING, 1)), check::pool_padding(KERNEL, Settings::new(STRIDE, PADDING, 1))]) };
+            Tensor::checked(self.raw.pool(stringify!([<$name _pool1d>]), Pool::$pool, &[KERNEL], &[Settings::new(STRIDE, PADDING, 1)]))
         }
 
         #[doc = concat!("The ", $what, " of each square window of the last two axes. ", $padding)]
@@ -95,11 +108,28 @@ macro_rules! pools {
             T: Float,
         {
             const { check::require([
-                check::window(size::<S>(1), Some(KERNEL), [STRIDE, PADDING, 1]),
-                check::window(size::<S>(0), Some(KERNEL), [STRIDE, PADDING, 1]),
-                check::pool_padding(KERNEL, PADDING)
+                check::window(size::<S>(1), Some(KERNEL), Settings::new(STRIDE, PADDING, 1)),
+                check::window(size::<S>(0), Some(KERNEL), Settings::new(STRIDE, PADDING, 1)),
+                check::pool_padding(KERNEL, Settings::new(STRIDE, PADDING, 1))
             ]) };
-            Tensor::checked(self.raw.pool(stringify!([<$name _pool2d>]), Pool::$pool, &[KERNEL; 2], &[[STRIDE, PADDING, 1]; 2]))
+            Tensor::checked(self.raw.pool(stringify!([<$name _pool2d>]), Pool::$pool, &[KERNEL; 2], &[Settings::new(STRIDE, PADDING, 1); 2]))
+        }
+
+        #[doc = concat!("The ", $what, " of each window of the sizes `kernel`, along the last 1 to 3 axes. ", $padding)]
+        ///
+        /// ```
+        /// # use shapewise::{prelude::*, shape::Ceil};
+        /// let x = Tensor::<shape![16, 6, 8]>::zeros();
+        #[doc = concat!("let _: Tensor<shape![16, 3, 4]> = x.", stringify!($name), "_pool(sizes![3, 3], Ceil(Window::<2>)).simplify();")]
+        /// ```
+        #[track_caller]
+        pub fn [<$name _pool>]<K: Shape, W: Sweep>(&self, kernel: Sizes<K>, _window: W) -> Tensor<S::Swept<S::Leading, W>, T>
+        where
+            S: Sweeps<K>,
+            T: Float,
+        {
+            const { check::require([check::sweep_rules(W::RULES, K::AXES, false), check::sweep(W::RULES, S::AXES, K::AXES, S::AXES)]) };
+            Tensor::checked(self.raw.pool(stringify!([<$name _pool>]), Pool::$pool, &kernel, &raw::settings(W::RULES, &kernel)))
         }
 
         #[doc = concat!("The ", $what, " of each of `L` windows that cover the last axis.")]
@@ -156,13 +186,13 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         /// # use shapewise::prelude::*;
         /// let images = Tensor::<shape![8, 3, 32, 32]>::zeros();
         /// let filters = Tensor::<shape![16, 3, 3, 3]>::zeros();
-        /// let _: Tensor<shape![8, 16, 16, 16]> = images.conv2d(&filters, Window::<2, 1>).fit();
+        /// let _: Tensor<shape![8, 16, 16, 16]> = images.conv2d(&filters, Window::<2, 1>).simplify();
         /// ```
         conv2d, Convolve2d, Slide2d, 2: 1 W::Down, 0 W::Across;
     }
 
     pools! {
         max = Max, "maximum", "Padding never wins.";
-        avg = Average, "mean", "Padding counts, as zeros.";
+        avg = Average, "mean", "Padding counts, as zeros; what lies past it does not.";
     }
 }

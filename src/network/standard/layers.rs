@@ -10,6 +10,7 @@ use crate::ir::Pool;
 use crate::network::limits::{MAX_DECODER_LAYERS, check_example, check_layers};
 use crate::network::{LayerContext, LayerPlugin, OpPlugin, Table};
 use crate::nn::*;
+use crate::shape::describe::Settings;
 use crate::shape::{Dim, Dyn, Size, Sizes};
 use crate::tensor::{DynTensor, raw};
 use crate::{Forward, Module};
@@ -110,7 +111,7 @@ fn pool(name: &'static str, pool: Pool, positions: usize) -> LayerPlugin {
             name,
             pool,
             &vec![*kernel; positions],
-            &vec![[stride, padding, 1]; positions],
+            &vec![Settings::new(stride, padding, 1); positions],
         ))
     })
 }

@@ -10,6 +10,7 @@ mod window;
 use std::fmt;
 
 pub(crate) use reduce::{Over, Reducer};
+pub(crate) use window::settings;
 
 use crate::backend::Device;
 use crate::error::{Error, Result};

@@ -1,17 +1,37 @@
-//! Convolution and pooling. Each of the last axes has its settings: a stride, a padding and a dilation.
+//! Convolution and pooling. Each of the last axes has its own `Settings`.
 
 use super::{Raw, fail};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{ConvPass, Convolution, Pool, Sliding, Slidings, count};
-use crate::shape::check;
-use crate::shape::describe::Operator;
+use crate::ir::{ConvPass, Convolution, DType, Pool, Sliding, Slidings, count};
+use crate::shape::describe::Settings;
+use crate::shape::{Rule, check};
 
 /// What cannot matter is 1, so that kernels need not expect absurd steps.
-fn sliding(size: usize, kernel: usize, windows: usize, [stride, padding, dilation]: [usize; 3]) -> Sliding {
-    let stride = if windows > 1 { stride } else { 1 };
-    let dilation = if kernel > 1 { dilation } else { 1 };
-    Sliding { size, kernel, stride, padding, dilation, windows }
+fn sliding(size: usize, kernel: usize, windows: usize, settings: Settings) -> Sliding {
+    let stride = if windows > 1 { settings.stride } else { 1 };
+    let dilation = if kernel > 1 { settings.dilation } else { 1 };
+    Sliding { size, kernel, stride, padding: settings.before, dilation, windows }
+}
+
+/// Those of each axis of `kernel`, given a sweep's `rules`.
+pub(crate) fn settings(rules: &[Rule], kernel: &[usize]) -> Vec<Settings> {
+    let along = |(at, &size): (usize, &usize)| rules[(kernel.len() - 1 - at) % rules.len()].settings(size);
+    kernel.iter().enumerate().map(along).collect()
+}
+
+/// A mean has divided by all taps, but in ceil mode the last window of an axis may have some past the padding.
+fn without_overhang(means: Node, slidings: &Slidings, settings: &[Settings]) -> Node {
+    let axes = (means.rank() - settings.len()..).zip(slidings.0.iter()).zip(settings);
+    axes.fold(means, |means, ((axis, along), settings)| {
+        let room = settings.padded(along.size) - (along.windows - 1) * along.stride;
+        let taps = room.div_ceil(along.dilation);
+        if taps >= along.kernel {
+            return means;
+        }
+        let is_last = means.positions(axis).eq(Node::constant((along.windows - 1) as f64, &[], DType::U32));
+        means.except_where(&is_last, means.mul(along.kernel as f64 / taps as f64))
+    })
 }
 
 fn require_axes(op: &'static str, axes: usize) -> Result<()> {
@@ -22,33 +42,38 @@ fn require_axes(op: &'static str, axes: usize) -> Result<()> {
 }
 
 impl Raw {
-    fn slidings(&self, op: &'static str, kernel: &[usize], settings: &[[usize; 3]]) -> Result<Slidings> {
+    fn slidings(&self, op: &'static str, kernel: &[usize], settings: &[Settings]) -> Result<Slidings> {
         let axes = (-(kernel.len() as isize)..).zip(kernel).zip(settings);
-        let along = |((axis, &kernel), &settings): ((isize, &usize), &[usize; 3])| {
+        let along = |((axis, &kernel), &settings): ((isize, &usize), &Settings)| {
             let size = self.size(op, axis)?;
             self.require(op, check::window(Some(size), Some(kernel), settings))?;
-            let [stride, padding, dilation] = settings;
-            Ok(sliding(
-                size,
-                kernel,
-                Operator::Windows { stride, padding, dilation }.apply(size, kernel),
-                settings,
-            ))
+            Ok(sliding(size, kernel, settings.windows(size, kernel), settings))
         };
         axes.map(along).collect::<Result<_>>().map(Slidings)
     }
 
     /// Kernels compute addresses in the padding too, so that must be no larger than a tensor can be.
-    fn require_addresses(&self, op: &'static str, slidings: &Slidings, filters: usize) -> Result<()> {
+    fn require_addresses(
+        &self,
+        op: &'static str,
+        slidings: &Slidings,
+        settings: &[Settings],
+        filters: usize,
+    ) -> Result<()> {
         let planes = count(&self.node.shape()[..self.node.rank() - slidings.0.len()]).max(filters);
-        let padded = |along: &Sliding| along.padding.saturating_mul(2).saturating_add(along.size);
+        let padded = |(along, settings): (&Sliding, &Settings)| {
+            settings.padded(along.size).saturating_add(if settings.ceil { settings.stride } else { 0 })
+        };
         let bytes = slidings
             .0
             .iter()
+            .zip(settings)
             .map(padded)
             .fold(planes.max(1), usize::saturating_mul)
             .saturating_mul(size_of::<f64>());
-        let padding = slidings.0.iter().map(|along| along.padding).max().unwrap_or(0);
+        let padding = settings.iter().map(|along| along.before.max(along.after)).max().unwrap_or(0);
+        let padding =
+            settings.iter().filter(|along| along.ceil).fold(padding, |most, along| most.max(along.stride));
         if padding > 0 && bytes > isize::MAX as usize {
             return fail(
                 op,
@@ -83,7 +108,7 @@ impl Raw {
         &self,
         op: &'static str,
         weight: &Self,
-        settings: &[[usize; 3]],
+        settings: &[Settings],
         groups: usize,
     ) -> Result<Node> {
         let channels = self.channels_for(op, weight, settings.len())?;
@@ -94,7 +119,7 @@ impl Raw {
             return self.misfit(op, weight, message.as_str());
         }
         let slidings = self.slidings(op, &filters[2..], settings)?;
-        self.require_addresses(op, &slidings, count(&filters[..2]))?;
+        self.require_addresses(op, &slidings, settings, count(&filters[..2]))?;
         Ok(self.convolution(weight, ConvPass::Forward, Convolution { slidings, groups }))
     }
 
@@ -104,7 +129,7 @@ impl Raw {
         &self,
         op: &'static str,
         weight: &Self,
-        settings: &[[usize; 3]],
+        settings: &[Settings],
         extra: &[usize],
         groups: usize,
     ) -> Result<Node> {
@@ -122,37 +147,23 @@ impl Raw {
         let along = |at: usize| {
             let windows = self.size(op, at as isize - settings.len() as isize)?;
             let kernel = filters[2 + at];
-            let [stride, padding, dilation] = settings[at];
             self.require(op, check::window(None, Some(kernel), settings[at]))?;
-            if extra[at] >= stride.max(dilation) {
-                return fail(
+            super::require(op, check::output_padding(extra[at], settings[at]))?;
+            let size = settings[at].spread(windows, kernel, extra[at]);
+            if size == 0 {
+                let Settings { stride, before, .. } = settings[at];
+                let problem =
+                    format_args!("with {windows} positions, a stride of {stride} and a padding of {before}");
+                return self.misfit(
                     op,
-                    format_args!(
-                        "an output padding of {} must be below the stride or the dilation",
-                        extra[at]
-                    ),
+                    weight,
+                    format_args!("{problem}, the result has no size that can exist"),
                 );
             }
-            let reach = |steps: usize, step: usize| steps.checked_sub(1)?.checked_mul(step);
-            let size = || {
-                let padded = reach(windows, stride)?
-                    .checked_add(reach(kernel, dilation)?)?
-                    .checked_add(extra[at] + 1)?;
-                padded
-                    .checked_sub(padding.checked_mul(2)?)
-                    .filter(|&size| size > 0 && padded <= isize::MAX as usize)
-            };
-            let problem =
-                format_args!("with {windows} positions, a stride of {stride} and a padding of {padding}");
-            match size() {
-                Some(size) => Ok(sliding(size, kernel, windows, settings[at])),
-                None => {
-                    self.misfit(op, weight, format_args!("{problem}, the result has no size that can exist"))
-                }
-            }
+            Ok(sliding(size, kernel, windows, settings[at]))
         };
         let slidings = Slidings((0..settings.len()).map(along).collect::<Result<_>>()?);
-        self.require_addresses(op, &slidings, count(&filters[..2]))?;
+        self.require_addresses(op, &slidings, settings, count(&filters[..2]))?;
         Ok(self.convolution(weight, ConvPass::InputGrad, Convolution { slidings, groups }))
     }
 
@@ -161,18 +172,24 @@ impl Raw {
         op: &'static str,
         pool: Pool,
         kernel: &[usize],
-        settings: &[[usize; 3]],
+        settings: &[Settings],
     ) -> Result<Node> {
         require_axes(op, settings.len())?;
         if kernel.len() != settings.len() {
             return fail(op, "there must be one size of the kernel for each window");
         }
-        kernel.iter().zip(settings).try_for_each(|(&kernel, settings)| {
-            super::require(op, check::pool_padding(kernel, settings[1]))
-        })?;
+        kernel
+            .iter()
+            .zip(settings)
+            .try_for_each(|(&kernel, &settings)| super::require(op, check::pool_padding(kernel, settings)))?;
         let slidings = self.slidings(op, kernel, settings)?;
-        self.require_addresses(op, &slidings, 0)?;
-        Ok(self.node.pool(pool, &slidings))
+        self.require_addresses(op, &slidings, settings, 0)?;
+        Ok(match pool {
+            Pool::Max => self.node.pool(pool, &slidings),
+            Pool::Average => {
+                self.node.in_wide_type(|x| without_overhang(x.pool(pool, &slidings), &slidings, settings))
+            }
+        })
     }
 
     pub(crate) fn pool_to(&self, op: &'static str, pool: Pool, sizes: &[usize]) -> Result<Node> {
