@@ -85,8 +85,8 @@ pub use module::{
 pub use shape::Const;
 pub use shapewise_macros::Module;
 pub use tensor::{
-    AttentionOptions, CustomOp, DynTensor, Logical, Nested, Operand, Rng, Tensor, Tensors, einsum, eval,
-    grad, gradcheck, recompute,
+    AttentionOptions, CustomOp, DynTensor, Logical, Nested, Operand, Resampling, Rng, Tensor, Tensors,
+    einsum, eval, grad, gradcheck, recompute,
 };
 
 /// What most programs need: `use shapewise::prelude::*;`.

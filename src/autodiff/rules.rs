@@ -13,7 +13,6 @@ use crate::ir::{Site, View, inverse_permutation, winners};
 /// true derivative. The caller sums over the axes along which the input was broadcast.
 pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
     let x = inputs[which];
-    let site = || site_of(y);
     Some(match *y.op() {
         Op::Map(Elementwise::Unary(op)) => unary(op, x, y, dy)?,
         Op::Map(Elementwise::Binary(op)) => binary(op, [inputs[0], inputs[1]], which == 0, y, dy),
@@ -36,19 +35,9 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
         Op::ViewAdjoint(ref view) => dy.view(view.clone(), x.shape(), y.arg()),
         Op::View(View::Expand) | Op::AddN | Op::Alias | Op::Fence | Op::RequireFinite => dy.clone(),
         Op::Matmul(_) => matmul([inputs[0], inputs[1]], which == 0, dy),
-        Op::Gather { axis } => x.zeros_like().scatter(axis, inputs[1], dy, true, site()),
-        Op::Scatter { add: true, .. } if which == 0 => dy.clone(),
-        Op::Scatter { axis, add: true } => dy.gather(axis, inputs[1], site()),
-        Op::Scatter { axis, .. } if which == 0 => {
-            dy.scatter(axis, inputs[1], &inputs[2].zeros_like(), false, site())
-        }
-        Op::Scatter { axis, .. } => {
-            // Of the values with one index, only the last reached the result.
-            let index = inputs[1];
-            let positions = x.positions(axis).expand(x.shape());
-            let winners =
-                Node::constant(0.0, y.shape(), DType::U32).scatter(axis, index, &positions, false, site());
-            dy.gather(axis, index, site()).only_where(&winners.gather(axis, index, site()).eq(positions), 0.0)
+        Op::Gather { axis } => x.zeros_like().scatter(axis, inputs[1], dy, Some(Reduction::Sum), site_of(y)),
+        Op::Scatter { axis, reduce } => {
+            scatter(axis, reduce, [inputs[0], inputs[1], inputs[2]], which == 0, y, dy)
         }
         Op::Overwrite { axis } => {
             let start = y.arg().expect("an overwrite has a start").bits() as usize;
@@ -84,6 +73,42 @@ fn site_of(y: &Node) -> Site {
     y.arg().expect("an indexing op knows its line").site()
 }
 
+fn scatter(
+    axis: usize,
+    reduce: Option<Reduction>,
+    [base, index, values]: [&Node; 3],
+    of_base: bool,
+    y: &Node,
+    dy: &Node,
+) -> Node {
+    let site = site_of(y);
+    let at_index = |x: &Node| x.gather(axis, index, site);
+    match reduce {
+        Some(Reduction::Sum) if of_base => dy.clone(),
+        Some(Reduction::Sum) => at_index(dy),
+        Some(Reduction::Max | Reduction::Min) => {
+            let base_wins = base.attains(y);
+            let value_wins = values.attains(&at_index(y));
+            let [ties, more] = [&base_wins, &value_wins].map(|wins| wins.cast(dy.dtype()));
+            let share = dy.div(ties.scatter(axis, index, &more, Some(Reduction::Sum), site));
+            if of_base {
+                share.only_where(&base_wins, 0.0)
+            } else {
+                at_index(&share).only_where(&value_wins, 0.0)
+            }
+        }
+        Some(Reduction::Prod) => unreachable!("no op scatters products"),
+        None if of_base => dy.scatter(axis, index, &values.zeros_like(), None, site),
+        None => {
+            // Of the values with one index, only the last reached the result.
+            let positions = values.positions(axis).expand(values.shape());
+            let winners =
+                Node::constant(0.0, y.shape(), DType::U32).scatter(axis, index, &positions, None, site);
+            at_index(dy).only_where(&at_index(&winners).eq(positions), 0.0)
+        }
+    }
+}
+
 fn unary(op: Unary, x: &Node, y: &Node, dy: &Node) -> Option<Node> {
     Some(match op {
         Unary::Neg => dy.neg(),
@@ -110,6 +135,13 @@ fn binary(op: Binary, [a, b]: [&Node; 2], of_a: bool, y: &Node, dy: &Node) -> No
         Binary::Div if of_a => dy.div(b),
         // Through `y`, because `b * b` can overflow.
         Binary::Div => dy.div(b).mul(y).neg(),
+        Binary::Rem if of_a => dy.clone(),
+        Binary::Rem => dy.mul(y.sub(a).div(b).unary(Unary::Round)),
+        Binary::Atan2 => {
+            let squares = a.square().add(b.square());
+            let slope = other.div(squares.except_where(&squares.eq(0.0), 1.0));
+            dy.mul(if of_a { slope } else { slope.neg() })
+        }
         // The exceptions go inside the power and the logarithm, where they keep higher derivatives finite too.
         Binary::Pow if of_a => dy.mul(b.mul(a.pow(b.sub(1.0).except_where(&b.eq(0.0).min(a.eq(0.0)), 0.0)))),
         Binary::Pow => dy.mul(y.mul(a.except_where(&a.eq(0.0).min(b.lt(0.0).not()), 1.0).log())),
@@ -165,6 +197,7 @@ fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &N
         Composite::Linear { transposed: false, .. } => x.as_rows().t().matmul(&dy.as_rows()),
         Composite::Sigmoid => dy.mul(y.mul(y.rsub(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
+        Composite::Expm1 => dy.mul(x.exp()),
         Composite::GeluTanh => {
             let (linear, cubic) = composite::gelu_coefficients();
             let gate = x.then(Op::Composite(Composite::GeluGate));

@@ -180,12 +180,12 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             inputs[1].values.iter().try_for_each(|&index| checked(index, size).map(drop))?;
             Dense::new(shape, |at| inputs[0].at(&moved(&at, axis, inputs[1].at(&at).to_int() as usize)))
         }
-        Op::Scatter { axis, add } => {
+        Op::Scatter { axis, reduce } => {
             let mut result = Dense::new(shape, |at| inputs[0].at(&at))?;
             for at in positions(&inputs[1].shape) {
                 let to = moved(&at, axis, checked(inputs[1].at(&at), shape[axis])?);
                 let value = inputs[2].at(&at);
-                result.update(&to, |old| if add { binary(Binary::Add, old, value) } else { value });
+                result.update(&to, |old| reduce.map_or(value, |op| binary(op.combiner(), old, value)));
             }
             Ok(result)
         }

@@ -9,7 +9,7 @@ use std::f64::consts::FRAC_2_PI;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Node, Weights, attention};
-use crate::ir::{Arg, Composite, Dims, Op, Reduction};
+use crate::ir::{Arg, Composite, Dims, Op, Reduction, Unary};
 
 /// Those of an op: one, unless it is a tuple.
 pub(crate) type Results = SmallVec<[Node; 1]>;
@@ -60,6 +60,8 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
         Composite::Relu => x.max(0.0),
         Composite::Sigmoid => x.neg().exp().add(1.0).recip(),
         Composite::Softplus => x.max(0.0).add(x.abs().neg().exp().log1p()),
+        // Neither factor cancels near 0.
+        Composite::Expm1 => x.mul(0.5).unary(Unary::Tanh).mul(x.exp().add(1.0)),
         Composite::GeluTanh => x.mul(gelu_gate(x)),
         Composite::GeluGate => gelu_gate(x),
         Composite::Softmax { axis } => {
@@ -92,7 +94,10 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
         Composite::PoolGrad(_, ref slidings) => x.define_pool_gradient(inputs.get(1).copied(), slidings),
         Composite::GatherRows => indexed(Op::Gather { axis: 0 }, &[x, &for_each_column(inputs[1])]),
         Composite::ScatterRows { add } => {
-            indexed(Op::Scatter { axis: 0, add }, &[x, &for_each_column(inputs[1]), inputs[2]])
+            indexed(
+                Op::Scatter { axis: 0, reduce: add.then_some(Reduction::Sum) },
+                &[x, &for_each_column(inputs[1]), inputs[2]],
+            )
         }
     }]
 }

@@ -80,7 +80,7 @@ impl Node {
         Self::new(Op::Map(Elementwise::Binary(op)), &[self, other])
     }
 
-    shorthands!(unary: Neg Abs Exp Log Log1p Sqrt Sin Cos Erf; binary: Add Sub Mul Div Pow Max Min Eq Ne Lt Le);
+    shorthands!(unary: Neg Abs Exp Log Log1p Sqrt Sin Cos Erf; binary: Add Sub Mul Div Rem Pow Max Min Eq Ne Lt Le);
 
     #[track_caller]
     pub fn gt(&self, other: impl Operand) -> Self {
@@ -163,6 +163,36 @@ impl Node {
 
     pub fn gelu(&self) -> Self {
         self.in_wide_type(|x| x.mul(0.5).mul(x.mul(FRAC_1_SQRT_2).erf().add(1.0)))
+    }
+
+    #[track_caller]
+    pub fn leaky_relu(&self, slope: &Self) -> Self {
+        self.only_where(&self.gt(0.0), self.mul(slope))
+    }
+
+    pub fn relu6(&self) -> Self {
+        let six = 6.0.beside(self);
+        self.except_where(&self.le(0.0), 0.0).except_where(&six.le(self), 6.0)
+    }
+
+    pub fn hardsigmoid(&self) -> Self {
+        self.add(3.0).relu6().div(6.0)
+    }
+
+    /// Up to 0 it is `alpha (e^(rate x) - 1)`.
+    pub fn elu(&self, alpha: f64, rate: f64) -> Self {
+        let is_positive = self.gt(0.0);
+        // An overflow in the branch that is not taken would make the gradient NaN.
+        let exponent = self.except_where(&is_positive, 0.0).mul(self.number(rate));
+        self.only_where(&is_positive, exponent.composite(Composite::Expm1).mul(self.number(alpha)))
+    }
+
+    /// With the sign of the divisor.
+    #[track_caller]
+    pub fn floored_rem(&self, divisor: &Self) -> Self {
+        let rest = self.rem(divisor);
+        let has_other_sign = rest.ne(0.0).min(rest.lt(0.0).ne(divisor.lt(0.0)));
+        rest.except_where(&has_other_sign, rest.add(divisor))
     }
 
     /// Selections, so that the gradient at a bound is 1 and not the half that a maximum gives.

@@ -18,6 +18,7 @@ mod node;
 mod random;
 mod reduce;
 mod replay;
+mod resize;
 mod scan;
 mod scope;
 mod sources;

@@ -1,7 +1,7 @@
 //! Ops that move elements without changing them.
 
 use super::Node;
-use crate::ir::{Arg, Composite, DType, Dims, Op, Site, View, count};
+use crate::ir::{Arg, Composite, DType, Dims, Op, Reduction, Site, View, count};
 
 impl Node {
     pub fn view(&self, view: View, shape: &[usize], arg: Option<Arg>) -> Self {
@@ -93,6 +93,14 @@ impl Node {
         self.slice(axis, self.shape()[axis].saturating_sub(1), -1, self.shape()[axis])
     }
 
+    /// `times` copies along `axis`: of the whole, or if `is_interleaved` of each element in turn.
+    pub fn repeat(&self, axis: usize, times: usize, is_interleaved: bool) -> Self {
+        let copies = axis + usize::from(is_interleaved);
+        let once = self.unsqueeze(copies);
+        once.expand(&once.resized(copies, times))
+            .regroup(axis..axis + 2, &[self.shape()[axis].saturating_mul(times)])
+    }
+
     /// `windows` windows of `size` along `axis`. A new last axis runs through each.
     pub fn unfold(&self, axis: usize, windows: usize, size: usize, step: usize, dilation: usize) -> Self {
         let mut shape = self.resized(axis, windows);
@@ -132,8 +140,15 @@ impl Node {
 
     /// `index` and `values` have one shape, which is this node's on every other axis.
     #[track_caller]
-    pub fn scatter(&self, axis: usize, index: &Self, values: &Self, add: bool, site: Site) -> Self {
-        self.updated(Op::Scatter { axis, add }, index, values, add, site)
+    pub fn scatter(
+        &self,
+        axis: usize,
+        index: &Self,
+        values: &Self,
+        reduce: Option<Reduction>,
+        site: Site,
+    ) -> Self {
+        self.updated(Op::Scatter { axis, reduce }, index, values, reduce.is_some(), site)
     }
 
     /// Replaces the first axis by the axes of `index`.
@@ -142,6 +157,12 @@ impl Node {
         let inputs = [&self.as_table(1), &index.reshape(&[index.len()])];
         let rows = Self::with_argument(Op::Composite(Composite::GatherRows), &inputs, Arg::Site(site));
         rows.reshape(&[index.shape(), &self.shape()[1..]].concat())
+    }
+
+    /// The elements at the positions `index`, a vector, along `axis`.
+    #[track_caller]
+    pub fn index_select(&self, axis: usize, index: &Self, site: Site) -> Self {
+        self.transpose(0, axis).gather_rows(index, site).transpose(0, axis)
     }
 
     /// `rows` have the shape that `gather_rows` gives.

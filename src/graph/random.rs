@@ -53,6 +53,20 @@ impl Key {
         above_zero.log().mul(-2.0).sqrt().mul(angle.uniform(shape, dtype.wide()).mul(TAU).cos()).cast(dtype)
     }
 
+    /// Below `bound`, as u64, with this key for the high bits. From 64 bits, the remainder has next to no bias.
+    pub fn below(&self, low_bits: &Self, shape: &[usize], bound: u64) -> Node {
+        let [high, low] = [self, low_bits].map(|key| key.bits(shape).cast(DType::U64));
+        high.mul(TWO_TO_THE_32).add(low).rem(Node::scalar(Scalar::Int(bound.into()), &[], DType::U64))
+    }
+
+    /// `logits` with Gumbel noise, which makes each the largest with the probability that a softmax gives it.
+    pub fn perturbed(&self, logits: &Node) -> Node {
+        let logits = logits.widened();
+        // Rare classes win on the smallest numbers, of which floats have the most. At 0, even an impossible one would.
+        let uniform = self.uniform(logits.shape(), logits.dtype()).max(0.5 / TWO_TO_THE_32);
+        logits.sub(uniform.neg().log1p().neg().log())
+    }
+
     /// Zeros each element with probability `rate`, and scales up the rest.
     pub fn dropout(&self, x: &Node, rate: f64) -> Node {
         let threshold = Node::scalar(Scalar::Int(dropout::threshold(rate).into()), &[], DType::U32);

@@ -61,6 +61,23 @@ impl Node {
         })
     }
 
+    /// `sum(|x|^p)^(1 / p)` and its limits. At a zero the gradient is 0, and not an infinite slope times 0.
+    pub fn norm(&self, axes: &[usize], p: f64) -> Self {
+        let apart_from_zero = |x: &Self, at_zero: f64, function: &dyn Fn(&Self) -> Self| {
+            let is_zero = x.eq(0.0);
+            function(&x.except_where(&is_zero, 1.0)).except_where(&is_zero, at_zero)
+        };
+        let power = |x: &Self, p: f64| apart_from_zero(x, 0f64.powf(p), &|x| x.pow(x.number(p)));
+        self.in_wide_type(|x| match p {
+            0.0 => x.ne(0.0).cast(x.dtype()).sum(axes),
+            1.0 => x.abs().sum(axes),
+            2.0 => apart_from_zero(&x.square().sum(axes), 0.0, &Self::sqrt),
+            f64::INFINITY => x.abs().reduce(Reduction::Max, axes),
+            f64::NEG_INFINITY => x.abs().reduce(Reduction::Min, axes),
+            _ => power(&power(&x.abs(), p).sum(axes), p.recip()),
+        })
+    }
+
     pub fn logsumexp(&self, axes: &[usize]) -> Self {
         self.in_wide_type(|x| {
             // Any shift gives the same value, so it needs no gradient. An infinite one would give NaN.

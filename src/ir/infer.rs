@@ -265,7 +265,7 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
     let only = || exactly(inputs).map(|[x]| x);
     Ok(match *op {
         Composite::Relu | Composite::Sigmoid | Composite::Softplus => only()?.owned(),
-        Composite::GeluTanh | Composite::GeluGate => only()?.owned(),
+        Composite::Expm1 | Composite::GeluTanh | Composite::GeluGate => only()?.owned(),
         Composite::Custom => inputs.first().ok_or(INPUTS)?.owned(),
         Composite::Softmax { axis } | Composite::LogSoftmax { axis } => along(only()?, &[axis])?,
         Composite::Standardize { ref axes, .. } => along(only()?, axes)?,

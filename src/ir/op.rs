@@ -37,10 +37,10 @@ pub(crate) enum Op {
     Gather {
         axis: usize,
     },
-    /// `(base, index, values)`: the reverse of a gather. Without `add`, the last of repeated indices wins.
+    /// `(base, index, values)`: the reverse of a gather. Without a reduction, the last of repeated indices wins.
     Scatter {
         axis: usize,
-        add: bool,
+        reduce: Option<Reduction>,
     },
     /// `(base, values)`: the base with the values in place of its own along `axis`, from a run-time start.
     Overwrite {
@@ -105,7 +105,10 @@ pub(crate) enum Binary {
     Sub,
     Mul,
     Div,
+    /// With the sign of the dividend, as Rust's `%`.
+    Rem,
     Pow,
+    Atan2,
     Max,
     Min,
     Eq,
@@ -130,6 +133,7 @@ pub(crate) enum Composite {
     Relu,
     Sigmoid,
     Softplus,
+    Expm1,
     GeluTanh,
     /// `gelu_tanh(x) / x`, which the gradient is written in.
     GeluGate,
@@ -219,6 +223,7 @@ impl Composite {
             Self::Relu
                 | Self::Sigmoid
                 | Self::Softplus
+                | Self::Expm1
                 | Self::GeluTanh
                 | Self::GeluGate
                 | Self::BatchNorm { .. }
@@ -243,8 +248,9 @@ impl Elementwise {
     pub fn cost(self) -> usize {
         use Unary::{Cos, Erf, Exp, Log, Log1p, Sin, Sqrt, Tanh};
         match self {
-            Self::Unary(Exp | Log | Log1p | Sin | Cos | Tanh | Erf) | Self::Binary(Binary::Pow) => 16,
-            Self::Binary(Binary::Scramble) => 10,
+            Self::Unary(Exp | Log | Log1p | Sin | Cos | Tanh | Erf)
+            | Self::Binary(Binary::Pow | Binary::Atan2) => 16,
+            Self::Binary(Binary::Scramble | Binary::Rem) => 10,
             Self::Unary(Sqrt) | Self::Binary(Binary::Div) => 4,
             _ => 1,
         }

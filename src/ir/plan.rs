@@ -163,7 +163,7 @@ pub(crate) enum Routine {
     },
     Scatter {
         axis: usize,
-        add: bool,
+        reduce: Option<Reduction>,
         site: usize,
     },
     Overwrite {

@@ -96,7 +96,9 @@ impl Binary {
             Self::Sub => a - b,
             Self::Mul => a * b,
             Self::Div => a / b,
+            Self::Rem => a % b,
             Self::Pow => a.powf(b),
+            Self::Atan2 => a.atan2(b),
             Self::Max | Self::Min if a.is_nan() || b.is_nan() => f64::NAN,
             Self::Max => a.max(b),
             Self::Min => a.min(b),
@@ -110,10 +112,13 @@ impl Binary {
             Self::Sub => a - b,
             Self::Mul => a.wrapping_mul(b),
             Self::Div => a.checked_div(b).unwrap_or(0),
+            Self::Rem => a.checked_rem(b).unwrap_or(0),
             Self::Max => a.max(b),
             Self::Min => a.min(b),
             Self::Scramble => Self::scramble(a as u32, b as u32).into(),
-            Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Pow => unreachable!("{self:?} of integers"),
+            Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Pow | Self::Atan2 => {
+                unreachable!("{self:?} of integers")
+            }
         }
     }
 

@@ -3,9 +3,9 @@
 use super::{Dense, Matrix};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::shape::{At, Dim, DimAt, Project, Shape, Size, Then, check};
+use crate::shape::{At, Dim, DimAt, Indexes, Project, Shape, Size, Then, check};
 use crate::tensor::raw::Raw;
-use crate::{Forward, Index, Module, Param, Rng, Tensor, sizes};
+use crate::{Forward, Module, Param, Rng, Tensor, sizes};
 
 /// A vector of `D` for each of `V` ids: `[..] -> [.., D]`. An id out of range is an error at evaluation.
 #[derive(Module, Clone, Debug)]
@@ -33,7 +33,7 @@ impl<V: Dim, D: Dim> Embedding<V, D> {
     }
 }
 
-impl<S: Shape, T: Index, V: Dim, D: Dim> Forward<Tensor<S, T>> for Embedding<V, D> {
+impl<S: Shape, T: Indexes<V>, V: Dim, D: Dim> Forward<Tensor<S, T>> for Embedding<V, D> {
     type Output = Tensor<Then<S, D>>;
 
     #[track_caller]

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType, Op, Reduction, Scalar};
-use crate::shape::{At, Labels, Shape, Targets};
+use crate::shape::{At, DimAt, Indexes, Labels, Shape, Targets};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{Float, Index, Tensor};
+use crate::{Float, Tensor};
 
 macro_rules! elementwise_losses {
     ($($(#[$doc:meta])* $name:ident($x:ident, $y:ident $(, $setting:ident)?) = $each:expr;)*) => {$(
@@ -118,7 +118,10 @@ fn divergence(log_probabilities: &Node, target: &Node) -> Node {
 /// out of range is an error at evaluation.
 /// [`CrossEntropy`] has label smoothing and an ignored label.
 #[track_caller]
-pub fn cross_entropy<S, L, T: Float>(logits: &Tensor<S, T>, labels: &Tensor<L, impl Index>) -> Tensor<(), T>
+pub fn cross_entropy<S, L, T: Float>(
+    logits: &Tensor<S, T>,
+    labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
+) -> Tensor<(), T>
 where
     S: At<-1, Without: Labels<L>>,
 {
@@ -129,7 +132,7 @@ where
 #[track_caller]
 pub fn nll_loss<S, L, T: Float>(
     log_probabilities: &Tensor<S, T>,
-    labels: &Tensor<L, impl Index>,
+    labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
 ) -> Tensor<(), T>
 where
     S: At<-1, Without: Labels<L>>,
@@ -189,7 +192,11 @@ impl CrossEntropy {
 
     /// The loss, for logits `[.., classes]` and labels `[..]`.
     #[track_caller]
-    pub fn loss<S, L, T: Float>(&self, logits: &Tensor<S, T>, labels: &Tensor<L, impl Index>) -> Tensor<(), T>
+    pub fn loss<S, L, T: Float>(
+        &self,
+        logits: &Tensor<S, T>,
+        labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
+    ) -> Tensor<(), T>
     where
         S: At<-1, Without: Labels<L>>,
     {

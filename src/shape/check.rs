@@ -102,6 +102,17 @@ pub const fn narrow(len: Size, size: Size) -> Verdict {
     at_most(len, size, "cannot narrow to # elements an axis of #")
 }
 
+/// Padding by reflection leaves the edge itself out.
+pub const fn reflect(size: Size, before: usize, after: usize) -> Verdict {
+    let padding = if before > after { before } else { after };
+    let Some(size) = size else { return None };
+    unless(
+        padding == 0 || padding < size,
+        "cannot reflect # elements of an axis of #",
+        &[Number(padding), Number(size)],
+    )
+}
+
 pub const fn topk(k: Size, size: Size) -> Verdict {
     at_most(k, size, "cannot take the top # of an axis of #")
 }
@@ -231,6 +242,14 @@ pub const fn doubled(size: Size, expected: Size) -> Verdict {
         "an odd size of # was halved to #, and doubling does not bring it back: pad the input, or use `resize2d`",
         &[Number(expected), Number(size)],
     )
+}
+
+/// The same for the last two axes.
+pub const fn upsample(input: &Axes, output: &Axes) -> Verdict {
+    match doubled(input.before(1).size, output.before(1).size) {
+        None => doubled(input.before(0).size, output.before(0).size),
+        objection => objection,
+    }
 }
 
 pub const fn conv_groups(channels: Size, per_group: Size, outputs: Size, groups: Size) -> Verdict {

@@ -19,6 +19,12 @@ pub trait Dim: Copy + fmt::Debug + 'static + Stretch<Self, Out = Self> + Stretch
     const SIZE: Option<usize> = Self::AXIS.size;
     #[doc(hidden)]
     type Doubled: Dim;
+    /// `D` over this dim: for `One`, `D` itself.
+    #[doc(hidden)]
+    type Dividing<D: Dim>: Dim;
+    /// This dim, unless it is `Dyn`.
+    #[doc(hidden)]
+    type Or<D: Dim>: Dim;
 
     /// This dim with a size, for an op or a layer that introduces it.
     ///
@@ -74,10 +80,12 @@ impl Same<Dyn> for One {}
 #[macro_export]
 macro_rules! dim {
     // Where two dims work out to the same, broadcasting gives `$out`: the left one, unless that is a formula.
-    (@impl [$($generics:tt)*] $dim:ty = $axis:expr, $rhs:ident => $out:ty $(, doubled: $doubled:ty)?) => {
+    (@impl [$($generics:tt)*] $dim:ty = $axis:expr, $rhs:ident => $out:ty $(, doubled: $doubled:ty)? $(, or: $or:ident)?) => {
         impl<$($generics)*> $crate::shape::Dim for $dim {
             const AXIS: &'static $crate::shape::describe::Axis = &$axis;
             type Doubled = $crate::dim!(@first $($doubled,)? $crate::shape::Prod<Self, $crate::shape::Const<2>>,);
+            type Dividing<__Whole: $crate::shape::Dim> = $crate::shape::Quot<__Whole, Self>;
+            type Or<__Other: $crate::shape::Dim> = $crate::dim!(@first $($or,)? Self,);
         }
         #[diagnostic::do_not_recommend]
         impl<__Beside, $($generics)*> $crate::__private::Rigid<__Beside> for $dim {
@@ -117,6 +125,8 @@ pub struct One;
 impl Dim for One {
     const AXIS: &'static Axis = &Axis { size: Some(1), form: Form::One };
     type Doubled = Const<2>;
+    type Dividing<D: Dim> = D;
+    type Or<D: Dim> = Self;
 }
 
 #[diagnostic::do_not_recommend]
@@ -132,7 +142,7 @@ dim!(@impl [const N: usize] Const<N> = Axis::constant(N), Rhs => Self);
 /// An axis of a [`DynTensor`](crate::DynTensor): any size, and no name.
 #[derive(Clone, Copy, Debug)]
 pub struct Dyn;
-dim!(@impl [] Dyn = Axis::DYN, Rhs => Self);
+dim!(@impl [] Dyn = Axis::DYN, Rhs => Self, or: __Other);
 
 /// The length of the slice `START..END` with a step. [`simplify`](crate::Tensor::simplify) works it out.
 #[derive(Clone, Copy, Debug)]

@@ -13,6 +13,7 @@ pub mod describe;
 mod dim;
 #[allow(missing_debug_implementations, reason = "its types are formulas, and have no values")]
 mod evaluate;
+mod indices;
 mod rules;
 pub(crate) mod simplify;
 mod sizes;
@@ -24,6 +25,7 @@ use generic_array::ArrayLength;
 pub use axis::{At, Ax, AxisList, Before, DimAt, Insert, Over, Permutes, Pick, Swap, With, Without};
 use describe::Axes;
 pub use dim::{Const, Dim, Dyn, Half, One, Prod, Quot, Same, Size, Span, Stretch, Sum, Twice};
+pub use indices::{Coordinates, FurtherAxes, Idx, IndexedAxis, Indexes};
 pub use rules::*;
 pub use simplify::{Simplify, SimplifyShape};
 pub use sizes::{SizeList, Sizes};

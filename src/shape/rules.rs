@@ -2,7 +2,7 @@
 //!
 //! Each op compares axes through a trait of its own, so that a mistake is explained in that op's terms.
 
-use super::{Any, At, Const, Dim, DimAt, One, Quot, Same, Shape, Stretch};
+use super::{Any, At, Const, Dim, DimAt, Dyn, One, Quot, Same, Shape, Stretch};
 use crate::shape;
 
 /// A comparison under another name, with another message.
@@ -291,11 +291,14 @@ impl<P: Single, D: Squeezable> Single for (P, D) {}
 /// A shape whose first axis indices of shape `I` can pick from.
 #[diagnostic::on_unimplemented(message = "`gather_rows` needs a first axis, found the shape `{Self}`")]
 pub trait Rows<I> {
+    /// That axis.
+    type First;
     /// The axes of `I`, then the others.
     type Out: Shape;
 }
 #[diagnostic::do_not_recommend]
 impl<I: Shape, D> Rows<I> for shape![D] {
+    type First = D;
     type Out = I;
 }
 #[diagnostic::do_not_recommend]
@@ -303,10 +306,12 @@ impl<I, P, C, D: Dim> Rows<I> for shape![..P, C, D]
 where
     (P, C): Rows<I>,
 {
+    type First = <(P, C) as Rows<I>>::First;
     type Out = Then<<(P, C) as Rows<I>>::Out, D>;
 }
 #[diagnostic::do_not_recommend]
 impl<I> Rows<I> for Any {
+    type First = Dyn;
     type Out = Self;
 }
 

@@ -4,7 +4,7 @@
 use std::fmt::Debug;
 
 use super::describe::Settings;
-use super::{Any, ConvChannels, Dim, Half, Quot, Shape, Slide, Transposed, Twice, Windows};
+use super::{Any, ConvChannels, Dim, Half, Shape, Slide, Transposed, Twice, Windows};
 use crate::shape;
 
 /// Pads so that a size stays as it is, with any kernel. PyTorch's `padding="same"`.
@@ -76,7 +76,7 @@ macro_rules! sweeps {
             const RULES: &'static [Rule] = &[$rule];
             type Out<D: Dim, K: Dim> = $out;
             type Earlier = Self;
-            type Filters<I: Dim, O: Dim, G: Dim> = shape![$whole, Quot<$grouped, G>];
+            type Filters<I: Dim, O: Dim, G: Dim> = shape![$whole, G::Dividing<$grouped>];
         }
     )*};
 }

@@ -116,6 +116,7 @@ operator!(Number: Add add Add, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
 operator!(Number: Sub sub Sub, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
 operator!(Number: Mul mul Mul, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
 operator!(Number: Div div Div, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Rem rem Rem, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
 operator!(Logical: BitAnd bitand Min,);
 operator!(Logical: BitOr bitor Max,);
 operator!(Logical: BitXor bitxor Ne,);
@@ -185,6 +186,27 @@ impl<S: Shape, T: Element> Tensor<S, T> {
             Some(Scalar::Float(2.0)) => Ok(self.node().square()),
             _ => self.raw.binary("pow", Binary::Pow, &exponent.raw(), false),
         })
+    }
+
+    /// The remainder with the sign of `divisor`, as in Python and PyTorch. That of `%` has the sign of this tensor.
+    /// Of integers over 0, both are 0.
+    #[track_caller]
+    pub fn remainder<R: Operand<T>>(&self, divisor: R) -> Tensor<Both<S, R::Shape>, T>
+    where
+        S: Broadcast<R::Shape>,
+        T: Number,
+    {
+        Tensor::checked(self.raw.remainder(&divisor.raw()))
+    }
+
+    /// The angle of each point `(x, self)`, from -π to π. `x` is a tensor or a number, and the two broadcast.
+    #[track_caller]
+    pub fn atan2<R: Operand<T>>(&self, x: R) -> Tensor<Both<S, R::Shape>, T>
+    where
+        S: Broadcast<R::Shape>,
+        T: Float,
+    {
+        Tensor::checked(self.raw.binary("atan2", Binary::Atan2, &x.raw(), false))
     }
 
     /// Each element, held between `low` and `high`. NaN stays NaN.

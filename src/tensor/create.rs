@@ -7,7 +7,7 @@ use super::{Rng, Tensor};
 use crate::backend::{Array, Device, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::ir::{DType, Element, Float, Number, count};
+use crate::ir::{DType, Element, Float, Index, Number, Scalar, count};
 use crate::shape::describe::Axes;
 use crate::shape::{At, Const, Literal, Shape, SizeList, Sizes, check};
 
@@ -114,6 +114,9 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         uniform(rng: &mut Rng) where [T: Float] = rng.key().uniform(&sizes, T::DTYPE).kept_once_computed();
         /// Random numbers with mean 0 and variance 1. PyTorch's `randn`.
         normal(rng: &mut Rng) where [T: Float] = rng.key().normal(&rng.key(), &sizes, T::DTYPE).kept_once_computed();
+        /// Random whole numbers in `low..high`. It panics if there are none.
+        randint(low: T, high: T, rng: &mut Rng) where [T: Index] =
+            random_integers(&sizes, low.to_scalar(), high.to_scalar(), rng).cast(T::DTYPE).kept_once_computed();
     }
 }
 
@@ -135,6 +138,20 @@ fn holds(axes: &Axes, sizes: &[usize], values: usize) -> Result<()> {
 
 fn positions(sizes: &[usize]) -> Node {
     Node::iota(sizes, if i32::try_from(count(sizes)).is_ok() { DType::I32 } else { DType::I64 })
+}
+
+/// As u64, in which a negative number wraps around.
+#[track_caller]
+fn random_integers(sizes: &[usize], low: Scalar, high: Scalar, rng: &mut Rng) -> Node {
+    let range = low.to_int()..high.to_int();
+    if range.is_empty() {
+        super::misfit::report::<()>(raw::fail("randint", format_args!("there is no number in {range:?}")));
+    }
+    rng.key().below(&rng.key(), sizes, (range.end - range.start) as u64).add(Node::scalar(
+        low,
+        &[],
+        DType::U64,
+    ))
 }
 
 /// A weighted mean of the ends, so that both come out exactly.

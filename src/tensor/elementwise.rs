@@ -1,14 +1,18 @@
-//! Ops on one tensor that keep its shape.
+//! Functions and activations of one tensor.
 
 use super::Tensor;
+use crate::graph::Node;
 use crate::ir::{Composite, Element, Float, Number, Unary};
-use crate::shape::{At, Shape};
+use crate::shape::{At, Const, Dim, DimAt, Quot, Shape, With, check};
+
+const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 
 macro_rules! functions {
-    ($bound:ident, $x:ident: $($(#[$doc:meta])* $name:ident = $formula:expr;)*) => {$(
+    ($bound:ident, $x:ident: $($(#[$doc:meta])* $name:ident $(($setting:ident))? = $formula:expr;)*) => {$(
         $(#[$doc])*
         #[track_caller]
-        pub fn $name(&self) -> Self
+        pub fn $name(&self $(, $setting: f64)?) -> Self
         where
             T: $bound,
         {
@@ -31,6 +35,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     functions! { Float, x:
         /// `e^x`
         exp = x.exp();
+        /// `e^x - 1`, accurate near 0.
+        expm1 = x.composite(Composite::Expm1);
         /// The natural logarithm.
         log = x.log();
         /// `log(1 + x)`, accurate near 0.
@@ -63,6 +69,41 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         silu = x.silu();
         /// `log(1 + e^x)`, without overflow.
         softplus = x.composite(Composite::Softplus);
+        /// `x` above 0, and `slope * x` elsewhere. PyTorch's default slope is 0.01.
+        leaky_relu(slope) = x.in_wide_type(|x| x.leaky_relu(&x.number(slope)));
+        /// `min(max(x, 0), 6)`. Its slope at both bounds is 0.
+        relu6 = x.relu6();
+        /// `x` above 0, and `alpha (e^x - 1)` elsewhere. PyTorch's default `alpha` is 1.
+        elu(alpha) = x.in_wide_type(|x| x.elu(alpha, 1.0));
+        /// `x` above 0, and `alpha (e^(x / alpha) - 1)` elsewhere.
+        celu(alpha) = x.in_wide_type(|x| x.elu(alpha, alpha.recip()));
+        /// The scaled [`elu`](Self::elu) that keeps a mean of 0 and a variance of 1.
+        selu = x.in_wide_type(|x| x.elu(SELU_ALPHA, 1.0).mul(SELU_SCALE));
+        /// `x tanh(softplus(x))`
+        mish = x.in_wide_type(|x| x.mul(x.composite(Composite::Softplus).unary(Unary::Tanh)));
+        /// `relu6(x + 3) / 6`
+        hardsigmoid = x.in_wide_type(Node::hardsigmoid);
+        /// `x * hardsigmoid(x)`
+        hardswish = x.in_wide_type(|x| x.mul(x.hardsigmoid()));
+        /// `log(sigmoid(x))`, accurate where the sigmoid would round to 0.
+        log_sigmoid = x.neg().composite(Composite::Softplus).neg();
+        /// `x / (1 + |x|)`
+        softsign = x.in_wide_type(|x| x.div(x.abs().add(1.0)));
+    }
+
+    /// The first half of an axis times the sigmoid of the second. An odd size fails the build.
+    #[track_caller]
+    pub fn glu<const AXIS: isize>(&self) -> Tensor<With<S, AXIS, Quot<DimAt<S, AXIS>, Const<2>>>, T>
+    where
+        S: At<AXIS>,
+        T: Float,
+    {
+        const { check::require([check::chunk(DimAt::<S, AXIS>::SIZE, 2)]) };
+        let gated = |x: &Node, axis, half| {
+            x.narrow(axis, 0, half).mul(x.narrow(axis, half, half).composite(Composite::Sigmoid))
+        };
+        let halves = self.raw.chunks(AXIS, 2);
+        Tensor::checked(halves.map(|(axis, half)| self.node().in_wide_type(|x| gated(x, axis, half))))
     }
 
     /// Whether each element is NaN.

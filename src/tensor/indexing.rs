@@ -2,14 +2,54 @@
 //!
 //! An index outside its axis, negative ones too, is an error at evaluation that names the op's line.
 
+use paste::paste;
+
 use super::{Operand, Tensor};
-use crate::ir::{DType, Element, Index, Number};
-use crate::shape::{At, Dim, ExpandsTo, IndexAxes, Rows, Shape, Size, Then, check};
+use crate::ir::{DType, Element, Number, Reduction};
+use crate::shape::{
+    At, Dim, DimAt, ExpandsTo, FurtherAxes, IndexAxes, Indexes, Rows, Shape, Size, Then, With, check,
+};
+
+/// Each way to combine what is scattered with what is there, by elements and by rows.
+macro_rules! scatters {
+    ($($name:ident = $reduction:ident, $what:literal, $note:literal;)*) => { paste! {$(
+        #[doc = concat!("[`scatter`](Self::scatter), ", $what, " what is there. ", $note)]
+        #[track_caller]
+        pub fn $name<const AXIS: isize, R: At<AXIS>>(
+            &self,
+            index: &Tensor<R, impl Indexes<DimAt<S, AXIS>>>,
+            values: impl Operand<T, Shape: ExpandsTo<R>>,
+        ) -> Self
+        where
+            S: At<AXIS, Without: IndexAxes<R::Without>>,
+            T: Number,
+        {
+            Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), Some(Reduction::$reduction)))
+        }
+
+        #[doc = concat!("[`scatter_rows`](Self::scatter_rows), ", $what, " what is there. ", $note)]
+        #[track_caller]
+        pub fn [<$name _rows>]<R>(
+            &self,
+            index: &Tensor<R, impl Indexes<<S as Rows<R>>::First>>,
+            rows: impl Operand<T, Shape: ExpandsTo<<S as Rows<R>>::Out>>,
+        ) -> Self
+        where
+            S: Rows<R>,
+            T: Number,
+        {
+            Self::checked(self.raw.scatter_rows(stringify!([<$name _rows>]), &index.raw, &rows.raw(), Some(Reduction::$reduction)))
+        }
+    )*}};
+}
 
 impl<S: Shape, T: Element> Tensor<S, T> {
     /// The rows at `index`: `[N, rest..]` and `[I..]` give `[I.., rest..]`. PyTorch's `x[index]`.
     #[track_caller]
-    pub fn gather_rows<R>(&self, index: &Tensor<R, impl Index>) -> Tensor<<S as Rows<R>>::Out, T>
+    pub fn gather_rows<R>(
+        &self,
+        index: &Tensor<R, impl Indexes<<S as Rows<R>>::First>>,
+    ) -> Tensor<<S as Rows<R>>::Out, T>
     where
         S: Rows<R>,
     {
@@ -23,32 +63,21 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     #[track_caller]
     pub fn scatter_rows<R>(
         &self,
-        index: &Tensor<R, impl Index>,
+        index: &Tensor<R, impl Indexes<<S as Rows<R>>::First>>,
         rows: impl Operand<T, Shape: ExpandsTo<<S as Rows<R>>::Out>>,
     ) -> Self
     where
         S: Rows<R>,
     {
-        Self::checked(self.raw.scatter_rows(&index.raw, &rows.raw(), false))
-    }
-
-    /// [`scatter_rows`](Self::scatter_rows), adding to what is there. PyTorch's `index_add` on the first axis.
-    #[track_caller]
-    pub fn scatter_add_rows<R>(
-        &self,
-        index: &Tensor<R, impl Index>,
-        rows: impl Operand<T, Shape: ExpandsTo<<S as Rows<R>>::Out>>,
-    ) -> Self
-    where
-        S: Rows<R>,
-        T: Number,
-    {
-        Self::checked(self.raw.scatter_rows(&index.raw, &rows.raw(), true))
+        Self::checked(self.raw.scatter_rows("scatter_rows", &index.raw, &rows.raw(), None))
     }
 
     /// For axis 1, `out[i][j] = self[i][index[i][j]]`. The other axes must be equal.
     #[track_caller]
-    pub fn gather<const AXIS: isize, R: At<AXIS>>(&self, index: &Tensor<R, impl Index>) -> Tensor<R, T>
+    pub fn gather<const AXIS: isize, R: At<AXIS>>(
+        &self,
+        index: &Tensor<R, impl Indexes<DimAt<S, AXIS>>>,
+    ) -> Tensor<R, T>
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
@@ -61,34 +90,53 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     #[track_caller]
     pub fn scatter<const AXIS: isize, R: At<AXIS>>(
         &self,
-        index: &Tensor<R, impl Index>,
+        index: &Tensor<R, impl Indexes<DimAt<S, AXIS>>>,
         values: impl Operand<T, Shape: ExpandsTo<R>>,
     ) -> Self
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
-        Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), false))
+        Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), None))
     }
 
-    /// [`scatter`](Self::scatter), adding to what is there.
+    scatters! {
+        scatter_add = Sum, "adding to", "";
+        scatter_max = Max, "keeping the maximum of the values and", "NaN wins, and ties split the gradient.";
+        scatter_min = Min, "keeping the minimum of the values and", "NaN wins, and ties split the gradient.";
+    }
+
+    /// The elements at a list of positions along an axis: `x.index_select::<1, _>(&index)`.
     #[track_caller]
-    pub fn scatter_add<const AXIS: isize, R: At<AXIS>>(
+    pub fn index_select<const AXIS: isize, R: At<0, Without: FurtherAxes<()>>>(
         &self,
-        index: &Tensor<R, impl Index>,
-        values: impl Operand<T, Shape: ExpandsTo<R>>,
+        index: &Tensor<R, impl Indexes<DimAt<S, AXIS>>>,
+    ) -> Tensor<With<S, AXIS, R::Dim>, T>
+    where
+        S: At<AXIS>,
+    {
+        Tensor::checked(self.raw.index_select(AXIS, &index.raw))
+    }
+
+    /// A copy with `values` added where [`index_select`](Self::index_select) would read them. They are a number, or a
+    /// tensor that broadcasts to the shape that it gives.
+    #[track_caller]
+    pub fn index_add<const AXIS: isize, R: At<0, Without: FurtherAxes<()>>>(
+        &self,
+        index: &Tensor<R, impl Indexes<DimAt<S, AXIS>>>,
+        values: impl Operand<T, Shape: ExpandsTo<With<S, AXIS, R::Dim>>>,
     ) -> Self
     where
-        S: At<AXIS, Without: IndexAxes<R::Without>>,
+        S: At<AXIS>,
         T: Number,
     {
-        Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), true))
+        Self::checked(self.raw.index_add(AXIS, &index.raw, &values.raw()))
     }
 
     /// A new last axis of `C` classes, with a 1 at each index.
     #[track_caller]
     pub fn one_hot<C: Dim>(&self) -> Tensor<Then<S, C>>
     where
-        T: Index,
+        T: Indexes<C>,
     {
         const { check::require([check::constant("one_hot", C::AXIS)]) };
         self.one_hot_sized(Size::<C>::constant())
@@ -98,7 +146,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     #[track_caller]
     pub fn one_hot_sized<C: Dim>(&self, classes: Size<C>) -> Tensor<Then<S, C>>
     where
-        T: Index,
+        T: Indexes<C>,
     {
         Tensor::wrap(self.raw.one_hot(classes.get()).cast(DType::F32))
     }

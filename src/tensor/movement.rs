@@ -1,8 +1,7 @@
-//! Ops that rearrange elements. All but padding and joining are views, which copy nothing.
+//! Ops that rearrange elements. All but rolling and joining are views, which copy nothing.
 
 use super::raw::Raw;
 use super::{Tensor, misfit};
-use crate::graph::Node;
 use crate::ir::Element;
 use crate::shape::{
     At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, MergeHeads, One, Permutes, Quot, Shape,
@@ -11,7 +10,6 @@ use crate::shape::{
 };
 
 type Inserted<S, const AXIS: isize, D> = <S as Insert<AXIS>>::Out<D>;
-type Padded<S, const AXIS: isize, A, B> = With<S, AXIS, Sum<Sum<A, DimAt<S, AXIS>>, B>>;
 type Joined<S, R, const AXIS: isize> = With<S, AXIS, Sum<DimAt<S, AXIS>, DimAt<R, AXIS>>>;
 type Chunk<S, const AXIS: isize, const N: usize> = With<S, AXIS, Quot<DimAt<S, AXIS>, Const<N>>>;
 type Pair<S, const AXIS: isize, A, B, T> = (Tensor<With<S, AXIS, A>, T>, Tensor<With<S, AXIS, B>, T>);
@@ -242,33 +240,13 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Self::checked(self.raw.axis("flip", AXIS).map(|axis| self.node().flip(axis)))
     }
 
-    /// Adds `BEFORE` and `AFTER` copies of `value` at the ends of an axis.
+    /// Moves each element `shift` places on along an axis, and around its end.
     #[track_caller]
-    pub fn pad<const AXIS: isize, const BEFORE: usize, const AFTER: usize>(
-        &self,
-        value: T,
-    ) -> Tensor<Padded<S, AXIS, Const<BEFORE>, Const<AFTER>>, T>
+    pub fn roll<const AXIS: isize>(&self, shift: isize) -> Self
     where
         S: At<AXIS>,
     {
-        self.pad_sized::<AXIS, _, _>(Size::constant(), Size::constant(), value)
-    }
-
-    /// [`pad`](Self::pad) by run-time sizes.
-    #[track_caller]
-    pub fn pad_sized<const AXIS: isize, A: Dim, B: Dim>(
-        &self,
-        before: Size<A>,
-        after: Size<B>,
-        value: T,
-    ) -> Tensor<Padded<S, AXIS, A, B>, T>
-    where
-        S: At<AXIS>,
-    {
-        let value = Node::scalar(value.to_scalar(), &[], T::DTYPE);
-        Tensor::checked(
-            self.raw.axis("pad", AXIS).map(|axis| self.node().pad(axis, before.get(), after.get(), &value)),
-        )
+        Self::checked(self.raw.roll(AXIS, shift))
     }
 
     /// Joins two tensors along an axis: `a.cat::<1, _>(&b)`. The other axes must be equal.

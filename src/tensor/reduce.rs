@@ -13,10 +13,10 @@ use crate::shape::{At, Dim, DimAt, One, Over, Pick, Shape, Size, With, Without, 
 
 /// Each reduction in its five forms.
 macro_rules! reductions {
-    ($($what:literal $name:ident($($argument:ident)?) -> $element:ty where $bound:ident = $reducer:expr, $note:literal;)*) => { paste! {$(
+    ($($what:literal $name:ident($($argument:ident: $type:ty)?) -> $element:ty where $bound:ident = $reducer:expr, $note:literal;)*) => { paste! {$(
         #[doc = concat!($what, " along one axis, which goes. ", $note)]
         #[track_caller]
-        pub fn $name<const AXIS: isize>(&self $(, $argument: usize)?) -> Tensor<Without<S, AXIS>, $element>
+        pub fn $name<const AXIS: isize>(&self $(, $argument: $type)?) -> Tensor<Without<S, AXIS>, $element>
         where
             S: At<AXIS>,
             T: $bound,
@@ -26,7 +26,7 @@ macro_rules! reductions {
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), "), with the axis kept as a `1` that broadcasts.")]
         #[track_caller]
-        pub fn [<$name _keep>]<const AXIS: isize>(&self $(, $argument: usize)?) -> Tensor<With<S, AXIS, One>, $element>
+        pub fn [<$name _keep>]<const AXIS: isize>(&self $(, $argument: $type)?) -> Tensor<With<S, AXIS, One>, $element>
         where
             S: At<AXIS>,
             T: $bound,
@@ -36,7 +36,7 @@ macro_rules! reductions {
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") over several [`axes!`](crate::axes!), listed from left to right.")]
         #[track_caller]
-        pub fn [<$name _over>]<L: Over<S>>(&self $(, $argument: usize)?) -> Tensor<L::Out, $element>
+        pub fn [<$name _over>]<L: Over<S>>(&self $(, $argument: $type)?) -> Tensor<L::Out, $element>
         where
             T: $bound,
         {
@@ -46,7 +46,7 @@ macro_rules! reductions {
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") over several [`axes!`](crate::axes!), each kept as a `1`.")]
         #[track_caller]
-        pub fn [<$name _over_keep>]<L: Pick<S>>(&self $(, $argument: usize)?) -> Tensor<L::Kept, $element>
+        pub fn [<$name _over_keep>]<L: Pick<S>>(&self $(, $argument: $type)?) -> Tensor<L::Kept, $element>
         where
             T: $bound,
         {
@@ -55,7 +55,7 @@ macro_rules! reductions {
 
         #[doc = concat!("[`", stringify!($name), "`](Self::", stringify!($name), ") over all elements.")]
         #[track_caller]
-        pub fn [<$name _all>](&self $(, $argument: usize)?) -> Tensor<(), $element>
+        pub fn [<$name _all>](&self $(, $argument: $type)?) -> Tensor<(), $element>
         where
             T: $bound,
         {
@@ -74,8 +74,9 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         "The mean" mean() -> T where Float = Reducer::Mean, "Over no elements it is NaN.";
         "The maximum" max() -> T where Number = Reducer::Plain(Max), "NaN wins, and ties split the gradient. It panics on an empty axis.";
         "The minimum" min() -> T where Number = Reducer::Plain(Min), "NaN wins, and ties split the gradient. It panics on an empty axis.";
-        "The variance" var(correction) -> T where Float = Reducer::Variance(correction), "It divides by `n - correction`; PyTorch's default is 1.";
-        "The standard deviation" std(correction) -> T where Float = Reducer::Deviation(correction), "See [`var`](Self::var) for `correction`.";
+        "The variance" var(correction: usize) -> T where Float = Reducer::Variance(correction), "It divides by `n - correction`; PyTorch's default is 1.";
+        "The standard deviation" std(correction: usize) -> T where Float = Reducer::Deviation(correction), "See [`var`](Self::var) for `correction`.";
+        "The norm `sum(|x|^p)^(1 / p)`" norm(p: f64) -> T where Float = Reducer::Norm(p), "`p` may be infinite, and with 0 it counts what is not 0.";
         "`log(sum(exp(x)))`" logsumexp() -> T where Float = Reducer::LogSumExp, "It does not overflow.";
         "The first position of the maximum" argmax() -> u32 where Number = Reducer::Position(Max), "NaN wins. Several axes count in row-major order.";
         "The first position of the minimum" argmin() -> u32 where Number = Reducer::Position(Min), "NaN wins. Several axes count in row-major order.";
@@ -111,6 +112,16 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         T: Number,
     {
         Self::checked(self.raw.axis("cumsum", AXIS).map(|axis| self.node().cumsum(axis)))
+    }
+
+    /// The running product along an axis.
+    #[track_caller]
+    pub fn cumprod<const AXIS: isize>(&self) -> Self
+    where
+        S: At<AXIS>,
+        T: Float,
+    {
+        Self::checked(self.raw.axis("cumprod", AXIS).map(|axis| self.node().cumprod(axis)))
     }
 
     /// The values in increasing order along an axis, and where each came from. It is stable, and NaN comes last.

@@ -32,8 +32,8 @@ inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long e
 #define UNARY(name) float name##f(float); double name(double);
 extern "C" {
 UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(rint) UNARY(fabs)
-float powf(float, float), fmaf(float, float, float);
-double pow(double, double), fma(double, double, double);
+float powf(float, float), fmodf(float, float), atan2f(float, float), fmaf(float, float, float);
+double pow(double, double), fmod(double, double), atan2(double, double), fma(double, double, double);
 }
 
 // For the test that a wrong kernel is noticed.

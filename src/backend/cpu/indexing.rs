@@ -3,11 +3,11 @@
 use std::sync::{Mutex, PoisonError};
 
 use super::chunk::{chunks, nth_chunk};
-use super::lane::{Lane, Stored};
+use super::lane::{Stored, with_combiner};
 use super::{Frame, team};
 use crate::error::{Error, Result};
 use crate::ir::plan::Call;
-use crate::ir::{Element, Layout, with_element};
+use crate::ir::{Element, Layout, Reduction, with_element};
 
 /// The elements that are worth a task of their own.
 pub(super) const TASK: usize = 1 << 14;
@@ -166,24 +166,36 @@ pub(super) unsafe fn overwrite(call: &Call, axis: usize, start: usize, frame: &F
 ///
 /// # Safety
 /// See `Frame`.
-pub(super) unsafe fn scatter(call: &Call, axis: usize, add: bool, site: usize, frame: &Frame) -> Result<()> {
-    // SAFETY: the caller's, and the result's type is that of the base and the values.
-    with_element!(frame.dtype(&call.outputs[0]), T => unsafe { scatter_as::<T>(call, axis, add, site, frame) })
-}
-
-unsafe fn scatter_as<T: Stored>(
+pub(super) unsafe fn scatter(
     call: &Call,
     axis: usize,
-    add: bool,
+    reduce: Option<Reduction>,
     site: usize,
     frame: &Frame,
+) -> Result<()> {
+    // SAFETY: the caller's, and the result's type is that of the base and the values.
+    with_element!(frame.dtype(&call.outputs[0]), T => unsafe {
+        match reduce {
+            None => scatter_as::<T>(call, axis, site, frame, |_, new| new),
+            Some(op) => with_combiner!(op, combine => scatter_as::<T>(call, axis, site, frame, |old, new| {
+                T::narrow(combine(old.to_lane(), new.to_lane()))
+            })),
+        }
+    })
+}
+
+unsafe fn scatter_as<T: Copy>(
+    call: &Call,
+    axis: usize,
+    site: usize,
+    frame: &Frame,
+    combine: impl Fn(T, T) -> T,
 ) -> Result<()> {
     let values = &call.inputs[2];
     let result = &call.outputs[0];
     // SAFETY: the caller's.
     unsafe { copy_base::<T>(call, frame) };
     let walk = Walk::new(call, &result.layout, axis, site, frame);
-    let combine = |old: T, new: T| if add { T::narrow(old.to_lane().add(new.to_lane())) } else { new };
     // SAFETY: the walk gives addresses inside the result, and the values have the index's shape.
     (0..walk.rows()).try_for_each(|row| unsafe {
         walk.row(row, |position, address, stride, length| {

@@ -29,6 +29,7 @@ pub(super) trait Lane: Element + Default {
     fn sub(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
     fn div(self, other: Self) -> Self;
+    fn rem(self, other: Self) -> Self;
 
     #[inline(always)]
     #[allow(clippy::eq_op, reason = "the test for NaN that every lane type has")]
@@ -44,9 +45,9 @@ pub(super) trait Lane: Element + Default {
 }
 
 macro_rules! lanes {
-    ($($type:ty),*: |$a:ident, $b:ident| $add:expr, $sub:expr, $mul:expr, $div:expr) => {$(
+    ($($type:ty),*: |$a:ident, $b:ident| $add:expr, $sub:expr, $mul:expr, $div:expr, $rem:expr) => {$(
         impl Lane for $type {
-            lanes!(@ $a, $b, add $add, sub $sub, mul $mul, div $div);
+            lanes!(@ $a, $b, add $add, sub $sub, mul $mul, div $div, rem $rem);
         }
     )*};
     (@ $a:ident, $b:ident, $($name:ident $body:expr),*) => {$(
@@ -57,9 +58,10 @@ macro_rules! lanes {
         }
     )*};
 }
-lanes!(f32, f64: |a, b| a + b, a - b, a * b, a / b);
+lanes!(f32, f64: |a, b| a + b, a - b, a * b, a / b, a % b);
 lanes!(i32, i64, u32, u64: |a, b|
-    a.wrapping_add(b), a.wrapping_sub(b), a.wrapping_mul(b), if b == 0 { 0 } else { a.wrapping_div(b) });
+    a.wrapping_add(b), a.wrapping_sub(b), a.wrapping_mul(b),
+    if b == 0 { 0 } else { a.wrapping_div(b) }, a.checked_rem(b).unwrap_or(0));
 
 /// Evaluates `$body` with `$combine` as the function that `$op` folds with, so that the choice is outside its loops.
 macro_rules! with_combiner {

@@ -118,7 +118,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::GatherRows { site } => rows::gather(call, site, frame)?,
             Routine::ScatterRows { add, site } => rows::scatter(call, add, site, isa, frame)?,
             Routine::Gather { axis, site } => indexing::gather(call, axis, site, frame)?,
-            Routine::Scatter { axis, add, site } => indexing::scatter(call, axis, add, site, frame)?,
+            Routine::Scatter { axis, reduce, site } => indexing::scatter(call, axis, reduce, site, frame)?,
             Routine::Overwrite { axis, start } => indexing::overwrite(call, axis, start, frame),
             Routine::Recurrence => scan::recurrence(call, isa, frame),
             Routine::CumSum { axis } => scan::cumsum(call, axis, frame),

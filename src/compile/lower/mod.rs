@@ -140,8 +140,8 @@ impl Lowering {
                 self.call(Routine::Decode(encoding), &[blocks], instr)
             }
             Op::Gather { axis } => self.call(Routine::Gather { axis, site: instr.slot() }, inputs, instr),
-            Op::Scatter { axis, add } => {
-                self.call(Routine::Scatter { axis, add, site: instr.slot() }, inputs, instr)
+            Op::Scatter { axis, reduce } => {
+                self.call(Routine::Scatter { axis, reduce, site: instr.slot() }, inputs, instr)
             }
             Op::Overwrite { axis } => {
                 self.call(Routine::Overwrite { axis, start: instr.slot() }, inputs, instr)

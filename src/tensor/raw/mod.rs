@@ -2,6 +2,7 @@
 //!
 //! They take axes and windows as values, and return a misfit as an error that names the op and the shapes.
 
+mod indexing;
 mod linear;
 mod movement;
 mod reduce;
@@ -177,6 +178,12 @@ impl Raw {
         } else {
             self.node.binary(primitive, &other.node)
         })
+    }
+
+    #[track_caller]
+    pub(crate) fn remainder(&self, divisor: &Self) -> Result<Node> {
+        self.broadcasts("remainder", divisor, 0)?;
+        Ok(self.node.floored_rem(&divisor.node))
     }
 
     #[track_caller]

@@ -1,6 +1,4 @@
-//! Views, joining, splitting and indexing.
-
-use std::panic::Location;
+//! Views, joining and splitting.
 
 use super::{Raw, fail, position};
 use crate::error::Result;
@@ -187,6 +185,40 @@ impl Raw {
     }
 
     #[track_caller]
+    pub(crate) fn roll(&self, axis: isize, shift: isize) -> Result<Node> {
+        let size = self.size("roll", axis)?;
+        let axis = self.axis("roll", axis)?;
+        let moved = (shift as i128).checked_rem_euclid(size as i128).unwrap_or(0) as usize;
+        if moved == 0 {
+            return Ok(self.node.clone());
+        }
+        let stay = size - moved;
+        Ok(Node::concat(&[&self.node.narrow(axis, stay, moved), &self.node.narrow(axis, 0, stay)], axis))
+    }
+
+    #[track_caller]
+    pub(crate) fn pad_reflect(&self, axis: isize, before: usize, after: usize) -> Result<Node> {
+        const OP: &str = "pad_reflect";
+        let size = self.size(OP, axis)?;
+        let axis = self.axis(OP, axis)?;
+        self.require(OP, check::reflect(Some(size), before, after))?;
+        let first = self.node.slice(axis, before, -1, before);
+        let last = self.node.slice(axis, size.saturating_sub(2), -1, after);
+        Ok(Node::concat(&[&first, &self.node, &last], axis))
+    }
+
+    #[track_caller]
+    pub(crate) fn pad_edge(&self, axis: isize, before: usize, after: usize) -> Result<Node> {
+        const OP: &str = "pad_edge";
+        let size = self.size(OP, axis)?;
+        let axis = self.axis(OP, axis)?;
+        self.require(OP, check::not_empty(OP, Some(size)))?;
+        let copies =
+            |at: usize, count: usize| self.node.narrow(axis, at, 1).expand(&self.node.resized(axis, count));
+        Ok(Node::concat(&[&copies(0, before), &self.node, &copies(size - 1, after)], axis))
+    }
+
+    #[track_caller]
     pub(crate) fn split_heads(&self, heads: usize) -> Result<Node> {
         let length = self.axis("split_heads", -2)?;
         let width = self.size("split_heads", -1)?;
@@ -199,48 +231,5 @@ impl Raw {
         let heads = self.axis("merge_heads", -3)?;
         let width = self.node.shape()[heads] * self.node.shape()[heads + 2];
         Ok(self.node.transpose(heads, heads + 1).regroup(heads + 1..heads + 3, &[width]))
-    }
-
-    #[track_caller]
-    pub(crate) fn gather_rows(&self, index: &Self) -> Result<Node> {
-        self.axis("gather_rows", 0)?;
-        Ok(self.node.gather_rows(&index.node, Location::caller()))
-    }
-
-    #[track_caller]
-    pub(crate) fn scatter_rows(&self, index: &Self, rows: &Self, add: bool) -> Result<Node> {
-        let op = if add { "scatter_add_rows" } else { "scatter_rows" };
-        self.axis(op, 0)?;
-        let shape = [index.node.shape(), &self.node.shape()[1..]].concat();
-        rows.expands_to(op, &shape)?;
-        Ok(self.node.scatter_rows(&index.node, &rows.node.expand(&shape), add, Location::caller()))
-    }
-
-    #[track_caller]
-    pub(crate) fn gather(&self, axis: isize, index: &Self) -> Result<Node> {
-        let axis = self.axis("gather", axis)?;
-        self.matches_apart_from("gather", index, axis)?;
-        Ok(self.node.gather(axis, &index.node, Location::caller()))
-    }
-
-    #[track_caller]
-    pub(crate) fn scatter(&self, axis: isize, index: &Self, values: &Self, add: bool) -> Result<Node> {
-        let axis = self.axis("scatter", axis)?;
-        self.matches_apart_from("scatter", index, axis)?;
-        values.expands_to("scatter", index.node.shape())?;
-        Ok(self.node.scatter(
-            axis,
-            &index.node,
-            &values.node.expand(index.node.shape()),
-            add,
-            Location::caller(),
-        ))
-    }
-
-    /// A new last axis, as booleans.
-    #[track_caller]
-    pub(crate) fn one_hot(&self, classes: usize) -> Node {
-        let column = self.node.checked_below(classes, Location::caller()).unsqueeze(self.node.rank());
-        Node::iota(&[classes], column.dtype()).eq(column)
     }
 }

@@ -1,6 +1,6 @@
 //! Reductions and sorting.
 
-use super::Raw;
+use super::{Raw, fail};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, Reduction};
@@ -15,6 +15,7 @@ pub(crate) enum Reducer {
     Mean,
     Variance(usize),
     Deviation(usize),
+    Norm(f64),
     LogSumExp,
 }
 
@@ -35,7 +36,10 @@ impl Raw {
         };
         axes.sort_unstable();
         let count = axes.iter().fold(1usize, |count, &axis| count.saturating_mul(x.shape()[axis]));
-        if let Reducer::Plain(Reduction::Max | Reduction::Min) | Reducer::Position(_) = reducer {
+        if let Reducer::Plain(Reduction::Max | Reduction::Min)
+        | Reducer::Position(_)
+        | Reducer::Norm(f64::INFINITY | f64::NEG_INFINITY) = reducer
+        {
             self.require(op, check::not_empty(op, Some(count)))?;
         }
         let reduced = match reducer {
@@ -47,13 +51,15 @@ impl Raw {
             Reducer::Mean => x.mean(&axes),
             Reducer::Variance(correction) => x.variance(&axes, correction),
             Reducer::Deviation(correction) => x.deviation(&axes, correction),
+            Reducer::Norm(p) if p.is_nan() => return fail(op, "the order must be a number, but is NaN"),
+            Reducer::Norm(p) => x.norm(&axes, p),
             Reducer::LogSumExp => x.logsumexp(&axes),
         };
         Ok(if let Over::Keeping(_) = over { reduced } else { reduced.squeeze(&axes) })
     }
 
     #[track_caller]
-    fn positions_fit(&self, op: &'static str, count: usize) -> Result<()> {
+    pub(super) fn positions_fit(&self, op: &'static str, count: usize) -> Result<()> {
         self.require(
             op,
             check::at_most(

@@ -240,7 +240,7 @@ fn binary(block: &mut Block, op: Binary, dtype: DType, a: Copies, b: Copies) -> 
             let is_nan = block.compute(Compute::NotEqual, &[a, a]);
             return Some(block.binary(Micro::Or, extreme, is_nan));
         }
-        Binary::Pow | Binary::Scramble => return None,
+        Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Scramble => return None,
     };
     Some(block.compute(direct, &[a, b]))
 }
@@ -281,6 +281,6 @@ fn binary_int(block: &mut Block, op: Binary, dtype: DType, a: Copies, b: Copies)
             }
             fold(block, x, 16)
         }
-        Binary::Div | Binary::Pow => return None,
+        Binary::Div | Binary::Rem | Binary::Pow | Binary::Atan2 => return None,
     })
 }

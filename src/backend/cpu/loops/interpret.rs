@@ -239,6 +239,8 @@ impl Operands {
             (Elementwise::Unary(op), _) => with_lane!(from, T => self.unary_int::<T>(op)),
             (Elementwise::Binary(Binary::Pow), DType::F32) => self.map2(f32::powf),
             (Elementwise::Binary(Binary::Pow), _) => self.map2(f64::powf),
+            (Elementwise::Binary(Binary::Atan2), DType::F32) => self.map2(f32::atan2),
+            (Elementwise::Binary(Binary::Atan2), _) => self.map2(f64::atan2),
             (Elementwise::Binary(Binary::Scramble), _) => isa.vectorize(
                 #[inline(always)]
                 |_| self.map2(Binary::scramble),
@@ -337,13 +339,14 @@ impl Operands {
             Binary::Sub => self.map2(T::sub),
             Binary::Mul => self.map2(T::mul),
             Binary::Div => self.map2(T::div),
+            Binary::Rem => self.map2(T::rem),
             Binary::Max => self.map2(T::maximum),
             Binary::Min => self.map2(T::minimum),
             Binary::Eq => self.map2(|a: T, b| mask(a == b)),
             Binary::Ne => self.map2(|a: T, b| mask(a != b)),
             Binary::Lt => self.map2(|a: T, b| mask(a < b)),
             Binary::Le => self.map2(|a: T, b| mask(a <= b)),
-            Binary::Pow | Binary::Scramble => unreachable!("{op:?} depends on the type"),
+            Binary::Pow | Binary::Atan2 | Binary::Scramble => unreachable!("{op:?} depends on the type"),
         }
     }
 }

@@ -102,7 +102,11 @@ fn binary(op: Binary, a: &str, b: &str, dtype: DType) -> String {
             format!("{b} == 0 ? 0 : {b} == -1 ? ({dtype})({}) : {a} / {b}", unary(Unary::Neg, a, dtype))
         }
         Binary::Div => format!("{b} == 0 ? 0 : {a} / {b}"),
+        Binary::Rem if dtype.is_float() => function("fmod", &format!("{a}, {b}"), dtype),
+        Binary::Rem if is_signed(dtype) => format!("{b} == 0 || {b} == -1 ? 0 : {a} % {b}"),
+        Binary::Rem => format!("{b} == 0 ? 0 : {a} % {b}"),
         Binary::Pow => function("pow", &format!("{a}, {b}"), dtype),
+        Binary::Atan2 => function("atan2", &format!("{a}, {b}"), dtype),
         Binary::Max => format!("larger({a}, {b})"),
         Binary::Min => format!("smaller({a}, {b})"),
         Binary::Eq => format!("{a} == {b}"),

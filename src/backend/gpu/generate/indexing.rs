@@ -4,7 +4,7 @@ use super::elements::{combine, widened};
 use super::loops::BUSY;
 use super::{Check, Generator};
 use crate::ir::plan::{Access, Call};
-use crate::ir::{Binary, Layout};
+use crate::ir::{Layout, Reduction};
 
 impl Generator<'_> {
     /// A statement that reports `index` and ends the thread, unless it is below `size`. What the thread leaves
@@ -38,7 +38,7 @@ impl Generator<'_> {
     }
 
     /// Each place has one owner, who goes through the indices in order, so repeated ones always give one result.
-    pub(super) fn scatter(&mut self, call: &Call, axis: usize, add: bool, site: usize) {
+    pub(super) fn scatter(&mut self, call: &Call, axis: usize, reduce: Option<Reduction>, site: usize) {
         let indices = &call.inputs[1];
         let values = &call.inputs[2];
         let result = &call.outputs[0];
@@ -62,7 +62,7 @@ impl Generator<'_> {
             self.guard(indices, size, site),
             self.in_line(result, axis, "line", "index"),
             self.in_line(values, axis, "line", "at"),
-            if add { combine(Binary::Add, "to", "value", dtype) } else { "value".to_owned() },
+            reduce.map_or("value".to_owned(), |op| combine(op.combiner(), "to", "value", dtype)),
         );
         self.launch_each(lines * owners, &body);
     }

@@ -173,7 +173,7 @@ impl Generator<'_> {
             Routine::Decode(encoding) => self.decode(call, encoding),
             Routine::Convolution(_, ref geometry) => self.convolution(call, geometry, epilogue),
             Routine::Gather { axis, site } => self.gather(call, axis, site),
-            Routine::Scatter { axis, add, site } => self.scatter(call, axis, add, site),
+            Routine::Scatter { axis, reduce, site } => self.scatter(call, axis, reduce, site),
             Routine::Overwrite { axis, start } => self.overwrite(call, axis, start),
             Routine::Recurrence => self.recurrence(call),
             Routine::CumSum { axis } => self.cumsum(call, axis),

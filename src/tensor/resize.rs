@@ -1,0 +1,90 @@
+//! Resizing images.
+
+use std::panic::Location;
+
+use super::Tensor;
+use super::raw::{self, Raw};
+use crate::error::Result;
+use crate::graph::Node;
+use crate::ir::Float;
+use crate::shape;
+use crate::shape::{Dim, Doubling, One, Pool2d, Shape, Size, Sweeps, check};
+
+/// How new pixels are made from old ones. Neither way smooths an image before it shrinks it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resampling {
+    /// Each is a copy of one. PyTorch's `mode="nearest"`.
+    #[default]
+    Nearest,
+    /// Each is a weighted mean of four. PyTorch's `mode="bilinear"`.
+    Bilinear,
+    /// The same with `align_corners=True`: the pixels in the corners keep their values.
+    BilinearCorners,
+}
+
+/// Two axes of positions.
+pub(crate) type Plane = shape![One, One];
+pub(crate) type Upsampled<S> = <S as Sweeps<Plane>>::Swept<<S as Sweeps<Plane>>::Leading, Doubling>;
+
+impl<S: Shape, T: Float> Tensor<S, T> {
+    /// Resizes the last two axes to `Y` by `X`. PyTorch's `interpolate`.
+    #[track_caller]
+    pub fn resize2d<Y: Dim, X: Dim>(&self, resampling: Resampling) -> Tensor<S::Resized<Y, X>, T>
+    where
+        S: Pool2d,
+    {
+        const { check::require([check::all_constant("resize2d", <shape![Y, X]>::AXES)]) };
+        self.resize2d_sized(Size::constant(), Size::constant(), resampling)
+    }
+
+    /// [`resize2d`](Self::resize2d) to run-time sizes, such as another tensor's.
+    #[track_caller]
+    pub fn resize2d_sized<Y: Dim, X: Dim>(
+        &self,
+        height: Size<Y>,
+        width: Size<X>,
+        resampling: Resampling,
+    ) -> Tensor<S::Resized<Y, X>, T>
+    where
+        S: Pool2d,
+    {
+        Tensor::checked(resize(&self.raw, [height.get(), width.get()], resampling))
+    }
+
+    /// Doubles the last two axes. A [`Half<D>`](crate::shape::Half) becomes `D` again, which must be even.
+    #[track_caller]
+    pub fn upsample2d(&self, resampling: Resampling) -> Tensor<Upsampled<S>, T>
+    where
+        S: Sweeps<Plane>,
+    {
+        const { check::require([check::upsample(S::AXES, <Upsampled<S>>::AXES)]) };
+        Tensor::checked(upsample(&self.raw, resampling))
+    }
+}
+
+#[track_caller]
+pub(crate) fn upsample(images: &Raw, resampling: Resampling) -> Result<Node> {
+    let sizes = [images.size("upsample2d", -2)?, images.size("upsample2d", -1)?];
+    resize(images, sizes.map(|size| size.saturating_mul(2)), resampling)
+}
+
+#[track_caller]
+fn resize(images: &Raw, sizes: [usize; 2], resampling: Resampling) -> Result<Node> {
+    const OP: &str = "resize2d";
+    let height = images.axis(OP, -2)?;
+    let is_in_range = |&size: &usize| (1..=u32::MAX as usize).contains(&size);
+    if !sizes.iter().chain(&images.node.shape()[height..]).all(is_in_range) {
+        let problem = format_args!(
+            "cannot resize the shape {images} to {sizes:?}: each side must be 1 to {}",
+            u32::MAX
+        );
+        return raw::fail(OP, problem);
+    }
+    let site = Location::caller();
+    let along = |x: Node, (axis, len): (usize, usize)| match resampling {
+        Resampling::Nearest => x.resize_nearest(axis, len, site),
+        _ => x.resize_linear(axis, len, resampling == Resampling::BilinearCorners, site),
+    };
+    Ok(images.node.in_wide_type(|x| (height..).zip(sizes).fold(x.clone(), along)))
+}
