@@ -1,7 +1,8 @@
 //! Activations as layers, for use in sequences.
 
-use crate::shape::{At, Shape};
-use crate::{Float, Forward, Module, Tensor};
+use super::Vector;
+use crate::shape::{At, Dim, HasChannels, Shape, Size, check};
+use crate::{Float, Forward, Module, Param, Tensor, sizes};
 
 macro_rules! activations {
     ($($layer:ident: $bound:path = $method:ident $(($axis:literal))?;)*) => {$(
@@ -28,6 +29,66 @@ activations! {
     Sigmoid: Shape = sigmoid;
     Tanh: Shape = tanh;
     Softplus: Shape = softplus;
+    Relu6: Shape = relu6;
+    Selu: Shape = selu;
+    Mish: Shape = mish;
+    Hardsigmoid: Shape = hardsigmoid;
+    Hardswish: Shape = hardswish;
     Softmax: At<-1> = softmax(-1);
     LogSoftmax: At<-1> = log_softmax(-1);
+}
+
+macro_rules! with_a_setting {
+    ($($layer:ident = $method:ident, $setting:literal;)*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer, with its ", $setting, ".")]
+        #[derive(Module, Clone, Copy, Debug)]
+        pub struct $layer(#[module(skip)] pub f64);
+
+        impl<S: Shape, T: Float> Forward<Tensor<S, T>> for $layer {
+            type Output = Tensor<S, T>;
+
+            #[track_caller]
+            fn forward(&self, x: &Tensor<S, T>) -> Tensor<S, T> {
+                x.$method(self.0)
+            }
+        }
+    )*};
+}
+
+with_a_setting! {
+    LeakyRelu = leaky_relu, "slope";
+    Elu = elu, "alpha";
+}
+
+/// A [`LeakyRelu`] that learns a slope for each channel of `[N, C, ..]`.
+#[derive(Module, Clone, Debug)]
+#[non_exhaustive]
+pub struct PRelu<C: Dim> {
+    /// The slopes.
+    pub weight: Param<Vector<C>>,
+}
+
+impl<C: Dim> PRelu<C> {
+    /// With slopes of 0.25.
+    #[allow(clippy::new_without_default, reason = "layers are made in one way")]
+    pub fn new() -> Self {
+        const { check::require([check::constant("new", C::AXIS)]) };
+        Self::new_sized(Size::constant())
+    }
+
+    /// [`new`](Self::new) with a run-time size.
+    pub fn new_sized(channels: Size<C>) -> Self {
+        Self { weight: Param::new(Tensor::full_sized(sizes![channels], 0.25)) }
+    }
+}
+
+impl<S: HasChannels<C>, C: Dim> Forward<Tensor<S>> for PRelu<C> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        let slopes = self.weight.tensor();
+        let fits = x.raw.has_channels("PRelu", slopes.len());
+        Tensor::checked(fits.map(|()| x.node().leaky_relu(&x.node().per_channel(slopes.node()))))
+    }
 }

@@ -1,14 +1,12 @@
-//! Multi-head attention.
+//! Multi-head attention of a sequence to itself.
 
-use super::{Dense, KvCache};
+use super::{Dense, Dropout, KvCache};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::shape::{
-    At, Before, Const, Dim, PaddingMask, Prod, Project, SameBatch, Sequence, Shape, Size, check,
-};
+use crate::shape::{At, Const, Dim, PaddingMask, Prod, Project, Sequence, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{DynTensor, Forward, Module, Rng, Tensor};
+use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor, shape};
 
 /// Self-attention with `H` heads, in which no position sees a later one: `[.., length, D] -> [.., length, D]`.
 #[derive(Module, Clone, Debug)]
@@ -77,32 +75,24 @@ impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for CausalSelf
     }
 }
 
-/// Attention with `H` heads from a sequence `[.., T, D]` to a memory `[.., U, M]`, which gives `[.., T, D]`.
-///
-/// With the sequence as its own memory, this is the self-attention of an encoder.
+/// Self-attention with `H` heads, in which each position sees all: `[.., length, D] -> [.., length, D]`.
 #[derive(Module, Clone, Debug)]
-pub struct CrossAttention<D: Dim, H: Dim, M: Dim = D> {
-    /// From the sequence.
-    pub query: Dense<D, D>,
-    /// From the memory.
-    pub key: Dense<M, D>,
-    /// From the memory.
-    pub value: Dense<M, D>,
+pub struct SelfAttention<D: Dim, H: Dim> {
+    /// Queries, keys and values, in that order, from one product.
+    pub qkv: Dense<D, Prod<Const<3>, D>>,
     /// Mixes the heads.
     pub out: Dense<D, D>,
     heads: Size<H>,
+    dropout: Option<Dropout>,
 }
 
-impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
+impl<D: Dim, H: Dim> SelfAttention<D, H> {
     /// A width that does not split into the heads fails the build.
     pub fn new(rng: &mut Rng) -> Self {
         const {
-            check::require([
-                check::all_constant("new", <crate::shape![D, H, M]>::AXES),
-                check::heads(D::SIZE, H::SIZE),
-            ])
+            check::require([check::all_constant("new", <shape![D, H]>::AXES), check::heads(D::SIZE, H::SIZE)])
         };
-        Self::new_sized(Size::constant(), Size::constant(), Size::constant(), rng)
+        Self::new_sized(Size::constant(), Size::constant(), rng)
     }
 
     /// [`new`](Self::new) with run-time sizes.
@@ -110,69 +100,83 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     /// # Panics
     /// If the width does not split into the heads.
     #[track_caller]
-    pub fn new_sized(width: Size<D>, heads: Size<H>, memory_width: Size<M>, rng: &mut Rng) -> Self {
-        misfit::report(raw::require("CrossAttention", check::heads(Some(width.get()), Some(heads.get()))));
+    pub fn new_sized(width: Size<D>, heads: Size<H>, rng: &mut Rng) -> Self {
+        misfit::report(raw::require("SelfAttention", check::heads(Some(width.get()), Some(heads.get()))));
         Self {
-            query: Dense::new_sized(width, width, rng),
-            key: Dense::new_sized(memory_width, width, rng),
-            value: Dense::new_sized(memory_width, width, rng),
+            qkv: Dense::new_sized(width, Size::fixed() * width, rng),
             out: Dense::new_sized(width, width, rng),
             heads,
+            dropout: None,
         }
     }
 
-    /// Each position of `x` attends to all of `memory`.
+    /// In training mode, drops this share of the softmax's weights.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
     #[track_caller]
-    pub fn forward<S, R>(&self, x: &Tensor<S>, memory: &Tensor<R>) -> Tensor<S>
-    where
-        S: Project<D> + At<-2, Before: SameBatch<Before<R, -2>>>,
-        R: Project<M> + At<-2>,
-    {
-        DynTensor::checked(self.attend(&x.raw, &memory.raw, None)).fit()
+    pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { dropout: Some(Dropout::new(rate, rng)), ..self }
     }
 
-    /// Each position of `x` attends to those of `memory` at which `is_real`, of shape `[.., U]`, is true. What the
-    /// padding holds has no effect. PyTorch's `key_padding_mask` is the opposite of this mask.
+    /// Each position sees those at which `is_real`, of shape `[.., length]`, is true. What the padding holds has no
+    /// effect on the others. PyTorch's `key_padding_mask` is the opposite of this mask.
     #[track_caller]
-    pub fn forward_masked<S, R, K>(
+    pub fn forward_masked<S, K>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
+    where
+        S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
+    {
+        let Some((cleared, options)) = misfit::report(without_padding("SelfAttention", &x.raw, &is_real.raw))
+        else {
+            return x.clone();
+        };
+        self.forward_with(&Tensor::wrap(cleared), &options)
+    }
+
+    /// With a scale, a bias, a window or any other options. The scores have the shape `[.., H, length, length]`.
+    #[track_caller]
+    pub fn forward_with<S: Project<D> + Sequence>(
         &self,
         x: &Tensor<S>,
-        memory: &Tensor<R>,
-        is_real: &Tensor<K, bool>,
-    ) -> Tensor<S>
-    where
-        S: Project<D> + At<-2, Before: SameBatch<Before<R, -2>>>,
-        R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
-    {
-        DynTensor::checked(self.attend(&x.raw, &memory.raw, Some(&is_real.raw))).fit()
+        options: &AttentionOptions,
+    ) -> Tensor<S> {
+        misfit::report(x.raw.axis("SelfAttention", -2));
+        let options = options.clone().or_dropout(|| self.dropout.as_ref()?.draw());
+        let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
+        let [q, k, v] = parts.map(|part| part.split_heads_sized(self.heads));
+        self.out.forward(&q.attention_with(&k, &v, &options).merge_heads()).fit()
     }
+}
+
+impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for SelfAttention<D, H> {
+    type Output = Tensor<S>;
 
     #[track_caller]
-    fn attend(&self, x: &Raw, memory: &Raw, is_real: Option<&Raw>) -> Result<Node> {
-        const LAYER: &str = "CrossAttention";
-        let length = memory.axis(LAYER, -2)?;
-        if x.node.shape()[..x.axis(LAYER, -2)?] != memory.node.shape()[..length] {
-            return x.misfit(LAYER, memory, "the axes before the length must be equal");
-        }
-        if let Some(mask) = is_real.filter(|mask| *mask.node.shape() != memory.node.shape()[..=length]) {
-            return memory.misfit(
-                LAYER,
-                mask,
-                "the mask must have one element for each position of the memory",
-            );
-        }
-        // A weight of 0 would not hide padding that is NaN.
-        let cleared = is_real.map(|mask| memory.node.only_where(&mask.node.unsqueeze(length + 1), 0.0));
-        let memory = DynTensor::wrap(cleared.unwrap_or_else(|| memory.node.clone()));
-        let q = self.query.forward(&DynTensor::wrap(x.node.clone()));
-        let [q, k, v] = [q, self.key.forward(&memory), self.value.forward(&memory)]
-            .map(|x| x.split_heads_sized(self.heads));
-        let attended = match is_real {
-            Some(mask) => {
-                q.masked_attention(&k, &v, &DynTensor::wrap(mask.node.regroup(length..length, &[1, 1])))
-            }
-            None => q.attention(&k, &v),
-        };
-        Ok(self.out.forward(&attended.merge_heads()).raw.node)
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        self.forward_with(x, &AttentionOptions::new())
     }
+}
+
+/// A sequence with zeros for its padding, since a weight of 0 would not hide a NaN, and the options that hide it from
+/// every head and query.
+#[track_caller]
+pub(super) fn without_padding(
+    layer: &'static str,
+    sequence: &Raw,
+    is_real: &Raw,
+) -> Result<(Node, AttentionOptions)> {
+    let length = sequence.axis(layer, -2)?;
+    if *is_real.node.shape() != sequence.node.shape()[..=length] {
+        return sequence.misfit(
+            layer,
+            is_real,
+            "the mask must have one element for each position of the memory",
+        );
+    }
+    let mask = DynTensor::wrap(is_real.node.regroup(length..length, &[1, 1]));
+    Ok((
+        sequence.node.only_where(&is_real.node.unsqueeze(length + 1), 0.0),
+        AttentionOptions::new().mask(&mask),
+    ))
 }

@@ -74,10 +74,9 @@ impl<C: Dim> BatchNorm<C> {
     fn normalize(&self, input: &Raw) -> Result<Node> {
         const LAYER: &str = "BatchNorm";
         let x = &input.node;
-        let channels = input.size(LAYER, 1)?;
         let weight = self.weight.tensor();
-        let misfit = "the layer takes # channels, but its input has #";
-        input.require(LAYER, check::equal(Some(weight.len()), Some(channels), misfit))?;
+        let channels = weight.len();
+        input.has_channels(LAYER, channels)?;
         let [weight, bias] = [weight, self.bias.tensor()].map(|vector| vector.raw.node);
         if !self.mode.is_training() {
             let [mean, variance] =

@@ -88,7 +88,7 @@ impl<D: Dim, H: Dim, F: Dim> DecoderBlock<D, H, F> {
     }
 }
 
-const fn constant_sizes<D: Dim, H: Dim, F: Dim>() -> check::Verdict {
+pub(super) const fn constant_sizes<D: Dim, H: Dim, F: Dim>() -> check::Verdict {
     match check::all_constant("new", <shape![D, H, F]>::AXES) {
         None => check::heads(D::SIZE, H::SIZE),
         objection => objection,

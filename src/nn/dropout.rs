@@ -1,5 +1,6 @@
 //! Dropout.
 
+use crate::graph::Key;
 use crate::module::Stream;
 use crate::shape::Shape;
 use crate::tensor::misfit;
@@ -27,6 +28,11 @@ impl Dropout {
         misfit::report(raw::require_share("Dropout", "the rate", rate));
         Self { rate, stream: Stream::new(rng), mode: Mode::default() }
     }
+
+    /// The rate and a new key, if anything is to be dropped.
+    pub(super) fn draw(&self) -> Option<(f64, Key)> {
+        (self.rate != 0.0 && self.mode.is_training()).then(|| (self.rate, self.stream.key()))
+    }
 }
 
 impl<S: Shape, T: Float> Forward<Tensor<S, T>> for Dropout {
@@ -34,9 +40,7 @@ impl<S: Shape, T: Float> Forward<Tensor<S, T>> for Dropout {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S, T>) -> Tensor<S, T> {
-        if self.rate == 0.0 || !self.mode.is_training() {
-            return x.clone();
-        }
-        Tensor::wrap(self.stream.key().dropout(x.node(), self.rate))
+        let Some((rate, key)) = self.draw() else { return x.clone() };
+        Tensor::wrap(key.dropout(x.node(), rate))
     }
 }

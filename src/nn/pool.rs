@@ -1,9 +1,12 @@
-//! Pooling and flattening as layers, for use in sequences.
+//! Pooling, upsampling and flattening as layers, for use in sequences.
 
 use std::marker::PhantomData;
 
-use crate::shape::{At, Before, Const, Dim, DimAt, Pool2d, Then, Window, Windows, With};
-use crate::{Element, Float, Forward, Module, Tensor};
+use crate::shape::{
+    At, Before, Const, Dim, DimAt, Pool2d, Shape, Sizes, Sweep, Sweeps, Then, Window, Windows, With, check,
+};
+use crate::tensor::resize::{Plane, Upsampled, upsample};
+use crate::{Element, Float, Forward, Module, Resampling, Tensor};
 
 macro_rules! pools {
     ($($layer:ident: $bound:path = $method:ident -> $output:ty;)*) => {$(
@@ -29,6 +32,51 @@ pools! {
     AvgPool1d: At<-1> = avg_pool1d -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
     MaxPool2d: Pool2d = max_pool2d -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
     AvgPool2d: Pool2d = avg_pool2d -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
+}
+
+macro_rules! general_pools {
+    ($($layer:ident = $method:ident;)*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer, for a kernel of the constant shape `K` and a window `W`.")]
+        #[derive(Module, Clone, Copy, Debug)]
+        pub struct $layer<K, W>(PhantomData<(K, W)>);
+
+        impl<K: Shape, W: Sweep> $layer<K, W> {
+            /// It has no parameters.
+            #[allow(clippy::new_without_default, reason = "layers are made in one way")]
+            pub fn new() -> Self {
+                const { check::require([check::unless(K::AXES.count_from(0).is_some(), "a pooling layer needs a constant kernel", &[])]) };
+                Self(PhantomData)
+            }
+        }
+
+        impl<S: Sweeps<K>, T: Float, K: Shape, W: Sweep + Default> Forward<Tensor<S, T>> for $layer<K, W> {
+            type Output = Tensor<S::Swept<S::Leading, W>, T>;
+
+            #[track_caller]
+            fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
+                x.$method(Sizes::<K>::constant(), W::default())
+            }
+        }
+    )*};
+}
+
+general_pools! {
+    MaxPool = max_pool;
+    AvgPool = avg_pool;
+}
+
+/// [`Tensor::upsample2d`] as a layer.
+#[derive(Module, Clone, Copy, Debug, Default)]
+pub struct Upsample2d(#[module(skip)] pub Resampling);
+
+impl<S: Sweeps<Plane>, T: Float> Forward<Tensor<S, T>> for Upsample2d {
+    type Output = Tensor<Upsampled<S>, T>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
+        const { check::require([check::upsample(S::AXES, <Upsampled<S>>::AXES)]) };
+        Tensor::checked(upsample(&x.raw, self.0))
+    }
 }
 
 /// The mean of each image: `[.., height, width] -> [..]`.

@@ -92,6 +92,11 @@ impl AttentionOptions {
         Self { dropout: Some((rate, rng.key())), ..self }
     }
 
+    /// With a layer's dropout, unless these have their own.
+    pub(crate) fn or_dropout(self, draw: impl FnOnce() -> Option<(f64, Key)>) -> Self {
+        Self { dropout: self.dropout.or_else(draw), ..self }
+    }
+
     pub(super) fn applied_to(&self, plain: Attention) -> Result<Attention> {
         const OP: &str = "attention";
         if let Some(scale) = self.scale.filter(|scale| !scale.is_finite()) {

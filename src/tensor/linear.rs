@@ -78,6 +78,24 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &AttentionOptions::new().mask(mask)))
     }
 
+    /// [`attention_with`](Self::attention_with) and a `bias` for the scores, whose shape the compiler checks: it must
+    /// broadcast to `[.., T, U]`.
+    #[track_caller]
+    pub fn biased_attention<K, V, B>(
+        &self,
+        keys: &Tensor<K, T>,
+        values: &Tensor<V, T>,
+        bias: &Tensor<B, T>,
+        options: &AttentionOptions,
+    ) -> Tensor<<S as Attend<K, V>>::Out, T>
+    where
+        S: Attend<K, V>,
+        B: ExpandsTo<S::Scores>,
+        T: Float,
+    {
+        self.attention_with(keys, values, &options.clone().bias(bias))
+    }
+
     /// [`attention`](Self::attention) with any [`AttentionOptions`].
     ///
     /// # Panics

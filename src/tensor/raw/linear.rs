@@ -48,6 +48,15 @@ impl Raw {
         Ok(())
     }
 
+    /// Fails unless the axis 1 has the `channels` that a layer takes.
+    pub(crate) fn has_channels(&self, layer: &'static str, channels: usize) -> Result<()> {
+        let found = self.size(layer, 1)?;
+        self.require(
+            layer,
+            check::equal(Some(channels), Some(found), "the layer takes # channels, but its input has #"),
+        )
+    }
+
     /// What the leading axes of these queries, and of keys and values that must fit them, broadcast to.
     #[track_caller]
     pub(crate) fn attention_batch(&self, keys: &Self, values: &Self) -> Result<Dims> {

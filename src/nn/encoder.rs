@@ -1,0 +1,96 @@
+//! The block of a transformer encoder.
+
+use super::attention::without_padding;
+use super::decoder::constant_sizes;
+use super::{Dropout, FeedForward, LayerNorm, SelfAttention};
+use crate::shape::{At, Dim, PaddingMask, Project, Sequence, Size, check};
+use crate::tensor::misfit;
+use crate::{AttentionOptions, Forward, Module, Rng, Tensor};
+
+/// A [`DecoderBlock`](super::DecoderBlock) in which each position sees all: `[.., length, D] -> [.., length, D]`.
+///
+/// PyTorch's `TransformerEncoderLayer` with `norm_first` and the tanh GELU. Dropout acts on the attention's weights, and on
+/// what each half adds.
+#[derive(Module, Clone, Debug)]
+pub struct EncoderBlock<D: Dim, H: Dim, F: Dim> {
+    /// That of the attention.
+    pub attn_norm: LayerNorm<D>,
+    /// The attention.
+    pub attn: SelfAttention<D, H>,
+    /// That of the MLP.
+    pub mlp_norm: LayerNorm<D>,
+    /// The MLP.
+    pub mlp: FeedForward<D, F>,
+    dropout: Dropout,
+    #[module(skip)]
+    is_norm_first: bool,
+}
+
+impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
+    /// A width that does not split into the heads fails the build.
+    ///
+    /// # Panics
+    /// If `dropout` is not between 0 and 1.
+    #[track_caller]
+    pub fn new(dropout: f64, rng: &mut Rng) -> Self {
+        const { check::require([constant_sizes::<D, H, F>()]) };
+        Self::new_sized(Size::constant(), Size::constant(), Size::constant(), dropout, rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    #[track_caller]
+    pub fn new_sized(width: Size<D>, heads: Size<H>, hidden: Size<F>, dropout: f64, rng: &mut Rng) -> Self {
+        Self {
+            attn_norm: LayerNorm::new_sized(width),
+            attn: SelfAttention::new_sized(width, heads, rng).dropout(dropout, rng),
+            mlp_norm: LayerNorm::new_sized(width),
+            mlp: FeedForward::new_sized(width, hidden, rng),
+            dropout: Dropout::new(dropout, rng),
+            is_norm_first: true,
+        }
+    }
+
+    /// With each norm after its residual connection, as in BERT and by PyTorch's default.
+    #[must_use]
+    pub fn post_norm(self) -> Self {
+        Self { is_norm_first: false, ..self }
+    }
+
+    /// As [`SelfAttention::forward_masked`].
+    #[track_caller]
+    pub fn forward_masked<S, K>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
+    where
+        S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
+    {
+        let Some((cleared, options)) = misfit::report(without_padding("EncoderBlock", &x.raw, &is_real.raw))
+        else {
+            return x.clone();
+        };
+        self.forward_with(&Tensor::wrap(cleared), &options)
+    }
+
+    /// As [`SelfAttention::forward_with`].
+    #[track_caller]
+    pub fn forward_with<S: Project<D> + Sequence>(
+        &self,
+        x: &Tensor<S>,
+        options: &AttentionOptions,
+    ) -> Tensor<S> {
+        if self.is_norm_first {
+            let x = x + self.dropout.forward(&self.attn.forward_with(&self.attn_norm.forward(x), options));
+            &x + self.dropout.forward(&self.mlp.forward(&self.mlp_norm.forward(&x)))
+        } else {
+            let x = self.attn_norm.forward(&(x + self.dropout.forward(&self.attn.forward_with(x, options))));
+            self.mlp_norm.forward(&(&x + self.dropout.forward(&self.mlp.forward(&x))))
+        }
+    }
+}
+
+impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for EncoderBlock<D, H, F> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        self.forward_with(x, &AttentionOptions::new())
+    }
+}
