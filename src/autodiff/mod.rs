@@ -105,6 +105,9 @@ fn pull_back_along(visits: &[Visit], seed: Node, variables: &[Node]) -> Vec<Opti
             (&Op::View(View::Slice { axis, step }), Some(start)) => {
                 sums[visit.inputs[0] as usize].add_to_slice(axis, start.bits() as usize, step, d_result);
             }
+            (&Op::View(View::Narrow { axis, start }), _) => {
+                sums[visit.inputs[0] as usize].add_to_slice(axis, start, 1, d_result);
+            }
             (&Op::Concat { axis }, _) => {
                 let mut start = 0;
                 for (input, piece) in visit.inputs().zip(inputs) {

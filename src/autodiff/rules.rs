@@ -5,7 +5,7 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 use super::pull_back;
 use crate::graph::{Node, Weights, attention, composite};
 use crate::ir::{
-    Binary, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, Reduction, Unary,
+    Binary, Cell, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, Reduction, Unary,
 };
 use crate::ir::{Site, View, inverse_permutation, winners};
 
@@ -246,7 +246,11 @@ fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &N
                 zeros.scatter_rows(index, &positions, false, site_of(y)).gather_rows(index, site_of(y));
             dy.gather_rows(index, site_of(y)).only_where(&winners.eq(positions), 0.0)
         }
-        Composite::Attention(_) | Composite::AttentionGrad(_) | Composite::Pool(Pool::Max, _) => {
+        Composite::Attention(_)
+        | Composite::AttentionGrad(_)
+        | Composite::Pool(Pool::Max, _)
+        | Composite::Recurrent(_)
+        | Composite::RecurrentGrad(_) => {
             unreachable!("a tuple has its rule in `of_output`")
         }
     })
@@ -271,7 +275,7 @@ pub(super) struct Output<'a> {
 
 /// The gradients of those of a tuple's `inputs` that are `wanted`, each with its position.
 ///
-/// What a forward op keeps for its backward one, such as a pool's winners, never gets a gradient.
+/// A pool's winners and attention's softmaxes never get a gradient. A cell's gates do, in a second derivative.
 pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &Node) -> Vec<(usize, Node)> {
     let Output { tuple, index, y } = output;
     let wanted = (0..inputs.len()).filter(|&which| wanted[which]);
@@ -298,10 +302,32 @@ pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &
             };
             wanted.map(|which| (which, gradient(which))).collect()
         }
-        Op::Composite(op @ Composite::AttentionGrad(_)) => {
-            wanted.filter_map(|which| Some((which, by_definition(op, index, inputs, which, dy)?))).collect()
+        &Op::Composite(Composite::Recurrent(cell)) if index == 0 => {
+            let operands = [inputs[0], inputs[1], y, &tuple.output(1), dy];
+            let gradients = Node::new(Op::Composite(Composite::RecurrentGrad(cell)), &operands);
+            let [d_gates, d_first] = [0, 1].map(|index| gradients.output(index));
+            wanted.rev().map(|which| (which, recurrent(cell, which, y, &d_gates, &d_first))).collect()
         }
+        Op::Composite(
+            op @ (Composite::AttentionGrad(_) | Composite::Recurrent(_) | Composite::RecurrentGrad(_)),
+        ) => wanted.filter_map(|which| Some((which, by_definition(op, index, inputs, which, dy)?))).collect(),
         other => unreachable!("{} is no tuple", other.name()),
+    }
+}
+
+/// The gradient of one input of `Composite::Recurrent`, from the results of its backward op.
+fn recurrent(cell: Cell, which: usize, states: &Node, d_gates: &Node, d_first: &Node) -> Node {
+    let hidden = d_gates.shape()[2] / Cell::KEPT;
+    let gates = |first: usize, count: usize| d_gates.narrow(2, first * hidden, count * hidden);
+    match (which, cell) {
+        (0, _) => {
+            let earlier = states.narrow(0, 0, d_gates.shape()[0]).narrow(2, 0, hidden);
+            gates(0, cell.gates()).as_rows().t().matmul(&earlier.as_rows())
+        }
+        (2, Cell::Lstm) => d_gates.clone(),
+        (2, Cell::Gru) => Node::concat(&[&gates(0, 2), &gates(3, 1)], 2),
+        (3, _) => d_gates.sum_to(&[Cell::KEPT * hidden]),
+        _ => d_first.clone(),
     }
 }
 

@@ -65,6 +65,10 @@ fn routine(call: &Call) -> (String, f64) {
         let flops = 2.0 * count(output) as f64 * count(&weight[1..]) as f64;
         (format!("{} by {}", sized(pass.name(), input), joined(weight)), flops)
     };
+    let recurrent = |name: &str| {
+        let sizes = [shape(1), &shape(0)[1..]].concat();
+        (sized(name, &sizes), 2.0 * count(shape(0)) as f64 * count(shape(1)) as f64)
+    };
     let plain = |name: &str| (sized(name, &call.outputs[0].layout.shape), 0.0);
     match call.routine {
         Routine::Matmul(_) => {
@@ -76,6 +80,8 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::Convolution(pass, _) => convolution(pass),
         Routine::Pool(pool, _) => (sized(pool.name(), shape(0)), 0.0),
         Routine::PoolGrad(pool, _) => plain(&format!("{}_grad", pool.name())),
+        Routine::Recurrent(cell) => recurrent(cell.name()),
+        Routine::RecurrentGrad(cell) => recurrent(&format!("{}_grad", cell.name())),
         Routine::Decode(_) => plain("decode"),
         Routine::GatherRows { .. } => plain("gather_rows"),
         Routine::ScatterRows { .. } => plain("scatter_rows"),

@@ -8,7 +8,7 @@ use std::f64::consts::FRAC_2_PI;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Node, Weights, attention};
+use super::{Node, Weights, attention, recurrent};
 use crate::ir::{Arg, Composite, Dims, Op, Reduction, Unary};
 
 /// Those of an op: one, unless it is a tuple.
@@ -92,6 +92,9 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
             x.define_convolution(inputs[1], pass, geometry, types),
         Composite::Pool(pool, ref slidings) => return x.define_pool(pool, slidings),
         Composite::PoolGrad(_, ref slidings) => x.define_pool_gradient(inputs.get(1).copied(), slidings),
+        Composite::Recurrent(cell) => return recurrent::define(cell, std::array::from_fn(|at| inputs[at])),
+        Composite::RecurrentGrad(cell) =>
+            return recurrent::define_gradients(cell, std::array::from_fn(|at| inputs[at])),
         Composite::GatherRows => indexed(Op::Gather { axis: 0 }, &[x, &for_each_column(inputs[1])]),
         Composite::ScatterRows { add } => {
             indexed(

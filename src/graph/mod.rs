@@ -16,6 +16,7 @@ mod listing;
 mod movement;
 mod node;
 mod random;
+mod recurrent;
 mod reduce;
 mod replay;
 mod resize;

@@ -1,6 +1,8 @@
 //! The shape and the element type of each op's result. Every node is built through this, and the verifier uses it too.
 
-use super::{Attention, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, ProductTypes};
+use super::{
+    Attention, Cell, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, ProductTypes,
+};
 use super::{Slidings, View, count, winners};
 
 #[derive(Clone, Debug)]
@@ -102,6 +104,11 @@ impl Op {
             (Self::Composite(Composite::AttentionGrad(_)), 1 | 2) => {
                 result.shape = inputs[Attention::GRAD_INPUTS + index].shape.into();
             }
+            (Self::Composite(Composite::Recurrent(cell)), 1) => {
+                result.shape[0] -= 1;
+                result.shape[2] = result.shape[2] / cell.parts() * Cell::KEPT;
+            }
+            (Self::Composite(Composite::RecurrentGrad(_)), 1) => result.shape = inputs[2].shape[1..].into(),
             _ => return Err("there is no such result"),
         }
         Ok(result)
@@ -317,6 +324,9 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
             let [batch, channels] = images(dy, slidings, Slidings::output_shape)?;
             dy.with_shape(slidings.input_shape(batch, channels))
         }
+        Composite::Recurrent(cell) | Composite::RecurrentGrad(cell) => {
+            recurrent(cell, matches!(op, Composite::RecurrentGrad(_)), exactly(inputs)?)?
+        }
         Composite::GatherRows => rows_at(exactly(inputs)?)?,
         Composite::ScatterRows { .. } => {
             let [base, index, rows] = exactly(inputs)?;
@@ -324,6 +334,20 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
             base.owned()
         }
     })
+}
+
+fn recurrent(cell: Cell, is_gradient: bool, [weight, is_active, others @ ..]: [TypeRef; 5]) -> Inferred {
+    let (&[rows, hidden], &[steps, batch]) = (weight.shape, is_active.shape) else { return Err(SHAPES) };
+    let states = [steps + 1, batch, cell.parts() * hidden];
+    let gates = [steps, batch, Cell::KEPT * hidden];
+    let expected: [&[usize]; 3] = if is_gradient {
+        [&states, &gates, &states]
+    } else {
+        [&[steps, batch, rows], &gates[2..], &states[1..]]
+    };
+    ensure(rows == cell.gates() * hidden && others.map(|x| x.shape) == expected, SHAPES)?;
+    ensure(is_active.dtype == DType::Bool && others.iter().all(|x| x.dtype == weight.dtype), DTYPES)?;
+    Ok(weight.with_shape(Dims::from_slice(if is_gradient { &gates } else { &states })))
 }
 
 fn rows_at([table, index]: [TypeRef; 2]) -> Inferred {

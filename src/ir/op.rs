@@ -2,7 +2,9 @@
 
 use std::panic::Location;
 
-use super::{Attention, ConvPass, Convolution, Dims, Encoding, Pool, ProductTypes, Slidings, Strides, View};
+use super::{
+    Attention, Cell, ConvPass, Convolution, Dims, Encoding, Pool, ProductTypes, Slidings, Strides, View,
+};
 
 /// A line of source.
 pub(crate) type Site = &'static Location<'static>;
@@ -177,6 +179,13 @@ pub(crate) enum Composite {
     Pool(Pool, Slidings),
     /// The gradient of a pool's input from that of its result, and for a max pool from the winners.
     PoolGrad(Pool, Slidings),
+    /// `(weight [gates h, h], is_active [steps, batch], inputs [steps, batch, gates h], bias [4 h], state [batch, parts h])`,
+    /// where the inputs are already multiplied by their weights. A row that is not active keeps its state.
+    /// A tuple: the states `[steps + 1, batch, parts h]` from the given one on, and the gates `[steps, batch, 4 h]`.
+    Recurrent(Cell),
+    /// `(weight, is_active, states, gates, the states' gradient)`. A tuple: the gradient of what is added to each bias,
+    /// which is like the gates, and that of the first state.
+    RecurrentGrad(Cell),
     /// `(table [n, width], index [i])`: the rows `[i, width]`. An index out of range fails at the argument's line.
     GatherRows,
     /// `(base [n, width], index [i], rows [i, width])`: the reverse. Without `add`, the last of repeated indices wins.
@@ -276,6 +285,8 @@ impl Op {
             Self::Composite(Composite::Convolution(pass, ..)) => pass.name().to_owned(),
             Self::Composite(Composite::Pool(pool, _)) => pool.name().to_owned(),
             Self::Composite(Composite::PoolGrad(pool, _)) => format!("{}_grad", pool.name()),
+            Self::Composite(Composite::Recurrent(cell)) => cell.name().to_owned(),
+            Self::Composite(Composite::RecurrentGrad(cell)) => format!("{}_grad", cell.name()),
             Self::Composite(op) => snake_case(op),
             other => snake_case(other),
         }
@@ -283,8 +294,17 @@ impl Op {
 
     /// Whether it has several results. It is then of the first one's type.
     pub fn is_tuple(&self) -> bool {
-        use Composite::{Attention, AttentionGrad};
-        matches!(self, Self::Composite(Attention(_) | AttentionGrad(_) | Composite::Pool(Pool::Max, _)))
+        use Composite::{Attention, AttentionGrad, Recurrent, RecurrentGrad};
+        matches!(
+            self,
+            Self::Composite(
+                Attention(_)
+                    | AttentionGrad(_)
+                    | Recurrent(_)
+                    | RecurrentGrad(_)
+                    | Composite::Pool(Pool::Max, _)
+            )
+        )
     }
 
     pub fn takes_argument(&self) -> bool {

@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 
 use super::{
-    Arg, Attention, ConvPass, Convolution, DType, Elementwise, Encoding, Layout, Origin, Pool, Reduction,
-    Slidings,
+    Arg, Attention, Cell, ConvPass, Convolution, DType, Elementwise, Encoding, Layout, Origin, Pool,
+    Reduction, Slidings,
 };
 
 /// Elements of a buffer, read or written in the row-major order of a layout.
@@ -185,6 +185,9 @@ pub(crate) enum Routine {
     /// It writes its softmaxes if it has a second output.
     Attention(Attention),
     AttentionGrad(Attention),
+    /// Its operands are contiguous. Where nothing reads the gates, there is room for those of one step alone.
+    Recurrent(Cell),
+    RecurrentGrad(Cell),
 }
 
 impl Routine {
@@ -199,7 +202,12 @@ impl Routine {
 
     /// Whether it takes long enough, and touches enough memory, that nothing stays in cache across it.
     pub fn is_heavy(&self) -> bool {
-        matches!(self, Self::Matmul(_) | Self::Convolution(..) | Self::Attention(_) | Self::AttentionGrad(_))
+        let is_recurrent = matches!(self, Self::Recurrent(_) | Self::RecurrentGrad(_));
+        is_recurrent
+            || matches!(
+                self,
+                Self::Matmul(_) | Self::Convolution(..) | Self::Attention(_) | Self::AttentionGrad(_)
+            )
     }
 }
 

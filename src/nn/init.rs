@@ -45,7 +45,7 @@ fn fans(sizes: &[usize]) -> [f32; 2] {
     fans.map(|fan| fan.max(1) as f32)
 }
 
-fn uniform_within<S: Shape>(bound: f32, sizes: Sizes<S>, rng: &mut Rng) -> Tensor<S> {
+pub(super) fn uniform_within<S: Shape>(bound: f32, sizes: Sizes<S>, rng: &mut Rng) -> Tensor<S> {
     Tensor::uniform_sized(sizes, rng) * (2.0 * bound) - bound
 }
 

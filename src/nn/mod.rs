@@ -24,6 +24,7 @@ mod lora;
 mod loss;
 mod norm;
 mod pool;
+mod recurrent;
 mod rotary;
 mod state_space;
 
@@ -49,6 +50,7 @@ pub use lora::Lora;
 pub use loss::*;
 pub use norm::{LayerNorm, RmsNorm};
 pub use pool::*;
+pub use recurrent::{Bidirectional, Directions, Forwards, Gru, Lstm, RecurrentState};
 pub use rotary::{Pairing, Rotary, Rotation};
 pub use state_space::{CausalConv1d, SelectiveScan};
 

@@ -17,6 +17,7 @@ mod matmul;
 pub(super) mod operands;
 mod pool;
 mod prepared;
+mod recurrent;
 mod rows;
 mod scan;
 mod scratch;
@@ -70,6 +71,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
             dtype.wide() == DType::F32
         }
         Composite::Pool(..) | Composite::PoolGrad(..) => dtype == DType::F32,
+        Composite::Recurrent(_) | Composite::RecurrentGrad(_) => dtype == DType::F32,
         _ => false,
     }
 }

@@ -2,7 +2,7 @@
 
 use super::matmul::Matmul;
 use super::scratch::Need;
-use super::{Frame, Isa, Options, attention, conv, host, indexing, loops, pool, rows, scan, sort};
+use super::{Frame, Isa, Options, attention, conv, host, indexing, loops, pool, recurrent, rows, scan, sort};
 use crate::error::{Error, Result};
 use crate::ir::plan::{Buffer, Call, Kernel, Plan, Routine};
 use crate::ir::{ConvPass, DType, Element, with_element};
@@ -15,6 +15,7 @@ pub(super) enum Prepared {
     WeightGrad(Box<conv::WeightGrad>),
     Pool(Box<pool::Kernel>),
     Attention(Box<attention::Kernel>),
+    Recurrent(Box<recurrent::Kernel>),
     Call(Call, Isa),
 }
 
@@ -46,6 +47,9 @@ impl Prepared {
             Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
                 Self::Attention(Box::new(attention::Kernel::new(call, attention, options.isa)))
             }
+            Routine::Recurrent(cell) | Routine::RecurrentGrad(cell) => {
+                Self::Recurrent(Box::new(recurrent::Kernel::new(call, cell, options.isa)))
+            }
             _ => Self::Call(call.clone(), options.isa),
         })
     }
@@ -66,6 +70,7 @@ impl Prepared {
             Self::MatmulF64(matmul) => matmul.workspace_bytes(),
             Self::Convolution(kernel) => kernel.workspace_bytes(),
             Self::WeightGrad(kernel) => kernel.workspace_bytes(),
+            Self::Recurrent(kernel) => kernel.workspace_bytes(),
             Self::Pool(_) | Self::Attention(_) | Self::Call(..) => 0,
         }
     }
@@ -79,6 +84,7 @@ impl Prepared {
             Self::WeightGrad(kernel) => kernel.scratch(),
             Self::Pool(kernel) => kernel.scratch(),
             Self::Attention(attention) => attention.scratch(),
+            Self::Recurrent(_) => Need::default(),
             Self::Call(call, _) => match call.routine {
                 Routine::ArgSort { axis, .. } => {
                     sort::scratch(call, axis, buffers[call.inputs[0].buffer].dtype)
@@ -101,6 +107,7 @@ impl Prepared {
                 Self::WeightGrad(kernel) => kernel.run(frame),
                 Self::Pool(kernel) => kernel.run(frame),
                 Self::Attention(attention) => attention.run(frame),
+                Self::Recurrent(kernel) => kernel.run(frame),
                 Self::Call(call, isa) => run_call(call, *isa, frame)?,
             }
         }
@@ -129,6 +136,8 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             | Routine::Convolution(..)
             | Routine::Pool(..)
             | Routine::PoolGrad(..)
+            | Routine::Recurrent(_)
+            | Routine::RecurrentGrad(_)
             | Routine::Attention(_)
             | Routine::AttentionGrad(_) => unreachable!("{:?} is prepared", call.routine),
         }

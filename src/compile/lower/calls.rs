@@ -112,12 +112,26 @@ impl Lowering {
                 let routine = Routine::PoolGrad(pool, slidings.clone());
                 return self.on_images(routine, inputs, &instr.shape, &[instr.dtype]);
             }
+            Composite::Recurrent(cell) => {
+                let [steps, batch] = [0, 1].map(|axis| inputs[1].layout.shape[axis]);
+                let gates = [if used > 1 { steps } else { 1 }, batch, inputs[3].layout.len()];
+                return self.recurrent(Routine::Recurrent(cell), inputs, [&instr.shape, &gates]);
+            }
+            Composite::RecurrentGrad(cell) => {
+                let state = &inputs[2].layout.shape[1..];
+                return self.recurrent(Routine::RecurrentGrad(cell), inputs, [&instr.shape, state]);
+            }
             Composite::GatherRows => self.call(Routine::GatherRows { site: instr.slot() }, inputs, instr),
             Composite::ScatterRows { add } => {
                 self.call(Routine::ScatterRows { add, site: instr.slot() }, inputs, instr)
             }
             ref other => unreachable!("{other:?} has no kernel"),
         }]
+    }
+
+    fn recurrent(&mut self, routine: Routine, inputs: &[Access], results: [&[usize]; 2]) -> Results {
+        let inputs: Vec<Access> = inputs.iter().map(|input| self.contiguous(input)).collect();
+        self.call_into(routine, &inputs, results.map(|shape| (Layout::dense(shape), DType::F32)))
     }
 
     fn attention(&mut self, options: Attention, inputs: &[Access], shape: &[usize], used: usize) -> Results {

@@ -184,6 +184,8 @@ impl Generator<'_> {
             Routine::AttentionGrad(kind) => self.attention_gradients(call, kind),
             Routine::Pool(..)
             | Routine::PoolGrad(..)
+            | Routine::Recurrent(_)
+            | Routine::RecurrentGrad(_)
             | Routine::GatherRows { .. }
             | Routine::ScatterRows { .. } => {
                 unreachable!("a GPU runs the definition of {:?}", call.routine)
