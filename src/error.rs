@@ -84,7 +84,10 @@ pub enum Error {
     #[non_exhaustive]
     NoGradient { op: &'static str },
     /// A tensor was read that has no value.
-    #[error("a function cannot read values while it is being traced: they may change from call to call")]
+    #[error(
+        "a function cannot read values while it is being traced: they may change from call to call; \
+         inside `vmap`, an example has none, so return what you want to read"
+    )]
     #[non_exhaustive]
     NoValue,
     /// A custom op failed, or was differentiated without having a gradient.

@@ -57,6 +57,7 @@ extern crate self as shapewise;
 mod autodiff;
 #[allow(unsafe_code)]
 mod backend;
+mod batching;
 mod compile;
 mod error;
 mod graph;
@@ -78,15 +79,16 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ir::{DType, Element, Float, Index, Number};
 pub use module::{
-    Buffer, Forward, Grads, Mode, Module, Param, Precision, Traced, Visitor, trace, value_and_grad,
+    Buffer, ExampleGrads, Forward, Grads, Mode, Module, Param, Precision, Traced, Visitor, per_example_grads,
+    trace, value_and_grad, value_and_grad_with,
 };
 // The compiler's messages use the shortest path to a type, and are full of this one.
 #[doc(hidden)]
 pub use shape::Const;
 pub use shapewise_macros::Module;
 pub use tensor::{
-    AttentionOptions, CustomOp, DynTensor, Logical, Nested, Operand, Resampling, Rng, Tensor, Tensors,
-    einsum, eval, grad, gradcheck, recompute,
+    AttentionOptions, CustomOp, DynTensor, Examples, Logical, Nested, Operand, Resampling, Rng, Tensor,
+    Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute, vmap,
 };
 
 /// What most programs need: `use shapewise::prelude::*;`.

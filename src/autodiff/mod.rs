@@ -20,7 +20,16 @@ const CAPTURED: &str = "a custom op's use of a tensor that is none of its inputs
 ///
 /// Those count only through the aliases that have been made of them since `scope` opened.
 pub(crate) fn gradients(scope: &Scope, variables: &[Node], output: &Node) -> Vec<Option<Node>> {
-    let visits = differentiable_part(output, scope.start());
+    weighted_gradients(scope, variables, &[(output, Node::constant(1.0, output.shape(), output.dtype()))])
+}
+
+/// The same for several outputs of any shapes, each with its own gradient.
+pub(crate) fn weighted_gradients(
+    scope: &Scope,
+    variables: &[Node],
+    seeds: &[(&Node, Node)],
+) -> Vec<Option<Node>> {
+    let visits = differentiable_part(seeds, scope.start());
     let cut = visits.iter().find_map(|visit| visit.node.cut_by().filter(|_| scope.contains(&visit.node)));
     if let Some(op) = cut {
         return variables
@@ -28,7 +37,7 @@ pub(crate) fn gradients(scope: &Scope, variables: &[Node], output: &Node) -> Vec
             .map(|variable| Some(variable.failing_like(move || Error::NoGradient { op })))
             .collect();
     }
-    pull_back_along(&visits, Node::constant(1.0, output.shape(), output.dtype()), variables)
+    pull_back_along(&visits, seeds, variables)
 }
 
 /// Warns, once for each `site`, where there are no `gradients` only because `output` was built from `variables` too early.
@@ -61,17 +70,19 @@ fn position(visits: &[Visit], node: &Node) -> Option<usize> {
     visits.binary_search_by_key(&node.id(), |visit| visit.node.id()).ok()
 }
 
-/// What a gradient can reach from `output`. Nodes with ids below `start` count as having no inputs.
-fn differentiable_part(output: &Node, start: u64) -> Vec<Visit> {
-    walk(&[output], |node, _| node.id() > start && node.dtype().is_float() && *node.op() != Op::Detach).0
+/// What a gradient can reach from the outputs. Nodes with ids below `start` count as having no inputs.
+fn differentiable_part(seeds: &[(&Node, Node)], start: u64) -> Vec<Visit> {
+    let outputs: SmallVec<[&Node; 1]> = seeds.iter().map(|&(output, _)| output).collect();
+    walk(&outputs, |node, _| node.id() > start && node.dtype().is_float() && *node.op() != Op::Detach).0
 }
 
 /// The gradient of each of `variables`, whose ids are below `start`, given `seed` as that of `output`.
 fn pull_back(output: &Node, seed: Node, variables: &[Node], start: u64) -> Vec<Option<Node>> {
-    pull_back_along(&differentiable_part(output, start), seed, variables)
+    let seeds = [(output, seed)];
+    pull_back_along(&differentiable_part(&seeds, start), &seeds, variables)
 }
 
-fn pull_back_along(visits: &[Visit], seed: Node, variables: &[Node]) -> Vec<Option<Node>> {
+fn pull_back_along(visits: &[Visit], seeds: &[(&Node, Node)], variables: &[Node]) -> Vec<Option<Node>> {
     let place = |variable: &Node| position(visits, variable).filter(|_| variable.dtype().is_float());
     let places: Vec<Option<usize>> = variables.iter().map(place).collect();
     let mut is_active = vec![false; visits.len()];
@@ -83,7 +94,9 @@ fn pull_back_along(visits: &[Visit], seed: Node, variables: &[Node]) -> Vec<Opti
     // A profile blames a gradient on the line of its forward op.
     let sites = sites(visits);
     let mut sums: Vec<Cotangent> = visits.iter().map(|_| Cotangent::default()).collect();
-    sums[visits.len() - 1].add(seed);
+    for (output, seed) in seeds {
+        sums[position(visits, output).expect("the walk starts there")].add(seed.clone());
+    }
     for (at, visit) in
         visits.iter().enumerate().rev().filter(|(at, visit)| is_active[*at] && !visit.inputs.is_empty())
     {
@@ -116,7 +129,7 @@ fn pull_back_along(visits: &[Visit], seed: Node, variables: &[Node]) -> Vec<Opti
                 }
             }
             (Op::Composite(Composite::Custom), _) => {
-                let gradients = visit.node.custom_gradients(&inputs[1..], &d_result);
+                let gradients = visit.node.gradient_rule()(&inputs[1..], &visit.node, &d_result);
                 let pairs = visit.inputs().skip(1).zip(gradients);
                 pairs.filter(|&(input, _)| is_active[input]).for_each(|(input, d)| sums[input].add(d));
                 // Its formula was given detached inputs, so it has captured some other tensor.

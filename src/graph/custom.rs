@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::ir::{Composite, DType, Op};
 
 /// `(inputs, result, the result's gradient) -> a gradient for each input`
-type GradientRule = Arc<dyn Fn(&[&Node], &Node, &Node) -> Vec<Node> + Send + Sync>;
+pub(crate) type GradientRule = Arc<dyn Fn(&[&Node], &Node, &Node) -> Vec<Node> + Send + Sync>;
 
 #[derive(Clone)]
 pub(super) enum Attachment {
@@ -51,11 +51,11 @@ impl Node {
         }
     }
 
-    /// For a node from `with_gradient`, and the `inputs` that were given there.
-    pub fn custom_gradients(&self, inputs: &[&Self], d_result: &Self) -> Vec<Self> {
+    /// For a node from `with_gradient`.
+    pub fn gradient_rule(&self) -> GradientRule {
         let Some(Attachment::Gradient(rule)) = self.attachment() else {
             unreachable!("a custom op has its rule")
         };
-        rule(inputs, self, d_result)
+        rule.clone()
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use smallvec::SmallVec;
 
+use super::composite::Results;
 use super::custom::Attachment;
 use super::scope::Scopes;
 use super::sources::Sources;
@@ -97,10 +98,23 @@ impl Node {
 
     /// One of the results of this tuple.
     pub fn output(&self, index: usize) -> Self {
+        self.try_output(index).expect("the tuple has this result")
+    }
+
+    /// All those of a tuple. Any other node is its own.
+    pub fn results(self) -> Results {
+        if self.op().is_tuple() {
+            (0..).map_while(|index| self.try_output(index)).collect()
+        } else {
+            [self].into()
+        }
+    }
+
+    fn try_output(&self, index: usize) -> Option<Self> {
         let inputs = self.state().inputs.clone();
         let inputs: Vec<TypeRef> = inputs.iter().map(Self::type_ref).collect();
-        let result = self.op().infer_output(index, &inputs).expect("the tuple has this result");
-        Self::stated(Op::Output(index), &[self], &result.shape, result.dtype, None)
+        let result = self.op().infer_output(index, &inputs).ok()?;
+        Some(Self::stated(Op::Output(index), &[self], &result.shape, result.dtype, None))
     }
 
     #[track_caller]
@@ -178,6 +192,11 @@ impl Node {
     /// A node like this one that never has a value.
     pub fn placeholder(&self) -> Self {
         Self::leaf(self.shape(), self.dtype(), self.device(), Scopes::default())
+    }
+
+    /// The same without the first axis.
+    pub fn placeholder_for_row(&self) -> Self {
+        Self::leaf(&self.shape()[1..], self.dtype(), self.device(), Scopes::default())
     }
 
     /// The same values under a new identity, which belongs to `scopes` as well as to this node's.

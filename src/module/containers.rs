@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::{Module, Visitor};
 use crate::shape::Size;
-use crate::tensor::transform::for_each_tuple;
+use crate::tensor::tensors::for_each_tuple;
 
 #[diagnostic::do_not_recommend]
 impl<M: Module> Module for [M] {

@@ -9,7 +9,8 @@ use crate::autodiff;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::shape::Shape;
-use crate::tensor::Tensor;
+use crate::tensor::tensors::nodes;
+use crate::tensor::{Tensor, Tensors};
 
 /// The value of `loss` for `model`, and its gradient for each parameter.
 ///
@@ -21,10 +22,46 @@ pub fn value_and_grad<M: Module + ?Sized>(
     model: &M,
     loss: impl FnOnce(&M) -> Tensor<()>,
 ) -> (Tensor<()>, Grads) {
-    let recording = Recording::start(held(model));
-    let loss = loss(model);
-    let grads = recording.finish(loss.node(), Location::caller());
+    let (loss, (), grads) = record(model, Location::caller(), |model| (loss(model), ()));
     (loss, grads)
+}
+
+/// [`value_and_grad`] of a function that gives further tensors beside the loss. PyTorch's `has_aux`.
+///
+/// The step computes them in its plan, from the weights that it then replaces, so read them after it too.
+///
+/// ```
+/// # use shapewise::{prelude::*, value_and_grad_with};
+/// # let mut model = Linear::<4, 3>::new(&mut Rng::new(0));
+/// # let (x, labels) = (Tensor::<shape![2, 4]>::ones(), Tensor::new([0u32, 2]));
+/// let (loss, accuracy, grads) = value_and_grad_with(&model, |model| {
+///     let logits = model.forward(&x);
+///     (cross_entropy(&logits, &labels), logits.argmax::<-1>().eq(&labels).cast::<f32>().mean_all())
+/// });
+/// Sgd::new(0.1).step(&mut model, grads)?;
+/// println!("{} {}", loss.item()?, accuracy.item()?);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn value_and_grad_with<M: Module + ?Sized, Y: Tensors>(
+    model: &M,
+    function: impl FnOnce(&M) -> (Tensor<()>, Y),
+) -> (Tensor<()>, Y, Grads) {
+    let (loss, further, mut grads) = record(model, Location::caller(), function);
+    grads.losses.extend(nodes(&further));
+    (loss, further, grads)
+}
+
+/// A warning names `site`.
+pub(super) fn record<M: Module + ?Sized, Y>(
+    model: &M,
+    site: &'static Location<'static>,
+    function: impl FnOnce(&M) -> (Tensor<()>, Y),
+) -> (Tensor<()>, Y, Grads) {
+    let recording = Recording::start(held(model));
+    let (loss, further) = function(model);
+    let grads = recording.finish(loss.node(), site);
+    (loss, further, grads)
 }
 
 /// A warning names `site`.
@@ -108,6 +145,27 @@ impl Grads {
     /// The gradient of one parameter. `None` if it is frozen or the loss ignores it; a step then leaves it alone.
     pub fn get<S: Shape>(&self, param: &Param<S>) -> Option<Tensor<S>> {
         self.entries.iter().find(|entry| entry.slot == param.slot().id)?.gradient.clone().map(Tensor::wrap)
+    }
+
+    /// Replaces the gradient of one parameter: by itself with noise, say.
+    ///
+    /// # Errors
+    /// If the parameter is of another model, or `gradient` has other run-time sizes.
+    pub fn set<S: Shape>(&mut self, param: &Param<S>, gradient: &Tensor<S>) -> Result<()> {
+        let shape = param.slot().shape();
+        let Some(entry) = self.entries.iter_mut().find(|entry| entry.slot == param.slot().id) else {
+            return Err(Error::custom(
+                "set: the parameter is not of the model that these gradients belong to",
+            ));
+        };
+        if shape[..] != *gradient.node().shape() {
+            return Err(Error::shape(
+                "set",
+                format!("the parameter has the shape {shape:?}, the gradient {}", gradient.raw),
+            ));
+        }
+        entry.gradient = Some(gradient.node().clone());
+        Ok(())
     }
 
     /// Multiplies every gradient by `factor`.

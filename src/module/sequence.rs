@@ -1,7 +1,7 @@
 //! A tuple of layers as a layer. Each must take what the one before it gives, or the call does not compile.
 
 use super::Forward;
-use crate::tensor::transform::for_each_tuple;
+use crate::tensor::tensors::for_each_tuple;
 
 macro_rules! sequence {
     (@ $all:tt [$($bounds:tt)*] $input:ty; $layer:ident $($rest:ident)*) => {

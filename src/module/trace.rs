@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::graph::{Key, Node, Replay, Scopes};
 use crate::ir::DType;
 use crate::tensor::Tensors;
-use crate::tensor::transform::{map_nodes, nodes};
+use crate::tensor::tensors::{map_nodes, nodes};
 
 /// The classes of inputs that change together. Each argument has one of its own, as far as they last.
 const WEIGHTS: usize = 0;

@@ -9,7 +9,7 @@ use crate::io::first_misfit;
 use crate::ir::{DType, Element, with_element};
 use crate::shape::Shape;
 use crate::tensor::misfit;
-use crate::tensor::transform::for_each_tuple;
+use crate::tensor::tensors::for_each_tuple;
 use crate::tensor::{CustomOp, DynTensor, Tensor, Tensors, grad};
 
 /// What a plugin can take: a tensor of any shape and element type, or a tuple of them.

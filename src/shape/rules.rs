@@ -262,6 +262,11 @@ comparison! {
     Channels: Same, "this layer takes `{Self}` channels, but its input has `{Found}`"
 }
 
+comparison! {
+    /// The first axes of two tensors that are mapped together.
+    MappedAxis: Same, "`vmap` maps the first axis of all its tensors, but one has `{Self}` and another `{Found}`"
+}
+
 /// A shape `[N, C, ..]`.
 #[diagnostic::on_unimplemented(message = "this layer takes a shape `[N, {C}, ..]`, found `{Self}`")]
 pub trait HasChannels<C>: Shape {}

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::transform::{map_nodes, nodes};
+use super::tensors::{filled, map_nodes, nodes};
 use super::{Tensor, Tensors, misfit, on_cpu};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -116,11 +116,6 @@ where
         };
         Tensor::wrap(result.node().with_gradient(&nodes(&inputs), Arc::new(gradients)))
     }
-}
-
-/// Tensors that are arranged as in `template`.
-fn filled<X: Tensors>(template: &X, mut nodes: impl Iterator<Item = Node>) -> X::Owned {
-    map_nodes(template, |_| nodes.next().expect("there is a node for each tensor"))
 }
 
 fn failure(name: &str, problem: String) -> Error {

@@ -2,7 +2,8 @@
 
 use std::panic::Location;
 
-use super::transform::{grad_at, map_nodes, nodes};
+use super::tensors::{map_nodes, nodes};
+use super::transform::grad_at;
 use super::{Rng, Tensor, Tensors};
 use crate::backend::{Array, try_collect};
 use crate::error::{Error, Result};

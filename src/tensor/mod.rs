@@ -20,7 +20,9 @@ pub(crate) mod raw;
 mod reduce;
 pub(crate) mod resize;
 mod rng;
-pub(crate) mod transform;
+pub(crate) mod tensors;
+mod transform;
+pub(crate) mod vmap;
 mod window;
 
 use std::marker::PhantomData;
@@ -36,7 +38,9 @@ pub use pattern::einsum;
 use raw::Raw;
 pub use resize::Resampling;
 pub use rng::Rng;
-pub use transform::{Tensors, eval, grad, recompute};
+pub use tensors::Tensors;
+pub use transform::{eval, grad, hvp, jacobian, jvp, recompute};
+pub use vmap::{Examples, vmap};
 pub use window::DynWindow;
 
 use crate::backend::Device;

@@ -1,106 +1,15 @@
-//! Functions of whole graphs: evaluating several tensors together, gradients and recomputation.
+//! Functions of whole graphs: evaluating several tensors together, derivatives and recomputation.
 
 use std::panic::Location;
 
 use super::Tensor;
-use super::raw::Raw;
-use crate::autodiff;
+use super::tensors::{Nodes, Tensors, filled, map_nodes, nodes};
+use super::{misfit, raw};
 use crate::error::Result;
 use crate::graph::{self, Follows, Node, Scope};
-use crate::ir::{Element, Float, Op};
+use crate::ir::{DType, Float, Op};
 use crate::shape::Shape;
-
-/// A tensor, or references, tuples, arrays and vectors of them, nested in any way.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` is neither a tensor nor a tuple, array or vector of tensors"
-)]
-pub trait Tensors {
-    /// The same without the references.
-    type Owned: Tensors<Owned = Self::Owned>;
-    #[doc(hidden)]
-    fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned;
-}
-
-/// The same arrangement, with each node replaced by one of the same shape and type.
-pub(crate) fn map_nodes<X: Tensors>(tensors: &X, mut change: impl FnMut(&Node) -> Node) -> X::Owned {
-    tensors.map_raw(&mut |raw| raw.with_node(change(&raw.node)))
-}
-
-pub(crate) fn nodes(tensors: &impl Tensors) -> Vec<Node> {
-    let mut nodes = Vec::new();
-    map_nodes(tensors, |node| {
-        nodes.push(node.clone());
-        node.clone()
-    });
-    nodes
-}
-
-impl<S: Shape, T: Element> Tensors for Tensor<S, T> {
-    type Owned = Self;
-
-    fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self {
-        Self::wrap(change(&self.raw).node)
-    }
-}
-
-impl<X: Tensors + ?Sized> Tensors for &X {
-    type Owned = X::Owned;
-
-    fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> X::Owned {
-        X::map_raw(self, change)
-    }
-}
-
-impl<X: Tensors, const N: usize> Tensors for [X; N] {
-    type Owned = [X::Owned; N];
-
-    fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
-        self.each_ref().map(|item| item.map_raw(change))
-    }
-}
-
-impl<X: Tensors> Tensors for [X] {
-    type Owned = Vec<X::Owned>;
-
-    fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
-        self.iter().map(|item| item.map_raw(change)).collect()
-    }
-}
-
-impl<X: Tensors> Tensors for Vec<X> {
-    type Owned = Vec<X::Owned>;
-
-    fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
-        self[..].map_raw(change)
-    }
-}
-
-/// Calls `$implement!` for tuples of up to twelve, with `position Type` for each item.
-macro_rules! for_each_tuple {
-    ($implement:ident) => {
-        $crate::tensor::transform::for_each_tuple!($implement [] 0 A 1 B 2 C 3 D 4 E 5 F 6 G 7 H 8 I 9 J 10 K 11 L);
-    };
-    ($implement:ident [$($done:tt)*]) => {};
-    ($implement:ident [$($done:tt)*] $position:tt $type:ident $($rest:tt)*) => {
-        $implement!($($done)* $position $type);
-        $crate::tensor::transform::for_each_tuple!($implement [$($done)* $position $type] $($rest)*);
-    };
-}
-pub(crate) use for_each_tuple;
-
-macro_rules! tuple_of_tensors {
-    ($($position:tt $type:ident)*) => {
-        #[diagnostic::do_not_recommend]
-        impl<$($type: Tensors),*> Tensors for ($($type,)*) {
-            type Owned = ($($type::Owned,)*);
-
-            fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
-                ($(self.$position.map_raw(change),)*)
-            }
-        }
-    };
-}
-for_each_tuple!(tuple_of_tensors);
+use crate::{autodiff, batching};
 
 /// Computes several tensors in one plan, so that they share work: `eval((&loss, &accuracy))`.
 ///
@@ -135,14 +44,128 @@ pub(super) fn grad_at<X: Tensors, T: Float>(
     inputs: X,
     function: impl FnOnce(&X::Owned) -> Tensor<(), T>,
 ) -> X::Owned {
-    // One for each position, since a tensor may be given twice.
-    let variables = map_nodes(&inputs, |node| node.then(Op::Alias));
-    let scope = Scope::open(Follows::Gradients);
-    let output = function(&map_nodes(&variables, |variable| variable.alias_in(scope.as_set())));
-    let gradients = autodiff::gradients(&scope, &nodes(&variables), output.node());
+    let (recording, output) = Recording::of(&inputs, function);
+    let gradients = autodiff::gradients(&recording.scope, &recording.variables, output.node());
     autodiff::warn_if_built_earlier(output.node(), &nodes(&inputs), &gradients, site);
-    let mut gradients = gradients.into_iter();
-    map_nodes(&variables, |variable| gradients.next().flatten().unwrap_or_else(|| variable.zeros_like()))
+    filled(&inputs, recording.or_zeros(gradients))
+}
+
+/// A function's graph while it can still be differentiated.
+struct Recording {
+    scope: Scope,
+    variables: Vec<Node>,
+}
+
+impl Recording {
+    fn of<X: Tensors, Y>(inputs: &X, function: impl FnOnce(&X::Owned) -> Y) -> (Self, Y) {
+        // One for each position, since a tensor may be given twice.
+        let variables = map_nodes(inputs, |node| node.then(Op::Alias));
+        let scope = Scope::open(Follows::Gradients);
+        let outputs = function(&map_nodes(&variables, |variable| variable.alias_in(scope.as_set())));
+        (Self { scope, variables: nodes(&variables) }, outputs)
+    }
+
+    fn or_zeros(&self, gradients: Vec<Option<Node>>) -> Vec<Node> {
+        let or_zeros =
+            |(gradient, variable): (Option<Node>, &Node)| gradient.unwrap_or_else(|| variable.zeros_like());
+        gradients.into_iter().zip(&self.variables).map(or_zeros).collect()
+    }
+
+    /// The gradients of the variables, given those of `outputs`.
+    fn pull_back(&self, outputs: &[Node], seeds: &[Node]) -> Vec<Node> {
+        let seeds: Vec<(&Node, Node)> = outputs.iter().zip(seeds.iter().cloned()).collect();
+        self.or_zeros(autodiff::weighted_gradients(&self.scope, &self.variables, &seeds))
+    }
+}
+
+/// The result of `function` at `inputs`, and its derivative in the direction `tangents`: the Jacobian times those.
+///
+/// The backward pass is linear, and this is its transpose. So every op that has a gradient has this derivative, and
+/// what the backward pass itself would compute is never run. A [`CustomOp`](crate::CustomOp)'s rule must be
+/// differentiable in the gradient that it is given.
+///
+/// ```
+/// # use shapewise::{jvp, prelude::*};
+/// let (x, direction) = (Tensor::new([1.0f32, 2.0]), Tensor::new([1.0, 10.0]));
+/// let (y, slope) = jvp(&x, &direction, |x| x * x);
+/// assert_eq!((y.to_vec()?, slope.to_vec()?), (vec![1.0, 4.0], vec![2.0, 40.0]));
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// # Panics
+/// If the tangents do not have the sizes of the inputs.
+#[track_caller]
+pub fn jvp<X: Tensors, Y: Tensors>(
+    inputs: X,
+    tangents: impl Tensors<Owned = X::Owned>,
+    function: impl FnOnce(&X::Owned) -> Y,
+) -> (Y::Owned, Y::Owned) {
+    let tangents = like(&nodes(&inputs), nodes(&tangents));
+    let (forward, outputs) = Recording::of(&inputs, function);
+    let any_seeds = map_nodes(&outputs, Node::zeros_like);
+    let (backward, gradients) =
+        Recording::of(&any_seeds, |seeds| forward.pull_back(&nodes(&outputs), &nodes(seeds)));
+    (map_nodes(&outputs, Node::clone), filled(&outputs, backward.pull_back(&gradients, &tangents)))
+}
+
+/// `tangents`, which must have the shapes of `inputs`.
+#[track_caller]
+fn like(inputs: &[Node], tangents: Vec<Node>) -> Vec<Node> {
+    let [needed, given] = [inputs, &tangents].map(|nodes| nodes.iter().map(Node::shape).collect::<Vec<_>>());
+    if needed == given {
+        return tangents;
+    }
+    misfit::report::<()>(raw::fail(
+        "jvp",
+        format_args!("the inputs have the shapes {needed:?}, the tangents {given:?}"),
+    ));
+    inputs.iter().map(Node::zeros_like).collect()
+}
+
+/// The Hessian of `function` at `inputs`, times `vectors`. The Hessian itself is never built.
+///
+/// # Panics
+/// If the vectors do not have the sizes of the inputs.
+#[track_caller]
+pub fn hvp<X: Tensors, T: Float>(
+    inputs: X,
+    vectors: impl Tensors<Owned = X::Owned>,
+    function: impl FnOnce(&X::Owned) -> Tensor<(), T>,
+) -> X::Owned {
+    let site = Location::caller();
+    jvp(inputs, vectors, |inputs| grad_at(site, inputs, function)).1
+}
+
+/// The derivative of each element of `function`'s result by each of `inputs`: the result's axes, then the input's.
+///
+/// It is one backward pass, [mapped](crate::vmap) over the elements of the result. Where those far outnumber the
+/// inputs', mapping [`jvp`] is cheaper. A Hessian is the Jacobian of a [`grad`].
+///
+/// ```
+/// # use shapewise::{jacobian, prelude::*};
+/// let x = Tensor::new([1.0f32, 2.0]);
+/// let hessian: Tensor<shape![2, 2]> = jacobian(&x, |x| grad(x, |x| x.prod_all()));
+/// assert_eq!(hessian.to_vec()?, [0.0, 1.0, 1.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
+#[track_caller]
+pub fn jacobian<X: Tensors, R: Shape, T: Float>(
+    inputs: X,
+    function: impl FnOnce(&X::Owned) -> Tensor<R, T>,
+) -> X::Prefixed<R> {
+    let (recording, output) = Recording::of(&inputs, function);
+    inputs.prefixed(&mut Nodes::new(recording.jacobians(output.node())))
+}
+
+impl Recording {
+    fn jacobians(&self, output: &Node) -> Vec<Node> {
+        let len = output.len();
+        let dtype = if u32::try_from(len).is_ok() { DType::U32 } else { DType::U64 };
+        let identity = Node::iota(&[len, 1], dtype).eq(Node::iota(&[len], dtype)).cast(output.dtype());
+        let seeds = [identity.regroup(1..2, output.shape())];
+        let rows = batching::map(len, &seeds, |seed| self.pull_back(std::slice::from_ref(output), seed));
+        rows.iter().map(|rows| rows.regroup(0..1, output.shape())).collect()
+    }
 }
 
 /// The result of `function`, whose intermediate values the backward pass computes again instead of keeping.

@@ -7,7 +7,7 @@ use crate::backend::{Array, Device, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::tensor::raw::{self, Raw};
-use crate::tensor::transform::map_nodes;
+use crate::tensor::tensors::map_nodes;
 use crate::tensor::{Rng, Tensors, eval};
 
 /// Examples that can be fetched by number.
