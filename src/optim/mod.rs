@@ -1,10 +1,13 @@
 //! Optimizers, parameter groups and schedules.
 //!
 //! An [`Optimizer`] is an [`UpdateRule`] with what all rules share: the learning rate and its schedule, groups,
-//! clipping, and state that checkpoints save. [`Sgd`], [`Adam`] and [`AdamW`] are three of them.
+//! clipping, and state that checkpoints save. [`Sgd`], [`Adam`], [`AdamW`] and [`RmsProp`] are such.
 
 mod adam;
+mod ema;
 mod group;
+mod lbfgs;
+mod rms_prop;
 mod rule;
 mod schedule;
 mod sgd;
@@ -14,7 +17,10 @@ mod step;
 use rustc_hash::FxHashMap;
 
 pub use adam::{Adam, AdamRule, AdamW};
+pub use ema::Ema;
 pub use group::ParamGroup;
+pub use lbfgs::Lbfgs;
+pub use rms_prop::{RmsProp, RmsPropRule};
 pub use rule::{Step, UpdateRule};
 pub use schedule::Schedule;
 pub use sgd::{Sgd, SgdRule};

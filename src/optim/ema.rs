@@ -1,0 +1,99 @@
+//! A moving average of a model.
+
+use crate::error::{Error, Result};
+use crate::graph::{self, Node};
+use crate::ir::{DType, Op};
+use crate::module::{Held, Module, Visitor, held};
+use crate::tensor::raw::to_device;
+
+/// An exponential moving average of a model's parameters and buffers, which often predicts better than the model.
+///
+/// As a [`Module`] it has the model's own paths, so it is saved and loaded as that is.
+///
+/// ```
+/// # use shapewise::{optim::Ema, prelude::*};
+/// let mut model = Param::new(Tensor::new(0f32));
+/// let mut average = Ema::new(&model, 0.75);
+/// model.set(&Tensor::new(8.0))?; // as a step would
+/// average.update(&model)?;
+/// assert_eq!(average.model().tensor().item()?, 2.0);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Ema<M> {
+    model: M,
+    decay: f64,
+}
+
+impl<M: Module> Ema<M> {
+    /// It starts as a copy of `model`, in evaluation mode. Each update keeps the share `decay` of it.
+    pub fn new(model: &M, decay: f64) -> Self
+    where
+        M: Clone,
+    {
+        let mut model = model.duplicate();
+        model.set_training(false);
+        Self { model, decay }
+    }
+
+    /// The average.
+    pub fn model(&self) -> &M {
+        &self.model
+    }
+
+    /// Sets the decay, as to raise it while training goes on. It compiles no new plan.
+    pub fn set_decay(&mut self, decay: f64) {
+        self.decay = decay;
+    }
+
+    /// Moves the average towards `model`, in one plan and in place. Weights in less than f32 stay as they are.
+    ///
+    /// # Errors
+    /// If the decay is not between 0 and 1, the model has other parts or sizes by now, or evaluation fails. Then
+    /// nothing has changed.
+    pub fn update(&mut self, model: &M) -> Result<()> {
+        Error::check_setting("the decay", self.decay, (0.0..=1.0).contains(&self.decay), "between 0 and 1")?;
+        blend(&held(&self.model), &held(model), self.decay)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<M: Module> Module for Ema<M> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.model.visit(visitor);
+    }
+}
+
+fn blend(averages: &[Held], current: &[Held], decay: f64) -> Result<()> {
+    let describe =
+        |held: &[Held], at: usize| held.get(at).map(|held| (held.paths[0].clone(), held.slot.shape()));
+    let differs = |&at: &usize| describe(averages, at) != describe(current, at);
+    if let Some(at) = (0..averages.len().max(current.len())).find(differs) {
+        let show = |held| {
+            describe(held, at).map_or("nothing".to_owned(), |(path, shape)| format!("`{path}` of {shape:?}"))
+        };
+        return Err(Error::shape(
+            "Ema",
+            format!("the average has {} where the model has {}", show(averages), show(current)),
+        ));
+    }
+    let mut slots = Vec::new();
+    let mut targets = Vec::new();
+    for (average, current) in averages.iter().zip(current) {
+        let [old, new] = [average, current].map(|held| held.slot.node());
+        if old.dtype() == DType::F32 && new.dtype() == DType::F32 {
+            slots.push(&average.slot);
+            targets.push(
+                old.device().map_or(Ok(new.clone()), |device| to_device(&new, device))?.then(Op::Detach),
+            );
+        }
+    }
+    let mut values: Vec<_> = slots.iter().map(|slot| slot.lock()).collect();
+    // From the difference, so that a weight that stands still keeps its bits.
+    let moved = |(old, target): (&Node, Node)| old.add(target.sub(old).mul(old.number(1.0 - decay)));
+    let blended: Vec<Node> = values.iter().map(|old| &**old).zip(targets).map(moved).collect();
+    let donations: Vec<(usize, &Node)> = values.iter().map(|old| &**old).enumerate().collect();
+    graph::evaluate_donating(&blended.iter().collect::<Vec<_>>(), &donations)?;
+    values.iter_mut().zip(blended).for_each(|(value, new)| **value = new);
+    Ok(())
+}
