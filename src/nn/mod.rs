@@ -7,6 +7,7 @@ mod activation;
 mod attention;
 mod batch_norm;
 mod cache;
+mod class_loss;
 mod convolution;
 mod counts;
 mod cross_attention;
@@ -33,6 +34,7 @@ pub use activation::*;
 pub use attention::{CausalSelfAttention, SelfAttention};
 pub use batch_norm::BatchNorm;
 pub use cache::KvCache;
+pub use class_loss::{CrossEntropy, cross_entropy, nll_loss};
 pub use convolution::{Conv1d, Conv2d, Convolution1d, Convolution2d};
 pub(crate) use counts::label_counts;
 pub use cross_attention::{CrossAttention, KeysAndValues};
@@ -53,6 +55,12 @@ pub use pool::*;
 pub use recurrent::{Bidirectional, Directions, Forwards, Gru, Lstm, RecurrentState};
 pub use rotary::{Pairing, Rotary, Rotation};
 pub use state_space::{CausalConv1d, SelectiveScan};
+
+/// The losses without their mean: one for each element, or for each row of classes. PyTorch's `reduction="none"`.
+pub mod unreduced {
+    pub use super::class_loss::each::*;
+    pub use super::loss::each::*;
+}
 
 // The standard derives refuse a macro in the field of a generic struct, but take an alias of it.
 type Vector<D> = crate::shape![D];

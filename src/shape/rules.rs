@@ -246,6 +246,10 @@ comparison! {
 }
 
 comparison! {
+    /// The classes of a loss, and the shape of their weights.
+    ClassWeights: SameShape, "the loss needs class weights of shape `{Self}`, found `{Found}`"
+}
+comparison! {
     /// The shape of a prediction, and that of its target.
     Targets: SameShape, "a loss never broadcasts: the prediction has the shape `{Self}`, the target `{Found}`"
 }
