@@ -13,7 +13,6 @@ dim!(Width, Heads, Hidden, Context);
 ///
 /// Its parameters have the paths and layouts of this library's layers, such as `decoder.blocks.0.attn.qkv.weight`, and
 /// not those of the files. So `load_weights` reads what it saves, and transformers does not.
-/// A tied head makes `clone` panic: copy it with [`duplicate`](Module::duplicate).
 #[derive(Module, Clone, Debug)]
 pub struct Gpt2 {
     tokens: Embedding<Vocab, Width>,

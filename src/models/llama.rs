@@ -36,7 +36,6 @@ impl Block {
 /// Llama 1 to 3 and the models of the same build, such as SmolLM, Qwen2, and Mistral without a sliding window.
 ///
 /// Its parameters have the names that they have in the files.
-/// A tied head makes `clone` panic: copy it with [`duplicate`](Module::duplicate).
 #[derive(Module, Clone, Debug)]
 pub struct Llama {
     #[module(rename = "model.embed_tokens")]

@@ -71,7 +71,6 @@ struct Block {
 /// Mamba, as transformers stores it. It decodes in constant time and memory a token, and has no limit on length.
 ///
 /// Its parameters have the names that they have in the files.
-/// A tied head makes `clone` panic: copy it with [`duplicate`](Module::duplicate).
 #[derive(Module, Clone, Debug)]
 pub struct Mamba {
     #[module(rename = "backbone.embeddings")]

@@ -12,6 +12,7 @@ mod precision;
 mod sequence;
 mod stream;
 mod summary;
+mod tie;
 mod trace;
 mod tracer;
 mod watch;
@@ -156,12 +157,13 @@ pub trait Module {
         weights::load(held(self), file)
     }
 
-    /// A copy with parameters of its own, in which those that are tied here are tied too.
+    /// A copy with parameters of its own, in which those that are tied here are tied too. For a whole model that is what
+    /// `clone` gives; see [`Param::tie`] for its parts.
     fn duplicate(&self) -> Self
     where
         Self: Clone,
     {
-        param::keeping_ties(|| self.clone())
+        tie::keeping_ties(|| self.clone())
     }
 }
 
@@ -189,6 +191,8 @@ pub(crate) enum Item<'a> {
 pub struct Visitor<'a> {
     path: String,
     on_item: &'a mut dyn FnMut(&str, Item),
+    /// The parameters so far that are clones of tied ones.
+    copies: Vec<tie::Origin>,
 }
 
 crate::opaque::debug_as_name!([] Visitor<'_>);
@@ -209,7 +213,9 @@ impl Visitor<'_> {
 }
 
 pub(crate) fn for_each<M: Module + ?Sized>(model: &M, mut on_item: impl FnMut(&str, Item)) {
-    model.visit(&mut Visitor { path: String::new(), on_item: &mut on_item });
+    let mut visitor = Visitor { path: String::new(), on_item: &mut on_item, copies: Vec::new() };
+    model.visit(&mut visitor);
+    tie::require_whole(&visitor.copies);
 }
 
 /// Each parameter once, with its first path.

@@ -1,13 +1,11 @@
 //! Trainable tensors.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustc_hash::FxHashMap;
-
+use super::tie::Handle;
 use super::watch::Watchers;
 use super::{Held, Item, Module, Visitor, tracer};
 use crate::backend::Device;
@@ -42,6 +40,11 @@ impl Slot {
             frozen: frozen.into(),
             watchers: Watchers::default(),
         })
+    }
+
+    /// Another slot with the same weights.
+    pub(super) fn copy(&self) -> Arc<Self> {
+        Self::new(self.weights(), self.frozen.load(Relaxed))
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -115,12 +118,6 @@ pub struct Param<S> {
     marker: PhantomData<fn() -> S>,
 }
 
-struct Handle {
-    slot: Arc<Slot>,
-    /// Shared by tied handles only.
-    tie: Arc<()>,
-}
-
 impl<S: Shape> Param<S> {
     /// A parameter that starts as `value`.
     pub fn new(value: Tensor<S>) -> Self {
@@ -128,7 +125,7 @@ impl<S: Shape> Param<S> {
     }
 
     pub(crate) fn of_slot(slot: Arc<Slot>) -> Self {
-        Self { handle: Handle { slot, tie: Arc::default() }, marker: PhantomData }
+        Self { handle: Handle::new(slot), marker: PhantomData }
     }
 
     pub(crate) fn slot(&self) -> &Arc<Slot> {
@@ -182,51 +179,15 @@ impl<S: Shape> Param<S> {
 
     /// Another handle on the same weights. They are visited, differentiated and stepped as one.
     ///
-    /// A model with tied weights is copied with [`Module::duplicate`]. `clone` would untie them, so it panics.
+    /// In a clone of a model they are tied too: tied handles that a thread clones one after another, each once and with
+    /// no change to the weights in between, give tied copies. [`Module::duplicate`] gives a copy that is tied to nothing
+    /// outside itself.
     pub fn tie(&self) -> Self {
         Self { handle: self.handle.shared(), marker: PhantomData }
     }
 }
 
-thread_local! {
-    /// While a model is being duplicated: the copy of each parameter so far.
-    static COPIES: RefCell<Option<FxHashMap<u64, Handle>>> = const { RefCell::new(None) };
-}
-
-pub(super) fn keeping_ties<M>(clone: impl FnOnce() -> M) -> M {
-    struct Restore(Option<FxHashMap<u64, Handle>>);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            COPIES.set(self.0.take());
-        }
-    }
-    let _restore = Restore(COPIES.replace(Some(FxHashMap::default())));
-    clone()
-}
-
-impl Handle {
-    fn shared(&self) -> Self {
-        Self { slot: self.slot.clone(), tie: self.tie.clone() }
-    }
-
-    #[track_caller]
-    fn copy(&self) -> Self {
-        let fresh = || Self {
-            slot: Slot::new(self.slot.weights(), self.slot.frozen.load(Relaxed)),
-            tie: Arc::default(),
-        };
-        if Arc::strong_count(&self.tie) == 1 {
-            return fresh();
-        }
-        let copy = COPIES.with_borrow_mut(|copies| {
-            Some(copies.as_mut()?.entry(self.slot.id).or_insert_with(fresh).shared())
-        });
-        copy.expect("clone: this would untie a tied parameter; copy the model with `duplicate`")
-    }
-}
-
 impl<S> Clone for Param<S> {
-    #[track_caller]
     fn clone(&self) -> Self {
         Self { handle: self.handle.copy(), marker: PhantomData }
     }
@@ -235,6 +196,7 @@ impl<S> Clone for Param<S> {
 #[diagnostic::do_not_recommend]
 impl<S> Module for Param<S> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.copies.extend(self.handle.origin);
         visitor.item(Item::Param(&self.handle.slot));
     }
 }

@@ -112,14 +112,33 @@ fn a_clone_has_the_same_weights_as_its_own() -> Result<()> {
 }
 
 #[test]
-fn ties_survive_duplication_and_are_never_cut_in_silence() -> Result<()> {
+fn ties_survive_cloning_and_duplication() -> Result<()> {
     let w = number(1.);
-    let model = (w.tie(), w);
+    let model = (w.tie(), w.tie(), w);
     assert_eq!(paths(&model), ["0"]);
-    assert!(panic_message(|| model.clone()).contains("copy the model with `duplicate`"));
-    let mut copy = model.duplicate();
-    copy.0.set(&Tensor::new(5.))?;
-    assert_eq!((copy.1.tensor().item()?, model.1.tensor().item()?, paths(&copy).len()), (5., 1., 1));
+    let mut copies = [model.clone(), model.duplicate(), model.clone(), model.clone().clone()];
+    for (value, copy) in (5..).zip(&mut copies) {
+        copy.0.set(&Tensor::new(value as f32))?;
+    }
+    let seen = copies.each_ref().map(|copy| copy.2.tensor().item().unwrap());
+    assert_eq!((seen, model.1.tensor().item()?, paths(&copies).len()), ([5., 6., 7., 8.], 1., 4));
+    Ok(())
+}
+
+#[test]
+fn a_tie_is_never_cut_in_silence() -> Result<()> {
+    let w = number(1.);
+    let mut model = (w.tie(), w);
+    let _last = model.1.clone();
+    assert_contains(&panic_message(|| paths(&model.clone())), &["untied", "`duplicate`"]);
+
+    // A part that is gone, that came first, or that has other weights by now takes nobody's place.
+    let first = model.0.clone();
+    assert_eq!(paths(&(first, model.clone())).len(), 2);
+    let old = model.1.clone();
+    model.0.set(&Tensor::new(2.))?;
+    let new = model.clone();
+    assert_eq!((old.tensor().item()?, new.0.tensor().item()?, paths(&new).len()), (1., 2., 1));
     Ok(())
 }
 
