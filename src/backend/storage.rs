@@ -175,8 +175,17 @@ impl Storage {
 
     /// At least `bytes`, not initialized.
     pub(super) fn for_arena(bytes: usize) -> Result<Self> {
-        let reused = spare().arenas.pop().filter(|block| block.bytes >= bytes);
-        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, bytes, Origin::Arena))
+        let spare = spare().arenas.pop();
+        let block = match spare {
+            Some(block) if block.bytes >= bytes => block,
+            // Sizes that have grown often go on growing, and pages that are never touched cost nothing.
+            Some(outgrown) => {
+                drop(outgrown);
+                Block::new(bytes.saturating_add(bytes / 4)).or_else(|_| Block::new(bytes))?
+            }
+            None => Block::new(bytes)?,
+        };
+        Ok(Self::new(block, bytes, Origin::Arena))
     }
 
     /// Not initialized, for what is `derived`. It goes back to the system.
