@@ -5,60 +5,88 @@ use super::language::load;
 use super::{Batch, Classes, Height, ModelFiles, Width, limits};
 use crate::Visitor;
 use crate::network::Config;
+use crate::nn::{Convolution, DownConv2d, SameConv2d};
 use crate::prelude::*;
+use crate::shape::{Half, Sweep};
 
 /// Images with `C` channels. A classifier takes red, green and blue, normalized as its config says.
 pub type Images<const C: usize = 3> = Tensor<shape![Batch, { C }, Height, Width]>;
 
-#[derive(Module, Clone, Debug)]
-struct Block<const I: usize, const O: usize, const STRIDE: usize> {
-    conv1: Conv2d<I, O, 3, STRIDE, 1>,
-    bn1: BatchNorm<Const<O>>,
-    conv2: Conv2d<O, O, 3, 1, 1>,
-    bn2: BatchNorm<Const<O>>,
-    downsample: Option<(Conv2d<I, O, 1, STRIDE>, BatchNorm<Const<O>>)>,
+type Maps<C, H, W> = Tensor<shape![Batch, C, H, W]>;
+
+/// As before a norm.
+fn convolution<I: Dim, O: Dim, K: Shape, W: Sweep>(rng: &mut Rng) -> Convolution<I, O, K, W> {
+    Convolution::new(rng).without_bias().init(Init::HeNormal, rng)
 }
 
-impl<const I: usize, const O: usize, const STRIDE: usize> Block<I, O, STRIDE> {
+/// It keeps the channels and the size.
+#[derive(Module, Clone, Debug)]
+struct Block<C: Dim> {
+    conv1: SameConv2d<C, C>,
+    bn1: BatchNorm<C>,
+    conv2: SameConv2d<C, C>,
+    bn2: BatchNorm<C>,
+}
+
+impl<C: Dim> Block<C> {
     fn new(rng: &mut Rng) -> Self {
         Self {
-            conv1: Conv2d::new(rng).without_bias().init(Init::HeNormal, rng),
+            conv1: convolution(rng),
             bn1: BatchNorm::new(),
-            conv2: Conv2d::new(rng).without_bias().init(Init::HeNormal, rng),
+            conv2: convolution(rng),
             bn2: BatchNorm::new(),
-            downsample: (I != O)
-                .then(|| (Conv2d::new(rng).without_bias().init(Init::HeNormal, rng), BatchNorm::new())),
         }
     }
 
-    fn forward(&self, x: &Images<I>) -> Images<O> {
-        // Only a block that keeps its channels has no `downsample`, which the types cannot tell.
-        let shortcut: Images<O> = self
-            .downsample
-            .as_ref()
-            .map_or_else(|| x.clone().into_dyn().fit(), |layers| layers.forward(x).fit());
-        let y: Images<O> = self.bn1.forward(&self.conv1.forward(x)).relu().fit();
-        (self.bn2.forward(&self.conv2.forward(&y)).fit::<shape![Batch, { O }, Height, Width]>() + shortcut)
-            .relu()
+    fn forward<H: Dim, W: Dim>(&self, x: &Maps<C, H, W>) -> Maps<C, H, W> {
+        let y = self.bn1.forward(&self.conv1.forward(x)).relu();
+        (self.bn2.forward(&self.conv2.forward(&y)) + x).relu()
     }
 }
 
-/// A block that changes the channels, and those that follow it.
-#[derive(Clone, Debug)]
-struct Stage<const I: usize, const O: usize, const STRIDE: usize>(Block<I, O, STRIDE>, Vec<Block<O, O, 1>>);
+/// It changes the channels, and halves the size.
+#[derive(Module, Clone, Debug)]
+struct DownBlock<I: Dim, O: Dim> {
+    conv1: DownConv2d<I, O>,
+    bn1: BatchNorm<O>,
+    conv2: SameConv2d<O, O>,
+    bn2: BatchNorm<O>,
+    downsample: (DownConv2d<I, O, 1>, BatchNorm<O>),
+}
 
-impl<const I: usize, const O: usize, const STRIDE: usize> Stage<I, O, STRIDE> {
-    fn new(blocks: usize, rng: &mut Rng) -> Self {
-        Self(Block::new(rng), (1..blocks).map(|_| Block::new(rng)).collect())
+impl<I: Dim, O: Dim> DownBlock<I, O> {
+    fn new(rng: &mut Rng) -> Self {
+        Self {
+            conv1: convolution(rng),
+            bn1: BatchNorm::new(),
+            conv2: convolution(rng),
+            bn2: BatchNorm::new(),
+            downsample: (convolution(rng), BatchNorm::new()),
+        }
     }
 
-    fn forward(&self, x: &Images<I>) -> Images<O> {
+    fn forward<H: Dim, W: Dim>(&self, x: &Maps<I, H, W>) -> Maps<O, Half<H>, Half<W>> {
+        let shortcut = self.downsample.forward(x);
+        let y = self.bn1.forward(&self.conv1.forward(x)).relu();
+        (self.bn2.forward(&self.conv2.forward(&y)) + shortcut).relu()
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Stage<const I: usize, const O: usize>(DownBlock<Const<I>, Const<O>>, Vec<Block<Const<O>>>);
+
+impl<const I: usize, const O: usize> Stage<I, O> {
+    fn new(blocks: usize, rng: &mut Rng) -> Self {
+        Self(DownBlock::new(rng), (1..blocks).map(|_| Block::new(rng)).collect())
+    }
+
+    fn forward<H: Dim, W: Dim>(&self, x: &Maps<Const<I>, H, W>) -> Maps<Const<O>, Half<H>, Half<W>> {
         self.1.iter().fold(self.0.forward(x), |x, block| block.forward(&x))
     }
 }
 
 #[diagnostic::do_not_recommend]
-impl<const I: usize, const O: usize, const STRIDE: usize> Module for Stage<I, O, STRIDE> {
+impl<const I: usize, const O: usize> Module for Stage<I, O> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         visitor.child(0, &self.0);
         (1..).zip(&self.1).for_each(|(position, block)| visitor.child(position, block));
@@ -68,12 +96,12 @@ impl<const I: usize, const O: usize, const STRIDE: usize> Module for Stage<I, O,
 /// ResNet-18 and ResNet-34, with the names that timm and torchvision give their parameters.
 #[derive(Module, Clone, Debug)]
 pub struct ResNet {
-    conv1: Conv2d<3, 64, 7, 2, 3>,
+    conv1: DownConv2d<Const<3>, Const<64>, 7>,
     bn1: BatchNorm<Const<64>>,
-    layer1: Stage<64, 64, 1>,
-    layer2: Stage<64, 128, 2>,
-    layer3: Stage<128, 256, 2>,
-    layer4: Stage<256, 512, 2>,
+    layer1: Vec<Block<Const<64>>>,
+    layer2: Stage<64, 128>,
+    layer3: Stage<128, 256>,
+    layer4: Stage<256, 512>,
     /// The classifier. To fine-tune for other classes, put a new one here.
     pub fc: Dense<Const<512>, Classes>,
 }
@@ -94,9 +122,9 @@ impl ResNet {
         config.only("global_pool", &["avg".into()])?;
         config.only("model_args", &[serde_json::json!({})])?;
         Ok(Self {
-            conv1: Conv2d::new(rng).without_bias().init(Init::HeNormal, rng),
+            conv1: convolution(rng),
             bn1: BatchNorm::new(),
-            layer1: Stage::new(blocks[0], rng),
+            layer1: (0..blocks[0]).map(|_| Block::new(rng)).collect(),
             layer2: Stage::new(blocks[1], rng),
             layer3: Stage::new(blocks[2], rng),
             layer4: Stage::new(blocks[3], rng),
@@ -114,8 +142,8 @@ impl ResNet {
 
     /// What the classifier is given.
     pub fn features(&self, images: &Images) -> Tensor<shape![Batch, 512]> {
-        let x = self.bn1.forward(&self.conv1.forward(images)).relu().max_pool2d::<3, 2, 1>().fit();
-        let x = self.layer2.forward(&self.layer1.forward(&x));
+        let x = self.bn1.forward(&self.conv1.forward(images)).relu().max_pool2d::<3, 2, 1>();
+        let x = self.layer2.forward(&self.layer1.iter().fold(x, |x, block| block.forward(&x)));
         GlobalAvgPool2d.forward(&self.layer4.forward(&self.layer3.forward(&x)))
     }
 }
