@@ -10,7 +10,9 @@ mod gpt;
 mod mobilenet;
 #[path = "workloads/pretrained.rs"]
 mod pretrained;
-#[path = "workloads/unet.rs"]
+#[path = "workloads/research.rs"]
+mod research;
+#[path = "../examples/diffusion/unet.rs"]
 mod unet;
 #[path = "workloads/vision.rs"]
 mod vision;
@@ -77,6 +79,7 @@ fn main() -> ExitCode {
     for name in names {
         let Some(run) = workload(&name, device, &cluster)
             .or_else(|| pretrained::workload(&name, device))
+            .or_else(|| research::workload(&name, device))
             .or_else(|| vision::workload(&name, device))
         else {
             eprintln!("error: unknown workload `{name}`; the standard ones are {}", STANDARD.join(", "));
@@ -97,7 +100,8 @@ fn measure(name: &str, mut run: Run, profile: bool, cluster: &Cluster) -> Result
     let mut measured = times(&mut run, MEASURED, cluster)?;
     measured.sort_unstable();
     if cluster.rank() == 0 {
-        println!("{name} {:.5}", measured[measured.len() / 2].as_secs_f64() * 1e3 / pretrained::units(name));
+        let units = pretrained::units(name) * research::units(name);
+        println!("{name} {:.5}", measured[measured.len() / 2].as_secs_f64() * 1e3 / units);
     }
     if profile {
         let (runs, profile) = Profile::record(|| times(&mut run, MEASURED, cluster));

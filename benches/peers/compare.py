@@ -21,6 +21,7 @@ OURS = "shapewise"
 STEPS = ["tiny_lm_b1", "tiny_lm_b16", "tiny_lm_b16_nodrop", "mlp_b64", "chain_2048"]
 PRODUCTS = ["64x64x64", "256x256x256", "1024x1024x1024", "2048x2048x2048", "2048x192x768", "192x2048x768", "1x768x50257"]
 NETWORKS = ["resnet18_train_b8", "mobilenet_train_b8", "unet_train_b8", "resnet18_b1", "mobilenet_b1"]
+RESEARCH = ["lstm_train_b32", "per_example_b128"]
 PACKAGES = {peer: "numpy" if peer == "openblas" else peer.partition("-")[0] for peer in PEERS}
 
 # Milliseconds, by workload and framework, one for each round.
@@ -30,6 +31,8 @@ Times = dict[str, dict[str, list[float]]]
 def peers_for(workload: str) -> list[str]:
     if workload.startswith(VISION):
         return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
+    if workload.startswith(("lstm", "per_example")):
+        return ["torch", "torch-compile"]
     return ["torch", "openblas" if workload.startswith("gemm") else "torch-compile", "jax"]
 
 
@@ -112,7 +115,7 @@ def write_chart(path: Path, times: Times, threads: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/compare", description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=STEPS + NETWORKS + [f"gemm_{sizes}" for sizes in PRODUCTS])
+    parser.add_argument("workloads", nargs="*", default=STEPS + NETWORKS + RESEARCH + [f"gemm_{sizes}" for sizes in PRODUCTS])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--output", type=Path, default=Path("target/comparison"), help="gets .csv and .svg added")

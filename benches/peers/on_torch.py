@@ -85,6 +85,37 @@ def mlp(batch: int, compiled: bool = False) -> Run:
     return training(lambda: functional.cross_entropy(model(images), labels), optimizer.step, model, compiled)
 
 
+def lstm_train(batch: int, compiled: bool = False) -> Run:
+    """Time comes first, which is what oneDNN's kernel takes without a copy."""
+    tokens, lstm, head = nn.Embedding(100, 64), nn.LSTM(64, 128), nn.Linear(128, 100)
+    model = nn.ModuleList([tokens, lstm, head])
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, 1e-3, fused=True)
+    text = torch.randint(100, (201, batch))
+
+    def loss() -> Tensor:
+        return functional.cross_entropy(head(lstm(tokens(text[:-1]))[0]).flatten(0, 1), text[1:].flatten())
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+
+    return training(loss, update, model, compiled)
+
+
+def per_example(batch: int, compiled: bool = False) -> Run:
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    inputs, labels = torch.randn(batch, 64), torch.randint(10, (batch,))
+
+    def loss(weights: dict[str, Tensor], x: Tensor, label: Tensor) -> Tensor:
+        return functional.cross_entropy(torch.func.functional_call(model, weights, (x,)), label)
+
+    gradients = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0, 0))
+    run = torch.compile(gradients) if compiled else gradients
+    return lambda: run(weights, inputs, labels)
+
+
 def chain(side: int, compiled: bool = False) -> Run:
     a, b, c = torch.randn(side, side), torch.randn(side, side), torch.randn(side)
 

@@ -35,7 +35,7 @@ class Block(nn.Module):
 
 
 class Unet(nn.Module):
-    """As in `benches/workloads/unet.rs`."""
+    """As in `examples/diffusion/unet.rs`."""
 
     def __init__(self) -> None:
         super().__init__()

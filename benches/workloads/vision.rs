@@ -5,7 +5,7 @@ use shapewise::network::Config;
 use shapewise::prelude::*;
 
 use crate::mobilenet::MobileNet;
-use crate::unet::{TIME, Unet};
+use crate::unet::{Batch, Unet};
 use crate::{Run, steps};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,9 +84,10 @@ fn classifier<M: Module + 'static>(
 
 fn unet([batch, side]: [usize; 2], device: Device) -> Result<Run> {
     let rng = &mut Rng::new(0);
-    let mut normal = |sizes: &[usize]| DynTensor::normal_sized(Sizes::any(sizes), rng).to_device(device);
-    let images = normal(&[batch, 1, side, side])?;
-    let noise = normal(&[batch, 1, side, side])?;
-    let time = normal(&[batch, TIME])?;
+    dim!(Side);
+    let sizes = sizes![Batch::size(batch), 1, Side::size(side), Side::size(side)];
+    let images = Tensor::normal_sized(sizes.clone(), rng).to_device(device)?;
+    let noise = Tensor::normal_sized(sizes, rng).to_device(device)?;
+    let time = Tensor::normal_sized(sizes![Batch::size(batch), Size::fixed()], rng).to_device(device)?;
     steps(Unet::new(rng), device, optimizer(), move |model| mse_loss(&model.forward(&images, &time), &noise))
 }

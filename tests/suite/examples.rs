@@ -246,3 +246,36 @@ fn plugin_trains_saves_and_reloads() {
         &["outputs after reloading are identical", "no layer is registered as `gated`"],
     );
 }
+
+#[test]
+fn diffusion_names_the_cause_of_bad_input_before_it_trains() {
+    let picture = folder("diffusion-errors").join("samples.png");
+    let cases: [(&[&str], &str); 3] = [
+        (&["--output", "samples.txt"], "its name must end in .png"),
+        (&["--output", "no-such-folder/samples.png"], "there is no such folder"),
+        (&["no-such-folder", "--output", picture.to_str().unwrap()], "no-such-folder"),
+    ];
+    for (arguments, cause) in cases {
+        assert_contains(&failure(run("diffusion", arguments, &[])), &[cause]);
+    }
+}
+
+#[test]
+fn diffusion_learns_and_writes_a_picture() {
+    let picture = folder("diffusion").join("samples.png");
+    let flags = "--steps 24 --batch-size 4 --log-interval 12 --grid 2 --sampling-steps 2 --output";
+    let arguments: Vec<&str> = flags.split(' ').chain(picture.to_str()).collect();
+    let printed = stdout(run("diffusion", &arguments, &[]));
+    let loss = |step: usize| -> f64 {
+        printed
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("step {step} loss ")))
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    assert!(loss(24) < 0.7 * loss(12), "{printed}");
+    let pixels = image::open(picture).unwrap().into_luma8();
+    assert_eq!(pixels.dimensions(), (60, 60));
+    assert!(pixels.iter().any(|&pixel| pixel < 64) && pixels.iter().any(|&pixel| pixel > 128));
+}
