@@ -2,9 +2,9 @@
 //!
 //! `tests/fixtures/make_pytorch.py` has the same functions under the same names.
 
-use shapewise::Float;
 use shapewise::prelude::*;
-use shapewise::shape::Dyn;
+use shapewise::shape::{Ceil, Dyn, Padded};
+use shapewise::{Float, Resampling};
 
 pub struct Case<T> {
     pub name: &'static str,
@@ -72,6 +72,13 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         gelu_tanh = a.gelu_tanh(),
         silu = a.silu(),
         softplus = a.softplus(),
+        expm1 = a.expm1(),
+        atan2 = a.atan2(b),
+        remainders = a % (positive(b) * n::<T>(0.7)) + a.remainder(-positive(b)) * n::<T>(2.0),
+        rectifiers = a.leaky_relu(0.2) * b.elu(0.7) + a.celu(1.5) * b.selu(),
+        hard_activations = (a * n::<T>(4.0)).relu6() + (b * n::<T>(3.0)).hardsigmoid() * (a * n::<T>(2.0)).hardswish(),
+        soft_activations = a.mish() + b.log_sigmoid() * a.softsign(),
+        glu = a.cat::<1, _>(b).glu::<1>(),
         floor = a.floor() * b,
         round = a.round() * b,
         minimum = a.minimum(b),
@@ -92,10 +99,12 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         sum_all = a.sum_all(),
         prod = a.tanh().prod::<1>() + b.sin().prod_over_keep::<axes![1, 2]>().squeeze::<2>(),
         logsumexp = a.logsumexp::<1>(),
+        norm = a.norm::<1>(2.0) + b.norm::<1>(1.0) + b.relu().norm::<1>(3.0) + a.relu().norm::<1>(0.0),
         any_all = (a.gt(n::<T>(1.5)).any_keep::<2>() ^ b.lt(n::<T>(1.0)).all_keep::<0>()).cast::<T>() * a,
         softmax = a.softmax::<-1>() + b.softmax::<0>(),
         log_softmax = a.log_softmax::<-1>() + b.log_softmax::<1>(),
         cumsum = a.cumsum::<1>() + b.cumsum::<2>(),
+        cumprod = a.tanh().cumprod::<1>() + b.sin().relu().cumprod::<2>(),
         sort = a.sort::<1>().0 + b.sort_descending::<2>().0,
         argsort = a.sort::<2>().1.cast::<T>() * b,
         reshape = a.transpose::<0, 2>().reshape_sized(Sizes::any([size(a, 0), size(a, 1) * size(a, 2)])),
@@ -104,6 +113,8 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         expand = a.unsqueeze::<1>().expand_sized(Sizes::any([size(a, 0), 3, size(a, 1), size(a, 2)])),
         flip = a.flip::<1>() * b.flip::<2>(),
         pad = a.pad::<1, 2, 1>(n(1.5)).pad::<-1, 0, 3>(n(-1.0)),
+        roll = a.roll::<1>(5) * b.roll::<-1>(-2),
+        repeat = a.repeat::<1, 2>() * b.repeat_interleave::<1, 2>(),
         cat = a.cat::<1, _>(&b.exp()).cat::<2, _>(&b.cat::<1, _>(a)),
         stack = Tensor::stack::<-1, _>([a, b, a]),
         chunk = a.cat::<2, _>(b).chunk::<2, 2>().into_iter().reduce(|x, y| x.sin() * y).unwrap(),
@@ -132,6 +143,12 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         gather = a.gather::<1, _>(&indices(&[size(a, 0), 5, size(a, 2)], size(a, 1))),
         scatter = a.scatter::<2, _>(&indices(&a.sizes(), size(a, 2)), b),
         scatter_add = a.scatter_add::<0, _>(&indices(&a.sizes(), size(a, 0)), b),
+        scatter_max = a.scatter_max::<2, _>(&indices(&a.sizes(), size(a, 2)), b) * b.scatter_min_rows(&indices(&[size(a, 0)], size(a, 0)), a),
+        index_add = a.index_add::<1, _>(&indices(&[5], size(a, 1)), b.index_select::<1, _>(&indices(&[5], size(a, 1)).flip::<0>())),
+        max_norm = a.norm::<2>(f64::INFINITY) + b.norm::<2>(f64::NEG_INFINITY),
+        pad_edge = a.pad_edge::<1, 2, 1>().pad_edge::<2, 0, 3>(),
+        resize_nearest = a.upsample2d(Resampling::Nearest).resize2d::<Const<5>, Const<17>>(Resampling::Nearest),
+        resize_bilinear = a.resize2d::<Const<7>, Const<4>>(Resampling::Bilinear) * b.resize2d::<Const<7>, Const<4>>(Resampling::BilinearCorners),
         one_hot = indices(&a.sizes()[..2], size(a, 2)).one_hot_sized(a.size::<2>()).cast::<T>() * a,
         cross_entropy = cross_entropy(a, &indices(&a.sizes()[..2], size(a, 2))),
         masked_attention = a.masked_attention(b, a, &indices(&[size(a, 1), size(a, 1)], 3).gt(0)),
@@ -146,6 +163,9 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         grouped_conv2d = Tensor::stack::<0, _>([a, b]).cat::<1, _>(&Tensor::stack::<0, _>([b, a])).grouped_conv2d_sized(&filters(b), Window::<1>, Dyn::size(2)),
         max_pool = a.max_pool2d::<3, 2, 1>(),
         avg_pool = a.avg_pool2d::<2, 1, 1>(),
+        pad_reflect = a.pad_reflect::<1, 1, 0>().pad_reflect::<2, 1, 1>().pad_reflect::<2, 2, 3>(),
+        ceil_pools = a.max_pool(sizes![3, 3], Ceil(Window::<2, 1>)) * b.avg_pool(sizes![3, 3], Ceil(Window::<2, 1>)),
+        uneven_pools = a.max_pool(sizes![2, 3], Padded::<2, 0, 1>) * b.avg_pool(sizes![2, 3], Padded::<2, 1, 0>),
         pool1d = a.max_pool1d::<2, 2, 0>() + b.avg_pool1d::<2, 2, 0>(),
         ;
     }

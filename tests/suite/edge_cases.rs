@@ -388,3 +388,74 @@ fn similar_graphs_do_not_share_a_plan() {
             .for_each(|(build, expected)| assert_values(&build(), expected));
     });
 }
+
+#[test]
+fn remainders_have_the_signs_of_rust_and_of_python() -> Result<()> {
+    for device in devices() {
+        let a = on(device, &vector(&[7, -7, 7, -7, 6, 5, i32::MIN]));
+        let b = on(device, &vector(&[3, 3, -3, -3, -3, 0, -1]));
+        assert_eq!((&a % &b).to_vec()?, [1, -1, 1, -1, 0, 0, 0]);
+        assert_eq!(a.remainder(&b).to_vec()?, [1, 2, -2, -1, 0, 0, 0]);
+        assert_values(
+            &on(device, &vector(&[1e30f32, -0.5, f32::INFINITY])).remainder(2.0),
+            &[0.0, 1.5, f64::NAN],
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn expm1_is_accurate_near_zero_and_elu_has_a_slope_far_from_it() {
+    for device in devices() {
+        let inputs = [1e-20, -1e-7, 3e-4, 0.5, -20.0, 88.0, f32::INFINITY, f32::NEG_INFINITY];
+        let expected = inputs.map(|x| f64::from(x).exp_m1());
+        assert_near("expm1", &values(&on(device, &vector(&inputs)).expm1()), &expected, 0.0, 5e-7);
+        assert_values(&grad(on(device, &vector(&[500f32, -500.])), |x| x.elu(1.0).sum_all()), &[1., 0.]);
+    }
+}
+
+#[test]
+fn a_norm_and_an_angle_have_no_slope_at_zero_and_ties_share_a_scattered_maximum() {
+    for device in devices() {
+        let zeros = on(device, &vector(&[0f32; 2]));
+        let all = |x: &DynTensor| x.norm_all(2.0) + x.norm_all(0.5) + x.norm_all(3.0) + x.atan2(x).sum_all();
+        assert_values(&grad(&zeros, all), &[0., 0.]);
+        let (base, new) = (on(device, &vector(&[1f32, 0.])), on(device, &vector(&[1f32, 1., 0., 2.])));
+        let index = on(device, &vector(&[0u8, 0, 0, 1]));
+        let (d_base, d_new) =
+            grad((&base, &new), |(base, new)| (base.scatter_max::<0, _>(&index, new) * 3.).sum_all());
+        assert_values(&d_base, &[1., 0.]);
+        assert_values(&d_new, &[1., 1., 0., 3.]);
+    }
+}
+
+#[test]
+fn nonzero_lists_coordinates_in_order() -> Result<()> {
+    for device in devices() {
+        let x = on(device, &tensor(&[0f32, f32::NAN, -0., 2., 0., -1.], &[1, 2, 3])).t();
+        let found = x.nonzero::<Batch>()?;
+        assert_eq!((found.to_vec()?, found.device()), (vec![0, 0, 1, 0, 1, 0, 0, 2, 1], device));
+        assert_contains(&error_message(x.nonzero::<Const<2>>()), &["nonzero", "must be 2"]);
+    }
+    assert_eq!(*Tensor::<shape![4], bool>::zeros().nonzero::<Batch>()?.sizes(), [0, 1]);
+    Ok(())
+}
+
+#[test]
+fn paddings_lists_and_resizings_that_cannot_be_are_named() {
+    let x = tensor(&[1f32; 6], &[2, 3]);
+    assert_contains(
+        &panic_message(|| x.pad_reflect::<1, 3, 0>()),
+        &["cannot reflect 3 elements of an axis of 3"],
+    );
+    assert_contains(
+        &panic_message(|| x.narrow::<1, Const<0>>(0).pad_edge::<1, 1, 0>()),
+        &["at least 1 element"],
+    );
+    assert_contains(&panic_message(|| x.index_select::<1, _>(&x.cast::<u32>())), &["one axis", "[2, 3]"]);
+    assert_contains(
+        &panic_message(|| x.resize2d::<Const<0>, One>(Default::default())),
+        &["cannot resize", "[0, 1]"],
+    );
+    assert_contains(&panic_message(|| x.norm_all(f64::NAN)), &["NaN"]);
+}

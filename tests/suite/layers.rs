@@ -125,3 +125,21 @@ fn four_threads_share_one_model() {
         }
     });
 }
+
+#[test]
+fn cached_keys_and_values_are_computed_once() -> Result<()> {
+    let rng = &mut Rng::new(0);
+    let layer = CrossAttention::<Const<6>, Const<2>, Const<4>>::new(rng);
+    let (x, memory) = (Tensor::<shape![2, 3, 6]>::normal(rng), Tensor::<shape![2, 5, 4]>::normal(rng));
+    let is_real = Tensor::<shape![2, 5]>::uniform(rng).lt(0.7);
+    let whole = layer.forward_masked(&x, &memory, &is_real);
+    let cached = layer.keys_and_values_masked(&memory, &is_real);
+    for step in 0..3 {
+        let y = layer.forward_cached(&x.narrow::<1, One>(step), &cached);
+        let (result, profile) = shapewise::Profile::record(|| y.eval());
+        result?;
+        assert_eq!(profile.to_string().contains("matmul 10x4x6"), step == 0, "{profile}");
+        assert_values(&y, &values(&whole.at::<1>(step)));
+    }
+    Ok(())
+}

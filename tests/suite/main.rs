@@ -1,5 +1,6 @@
 //! The tests of the public API, in one binary so that linking stays fast.
 
+mod as_written;
 mod attention;
 mod autograd;
 #[path = "../../examples/device_check/catalog.rs"]
@@ -45,8 +46,10 @@ mod printing;
 mod properties;
 mod pytorch;
 mod random;
+mod recurrent;
 mod rows;
 mod threads;
 mod tracing;
 mod training;
+mod transforms;
 mod typed;

@@ -1,3 +1,4 @@
+use shapewise::optim::{Ema, Lbfgs};
 use shapewise::prelude::*;
 
 use crate::common::*;
@@ -234,4 +235,50 @@ fn readers_on_other_threads_never_see_a_half_written_step() {
         }
         drop(losses);
     });
+}
+
+#[test]
+fn lbfgs_finds_the_bottom_of_rosenbrocks_valley() -> Result<()> {
+    let mut model = [-1.2f32, 1.0, 7.0].map(|start| Param::new(Tensor::new(start)));
+    model[2].set_frozen(true);
+    let valley = |[x, y, frozen]: &[Param<()>; 3]| {
+        (1.0 - x.tensor()).square()
+            + (y.tensor() - x.tensor().square()).square() * 100.0
+            + (frozen.tensor() - 7.0)
+    };
+    let loss = Lbfgs::new().max_iterations(50).step(&mut model, valley)?;
+    assert_eq!(loss, valley(&model).item()?);
+    assert_near("bottom", &model.each_ref().map(|param| values(&param.tensor())[0]), &[1., 1., 7.], 1e-3, 0.);
+    Ok(())
+}
+
+#[test]
+fn lbfgs_steps_back_from_a_loss_that_is_not_finite_or_changes_nothing() -> Result<()> {
+    // Its minimum is at 0.01, and a first move of length 1 ends below 0.
+    let barrier = |x: &Param<()>| x.tensor() * 100.0 - x.tensor().log();
+    let mut x = Param::new(Tensor::new(0.5f32));
+    assert_contains(&error_message(Lbfgs::new().fixed_rate(1.0).step(&mut x, barrier)), &["finite"]);
+    assert_eq!(x.tensor().item()?, 0.5);
+    Lbfgs::new().step(&mut x, barrier)?;
+    assert_near("minimum", &values(&x.tensor()), &[0.01], 1e-5, 0.);
+    Ok(())
+}
+
+#[test]
+fn an_average_leaves_its_model_alone_and_refuses_another() -> Result<()> {
+    let mut model = vec![Param::new(Tensor::new([4f32, 8.]))];
+    let mut average = Ema::new(&model, 0.5);
+    let before = average.model()[0].tensor();
+    model[0].set(&Tensor::zeros())?;
+    average.update(&model)?;
+    average.update(&model)?;
+    assert_eq!(
+        [&before, &average.model()[0].tensor(), &model[0].tensor()].map(values),
+        [[4., 8.], [1., 2.], [0., 0.]]
+    );
+    model.push(Param::new(Tensor::zeros()));
+    assert_contains(&error_message(average.update(&model)), &["nothing", "`1` of [2]"]);
+    average.set_decay(1.5);
+    assert_contains(&error_message(average.update(&model)), &["the decay"]);
+    Ok(())
 }

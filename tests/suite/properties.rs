@@ -2,9 +2,9 @@
 
 use proptest::prelude::{Just, Strategy, any, prop};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use shapewise::Float;
 use shapewise::prelude::*;
 use shapewise::shape::Dyn;
+use shapewise::{Float, jvp, vmap};
 
 use crate::catalog::catalog;
 use crate::common::*;
@@ -152,6 +152,50 @@ fn every_first_and_second_gradient_matches_finite_differences() {
                 weighted(&da) + weighted(&db)
             });
         });
+    }
+}
+
+#[test]
+fn every_jvp_matches_finite_differences() {
+    const STEP: f64 = 1e-6;
+    let rng = &mut Rng::new(0);
+    for case in catalog::<f64>() {
+        let [a, b, da, db] = [(); 4].map(|()| normal(&[2, 3, 4], rng).cast::<f64>());
+        let moved = |step: f64| (case.op)(&(&a + &da * step), &(&b + &db * step));
+        let (_, slope) = jvp((&a, &b), (&da, &db), |(a, b)| (case.op)(a, b));
+        assert_near(
+            case.name,
+            &values(&slope),
+            &values(&((moved(STEP) - moved(-STEP)) / (2.0 * STEP))),
+            1e-6,
+            1e-6,
+        );
+    }
+}
+
+#[test]
+fn vmap_of_every_op_and_its_gradient_matches_a_loop() {
+    let rng = &mut Rng::new(0);
+    for case in catalog::<f32>() {
+        let [a, b] = [(); 2].map(|()| normal(&[3, 2, 3, 4], rng));
+        let with_gradients = |a: &DynTensor, b: &DynTensor| {
+            let (da, db) = grad((a, b), |(a, b)| weighted(&(case.op)(a, b)));
+            [(case.op)(a, b), da, db]
+        };
+        let [first_a, first_b] = [&a, &b].map(|x| x.at::<0>(0));
+        // Either operand may be shared.
+        for (mapped, varies) in [
+            (vmap((&a, &b), |(a, b)| with_gradients(a, b)), [1, 1]),
+            (vmap(&a, |a| with_gradients(a, &first_b)), [1, 0]),
+            (vmap(&b, |b| with_gradients(&first_a, b)), [0, 1]),
+        ] {
+            eval(&mapped).unwrap();
+            for at in 0..3 {
+                let expected = with_gradients(&a.at::<0>(at * varies[0]), &b.at::<0>(at * varies[1]));
+                eval(&expected).unwrap();
+                assert_agree(case.name, &mapped.each_ref().map(|batch| batch.at::<0>(at)), &expected);
+            }
+        }
     }
 }
 

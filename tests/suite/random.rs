@@ -116,3 +116,39 @@ fn dropout_drops_its_share_only_in_training() {
     assert_values(&Dropout::new(1., &mut Rng::new(0)).forward(&x).max_all(), &[0.]);
     assert!(panic_message(|| Dropout::new(1.5, &mut Rng::new(0))).contains("between 0 and 1, but is 1.5"));
 }
+
+#[test]
+fn random_integers_are_even_over_any_range() -> Result<()> {
+    for device in cpus() {
+        let rng = &mut Rng::new(0);
+        let drawn =
+            (Tensor::<shape![7000], i64>::randint(-3, 4, rng) + on(device, &Tensor::new(0))).to_vec()?;
+        let counts: Vec<usize> = (-3..4).map(|value| drawn.iter().filter(|&&x| x == value).count()).collect();
+        // Four standard deviations.
+        assert!(
+            counts.iter().sum::<usize>() == 7000 && counts.iter().all(|count| count.abs_diff(1000) < 117),
+            "{counts:?}"
+        );
+    }
+    let huge = Tensor::<shape![1000], i64>::randint(i64::MIN, i64::MAX, &mut Rng::new(0)).to_vec()?;
+    assert!(huge.iter().filter(|&&x| x < 0).count().abs_diff(500) < 64);
+    assert_contains(
+        &panic_message(|| Tensor::<shape![1], u8>::randint(5, 5, &mut Rng::new(0))),
+        &["no number in 5..5"],
+    );
+    Ok(())
+}
+
+#[test]
+fn categories_come_as_often_as_their_softmax_says() -> Result<()> {
+    let shares = [0.5f32, 0.0, 0.125, 0.375];
+    let logits = (Tensor::new(shares).log() + 30.0).expand::<shape![8000, 4]>();
+    let counts = logits.categorical::<1>(&mut Rng::new(0)).one_hot::<Const<4>>().sum::<0>().to_vec()?;
+    for (count, share) in counts.into_iter().zip(shares) {
+        assert!(
+            (count - 8000.0 * share).abs() <= 4.0 * (8000.0 * share * (1.0 - share)).sqrt(),
+            "{count} for {share}"
+        );
+    }
+    Ok(())
+}
