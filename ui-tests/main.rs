@@ -41,8 +41,9 @@ fn each_mistake_gets_one_error_that_points_at_the_users_line() {
         let message = std::fs::read_to_string(case.with_extension("stderr")).unwrap();
         let name = case.file_name().unwrap().to_str().unwrap();
         let errors = message.lines().filter(|line| line.starts_with("error")).count();
-        // Swapping two axes makes both of them wrong.
-        assert_eq!(errors, if name == "broadcast_swapped.rs" { 2 } else { 1 }, "{name}");
+        // These make two axes wrong, each in its own way.
+        let is_double = ["broadcast_swapped.rs", "residual_padding_named.rs"].contains(&name);
+        assert_eq!(errors, if is_double { 2 } else { 1 }, "{name}");
         assert!(message.lines().any(|line| line.contains("--> ui-tests") && line.contains(name)), "{name}");
     }
 }
