@@ -252,7 +252,7 @@ impl Stack {
             for (direction, (weights, first)) in directions.iter().zip(&mut first_states).enumerate() {
                 let in_order = |x: &Node| if direction == 0 { x.clone() } else { x.flip(0) };
                 let states = weights.states(self.cell, &in_order(&x), &in_order(&is_active), &first);
-                outputs.push(in_order(&states.narrow(0, 1, sizes[0]).narrow(2, 0, hidden)));
+                outputs.push(in_order(&states.narrow(2, 0, hidden).narrow(0, 1, sizes[0])));
                 for (part, list) in last_state.iter_mut().enumerate().take(self.cell.parts()) {
                     list.push(
                         states.narrow(0, sizes[0], 1).narrow(2, part * hidden, hidden).reshape(&state_shape),

@@ -92,7 +92,7 @@ impl<const DECOUPLED: bool> UpdateRule for AdamRule<DECOUPLED> {
         } else {
             weights.clone()
         };
-        state.clone_from_slice(&[mean, square].map(DynTensor::wrap));
+        state.clone_from_slice(&[DynTensor::wrap(mean), DynTensor::wrap(square)]);
         DynTensor::wrap(shrunk.sub(change))
     }
 }
