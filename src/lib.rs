@@ -123,7 +123,7 @@ pub mod __private {
     pub use shapewise_macros::{einsum, rearrange};
     pub use typenum::B0;
 
-    pub use crate::shape::simplify::{Is, Kind, Rigid};
+    pub use crate::shape::simplify::{Formula, Is, Kind, Rigid};
     pub use crate::tensor::pattern::{borrowed, raw_of, typed_einsum, typed_rearrange};
 
     pub type Itself<T> = T;

@@ -122,7 +122,17 @@ pub trait Float: Number {}
     message = "expected a tensor of integer indices, found a tensor of `{Self}`",
     note = "convert it with `.cast::<u32>()`"
 )]
-pub trait Index: Number {}
+pub trait Index: Number + Position<Of = AnyAxis> {}
+
+/// An element type that holds positions.
+pub trait Position: Element {
+    /// What they are positions in.
+    type Of;
+}
+
+/// A plain integer does not say.
+#[derive(Debug)]
+pub struct AnyAxis;
 
 macro_rules! element {
     ($type:ty, $tag:ident, [$($kind:ident),*], $to:expr, $from_float:expr, $from_int:expr) => {
@@ -145,6 +155,10 @@ macro_rules! element {
     };
     (integers $($type:ty, $tag:ident);*) => {$(
         element!($type, $tag, [Number, Index], |n| Scalar::Int(i128::from(n)), |x| x as $type, |n| n as $type);
+        #[diagnostic::do_not_recommend]
+        impl Position for $type {
+            type Of = AnyAxis;
+        }
     )*};
 }
 

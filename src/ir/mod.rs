@@ -15,8 +15,8 @@ mod target;
 mod window;
 
 pub(crate) use attention::{Attention, AttentionInputs};
+pub(crate) use dtype::{AnyAxis, Position, ProductTypes, Sealed, with_element};
 pub use dtype::{DType, Element, Float, Index, Number};
-pub(crate) use dtype::{ProductTypes, Sealed, with_element};
 pub(crate) use encoding::Encoding;
 pub(crate) use infer::{Type, TypeRef, broadcast_shapes};
 pub(crate) use layout::{Dims, Layout, Strides, View, count, inverse_permutation};

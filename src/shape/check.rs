@@ -3,6 +3,7 @@
 
 use super::describe::Part::{Axis as Dim, Number, Shape, Text};
 use super::describe::{Axes, Axis, Form, Message, Operator, Part, Settings};
+use super::equivalence::are_one_axis;
 use super::sweep::Rule;
 
 /// What is wrong, if anything.
@@ -280,11 +281,11 @@ pub const fn respell(from: &Axes, to: &Axes) -> Verdict {
     let mut agree = left == to.listed().0 && is_all == to.listed().1;
     while agree && left > 0 {
         left -= 1;
-        agree = from.before(left).works_out_as(to.before(left));
+        agree = are_one_axis(from.before(left), to.before(left));
     }
     unless(
         agree,
-        "cannot respell # as #: each axis must keep its size and its names",
+        "cannot respell # as #: each axis must keep its size, and its names in their order",
         &[Shape(from), Shape(to)],
     )
 }

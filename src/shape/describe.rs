@@ -117,16 +117,6 @@ impl Operator {
     }
 }
 
-/// FNV-1a, which goes on from `state`.
-const fn hash(mut state: u32, text: &str) -> u32 {
-    let mut at = 0;
-    while at < text.len() {
-        state = (state ^ text.as_bytes()[at] as u32).wrapping_mul(0x0100_0193);
-        at += 1;
-    }
-    state
-}
-
 pub const fn same_text(a: &str, b: &str) -> bool {
     let (a, b, mut at) = (a.as_bytes(), b.as_bytes(), 0);
     while at < a.len() && at < b.len() && a[at] == b[at] {
@@ -167,33 +157,6 @@ impl Axis {
                 operator.is(other) && a.is(c) && b.is(d)
             }
             _ => false,
-        }
-    }
-
-    /// Whether the two formulas have one size, whenever their divisions leave no remainder.
-    ///
-    /// It tries them on sizes that have all the usual divisors, and that differ from name to name.
-    pub const fn works_out_as(&self, other: &Self) -> bool {
-        const SEEDS: [u32; 2] = [0x811c_9dc5, 1];
-        match [self.sample(SEEDS[0]), other.sample(SEEDS[0]), self.sample(SEEDS[1]), other.sample(SEEDS[1])] {
-            [Some(a), Some(b), Some(c), Some(d)] => a == b && c == d,
-            _ => matches!((self.form, other.form), (Form::Dyn, Form::Dyn)),
-        }
-    }
-
-    const fn sample(&self, seed: u32) -> Option<usize> {
-        const DIVISORS: usize = 256 * 9 * 5 * 7;
-        match self.form {
-            _ if self.size.is_some() => self.size,
-            Form::Named { name, module } => {
-                Some(DIVISORS.wrapping_mul(1 + hash(hash(seed, module), name) as usize % 4093))
-            }
-            Form::Arithmetic(operator, a, b) => {
-                let (Some(a), Some(b)) = (a.sample(seed), b.sample(seed)) else { return None };
-                // Two different products would saturate to the same number.
-                Some(if let Operator::Prod = operator { a.wrapping_mul(b) } else { operator.apply(a, b) })
-            }
-            _ => None,
         }
     }
 

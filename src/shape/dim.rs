@@ -79,8 +79,8 @@ impl Same<Dyn> for One {}
 /// ```
 #[macro_export]
 macro_rules! dim {
-    // Where two dims work out to the same, broadcasting gives `$out`: the left one, unless that is a formula.
-    (@impl [$($generics:tt)*] $dim:ty = $axis:expr, $rhs:ident => $out:ty $(, doubled: $doubled:ty)? $(, or: $or:ident)?) => {
+    // Where it and a `$kind` of dim work out to the same, broadcasting gives `$out`: the left one, unless that is a formula.
+    (@impl [$($generics:tt)*] $dim:ty = $axis:expr, $rhs:ident: $kind:ident => $out:ty $(, doubled: $doubled:ty)? $(, or: $or:ident)?) => {
         impl<$($generics)*> $crate::shape::Dim for $dim {
             const AXIS: &'static $crate::shape::describe::Axis = &$axis;
             type Doubled = $crate::dim!(@first $($doubled,)? $crate::shape::Prod<Self, $crate::shape::Const<2>>,);
@@ -91,7 +91,7 @@ macro_rules! dim {
         impl<__Beside, $($generics)*> $crate::__private::Rigid<__Beside> for $dim {
             type Dim = Self;
         }
-        impl<$rhs: $crate::__private::Rigid<Self>, $($generics)*> $crate::shape::Stretch<$rhs> for $dim
+        impl<$rhs: $crate::__private::$kind<Self>, $($generics)*> $crate::shape::Stretch<$rhs> for $dim
         where
             dyn $crate::__private::Is<Self>: $crate::__private::Is<$rhs::Dim>,
         {
@@ -107,7 +107,7 @@ macro_rules! dim {
         $(#[$attribute])*
         #[derive(Clone, Copy, Debug)]
         $visibility struct $name;
-        $crate::dim!(@impl [] $name = $crate::shape::describe::Axis::named(stringify!($name), module_path!()), __Rhs => Self);
+        $crate::dim!(@impl [] $name = $crate::shape::describe::Axis::named(stringify!($name), module_path!()), __Rhs: Rigid => Self);
         impl $crate::__private::Kind for $name {
             type IsConstant = $crate::__private::B0;
         }
@@ -137,23 +137,29 @@ impl<D: Dim> Stretch<D> for One {
 /// An axis of constant size.
 #[derive(Clone, Copy, Debug)]
 pub struct Const<const N: usize>;
-dim!(@impl [const N: usize] Const<N> = Axis::constant(N), Rhs => Self);
+dim!(@impl [const N: usize] Const<N> = Axis::constant(N), Rhs: Formula => Self);
+
+// Apart from the formulas, so that one constant can be inferred from the other.
+#[diagnostic::do_not_recommend]
+impl<const N: usize> Stretch<Self> for Const<N> {
+    type Out = Self;
+}
 
 /// An axis of a [`DynTensor`](crate::DynTensor): any size, and no name.
 #[derive(Clone, Copy, Debug)]
 pub struct Dyn;
-dim!(@impl [] Dyn = Axis::DYN, Rhs => Self, or: __Other);
+dim!(@impl [] Dyn = Axis::DYN, Rhs: Rigid => Self, or: __Other);
 
 /// The length of the slice `START..END` with a step. [`simplify`](crate::Tensor::simplify) works it out.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<const START: usize, const END: usize, const STEP: usize>;
 dim!(@impl [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP> =
-    Axis::constant(if STEP == 0 { 0 } else { END.saturating_sub(START).div_ceil(STEP) }), Rhs => Rhs::Dim);
+    Axis::constant(if STEP == 0 { 0 } else { END.saturating_sub(START).div_ceil(STEP) }), Rhs: Rigid => Rhs::Dim);
 
 /// Half of `D`, rounded up: what a layer that downsamples gives. [`simplify`](crate::Tensor::simplify) works it out.
 #[derive(Clone, Copy, Debug)]
 pub struct Half<D>(PhantomData<D>);
-dim!(@impl [D: Dim] Half<D> = Axis::arithmetic(Operator::QuotUp, D::AXIS, Const::<2>::AXIS), Rhs => Rhs::Dim, doubled: D);
+dim!(@impl [D: Dim] Half<D> = Axis::arithmetic(Operator::QuotUp, D::AXIS, Const::<2>::AXIS), Rhs: Rigid => Rhs::Dim, doubled: D);
 
 /// What a layer that upsamples gives: `D` for a [`Half<D>`], and for any other dim its [`Prod`] with 2.
 pub type Twice<D> = <D as Dim>::Doubled;
@@ -165,7 +171,7 @@ macro_rules! arithmetic {
         /// [`simplify`](crate::Tensor::simplify) works it out.
         #[derive(Clone, Copy, Debug)]
         pub struct $name<A, B>(PhantomData<(A, B)>);
-        dim!(@impl [A: Dim, B: Dim] $name<A, B> = Axis::arithmetic(Operator::$name, A::AXIS, B::AXIS), Rhs => Rhs::Dim);
+        dim!(@impl [A: Dim, B: Dim] $name<A, B> = Axis::arithmetic(Operator::$name, A::AXIS, B::AXIS), Rhs: Rigid => Rhs::Dim);
 
         impl<A: Dim, B: Dim> $operator<Size<B>> for Size<A> {
             type Output = Size<$name<A, B>>;

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use super::evaluate::Spell;
 use super::rules::comparison;
 use super::{Any, Const, Dim, Dyn, Ranked, Same, SameShape, Shape};
-use crate::ir::{DType, Element, Index, Scalar, Sealed};
+use crate::ir::{AnyAxis, DType, Element, Position, Scalar, Sealed};
 
 /// An element that is a position along an axis `D`, and so can pick from no other.
 ///
@@ -88,14 +88,24 @@ impl<D> fmt::Display for Idx<D> {
     note = "convert it with `.cast::<u32>()`"
 )]
 pub trait Indexes<D>: Element {}
-#[diagnostic::do_not_recommend]
-impl<T: Index, D> Indexes<D> for T {}
-impl<A: Dim<Or<D>: IndexedAxis<D::Or<A>>>, D: Dim> Indexes<D> for Idx<A> {}
+impl<T: Position<Of: IndexedAxis<D>>, D> Indexes<D> for T {}
 
-comparison! {
-    /// The axis that indices are positions of, and the one that they are used on.
-    IndexedAxis: Same, "these are indices into an axis of `{Self}`, and cannot pick from an axis of `{Found}`"
+#[diagnostic::do_not_recommend]
+impl<D: Dim> Position for Idx<D> {
+    type Of = D;
 }
+
+/// The axis that indices are positions of, and the one that they are used on.
+#[diagnostic::on_unimplemented(
+    message = "these are indices into an axis of `{Self}`, and cannot pick from an axis of `{Found}`",
+    note = "if a dim is a formula, `.simplify()` the tensor before its positions are taken"
+)]
+pub trait IndexedAxis<Found> {}
+#[diagnostic::do_not_recommend]
+impl<D> IndexedAxis<D> for AnyAxis {}
+#[diagnostic::do_not_recommend]
+impl<A: Dim<Or<D>: Same<D::Or<A>>>, D: Dim> IndexedAxis<D> for A {}
+
 comparison! {
     /// The axes of a list of indices after its first, and none.
     FurtherAxes: SameShape, "the index must have one axis, but has the further axes `{Self}`"

@@ -11,6 +11,7 @@ pub mod check;
 #[allow(missing_debug_implementations, reason = "it is no part of the API")]
 pub mod describe;
 mod dim;
+mod equivalence;
 #[allow(missing_debug_implementations, reason = "its types are formulas, and have no values")]
 mod evaluate;
 mod indices;

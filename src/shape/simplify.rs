@@ -176,6 +176,34 @@ pub trait Rigid<Beside> {
     type Dim: Dim;
 }
 
+/// The same for a formula, which is all that a constant must be worked out against.
+#[diagnostic::on_unimplemented(
+    message = "cannot broadcast an axis of `{Beside}` with an axis of `{Self}`",
+    label = "axes line up from the right, and only a literal `1` stretches"
+)]
+pub trait Formula<Beside> {
+    /// Itself.
+    type Dim: Dim;
+}
+
+macro_rules! formulas {
+    ($([$($generics:tt)*] $dim:ty;)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<Beside, $($generics)*> Formula<Beside> for $dim {
+            type Dim = Self;
+        }
+    )*};
+}
+formulas! {
+    [A: Dim, B: Dim] Sum<A, B>;
+    [A: Dim, B: Dim] Prod<A, B>;
+    [A: Dim, B: Dim] Quot<A, B>;
+    [D: Dim] Half<D>;
+    [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP>;
+    [D: Dim, K: Dim, W: Slide] Windows<D, K, W>;
+    [D: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA>;
+}
+
 /// `dyn Is<A>: Is<B>` holds by the compiler's own impl if `A` is `B`, so also in generic code. Only otherwise does it
 /// take the impl below, and work both out.
 pub trait Is<Found> {}

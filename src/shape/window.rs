@@ -98,7 +98,7 @@ impl<A: Slide, B: Slide> Slide2d for (A, B) {
 #[derive(Clone, Copy, Debug)]
 pub struct Windows<D, K, W>(PhantomData<(D, K, W)>);
 dim!(@impl [D: Dim, K: Dim, W: Slide] Windows<D, K, W> =
-    Axis::arithmetic(Operator::Windows(W::SETTINGS), D::AXIS, K::AXIS), Rhs => Rhs::Dim);
+    Axis::arithmetic(Operator::Windows(W::SETTINGS), D::AXIS, K::AXIS), Rhs: Rigid => Rhs::Dim);
 
 /// What a transposed convolution makes of `D`, with a kernel `K`, the [`Window`] `W` and an output padding of `EXTRA`.
 ///
@@ -106,7 +106,7 @@ dim!(@impl [D: Dim, K: Dim, W: Slide] Windows<D, K, W> =
 #[derive(Clone, Copy, Debug)]
 pub struct Transposed<D, K, W, const EXTRA: usize>(PhantomData<(D, K, W)>);
 dim!(@impl [D: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA> =
-    Axis::arithmetic(Operator::Transposed(W::SETTINGS, EXTRA), D::AXIS, K::AXIS), Rhs => Rhs::Dim);
+    Axis::arithmetic(Operator::Transposed(W::SETTINGS, EXTRA), D::AXIS, K::AXIS), Rhs: Rigid => Rhs::Dim);
 
 comparison! {
     /// The channels that a convolution's weight takes, and those of its input.

@@ -194,3 +194,13 @@ fn indices_that_know_their_axis_pick_like_any_others() -> Result<()> {
     assert_contains(&error_message(ends(vec![0, 3, 0, 0])?.eval()), &["3", "as_written.rs"]);
     Ok(())
 }
+
+#[test]
+fn a_constant_is_inferred_from_the_one_that_it_broadcasts_with() {
+    fn positions<const N: usize>() -> Tensor<shape![{ N }]> {
+        Tensor::arange()
+    }
+    let x = Tensor::<shape![2, 3]>::ones();
+    assert_values(&(positions() * (&x + positions())), &[0., 2., 6., 0., 2., 6.]);
+    is::<shape![2, 3]>(&x + Linear::<3, _>::new(&mut Rng::new(0)).forward(&x));
+}
