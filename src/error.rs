@@ -86,7 +86,7 @@ pub enum Error {
     /// A tensor was read that has no value.
     #[error(
         "a function cannot read values while it is being traced: they may change from call to call; \
-         inside `vmap`, an example has none, so return what you want to read"
+         inside `vmap`, an example has no value to read, or to update a buffer with, as `BatchNorm` does in training"
     )]
     #[non_exhaustive]
     NoValue,

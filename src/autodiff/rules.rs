@@ -138,8 +138,8 @@ fn binary(op: Binary, [a, b]: [&Node; 2], of_a: bool, y: &Node, dy: &Node) -> No
         Binary::Rem if of_a => dy.clone(),
         Binary::Rem => dy.mul(y.sub(a).div(b).unary(Unary::Round)),
         Binary::Atan2 => {
-            let squares = a.square().add(b.square());
-            let slope = other.div(squares.except_where(&squares.eq(0.0), 1.0));
+            let squares = a.widened().square().add(b.widened().square());
+            let slope = other.in_wide_type(|other| other.div(squares.except_where(&squares.eq(0.0), 1.0)));
             dy.mul(if of_a { slope } else { slope.neg() })
         }
         // The exceptions go inside the power and the logarithm, where they keep higher derivatives finite too.

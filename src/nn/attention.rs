@@ -127,11 +127,11 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
-        let Some((cleared, options)) = misfit::report(without_padding("SelfAttention", &x.raw, &is_real.raw))
+        let Some((cleared, mask)) = misfit::report(without_padding("SelfAttention", &x.raw, &is_real.raw))
         else {
             return x.clone();
         };
-        self.forward_with(&Tensor::wrap(cleared), &options)
+        self.forward_with(&Tensor::wrap(cleared), &AttentionOptions::new().mask(&mask))
     }
 
     /// With a scale, a bias, a window or any other options. The scores have the shape `[.., H, length, length]`.
@@ -158,14 +158,14 @@ impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for SelfAttent
     }
 }
 
-/// A sequence with zeros for its padding, since a weight of 0 would not hide a NaN, and the options that hide it from
+/// A sequence with zeros for its padding, since a weight of 0 would not hide a NaN, and the mask that hides it from
 /// every head and query.
 #[track_caller]
 pub(super) fn without_padding(
     layer: &'static str,
     sequence: &Raw,
     is_real: &Raw,
-) -> Result<(Node, AttentionOptions)> {
+) -> Result<(Node, DynTensor<bool>)> {
     let length = sequence.axis(layer, -2)?;
     if *is_real.node.shape() != sequence.node.shape()[..=length] {
         return sequence.misfit(
@@ -175,8 +175,5 @@ pub(super) fn without_padding(
         );
     }
     let mask = DynTensor::wrap(is_real.node.regroup(length..length, &[1, 1]));
-    Ok((
-        sequence.node.only_where(&is_real.node.unsqueeze(length + 1), 0.0),
-        AttentionOptions::new().mask(&mask),
-    ))
+    Ok((sequence.node.only_where(&is_real.node.unsqueeze(length + 1), 0.0), mask))
 }

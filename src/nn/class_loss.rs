@@ -162,6 +162,24 @@ impl CrossEntropy {
         Tensor::checked(self.rows(&logits.raw, &labels.raw, None).map(|rows| rows.losses.cast(T::DTYPE)))
     }
 
+    /// [`unreduced`](Self::unreduced) with a weight for each class.
+    #[track_caller]
+    pub fn weighted_unreduced<S, L, W, T: Float>(
+        &self,
+        logits: &Tensor<S, T>,
+        labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
+        class_weights: &Tensor<W, T>,
+    ) -> Tensor<Without<S, -1>, T>
+    where
+        S: At<-1, Without: Labels<L>>,
+        shape![S::Dim]: ClassWeights<W>,
+    {
+        Tensor::checked(
+            self.rows(&logits.raw, &labels.raw, Some(&class_weights.raw))
+                .map(|rows| rows.losses.cast(T::DTYPE)),
+        )
+    }
+
     #[track_caller]
     fn mean(&self, logits: &Raw, labels: &Raw, class_weights: Option<&Raw>) -> Result<Node> {
         let Rows { losses, counts, weights } = self.rows(logits, labels, class_weights)?;

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use super::Dense;
 use super::attention::without_padding;
+use super::{Dense, Dropout};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::shape::{At, Before, Dim, PaddingMask, Project, SameBatch, Shape, Size, check};
@@ -20,7 +20,7 @@ pub struct KeysAndValues<P> {
     memory: Raw,
     keys: DynTensor,
     values: DynTensor,
-    options: AttentionOptions,
+    mask: Option<DynTensor<bool>>,
     leading: PhantomData<fn() -> P>,
 }
 
@@ -38,6 +38,7 @@ pub struct CrossAttention<D: Dim, H: Dim, M: Dim = D> {
     /// Mixes the heads.
     pub out: Dense<D, D>,
     heads: Size<H>,
+    dropout: Option<Dropout>,
 }
 
 impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
@@ -65,7 +66,18 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
             value: Dense::new_sized(memory_width, width, rng),
             out: Dense::new_sized(width, width, rng),
             heads,
+            dropout: None,
         }
+    }
+
+    /// In training mode, drops this share of the softmax's weights.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
+    #[track_caller]
+    pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { dropout: Some(Dropout::new(rate, rng)), ..self }
     }
 
     /// Each position of `x` attends to all of `memory`.
@@ -102,7 +114,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         memory: &Tensor<R>,
     ) -> KeysAndValues<Before<R, -2>> {
         misfit::report(memory.raw.axis(LAYER, -2));
-        self.project(memory.raw.clone(), AttentionOptions::new())
+        self.project(memory.raw.clone(), None)
     }
 
     /// The same for [`forward_masked`](Self::forward_masked).
@@ -116,7 +128,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
     {
         match misfit::report(without_padding(LAYER, &memory.raw, &is_real.raw)) {
-            Some((cleared, options)) => self.project(memory.raw.with_node(cleared), options),
+            Some((cleared, mask)) => self.project(memory.raw.with_node(cleared), Some(mask)),
             None => self.keys_and_values(memory),
         }
     }
@@ -127,28 +139,47 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     where
         S: Project<D> + At<-2, Before: SameBatch<P>>,
     {
-        DynTensor::checked(self.attend(&x.raw, cached)).fit()
+        self.forward_with(x, cached, &AttentionOptions::new())
+    }
+
+    /// The same with a scale, a bias or any other options. The scores have the shape `[.., H, T, U]`, and the memory's
+    /// padding stays hidden.
+    #[track_caller]
+    pub fn forward_with<S, P>(
+        &self,
+        x: &Tensor<S>,
+        cached: &KeysAndValues<P>,
+        options: &AttentionOptions,
+    ) -> Tensor<S>
+    where
+        S: Project<D> + At<-2, Before: SameBatch<P>>,
+    {
+        DynTensor::checked(self.attend(&x.raw, cached, options.clone())).fit()
     }
 
     #[track_caller]
-    fn project<P>(&self, memory: Raw, options: AttentionOptions) -> KeysAndValues<P> {
+    fn project<P>(&self, memory: Raw, mask: Option<DynTensor<bool>>) -> KeysAndValues<P> {
         let untyped = DynTensor::wrap(memory.node.clone());
         KeysAndValues {
             keys: self.key.forward(&untyped).split_heads_sized(self.heads),
             values: self.value.forward(&untyped).split_heads_sized(self.heads),
             memory: memory.with_node(memory.node.placeholder()),
-            options,
+            mask,
             leading: PhantomData,
         }
     }
 
     #[track_caller]
-    fn attend<P>(&self, x: &Raw, cached: &KeysAndValues<P>) -> Result<Node> {
-        let KeysAndValues { memory, keys, values, options, .. } = cached;
+    fn attend<P>(&self, x: &Raw, cached: &KeysAndValues<P>, options: AttentionOptions) -> Result<Node> {
+        let KeysAndValues { memory, keys, values, mask, .. } = cached;
         if x.node.shape()[..x.axis(LAYER, -2)?] != memory.node.shape()[..memory.axis(LAYER, -2)?] {
             return x.misfit(LAYER, memory, "the axes before the length must be equal");
         }
+        let options = mask
+            .iter()
+            .fold(options, AttentionOptions::and_mask)
+            .or_dropout(|| self.dropout.as_ref()?.draw());
         let queries = self.query.forward(&DynTensor::wrap(x.node.clone())).split_heads_sized(self.heads);
-        Ok(self.out.forward(&queries.attention_with(keys, values, options).merge_heads()).raw.node)
+        Ok(self.out.forward(&queries.attention_with(keys, values, &options).merge_heads()).raw.node)
     }
 }

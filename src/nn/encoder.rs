@@ -62,11 +62,11 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
-        let Some((cleared, options)) = misfit::report(without_padding("EncoderBlock", &x.raw, &is_real.raw))
+        let Some((cleared, mask)) = misfit::report(without_padding("EncoderBlock", &x.raw, &is_real.raw))
         else {
             return x.clone();
         };
-        self.forward_with(&Tensor::wrap(cleared), &options)
+        self.forward_with(&Tensor::wrap(cleared), &AttentionOptions::new().mask(&mask))
     }
 
     /// As [`SelfAttention::forward_with`].

@@ -89,8 +89,10 @@ fn blend(averages: &[Held], current: &[Held], decay: f64) -> Result<()> {
         }
     }
     let mut values: Vec<_> = slots.iter().map(|slot| slot.lock()).collect();
-    // From the difference, so that a weight that stands still keeps its bits.
-    let moved = |(old, target): (&Node, Node)| old.add(target.sub(old).mul(old.number(1.0 - decay)));
+    // What stands still keeps its bits, and an infinity does not become NaN.
+    let moved = |(old, target): (&Node, Node)| {
+        old.add(target.sub(old).mul(old.number(1.0 - decay))).except_where(&old.eq(&target), old)
+    };
     let blended: Vec<Node> = values.iter().map(|old| &**old).zip(targets).map(moved).collect();
     let donations: Vec<(usize, &Node)> = values.iter().map(|old| &**old).enumerate().collect();
     graph::evaluate_donating(&blended.iter().collect::<Vec<_>>(), &donations)?;

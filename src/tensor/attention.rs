@@ -1,7 +1,7 @@
 //! The options of attention.
 
 use super::raw::{self, Raw};
-use super::{Rng, Tensor};
+use super::{DynTensor, Rng, Tensor};
 use crate::error::Result;
 use crate::graph::Key;
 use crate::ir::{Attention, Float};
@@ -90,6 +90,13 @@ impl AttentionOptions {
     #[must_use]
     pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
         Self { dropout: Some((rate, rng.key())), ..self }
+    }
+
+    /// With `mask` as well as their own.
+    #[track_caller]
+    pub(crate) fn and_mask(self, mask: &DynTensor<bool>) -> Self {
+        let both = self.mask.iter().fold(mask.clone(), |mask, own| mask & DynTensor::wrap(own.node.clone()));
+        self.mask(&both)
     }
 
     /// With a layer's dropout, unless these have their own.

@@ -420,6 +420,8 @@ fn a_norm_and_an_angle_have_no_slope_at_zero_and_ties_share_a_scattered_maximum(
         let zeros = on(device, &vector(&[0f32; 2]));
         let all = |x: &DynTensor| x.norm_all(2.0) + x.norm_all(0.5) + x.norm_all(3.0) + x.atan2(x).sum_all();
         assert_values(&grad(&zeros, all), &[0., 0.]);
+        let far = on(device, &vector(&[256f32]).cast::<f16>());
+        assert_values(&grad(&far, |y| y.atan2(&far).sum_all()), &[1. / 512.]);
         let (base, new) = (on(device, &vector(&[1f32, 0.])), on(device, &vector(&[1f32, 1., 0., 2.])));
         let index = on(device, &vector(&[0u8, 0, 0, 1]));
         let (d_base, d_new) =

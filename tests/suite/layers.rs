@@ -143,3 +143,17 @@ fn cached_keys_and_values_are_computed_once() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn cross_attention_joins_its_options_with_the_padding() {
+    let rng = &mut Rng::new(0);
+    let mut layer = CrossAttention::<Const<6>, Const<2>>::new(rng).dropout(0.5, rng);
+    let (x, memory) = (Tensor::<shape![3, 6]>::normal(rng), Tensor::<shape![4, 6]>::normal(rng));
+    let cached = layer.keys_and_values_masked(&memory, &Tensor::new([true, true, true, false]));
+    let options = shapewise::AttentionOptions::new().mask(&Tensor::new([false, true, true, true]));
+    let dropped = layer.forward_with(&x, &cached, &options);
+    layer.set_training(false);
+    let expected = values(&layer.forward(&x, &memory.narrow::<0, Const<2>>(1)));
+    assert_values(&layer.forward_with(&x, &cached, &options), &expected);
+    assert!(relative_error(&values(&dropped), &expected) > 0.1);
+}

@@ -276,6 +276,10 @@ fn an_average_leaves_its_model_alone_and_refuses_another() -> Result<()> {
         [&before, &average.model()[0].tensor(), &model[0].tensor()].map(values),
         [[4., 8.], [1., 2.], [0., 0.]]
     );
+    let mask = Buffer::new(Tensor::new([0., f32::NEG_INFINITY]));
+    let mut of_mask = Ema::new(&mask, 0.5);
+    of_mask.update(&mask)?;
+    assert_values(&of_mask.model().tensor(), &[0., f64::NEG_INFINITY]);
     model.push(Param::new(Tensor::zeros()));
     assert_contains(&error_message(average.update(&model)), &["nothing", "`1` of [2]"]);
     average.set_decay(1.5);

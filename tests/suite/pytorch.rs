@@ -208,7 +208,12 @@ fn losses_and_their_gradients_match() {
         ("each_row", &|a, b| {
             let product = unreduced::cross_entropy(a, &labels) * unreduced::nll_loss(b, &labels);
             let divergence = unreduced::kl_div_loss(&a.log_softmax::<-1>(), &b.softmax::<-1>());
-            summed(both.unreduced(&(a * b), &padded) + product + divergence)
+            summed(
+                both.unreduced(&(a * b), &padded)
+                    + both.weighted_unreduced(a, &padded, &weights)
+                    + product
+                    + divergence,
+            )
         }),
     ];
     let (a, b) = (wave(&[4, 5], 2.0, 1.7, 0.3), wave(&[4, 5], 1.5, 0.9, 2.0));
