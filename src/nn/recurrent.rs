@@ -236,8 +236,9 @@ impl Stack {
             if lengths.node.shape() != leading {
                 return input.misfit(name, lengths, "there must be one length for each sequence");
             }
-            let lengths = lengths.node.checked_below(sizes[0] + 1, Location::caller());
-            is_active = is_active.positions(0).lt(lengths.reshape(&[sizes[1]]));
+            let lengths = lengths.node.reshape(&[sizes[1]]);
+            let last = lengths.max(1.0).sub(1.0).checked_below(sizes[0].max(1), Location::caller());
+            is_active = is_active.positions(0).le(last).min(lengths.gt(0.0));
         }
         let cleared =
             |x: Node| if lengths.is_some() { x.only_where(&is_active.unsqueeze(2), 0.0) } else { x };

@@ -12,7 +12,8 @@ use crate::ir::{AnyAxis, DType, Element, Position, Scalar, Sealed};
 /// An element that is a position along an axis `D`, and so can pick from no other.
 ///
 /// [`argmax_idx`](crate::Tensor::argmax_idx), [`topk_idx`](crate::Tensor::topk_idx) and
-/// [`to_idx`](crate::Tensor::to_idx) give tensors of them. For arithmetic, `cast` them to `u32`.
+/// [`to_idx`](crate::Tensor::to_idx) give tensors of them. For arithmetic, or to compare them with a number, `cast` them to
+/// `u32`. A `cast` the other way checks nothing until they are used.
 ///
 /// ```
 /// # use shapewise::{prelude::*, shape::Idx};

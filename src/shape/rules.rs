@@ -279,7 +279,10 @@ impl<P: Shape, D: Dim, C: Channels<DimAt<Self, 1>>> HasChannels<C> for (P, D) wh
 impl<C> HasChannels<C> for Any {}
 
 /// An axis of size 1.
-#[diagnostic::on_unimplemented(message = "cannot squeeze an axis of `{Self}`: its size must be 1")]
+#[diagnostic::on_unimplemented(
+    message = "cannot squeeze an axis of `{Self}`: its size must be 1",
+    note = "if a dim is a formula, such as `Sum<..>` or `Windows<..>`, work it out first with `.simplify()`"
+)]
 pub trait Squeezable {}
 #[diagnostic::do_not_recommend]
 impl<D> Squeezable for D where One: Same<D> {}

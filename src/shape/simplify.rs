@@ -179,7 +179,8 @@ pub trait Rigid<Beside> {
 /// The same for a formula, which is all that a constant must be worked out against.
 #[diagnostic::on_unimplemented(
     message = "cannot broadcast an axis of `{Beside}` with an axis of `{Self}`",
-    label = "axes line up from the right, and only a literal `1` stretches"
+    label = "axes line up from the right, and only a literal `1` stretches",
+    note = "`.unsqueeze()` adds such an axis; a `Linear<N, 1>` gives a `Const<1>`, and a `Dense<Const<N>, One>` the `1`"
 )]
 pub trait Formula<Beside> {
     /// Itself.

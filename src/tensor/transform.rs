@@ -7,7 +7,7 @@ use super::tensors::{Nodes, Tensors, filled, map_nodes, nodes};
 use super::{misfit, raw};
 use crate::error::Result;
 use crate::graph::{self, Follows, Node, Scope};
-use crate::ir::{DType, Float, Op};
+use crate::ir::{DType, Float, Op, Site};
 use crate::shape::Shape;
 use crate::{autodiff, batching};
 
@@ -40,41 +40,53 @@ pub fn grad<X: Tensors, T: Float>(inputs: X, function: impl FnOnce(&X::Owned) ->
 
 /// [`grad`], with the line that a warning is to name.
 pub(super) fn grad_at<X: Tensors, T: Float>(
-    site: &'static Location<'static>,
+    site: Site,
     inputs: X,
     function: impl FnOnce(&X::Owned) -> Tensor<(), T>,
 ) -> X::Owned {
-    let (recording, output) = Recording::of(&inputs, function);
-    let gradients = autodiff::gradients(&recording.scope, &recording.variables, output.node());
-    autodiff::warn_if_built_earlier(output.node(), &nodes(&inputs), &gradients, site);
-    filled(&inputs, recording.or_zeros(gradients))
+    let (recording, output) = Recording::of(&inputs, site, function);
+    let seed = Node::constant(1.0, &[], T::DTYPE);
+    filled(&inputs, recording.pull_back(&[output.raw.node], &[seed]))
 }
 
 /// A function's graph while it can still be differentiated.
 struct Recording {
     scope: Scope,
+    inputs: Vec<Node>,
     variables: Vec<Node>,
+    /// The line that a warning is to name.
+    site: Site,
 }
 
 impl Recording {
-    fn of<X: Tensors, Y>(inputs: &X, function: impl FnOnce(&X::Owned) -> Y) -> (Self, Y) {
+    fn of<X: Tensors, Y>(inputs: &X, site: Site, function: impl FnOnce(&X::Owned) -> Y) -> (Self, Y) {
         // One for each position, since a tensor may be given twice.
         let variables = map_nodes(inputs, |node| node.then(Op::Alias));
         let scope = Scope::open(Follows::Gradients);
         let outputs = function(&map_nodes(&variables, |variable| variable.alias_in(scope.as_set())));
-        (Self { scope, variables: nodes(&variables) }, outputs)
-    }
-
-    fn or_zeros(&self, gradients: Vec<Option<Node>>) -> Vec<Node> {
-        let or_zeros =
-            |(gradient, variable): (Option<Node>, &Node)| gradient.unwrap_or_else(|| variable.zeros_like());
-        gradients.into_iter().zip(&self.variables).map(or_zeros).collect()
+        (Self { scope, inputs: nodes(inputs), variables: nodes(&variables), site }, outputs)
     }
 
     /// The gradients of the variables, given those of `outputs`.
     fn pull_back(&self, outputs: &[Node], seeds: &[Node]) -> Vec<Node> {
         let seeds: Vec<(&Node, Node)> = outputs.iter().zip(seeds.iter().cloned()).collect();
-        self.or_zeros(autodiff::weighted_gradients(&self.scope, &self.variables, &seeds))
+        let gradients = autodiff::weighted_gradients(&self.scope, &self.variables, &seeds);
+        outputs
+            .iter()
+            .for_each(|output| autodiff::warn_if_built_earlier(output, &self.inputs, &gradients, self.site));
+        let or_zeros =
+            |(gradient, variable): (Option<Node>, &Node)| gradient.unwrap_or_else(|| variable.zeros_like());
+        gradients.into_iter().zip(&self.variables).map(or_zeros).collect()
+    }
+
+    /// With the axes of `output` in front.
+    fn jacobians(&self, output: &Node) -> Vec<Node> {
+        let len = output.len();
+        let dtype = if u32::try_from(len).is_ok() { DType::U32 } else { DType::U64 };
+        let identity = Node::iota(&[len, 1], dtype).eq(Node::iota(&[len], dtype)).cast(output.dtype());
+        let seeds = [identity.regroup(1..2, output.shape())];
+        let rows = batching::map(len, &seeds, |seed| self.pull_back(std::slice::from_ref(output), seed));
+        rows.iter().map(|rows| rows.regroup(0..1, output.shape())).collect()
     }
 }
 
@@ -101,10 +113,11 @@ pub fn jvp<X: Tensors, Y: Tensors>(
     function: impl FnOnce(&X::Owned) -> Y,
 ) -> (Y::Owned, Y::Owned) {
     let tangents = like(&nodes(&inputs), nodes(&tangents));
-    let (forward, outputs) = Recording::of(&inputs, function);
+    let site = Location::caller();
+    let (forward, outputs) = Recording::of(&inputs, site, function);
     let any_seeds = map_nodes(&outputs, Node::zeros_like);
     let (backward, gradients) =
-        Recording::of(&any_seeds, |seeds| forward.pull_back(&nodes(&outputs), &nodes(seeds)));
+        Recording::of(&any_seeds, site, |seeds| forward.pull_back(&nodes(&outputs), &nodes(seeds)));
     (map_nodes(&outputs, Node::clone), filled(&outputs, backward.pull_back(&gradients, &tangents)))
 }
 
@@ -153,19 +166,8 @@ pub fn jacobian<X: Tensors, R: Shape, T: Float>(
     inputs: X,
     function: impl FnOnce(&X::Owned) -> Tensor<R, T>,
 ) -> X::Prefixed<R> {
-    let (recording, output) = Recording::of(&inputs, function);
+    let (recording, output) = Recording::of(&inputs, Location::caller(), function);
     inputs.prefixed(&mut Nodes::new(recording.jacobians(output.node())))
-}
-
-impl Recording {
-    fn jacobians(&self, output: &Node) -> Vec<Node> {
-        let len = output.len();
-        let dtype = if u32::try_from(len).is_ok() { DType::U32 } else { DType::U64 };
-        let identity = Node::iota(&[len, 1], dtype).eq(Node::iota(&[len], dtype)).cast(output.dtype());
-        let seeds = [identity.regroup(1..2, output.shape())];
-        let rows = batching::map(len, &seeds, |seed| self.pull_back(std::slice::from_ref(output), seed));
-        rows.iter().map(|rows| rows.regroup(0..1, output.shape())).collect()
-    }
 }
 
 /// The result of `function`, whose intermediate values the backward pass computes again instead of keeping.

@@ -134,7 +134,7 @@ fn a_loss_that_was_built_before_its_closure_gets_one_warning_at_its_line() {
         assert!(output.status.success(), "{printed}{warned}");
         let lines: Vec<&str> =
             printed.lines().filter_map(|line| Some(line.split_once("warns at ")?.1)).collect();
-        assert_eq!((warned.lines().count(), lines.len()), (4, 4), "{warned}");
+        assert_eq!((warned.lines().count(), lines.len()), (6, 6), "{warned}");
         for (warning, line) in warned.lines().zip(lines) {
             assert_contains(warning, &[&format!("warning: {}:{line}:", file!()), "built before the closure"]);
         }
@@ -163,6 +163,10 @@ fn a_loss_that_was_built_before_its_closure_gets_one_warning_at_its_line() {
     warns_at(line!() - 1);
     u.eval().unwrap();
     assert_values(&grad(&z, |_| u.sum_all()), &[0., 0.]);
+    warns_at(line!() - 1);
+    assert_values(&shapewise::jacobian(&z, |_| u.clone()), &[0.; 4]);
+    warns_at(line!() - 1);
+    assert_values(&shapewise::jvp(&z, &z, |_| u.clone()).1, &[0., 0.]);
     warns_at(line!() - 1);
 
     // These derivatives are truly zero.

@@ -106,7 +106,7 @@ fn misfits_are_named() {
     let x = normal(&[2, 5, 3], &mut Rng::new(0));
     assert_contains(
         &error_message(lstm.run(&x, None, Some(&vector(&[5, 6]))).0.eval()),
-        &["6", "recurrent.rs"],
+        &["index 5", "size 5", "recurrent.rs"],
     );
     assert_contains(
         &panic_message(|| lstm.run(&x, None, Some(&vector(&[5])))),
