@@ -10,7 +10,7 @@ use super::{Const, Dim, Half, One, Prod, Quot, Slide, Span, Sum, Transposed, Win
 /// A constant dim, or a formula in such.
 #[diagnostic::on_unimplemented(
     message = "cannot compute with the size `{Self}`, which is generic or outside the table of sizes",
-    note = "the table has 0 to 1025, the multiples of 16 to 8192, and those of 128 to 65536",
+    note = "the table has 0 to 1025, and the multiples of 16 to 4096, of 128 to 16384 and of 256 to 65536",
     note = "write `.respell::<shape![..]>()`, which the build checks"
 )]
 pub trait Evaluate {
@@ -21,10 +21,21 @@ pub trait Evaluate {
 #[diagnostic::on_unimplemented(
     message = "a dim works out to a number that is outside the table of sizes",
     label = "the type checker cannot name the result",
-    note = "the table has 0 to 1025, the multiples of 16 to 8192, and those of 128 to 65536",
+    note = "the table has 0 to 1025, and the multiples of 16 to 4096, of 128 to 16384 and of 256 to 65536",
     note = "write `.respell::<shape![..]>()`, which the build checks"
 )]
 pub trait Spell {
+    type Dim: Dim;
+}
+
+/// A row of the table that has an entry for the bits `High`.
+#[diagnostic::on_unimplemented(
+    message = "a dim works out to a number that is outside the table of sizes",
+    label = "the type checker cannot name the result",
+    note = "the table has 0 to 1025, and the multiples of 16 to 4096, of 128 to 16384 and of 256 to 65536",
+    note = "write `.respell::<shape![..]>()`, which the build checks"
+)]
+pub trait Entry<High> {
     type Dim: Dim;
 }
 
