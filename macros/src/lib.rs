@@ -4,7 +4,6 @@ mod einsum;
 mod module;
 mod operand;
 mod rearrange;
-mod table;
 
 use proc_macro::TokenStream;
 use syn::{DeriveInput, parse_macro_input};
@@ -29,10 +28,4 @@ pub fn rearrange(input: TokenStream) -> TokenStream {
     rearrange::expand(&parse_macro_input!(input as operand::Call))
         .unwrap_or_else(syn::Error::into_compile_error)
         .into()
-}
-
-#[doc(hidden)]
-#[proc_macro]
-pub fn size_table(_: TokenStream) -> TokenStream {
-    table::expand().into()
 }

@@ -3,43 +3,54 @@
 use std::marker::PhantomData;
 use std::ops::{Add, Div, Mul, Sub};
 
-use typenum::{B0, B1, Max, Maximum, Min, U1, UInt, UTerm};
+use shapewise_sizes::{Literal, ToNumber, ToSize, Unit};
+use typenum::{Max, Maximum, Min, U1};
 
 use super::{Const, Dim, Half, One, Prod, Quot, Slide, Span, Sum, Transposed, Windows};
 
 /// A constant dim, or a formula in such.
 #[diagnostic::on_unimplemented(
     message = "cannot compute with the size `{Self}`, which is generic or outside the table of sizes",
-    note = "the table has 0 to 1025, and the multiples of 16 to 4096, of 128 to 16384 and of 256 to 65536",
+    note = "the table has 0 to 1025, and the multiples of 16 to 8192 and of 128 to 65536",
     note = "write `.respell::<shape![..]>()`, which the build checks"
 )]
 pub trait Evaluate {
     type Number;
 }
 
+impl<const N: usize> Evaluate for Const<N>
+where
+    Literal<N>: ToNumber,
+{
+    type Number = <Literal<N> as ToNumber>::Number;
+}
+
 /// A number that the table has a dim for.
 #[diagnostic::on_unimplemented(
     message = "a dim works out to a number that is outside the table of sizes",
     label = "the type checker cannot name the result",
-    note = "the table has 0 to 1025, and the multiples of 16 to 4096, of 128 to 16384 and of 256 to 65536",
+    note = "the table has 0 to 1025, and the multiples of 16 to 8192 and of 128 to 65536",
     note = "write `.respell::<shape![..]>()`, which the build checks"
 )]
 pub trait Spell {
     type Dim: Dim;
 }
 
-/// A row of the table that has an entry for the bits `High`.
-#[diagnostic::on_unimplemented(
-    message = "a dim works out to a number that is outside the table of sizes",
-    label = "the type checker cannot name the result",
-    note = "the table has 0 to 1025, and the multiples of 16 to 4096, of 128 to 16384 and of 256 to 65536",
-    note = "write `.respell::<shape![..]>()`, which the build checks"
-)]
-pub trait Entry<High> {
+impl<Number: ToSize<Size: ToDim>> Spell for Number {
+    type Dim = <Number::Size as ToDim>::Dim;
+}
+
+pub trait ToDim {
     type Dim: Dim;
 }
 
-shapewise_macros::size_table!();
+impl<const N: usize> ToDim for Literal<N> {
+    type Dim = Const<N>;
+}
+
+impl ToDim for Unit {
+    type Dim = One;
+}
 
 pub type NumberOf<A> = <A as Evaluate>::Number;
 

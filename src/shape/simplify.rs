@@ -10,7 +10,7 @@ use super::{
 /// A dim whose arithmetic the type checker can work out.
 #[diagnostic::on_unimplemented(
     message = "cannot work out the size `{Self}`: a part of it is generic, or is outside the table of sizes",
-    note = "the table has 0 to 1025, and the multiples of 16 to 4096, of 128 to 16384 and of 256 to 65536",
+    note = "the table has 0 to 1025, and the multiples of 16 to 8192 and of 128 to 65536",
     note = "write `.respell::<shape![..]>()`, which the build checks; to pass over a generic axis, `.simplify_axis::<AXIS>()`"
 )]
 pub trait Simplify {

@@ -1,11 +1,11 @@
-//! The table between `Const<N>` and typenum's numbers, which stable Rust cannot compute.
+//! Writes the table.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::{env, fs, io};
 
-use proc_macro2::TokenStream;
-
-/// Each range has the multiples of its step up to its end. The messages in `src/shape/` and `docs/shapes.md` repeat them.
-const RANGES: [(usize, usize); 4] = [(1, 1025), (16, 4096), (128, 16384), (256, 65536)];
+/// Each range has the multiples of its step up to its end. The messages of both crates, and shapewise's `docs/shapes.md`, repeat them.
+const RANGES: [(usize, usize); 3] = [(1, 1025), (16, 8192), (128, 65536)];
 
 /// rustc compares all impls for one struct with each other, which for `UInt` would take seconds. So a number's lowest bits
 /// choose a row, which is a struct of its own, and the others an entry of that.
@@ -27,27 +27,27 @@ fn row(low: usize) -> String {
         "pub struct Row{low};
         type InRow{low}<High> = {number};
         #[diagnostic::do_not_recommend]
-        impl<High> Spell for InRow{low}<High> where Row{low}: Entry<High> {{ type Dim = <Row{low} as Entry<High>>::Dim; }}"
+        impl<High> ToSize for InRow{low}<High> where Row{low}: Entry<High> {{ type Size = <Row{low} as Entry<High>>::Size; }}"
     )
 }
 
 fn entry(size: usize) -> String {
-    let dim = if size == 1 { "One".to_owned() } else { format!("Const<{size}>") };
+    let literal = if size == 1 { "Unit".to_owned() } else { format!("Literal<{size}>") };
     let (high, low) = (typenum_of(size / ROWS), size % ROWS);
     let has_a_row = size >= ROWS / 2;
     let number = if has_a_row { format!("InRow{low}<{high}>") } else { typenum_of(size) };
     let spelling = match has_a_row {
         true => format!("impl Entry<{high}> for Row{low}"),
-        false => format!("#[diagnostic::do_not_recommend] impl Spell for {number}"),
+        false => format!("#[diagnostic::do_not_recommend] impl ToSize for {number}"),
     };
     format!(
-        "impl Evaluate for Const<{size}> {{ type Number = {number}; }} {spelling} {{ type Dim = {dim}; }}"
+        "#[diagnostic::do_not_recommend] impl ToNumber for Literal<{size}> {{ type Number = {number}; }} {spelling} {{ type Size = {literal}; }}"
     )
 }
 
-/// From text, which takes a fraction of the time of building so many tokens one by one.
-pub fn expand() -> TokenStream {
+fn main() -> io::Result<()> {
     let sizes: BTreeSet<usize> = RANGES.iter().flat_map(|&(step, end)| (0..=end).step_by(step)).collect();
-    let source: String = (0..ROWS).map(row).chain(sizes.into_iter().map(entry)).collect();
-    source.parse::<proc_macro::TokenStream>().expect("the table is Rust").into()
+    let lines: Vec<String> = (0..ROWS).map(row).chain(sizes.into_iter().map(entry)).collect();
+    let folder = PathBuf::from(env::var_os("OUT_DIR").expect("cargo names a folder"));
+    fs::write(folder.join("table.rs"), lines.join("\n"))
 }
