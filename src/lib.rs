@@ -87,8 +87,8 @@ pub use module::{
 pub use shape::Const;
 pub use shapewise_macros::Module;
 pub use tensor::{
-    AttentionOptions, CustomOp, DynTensor, Examples, Logical, Nested, Operand, Resampling, Rng, Tensor,
-    Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute, vmap,
+    AttentionOptions, CustomOp, DynTensor, Examples, Logical, Nested, Operand, Prefixed, Resampling, Rng,
+    Tensor, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute, vmap,
 };
 
 /// What most programs need: `use shapewise::prelude::*;`.

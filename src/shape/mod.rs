@@ -52,18 +52,22 @@ pub trait Shape:
     type Like<R: Shape>: Shape;
     #[doc(hidden)]
     type Following<Earlier: Shape>: Shape;
+    #[doc(hidden)]
+    type FirstOr<Next: Dim>: Dim;
 }
 
 impl Shape for () {
     const AXES: &'static Axes = &Axes::None;
     type Like<R: Shape> = R;
     type Following<Earlier: Shape> = Earlier;
+    type FirstOr<Next: Dim> = Next;
 }
 
 impl<P: Shape, D: Dim> Shape for (P, D) {
     const AXES: &'static Axes = &Axes::More(P::AXES, D::AXIS);
     type Like<R: Shape> = R;
     type Following<Earlier: Shape> = Then<P::Following<Earlier>, D>;
+    type FirstOr<Next: Dim> = P::FirstOr<D>;
 }
 
 /// The shape that is known only at run time, where NumPy's rules apply. See [`DynTensor`](crate::DynTensor).
@@ -74,6 +78,7 @@ impl Shape for Any {
     const AXES: &'static Axes = &Axes::Any;
     type Like<R: Shape> = Self;
     type Following<Earlier: Shape> = Self;
+    type FirstOr<Next: Dim> = Dyn;
 }
 
 /// A shape whose number of axes the compiler knows, up to 32.

@@ -303,14 +303,11 @@ impl<P: Single, D: Squeezable> Single for (P, D) {}
 /// A shape whose first axis indices of shape `I` can pick from.
 #[diagnostic::on_unimplemented(message = "`gather_rows` needs a first axis, found the shape `{Self}`")]
 pub trait Rows<I> {
-    /// That axis.
-    type First;
     /// The axes of `I`, then the others.
     type Out: Shape;
 }
 #[diagnostic::do_not_recommend]
 impl<I: Shape, D> Rows<I> for shape![D] {
-    type First = D;
     type Out = I;
 }
 #[diagnostic::do_not_recommend]
@@ -318,14 +315,15 @@ impl<I, P, C, D: Dim> Rows<I> for shape![..P, C, D]
 where
     (P, C): Rows<I>,
 {
-    type First = <(P, C) as Rows<I>>::First;
     type Out = Then<<(P, C) as Rows<I>>::Out, D>;
 }
 #[diagnostic::do_not_recommend]
 impl<I> Rows<I> for Any {
-    type First = Dyn;
     type Out = Self;
 }
+
+/// The first axis of `S`.
+pub type First<S> = <S as Shape>::FirstOr<Dyn>;
 
 /// The axes of `A`, then those of `B`.
 pub type Concat<A, B> = <B as Shape>::Following<A>;

@@ -7,7 +7,7 @@ use paste::paste;
 use super::{Operand, Tensor};
 use crate::ir::{DType, Element, Number, Reduction};
 use crate::shape::{
-    At, Dim, DimAt, ExpandsTo, FurtherAxes, IndexAxes, Indexes, Rows, Shape, Size, Then, With, check,
+    At, Dim, DimAt, ExpandsTo, First, FurtherAxes, IndexAxes, Indexes, Rows, Shape, Size, Then, With, check,
 };
 
 /// Each way to combine what is scattered with what is there, by elements and by rows.
@@ -31,7 +31,7 @@ macro_rules! scatters {
         #[track_caller]
         pub fn [<$name _rows>]<R>(
             &self,
-            index: &Tensor<R, impl Indexes<<S as Rows<R>>::First>>,
+            index: &Tensor<R, impl Indexes<First<S>>>,
             rows: impl Operand<T, Shape: ExpandsTo<<S as Rows<R>>::Out>>,
         ) -> Self
         where
@@ -46,10 +46,7 @@ macro_rules! scatters {
 impl<S: Shape, T: Element> Tensor<S, T> {
     /// The rows at `index`: `[N, rest..]` and `[I..]` give `[I.., rest..]`. PyTorch's `x[index]`.
     #[track_caller]
-    pub fn gather_rows<R>(
-        &self,
-        index: &Tensor<R, impl Indexes<<S as Rows<R>>::First>>,
-    ) -> Tensor<<S as Rows<R>>::Out, T>
+    pub fn gather_rows<R>(&self, index: &Tensor<R, impl Indexes<First<S>>>) -> Tensor<<S as Rows<R>>::Out, T>
     where
         S: Rows<R>,
     {
@@ -63,7 +60,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     #[track_caller]
     pub fn scatter_rows<R>(
         &self,
-        index: &Tensor<R, impl Indexes<<S as Rows<R>>::First>>,
+        index: &Tensor<R, impl Indexes<First<S>>>,
         rows: impl Operand<T, Shape: ExpandsTo<<S as Rows<R>>::Out>>,
     ) -> Self
     where

@@ -38,7 +38,7 @@ pub use pattern::einsum;
 use raw::Raw;
 pub use resize::Resampling;
 pub use rng::Rng;
-pub use tensors::Tensors;
+pub use tensors::{Prefixed, Tensors};
 pub use transform::{eval, grad, hvp, jacobian, jvp, recompute};
 pub use vmap::{Examples, vmap};
 pub use window::DynWindow;

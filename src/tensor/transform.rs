@@ -3,7 +3,7 @@
 use std::panic::Location;
 
 use super::Tensor;
-use super::tensors::{Nodes, Tensors, filled, map_nodes, nodes};
+use super::tensors::{Prefixed, Tensors, filled, map_nodes, nodes, prefixed};
 use super::{misfit, raw};
 use crate::error::Result;
 use crate::graph::{self, Follows, Node, Scope};
@@ -165,9 +165,9 @@ pub fn hvp<X: Tensors, T: Float>(
 pub fn jacobian<X: Tensors, R: Shape, T: Float>(
     inputs: X,
     function: impl FnOnce(&X::Owned) -> Tensor<R, T>,
-) -> X::Prefixed<R> {
+) -> Prefixed<R, X> {
     let (recording, output) = Recording::of(&inputs, Location::caller(), function);
-    inputs.prefixed(&mut Nodes::new(recording.jacobians(output.node())))
+    prefixed::<R, _>(&inputs, recording.jacobians(output.node()))
 }
 
 /// The result of `function`, whose intermediate values the backward pass computes again instead of keeping.

@@ -1,6 +1,6 @@
 //! Running a function of one example on a batch.
 
-use super::tensors::{Nodes, Tensors, nodes};
+use super::tensors::{Nodes, Prefixed, Tensors, nodes, prefixed};
 use super::{Tensor, raw};
 use crate::error::Result;
 use crate::graph::Node;
@@ -91,13 +91,13 @@ super::tensors::for_each_tuple!(tuple_of_examples);
 pub fn vmap<X: Examples, Y: Tensors>(
     inputs: X,
     function: impl FnOnce(&X::Example) -> Y,
-) -> Y::Prefixed<shape![X::Batch]> {
+) -> Prefixed<shape![X::Batch], Y> {
     let (outputs, batches) = map_examples("vmap", &inputs, |example| {
         let outputs = function(example);
         let listed = nodes(&outputs);
         (outputs, listed)
     });
-    outputs.prefixed(&mut Nodes::new(batches))
+    prefixed::<shape![X::Batch], _>(&outputs, batches)
 }
 
 /// What `function` gives for one example, and the nodes that it lists for all of them.
