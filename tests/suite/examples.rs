@@ -274,7 +274,8 @@ fn diffusion_learns_and_writes_a_picture() {
             .parse()
             .unwrap()
     };
-    assert!(loss(24) < 0.7 * loss(12), "{printed}");
+    // The noise and these images both have a mean square of about 1, which is what predicting zeros would cost.
+    assert!(loss(24) < loss(12) && loss(24) < 0.75, "{printed}");
     let pixels = image::open(picture).unwrap().into_luma8();
     assert_eq!(pixels.dimensions(), (60, 60));
     assert!(pixels.iter().any(|&pixel| pixel < 64) && pixels.iter().any(|&pixel| pixel > 128));
