@@ -162,6 +162,10 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Lost,
+    /// The closure of a compiled step does something that later calls would not repeat.
+    #[error("the step cannot be compiled: its closure {problem}")]
+    #[non_exhaustive]
+    NotCompilable { problem: &'static str },
 }
 
 fn suggest(closest: &[String]) -> String {

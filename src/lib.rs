@@ -45,7 +45,7 @@
 //! | `ndarray` | conversions to and from its arrays |
 //! | `blas` | f32 products by OpenBLAS or MKL |
 //!
-//! Whatever these pages hide is no part of the API, and a trait that has hidden items is not for others to implement.
+//! Whatever these pages hide is no part of the API, and a trait that requires hidden items is not for others to implement.
 
 #![deny(unsafe_code)]
 #![warn(missing_debug_implementations)]

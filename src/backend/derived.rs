@@ -49,6 +49,10 @@ pub(super) fn release_all() {
 }
 
 impl Derived {
+    pub fn clear(&mut self) {
+        self.0.get().into_iter().for_each(|forms| lock(forms).clear());
+    }
+
     /// The form that is kept, which `derive` makes if it is due. With `None`, the caller must do without.
     pub fn get(
         &self,

@@ -39,7 +39,14 @@ pub(crate) struct Bindings {
     pub inputs: Vec<Option<Arc<Storage>>>,
     /// For a profile: the line of each `Origin`. It may be empty.
     pub sites: Vec<Option<Site>>,
+    /// What the last run has given.
+    pub outputs: Vec<Array>,
+    /// Memory that a result may take, if this is the one handle on it.
+    pub spares: Vec<Arc<Storage>>,
     kernels: Vec<HostKernel>,
+    /// A run's results, and the address of each of its buffers. They are here so that a repeated run allocates nothing.
+    results: Vec<Arc<Storage>>,
+    starts: Vec<cpu::Address>,
 }
 
 impl Bindings {
@@ -68,12 +75,16 @@ pub(crate) enum Executable {
 }
 
 impl Executable {
-    /// The program's outputs. After an error, every input is as it was.
-    pub fn run(&self, bindings: &mut Bindings) -> Result<Vec<Array>> {
-        match self {
-            Self::Reference(program) => bindings.at(None, |bindings| reference::run(program, bindings)),
+    /// Leaves the program's outputs in the bindings. After an error, every input is as it was.
+    pub fn run(&self, bindings: &mut Bindings) -> Result<()> {
+        let outcome = match self {
+            Self::Reference(program) => bindings
+                .at(None, |bindings| reference::run(program, bindings).map(|all| bindings.outputs = all)),
             Self::Cpu(executable) => bindings.at(None, |bindings| executable.run(bindings)),
             Self::Gpu(executable) => bindings.at(Some(executable.gpu()), |bindings| executable.run(bindings)),
-        }
+        };
+        bindings.results.clear();
+        bindings.spares.clear();
+        outcome
     }
 }

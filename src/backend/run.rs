@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::derived::Derived;
+use super::gpu::Gpu;
 use super::{Array, Bindings, Storage};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Home, Plan};
@@ -52,39 +50,44 @@ impl Bounds {
     }
 }
 
-pub(super) type Results = SmallVec<[Arc<Storage>; 2]>;
-
-/// Memory for each result: its donor's if nothing else holds that, and otherwise from `allocate`.
-pub(super) fn results(
+/// Finds memory for each result: its donor's or a spare one if nothing else holds that, and otherwise from `allocate`.
+pub(super) fn find_results(
     plan: &Plan,
     bindings: &mut Bindings,
+    place: Option<Gpu>,
     allocate: impl Fn(usize) -> Result<Storage>,
-) -> Result<Results> {
-    let mut results = SmallVec::new();
+) -> Result<()> {
+    let Bindings { inputs, spares, results, .. } = bindings;
+    results.clear();
     for result in &plan.results {
         let bytes = result.len * result.dtype.size();
-        let donated = result.donor.and_then(|slot| {
-            let storage = bindings.inputs[slot].as_mut()?;
-            Arc::get_mut(storage).filter(|storage| storage.can_hold(bytes))?.derived = Derived::default();
+        let take = |storage: &mut Arc<Storage>| {
+            let fits = |storage: &&mut Storage| storage.can_hold(bytes) && storage.place() == place;
+            Arc::get_mut(storage).filter(fits)?.derived.clear();
             Some(storage.clone())
-        });
-        results.push(donated.map_or_else(|| allocate(bytes).map(Arc::new), Ok)?);
+        };
+        let donated = result.donor.and_then(|slot| take(inputs[slot].as_mut()?));
+        let reused = donated.or_else(|| spares.iter_mut().find_map(take));
+        results.push(reused.map_or_else(|| allocate(bytes).map(Arc::new), Ok)?);
     }
-    Ok(results)
+    Ok(())
 }
 
-/// The outputs of a run that has filled `results`.
-pub(super) fn outputs(plan: &Plan, bindings: &Bindings, results: &Results) -> Vec<Array> {
+/// Sets the outputs of a run that has filled its results.
+pub(super) fn set_outputs(plan: &Plan, bindings: &mut Bindings) {
+    let mut outputs = std::mem::take(&mut bindings.outputs);
     let output = |access: &Access| {
         let buffer = &plan.buffers[access.buffer];
         let (storage, offset) = match buffer.home {
             Home::Input(slot) => bindings.input(slot),
-            Home::Result(result) => (&results[result], 0),
+            Home::Result(result) => (&bindings.results[result], 0),
             home => unreachable!("an output lives in {home:?}"),
         };
         let mut layout = access.layout.clone();
         layout.offset += offset + access.shift(&bindings.args);
         Array { storage: storage.clone(), layout, dtype: buffer.dtype }
     };
-    plan.outputs.iter().map(output).collect()
+    outputs.clear();
+    outputs.extend(plan.outputs.iter().map(output));
+    bindings.outputs = outputs;
 }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::derived::{self, Derived};
 use super::gpu::{Gpu, Memory};
@@ -151,7 +151,7 @@ pub(crate) struct Storage {
     origin: Origin,
     /// What was asked for. An arena's block may be larger.
     bytes: Counted,
-    /// Whoever changes the elements must reset it.
+    /// Whoever changes the elements must clear it.
     pub(super) derived: Derived,
 }
 
@@ -285,9 +285,15 @@ impl Array {
         &self.storage
     }
 
+    /// Leaves one of no elements in its place.
+    pub fn take(&mut self) -> Self {
+        static EMPTY: LazyLock<Array> = LazyLock::new(|| Array::from_vec(Vec::<u8>::new(), &[0]));
+        std::mem::replace(self, EMPTY.clone())
+    }
+
     /// Lets go of the storage.
     pub fn vacate(self) -> Vacated {
-        Vacated { storage: Arc::as_ptr(&self.storage), layout: self.layout, dtype: self.dtype }
+        Vacated { storage: Arc::as_ptr(&self.storage).addr(), layout: self.layout, dtype: self.dtype }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -335,16 +341,22 @@ impl Array {
 }
 
 /// An array without its hold on its storage.
+#[derive(Clone)]
 pub(crate) struct Vacated {
-    storage: *const Storage,
+    /// Its address.
+    storage: usize,
     layout: Layout,
     dtype: DType,
 }
 
 impl Vacated {
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
     /// The array again, from the same storage.
     pub fn refill(self, storage: Arc<Storage>) -> Array {
-        assert_eq!(Arc::as_ptr(&storage), self.storage);
+        assert_eq!(Arc::as_ptr(&storage).addr(), self.storage);
         Array { storage, layout: self.layout, dtype: self.dtype }
     }
 }

@@ -32,6 +32,7 @@ pub(crate) fn evaluate(outputs: &[&Node]) -> Result<()> {
 /// Each `(output, donor)` lets that output overwrite the donor, if the caller's is the only handle that could
 /// still reach it. The caller must drop the donors on success. On failure they are as they were.
 pub(crate) fn evaluate_donating(outputs: &[&Node], donations: &[(usize, &Node)]) -> Result<()> {
+    outputs.iter().for_each(|output| output.scopes().note_evaluation());
     let device = outputs.iter().find_map(|output| output.device()).unwrap_or_default();
     let is_here = |output: &&Node| output.device().is_none_or(|own| own == device);
     if !outputs.iter().all(is_here) {
@@ -63,14 +64,11 @@ fn run(mut capture: Capture, device: Device, donations: &[(usize, &Node)]) -> Re
     let executable = cache::executable(device, program)?;
 
     let loan = Loan::new(&visits, &donors);
-    let arrays = match executable.run(&mut bindings) {
-        Ok(arrays) => arrays,
-        Err(error) => {
-            loan.give_back(&bindings);
-            return Err(error);
-        }
-    };
-    for (output, array) in outputs.into_iter().zip(arrays) {
+    if let Err(error) = executable.run(&mut bindings) {
+        loan.give_back(&bindings);
+        return Err(error);
+    }
+    for (output, array) in outputs.into_iter().zip(bindings.outputs.drain(..)) {
         let node = &visits[output].node;
         let mut state = node.state();
         if matches!(state.value, Value::Pending) {

@@ -33,6 +33,31 @@ struct Inner {
     state: Mutex<State>,
 }
 
+impl Inner {
+    fn new(
+        op: Op,
+        inputs: &[&Node],
+        arg: Option<Arg>,
+        Type { shape, dtype }: Type,
+        device: Option<Device>,
+        scopes: Scopes,
+    ) -> Self {
+        let inputs = inputs.iter().map(|&input| input.clone()).collect();
+        Self {
+            id: Node::fresh_id(),
+            op,
+            arg,
+            attachment: OnceLock::new(),
+            site: OnceLock::new(),
+            shape,
+            dtype,
+            device,
+            scopes,
+            state: Mutex::new(State { inputs, value: Value::Pending, worth_keeping: false }),
+        }
+    }
+}
+
 pub(crate) struct State {
     /// Emptied by evaluation, or if one of its scopes is open then, when the last of those closes.
     pub inputs: SmallVec<[Node; 3]>,
@@ -133,41 +158,12 @@ impl Node {
             );
         }
         let scopes = Scopes::of_all(inputs).passed_on(op != Op::Detach && result.dtype.is_float());
-        Self::from_parts(op, inputs, arg, result, device, scopes)
-    }
-
-    fn from_parts(
-        op: Op,
-        inputs: &[&Self],
-        arg: Option<Arg>,
-        Type { shape, dtype }: Type,
-        device: Option<Device>,
-        scopes: Scopes,
-    ) -> Self {
-        let inputs = inputs.iter().map(|&input| input.clone()).collect();
-        Self(Arc::new(Inner {
-            id: Self::fresh_id(),
-            op,
-            arg,
-            attachment: OnceLock::new(),
-            site: OnceLock::new(),
-            shape,
-            dtype,
-            device,
-            scopes,
-            state: Mutex::new(State { inputs, value: Value::Pending, worth_keeping: false }),
-        }))
+        Self(Arc::new(Inner::new(op, inputs, arg, result, device, scopes)))
     }
 
     fn leaf(shape: &[usize], dtype: DType, device: Option<Device>, scopes: Scopes) -> Self {
-        Self::from_parts(
-            Op::Input(Strides::new()),
-            &[],
-            None,
-            Type { shape: Dims::from_slice(shape), dtype },
-            device,
-            scopes,
-        )
+        let own = Type { shape: Dims::from_slice(shape), dtype };
+        Self(Arc::new(Inner::new(Op::Input(Strides::new()), &[], None, own, device, scopes)))
     }
 
     fn with_value(self, array: Array) -> Self {
@@ -191,7 +187,12 @@ impl Node {
 
     /// A node like this one that never has a value.
     pub fn placeholder(&self) -> Self {
-        Self::leaf(self.shape(), self.dtype(), self.device(), Scopes::default())
+        self.placeholder_in(Scopes::default())
+    }
+
+    /// The same as a member of `scopes`.
+    pub fn placeholder_in(&self, scopes: Scopes) -> Self {
+        Self::leaf(self.shape(), self.dtype(), self.device(), scopes)
     }
 
     /// The same without the first axis.
@@ -203,7 +204,36 @@ impl Node {
     pub fn alias_in(&self, mut scopes: Scopes) -> Self {
         scopes.add(self.scopes());
         let own = Type { shape: Dims::from_slice(self.shape()), dtype: self.dtype() };
-        Self::from_parts(Op::Alias, &[self], None, own, self.device(), scopes)
+        Self(Arc::new(Inner::new(Op::Alias, &[self], None, own, self.device(), scopes)))
+    }
+
+    /// What an alias stands for, until it has been evaluated.
+    pub fn aliased(&self) -> Option<Self> {
+        self.state().inputs.first().filter(|_| *self.op() == Op::Alias).cloned()
+    }
+
+    /// The value of a node that nothing else can reach. The node is lost until it gets one back.
+    pub(super) fn take_value(&mut self) -> Option<Box<Ready>> {
+        Arc::get_mut(&mut self.0)?;
+        let value = &mut self.state().value;
+        match std::mem::replace(value, Value::Lost) {
+            Value::Ready(ready) => Some(ready),
+            other => {
+                *value = other;
+                None
+            }
+        }
+    }
+
+    /// Makes this the handle on a new leaf of the same shape and type. If it was the only one, that takes no memory.
+    pub(super) fn renew(&mut self, ready: Box<Ready>, device: Option<Device>) {
+        let own = Type { shape: Dims::from_slice(self.shape()), dtype: self.dtype() };
+        let leaf = Inner::new(Op::Input(Strides::new()), &[], None, own, device, Scopes::default());
+        match Arc::get_mut(&mut self.0) {
+            Some(inner) => *inner = leaf,
+            None => self.0 = Arc::new(leaf),
+        }
+        self.state().value = Value::Ready(ready);
     }
 
     /// `op` of this node alone.

@@ -23,7 +23,7 @@ impl Key {
         Self(Self::halves(bits).map(|half| Node::from_array(Array::from_vec(vec![half], &[]), None)))
     }
 
-    fn halves(bits: u64) -> [u32; 2] {
+    pub fn halves(bits: u64) -> [u32; 2] {
         [bits as u32, (bits >> 32) as u32]
     }
 

@@ -25,6 +25,8 @@ struct Shared {
     thread: ThreadId,
     follows: Follows,
     is_open: AtomicBool,
+    /// Whether its own thread has asked for the value of one of its nodes.
+    was_read: AtomicBool,
     /// The evaluated nodes that keep their inputs for it.
     evaluated: Mutex<Vec<WeakNode>>,
 }
@@ -65,6 +67,7 @@ impl Scope {
             thread: thread::current().id(),
             follows,
             is_open: AtomicBool::new(true),
+            was_read: AtomicBool::new(false),
             evaluated: Mutex::default(),
         }))
     }
@@ -77,6 +80,10 @@ impl Scope {
     /// The set of this scope alone.
     pub fn as_set(&self) -> Scopes {
         Scopes(Some(Arc::new([self.0.clone()])))
+    }
+
+    pub fn was_read(&self) -> bool {
+        self.0.was_read.load(SeqCst)
     }
 
     pub fn contains(&self, node: &Node) -> bool {
@@ -143,6 +150,12 @@ impl Scopes {
             return self;
         }
         Self::from_sorted(self.open().filter(|scope| scope.follows == Follows::Everything).cloned().collect())
+    }
+
+    /// For those of a node whose value is asked for.
+    pub(super) fn note_evaluation(&self) {
+        let own = self.open().filter(|scope| scope.thread == thread::current().id());
+        own.for_each(|scope| scope.was_read.store(true, SeqCst));
     }
 
     /// Whether an evaluated `node` of these scopes must keep its inputs. The last of them to close then drops those.

@@ -3,6 +3,7 @@
 //! It serves to warn of a loss that was built before its gradient's closure. A full record would grow with every
 //! turn of a loop, so it is a sample: it may lack a source, and never lists a false one.
 
+use super::node::Value;
 use super::{Node, walk};
 use crate::ir::Op;
 
@@ -48,6 +49,17 @@ impl Sources {
 }
 
 impl Node {
+    /// Whether it is built on one of `vmap`'s placeholders, which have no value and belong to no scope.
+    pub fn comes_from_an_example(&self) -> bool {
+        let mut is_found = false;
+        walk(&[self], |node, state| {
+            let is_placeholder = matches!((node.op(), &state.value), (Op::Input(_), Value::Pending));
+            is_found |= is_placeholder && !node.scopes().any_is_open();
+            !is_found
+        });
+        is_found
+    }
+
     /// Whether it is known to be a differentiable function of one of `others`, whenever it was built.
     pub fn derives_from(&self, others: &[Self]) -> bool {
         let mut ids: Vec<u64> =

@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 
-pub(crate) type Dims = SmallVec<[usize; 4]>;
-pub(crate) type Strides = SmallVec<[isize; 4]>;
+/// Grouped attention and volumes have five axes.
+pub(crate) type Dims = SmallVec<[usize; 5]>;
+pub(crate) type Strides = SmallVec<[isize; 5]>;
 
 /// The number of elements. It saturates; evaluation refuses a tensor that large.
 pub(crate) fn count(shape: &[usize]) -> usize {

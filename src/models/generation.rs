@@ -72,7 +72,11 @@ impl<'a> Generation<'a> {
         for chunk in self.tokens[self.seen..].chunks(CHUNK) {
             // On no device, so that they go to the model's.
             let tokens = Node::from_array(Array::from_vec(chunk.to_vec(), &[1, chunk.len()]), None);
-            logits = self.decode.feed(&Tokens::wrap(tokens)).to_vec()?;
+            let tokens = Tokens::wrap(tokens);
+            // A prompt comes once, so compiling a step for it would not pay.
+            let scores =
+                if self.seen == 0 { self.decode.feed(&tokens) } else { self.decode.step(&tokens)? };
+            logits = scores.to_vec()?;
         }
         self.seen = self.tokens.len();
         self.sampling.choose(&logits, &self.tokens, &mut self.rng)

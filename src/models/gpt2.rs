@@ -9,6 +9,8 @@ use crate::prelude::*;
 
 dim!(Width, Heads, Hidden, Context);
 
+type Features = Tensor<shape![Batch, Seq, Width]>;
+
 /// GPT-2, without dropout.
 ///
 /// Its parameters have the paths and layouts of this library's layers, such as `decoder.blocks.0.attn.qkv.weight`, and
@@ -79,14 +81,8 @@ impl Gpt2 {
         load(files, Self::new, set_precision, as_ours)
     }
 
-    fn features(
-        &self,
-        tokens: &Tokens,
-        caches: &mut [KvCache],
-        start: usize,
-    ) -> Tensor<shape![Batch, Seq, Width]> {
-        let (mut x, mut caches) =
-            (self.positions.forward_from(&self.tokens.forward(tokens), start), caches.iter_mut());
+    fn features(&self, mut x: Features, caches: &mut [KvCache]) -> Features {
+        let mut caches = caches.iter_mut();
         for block in &self.decoder.blocks {
             x = block.forward_cached(&x, caches.next());
         }
@@ -98,17 +94,19 @@ impl Forward<Tokens> for Gpt2 {
     type Output = Logits;
 
     fn forward(&self, tokens: &Tokens) -> Logits {
-        self.head.forward(&self.features(tokens, &mut [], 0))
+        self.head.forward(&self.features(self.positions.forward(&self.tokens.forward(tokens)), &mut []))
     }
 }
 
 impl LanguageModel for Gpt2 {
     fn decode(&self, capacity: usize) -> Decode<'_> {
-        let (mut caches, mut seen) = (vec![KvCache::new(capacity); self.decoder.blocks.len()], 0);
-        Decode::new(move |tokens| {
-            let features = self.features(tokens, &mut caches, seen);
-            seen += tokens.size::<1>().get();
-            self.head.forward(&last(&features))
+        let caches = vec![KvCache::new(capacity); self.decoder.blocks.len()];
+        Decode::compiled((caches, Tensor::<(), u32>::zeros()), self.context(), |(caches, seen), tokens| {
+            // Without blocks there is no cache to count the positions.
+            let count = || std::mem::replace(seen, &*seen + tokens.size::<1>().get() as u32);
+            let start = caches.first().map_or_else(count, KvCache::position);
+            let x = self.positions.forward_at(&self.tokens.forward(tokens), &start);
+            self.head.forward(&last(&self.features(x, caches)))
         })
     }
 

@@ -1,7 +1,7 @@
 //! What all language models can do.
 
 use super::fields::Fields;
-use super::{Batch, Gpt2, Llama, Mamba, ModelFiles, Seq, Vocab};
+use super::{Batch, Decode, Gpt2, Llama, Mamba, ModelFiles, Seq, Vocab};
 use crate::error::{Error, Result};
 use crate::io::TensorFile;
 use crate::network::Config;
@@ -14,26 +14,6 @@ use crate::{Forward, Module, Precision, Rng, Tensor, shape};
 pub type Tokens = Tensor<shape![Batch, Seq], u32>;
 /// For each position, a score for each token that may follow it.
 pub type Logits = Tensor<shape![Batch, Seq, Vocab]>;
-
-/// Sequences that are being decoded, from [`LanguageModel::decode`].
-pub struct Decode<'a>(Box<dyn FnMut(&Tokens) -> Tensor<shape![Batch, Vocab]> + Send + 'a>);
-
-crate::opaque::debug_as_name!([] Decode<'_>);
-
-impl<'a> Decode<'a> {
-    /// From a function that does what [`feed`](Self::feed) says, and keeps the caches.
-    pub fn new(feed: impl FnMut(&Tokens) -> Tensor<shape![Batch, Vocab]> + Send + 'a) -> Self {
-        Self(Box::new(feed))
-    }
-
-    /// Takes one or more further tokens of each sequence, and scores the one after them: `[Batch, Seq] -> [Batch, Vocab]`.
-    ///
-    /// # Panics
-    /// If the sequences outgrow their capacity or the model's context.
-    pub fn feed(&mut self, tokens: &Tokens) -> Tensor<shape![Batch, Vocab]> {
-        self.0(tokens)
-    }
-}
 
 /// A model that predicts the next token. It holds no state of a sequence, so many threads can share it.
 ///

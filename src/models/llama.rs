@@ -111,15 +111,10 @@ impl Llama {
     }
 
     /// With caches, only the last position is wanted, so the last block's MLP gets no other.
-    fn features(&self, tokens: &Tokens, caches: &mut [KvCache]) -> Features {
+    fn features(&self, tokens: &Tokens, rotation: &Rotation<HeadWidth>, caches: &mut [KvCache]) -> Features {
         let (len, mut x) = (tokens.size::<1>().get(), self.tokens.forward(tokens));
-        let seen = caches.first().map_or(0, KvCache::len);
-        let fits =
-            check::at_most(Some(seen + len), Some(self.context()), "# tokens do not fit a context of #");
-        misfit::report(raw::require("Llama", fits));
-        let rotation = self.rotary.at(seen, len);
         for (at, block) in self.blocks.iter().enumerate() {
-            x = block.attend(&x, &rotation, caches.get_mut(at));
+            x = block.attend(&x, rotation, caches.get_mut(at));
             if at + 1 == caches.len() && len > 1 {
                 x = x.narrow_sized::<1, _>(len - 1, Seq::size(1));
             }
@@ -133,15 +128,20 @@ impl Forward<Tokens> for Llama {
     type Output = Logits;
 
     fn forward(&self, tokens: &Tokens) -> Logits {
-        self.lm_head.forward(&self.norm.forward(&self.features(tokens, &mut [])))
+        let len = tokens.size::<1>().get();
+        let fits = check::at_most(Some(len), Some(self.context()), "# tokens do not fit a context of #");
+        misfit::report(raw::require("Llama", fits));
+        self.lm_head.forward(&self.norm.forward(&self.features(tokens, &self.rotary.at(0, len), &mut [])))
     }
 }
 
 impl LanguageModel for Llama {
     fn decode(&self, capacity: usize) -> Decode<'_> {
-        let mut caches = vec![KvCache::new(capacity); self.blocks.len()];
-        Decode::new(move |tokens| {
-            self.lm_head.forward(&self.norm.forward(&last(&self.features(tokens, &mut caches))))
+        let caches = vec![KvCache::new(capacity); self.blocks.len()];
+        Decode::compiled(caches, self.context(), |caches, tokens| {
+            let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
+            let rotation = self.rotary.at_position(&start, tokens.size::<1>().get());
+            self.lm_head.forward(&self.norm.forward(&last(&self.features(tokens, &rotation, caches))))
         })
     }
 

@@ -38,26 +38,17 @@ impl Module for Mixer {
     }
 }
 
-/// All that a mixer needs of the tokens before, however many they were.
-#[derive(Clone, Default)]
-struct Memory {
-    inputs: Option<Tensor<shape![Batch, Dyn, Inner]>>,
-    state: Option<Tensor<shape![Batch, Inner, State]>>,
-}
+/// All that a mixer needs of the tokens before, however many they were: its last inputs, and the scan's state.
+type Memory = (Option<Tensor<shape![Batch, Dyn, Inner]>>, Option<Tensor<shape![Batch, Inner, State]>>);
 
 impl Mixer {
-    fn forward(&self, x: &Features, memory: &mut Memory) -> Features {
+    fn forward(&self, x: &Features, (inputs, scanned): &mut Memory) -> Features {
         let (inner, state, rank) = self.sizes;
         let (x, gate) = self.in_proj.forward(x).split_sized::<-1, _, _>(inner, inner);
-        let x = self.conv1d.forward_cached(&x, &mut memory.inputs).silu();
+        let x = self.conv1d.forward_cached(&x, inputs).silu();
         let (steps, others) = self.x_proj.forward(&x).split_sized::<-1, _, _>(rank, state + state);
         let (b, c) = others.split_sized::<-1, _, _>(state, state);
-        let y = self.scan.forward_cached(
-            &x,
-            &self.dt_proj.forward(&steps).softplus(),
-            [&b, &c],
-            &mut memory.state,
-        );
+        let y = self.scan.forward_cached(&x, &self.dt_proj.forward(&steps).softplus(), [&b, &c], scanned);
         self.out_proj.forward(&(y * gate.silu()))
     }
 }
@@ -153,9 +144,9 @@ impl Forward<Tokens> for Mamba {
 
 impl LanguageModel for Mamba {
     fn decode(&self, _capacity: usize) -> Decode<'_> {
-        let mut memories = vec![Memory::default(); self.blocks.len()];
-        Decode::new(move |tokens| {
-            self.lm_head.forward(&self.norm.forward(&last(&self.features(tokens, &mut memories))))
+        let memories = vec![Memory::default(); self.blocks.len()];
+        Decode::compiled(memories, self.context(), |memories, tokens| {
+            self.lm_head.forward(&self.norm.forward(&last(&self.features(tokens, memories))))
         })
     }
 

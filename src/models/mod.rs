@@ -2,6 +2,7 @@
 //!
 //! From a folder they need no feature. The hub, tokenizers and image files need the feature `pretrained`.
 
+mod decode;
 pub mod dims;
 mod fields;
 mod folder;
@@ -21,13 +22,14 @@ mod sampling;
 #[cfg(feature = "pretrained")]
 mod text;
 
+pub use decode::Decode;
 use dims::{Batch, Classes, Height, Seq, Vocab, Width};
 pub use folder::ModelFiles;
 pub use generation::Generation;
 pub use gpt2::Gpt2;
 #[cfg(feature = "pretrained")]
 pub use image::read_image;
-pub use language::{Decode, LanguageModel, Logits, Tokens, load_language_model};
+pub use language::{LanguageModel, Logits, Tokens, load_language_model};
 pub use llama::Llama;
 pub use mamba::Mamba;
 pub use resnet::{Images, ResNet};

@@ -53,7 +53,7 @@ pub fn value_and_grad_with<M: Module + ?Sized, Y: Tensors>(
 }
 
 /// A warning names `site`.
-pub(super) fn record<M: Module + ?Sized, Y>(
+pub(crate) fn record<M: Module + ?Sized, Y>(
     model: &M,
     site: &'static Location<'static>,
     function: impl FnOnce(&M) -> (Tensor<()>, Y),
@@ -191,6 +191,12 @@ impl Grads {
         self.blends.extend(other.blends);
         self.losses.extend(other.losses);
         Ok(())
+    }
+
+    /// The gradients, and what the buffers are to move towards.
+    pub(crate) fn for_each_node(&mut self, visit: impl FnMut(&mut Node)) {
+        let gradients = self.entries.iter_mut().filter_map(|entry| entry.gradient.as_mut());
+        gradients.chain(self.blends.iter_mut().map(|blend| &mut blend.toward)).for_each(visit);
     }
 
     /// Computes the losses and the gradients now, which lets go of the graphs behind them.

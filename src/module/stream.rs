@@ -21,6 +21,11 @@ impl Source {
     pub fn draw(&self) -> u64 {
         Rng::new(self.seed.load(Relaxed)).skipped(self.draws.fetch_add(1, Relaxed)).next_u64()
     }
+
+    /// Takes back a draw.
+    pub fn rewind(&self) {
+        self.draws.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Stream {

@@ -7,7 +7,7 @@ use super::Slot;
 use super::stream::Source;
 use super::tracer::{Reads, Tracer, open_scopes};
 use crate::error::{Error, Result};
-use crate::graph::{Key, Node, Replay, Scopes};
+use crate::graph::{Key, Node, Partial, Scopes};
 use crate::ir::DType;
 use crate::tensor::Tensors;
 use crate::tensor::tensors::{map_nodes, nodes};
@@ -15,7 +15,7 @@ use crate::tensor::tensors::{map_nodes, nodes};
 /// The classes of inputs that change together. Each argument has one of its own, as far as they last.
 const WEIGHTS: usize = 0;
 const KEYS: usize = 1;
-const ARGUMENTS: std::ops::Range<usize> = 2..Replay::CLASSES;
+const ARGUMENTS: std::ops::Range<usize> = 2..Partial::CLASSES;
 
 /// Builds the graph of `function` once, for inputs like `example`, so that [`Traced::call`] need not.
 ///
@@ -71,7 +71,7 @@ impl<X, Y: Tensors<Owned = Y>> Traced<X, Y> {
 }
 
 struct Recording {
-    replay: Replay,
+    replay: Partial,
     arguments: Vec<Node>,
     /// With the type that each was kept in.
     weights: Vec<(Arc<Slot>, DType)>,
@@ -82,14 +82,14 @@ impl Recording {
     fn new(arguments: Vec<Node>, reads: Reads, outputs: &[Node]) -> Result<Self> {
         let mut inputs: Vec<(&Node, usize)> = arguments.iter().zip(ARGUMENTS.cycle()).collect();
         inputs.extend(reads.weights.iter().map(|(_, node)| (node, WEIGHTS)));
-        inputs.extend(reads.keys.iter().flat_map(|(_, key)| &key.0).map(|half| (half, KEYS)));
-        let replay = Replay::new(&inputs, KEYS, &outputs.iter().collect::<Vec<_>>())?;
+        inputs.extend(reads.keys.iter().flat_map(|draw| &draw.key.0).map(|half| (half, KEYS)));
+        let replay = Partial::new(&inputs, KEYS, outputs)?;
         let weights = reads.weights.into_iter().map(|(slot, node)| (slot, node.dtype())).collect();
         Ok(Self {
             replay,
             arguments,
             weights,
-            keys: reads.keys.into_iter().map(|(source, _)| source).collect(),
+            keys: reads.keys.into_iter().map(|draw| draw.source).collect(),
         })
     }
 

@@ -20,8 +20,14 @@ struct Notes {
     scope: Scopes,
     /// By the id of the read.
     weights: FxHashMap<u64, Arc<Slot>>,
-    /// With whether each was drawn on the trace's own thread.
-    keys: Vec<(Arc<Source>, Key, bool)>,
+    keys: Vec<Draw>,
+}
+
+pub(super) struct Draw {
+    pub source: Arc<Source>,
+    pub key: Key,
+    /// Whether it was made on the trace's own thread, where it has not moved its stream on.
+    pub is_own: bool,
 }
 
 /// Oldest first.
@@ -62,7 +68,7 @@ pub(super) fn draw_key(source: &Arc<Source>) -> Key {
     let scopes = scopes_of(&traces);
     let key = Key(Key::new(bits).0.map(|half| half.alias_in(scopes.clone())));
     for (at, notes) in traces.iter_mut().enumerate() {
-        notes.keys.push((source.clone(), key.clone(), Some(at) == innermost));
+        notes.keys.push(Draw { source: source.clone(), key: key.clone(), is_own: Some(at) == innermost });
     }
     key
 }
@@ -71,7 +77,7 @@ pub(super) fn draw_key(source: &Arc<Source>) -> Key {
 pub(super) struct Reads {
     pub weights: Vec<(Arc<Slot>, Node)>,
     /// In the order in which they were drawn.
-    pub keys: Vec<(Arc<Source>, Key)>,
+    pub keys: Vec<Draw>,
 }
 
 /// While it lives, a function is being traced.
@@ -89,6 +95,10 @@ impl Tracer {
         });
         OPEN_COUNT.fetch_add(1, SeqCst);
         Self(scope)
+    }
+
+    pub fn scope(&self) -> &Scope {
+        &self.0
     }
 
     fn take_notes(&self) -> Option<Notes> {
@@ -109,12 +119,12 @@ impl Tracer {
         let is_used =
             |key: &Key| visits.binary_search_by_key(&key.0[0].id(), |visit| visit.node.id()).is_ok();
         // An unused draw still moves its stream on, as it would without the trace.
-        keys.retain(|(_, key, is_own)| *is_own || is_used(key));
+        keys.retain(|draw| draw.is_own || is_used(&draw.key));
         Ok(Reads {
             weights: nodes()
                 .filter_map(|node| Some((weights.get(&node.id())?.clone(), node.clone())))
                 .collect(),
-            keys: keys.into_iter().map(|(source, key, _)| (source, key)).collect(),
+            keys,
         })
     }
 }

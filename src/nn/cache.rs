@@ -1,5 +1,8 @@
 //! The keys and values of the positions that a decoder has seen.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Attention, AttentionInputs, DType, ProductTypes, Scalar};
@@ -7,27 +10,68 @@ use crate::shape::{Attend, Shape, check};
 use crate::tensor::raw::{self, Raw};
 use crate::{DynTensor, Tensor};
 
+const OP: &str = "KvCache";
+
 /// The keys and values of one attention layer, for decoding a few positions at a time.
 ///
 /// Its capacity is fixed and its length is a run-time argument, so a new position compiles no plan. It is written
 /// in place, unless a clone still holds what it was.
 #[derive(Clone)]
 pub struct KvCache {
-    capacity: usize,
-    len: usize,
+    pub(super) capacity: usize,
+    pub(super) len: usize,
     /// `[.., capacity, width]`, once the first positions have told their shapes.
-    stores: Option<[Node; 2]>,
+    pub(super) stores: Option<[Node; 2]>,
+    /// While it stands in for a cache in a step that is being compiled.
+    pub(super) uses: Option<Arc<LengthUses>>,
+}
+
+/// What has been done with the length of a cache.
+#[derive(Default)]
+pub(super) struct LengthUses {
+    /// Those that have it as their run-time argument, each with the length at that time.
+    nodes: Mutex<Vec<(Node, usize)>>,
+    /// Whether it has been given out as a plain number, which no replay could change.
+    pub was_read: AtomicBool,
+}
+
+impl LengthUses {
+    pub fn take_nodes(&self) -> Vec<(Node, usize)> {
+        std::mem::take(&mut self.nodes.lock().unwrap_or_else(PoisonError::into_inner))
+    }
 }
 
 impl KvCache {
     /// With room for `capacity` positions.
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, len: 0, stores: None }
+        Self { capacity, len: 0, stores: None, uses: None }
     }
 
-    /// The positions that it holds.
+    /// The positions that it holds. In a [`DecodeStep`](super::DecodeStep), use [`position`](Self::position).
     pub fn len(&self) -> usize {
+        self.uses.iter().for_each(|uses| uses.was_read.store(true, Relaxed));
         self.len
+    }
+
+    /// The position that comes next, which is its length, as a tensor.
+    #[track_caller]
+    pub fn position(&self) -> Tensor<(), u32> {
+        Tensor::wrap(self.noted(Node::scalar(Scalar::Int(self.len as i128), &[], DType::U32)))
+    }
+
+    /// For a node whose run-time argument is the length.
+    fn noted(&self, node: Node) -> Node {
+        if let Some(uses) = &self.uses {
+            uses.nodes.lock().unwrap_or_else(PoisonError::into_inner).push((node.clone(), self.len));
+        }
+        node
+    }
+
+    /// Its length with `more` positions.
+    pub(super) fn length_with(&self, more: usize) -> Result<usize> {
+        let len = self.len + more;
+        let fits = check::at_most(Some(len), Some(self.capacity), "# positions do not fit a capacity of #");
+        raw::require(OP, fits).map(|()| len)
     }
 
     /// Whether it holds none.
@@ -67,13 +111,8 @@ impl KvCache {
 
     #[track_caller]
     fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2]) -> Result<Node> {
-        const OP: &str = "KvCache";
         let batch = queries.attention_batch(news[0], news[1])?;
-        let len = self.len + news[0].size(OP, -2)?;
-        raw::require(
-            OP,
-            check::at_most(Some(len), Some(self.capacity), "# positions do not fit a capacity of #"),
-        )?;
+        let len = self.length_with(news[0].size(OP, -2)?)?;
         let shapes = news.map(|new| new.node.resized(new.node.rank() - 2, self.capacity));
         let stores = self
             .stores
@@ -86,12 +125,11 @@ impl KvCache {
                 );
             }
         }
-        for (store, new) in stores.iter_mut().zip(news) {
-            *store = store.overwrite(store.rank() - 2, self.len, &new.node);
-        }
+        let written = [0, 1].map(|at| stores[at].overwrite(stores[at].rank() - 2, self.len, &news[at].node));
+        let written = written.map(|store| self.noted(store));
         self.len = len;
-        let length = Node::scalar(Scalar::Int(len as i128), &[], DType::U32);
-        let [k, v] = &*stores;
+        let length = self.position().raw.node;
+        let [k, v] = &*self.stores.insert(written);
         let inputs = AttentionInputs {
             q: &queries.node,
             k,

@@ -3,7 +3,9 @@
 use super::{Dense, Matrix};
 use crate::error::Result;
 use crate::graph::Node;
+use crate::ir::DType;
 use crate::shape::{At, Dim, DimAt, Indexes, Project, Shape, Size, Then, check};
+use crate::tensor::misfit;
 use crate::tensor::raw::Raw;
 use crate::{Forward, Module, Param, Rng, Tensor, sizes};
 
@@ -42,6 +44,7 @@ impl<S: Shape, T: Indexes<V>, V: Dim, D: Dim> Forward<Tensor<S, T>> for Embeddin
     }
 }
 
+const LAYER: &str = "LearnedPositions";
 const TOO_LONG: &str = "a sequence of # is longer than the context of #";
 
 /// Adds a learned vector to each position of `[.., length, D]`, for lengths up to `Context`.
@@ -73,9 +76,17 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
         Tensor::checked(self.add_to(&x.raw, start))
     }
 
+    /// The same from a start that is a tensor, such as a cache's [`position`](super::KvCache::position). Positions past
+    /// the context are an error at evaluation.
+    #[track_caller]
+    pub fn forward_at<S: Project<D> + At<-2>>(&self, x: &Tensor<S>, start: &Tensor<(), u32>) -> Tensor<S> {
+        let length = x.raw.has_features(LAYER, self.weight.slot().shape()[1]).and(x.raw.size(LAYER, -2));
+        let Some(length) = misfit::report(length) else { return x.clone() };
+        Tensor::wrap(x.node().add(self.weight.rows(&Node::iota(&[length], DType::U32).add(start.node()))))
+    }
+
     #[track_caller]
     fn add_to(&self, x: &Raw, start: usize) -> Result<Node> {
-        const LAYER: &str = "LearnedPositions";
         let table = self.weight.slot().shape();
         let length = x.size(LAYER, -2)?;
         x.has_features(LAYER, table[1])?;

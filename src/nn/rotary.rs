@@ -85,6 +85,20 @@ impl<D: Dim> Rotary<D> {
         Rotation { cosines, sines, is_split, marker: PhantomData }
     }
 
+    /// The same from a start that is a tensor, such as a cache's [`position`](super::KvCache::position).
+    #[track_caller]
+    pub fn at_position(&self, start: &Tensor<(), u32>, len: usize) -> Rotation<D> {
+        let pairs = self.frequencies.len();
+        let is_split = self.pairing == Pairing::HalfSplit;
+        let (by_pair, by_member) = if is_split { ([1, pairs], [2, 1]) } else { ([pairs, 1], [1, 2]) };
+        let table =
+            |values: Vec<f32>, shape: [usize; 2]| Node::from_array(Array::from_vec(values, &shape), None);
+        let positions = Node::iota(&[len, 1, 1], DType::U32).add(start.node()).cast(DType::F32);
+        let angles = positions.mul(table(self.frequencies.clone(), by_pair));
+        let sines = angles.sin().mul(table(vec![-1.0, 1.0], by_member));
+        Rotation { cosines: angles.cos().expand(sines.shape()), sines, is_split, marker: PhantomData }
+    }
+
     /// The cosines and the sines.
     fn tables(&self, start: usize, len: usize) -> Result<[Vec<f32>; 2]> {
         let pairs = self.frequencies.len();

@@ -1,8 +1,8 @@
 //! Adam, with its weight decay added to the gradient or decoupled from it.
 
+use super::formula::{Formula, Numbers, Terms, update_by_formula};
 use super::{Optimizer, Step, UpdateRule};
 use crate::error::{Error, Result};
-use crate::graph::Node;
 use crate::shape::Sizes;
 use crate::tensor::DynTensor;
 
@@ -71,28 +71,25 @@ impl<const DECOUPLED: bool> UpdateRule for AdamRule<DECOUPLED> {
         Error::check_setting("eps", self.0.eps, self.0.eps as f32 > 0.0, "above 0")
     }
 
-    fn update(
-        &self,
-        step: &Step,
-        weights: &DynTensor,
-        gradient: &DynTensor,
-        state: &mut [DynTensor],
-    ) -> DynTensor {
-        let gradient = if DECOUPLED { gradient.clone() } else { step.penalized(weights, gradient) };
-        let (weights, gradient, [first, second]) = (weights.node(), gradient.node(), self.0.betas);
-        // Run-time numbers, so that other values compile no new plan.
-        let times = |x: &Node, factor: f64| x.mul(x.number(factor));
-        let mean = times(state[0].node(), first).add(times(gradient, 1.0 - first));
-        let square = times(state[1].node(), second).add(times(gradient, 1.0 - second).mul(gradient));
+    update_by_formula!();
+}
+
+impl<const DECOUPLED: bool> Formula for AdamRule<DECOUPLED> {
+    fn numbers(&self, step: &Step) -> Numbers<f64> {
+        let Settings { betas: [first, second], eps } = self.0;
         let [mean_bias, square_bias] = self.0.betas.map(|beta| 1.0 - libm::pow(beta, step.count as f64));
-        let divisor = times(&square.sqrt(), square_bias.sqrt().recip()).add(weights.number(self.0.eps));
-        let change = times(&mean, step.learning_rate / mean_bias).div(divisor);
-        let shrunk = if DECOUPLED {
-            times(weights, 1.0 - step.learning_rate * step.weight_decay)
-        } else {
-            weights.clone()
-        };
-        state.clone_from_slice(&[DynTensor::wrap(mean), DynTensor::wrap(square)]);
-        DynTensor::wrap(shrunk.sub(change))
+        let decay = if DECOUPLED { 1.0 - step.learning_rate * step.weight_decay } else { step.weight_decay };
+        let rate = step.learning_rate / mean_bias;
+        [first, 1.0 - first, second, 1.0 - second, square_bias.sqrt().recip(), eps, rate, decay].into()
+    }
+
+    fn apply(&self, terms: Terms<'_>, state: &mut [DynTensor]) -> DynTensor {
+        let [first, first_rest, second, second_rest, correction, eps, rate, decay] = terms.numbers();
+        let gradient = if DECOUPLED { terms.gradient.clone() } else { terms.penalized(decay) };
+        state[0] = &state[0] * first + &gradient * first_rest;
+        state[1] = &state[1] * second + &gradient * second_rest * &gradient;
+        let divisor = state[1].sqrt() * correction + eps;
+        let change = &state[0] * rate / divisor;
+        if DECOUPLED { terms.weights * decay - change } else { terms.weights - change }
     }
 }

@@ -5,8 +5,10 @@
 
 mod adam;
 mod ema;
+mod formula;
 mod group;
 mod lbfgs;
+mod recorded;
 mod rms_prop;
 mod rule;
 mod schedule;
@@ -20,6 +22,7 @@ pub use adam::{Adam, AdamRule, AdamW};
 pub use ema::Ema;
 pub use group::ParamGroup;
 pub use lbfgs::Lbfgs;
+pub(crate) use recorded::RecordedUpdate;
 pub use rms_prop::{RmsProp, RmsPropRule};
 pub use rule::{Step, UpdateRule};
 pub use schedule::Schedule;

@@ -1,5 +1,6 @@
 //! RMSprop.
 
+use super::formula::{Formula, Numbers, Terms, update_by_formula};
 use super::{Optimizer, Step, UpdateRule};
 use crate::error::{Error, Result};
 use crate::shape::Sizes;
@@ -81,15 +82,24 @@ impl UpdateRule for RmsPropRule {
         Error::check_setting("eps", self.eps, self.eps as f32 > 0.0, "above 0")
     }
 
-    fn update(
-        &self,
-        step: &Step,
-        weights: &DynTensor,
-        gradient: &DynTensor,
-        state: &mut [DynTensor],
-    ) -> DynTensor {
-        let gradient = step.penalized(weights, gradient);
-        let [kept, new] = [self.alpha, 1.0 - self.alpha].map(|share| share as f32);
+    update_by_formula!();
+}
+
+impl Formula for RmsPropRule {
+    fn numbers(&self, step: &Step) -> Numbers<f64> {
+        Numbers::from_slice(&[
+            step.weight_decay,
+            self.alpha,
+            1.0 - self.alpha,
+            self.eps,
+            self.momentum,
+            step.learning_rate,
+        ])
+    }
+
+    fn apply(&self, terms: Terms<'_>, state: &mut [DynTensor]) -> DynTensor {
+        let [decay, kept, new, eps, momentum, rate] = terms.numbers();
+        let gradient = terms.penalized(decay);
         state[0] = &state[0] * kept + &gradient * new * &gradient;
         let mut spread = state[0].clone();
         if self.centered {
@@ -97,11 +107,11 @@ impl UpdateRule for RmsPropRule {
             // Rounding may take a variance below 0.
             spread = (spread - state[1].square()).maximum(0.0);
         }
-        let mut direction = gradient / (spread.sqrt() + self.eps as f32);
+        let mut direction = gradient / (spread.sqrt() + eps);
         if let Some(velocity) = state.get_mut(1 + usize::from(self.centered)) {
-            *velocity = &*velocity * self.momentum as f32 + direction;
+            *velocity = &*velocity * momentum + direction;
             direction = velocity.clone();
         }
-        weights - direction * step.learning_rate as f32
+        terms.weights - direction * rate
     }
 }

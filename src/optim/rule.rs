@@ -1,5 +1,6 @@
 //! What makes one optimizer differ from another.
 
+use super::formula::Formula;
 use crate::error::Result;
 use crate::tensor::DynTensor;
 
@@ -63,6 +64,11 @@ pub trait UpdateRule {
         gradient: &DynTensor,
         state: &mut [DynTensor],
     ) -> DynTensor;
+
+    #[doc(hidden)]
+    fn formula(&self) -> Option<&dyn Formula> {
+        None
+    }
 }
 
 impl<R: UpdateRule + ?Sized> UpdateRule for Box<R> {
@@ -91,6 +97,10 @@ impl<R: UpdateRule + ?Sized> UpdateRule for Box<R> {
     ) -> DynTensor {
         R::update(self, step, weights, gradient, state)
     }
+
+    fn formula(&self) -> Option<&dyn Formula> {
+        R::formula(self)
+    }
 }
 
 /// The settings for one update of one parameter.
@@ -103,15 +113,4 @@ pub struct Step {
     pub weight_decay: f64,
     /// Which update of this parameter it is, from 1.
     pub count: u64,
-}
-
-impl Step {
-    /// The gradient with that of an L2 penalty added.
-    pub(super) fn penalized(&self, weights: &DynTensor, gradient: &DynTensor) -> DynTensor {
-        if self.weight_decay == 0.0 {
-            gradient.clone()
-        } else {
-            gradient + weights * self.weight_decay as f32
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! Stochastic gradient descent.
 
+use super::formula::{Formula, Numbers, Terms, update_by_formula};
 use super::{Optimizer, Step, UpdateRule};
 use crate::error::{Error, Result};
 use crate::shape::Sizes;
@@ -60,18 +61,21 @@ impl UpdateRule for SgdRule {
         )
     }
 
-    fn update(
-        &self,
-        step: &Step,
-        weights: &DynTensor,
-        gradient: &DynTensor,
-        state: &mut [DynTensor],
-    ) -> DynTensor {
-        let (mut direction, momentum) = (step.penalized(weights, gradient), self.momentum as f32);
+    update_by_formula!();
+}
+
+impl Formula for SgdRule {
+    fn numbers(&self, step: &Step) -> Numbers<f64> {
+        Numbers::from_slice(&[step.weight_decay, self.momentum, step.learning_rate])
+    }
+
+    fn apply(&self, terms: Terms<'_>, state: &mut [DynTensor]) -> DynTensor {
+        let [decay, momentum, rate] = terms.numbers();
+        let mut direction = terms.penalized(decay);
         if let [velocity] = state {
             *velocity = &*velocity * momentum + &direction;
             direction = if self.nesterov { direction + &*velocity * momentum } else { velocity.clone() };
         }
-        weights - direction * step.learning_rate as f32
+        terms.weights - direction * rate
     }
 }

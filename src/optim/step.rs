@@ -1,40 +1,92 @@
 //! One step: the checks, clipping, and committing all or nothing.
 
+use super::formula::{Numbers, Terms, number};
 use super::state::State;
-use super::{Core, Step, UpdateRule};
+use super::{Core, ParamGroup, Step, UpdateRule};
+use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
-use crate::ir::{DType, Op, Scalar};
+use crate::ir::Op;
 use crate::module::{Blend, Grads, Held};
 use crate::tensor::DynTensor;
 use crate::tensor::raw::to_device;
 
-/// A run-time number, so that another value compiles no new plan.
-fn number(value: f64) -> Node {
-    Node::scalar(Scalar::Float(value), &[], DType::F32)
+/// A model's parameters and buffers, as a step finds them.
+pub(super) struct Subject<'a> {
+    /// By slot, which is one order on every thread, since two models may share parameters.
+    pub held: &'a [Held],
+    pub values: Vec<&'a Node>,
+    pub is_frozen: &'a [bool],
+}
+
+/// The graph of a step.
+pub(super) struct Update {
+    pub changes: Vec<Change>,
+    /// To be evaluated with them.
+    pub others: Vec<Node>,
 }
 
 /// What is to become of one parameter or buffer.
-struct Change {
-    at: usize,
-    value: Node,
+pub(super) struct Change {
+    pub at: usize,
+    pub value: Node,
     /// `None` for a buffer.
-    state: Option<State>,
+    pub state: Option<State>,
+    /// Those of the rule's formula.
+    pub numbers: Numbers<Node>,
+}
+
+/// What a parameter's groups set.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Overrides {
+    learning_rate: Option<f64>,
+    weight_decay: Option<f64>,
 }
 
 impl Core {
-    pub(super) fn step(
-        &mut self,
-        rule: &dyn UpdateRule,
-        mut held: Vec<Held>,
-        mut grads: Grads,
-    ) -> Result<()> {
+    pub(super) fn step(&mut self, rule: &dyn UpdateRule, mut held: Vec<Held>, grads: Grads) -> Result<()> {
         self.check(rule, &held)?;
-        // In one order on every thread, since two models may share parameters.
         held.sort_unstable_by_key(|held| held.slot.id);
-        let position = |slot: u64| held.binary_search_by_key(&slot, |held| held.slot.id).ok();
         let is_frozen: Vec<bool> = held.iter().map(|held| held.slot.is_frozen()).collect();
         let mut values: Vec<_> = held.iter().map(|held| held.slot.lock()).collect();
+        let subject = Subject {
+            held: &held,
+            values: values.iter().map(|value| &**value).collect(),
+            is_frozen: &is_frozen,
+        };
+        let Update { changes, others } = self.build(rule, &subject, grads, |at, device| {
+            self.state_on(rule, held[at].slot.id, values[at].shape(), device)
+        })?;
+
+        let (mut outputs, mut donations): (Vec<&Node>, _) = (others.iter().collect(), Vec::new());
+        for Change { at, value, state, .. } in &changes {
+            let old_state = self.states.get(&held[*at].slot.id).into_iter().flat_map(|state| &state.tensors);
+            let new_state = state.iter().flat_map(|state| &state.tensors);
+            let pairs = [(&*values[*at], value)].into_iter().chain(old_state.zip(new_state.clone()));
+            // What a rule hands back unchanged is still needed.
+            let replaced = (outputs.len()..).zip(pairs).filter(|(_, (_, new))| !new.is_evaluated());
+            donations.extend(replaced.map(|(output, (old, _))| (output, old)));
+            outputs.extend([value].into_iter().chain(new_state));
+        }
+        graph::evaluate_donating(&outputs, &donations)?;
+
+        for Change { at, value, state, .. } in changes {
+            *values[at] = value;
+            self.states.extend(state.map(|state| (held[at].slot.id, state)));
+        }
+        self.steps += 1;
+        Ok(())
+    }
+
+    /// `state_of` gives the state of the parameter at a position, for a gradient on a device.
+    pub(super) fn build(
+        &self,
+        rule: &dyn UpdateRule,
+        Subject { held, values, is_frozen }: &Subject,
+        mut grads: Grads,
+        mut state_of: impl FnMut(usize, Option<Device>) -> Result<State>,
+    ) -> Result<Update> {
+        let position = |slot: u64| held.binary_search_by_key(&slot, |held| held.slot.id).ok();
         let mut gradients = Vec::new();
         for entry in grads.entries {
             let at = position(entry.slot);
@@ -46,45 +98,36 @@ impl Core {
 
         // Every update depends on the check, so no plan can write a weight before it has passed.
         let factor = self.checked_factor(gradients.iter().map(|(_, gradient)| gradient), &grads.blends);
-        let mut changes = Vec::new();
+        let mut changes = Vec::with_capacity(gradients.len());
         for (at, gradient) in gradients {
             let mut gradient = gradient.mul(&factor);
             if let Some(most) = self.max_value {
                 gradient = gradient.min(number(most)).max(number(-most));
             }
-            let (value, state) = self.update(rule, &held[at], &values[at], gradient)?;
-            changes.push(Change { at, value, state: Some(state) });
+            let state = state_of(at, gradient.device())?;
+            changes.push(self.update(rule, (at, &held[at]), values[at], gradient, state)?);
         }
         // No buffer's update depends on it.
         grads.losses.extend((!grads.blends.is_empty()).then_some(factor));
         for (at, blend) in grads.blends.into_iter().filter_map(|blend| Some((position(blend.slot)?, blend))) {
             match changes.iter_mut().find(|change| change.at == at) {
                 Some(change) => change.value = blend.applied_to(&change.value),
-                None => changes.push(Change { at, value: blend.applied_to(&values[at]), state: None }),
+                None => {
+                    let value = blend.applied_to(values[at]);
+                    changes.push(Change { at, value, state: None, numbers: Numbers::new() });
+                }
             }
         }
-
-        let (mut outputs, mut donations): (Vec<&Node>, _) = (grads.losses.iter().collect(), Vec::new());
-        for Change { at, value, state } in &changes {
-            let old_state = self.states.get(&held[*at].slot.id).into_iter().flat_map(|state| &state.tensors);
-            let new_state = state.iter().flat_map(|state| &state.tensors);
-            let pairs = [(&*values[*at], value)].into_iter().chain(old_state.zip(new_state.clone()));
-            // What a rule hands back unchanged is still needed.
-            let replaced = (outputs.len()..).zip(pairs).filter(|(_, (_, new))| !new.is_evaluated());
-            donations.extend(replaced.map(|(output, (old, _))| (output, old)));
-            outputs.extend([value].into_iter().chain(new_state));
-        }
-        graph::evaluate_donating(&outputs, &donations)?;
-
-        for Change { at, value, state } in changes {
-            *values[at] = value;
-            self.states.extend(state.map(|state| (held[at].slot.id, state)));
-        }
-        self.steps += 1;
-        Ok(())
+        Ok(Update { changes, others: grads.losses })
     }
 
     pub(crate) fn check(&self, rule: &dyn UpdateRule, held: &[Held]) -> Result<()> {
+        self.check_numbers()?;
+        self.groups.iter().try_for_each(|group| group.check(held))?;
+        rule.check()
+    }
+
+    pub(super) fn check_numbers(&self) -> Result<()> {
         Error::check_not_negative("the learning rate", self.learning_rate)?;
         Error::check_not_negative("the weight decay", self.weight_decay)?;
         self.schedule.check()?;
@@ -95,16 +138,20 @@ impl Core {
         for (name, limit) in [("the clipping norm", self.max_norm), ("the clipping value", self.max_value)] {
             limit.map_or(Ok(()), |limit| Error::check_setting(name, limit, limit > 0.0, "above 0"))?;
         }
-        self.groups.iter().try_for_each(|group| group.check(held))?;
-        rule.check()
+        Ok(())
     }
 
     /// What to scale the gradients by. Evaluating it fails if one of them, or a buffer's news, is not finite.
     fn checked_factor<'a>(&self, gradients: impl Iterator<Item = &'a Node>, blends: &[Blend]) -> Node {
         // Times 0, a finite number cannot overflow the sum, and any other makes it NaN.
         let nothing = |x: &Node| x.mul(0.0).total();
+        // Behind a fence, the norm has the same bits whether or not the gradients are computed in its plan.
         let term = |gradient: &Node| {
-            if self.max_norm.is_some() { gradient.square().total() } else { nothing(gradient) }
+            if self.max_norm.is_some() {
+                gradient.then(Op::Fence).square().total()
+            } else {
+                nothing(gradient)
+            }
         };
         let terms: Vec<Node> =
             gradients.map(term).chain(blends.iter().map(|blend| nothing(&blend.toward))).collect();
@@ -119,40 +166,65 @@ impl Core {
         }
     }
 
+    /// That of a parameter of these sizes, on the device that its model may have moved to.
+    pub(super) fn state_on(
+        &self,
+        rule: &dyn UpdateRule,
+        slot: u64,
+        sizes: &[usize],
+        device: Option<Device>,
+    ) -> Result<State> {
+        let mut state = self.states.get(&slot).cloned().unwrap_or_else(|| State::initial(rule, sizes));
+        for tensor in &mut state.tensors {
+            if let Some(device) = device.filter(|&device| tensor.device().is_some_and(|own| own != device)) {
+                *tensor = to_device(tensor, device)?;
+            }
+        }
+        Ok(state)
+    }
+
+    pub(super) fn overrides(&self, param: &Held) -> Overrides {
+        let apply = |so_far: Overrides, group: &ParamGroup| Overrides {
+            learning_rate: group.learning_rate.or(so_far.learning_rate),
+            weight_decay: group.weight_decay.or(so_far.weight_decay),
+        };
+        self.groups.iter().filter(|group| group.holds(param)).fold(Overrides::default(), apply)
+    }
+
+    /// For the next update of a parameter that has had so many.
+    pub(super) fn settings(&self, overrides: Overrides, updates: u64) -> Step {
+        Step {
+            learning_rate: overrides.learning_rate.unwrap_or(self.learning_rate)
+                * self.schedule.factor(self.steps),
+            weight_decay: overrides.weight_decay.unwrap_or(self.weight_decay),
+            count: updates + 1,
+        }
+    }
+
     /// The new weights and state of one parameter.
     fn update(
         &self,
         rule: &dyn UpdateRule,
-        param: &Held,
+        (at, param): (usize, &Held),
         weights: &Node,
         gradient: Node,
-    ) -> Result<(Node, State)> {
-        let mut old =
-            self.states.get(&param.slot.id).cloned().unwrap_or_else(|| State::initial(rule, weights.shape()));
-        for tensor in &mut old.tensors {
-            // The model may have moved.
-            if let Some(device) =
-                gradient.device().filter(|&device| tensor.device().is_some_and(|own| own != device))
-            {
-                *tensor = to_device(tensor, device)?;
-            }
-        }
-        let (mut learning_rate, mut weight_decay) = (self.learning_rate, self.weight_decay);
-        for group in self.groups.iter().filter(|group| group.holds(param)) {
-            learning_rate = group.learning_rate.unwrap_or(learning_rate);
-            weight_decay = group.weight_decay.unwrap_or(weight_decay);
-        }
-        let step = Step {
-            learning_rate: learning_rate * self.schedule.factor(self.steps),
-            weight_decay,
-            count: old.steps + 1,
-        };
-
+        old: State,
+    ) -> Result<Change> {
+        let step = self.settings(self.overrides(param), old.steps);
         let mut state: Vec<DynTensor> = old.tensors.iter().cloned().map(DynTensor::wrap).collect();
-        let new =
-            rule.update(&step, &DynTensor::wrap(weights.clone()), &DynTensor::wrap(gradient), &mut state);
-        for (before, after) in [weights].into_iter().chain(&old.tensors).zip([&new].into_iter().chain(&state))
-        {
+        let [weights, gradient] = [weights.clone(), gradient].map(DynTensor::wrap);
+        let (numbers, new) = match rule.formula() {
+            Some(formula) => {
+                let terms = Terms::new(formula, &step, &weights, &gradient);
+                (
+                    terms.numbers.iter().map(|number| number.node().clone()).collect(),
+                    formula.apply(terms, &mut state),
+                )
+            }
+            None => (Numbers::new(), rule.update(&step, &weights, &gradient, &mut state)),
+        };
+        let befores = [weights.node()].into_iter().chain(&old.tensors);
+        for (before, after) in befores.zip([&new].into_iter().chain(&state)) {
             if before.shape() != after.node().shape() {
                 let (name, path, before) = (rule.name(), &param.paths[0], before.shape());
                 let problem =
@@ -161,10 +233,8 @@ impl Core {
             }
         }
         // Gradients tell parameters apart by their nodes, so a rule must not give two the same one.
-        let new = if new.node().is_shared() { new.node().then(Op::Detach) } else { new.raw.node };
-        Ok((
-            new,
-            State { steps: step.count, tensors: state.into_iter().map(|tensor| tensor.raw.node).collect() },
-        ))
+        let value = if new.node().is_shared() { new.node().then(Op::Detach) } else { new.raw.node };
+        let tensors = state.into_iter().map(|tensor| tensor.raw.node).collect();
+        Ok(Change { at, value, state: Some(State { steps: step.count, tensors }), numbers })
     }
 }

@@ -82,12 +82,16 @@ pub(crate) fn filled<X: Tensors>(template: &X, nodes: impl IntoIterator<Item = N
     map_nodes(template, |_| nodes.next().expect("there is a node for each tensor"))
 }
 
-pub(crate) fn nodes(tensors: &impl Tensors) -> Vec<Node> {
-    let mut nodes = Vec::new();
+pub(crate) fn for_each_node(tensors: &impl Tensors, mut visit: impl FnMut(&Node)) {
     map_nodes(tensors, |node| {
-        nodes.push(node.clone());
+        visit(node);
         node.clone()
     });
+}
+
+pub(crate) fn nodes(tensors: &impl Tensors) -> Vec<Node> {
+    let mut nodes = Vec::new();
+    for_each_node(tensors, |node| nodes.push(node.clone()));
     nodes
 }
 

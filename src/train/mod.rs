@@ -3,10 +3,13 @@
 mod batches;
 mod checkpoint;
 mod cluster;
+mod compiled;
 mod history;
 mod log;
 mod measure;
+mod objective;
 mod run;
+mod step;
 mod trainer;
 
 pub use batches::{Batches, Dataset};
@@ -14,4 +17,5 @@ pub use checkpoint::{Checkpoint, Progress};
 pub use cluster::Cluster;
 pub use history::History;
 pub use log::Verbosity;
+pub use step::TrainStep;
 pub use trainer::Trainer;

@@ -10,16 +10,17 @@ use indicatif::ProgressBar;
 
 use super::log::Log;
 use super::measure::{Mean, Measured, Share};
+use super::objective::{Objective, Rebuilt, compiled};
 use super::run::Run;
 use super::{Batches, Checkpoint, Cluster, Dataset, History, Verbosity};
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::module::{Grads, Module, device_of, evaluating, try_value_and_grad};
-use crate::nn::label_counts;
+use crate::module::{Grads, Module, device_of, evaluating};
 use crate::optim::{Optimizer, UpdateRule};
-use crate::tensor::{Tensor, eval};
+use crate::tensor::{Tensor, Tensors, eval};
 
 type Measure<'a, M, D> = dyn Fn(&M, &<D as Dataset>::Batch) -> Result<Tensor<()>> + 'a;
+type Minimized<'a, M, R, D> = dyn Objective<M, R, <D as Dataset>::Batch> + 'a;
 type Count<'a, D> = dyn Fn(&<D as Dataset>::Batch) -> Tensor<()> + 'a;
 
 /// A training loop with validation, logs and checkpoints.
@@ -185,7 +186,25 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         self.try_fit(|model, batch| Ok(loss(model, batch)))
     }
 
-    pub(crate) fn try_fit(mut self, loss: impl Fn(&M, &D::Batch) -> Result<Tensor<()>>) -> Result<History> {
+    /// [`fit`](Self::fit) with a step that is built once, as by [`TrainStep`](super::TrainStep). It gives the same bits.
+    ///
+    /// # Errors
+    /// As for `fit`, or if `loss` cannot be compiled.
+    pub fn fit_compiled(self, loss: impl Fn(&M, &D::Batch) -> Tensor<()> + Sync) -> Result<History>
+    where
+        D::Batch: Tensors<Owned = D::Batch>,
+    {
+        let objective = &mut compiled(&loss, self.site);
+        self.minimize(objective, &|model, batch| Ok(loss(model, batch)))
+    }
+
+    pub(crate) fn try_fit(self, loss: impl Fn(&M, &D::Batch) -> Result<Tensor<()>>) -> Result<History> {
+        let objective = &mut Rebuilt { loss: &loss, site: self.site };
+        self.minimize(objective, &loss)
+    }
+
+    /// `loss` is that of `objective`, for validation.
+    fn minimize(mut self, objective: &mut Minimized<M, R, D>, loss: &Measure<M, D>) -> Result<History> {
         self.check()?;
         let alone = Cluster::alone();
         let cluster = self.cluster.unwrap_or(&alone);
@@ -200,18 +219,24 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         // Now, so that a path that cannot be written shows before any work is at stake.
         self.save(&run)?;
         self.log.write(&run.history)?;
-        let trained = self.train(&mut run, &loss, cluster);
+        let trained = self.train(&mut run, objective, loss, cluster);
         // After an error too, since the chart may show its cause.
         let drawn = self.log.draw(&run.history);
         trained.and(drawn).map(|()| run.history)
     }
 
     /// The epochs that are left.
-    fn train(&mut self, run: &mut Run, loss: &Measure<M, D>, cluster: &Cluster) -> Result<()> {
+    fn train(
+        &mut self,
+        run: &mut Run,
+        objective: &mut Minimized<M, R, D>,
+        loss: &Measure<M, D>,
+        cluster: &Cluster,
+    ) -> Result<()> {
         let per_epoch = self.batches.len();
         let done = run.history.len().saturating_mul(per_epoch).saturating_add(run.batch);
         let bar = self.log.bar(self.epochs.saturating_mul(per_epoch), done);
-        while run.history.len() < self.epochs && self.train_epoch(run, loss, &bar, cluster)? {
+        while run.history.len() < self.epochs && self.train_epoch(run, objective, &bar, cluster)? {
             let mut measures =
                 vec![("loss", run.loss.mean()), ("learning_rate", self.optimizer.scheduled_rate())];
             let validated = self.validate(loss, cluster)?;
@@ -256,7 +281,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
     fn train_epoch(
         &mut self,
         run: &mut Run,
-        loss: &Measure<M, D>,
+        objective: &mut Minimized<M, R, D>,
         bar: &ProgressBar,
         cluster: &Cluster,
     ) -> Result<bool> {
@@ -268,7 +293,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             }
             let taken = self.accumulated.min(all.len() - run.batch);
             let has_stepped =
-                self.step(run.batch..run.batch + taken, &mut batches, loss, &mut run.loss, cluster)?;
+                self.step(run.batch..run.batch + taken, &mut batches, objective, &mut run.loss, cluster)?;
             run.batch += taken;
             bar.set_message(format!("epoch {}, loss {:.4}", run.history.len() + 1, run.loss.mean()));
             bar.inc(taken as u64);
@@ -286,7 +311,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         &mut self,
         places: Range<usize>,
         batches: impl Iterator<Item = Result<D::Batch>>,
-        loss: &Measure<M, D>,
+        objective: &mut Minimized<M, R, D>,
         mean: &mut Mean,
         cluster: &Cluster,
     ) -> Result<bool> {
@@ -300,9 +325,11 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         for (place, batch) in places.zip(batches) {
             let batch = batch?;
             let share = Share::of(&batch, own_examples(place), self.count.as_deref())?;
-            let (built, label_counts) =
-                label_counts(|| try_value_and_grad(&*self.model, self.site, |model| loss(model, &batch)));
-            let (value, mut grads) = built?;
+            if !is_accumulated && cluster.ranks() == 1 && share.size() > 0 {
+                let loss = objective.step(self.model, self.optimizer, &batch)?;
+                return mean.add(loss.value.item()?.into(), loss.count(share), cluster).map(|()| true);
+            }
+            let (loss, mut grads) = objective.gradients(self.model, &batch)?;
             if share.size() == 0 {
                 // That of a mean of nothing may be NaN, which no weight of 0 would take out.
                 grads.entries.iter_mut().for_each(|entry| entry.gradient = None);
@@ -313,7 +340,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
                 Some(sum) => sum.eval().and_then(|()| sum.accumulate(grads))?,
                 None => sum = Some(grads),
             }
-            losses.push((Measured { value, label_counts }, share));
+            losses.push((loss, share));
         }
         let mut sum = sum.expect("a step has a batch");
         let total = losses.iter().fold(0, |total: usize, (_, share)| total.saturating_add(share.size()));

@@ -33,10 +33,9 @@ pub use isa::InstructionSet;
 pub(super) use isa::Isa;
 use prepared::Prepared;
 use scratch::{Need, Scratch};
-use smallvec::SmallVec;
 
 use super::run::{self, Bounds};
-use super::{Array, Bindings, Storage, describe, profile};
+use super::{Bindings, Storage, describe, profile};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Home, Kernel, Plan};
 use crate::ir::{Arg, Composite, ConvPass, Convolution, Costs, DType, Target};
@@ -86,6 +85,15 @@ pub(super) struct Options {
     pub blas: bool,
 }
 
+/// Where a buffer starts. It means something only during the run that sets it.
+#[derive(Clone, Copy)]
+pub(super) struct Address(*mut u8);
+
+// SAFETY: it is followed only through a `Frame`.
+unsafe impl Send for Address {}
+// SAFETY: as above.
+unsafe impl Sync for Address {}
+
 /// The memory of one run, as every kernel sees it.
 ///
 /// Each `unsafe fn` that takes a frame requires the same of it: it was made by `Executable::run` for the
@@ -93,8 +101,7 @@ pub(super) struct Options {
 /// lies inside its buffer (`Bounds`), whatever the kernel reads has been written, and the
 /// memory planner has given it what it writes to itself.
 struct Frame<'a> {
-    /// Where each buffer starts.
-    starts: SmallVec<[*mut u8; 8]>,
+    starts: &'a [Address],
     buffers: &'a [Buffer],
     args: &'a [Arg],
     bindings: &'a Bindings,
@@ -108,9 +115,13 @@ struct Frame<'a> {
 unsafe impl Sync for Frame<'_> {}
 
 impl Frame<'_> {
+    fn start(&self, buffer: usize) -> *mut u8 {
+        self.starts[buffer].0
+    }
+
     /// Where address 0 of the access's layout lies.
     fn origin<T>(&self, access: &Access) -> *mut T {
-        self.starts[access.buffer].cast::<T>().wrapping_offset(access.shift(self.args))
+        self.start(access.buffer).cast::<T>().wrapping_offset(access.shift(self.args))
     }
 
     fn dtype(&self, access: &Access) -> DType {
@@ -138,27 +149,31 @@ impl Executable {
     }
 
     /// All inputs lie on the host.
-    pub(super) fn run(&self, bindings: &mut Bindings) -> Result<Vec<Array>> {
+    pub(super) fn run(&self, bindings: &mut Bindings) -> Result<()> {
         self.bounds.check(&self.plan.buffers, bindings);
         // All memory is found before the first write, so that running out of it changes nothing.
-        let results = run::results(&self.plan, bindings, Storage::for_result)?;
+        run::find_results(&self.plan, bindings, None, Storage::for_result)?;
         let threads = if self.scratch.iter().any(|need| need.tasks > 1) { team::threads() } else { 1 };
         let scratch_bytes = self.scratch.iter().map(|need| need.bytes(threads)).max().unwrap_or(0);
         let scratch_offset = self.plan.arena_bytes.saturating_add(self.workspace_bytes);
         let arena_bytes = scratch_offset.saturating_add(scratch_bytes);
         let arena = (arena_bytes > 0).then(|| Storage::for_arena(arena_bytes)).transpose()?;
         let arena_start = arena.as_ref().map_or(std::ptr::null_mut(), Storage::start);
+        let mut starts = std::mem::take(&mut bindings.starts);
         let start = |buffer: &Buffer| match buffer.home {
             Home::Input(slot) => {
                 let (storage, offset) = bindings.input(slot);
                 storage.start().wrapping_offset(offset * buffer.dtype.size() as isize)
             }
-            Home::Result(result) => results[result].start(),
+            Home::Result(result) => bindings.results[result].start(),
             Home::Arena(offset) => arena_start.wrapping_add(offset),
             Home::Nowhere | Home::Iota | Home::Tile => std::ptr::null_mut(),
         };
+        starts.clear();
+        starts.extend(self.plan.buffers.iter().map(start).map(Address));
+        bindings.starts = starts;
         let frame = Frame {
-            starts: self.plan.buffers.iter().map(start).collect(),
+            starts: &bindings.starts,
             buffers: &self.plan.buffers,
             args: &bindings.args,
             bindings,
@@ -176,6 +191,7 @@ impl Executable {
                 profile::note_kernel(&call);
             }
         }
-        Ok(run::outputs(&self.plan, bindings, &results))
+        run::set_outputs(&self.plan, bindings);
+        Ok(())
     }
 }

@@ -141,18 +141,18 @@ impl Executable {
     }
 
     /// All inputs lie on this GPU.
-    pub(in crate::backend) fn run(&self, bindings: &mut Bindings) -> Result<Vec<Array>> {
+    pub(in crate::backend) fn run(&self, bindings: &mut Bindings) -> Result<()> {
         let Schedule { parameters, buffers, arena_bytes, .. } = &self.schedule;
         self.bounds.check(buffers, bindings);
         // All memory is found before the first write, so that running out of it changes nothing.
         let allocate = |bytes| Memory::new(self.context, bytes).map(|memory| Storage::on_gpu(memory, bytes));
-        let results = run::results(&self.plan, bindings, allocate)?;
+        run::find_results(&self.plan, bindings, Some(self.gpu()), allocate)?;
         let arena = Arc::new(allocate(arena_bytes.saturating_add(parameters.len() * PARAMETER_BYTES))?);
         let holder = |buffer: &Buffer| match buffer.home {
             Home::Input(slot) => {
                 Some((bindings.input(slot).0, bindings.input(slot).1 * buffer.dtype.size() as isize))
             }
-            Home::Result(result) => Some((&results[result], 0)),
+            Home::Result(result) => Some((&bindings.results[result], 0)),
             Home::Arena(offset) => Some((&arena, offset as isize)),
             Home::Nowhere | Home::Iota | Home::Tile => None,
         };
@@ -188,7 +188,8 @@ impl Executable {
                 self.read_status(&frame)?;
             }
         }
-        Ok(run::outputs(&self.plan, bindings, &results))
+        run::set_outputs(&self.plan, bindings);
+        Ok(())
     }
 
     fn with_driver(&self, work: impl FnOnce(&dyn Driver, &mut Loaded) -> Result<()>) -> Result<()> {

@@ -47,8 +47,10 @@ pub(super) fn function(signature: &Signature, lanes: usize) -> Option<Assembled>
         loaded_cursor: None,
     };
     let single = translate::along_row(signature, 1, false)?;
-    // A few spills cost less than a chain of dependent instructions does.
-    let copies = if single.pressure() <= asm.registers() / 2 { MAX_COPIES } else { 2 };
+    // A few spills cost less than a chain of dependent instructions does. The copies also decide the order of a row's
+    // sum, which must not depend on what else is in the loop.
+    let sums_rows = signature.accumulators.iter().any(|&(_, of_row, _)| of_row);
+    let copies = if sums_rows || single.pressure() <= asm.registers() / 2 { MAX_COPIES } else { 2 };
 
     if asm.is_avx512() {
         let mask = asm.place(Place::TailMask);

@@ -34,11 +34,8 @@ struct Sink {
 impl Sink {
     /// The `index`-th of the totals that the body writes.
     fn partial(&self, frame: &Frame, index: usize) -> *mut u8 {
-        let start = if self.parts > 1 {
-            frame.workspace.wrapping_add(self.offset)
-        } else {
-            frame.starts[self.buffer]
-        };
+        let start =
+            if self.parts > 1 { frame.workspace.wrapping_add(self.offset) } else { frame.start(self.buffer) };
         start.wrapping_add(index * self.dtype.size())
     }
 }
@@ -105,7 +102,7 @@ impl Accumulators {
         for sink in self.sinks.iter().filter(|sink| sink.of_rows && sink.parts > 1) {
             // SAFETY: each row has `parts` partial totals, and one result.
             with_lane!(sink.dtype, T => rows.clone().for_each(|row| unsafe {
-                let result = frame.starts[sink.buffer].cast::<T>().add(row);
+                let result = frame.start(sink.buffer).cast::<T>().add(row);
                 combine_in_pairs(sink, sink.partial(frame, row * sink.parts).cast(), 1, 1, result);
             }));
         }
@@ -121,8 +118,7 @@ impl Accumulators {
                 let first = task / spans * self.cols;
                 let cols = nth_chunk(task % spans, span, self.cols);
                 let partials = sink.partial(frame, first * sink.parts + cols.start);
-                let results =
-                    frame.starts[sink.buffer].wrapping_add((first + cols.start) * sink.dtype.size());
+                let results = frame.start(sink.buffer).wrapping_add((first + cols.start) * sink.dtype.size());
                 // SAFETY: each segment has `parts` rows of partial totals and one of results. Tasks are disjoint.
                 unsafe {
                     match sink.dtype {

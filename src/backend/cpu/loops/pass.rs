@@ -141,14 +141,14 @@ impl Pass {
         mut scratch: Scratch,
     ) {
         let scalar = |&(slot, dtype): &(usize, DType)| AnyLane::new(frame.args[slot].bits(), dtype);
-        let mut scalars: SmallVec<[AnyLane; 16]> = self.scalars.iter().map(scalar).collect();
-        let origins: SmallVec<[*mut u8; 16]> =
+        let mut scalars: SmallVec<[AnyLane; 32]> = self.scalars.iter().map(scalar).collect();
+        let origins: SmallVec<[*mut u8; 32]> =
             self.ports.iter().map(|port| port.origin(frame, local)).collect();
         let staged = self.staged_ports();
         let stage_bytes = self.stage_bytes();
         let stages = scratch.take::<u8>(staged * stage_bytes);
         let body_scratch = scratch.take::<u8>(self.body.scratch_bytes());
-        let mut cursors = SmallVec::<[Cursor; 32]>::new();
+        let mut cursors = SmallVec::<[Cursor; 64]>::new();
         for cols in chunks(tile.cols.clone(), PIECE) {
             let most_rows = if staged > 0 { TILE / cols.len() } else { usize::MAX };
             let mut row = tile.rows.start;
@@ -156,7 +156,7 @@ impl Pass {
                 let rows = self.ports.iter().map(|port| port.rows_at_one_stride(row));
                 let rows = row..row + rows.fold(most_rows.min(tile.rows.end - row), usize::min);
                 let mut stage = stages;
-                let mut pending = SmallVec::<[_; 4]>::new();
+                let mut pending = SmallVec::<[_; 16]>::new();
                 cursors.clear();
                 for (at, (port, &origin)) in self.ports.iter().zip(&origins).enumerate() {
                     cursors.push(port.cursor(origin, stage, row, &cols));

@@ -74,7 +74,8 @@ impl Port {
     pub fn origin(&self, frame: &Frame, (local, first_row): (*mut u8, usize)) -> *mut u8 {
         match self.tile {
             Some((offset, row_bytes)) => local.wrapping_add(offset).wrapping_sub(first_row * row_bytes),
-            None => frame.starts[self.access.buffer]
+            None => frame
+                .start(self.access.buffer)
                 .wrapping_offset(self.access.shift(frame.args) * self.dtype.size() as isize),
         }
     }

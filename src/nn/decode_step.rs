@@ -1,0 +1,248 @@
+//! A decoding step that is built once.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::cache::LengthUses;
+use super::decode_state::{Part, for_each_cache, for_each_node, for_each_part};
+use super::{DecodeState, KvCache};
+use crate::backend::Device;
+use crate::error::{Error, Result};
+use crate::graph::{self, Node, Ports, Replay, Scopes};
+use crate::module::{Form, Recorded, Recordings, Results};
+use crate::tensor::Tensors;
+use crate::tensor::tensors::{map_nodes, nodes};
+
+const READS_LENGTH: &str =
+    "asks a `KvCache` for its `len`, which would stay as it is now; use its `position`";
+
+/// A function that updates a decoder's state `S` from inputs `X`, built once and called for each new token.
+///
+/// It gives the bits that calling the function gives, and writes the caches in place. Each set of sizes gets a graph of its
+/// own, for which the closure runs twice; positions are no part of it.
+///
+/// ```
+/// use shapewise::{nn::DecodeStep, prelude::*};
+///
+/// type Features = Tensor<shape![1, 8]>;
+/// let rng = &mut Rng::new(0);
+/// let positions = LearnedPositions::<Const<16>, Const<8>>::new(rng);
+/// let attention = CausalSelfAttention::<Const<8>, Const<2>>::new(rng);
+/// let mut step = DecodeStep::new(|cache: &mut KvCache, x: &Features| {
+///     let x = positions.forward_at(x, &cache.position());
+///     attention.forward_cached(&x, Some(cache))
+/// });
+/// let (mut cache, mut x) = (KvCache::new(16), Features::ones());
+/// for _ in 0..16 {
+///     x = step.call(&mut cache, &x)?;
+/// }
+/// assert_eq!(cache.len(), 16);
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// The closure is held to the rules of a [`TrainStep`](crate::train::TrainStep)'s.
+pub struct DecodeStep<'a, S, X, Y> {
+    function: Box<dyn Fn(&mut S, &X) -> Y + Send + Sync + 'a>,
+    graphs: Recordings<Graph<Y>>,
+}
+
+crate::opaque::debug_as_name!([S, X, Y] DecodeStep<'_, S, X, Y>);
+
+struct Graph<Y> {
+    recorded: Recorded,
+    results: Results<Y>,
+    outline: Outline,
+    /// For each cache, what a step does with its length. `None` if the step changes the outline.
+    caches: Option<Vec<Advance>>,
+}
+
+/// All of a state that a graph is built for.
+struct Outline {
+    counts: Vec<usize>,
+    forms: Vec<Form>,
+}
+
+/// Counted from the length of a cache before the step.
+struct Advance {
+    /// Each of the numbers that follow those of the earlier caches.
+    numbers: Vec<usize>,
+    end: usize,
+}
+
+fn for_each_count(state: &mut impl DecodeState, mut visit: impl FnMut(usize)) {
+    for_each_part(state, |part| match part {
+        Part::Tensor(_) => {}
+        Part::Cache(cache) => {
+            [cache.capacity, cache.is_empty().into(), cache.stores.is_some().into()]
+                .into_iter()
+                .for_each(&mut visit);
+        }
+        Part::Count(count) => visit(count),
+    });
+}
+
+impl Outline {
+    fn of(state: &mut impl DecodeState) -> Self {
+        let mut outline = Self { counts: Vec::new(), forms: Vec::new() };
+        for_each_count(state, |count| outline.counts.push(count));
+        for_each_node(state, |node| outline.forms.push(Form::of(node)));
+        outline
+    }
+
+    fn admits(&self, state: &mut impl DecodeState, device: Device) -> bool {
+        let (mut counts, mut forms) = (self.counts.iter(), self.forms.iter());
+        let mut fits = true;
+        for_each_count(state, |count| fits &= counts.next() == Some(&count));
+        for_each_node(state, |node| fits &= forms.next().is_some_and(|form| form.admits(node, device)));
+        fits
+    }
+}
+
+impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeStep<'a, S, X, Y> {
+    /// It borrows its model, and serves any number of states.
+    pub fn new(function: impl Fn(&mut S, &X) -> Y + Send + Sync + 'a) -> Self {
+        Self { function: Box::new(function), graphs: Recordings::default() }
+    }
+
+    /// Calls the function itself, which builds its graph and evaluates nothing.
+    pub(crate) fn build(&self, state: &mut S, inputs: &X) -> Y {
+        (self.function)(state, inputs)
+    }
+
+    /// Evaluates one step. One that changes the sizes in the state, as the first with a cache does, is built anew.
+    ///
+    /// # Errors
+    /// If the closure cannot be compiled, a cache is full, or as for [`Tensor::eval`](crate::Tensor::eval). The state is then
+    /// as it was.
+    ///
+    /// # Panics
+    /// If the function does while its graph is built, as for sizes that do not fit.
+    pub fn call(&mut self, state: &mut S, inputs: impl Tensors<Owned = X>) -> Result<Y> {
+        let fits = |graph: &Graph<Y>| {
+            graph.recorded.fits(&inputs) && graph.outline.admits(state, graph.recorded.replay.device())
+        };
+        if !self.graphs.choose(fits) {
+            let graph = self.record(state, &inputs)?;
+            self.graphs.add(graph);
+        }
+        let Graph { recorded, results, caches: Some(caches), .. } = self.graphs.current() else {
+            return self.evaluate(state, &map_nodes(&inputs, Node::clone));
+        };
+        let first_output = results.len();
+        recorded.call(&inputs, results, |replay| run(replay, state, caches, first_output))
+    }
+
+    fn evaluate(&self, state: &mut S, inputs: &X) -> Result<Y> {
+        let mut new = state.clone();
+        let results = self.build(&mut new, inputs);
+        let mut outputs = nodes(&results);
+        for_each_node(&mut new, |node| outputs.push(node.clone()));
+        graph::evaluate(&outputs.iter().collect::<Vec<_>>())?;
+        *state = new;
+        Ok(results)
+    }
+
+    fn record(&self, state: &mut S, inputs: &impl Tensors<Owned = X>) -> Result<Graph<Y>> {
+        let outline = Outline::of(state);
+        let (recorded, (results, caches)) = Recorded::new(inputs, |inputs, scopes| {
+            let mut ports = Ports::default();
+            let mut stand_in = state.clone();
+            let lengths = replace_parts(&mut stand_in, &mut ports, scopes);
+            let results = self.build(&mut stand_in, inputs);
+            if lengths.iter().any(|(uses, _)| uses.was_read.load(Relaxed)) {
+                return Err(Error::NotCompilable { problem: READS_LENGTH });
+            }
+            ports.outputs = nodes(&results);
+            let device = ports.outputs.iter().find_map(Node::device).unwrap_or_default();
+            let is_steady = outline.admits(&mut stand_in, device);
+            let caches = add_state(&mut stand_in, &lengths, &mut ports).filter(|_| is_steady);
+            Ok((ports, (Results::like(&results), caches)))
+        })?;
+        Ok(Graph { recorded, results, outline, caches })
+    }
+}
+
+/// Makes each tensor an input, and gives what each cache notes of its length, with that length.
+fn replace_parts(
+    state: &mut impl DecodeState,
+    ports: &mut Ports,
+    scopes: &Scopes,
+) -> Vec<(Arc<LengthUses>, usize)> {
+    for_each_node(state, |node| {
+        *node = node.placeholder_in(scopes.clone());
+        ports.inputs.push(node.clone());
+    });
+    let mut lengths = Vec::new();
+    for_each_cache(state, |cache| lengths.push((cache.uses.insert(Arc::default()).clone(), cache.len)));
+    lengths
+}
+
+/// Adds the ports of the state after a step. `None` if a cache is no longer the one that was in its place.
+fn add_state(
+    state: &mut impl DecodeState,
+    lengths: &[(Arc<LengthUses>, usize)],
+    ports: &mut Ports,
+) -> Option<Vec<Advance>> {
+    let first_output = ports.outputs.len();
+    for_each_node(state, |node| ports.outputs.push(node.clone()));
+    ports.donations = (first_output..ports.outputs.len()).zip(0..ports.inputs.len()).collect();
+    let mut lengths = lengths.iter();
+    let mut advances = Vec::new();
+    for_each_cache(state, |cache| {
+        let own =
+            lengths.next().filter(|(uses, _)| cache.uses.as_ref().is_some_and(|own| Arc::ptr_eq(own, uses)));
+        advances.push(own.map(|(uses, start)| {
+            let (nodes, lengths): (Vec<Node>, Vec<usize>) = uses.take_nodes().into_iter().unzip();
+            ports.numbers.extend(nodes);
+            Advance { numbers: lengths.iter().map(|len| len - start).collect(), end: cache.len - start }
+        }));
+    });
+    advances.into_iter().collect()
+}
+
+/// The new state is the outputs from `first_output` on.
+fn run(
+    replay: &mut Replay,
+    state: &mut impl DecodeState,
+    caches: &[Advance],
+    first_output: usize,
+) -> Result<()> {
+    let mut outcome = Ok(());
+    let mut numbers = 0..;
+    with_advances(state, caches, |cache, advance| {
+        for (&more, number) in advance.numbers.iter().zip(&mut numbers) {
+            match cache.length_with(more) {
+                Ok(len) => replay.set_number(number, len as u64),
+                Err(error) => outcome = Err(error),
+            }
+        }
+    });
+    enumerate_nodes(state, |input, node| {
+        if outcome.is_ok() {
+            outcome = node.scopes().refuse_to_cut("a compiled step").and_then(|()| replay.bind(input, node));
+        }
+    });
+    outcome?;
+    enumerate_nodes(state, |input, node| replay.lend(Some(input), node));
+    replay.run().inspect_err(|_| enumerate_nodes(state, |input, node| replay.take_back(input, node)))?;
+    enumerate_nodes(state, |at, node| replay.deliver(first_output + at, node));
+    with_advances(state, caches, |cache, advance| cache.len += advance.end);
+    Ok(())
+}
+
+fn enumerate_nodes(state: &mut impl DecodeState, mut visit: impl FnMut(usize, &mut Node)) {
+    let mut at = 0;
+    for_each_node(state, |node| {
+        visit(at, node);
+        at += 1;
+    });
+}
+
+fn with_advances(
+    state: &mut impl DecodeState,
+    caches: &[Advance],
+    mut visit: impl FnMut(&mut KvCache, &Advance),
+) {
+    let mut caches = caches.iter();
+    for_each_cache(state, |cache| visit(cache, caches.next().expect("the state has the graph's outline")));
+}
