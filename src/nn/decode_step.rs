@@ -10,8 +10,8 @@ use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node, Ports, Replay, Scopes};
 use crate::module::{Form, Recorded, Recordings, Results};
-use crate::tensor::Tensors;
 use crate::tensor::tensors::{map_nodes, nodes};
+use crate::tensor::{Tensors, misfit};
 
 const READS_LENGTH: &str =
     "asks a `KvCache` for its `len`, which would stay as it is now; use its `position`";
@@ -112,11 +112,8 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
     /// Evaluates one step. One that changes the sizes in the state, as the first with a cache does, is built anew.
     ///
     /// # Errors
-    /// If the closure cannot be compiled, a cache is full, or as for [`Tensor::eval`](crate::Tensor::eval). The state is then
-    /// as it was.
-    ///
-    /// # Panics
-    /// If the function does while its graph is built, as for sizes that do not fit.
+    /// If the closure cannot be compiled or panics, as for sizes that do not fit; if a cache is full; or as for
+    /// [`Tensor::eval`](crate::Tensor::eval). The state is then as it was.
     pub fn call(&mut self, state: &mut S, inputs: impl Tensors<Owned = X>) -> Result<Y> {
         let fits = |graph: &Graph<Y>| {
             graph.recorded.fits(&inputs) && graph.outline.admits(state, graph.recorded.replay.device())
@@ -132,9 +129,14 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
         recorded.call(&inputs, results, |replay| run(replay, state, caches, first_output))
     }
 
+    /// A full cache is then an error, whether or not these sizes have come up before.
+    fn try_build(&self, state: &mut S, inputs: &X) -> Result<Y> {
+        misfit::attempt(|| self.build(state, inputs)).map_err(Error::custom)
+    }
+
     fn evaluate(&self, state: &mut S, inputs: &X) -> Result<Y> {
         let mut new = state.clone();
-        let results = self.build(&mut new, inputs);
+        let results = self.try_build(&mut new, inputs)?;
         let mut outputs = nodes(&results);
         for_each_node(&mut new, |node| outputs.push(node.clone()));
         graph::evaluate(&outputs.iter().collect::<Vec<_>>())?;
@@ -148,7 +150,7 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
             let mut ports = Ports::default();
             let mut stand_in = state.clone();
             let lengths = replace_parts(&mut stand_in, &mut ports, scopes);
-            let results = self.build(&mut stand_in, inputs);
+            let results = self.try_build(&mut stand_in, inputs)?;
             if lengths.iter().any(|(uses, _)| uses.was_read.load(Relaxed)) {
                 return Err(Error::NotCompilable { problem: READS_LENGTH });
             }

@@ -99,8 +99,10 @@ impl Replay {
         let inputs: Vec<_> = ports.inputs.iter().map(place).collect();
         let output = |node: &Node| (place(node).expect("an output has a place"), node.device());
         let outputs: Vec<_> = ports.outputs.iter().map(output).collect();
+        // No plan knows of an input that is passed on as it is, so any would overwrite it.
+        let given_out: FxHashSet<usize> = outputs.iter().map(|&(place, _)| place).collect();
         for &(output, input) in &ports.donations {
-            places[outputs[output].0].donor = inputs[input];
+            places[outputs[output].0].donor = inputs[input].filter(|donor| !given_out.contains(donor));
         }
         let slot = |node: &Node| {
             let number = position(&node.aliased().unwrap_or_else(|| node.clone()))?;
