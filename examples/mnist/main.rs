@@ -115,7 +115,7 @@ fn run(
     if let Some(path) = &options.svg {
         trainer = trainer.svg(path);
     }
-    trainer.fit(|model, (images, labels)| cross_entropy(&classify(model, images), labels))?;
+    trainer.fit_compiled(|model, (images, labels)| cross_entropy(&classify(model, images), labels))?;
 
     model.set_training(false);
     let mut confusion = [[0; CLASSES]; CLASSES];

@@ -19,10 +19,11 @@ use clap::ArgMatches;
 use common::{Failure, Interruption, keep_earlier, step_bar};
 use corpus::{Corpus, batch};
 use indicatif::ProgressBar;
-use model::Gpt;
+use model::{Bytes, Gpt};
 use options::Options;
 use shapewise::Profile;
 use shapewise::prelude::*;
+use shapewise::train::TrainStep;
 
 fn main() -> ExitCode {
     common::run(train_and_sample)
@@ -43,7 +44,7 @@ fn train_and_sample(mut options: Options, flags: &ArgMatches) -> Result<ExitCode
     let started = Instant::now();
     if options.profile && is_first {
         let (result, profile) = Profile::record(|| run.train(&corpus, &options, &interruption));
-        eprintln!("{profile}");
+        eprintln!("{profile:#}");
         result?;
     } else {
         run.train(&corpus, &options, &interruption)?;
@@ -105,22 +106,12 @@ impl Run {
             );
         }
         let run = Self { model, optimizer, progress, cluster };
-        if let Some(path) = run.checkpoint(options).filter(|_| !options.resume) {
+        if let Some(path) = checkpoint(options, &run.cluster).filter(|_| !options.resume) {
             keep_earlier(path)?;
             // A path that cannot be written shows now, before any work is at stake.
-            run.save(options)?;
+            Checkpoint::save(path, &run.model, &run.optimizer, &run.progress)?;
         }
         Ok(run)
-    }
-
-    /// Only rank 0 saves.
-    fn checkpoint<'a>(&self, options: &'a Options) -> Option<&'a Path> {
-        options.checkpoint.as_deref().filter(|_| self.cluster.rank() == 0)
-    }
-
-    fn save(&self, options: &Options) -> Result<()> {
-        self.checkpoint(options)
-            .map_or(Ok(()), |path| Checkpoint::save(path, &self.model, &self.optimizer, &self.progress))
     }
 
     fn train(
@@ -132,7 +123,9 @@ impl Run {
         let (is_first, examples) = (self.cluster.rank() == 0, self.cluster.share(options.batch_size).len());
         let bar =
             if is_first { step_bar(self.optimizer.steps(), options.steps)? } else { ProgressBar::hidden() };
-        for step in self.optimizer.steps() + 1..=options.steps {
+        let loss = |model: &Gpt, (text, next): &(Bytes, Bytes)| model.loss(text, next);
+        let mut training = TrainStep::new(&mut self.model, &mut self.optimizer, loss);
+        for step in training.optimizer().steps() + 1..=options.steps {
             let (text, next) = batch(
                 &corpus.training,
                 options.batch_size,
@@ -140,9 +133,7 @@ impl Run {
                 options.on.device,
                 &mut self.progress.rng,
             )?;
-            let (loss, grads) = value_and_grad(&self.model, |model| model.loss(&text, &next));
-            let grads = self.cluster.average(&self.model, grads, examples)?;
-            self.optimizer.step(&mut self.model, grads)?;
+            let loss = training.call_on(&self.cluster, (text, next), examples)?;
             self.progress.batch += 1;
 
             let is_due = |interval: usize| step % interval as u64 == 0;
@@ -154,7 +145,7 @@ impl Run {
             if is_due(options.eval_interval) || step == options.steps {
                 lines += &format!(
                     "step {step} validation loss {:.6}\n",
-                    validate(&mut self.model, corpus, options, &self.cluster)?
+                    validate(training.model_mut(), corpus, options, &self.cluster)?
                 );
             }
             let printed = if lines.is_empty() || !is_first {
@@ -164,8 +155,10 @@ impl Run {
             };
             let stops =
                 self.cluster.any(interruption.has_come() || printed.is_err())? || step == options.steps;
-            if stops || is_due(options.checkpoint_interval) {
-                self.save(options)?;
+            if let Some(path) =
+                checkpoint(options, &self.cluster).filter(|_| stops || is_due(options.checkpoint_interval))
+            {
+                Checkpoint::save(path, training.model(), training.optimizer(), &self.progress)?;
             }
             if stops {
                 return Ok(printed?);
@@ -174,6 +167,11 @@ impl Run {
         }
         Ok(())
     }
+}
+
+/// Only rank 0 saves.
+fn checkpoint<'a>(options: &'a Options, cluster: &Cluster) -> Option<&'a Path> {
+    options.checkpoint.as_deref().filter(|_| cluster.rank() == 0)
 }
 
 /// The mean loss on held-out windows: the same ones every time, so that the figures can be compared.

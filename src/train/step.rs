@@ -35,21 +35,22 @@ use crate::tensor::{Tensor, Tensors};
 /// Weights, buffers, dropout masks, rates and step counts are new on each call. Whatever else is to change belongs in the
 /// batch, as a tensor. The closure is `Fn` and `Sync`, so it cannot keep an `Rng` or a `Cell`; one that reads a value, sets a
 /// parameter or builds another graph on its second run makes the call an error.
-pub struct TrainStep<'a, M: ?Sized, R, X, Y = Tensor<()>> {
+pub struct TrainStep<'a, 'f, M: ?Sized, R, X, Y = Tensor<()>> {
     model: &'a mut M,
     optimizer: &'a mut Optimizer<R>,
-    compiled: Compiled<'a, M, X, Y>,
+    /// With a lifetime of its own, or dropping the closure would keep the model borrowed to the end of the scope.
+    compiled: Compiled<'f, M, X, Y>,
 }
 
-crate::opaque::debug_as_name!([M: ?Sized, R, X, Y] TrainStep<'_, M, R, X, Y>);
+crate::opaque::debug_as_name!([M: ?Sized, R, X, Y] TrainStep<'_, '_, M, R, X, Y>);
 
-impl<'a, M: Module + ?Sized, R: UpdateRule, X: Tensors<Owned = X>> TrainStep<'a, M, R, X> {
+impl<'a, 'f, M: Module + ?Sized, R: UpdateRule, X: Tensors<Owned = X>> TrainStep<'a, 'f, M, R, X> {
     /// A step on `loss`, which each call returns.
     #[track_caller]
     pub fn new(
         model: &'a mut M,
         optimizer: &'a mut Optimizer<R>,
-        loss: impl Fn(&M, &X) -> Tensor<()> + Sync + 'a,
+        loss: impl Fn(&M, &X) -> Tensor<()> + Sync + 'f,
     ) -> Self {
         Self::with_results(model, optimizer, move |model, batch| {
             let loss = loss(model, batch);
@@ -58,7 +59,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, X: Tensors<Owned = X>> TrainStep<'a,
     }
 }
 
-impl<'a, M, R, X, Y> TrainStep<'a, M, R, X, Y>
+impl<'a, 'f, M, R, X, Y> TrainStep<'a, 'f, M, R, X, Y>
 where
     M: Module + ?Sized,
     R: UpdateRule,
@@ -70,7 +71,7 @@ where
     pub fn with_results(
         model: &'a mut M,
         optimizer: &'a mut Optimizer<R>,
-        function: impl Fn(&M, &X) -> (Tensor<()>, Y) + Sync + 'a,
+        function: impl Fn(&M, &X) -> (Tensor<()>, Y) + Sync + 'f,
     ) -> Self {
         Self { model, optimizer, compiled: Compiled::new(function, Location::caller()) }
     }

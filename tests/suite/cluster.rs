@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use shapewise::io::TensorFile;
 use shapewise::prelude::*;
+use shapewise::train::TrainStep;
 
 use crate::common::*;
 use crate::examples::{self, stdout};
@@ -96,17 +97,26 @@ fn tiny_lm_with_dropout_and_an_empty_share_resumes_bit_for_bit() {
 
 #[test]
 fn ranks_take_the_steps_of_one_process_and_hold_identical_weights() -> Result<()> {
-    fn train(cluster: &Cluster, mut optimizer: Optimizer<impl UpdateRule>) -> Result<Gpt> {
+    fn train(cluster: &Cluster, mut optimizer: Optimizer<impl UpdateRule>, is_compiled: bool) -> Result<Gpt> {
         let mut model = Gpt::new(0., cluster.rank() as u64);
         cluster.broadcast(&mut model)?;
-        for step in 0..20 {
-            let (examples, (ids, next)) = (1 + step % 7, text(7, 9));
-            let share = cluster.share(examples);
-            let batch =
+        let batches = (0..20).map(|step| {
+            let (share, (ids, next)) = (cluster.share(1 + step % 7), text(7, 9));
+            let batch: (Ids, Ids) =
                 [ids, next].map(|all| all.narrow_sized::<0, _>(share.start, Batch::size(share.len()))).into();
-            let (_, grads) = value_and_grad(&model, |model| model.loss(&batch));
-            let grads = cluster.average(&model, grads, share.len())?;
-            optimizer.step(&mut model, grads)?;
+            (batch, share.len())
+        });
+        if is_compiled {
+            let mut step = TrainStep::new(&mut model, &mut optimizer, Gpt::loss);
+            for (batch, examples) in batches {
+                step.call_on(cluster, batch, examples)?;
+            }
+        } else {
+            for (batch, examples) in batches {
+                let (_, grads) = value_and_grad(&model, |model| model.loss(&batch));
+                let grads = cluster.average(&model, grads, examples)?;
+                optimizer.step(&mut model, grads)?;
+            }
         }
         Ok(model)
     }
@@ -114,8 +124,10 @@ fn ranks_take_the_steps_of_one_process_and_hold_identical_weights() -> Result<()
         let cluster = Cluster::join()?;
         let shares = [&[(0, 7)][..], &[(0, 4), (4, 7)], &[(0, 3), (3, 5), (5, 7)]][cluster.ranks() - 1];
         assert_eq!((cluster.share(7).start, cluster.share(7).end), shares[cluster.rank()]);
-        save(&train(&cluster, Sgd::new(0.1).clip_norm(1.))?, &folder, "sgd", &cluster)?;
-        return save(&train(&cluster, AdamW::new(1e-3))?, &folder, "adamw", &cluster);
+        save(&train(&cluster, Sgd::new(0.1).clip_norm(1.), false)?, &folder, "sgd", &cluster)?;
+        let model = train(&cluster, AdamW::new(1e-3), false)?;
+        assert_eq!(weights(&train(&cluster, AdamW::new(1e-3), true)?), weights(&model));
+        return save(&model, &folder, "adamw", &cluster);
     }
     let folder = folder("ranks_weights");
     for ranks in 1..=3 {

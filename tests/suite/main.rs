@@ -48,6 +48,7 @@ mod pytorch;
 mod random;
 mod recurrent;
 mod rows;
+mod steps;
 mod threads;
 mod tracing;
 mod training;

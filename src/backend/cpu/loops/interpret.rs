@@ -64,7 +64,7 @@ impl Interpreter {
         let signature = &self.signature;
         let slot = |register: usize| scratch.wrapping_add(self.slots[register] * SLOT_BYTES);
         let size = |register: usize| signature.steps[register].dtype.wide().size();
-        let mut registers: SmallVec<[*const u8; 32]> =
+        let mut registers: SmallVec<[*const u8; 256]> =
             (0..self.slots.len()).map(|at| slot(at).cast_const()).collect();
         // SAFETY: a slot holds `BLOCK` lanes of any type, and is never an op's input and its result at once.
         // Cursors have the lanes that the caller promises.
