@@ -11,6 +11,7 @@ mod gpu;
 pub(crate) mod profile;
 mod reference;
 mod run;
+mod scaling;
 mod storage;
 mod transfer;
 

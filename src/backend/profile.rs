@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::scaling::Scaling;
 use super::storage;
 
 thread_local! {
@@ -14,7 +15,7 @@ thread_local! {
     static RECORDINGS: RefCell<Vec<Profile>> = const { RefCell::new(Vec::new()) };
 }
 
-/// What the evaluations of one thread did. It prints as a table.
+/// What the evaluations of one thread did. It prints as a table, to which `{:#}` adds the estimated speed-ups.
 ///
 /// ```
 /// # use shapewise::{Profile, prelude::*};
@@ -35,6 +36,10 @@ pub struct Profile {
     /// intermediate values and each thread's scratch memory.
     pub peak_bytes: usize,
     kernels: BTreeMap<(String, Option<&'static str>), KernelProfile>,
+    /// The time of the whole recording, and the part of it that threads could share or that the profile itself took.
+    elapsed: Duration,
+    not_serial: Duration,
+    rounds: Scaling,
 }
 
 /// The totals of all calls of one kernel at one size.
@@ -70,8 +75,21 @@ impl Profile {
         RECORDINGS
             .with_borrow_mut(|all| all.push(Self { peak_bytes: storage::live_bytes(), ..Self::default() }));
         let _recording = Recording;
+        let started = Instant::now();
         let result = work();
-        (result, RECORDINGS.with_borrow_mut(|all| all.last_mut().map(std::mem::take).unwrap_or_default()))
+        let elapsed = started.elapsed();
+        let profile =
+            RECORDINGS.with_borrow_mut(|all| all.last_mut().map(std::mem::take).unwrap_or_default());
+        (result, Self { elapsed, ..profile })
+    }
+
+    /// For 2, 4 and so on up to 64 threads, an estimate of how many times faster than one thread they would do the work.
+    ///
+    /// It deals out the measured times of the CPU's tasks again, and leaves all else that `work` did on one thread.
+    /// It knows nothing of memory bandwidth, or of threads that share a core, so a real machine gains less.
+    /// Matrix-vector products are cut by the threads at hand, so it says nothing of decoding.
+    pub fn estimated_speedups(&self) -> Vec<(usize, f64)> {
+        self.rounds.speedups(self.elapsed.saturating_sub(self.not_serial)).collect()
     }
 
     /// The kernels that ran, the one with the most time first.
@@ -99,6 +117,13 @@ impl fmt::Display for Profile {
                 "{ms:>10.3} {share:>5.1}% {calls:>7} {gflops:>8.1} {gb:>7.1}  {name}{library}{sites}"
             )?;
         }
+        if f.alternate() {
+            let speedups = self
+                .estimated_speedups()
+                .into_iter()
+                .map(|(threads, times)| format!("{times:.2} on {threads}"));
+            writeln!(f, "estimated speed-up: {} threads", speedups.collect::<Vec<_>>().join(", "))?;
+        }
         let Self { plans_compiled, allocations, .. } = self;
         write!(
             f,
@@ -123,6 +148,22 @@ pub(crate) fn is_recording() -> bool {
 
 pub(crate) fn note(update: impl Fn(&mut Profile)) {
     RECORDINGS.with_borrow_mut(|all| all.iter_mut().for_each(update));
+}
+
+/// For a round of tasks that has taken `time` here.
+pub(super) fn note_round(round: Scaling, time: Duration) {
+    note(|profile| {
+        profile.rounds.add(round);
+        profile.not_serial += time;
+    });
+}
+
+/// Runs bookkeeping that no estimate is to count.
+pub(super) fn unclocked(work: impl FnOnce()) {
+    let started = Instant::now();
+    work();
+    let time = started.elapsed();
+    note(|profile| profile.not_serial += time);
 }
 
 pub(super) fn note_kernel(call: &KernelProfile) {

@@ -10,6 +10,9 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::backend::profile;
+use crate::backend::scaling::Scaling;
+
 /// How long a helper stays without work. Waking one costs more than a small kernel takes.
 const LINGER: Duration = Duration::from_millis(2);
 /// How long a helper stays at most, so that other jobs in rayon's pool get their turn. The leader asks again.
@@ -65,6 +68,33 @@ pub(super) fn for_each(tasks: usize, job: impl Fn(usize) + Sync) {
 
 /// The same, with a seat for each task that no other has at that time. Seats are below `tasks` and `threads()`.
 pub(super) fn for_each_seated(tasks: usize, job: impl Fn(usize, usize) + Sync) {
+    if tasks > 1 && ROLE.get() == Role::Idle && profile::is_recording() {
+        timed(tasks, &job);
+    } else {
+        share_out(tasks, job);
+    }
+}
+
+/// Tells the profile how long each task has taken.
+fn timed(tasks: usize, job: Job) {
+    let started = Instant::now();
+    let nanoseconds: Vec<AtomicU64> = (0..tasks).map(|_| AtomicU64::new(0)).collect();
+    // On one thread too, so that the tasks which a task shares out are not counted again.
+    let job = |task: usize, seat: usize| {
+        let role = ROLE.get();
+        ROLE.set(if role == Role::Idle { Role::Leading } else { role });
+        let started = Instant::now();
+        job(task, seat);
+        nanoseconds[task].store(started.elapsed().as_nanos() as u64, Relaxed);
+        ROLE.set(role);
+    };
+    share_out(tasks, job);
+    let times: Vec<u64> = nanoseconds.into_iter().map(AtomicU64::into_inner).collect();
+    let round = Scaling::of_round(&times);
+    profile::note_round(round, started.elapsed());
+}
+
+fn share_out(tasks: usize, job: impl Fn(usize, usize) + Sync) {
     let threads = if tasks > 1 && ROLE.get() == Role::Idle { threads() } else { 1 };
     // A thread's own number keeps its seat's memory in its cache, but with few tasks it may be too high.
     let seated = |task: usize, thread: usize| job(task, if tasks < threads { task } else { thread });
