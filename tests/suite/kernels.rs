@@ -65,6 +65,13 @@ fn matmul_cuts_both_sides_of_a_small_product_of_large_operands() -> Result<()> {
     assert_exact([1, 140, 4200, 130], &[(0, 0), (1, 0)])
 }
 
+#[test]
+fn matmul_cuts_the_depth_of_a_product_with_few_elements() -> Result<()> {
+    [[1, 20, 1030, 17], [1, 70, 2100, 45]]
+        .into_iter()
+        .try_for_each(|sizes| assert_exact(sizes, &[(0, 0), (0, 1), (1, 0), (2, 2)]))
+}
+
 fn assert_exact(sizes @ [batch, m, k, n]: [usize; 4], layouts: &[(usize, usize)]) -> Result<()> {
     let (a, b) = (whole(batch * m * k, 1), whole(batch * k * n, 2));
     let expected = product(&a, &b, sizes);
@@ -101,6 +108,7 @@ fn an_epilogue_sees_each_element_of_the_product_once() -> Result<()> {
         [1, 2, 20, 2500],
         [1, 40, 130, 190],
         [1, 600, 32, 2],
+        [1, 40, 1100, 30],
     ] {
         let (a, b, bias) = (whole(batch * m * k, 1), whole(batch * k * n, 2), whole(n, 3));
         let expected: Vec<f32> =

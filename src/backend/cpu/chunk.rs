@@ -7,6 +7,15 @@ pub(super) const TASK_WORK: usize = 1 << 17;
 /// Enough tasks to even out the threads' shares.
 pub(super) const TASKS: usize = 16;
 
+/// Enough for 64 threads, and the multiply-adds from which a task loses next to nothing by being one of so many.
+pub(super) const MANY_TASKS: usize = 128;
+const LARGE_TASK_WORK: usize = 1 << 23;
+
+/// As many as so many multiply-adds are worth.
+pub(super) fn tasks_for(work: usize) -> usize {
+    (work / TASK_WORK).clamp(1, TASKS).max((work / LARGE_TASK_WORK).min(MANY_TASKS))
+}
+
 /// The `index`-th chunk of `size` in `0..total`.
 pub(super) fn nth_chunk(index: usize, size: usize, total: usize) -> Range<usize> {
     index * size..total.min((index + 1) * size)

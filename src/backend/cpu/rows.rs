@@ -3,7 +3,7 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Frame` states")]
 
 use super::batched::Batched;
-use super::chunk::{TASKS, nth_chunk};
+use super::chunk::{MANY_TASKS, nth_chunk};
 use super::indexing::{TASK, copy_base, copy_run};
 use super::lane::{Lane, Stored};
 use super::{Frame, Isa, team};
@@ -68,7 +68,8 @@ pub(super) unsafe fn scatter(call: &Call, add: bool, site: usize, isa: Isa, fram
     let indices = Checked::new(&call.inputs[1], result.rows, site, frame)?;
     let dtype = frame.dtype(&call.outputs[0]);
     with_element!(dtype, T => copy_base::<T>(call, frame));
-    let tasks = if rows.cols < SHARED_WIDTH { 1 } else { (rows.rows * rows.cols / TASK).clamp(1, TASKS) };
+    let tasks =
+        if rows.cols < SHARED_WIDTH { 1 } else { (rows.rows * rows.cols / TASK).clamp(1, MANY_TASKS) };
     team::for_each(tasks.next_power_of_two(), |task| {
         let own = (0..indices.len()).map(|at| [at, indices.get(at)]);
         let own = own.filter(|[_, index]| index & (tasks.next_power_of_two() - 1) == task);

@@ -2,7 +2,7 @@
 
 use super::winograd::{POINTS, Tiling};
 use crate::backend::cpu::Isa;
-use crate::backend::cpu::chunk::{TASK_WORK, TASKS, even_size};
+use crate::backend::cpu::chunk::{even_size, tasks_for};
 use crate::backend::cpu::matmul::{HasKernels, Kernels};
 use crate::backend::cpu::sweep::{Pixels, Sweep};
 use crate::ir::Convolution;
@@ -74,7 +74,7 @@ impl Problem {
     /// As many as the work is worth. `cost` is that of each of its multiply-adds.
     pub fn tasks(&self, cost: usize) -> usize {
         let per_pixel = self.groups * self.channels * self.cols * self.taps.div_ceil(self.sweeps.len());
-        (self.pixels.saturating_mul(per_pixel).saturating_mul(cost) / TASK_WORK).clamp(1, TASKS)
+        tasks_for(self.pixels.saturating_mul(per_pixel).saturating_mul(cost))
     }
 
     pub fn route(&self, allows_winograd: bool) -> Route {

@@ -5,7 +5,7 @@
 
 use super::kernels::Kernels;
 use crate::backend::cpu::caches::{BlockSizes, CACHES};
-use crate::backend::cpu::chunk::{TASK_WORK, TASKS, even_size};
+use crate::backend::cpu::chunk::{TASKS, even_size, tasks_for};
 use crate::backend::cpu::operands::STRIP;
 use crate::backend::cpu::simd::SQUARE;
 
@@ -21,6 +21,8 @@ const FEWEST_TASKS: usize = 6;
 const MOST_ROWS: usize = 192;
 /// The fewest columns that make up for reading the left operand again.
 const FEWEST_COLS: usize = 32;
+/// The least depth that makes up for writing a task's sums out and adding them.
+const SHORTEST_PART: usize = 512;
 /// The most that is packed for all threads at once.
 const SHARED_BYTES: usize = 4 << 20;
 
@@ -62,6 +64,8 @@ pub(super) struct Blocking {
     pub cols: usize,
     /// For a product that only streams its right operand.
     stream: Option<Stream>,
+    /// The depth of a task. Where a product has few elements for its depth, several tasks each sum a part of it.
+    pub part: usize,
     /// The depth of one pass over a task.
     pub depth: usize,
     /// The columns of the right operand that are packed at once, if it is shared.
@@ -119,6 +123,7 @@ impl Blocking {
             rows,
             cols,
             stream: None,
+            part: problem.depth,
             depth: problem.depth,
             slab: problem.cols,
             a: source,
@@ -148,7 +153,10 @@ impl Blocking {
         let size = size_of::<T>();
         let sizes = BlockSizes::of::<T>();
         let depth = even_size(problem.depth, sizes.depth, SQUARE).min(problem.depth);
-        let [rows, cols] = task_size(problem, sizes.cols_at(depth), kernels);
+        let part = problem.part(depth, sizes.cols_at(depth));
+        let tasks = problem.tasks().div_ceil(problem.depth.div_ceil(part));
+        let [rows, cols] =
+            task_size(Problem { depth: part, ..problem }, tasks, sizes.cols_at(depth), kernels);
 
         let can_share = |elements: usize| problem.batches < TASKS / 2 && elements * size <= SHARED_BYTES;
         let is_small = |rows: usize, stride: isize| rows * stride.unsigned_abs() * size <= CACHES.first;
@@ -170,7 +178,7 @@ impl Blocking {
             Source::Shared => even_size(problem.cols, SHARED_BYTES / size / problem.depth, cols),
             Source::InPlace | Source::Own => problem.cols,
         };
-        Self { rows, cols, stream: None, depth, slab, a, b, route: Route::Tiles }
+        Self { rows, cols, stream: None, part, depth, slab, a, b, route: Route::Tiles }
     }
 }
 
@@ -178,16 +186,26 @@ impl Problem {
     /// As many as one product is worth.
     fn tasks(self) -> usize {
         let work = self.rows.max(STRIP).saturating_mul(self.depth).saturating_mul(self.cols);
-        (work / TASK_WORK).clamp(1, TASKS.div_ceil(self.batches))
+        tasks_for(work.saturating_mul(self.batches)).div_ceil(self.batches)
+    }
+
+    /// The depth of a task, in whole passes. It is cut only as far as tasks would otherwise be less than half their best size.
+    fn part(self, pass: usize, most_cols: usize) -> usize {
+        let tiles = self.rows.div_ceil(MOST_ROWS) * self.cols.div_ceil(most_cols);
+        let parts = (self.tasks() / (2 * tiles)).min(self.depth / SHORTEST_PART);
+        if parts < 2 || self.batches > 1 || self.is_narrow {
+            self.depth
+        } else {
+            self.depth.div_ceil(parts).next_multiple_of(pass)
+        }
     }
 }
 
 /// The rows and the columns of a task. Cutting one side makes several tasks read the whole of the other operand, so
 /// it cuts the longer.
-fn task_size<T>(problem: Problem, most_cols: usize, kernels: &Kernels<T>) -> [usize; 2] {
+fn task_size<T>(problem: Problem, tasks: usize, most_cols: usize, kernels: &Kernels<T>) -> [usize; 2] {
     let Problem { rows: m, depth: k, cols: n, .. } = problem;
     let panel = kernels.panel;
-    let tasks = problem.tasks();
     let tallest = even_size(m, MOST_ROWS, STRIP);
     let widest = even_size(n, most_cols, panel);
     let narrowest = FEWEST_COLS.min(2 * panel).max(panel);
@@ -252,7 +270,9 @@ mod tests {
             ([96, 8192, 64], 4..=TASKS),
             ([96, 8192, 96], 4..=TASKS),
             ([32, 50176, 27], 4..=TASKS),
-            ([192, 8192, 192], 4..=TASKS),
+            ([192, 8192, 192], TASKS..=64),
+            ([768, 8192, 768], 64..=256),
+            ([8192, 768, 3072], 128..=1024),
         ];
         for isa in InstructionSet::ALL.iter().filter_map(|&set| Isa::new(Some(set)).ok()) {
             for ([rows, depth, cols], expected) in cases.clone() {
@@ -260,7 +280,7 @@ mod tests {
                 let b = (cols as isize, 1);
                 let problem = Problem { is_narrow: false, batches: 1, rows, depth, cols, a, b };
                 let cut = Blocking::new(problem, &f32::kernels(isa));
-                let tasks = rows.div_ceil(cut.rows) * cols.div_ceil(cut.cols);
+                let tasks = rows.div_ceil(cut.rows) * cols.div_ceil(cut.cols) * depth.div_ceil(cut.part);
                 assert!(expected.contains(&tasks), "{rows}x{depth}x{cols} has {tasks} tasks on {isa:?}");
             }
         }

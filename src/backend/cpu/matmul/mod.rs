@@ -7,9 +7,11 @@ mod kernels;
 mod micro;
 mod narrow;
 mod pack;
+mod shared;
 mod vector;
 
 use std::ops::Range;
+use std::slice::from_raw_parts_mut;
 
 use blocking::{Blocking, Problem, Route, Source};
 pub(super) use kernels::{HasKernels, Kernels};
@@ -18,37 +20,19 @@ use narrow::Narrow;
 use super::batched::Batched;
 use super::chunk::{chunks, nth_chunk};
 use super::loops::{Pass, Tile};
-use super::operands::{Ahead, Product, STRIP, Sliced};
+use super::operands::{Ahead, Matrix, Product, STRIP, Sliced};
 use super::scratch::{Need, Parts, Scratch, padded};
 use super::{Frame, Options, team};
 use crate::error::Result;
 use crate::ir::Encoding;
 use crate::ir::plan::{Buffer, Call, Loop};
 
-/// The elements that are worth packing in a task of their own.
-const PACK_TASK: usize = 1 << 13;
-
 /// The part of the product that one task computes.
 struct Place {
     batch: usize,
     rows: Range<usize>,
     cols: Range<usize>,
-}
-
-/// How packing the shared operands is cut into tasks: for each pass, `of_a` of `rows` each, and `of_b` of `cols`.
-#[derive(Clone, Copy)]
-struct SharedPacking {
-    passes: usize,
-    rows: usize,
-    cols: usize,
-    of_a: usize,
-    of_b: usize,
-}
-
-impl SharedPacking {
-    fn tasks(self) -> usize {
-        self.passes * (self.of_a + self.of_b)
-    }
+    ks: Range<usize>,
 }
 
 pub(super) struct Matmul<T> {
@@ -62,6 +46,8 @@ pub(super) struct Matmul<T> {
     /// Where the shared packed operands lie in the workspace.
     shared_a: usize,
     shared_b: usize,
+    /// And the sums over each part of the depth but the first.
+    partials: usize,
     workspace_bytes: usize,
     #[cfg(feature = "blas")]
     blas: Option<blas::Gemm>,
@@ -100,6 +86,7 @@ impl<T: HasKernels> Matmul<T> {
             }
             _ => shared_a,
         };
+        let partials = workspace.add((a.cols.div_ceil(blocking.part) - 1) * c.rows * c.cols * size_of::<T>());
         let blocks = c.count() * c.rows.div_ceil(blocking.rows);
         let epilogue = epilogue.map(|pass| Pass::new(pass, c.cols, blocks, buffers, options, &mut workspace));
         Ok(Self {
@@ -114,6 +101,7 @@ impl<T: HasKernels> Matmul<T> {
             epilogue,
             shared_a,
             shared_b,
+            partials,
             workspace_bytes: workspace.bytes,
         })
     }
@@ -136,6 +124,10 @@ impl<T: HasKernels> Matmul<T> {
         ]
     }
 
+    fn parts(&self) -> usize {
+        self.a.cols.div_ceil(self.blocking.part)
+    }
+
     /// Enough for any of its rounds of tasks.
     pub fn scratch(&self) -> Need {
         let for_packing: usize = self.scratch_lens().into_iter().map(padded::<T>).sum();
@@ -143,7 +135,7 @@ impl<T: HasKernels> Matmul<T> {
         let across = self.c.cols.div_ceil(self.blocking.cols);
         let tiles = self.c.count() * self.c.rows.div_ceil(self.blocking.rows) * across;
         let packing = self.shared_packing(0..self.blocking.slab).tasks();
-        Need { bytes_per_task: for_packing.max(for_epilogue), tasks: tiles.max(packing) }
+        Need { bytes_per_task: for_packing.max(for_epilogue), tasks: (tiles * self.parts()).max(packing) }
     }
 
     /// # Safety
@@ -163,7 +155,7 @@ impl<T: HasKernels> Matmul<T> {
                 );
             }
             if self.handed_to_blas(frame) {
-                self.for_each_tile(frame, 0..batches, 0..cols, |place, _, scratch| {
+                self.for_each_tile(frame, 0..batches, 0..cols, 1, |place, _, scratch| {
                     self.finish(frame, place, scratch)
                 });
             } else if a != Source::Shared && b != Source::Shared {
@@ -197,27 +189,29 @@ impl<T: HasKernels> Matmul<T> {
         false
     }
 
-    /// Calls `job` on each tile, and tells it the one that its thread is likely to get next.
+    /// Calls `job` on each tile for the first `parts` of the depth, and tells it the one that its thread is likely to get next.
     fn for_each_tile(
         &self,
         frame: &Frame,
         batches: Range<usize>,
         slab: Range<usize>,
+        parts: usize,
         job: impl Fn(Place, Option<Place>, Scratch) + Sync,
     ) {
         let rows = self.blocking.rows;
         let cols = self.blocking.cols_for(team::threads);
         let down = self.c.rows.div_ceil(rows);
         let across = slab.len().div_ceil(cols);
-        let tasks = batches.len() * down * across;
+        let tasks = batches.len() * parts * down * across;
         let place = |task: usize| {
-            let batch = batches.start + task / (down * across);
+            let batch = batches.start + task / (parts * down * across);
             let tile = task % (down * across);
             let within = nth_chunk(tile % across, cols, slab.len());
             Place {
                 batch,
                 rows: nth_chunk(tile / across, rows, self.c.rows),
                 cols: slab.start + within.start..slab.start + within.end,
+                ks: nth_chunk(task / (down * across) % parts, self.blocking.part, self.a.cols),
             }
         };
         frame.scratch.for_each(Need { tasks, ..self.scratch() }, |task, scratch| {
@@ -249,18 +243,6 @@ impl<T: HasKernels> Matmul<T> {
         }
     }
 
-    /// The shared strips at the depths from `first` on, where a pass begins.
-    fn shared_strips(&self, frame: &Frame, first: usize, depth: usize) -> Sliced<T> {
-        let start = frame.workspace.wrapping_add(self.shared_a).cast::<T>();
-        Sliced::packed_strips(start.wrapping_add(first * self.a.rows.next_multiple_of(STRIP)), depth)
-    }
-
-    fn shared_panels(&self, frame: &Frame, first: usize, depth: usize) -> Sliced<T> {
-        let start = frame.workspace.wrapping_add(self.shared_b).cast::<T>();
-        self.kernels
-            .packed_panels(start.wrapping_add(self.kernels.panels_len(first, self.blocking.slab)), depth)
-    }
-
     /// Packs a block of the right operand, given its first element and its sizes. `widened` has room for a panel.
     ///
     /// # Safety
@@ -283,62 +265,48 @@ impl<T: HasKernels> Matmul<T> {
         }
     }
 
-    fn shared_packing(&self, slab: Range<usize>) -> SharedPacking {
-        let Blocking { depth, a, b, .. } = self.blocking;
-        let rows = (PACK_TASK / depth).max(96).next_multiple_of(STRIP);
-        let cols = (PACK_TASK / depth).max(64).next_multiple_of(self.kernels.panel);
-        SharedPacking {
-            passes: self.a.cols.div_ceil(depth),
-            rows,
-            cols,
-            of_a: if a == Source::Shared && slab.start == 0 { self.a.rows.div_ceil(rows) } else { 0 },
-            of_b: if b == Source::Shared { slab.len().div_ceil(cols) } else { 0 },
-        }
-    }
-
-    /// # Safety
-    /// See `Frame`. No tile is running.
-    unsafe fn pack_shared(&self, frame: &Frame, batch: usize, slab: Range<usize>) {
-        let packing @ SharedPacking { rows, cols, of_a, of_b, .. } = self.shared_packing(slab.clone());
-        let panel = self.kernels.panel;
-        frame.scratch.for_each(Need { tasks: packing.tasks(), ..self.scratch() }, |task, mut scratch| {
-            let [_, _, widened] = self.scratch_lens().map(|len| scratch.take::<T>(len));
-            let ks = nth_chunk(task / (of_a + of_b), self.blocking.depth, self.a.cols);
-            let part = task % (of_a + of_b);
-            // SAFETY: each task packs its own strips or panels, for which the workspace has room.
-            unsafe {
-                if part < of_a {
-                    let rows = nth_chunk(part, rows, self.a.rows);
-                    let to = self.shared_strips(frame, ks.start, ks.len()).from(rows.start / STRIP, 0, 0);
-                    (self.kernels.pack_strips)(
-                        self.a.matrix(frame, batch).from(rows.start, ks.start),
-                        rows.len(),
-                        ks.len(),
-                        to.first.start,
-                    );
-                } else {
-                    let cols = nth_chunk(part - of_a, cols, slab.len());
-                    let to = self.shared_panels(frame, ks.start, ks.len()).from(cols.start / panel, 0, 0);
-                    self.pack_right(
-                        frame,
-                        batch,
-                        [ks.start, slab.start + cols.start],
-                        [ks.len(), cols.len()],
-                        [to.first.start, widened],
-                    );
-                }
-            }
-        });
-    }
-
     /// # Safety
     /// See `Frame`. What is shared has been packed for this batch and slab.
     unsafe fn tiles(&self, frame: &Frame, batches: Range<usize>, slab: Range<usize>) {
-        // SAFETY: each tile has one task.
-        self.for_each_tile(frame, batches, slab.clone(), |place, next, scratch| unsafe {
+        let parts = self.parts();
+        // SAFETY: each part of each tile has one task.
+        self.for_each_tile(frame, batches.clone(), slab.clone(), parts, |place, next, scratch| unsafe {
             self.tile(frame, &place, next, slab.start, scratch);
-            self.finish(frame, place, scratch);
+            if parts == 1 {
+                self.finish(frame, place, scratch);
+            }
         });
+        if parts > 1 {
+            // SAFETY: all parts are complete, and each tile has one task.
+            self.for_each_tile(frame, batches, slab, 1, |place, _, scratch| unsafe {
+                self.add_parts(frame, &place);
+                self.finish(frame, place, scratch);
+            });
+        }
+    }
+
+    /// Where the sums over a part of the depth go. Only a product of one batch has more than one.
+    fn sums(&self, frame: &Frame, batch: usize, part: usize) -> Matrix<T> {
+        let Some(later) = part.checked_sub(1) else { return self.c.matrix(frame, batch) };
+        let start = frame.workspace.wrapping_add(self.partials).cast::<T>();
+        Matrix::row_major(start.wrapping_add(later * self.c.rows * self.c.cols), self.c.cols)
+    }
+
+    /// In the order of the parts, whichever threads have computed them.
+    ///
+    /// # Safety
+    /// See `Frame`. All parts of this tile are complete, and no other thread works on it.
+    unsafe fn add_parts(&self, frame: &Frame, Place { batch, rows, cols, .. }: &Place) {
+        let total = self.sums(frame, *batch, 0);
+        for part in 1..self.parts() {
+            let terms = self.sums(frame, *batch, part);
+            for row in rows.clone() {
+                // SAFETY: the caller's, and the rows of both are contiguous.
+                let [total, terms] = [total, terms]
+                    .map(|sums| unsafe { from_raw_parts_mut(sums.at(row, cols.start), cols.len()) });
+                total.iter_mut().zip(terms).for_each(|(total, term)| *total = *total + *term);
+            }
+        }
     }
 
     /// # Safety
@@ -351,22 +319,22 @@ impl<T: HasKernels> Matmul<T> {
         slab_start: usize,
         mut scratch: Scratch,
     ) {
-        let &Place { batch, ref rows, ref cols } = place;
+        let &Place { batch, ref rows, ref cols, ks: ref part } = place;
         let kernels = &self.kernels;
         let blocking = &self.blocking;
         let a = self.a.matrix(frame, batch).from(rows.start, 0);
         let b = self.b.matrix(frame, batch).from(0, cols.start);
-        let c = self.c.matrix::<T>(frame, batch).from(rows.start, cols.start);
+        let c = self.sums(frame, batch, part.start / blocking.part).from(rows.start, cols.start);
         let [own_a, own_b, widened] = self.scratch_lens().map(|len| scratch.take::<T>(len));
-        for ks in chunks(0..self.a.cols, blocking.depth) {
+        for ks in chunks(part.clone(), blocking.depth) {
             let a = a.from(0, ks.start);
             let b = b.from(ks.start, 0);
             let depth = ks.len();
             let strips = Sliced::strips_of(a);
             let panels = kernels.panels_of(b);
             let ahead = match &next {
-                _ if ks.end < self.a.cols => self.ahead(frame, place, ks.end),
-                Some(next) => self.ahead(frame, next, 0),
+                _ if ks.end < part.end => self.ahead(frame, place, ks.end),
+                Some(next) => self.ahead(frame, next, next.ks.start),
                 None => Ahead::NOTHING,
             };
             let mut product = Product {
@@ -377,7 +345,7 @@ impl<T: HasKernels> Matmul<T> {
                 rows: rows.len(),
                 depth,
                 cols: cols.len(),
-                accumulate: ks.start > 0,
+                accumulate: ks.start > part.start,
             };
             // SAFETY: the blocks lie inside the operands, the scratch memory has room for what is packed, and
             // `Blocking` reads an operand in place only where its strides suit the kernel.
@@ -438,7 +406,7 @@ impl<T: HasKernels> Matmul<T> {
 
     /// # Safety
     /// See `Frame`. This tile of the product is complete, and no other thread works on it.
-    unsafe fn finish(&self, frame: &Frame, Place { batch, rows, cols }: Place, scratch: Scratch) {
+    unsafe fn finish(&self, frame: &Frame, Place { batch, rows, cols, .. }: Place, scratch: Scratch) {
         if let Some(pass) = &self.epilogue {
             let block = batch * self.c.rows.div_ceil(self.blocking.rows) + rows.start / self.blocking.rows;
             let first = batch * self.c.rows;
