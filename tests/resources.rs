@@ -6,19 +6,23 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use shapewise::Profile;
+use shapewise::nn::DecodeStep;
 use shapewise::prelude::*;
+use shapewise::train::TrainStep;
 
 struct Counting;
 
 thread_local! {
     /// What this thread has allocated less what it has freed. The harness's other threads come and go as they please.
     static HEAP_BYTES: Cell<isize> = const { Cell::new(0) };
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
 // SAFETY: it passes every call on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP_BYTES.set(HEAP_BYTES.get() + layout.size() as isize);
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: the caller's.
         unsafe { System.alloc(layout) }
     }
@@ -343,4 +347,55 @@ fn a_convolution_and_its_gradients_never_write_the_windows_out() {
     let bytes = extra_bytes(|| eval(grad(&inputs, |(x, w)| x.conv2d(w, Window::<1, 2>).square().sum_all())));
     // The windows would be 25 times the images.
     assert!(bytes < 4 * BYTES, "{bytes}");
+}
+
+/// For each of five calls, how often it asks the heap for memory. It runs on one thread, since that is where they are counted.
+fn allocations(mut call: impl FnMut() -> Result<()>) -> [usize; 5] {
+    [(); 5].map(|()| {
+        let before = ALLOCATIONS.get();
+        call().unwrap();
+        ALLOCATIONS.get() - before
+    })
+}
+
+#[test]
+fn compiled_steps_allocate_nothing_after_their_second_call() {
+    let _turn = turn();
+    ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(|| {
+        let rng = &mut Rng::new(0);
+        let decoder = Decoder::<Const<24>, Const<3>, Const<40>>::new(2, 0.1, rng);
+        let mut model = (Embedding::<Const<11>, Const<24>>::new(rng), decoder, Linear::<24, 11>::new(rng));
+        let mut optimizer = AdamW::new(0.01).clip_norm(1.).schedule(Schedule::cosine(10, 0.));
+        type Ids = Tensor<shape![4, 30], u32>;
+        let mut step = TrainStep::new(&mut model, &mut optimizer, |(tokens, decoder, head), ids: &Ids| {
+            cross_entropy(&head.forward(&decoder.forward(&tokens.forward(ids))), ids)
+        });
+        let ids = Ids::from_vec((0..120).map(|at| at % 11).collect(), [4, 30]).unwrap();
+        let counts = allocations(|| step.call(&ids)?.item().map(drop));
+        assert!(counts[0] > 0 && counts[2..] == [0; 3], "{counts:?}");
+
+        let attention = CausalSelfAttention::<Const<24>, Const<3>>::new(rng);
+        let mut step = DecodeStep::new(|cache: &mut KvCache, x: &Tensor<shape![1, 24]>| {
+            attention.forward_cached(x, Some(cache))
+        });
+        let (mut cache, x) = (KvCache::new(8), data(sizes![1, 24]));
+        step.call(&mut cache, &x).unwrap();
+        let counts = allocations(|| step.call(&mut cache, &x).map(drop));
+        assert!(counts[0] > 0 && counts[2..] == [0; 3], "{counts:?}");
+    });
+}
+
+#[test]
+fn a_step_holds_the_logits_of_a_large_vocabulary_once() {
+    let _turn = turn();
+    const BYTES: usize = 512 * 8192 * 4;
+    let mut head = Linear::<16, 8192>::new(&mut Rng::new(0));
+    head.to_device(Device::cpu()).unwrap();
+    let x = data(sizes![512, 16]);
+    let labels = Tensor::<shape![512], u32>::from_vec((0..512).collect(), [512]).unwrap();
+    let bytes = extra_bytes(|| {
+        let (loss, grads) = value_and_grad(&head, |head| cross_entropy(&head.forward(&x), &labels));
+        Sgd::new(0.1).step(&mut head, grads).and_then(|()| loss.eval())
+    });
+    assert!(bytes < BYTES * 5 / 4, "{bytes}");
 }

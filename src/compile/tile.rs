@@ -7,6 +7,8 @@ use crate::ir::Costs;
 use crate::ir::plan::{Access, Along, Buffer, Call, Kernel, Loop};
 
 const MAX_LOOPS: usize = 12;
+/// Loops that take turns on a single row are one task, so longer ones are better left apart.
+const MAX_ONLY_ROW: usize = 1 << 14;
 
 pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer], costs: Costs) -> Vec<Kernel> {
     let mut merged: Vec<Kernel> = Vec::with_capacity(kernels.len());
@@ -72,7 +74,8 @@ fn is_epilogue(call: &Call, next: &Loop, buffers: &[Buffer]) -> bool {
 }
 
 fn continues(loops: &[Loop], rows: usize, next: &Loop, buffers: &[Buffer], costs: Costs) -> bool {
-    let fits = |pass: &Loop| splits_into(pass, rows, buffers) && pass.len / rows <= costs.max_row;
+    let max_row = if rows == 1 { MAX_ONLY_ROW } else { costs.max_row };
+    let fits = |pass: &Loop| splits_into(pass, rows, buffers) && pass.len / rows <= max_row;
     if !loops[0].reduces_rows() || loops.len() == MAX_LOOPS || !fits(&loops[0]) || !fits(next) {
         return false;
     }

@@ -42,7 +42,9 @@ fn class_exponentials(logits: &Node) -> [Node; 3] {
 
 /// The softmax that cross-entropy's gradient is made of.
 pub(crate) fn class_probabilities(logits: &Node) -> Node {
-    let [powers, total, _] = class_exponentials(logits);
+    let [_, total, peak] = class_exponentials(logits);
+    // The same powers in other words. Were they recognised, the loss would keep its own for this, beside the logits.
+    let powers = peak.sub(logits).neg().except_where(&logits.eq(f64::INFINITY), 0.0).exp();
     powers.mul(total.recip())
 }
 

@@ -14,6 +14,8 @@ use crate::ir::{DType, Dims, Elementwise, Layout, View, count, inverse_permutati
 
 /// The deepest expression that is built again in another order.
 const MAX_REBUILT_DEPTH: usize = 32;
+/// From this many repetitions on, positions are written out.
+const REPEATS: usize = 64;
 /// A loop is slow along rows shorter than this.
 const SHORT_ROW: usize = 64;
 
@@ -131,10 +133,9 @@ impl Lowering {
         shape: &[usize],
         dtype: DType,
     ) -> Access {
-        let sources = self.on_split_axes(operands, shape).unwrap_or_else(|| {
-            let shaped = operands.iter().map(|&operand| self.shaped(operand));
-            shaped.map(|source| source.with_layout(source.layout.expand(shape))).collect()
-        });
+        let sources = self
+            .on_split_axes(operands, shape)
+            .unwrap_or_else(|| operands.iter().map(|&operand| self.broadcast(operand, shape)).collect());
         let Some(order) = self.order_after(&sources) else {
             let axes = sources[0].layout.shape.clone();
             let depth = self.orderless_depth(&sources);
@@ -151,6 +152,16 @@ impl Lowering {
         let value = self.push(Kind::Map(Some(op), permuted), &axes, dtype);
         let value = self.restored(&value, &order);
         self.reshape(&value, shape)
+    }
+
+    fn broadcast(&mut self, operand: Operand, shape: &[usize]) -> Access {
+        let mut source = self.shaped(operand);
+        // Positions that repeat, as the classes do for each row of a loss, are quicker to load than to count again.
+        let is_iota = matches!(self.lowered.values[source.buffer].kind, Kind::Iota);
+        if is_iota && source.layout.len() * REPEATS <= count(shape) {
+            source = self.in_memory(&source);
+        }
+        source.with_layout(source.layout.expand(shape))
     }
 
     /// The operands on the axes of one whose axes are split, if all can be read so.
