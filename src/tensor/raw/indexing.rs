@@ -3,7 +3,7 @@
 use std::panic::Location;
 
 use super::{Raw, fail};
-use crate::backend::{Array, try_collect};
+use crate::backend::{Array, try_zeros};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, Dims, Reduction, count};
@@ -110,7 +110,7 @@ impl Raw {
         let is_set = self.node.cast(DType::Bool).array()?;
         let is_set = is_set.dense::<bool>()?;
         let found = is_set.iter().filter(|&&is_set| is_set).count();
-        let mut rows = try_collect(std::iter::repeat_n(0u32, found.saturating_mul(shape.len())))?;
+        let mut rows = try_zeros::<u32>(found.saturating_mul(shape.len()))?;
         let strides: Dims = (1..=shape.len()).map(|later| count(&shape[later..])).collect();
         let positions = (0..is_set.len()).filter(|&at| is_set[at]);
         let coordinates =
