@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::gpu::{self, Gpu, Vendor};
 use super::{Array, Executable, InstructionSet, cpu, profile, storage};
-use crate::compile::{compile, round_products};
+use crate::compile::{autocast, compile, round_products};
 use crate::error::{Error, Result};
 use crate::ir::{Program, Target};
 
@@ -14,7 +14,7 @@ use crate::ir::{Program, Target};
 /// An op runs on the device of its inputs, and panics if they are on two. A tensor made from nothing
 /// (zeros, a range, random numbers) belongs to none, and goes with whatever it meets.
 ///
-/// It parses from `cpu`, `cuda:N`, `hip:N`, `best` or `reference`, with `+tf32` or `+bf16` after it if wanted.
+/// It parses from `cpu`, `cuda:N`, `hip:N`, `best` or `reference`, with `+mixed`, `+tf32` or `+bf16` after it if wanted.
 ///
 /// ```
 /// # use shapewise::prelude::*;
@@ -47,6 +47,8 @@ enum Products {
     F32,
     TF32,
     BF16,
+    /// To bf16, in which activations then stay.
+    Mixed,
 }
 
 impl Device {
@@ -110,10 +112,28 @@ impl Device {
         Ok(Self::of(Processor::Cpu(Some(instruction_set))))
     }
 
-    /// The same device in mixed precision: the f32 operands of matrix products and convolutions are rounded to bf16,
+    /// The same device, which may keep activations in bf16 from one product to the next. PyTorch's `autocast`.
+    ///
+    /// Matrix products and attention get operands of bf16, in the backward pass too, unless a side has fewer than 16 elements.
+    /// Sums, the statistics of norms, the loss, weights and their gradients stay in f32, and so do the types of all tensors.
+    /// A CPU does so if it multiplies bf16 faster than f32, and never in convolutions. Any other computes in f32.
+    ///
+    /// ```
+    /// # use shapewise::prelude::*;
+    /// let device = Device::cpu().with_mixed_precision();
+    /// assert_eq!(device, "cpu+mixed".parse()?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    pub const fn with_mixed_precision(self) -> Self {
+        Self { products: Products::Mixed, ..self }
+    }
+
+    /// The same device with rounded products: the f32 operands of matrix products and convolutions are rounded to bf16,
     /// in the backward pass too. Sums, weights, gradients and all other ops stay in f32.
     ///
-    /// A GPU then uses its tensor cores for what its BLAS takes. A CPU gives the same results, and is no faster for it.
+    /// A GPU then uses its tensor cores for what its BLAS takes. A CPU gives the same results, and is no faster for it:
+    /// see [`with_mixed_precision`](Self::with_mixed_precision).
     #[must_use]
     pub const fn with_bf16(self) -> Self {
         Self { products: Products::BF16, ..self }
@@ -179,8 +199,21 @@ impl Device {
 
     /// The program in this device's precision. It comes before composites are written out, so that the products in a
     /// definition are rounded no more than those of the kernel that it stands for.
-    pub(crate) fn rounded(self, program: Program) -> Program {
-        if self.products == Products::BF16 { round_products(program) } else { program }
+    pub(crate) fn rounded(self, program: Program) -> Result<Program> {
+        Ok(match (self.products, self.processor) {
+            (Products::BF16, _) => round_products(program),
+            (Products::Mixed, Processor::Cpu(_)) if self.bf16_unit()?.is_none() => program,
+            (Products::Mixed, _) => autocast(program, self.gpu().is_some()),
+            (Products::F32 | Products::TF32, _) => program,
+        })
+    }
+
+    /// What a CPU in mixed precision multiplies on.
+    fn bf16_unit(self) -> Result<Option<cpu::Bf16Unit>> {
+        match (self.products, self.processor) {
+            (Products::Mixed, Processor::Cpu(set)) => cpu::Bf16Unit::best(cpu::Isa::new(set)?),
+            _ => Ok(None),
+        }
     }
 
     /// `program` holds no composite that this device's target lacks.
@@ -192,10 +225,12 @@ impl Device {
                 let options = cpu::Options {
                     isa: cpu::Isa::new(set)?,
                     jit: self.jit,
+                    bf16: self.bf16_unit()?,
                     winograd: self.winograd,
                     blas: set.is_none(),
                 };
-                Executable::Cpu(cpu::Executable::new(compile(program, self.target())?, options)?)
+                let target = Target { bf16_kernels: options.bf16.is_some(), ..self.target() };
+                Executable::Cpu(cpu::Executable::new(compile(program, target)?, options)?)
             }
             Processor::Gpu(gpu) => {
                 let plan = compile(program, self.target())?;
@@ -213,7 +248,7 @@ impl FromStr for Device {
     fn from_str(text: &str) -> Result<Self> {
         let expected = || {
             Error::device(
-                "expected cpu, cuda:N, hip:N, best or reference, with +tf32 or +bf16 after it if wanted",
+                "expected cpu, cuda:N, hip:N, best or reference, with +tf32 or +bf16 after it if wanted, or +mixed",
             )
         };
         let text = text.trim().to_ascii_lowercase();
@@ -221,6 +256,7 @@ impl FromStr for Device {
             None => (&text[..], Products::F32),
             Some((name, "tf32")) => (name, Products::TF32),
             Some((name, "bf16")) => (name, Products::BF16),
+            Some((name, "mixed")) => (name, Products::Mixed),
             Some(_) => return Err(expected()),
         };
         let (kind, number) = name.split_once(':').map_or((name, None), |(kind, number)| (kind, Some(number)));
@@ -257,6 +293,7 @@ impl fmt::Display for Device {
             Products::F32 => "",
             Products::TF32 => "+tf32",
             Products::BF16 => "+bf16",
+            Products::Mixed => "+mixed",
         })?;
         f.write_str(if self.jit { "" } else { " without JIT" })?;
         f.write_str(if self.winograd { "" } else { " without Winograd" })?;

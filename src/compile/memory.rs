@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
-use crate::ir::plan::{Access, Buffer, Home, Kernel, Loop, Plan, ResultBuffer, Routine};
+use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Loop, Plan, ResultBuffer, Routine};
+use crate::ir::{DType, Target};
 
 /// Buffers start on cache lines, so that vectors do not straddle them and threads do not share them.
 const ALIGNMENT: usize = 64;
@@ -17,8 +18,10 @@ pub(super) fn plan(
     buffers: Vec<Buffer>,
     outputs: Vec<Access>,
     donations: &[(usize, usize)],
+    target: Target,
 ) -> Result<Plan> {
-    let mut planner = Planner { lives: lives(&kernels, buffers.len()), buffers, arena: Arena::default() };
+    let mut planner =
+        Planner { lives: lives(&kernels, buffers.len()), buffers, arena: Arena::default(), target };
     let mut results = Vec::new();
     for output in &outputs {
         planner.lives[output.buffer].last = usize::MAX;
@@ -56,6 +59,7 @@ struct Planner {
     buffers: Vec<Buffer>,
     lives: Vec<Life>,
     arena: Arena,
+    target: Target,
 }
 
 impl Planner {
@@ -116,6 +120,16 @@ impl Planner {
 
     fn place(&mut self, time: usize, kernel: &Kernel) -> Result<()> {
         let mut inherited = Vec::new();
+        if let Kernel::Call {
+            call: Call { routine: Routine::Matmul(_), inputs, outputs, .. },
+            epilogue: Some(_),
+        } = kernel
+            && self.target.bf16_kernels
+            && self.buffers[inputs[0].buffer].dtype == DType::BF16
+            && self.lives[outputs[0].buffer].last == time
+        {
+            self.buffers[outputs[0].buffer].home = Home::Tile;
+        }
         for to in kernel.call().into_iter().flat_map(|call| &call.outputs) {
             self.allocate(to.buffer)?;
         }

@@ -25,14 +25,14 @@ pub(crate) fn round_products(program: Program) -> Program {
     Program { instrs, outputs, donations: program.donations }.without_dead_code().verified("mixed")
 }
 
-fn push(instrs: &mut Vec<Instr>, instr: Instr) -> u32 {
+pub(super) fn push(instrs: &mut Vec<Instr>, instr: Instr) -> u32 {
     instrs.push(instr);
     instrs.len() as u32 - 1
 }
 
 /// Casts what the operand is a view of, so that a matrix and its transpose share one rounded copy. A slice may be
 /// of something far larger, and is cast itself.
-fn cast_under_views(instrs: &mut Vec<Instr>, mut at: u32) -> u32 {
+pub(super) fn cast_under_views(instrs: &mut Vec<Instr>, mut at: u32) -> u32 {
     let mut views = Vec::new();
     while matches!(&instrs[at as usize].op, Op::View(view) if !matches!(view, View::Slice { .. })) {
         views.push(instrs[at as usize].clone());

@@ -1,5 +1,6 @@
 //! Turns a program into a plan. Each pass maps data to data and takes time linear in the program.
 
+mod autocast;
 mod fuse;
 mod lower;
 mod memory;
@@ -9,6 +10,7 @@ mod simplify;
 mod tile;
 mod value;
 
+pub(crate) use autocast::autocast;
 pub(crate) use mixed::round_products;
 
 use crate::error::Result;
@@ -26,5 +28,5 @@ pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
         kernels = tile::merge(kernels, &buffers, target.costs);
     }
     let outputs = lowered.outputs.iter().map(|output| lowered.unfenced(output)).collect();
-    memory::plan(kernels, buffers, outputs, &program.donations)
+    memory::plan(kernels, buffers, outputs, &program.donations, target)
 }

@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::value::{Kind, Lowered};
-use crate::ir::{Costs, Target};
+use crate::ir::{Costs, DType, Elementwise, Target};
 
 /// Above this cost a value becomes a root, which also bounds the size of a loop and the depth of its expression.
 const MAX_INLINED_COST: usize = 200;
@@ -66,8 +66,14 @@ pub(super) fn choose(lowered: &Lowered, target: Target) -> Vec<Role> {
                 }
                 recipe.loads.sort_unstable();
                 recipe.loads.dedup();
+                let used_much_later = uses[at].reach > phases[at];
+                // To compute it again, a loop would read more than it holds.
+                let narrows = *op == Some(Elementwise::Cast)
+                    && value.dtype == DType::BF16
+                    && (uses[at].count > 1 || used_much_later)
+                    && recipe.loads.iter().any(|&(_, in_full)| in_full);
                 let inline =
-                    recipe.is_worth_inlining(uses[at].count, uses[at].reach > phases[at], target.costs);
+                    !narrows && recipe.is_worth_inlining(uses[at].count, used_much_later, target.costs);
                 recipes[at] = recipe;
                 if inline { Role::Inlined } else { Role::Root }
             }

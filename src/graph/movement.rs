@@ -89,6 +89,11 @@ impl Node {
         if len == self.shape()[axis] { self.clone() } else { self.slice(axis, start, 1, len) }
     }
 
+    /// As `narrow`, with a start that is part of the plan's key, as in a definition it must be.
+    pub fn fixed_narrow(&self, axis: usize, start: usize, len: usize) -> Self {
+        self.view(View::Narrow { axis, start }, &self.resized(axis, len), None)
+    }
+
     pub fn flip(&self, axis: usize) -> Self {
         self.slice(axis, self.shape()[axis].saturating_sub(1), -1, self.shape()[axis])
     }

@@ -4,7 +4,7 @@ use smallvec::smallvec;
 
 use super::Node;
 use super::composite::Results;
-use crate::ir::{Cell, Composite, Op, Unary, View};
+use crate::ir::{Cell, Composite, Op, Unary};
 
 impl Node {
     /// The states of `Composite::Recurrent` on `inputs`.
@@ -15,11 +15,6 @@ impl Node {
             return define(cell, inputs).remove(0);
         }
         Self::new(Op::Composite(Composite::Recurrent(cell)), &inputs).output(0)
-    }
-
-    /// As `narrow`, with a start that is part of the plan's key, as in a definition it must be.
-    fn fixed_narrow(&self, axis: usize, start: usize, len: usize) -> Self {
-        self.view(View::Narrow { axis, start }, &self.resized(axis, len), None)
     }
 
     fn at_step(&self, step: usize) -> Self {

@@ -64,7 +64,7 @@ pub(crate) enum Home {
     Result(usize),
     /// This byte offset in the arena.
     Arena(usize),
-    /// Used inside one `Kernel::Loops` only, so a thread holds just the rows that it is working on.
+    /// Used inside one kernel only, so a thread holds just the rows that it is working on.
     Tile,
 }
 
@@ -141,7 +141,7 @@ impl Loop {
 #[derive(Clone, Debug)]
 pub(crate) enum Routine {
     /// The right operand may be of 16-bit floats, or in an encoding, and its layout then counts values. The left one
-    /// may be of 16-bit floats for a target with `half_products`.
+    /// may be of 16-bit floats for a target with `half_products` or `bf16_kernels`.
     Matmul(Option<Encoding>),
     /// Its input is contiguous.
     Decode(Encoding),

@@ -10,6 +10,9 @@ pub(crate) struct Target {
     pub has_kernel: fn(&Composite, DType) -> bool,
     /// Whether its matrix product takes 16-bit floats on either side. Otherwise lowering widens them.
     pub half_products: bool,
+    /// Whether its products and its attention take operands that are all bf16. Attention then gives bf16 too, and a product
+    /// that only its epilogue reads needs no memory.
+    pub bf16_kernels: bool,
     /// Whether its sort can stop after the first positions.
     pub partial_sorts: bool,
     /// Whether its convolutions and pools keep the channels of a position together. Otherwise images are row-major.

@@ -325,7 +325,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     {
         const { check::require([check::chunk(DimAt::<S, AXIS>::SIZE, N)]) };
         let chunks = misfit::report(self.raw.chunks(AXIS, N));
-        let chunk = |index: usize| chunks.map(|(axis, len)| self.node().narrow(axis, index * len, len));
+        let chunk = |index: usize| chunks.map(|(axis, len)| self.node().fixed_narrow(axis, index * len, len));
         std::array::from_fn(|index| chunk(index).map_or_else(Tensor::stand_in, Tensor::wrap))
     }
 

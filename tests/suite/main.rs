@@ -31,6 +31,7 @@ mod losses;
 mod math;
 #[cfg(target_os = "linux")]
 mod memory;
+mod mixed;
 mod model_configs;
 #[cfg(feature = "pretrained")]
 mod model_inputs;

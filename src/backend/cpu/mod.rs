@@ -2,9 +2,11 @@
 
 mod attention;
 mod batched;
+mod bfloat;
 mod caches;
 mod chunk;
 mod conv;
+mod floats;
 mod host;
 mod indexing;
 pub(super) mod isa;
@@ -26,13 +28,16 @@ pub(super) mod simd;
 mod sort;
 mod sweep;
 mod team;
+mod wave;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+pub(super) use bfloat::Unit as Bf16Unit;
 pub use isa::InstructionSet;
 pub(super) use isa::Isa;
 use prepared::Prepared;
 use scratch::{Need, Scratch};
+use wave::Wave;
 
 use super::run::{self, Bounds};
 use super::{Bindings, Storage, describe, profile};
@@ -44,6 +49,7 @@ pub(super) const TARGET: Target = Target {
     optimize: true,
     has_kernel,
     half_products: false,
+    bf16_kernels: false,
     partial_sorts: true,
     channels_last: true,
     costs: Costs {
@@ -79,6 +85,8 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
 pub(super) struct Options {
     pub isa: Isa,
     pub jit: bool,
+    /// It is there if the plan is for a target with `bf16_kernels`.
+    pub bf16: Option<Bf16Unit>,
     pub winograd: bool,
     /// Whether the `blas` feature, if it is on, may take over.
     #[cfg_attr(not(feature = "blas"), allow(dead_code))]
@@ -132,8 +140,9 @@ impl Frame<'_> {
 pub(crate) struct Executable {
     plan: Plan,
     kernels: Vec<Prepared>,
+    waves: Vec<Wave>,
     workspace_bytes: usize,
-    /// That of each kernel that needs any.
+    /// That of each wave that needs any.
     scratch: Vec<Need>,
     bounds: Bounds,
 }
@@ -142,10 +151,11 @@ impl Executable {
     pub(super) fn new(plan: Plan, options: Options) -> Result<Self> {
         let prepare = |kernel: &Kernel| Prepared::new(kernel, &plan, options);
         let kernels = plan.kernels.iter().map(prepare).collect::<Result<Vec<_>>>()?;
-        let workspace_bytes = kernels.iter().map(Prepared::workspace_bytes).max().unwrap_or(0);
-        let needs = kernels.iter().map(|kernel| kernel.scratch(&plan.buffers));
+        let waves = wave::waves(&plan, &kernels);
+        let workspace_bytes = waves.iter().map(|wave| wave.workspace_bytes).max().unwrap_or(0);
+        let needs = waves.iter().map(|wave| wave.scratch);
         let scratch = needs.filter(|need| need.bytes_per_task > 0).collect();
-        Ok(Self { bounds: Bounds::of(&plan), plan, kernels, workspace_bytes, scratch })
+        Ok(Self { bounds: Bounds::of(&plan), plan, kernels, waves, workspace_bytes, scratch })
     }
 
     /// All inputs lie on the host.
@@ -181,17 +191,30 @@ impl Executable {
             scratch: Scratch::new(arena_start.wrapping_add(scratch_offset), scratch_bytes),
         };
         let profiling = profile::is_recording();
-        for (kernel, prepared) in self.plan.kernels.iter().zip(&self.kernels) {
+        for wave in &self.waves {
             let started = profiling.then(Instant::now);
-            // SAFETY: the frame was just made for this plan, and kernels run one after another.
-            unsafe { prepared.run(&frame) }?;
+            // SAFETY: the frame was just made for this plan, and waves run one after another.
+            unsafe { wave.run(&self.kernels, &frame) }?;
             if let Some(started) = started {
-                let mut call = describe::call_of(kernel, &self.plan.buffers, bindings, started.elapsed());
-                call.name.extend(prepared.route().map(|route| format!(" ({route})")));
-                profile::note_kernel(&call);
+                profile::unclocked(|| self.note(wave, started.elapsed(), bindings));
             }
         }
         run::set_outputs(&self.plan, bindings);
         Ok(())
+    }
+
+    /// The kernels of a wave share its time by the bytes that they move.
+    fn note(&self, wave: &Wave, time: Duration, bindings: &Bindings) {
+        let describe = |at: usize| {
+            let mut call = describe::call_of(&self.plan.kernels[at], &self.plan.buffers, bindings, time);
+            call.name.extend(self.kernels[at].route().map(|route| format!(" ({route})")));
+            call
+        };
+        let calls: Vec<_> = wave.kernels.clone().map(describe).collect();
+        let bytes: f64 = calls.iter().map(|call| call.bytes + 1.0).sum();
+        for mut call in calls {
+            call.time = time.mul_f64((call.bytes + 1.0) / bytes);
+            profile::note_kernel(&call);
+        }
     }
 }

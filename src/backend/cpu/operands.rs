@@ -118,6 +118,26 @@ impl Ahead {
         Self::Stream { start: panel.start.cast(), rate: row_bytes.div_ceil(rows.div_ceil(STRIP)) }
     }
 
+    /// The cache lines of its runs, and how many those are.
+    #[inline(always)]
+    pub fn lines(self) -> (impl Iterator<Item = *const u8>, usize) {
+        let (mut start, stride, mut runs, lines) = match self {
+            Self::Runs { start, stride, runs, lines } => (start, stride, runs, lines),
+            Self::Stream { start, .. } => (start, 0, 0, 0),
+        };
+        let count = runs * lines;
+        let mut line = 0;
+        let next = move || {
+            let address = (runs > 0).then(|| start.wrapping_add(line * LINE_BYTES));
+            line += 1;
+            if line >= lines {
+                (start, line, runs) = (start.wrapping_offset(stride), 0, runs.saturating_sub(1));
+            }
+            address
+        };
+        (std::iter::from_fn(next), count)
+    }
+
     /// The share of a tile of this depth. `taken` counts how far along a run, and how many runs, earlier tiles have got.
     #[inline(always)]
     pub(in crate::backend) fn take(&self, depth: usize, taken: &mut (usize, usize)) -> Option<Prefetches> {

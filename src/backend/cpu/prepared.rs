@@ -2,7 +2,9 @@
 
 use super::matmul::Matmul;
 use super::scratch::Need;
-use super::{Frame, Isa, Options, attention, conv, host, indexing, loops, pool, recurrent, rows, scan, sort};
+use super::{
+    Frame, Isa, Options, attention, bfloat, conv, host, indexing, loops, pool, recurrent, rows, scan, sort,
+};
 use crate::error::{Error, Result};
 use crate::ir::plan::{Buffer, Call, Kernel, Plan, Routine};
 use crate::ir::{ConvPass, DType, Element, with_element};
@@ -11,6 +13,7 @@ pub(super) enum Prepared {
     Loops(loops::Tiled),
     MatmulF32(Box<Matmul<f32>>),
     MatmulF64(Box<Matmul<f64>>),
+    MatmulBF16(Box<bfloat::Matmul>),
     Convolution(Box<conv::Kernel>),
     WeightGrad(Box<conv::WeightGrad>),
     Pool(Box<pool::Kernel>),
@@ -28,6 +31,13 @@ impl Prepared {
             }
             Kernel::Call { call, epilogue } => (call, epilogue.as_ref()),
         };
+        let is_bf16 = call.inputs.first().is_some_and(|first| buffers[first.buffer].dtype == DType::BF16);
+        let bf16 = options.bf16.filter(|_| is_bf16).map(|unit| bfloat::Kernels::new(unit, options.isa));
+        if let (Routine::Matmul(_), Some(kernels)) = (&call.routine, bf16) {
+            return Ok(Self::MatmulBF16(Box::new(bfloat::Matmul::new(
+                call, kernels, epilogue, buffers, options,
+            ))));
+        }
         Ok(match call.routine {
             Routine::Matmul(encoding) if buffers[call.outputs[0].buffer].dtype == DType::F32 => {
                 Self::MatmulF32(Box::new(Matmul::new(call, encoding, epilogue, buffers, options)?))
@@ -45,7 +55,7 @@ impl Prepared {
                 Self::Pool(Box::new(pool::Kernel::new(call, pool, slidings, options.isa)))
             }
             Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
-                Self::Attention(Box::new(attention::Kernel::new(call, attention, options.isa)))
+                Self::Attention(Box::new(attention::Kernel::new(call, attention, options.isa, bf16)))
             }
             Routine::Recurrent(cell) | Routine::RecurrentGrad(cell) => {
                 Self::Recurrent(Box::new(recurrent::Kernel::new(call, cell, options.isa)))
@@ -59,6 +69,8 @@ impl Prepared {
         match self {
             Self::Convolution(kernel) => Some(kernel.route().name()),
             Self::WeightGrad(kernel) => Some(kernel.route().name()),
+            Self::MatmulBF16(kernel) => Some(kernel.route()),
+            Self::Attention(kernel) => kernel.unit(),
             _ => None,
         }
     }
@@ -68,10 +80,12 @@ impl Prepared {
             Self::Loops(loops) => loops.workspace_bytes(),
             Self::MatmulF32(matmul) => matmul.workspace_bytes(),
             Self::MatmulF64(matmul) => matmul.workspace_bytes(),
+            Self::MatmulBF16(matmul) => matmul.workspace_bytes(),
             Self::Convolution(kernel) => kernel.workspace_bytes(),
             Self::WeightGrad(kernel) => kernel.workspace_bytes(),
             Self::Recurrent(kernel) => kernel.workspace_bytes(),
-            Self::Pool(_) | Self::Attention(_) | Self::Call(..) => 0,
+            Self::Attention(kernel) => kernel.workspace_bytes(),
+            Self::Pool(_) | Self::Call(..) => 0,
         }
     }
 
@@ -80,6 +94,7 @@ impl Prepared {
             Self::Loops(loops) => loops.scratch(),
             Self::MatmulF32(matmul) => matmul.scratch(),
             Self::MatmulF64(matmul) => matmul.scratch(),
+            Self::MatmulBF16(matmul) => matmul.scratch(),
             Self::Convolution(kernel) => kernel.scratch(),
             Self::WeightGrad(kernel) => kernel.scratch(),
             Self::Pool(kernel) => kernel.scratch(),
@@ -103,6 +118,7 @@ impl Prepared {
                 Self::Loops(loops) => loops.run(frame),
                 Self::MatmulF32(matmul) => matmul.run(frame),
                 Self::MatmulF64(matmul) => matmul.run(frame),
+                Self::MatmulBF16(matmul) => matmul.run(frame),
                 Self::Convolution(kernel) => kernel.run(frame),
                 Self::WeightGrad(kernel) => kernel.run(frame),
                 Self::Pool(kernel) => kernel.run(frame),

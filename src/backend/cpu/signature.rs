@@ -9,6 +9,8 @@ pub(super) struct Signature {
     pub steps: Vec<Step>,
     /// For each load, whether it has a value a column, and not one a row.
     pub varying: Vec<bool>,
+    /// For each load and then each store, whether its lanes lie as bf16.
+    pub narrow: Vec<bool>,
     /// The registers to store.
     pub stores: Vec<usize>,
     /// `(op, whether it totals rows, register)`. A row's total is written; a column's is added to.

@@ -34,6 +34,7 @@ pub(super) const TARGET: Target = Target {
     optimize: true,
     has_kernel,
     half_products: true,
+    bf16_kernels: false,
     partial_sorts: false,
     channels_last: false,
     costs: Costs {

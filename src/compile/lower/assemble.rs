@@ -38,6 +38,9 @@ impl Lowering {
     }
 
     pub(super) fn concat(&mut self, pieces: &[Access], axis: usize, instr: &Instr) -> Access {
+        if let Some(whole) = side_by_side(pieces, axis, &instr.shape) {
+            return whole;
+        }
         let whole = self.next_value(&instr.shape, pieces);
         let mut rest = whole.clone();
         let mut parts = Vec::new();
@@ -92,4 +95,21 @@ impl Lowering {
         };
         (0..source.layout.innermost().0).map(part).collect()
     }
+}
+
+/// The concatenation as a view, if each piece already lies where the one before it ends.
+fn side_by_side(pieces: &[Access], axis: usize, shape: &[usize]) -> Option<Access> {
+    let whole = pieces[0].with_layout(Layout { shape: shape.into(), ..pieces[0].layout.clone() });
+    let mut rest = whole.layout.clone();
+    for piece in pieces {
+        rest.shape.clone_from(&piece.layout.shape);
+        if piece.buffer != whole.buffer
+            || !piece.shifts.is_empty()
+            || piece.layout.coalesced() != rest.coalesced()
+        {
+            return None;
+        }
+        rest.offset += rest.shape[axis] as isize * rest.strides[axis];
+    }
+    Some(whole)
 }

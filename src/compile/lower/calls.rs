@@ -54,12 +54,30 @@ impl Lowering {
         wide.with_layout(dense_in_order(&distinct.layout.shape, &order).expand(&access.layout.shape))
     }
 
-    fn product_operand(&mut self, access: &Access) -> Access {
-        if self.target.half_products { access.clone() } else { self.widened(access) }
+    /// Whether the target has a kernel for these operands as they are.
+    fn takes_bf16(&self, operands: &[Access]) -> bool {
+        self.target.bf16_kernels && operands.iter().all(|operand| self.dtype(operand) == DType::BF16)
+    }
+
+    /// `access` is one of `operands`.
+    fn product_operand(&mut self, access: &Access, operands: &[Access]) -> Access {
+        if self.target.half_products || self.takes_bf16(operands) {
+            access.clone()
+        } else {
+            self.widened(access)
+        }
+    }
+
+    /// The inputs of attention or of its gradient as the kernel takes them, and the type of what that gives.
+    fn attention_inputs(&mut self, options: Attention, inputs: &[Access]) -> (Vec<Access>, DType) {
+        if self.takes_bf16(&inputs[..1]) && options.types.result == DType::BF16 {
+            return (inputs.to_vec(), DType::BF16);
+        }
+        (inputs.iter().map(|input| self.widened(input)).collect(), options.types.accumulator)
     }
 
     fn rounded(&mut self, sums: Access, types: ProductTypes) -> Access {
-        if types.result == types.accumulator {
+        if self.dtype(&sums) == types.result {
             return sums;
         }
         let shape = &sums.layout.shape;
@@ -67,7 +85,7 @@ impl Lowering {
     }
 
     pub(super) fn matmul(&mut self, inputs: &[Access], shape: &[usize], types: ProductTypes) -> Access {
-        let operands = [0, 1].map(|side| self.product_operand(&inputs[side]));
+        let operands = [0, 1].map(|side| self.product_operand(&inputs[side], inputs));
         let result = (Layout::dense(shape), types.accumulator);
         let sums = self.call_into(Routine::Matmul(None), &operands, [result]).remove(0);
         self.rounded(sums, types)
@@ -135,23 +153,49 @@ impl Lowering {
     }
 
     fn attention(&mut self, options: Attention, inputs: &[Access], shape: &[usize], used: usize) -> Results {
-        let inputs: Vec<Access> = inputs.iter().map(|input| self.widened(input)).collect();
+        let (inputs, dtype) = self.attention_inputs(options, inputs);
         // Laid out like the queries, so that merging the heads copies nothing.
         let out = with_rows_like(&inputs[0].layout, shape);
         let softmaxes = Layout::dense(&[&shape[..shape.len() - 1], &[2]].concat());
-        let layouts =
-            [out, softmaxes].into_iter().take(used).map(|layout| (layout, options.types.accumulator));
+        let layouts = [(out, dtype), (softmaxes, options.types.accumulator)].into_iter().take(used);
         let mut results = self.call_into(Routine::Attention(options), &inputs, layouts);
         results[0] = self.rounded(results[0].clone(), options.types);
         results
     }
 
     fn attention_gradients(&mut self, options: Attention, inputs: &[Access]) -> Results {
-        let inputs: Vec<Access> = inputs.iter().map(|input| self.widened(input)).collect();
-        let like = |x: &Access| (with_rows_like(&x.layout, &x.layout.shape), options.types.accumulator);
-        let layouts = inputs[Attention::GRAD_INPUTS..][..3].iter().map(like);
-        let gradients = self.call_into(Routine::AttentionGrad(options), &inputs, layouts);
+        let (inputs, dtype) = self.attention_inputs(options, inputs);
+        let operands = &inputs[Attention::GRAD_INPUTS..][..3];
+        let routine = Routine::AttentionGrad(options);
+        let gradients = if self.fill_one_buffer(operands) {
+            // Their gradients are about to be joined likewise, which then copies nothing.
+            let inputs: Vec<Access> = inputs.iter().map(|input| self.in_memory(input)).collect();
+            let buffer = self.next_buffer();
+            let outputs: Vec<Access> =
+                operands.iter().map(|operand| Access { buffer, ..operand.clone() }).collect();
+            let call = Call { routine, inputs, outputs: outputs.clone(), origin: self.origin };
+            self.push(Kind::Call(call), &[3 * operands[0].layout.len()], dtype);
+            outputs.into()
+        } else {
+            let like = |x: &Access| (with_rows_like(&x.layout, &x.layout.shape), dtype);
+            self.call_into(routine, &inputs, operands.iter().map(like))
+        };
         gradients.into_iter().map(|gradient| self.rounded(gradient, options.types)).collect()
+    }
+
+    /// Whether they are equal parts of one buffer, with contiguous rows, that make up all of it in their order.
+    fn fill_one_buffer(&self, parts: &[Access]) -> bool {
+        let Access { buffer, layout, .. } = &parts[0];
+        let step = parts[1].layout.offset;
+        let is_in_place = |(at, part): (isize, &Access)| {
+            part.buffer == *buffer
+                && part.shifts.is_empty()
+                && part.layout == Layout { offset: at * step, ..layout.clone() }
+        };
+        let all = Layout::from_axes(layout.axes().chain([(parts.len(), step)]), 0);
+        (0..).zip(parts).all(is_in_place)
+            && layout.innermost().1 == 1
+            && all.permuted(&memory_order(&all)).is_contiguous()
     }
 
     fn linear(
@@ -177,7 +221,7 @@ impl Lowering {
         let [depth, cols] = [0, 1].map(|axis| weights.layout.shape[axis]);
         let rows = count(shape) / cols;
         let x = self.view(&inputs[0], &View::Reshape, &[rows, depth], None);
-        let x = self.product_operand(&x);
+        let x = self.product_operand(&x, inputs);
         let result = (Layout::dense(&[rows, cols]), DType::F32);
         Access::dense(self.call_into(Routine::Matmul(encoding), &[x, weights], [result])[0].buffer, shape)
     }

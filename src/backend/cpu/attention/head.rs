@@ -4,17 +4,13 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::Isa;
+use crate::backend::cpu::floats::Floats;
 use crate::backend::cpu::math::{self, Scalars};
-use crate::backend::cpu::matmul::Kernels;
 use crate::backend::cpu::operands::Matrix;
-use crate::ir::{Attention, AttentionInputs, Binary, dropout};
+use crate::ir::{Attention, Binary, dropout};
 
 /// What takes one requires what `Frame` does, and outputs that are this task's alone.
 pub(super) struct Head {
-    pub q: Matrix<f32>,
-    pub k: Matrix<f32>,
-    pub v: Matrix<f32>,
     pub mask: Option<Matrix<bool>>,
     bias: Option<Matrix<f32>>,
     dropout: Option<Dropout>,
@@ -27,8 +23,14 @@ pub(super) struct Head {
     pub keys: usize,
     pub width: usize,
     pub value_width: usize,
-    pub isa: Isa,
-    pub kernels: Kernels<f32>,
+}
+
+/// Those of a head's options.
+pub(super) struct Operands {
+    pub mask: Option<Matrix<bool>>,
+    pub bias: Option<Matrix<f32>>,
+    pub length: Option<u32>,
+    pub random_key: Option<[u32; 2]>,
 }
 
 struct Dropout {
@@ -45,28 +47,30 @@ pub(super) fn has_plain_scores(options: &Attention) -> bool {
     !options.has_bias && options.soft_cap.is_none() && f64::from_bits(options.scale) as f32 > 0.0
 }
 
+/// The part of `keys` that lies in `span`, counted from its start.
+#[inline(always)]
+pub(super) fn within(keys: Range<usize>, span: &Range<usize>) -> Range<usize> {
+    let place = |key: usize| key.max(span.start).min(span.end) - span.start;
+    place(keys.start)..place(keys.end)
+}
+
 impl Head {
-    /// The `index`-th head. Each input's address is that of its own element type.
-    pub unsafe fn new(
+    /// The `index`-th head.
+    pub fn new(
         options: &Attention,
-        inputs: AttentionInputs<Matrix<f32>>,
+        inputs: Operands,
         index: usize,
         [queries, keys, width, value_width]: [usize; 4],
-        (isa, kernels): (Isa, Kernels<f32>),
     ) -> Self {
-        let word = |input: Matrix<f32>| *input.cast::<u32>().start;
         let dropout = options.dropout.map(f64::from_bits).zip(inputs.random_key).map(|(rate, key)| Dropout {
-            key: key.map(word),
+            key,
             threshold: dropout::threshold(rate),
             scale: dropout::scale(rate) as f32,
             first: index.wrapping_mul(queries).wrapping_mul(keys),
             row: keys,
         });
         Self {
-            q: inputs.q,
-            k: inputs.k,
-            v: inputs.v,
-            mask: inputs.mask.map(|mask| mask.cast()),
+            mask: inputs.mask,
             bias: inputs.bias,
             dropout,
             causal: options.causal,
@@ -74,11 +78,9 @@ impl Head {
             scale: f64::from_bits(options.scale) as f32,
             soft_cap: options.soft_cap.map(|cap| f64::from_bits(cap) as f32),
             queries,
-            keys: inputs.lengths.map_or(keys, |length| keys.min(word(length) as usize)),
+            keys: inputs.length.map_or(keys, |length| keys.min(length as usize)),
             width,
             value_width,
-            isa,
-            kernels,
         }
     }
 
@@ -98,6 +100,17 @@ impl Head {
         self.visible(queries.start).start..self.visible(queries.end - 1).end
     }
 
+    /// The keys of `span` from the first to the last that any of `queries` does see, counted from its start.
+    pub unsafe fn seen_by(&self, queries: &Range<usize>, span: &Range<usize>) -> Range<usize> {
+        let mut seen = within(self.visible_to_any(queries), span);
+        if let Some(mask) = self.mask {
+            let is_seen = |&key: &usize| queries.clone().any(|query| *mask.at(query, span.start + key));
+            let first = seen.clone().find(is_seen).unwrap_or(seen.end);
+            seen = first..(first..seen.end).rfind(is_seen).map_or(first, |last| last + 1);
+        }
+        seen
+    }
+
     fn has_plain_scores(&self) -> bool {
         self.bias.is_none() && self.soft_cap.is_none() && self.scale > 0.0
     }
@@ -111,17 +124,16 @@ impl Head {
     /// Turns the products of `query` with the keys from `first` on into scores. For each key with a soft cap, it calls
     /// `capped(position, derivative)`.
     #[inline(always)]
-    pub unsafe fn adjust(
+    pub unsafe fn adjust<S: Floats>(
         &self,
         scores: &mut [f32],
         [query, first]: [usize; 2],
-        mut machine: Scalars,
         mut capped: impl FnMut(usize, f32),
     ) {
         if let Some(cap) = self.soft_cap {
             let factor = self.scale / cap;
             for (at, score) in scores.iter_mut().enumerate() {
-                let tanh = math::tanh(&mut machine, *score * factor);
+                let tanh = math::tanh(&mut Scalars { fma: S::HAS_FMA }, *score * factor);
                 capped(at, 1.0 - tanh * tanh);
                 *score = tanh * cap;
             }

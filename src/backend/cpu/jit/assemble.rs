@@ -7,15 +7,16 @@ use super::{emit, translate};
 use crate::backend::cpu::signature::{Cursor, Signature};
 use crate::backend::storage::CacheLine;
 
-// The arguments of `Entry`, where the System V convention puts them, and two more that need not be saved.
+// The arguments of `Entry`, where the System V convention puts them, and three more that need not be saved.
 const CURSORS: Register = Register::RDI;
 const TAIL_MASK: Register = Register::RSI;
 const ROWS: Register = Register::RDX;
 const ROW_BYTES: Register = Register::RCX;
 const SCRATCH: Register = Register::R8;
 const CONSTANTS: Register = Register::R9;
-/// In bytes.
+/// In bytes of f32, and of bf16.
 const COLUMN: Register = Register::R10;
+const NARROW_COLUMN: Register = Register::R11;
 const TEMPORARY: Register = Register::RAX;
 /// With AVX-512, this holds the tail mask throughout.
 pub(super) const TAIL_LANES: Register = Register::K1;
@@ -61,12 +62,14 @@ pub(super) fn function(signature: &Signature, lanes: usize) -> Option<Assembled>
     let row = asm.label();
     emit::block(&mut asm, &translate::before_row(signature));
     asm.emit(Instruction::with2(Code::Xor_r64_rm64, COLUMN, COLUMN));
+    asm.emit(Instruction::with2(Code::Xor_r64_rm64, NARROW_COLUMN, NARROW_COLUMN));
     for block in [translate::along_row(signature, copies, false)?, single] {
         let bytes = block.copies * lanes * size_of::<f32>();
         let skip = asm.jump_if_left(bytes, Code::Ja_rel32_64, 0);
         let trip = asm.label();
         emit::block(&mut asm, &block);
         asm.emit(Instruction::with2(Code::Add_rm64_imm32, COLUMN, bytes as i32));
+        asm.emit(Instruction::with2(Code::Add_rm64_imm32, NARROW_COLUMN, bytes as i32 / 2));
         asm.jump_if_left(bytes, Code::Jbe_rel32_64, trip);
         asm.land(skip);
     }
@@ -169,5 +172,11 @@ impl Assembler {
         let base = self.row_start(cursor).base;
         let bytes = vector * self.lanes * size_of::<f32>();
         MemoryOperand::with_base_index_scale_displ_size(base, COLUMN, 1, bytes as i64, 1)
+    }
+
+    /// The same for a cursor over bf16.
+    pub fn narrow_column(&mut self, cursor: usize, vector: usize) -> MemoryOperand {
+        let wide = self.column(cursor, vector);
+        MemoryOperand { index: NARROW_COLUMN, displacement: wide.displacement / 2, ..wide }
     }
 }

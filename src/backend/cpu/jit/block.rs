@@ -57,6 +57,15 @@ pub(super) enum Kind {
         cursor: usize,
         vector: usize,
     },
+    /// The same for the low 16 bits of each lane.
+    LoadHalves {
+        cursor: usize,
+        vector: usize,
+    },
+    StoreHalves {
+        cursor: usize,
+        vector: usize,
+    },
     /// The first lane of the row, in all lanes.
     Broadcast {
         cursor: usize,

@@ -274,6 +274,16 @@ impl Emitter<'_> {
                     }
                 }
             }
+            Kind::LoadHalves { cursor, vector } => {
+                let (to, from) = (self.result(at), self.asm.narrow_column(cursor, vector));
+                let load = Instruction::with2(Code::EVEX_Vpmovzxwd_zmm_k1z_ymmm256, to, from);
+                if self.is_tail { masked(load, true) } else { load }
+            }
+            Kind::StoreHalves { cursor, vector } => {
+                let (from, to) = (self.register(line.inputs[0]), self.asm.narrow_column(cursor, vector));
+                let store = Instruction::with2(Code::EVEX_Vpmovdw_ymmm256_k1z_zmm, to, from);
+                if self.is_tail { masked(store, false) } else { store }
+            }
             Kind::Broadcast { cursor } => {
                 let code =
                     self.code((Code::VEX_Vbroadcastss_ymm_m32, Code::EVEX_Vbroadcastss_zmm_k1z_xmmm32));

@@ -97,7 +97,13 @@ mod tests {
         let actions =
             [Action::Load(0), Action::Apply(Elementwise::Unary(Unary::Neg), smallvec::smallvec![0])];
         let steps = actions.map(|action| Step { action, dtype }).to_vec();
-        Signature { steps, varying: vec![true], stores: vec![1], accumulators: vec![] }
+        Signature {
+            steps,
+            varying: vec![true],
+            narrow: vec![false; 2],
+            stores: vec![1],
+            accumulators: vec![],
+        }
     }
 
     #[test]

@@ -75,6 +75,10 @@ pub(super) fn along_row(signature: &Signature, copies: usize, is_tail: bool) -> 
     for step in &signature.steps {
         let value = match step.action {
             _ if step.dtype.wide().size() != size_of::<f32>() => return None,
+            Action::Load(cursor) if signature.narrow[cursor] => {
+                let halves = block.each(|vector| Kind::LoadHalves { cursor, vector }, &[]);
+                block.unary(Micro::ShiftLeft(16), halves)
+            }
             Action::Load(cursor) if signature.varying[cursor] => {
                 block.each(|vector| Kind::Load { cursor, vector }, &[])
             }
@@ -92,10 +96,13 @@ pub(super) fn along_row(signature: &Signature, copies: usize, is_tail: bool) -> 
         registers.push(value);
     }
     for (store, &register) in signature.stores.iter().enumerate() {
-        block.each(
-            |vector| Kind::Store { cursor: signature.store_cursor(store), vector },
-            &[registers[register]],
-        );
+        let cursor = signature.store_cursor(store);
+        if signature.narrow[cursor] {
+            let halves = block.compute(Compute::ShiftRight(16), &[registers[register]]);
+            block.each(|vector| Kind::StoreHalves { cursor, vector }, &[halves]);
+        } else {
+            block.each(|vector| Kind::Store { cursor, vector }, &[registers[register]]);
+        }
     }
     for (total, &(op, of_row, register)) in signature.accumulators.iter().enumerate() {
         let cursor = signature.accumulator_cursor(total);

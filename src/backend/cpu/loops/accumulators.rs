@@ -85,7 +85,7 @@ impl Accumulators {
 
     /// # Safety
     /// See `Frame`. No other thread works on these columns of this block.
-    pub(super) unsafe fn begin_block(&self, frame: &Frame, block: usize, cols: Range<usize>) {
+    pub unsafe fn begin_block(&self, frame: &Frame, block: usize, cols: Range<usize>) {
         for sink in self.sinks.iter().filter(|sink| !sink.of_rows) {
             with_lane!(sink.dtype, T => {
                 let partials = sink.partial(frame, block * self.cols).cast::<T>();

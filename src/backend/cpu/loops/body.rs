@@ -12,15 +12,19 @@ pub(super) enum Body {
 
 impl Body {
     /// `len` is the number of elements in the whole loop.
-    pub fn new(signature: Signature, len: usize, options: Options) -> Self {
+    #[cfg_attr(not(all(target_arch = "x86_64", target_os = "linux")), allow(unused_variables))]
+    pub fn compiled(signature: &Signature, len: usize, options: Options) -> Option<Self> {
         /// Fewer elements than this never repay a compilation.
         const SHORTEST_COMPILED: usize = 16;
         if options.jit && len >= SHORTEST_COMPILED {
             #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
-            if let Some(function) = crate::backend::cpu::jit::compile(&signature, options.isa) {
-                return Self::Compiled(function);
-            }
+            return crate::backend::cpu::jit::compile(signature, options.isa).map(Self::Compiled);
         }
+        None
+    }
+
+    /// No operand is narrow.
+    pub fn interpreted(signature: Signature, options: Options) -> Self {
         Self::Interpreted(Interpreter::new(signature, options.isa))
     }
 

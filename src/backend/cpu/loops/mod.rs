@@ -106,30 +106,44 @@ impl Tiled {
     /// # Safety
     /// See `Frame`.
     pub unsafe fn run(&self, frame: &Frame) {
-        let blocks = self.segment.div_ceil(self.block_rows);
-        let rows_of = |block: usize| {
-            let first = block / blocks * self.segment;
-            let within = nth_chunk(block % blocks, self.block_rows, self.segment);
-            first + within.start..first + within.end
-        };
-        if let [pass] = &self.passes[..] {
-            let spans = self.spans();
-            frame.scratch.for_each(self.scratch(), |task, scratch| {
-                let block = task / spans;
-                let cols = nth_chunk(task % spans, self.span, pass.cols);
-                // SAFETY: tasks cover the pass's rows and columns once, each block with its own number.
-                unsafe { pass.run_block(frame, &Tile { block, rows: rows_of(block), cols }, scratch) }
-            });
-            // SAFETY: every tile has run.
-            unsafe { pass.accumulators.finish_rows(frame, 0..self.rows) }
-        } else {
-            // SAFETY: as above.
-            frame.scratch.for_each(self.scratch(), |block, scratch| unsafe {
-                self.take_turns(frame, block, rows_of(block), scratch)
-            });
+        // SAFETY: each task runs once, and all have before the end.
+        unsafe {
+            frame.scratch.for_each(self.scratch(), |task, scratch| self.run_task(frame, task, scratch));
+            self.finish(frame);
         }
-        // SAFETY: every block has run.
-        self.passes.iter().for_each(|pass| unsafe { pass.accumulators.finish_columns(frame) });
+    }
+
+    /// # Safety
+    /// See `Frame`. It is one of the tasks of `scratch`, and no other thread works on it.
+    pub unsafe fn run_task(&self, frame: &Frame, task: usize, scratch: Scratch) {
+        let blocks = self.segment.div_ceil(self.block_rows);
+        let (block, span) = (task / self.spans(), task % self.spans());
+        let first = block / blocks * self.segment;
+        let within = nth_chunk(block % blocks, self.block_rows, self.segment);
+        let rows = first + within.start..first + within.end;
+        // SAFETY: tasks cover the rows and columns once, each block with its own number.
+        unsafe {
+            match &self.passes[..] {
+                [pass] => pass.run_block(
+                    frame,
+                    &Tile { block, rows, cols: nth_chunk(span, self.span, pass.cols) },
+                    scratch,
+                ),
+                _ => self.take_turns(frame, block, rows, scratch),
+            }
+        }
+    }
+
+    /// # Safety
+    /// See `Frame`. Every task has run.
+    pub unsafe fn finish(&self, frame: &Frame) {
+        // SAFETY: the caller's.
+        unsafe {
+            if let [pass] = &self.passes[..] {
+                pass.accumulators.finish_rows(frame, 0..self.rows);
+            }
+            self.passes.iter().for_each(|pass| pass.accumulators.finish_columns(frame));
+        }
     }
 
     /// # Safety

@@ -12,7 +12,7 @@ use crate::backend::cpu::chunk::chunks;
 use crate::backend::cpu::lane::AnyLane;
 use crate::backend::cpu::scratch::{Parts, Scratch, padded};
 use crate::backend::cpu::signature::{Cursor, Signature};
-use crate::backend::cpu::{Frame, Options};
+use crate::backend::cpu::{Frame, InstructionSet, Options};
 use crate::ir::DType;
 use crate::ir::plan::{Access, Action, Along, Buffer, Home, Loop, Step};
 
@@ -65,16 +65,20 @@ impl Pass {
         workspace: &mut Parts,
     ) -> Self {
         let loads = pass.loads.len();
-        let port =
-            |(at, access): (usize, &Access)| Port::new(access, &buffers[access.buffer], cols, at >= loads);
-        let ports: Vec<Port> = accesses(pass).enumerate().map(port).collect();
+        let ports = |takes_bf16: bool| -> Vec<Port> {
+            let port = |(at, access): (usize, &Access)| {
+                Port::new(access, &buffers[access.buffer], cols, at >= loads, takes_bf16)
+            };
+            accesses(pass).enumerate().map(port).collect()
+        };
         let scalar = |step: &Step| match step.action {
             Action::Scalar(at) => Some((pass.scalars[at], step.dtype)),
             _ => None,
         };
-        let signature = Signature {
+        let signature = |ports: &[Port]| Signature {
             steps: pass.steps.clone(),
             varying: ports[..loads].iter().map(Port::varies).collect(),
+            narrow: ports.iter().map(Port::is_narrow).collect(),
             stores: pass.stores.iter().map(|&(register, _)| register).collect(),
             accumulators: pass
                 .accumulators
@@ -82,6 +86,13 @@ impl Pass {
                 .map(|total| (total.op, total.along == Along::Row, total.register))
                 .collect(),
         };
+        let compiled =
+            |ports: Vec<Port>| Some((Body::compiled(&signature(&ports), pass.len, options)?, ports));
+        let (body, ports) =
+            compiled(ports(options.isa.set() == InstructionSet::Avx512)).unwrap_or_else(|| {
+                let ports = ports(false);
+                (Body::interpreted(signature(&ports), options), ports)
+            });
         Self {
             rows: pass.len / cols,
             cols,
@@ -89,7 +100,7 @@ impl Pass {
             ports,
             loads,
             scalars: pass.steps.iter().filter_map(scalar).collect(),
-            body: Body::new(signature, pass.len, options),
+            body,
         }
     }
 
@@ -101,6 +112,21 @@ impl Pass {
                 .for_each(|port| port.place_in_tile(buffer, offset, buffers[buffer].bytes() / rows));
         }
         self
+    }
+
+    /// For an epilogue that is given the product, which is of f32, in rows that are `pitch` elements apart.
+    pub fn with_product(mut self, buffer: usize, pitch: usize) -> Self {
+        self.ports.iter_mut().for_each(|port| port.place_apart(buffer, pitch));
+        self
+    }
+
+    /// # Safety
+    /// As for `run`. The pass is `with_product`, and `product` has the tile's part of that.
+    pub unsafe fn run_on_product(&self, frame: &Frame, tile: &Tile, product: *mut f32, scratch: Scratch) {
+        // SAFETY: the caller's.
+        unsafe {
+            self.run(frame, tile, (product.wrapping_sub(tile.cols.start).cast(), tile.rows.start), scratch)
+        }
     }
 
     fn staged_ports(&self) -> usize {

@@ -1,7 +1,7 @@
 //! One array that a loop reads or writes.
 //!
 //! A body handles only lanes that are adjacent or repeated. Any other stride, any narrow element type and
-//! the iota reach it through a small copy, the stage.
+//! the iota reach it through a small copy, the stage. Only code for AVX-512 takes bf16 as it lies.
 
 use std::ops::Range;
 
@@ -34,7 +34,8 @@ pub(super) fn any_transposed(pass: &Loop, cols: usize) -> bool {
 }
 
 impl Port {
-    pub fn new(access: &Access, buffer: &Buffer, cols: usize, is_store: bool) -> Self {
+    /// `takes_bf16` says that the body can load and store adjacent lanes of that.
+    pub fn new(access: &Access, buffer: &Buffer, cols: usize, is_store: bool, takes_bf16: bool) -> Self {
         let route = match access.layout.split_rows(cols) {
             _ if buffer.home == Home::Iota => Route::Iota,
             Some((row_starts, row)) if row.rank() <= 1 && buffer.dtype.wide() == buffer.dtype => {
@@ -43,6 +44,11 @@ impl Port {
                     (_, 0) if !is_store => Route::Direct { row_starts, varies: false },
                     _ => Route::Staged,
                 }
+            }
+            Some((row_starts, row))
+                if takes_bf16 && buffer.dtype == DType::BF16 && row.innermost() == (cols, 1) =>
+            {
+                Route::Direct { row_starts, varies: true }
             }
             _ => Route::Staged,
         };
@@ -59,6 +65,21 @@ impl Port {
         if self.access.buffer == buffer {
             self.tile = Some((offset, row_bytes));
         }
+    }
+
+    /// For a load of all of `buffer`: its rows lie in a thread's memory instead, `pitch` elements apart.
+    pub fn place_apart(&mut self, buffer: usize, pitch: usize) {
+        if self.access.buffer == buffer {
+            let rows = self.access.layout.len() / self.cols;
+            self.route =
+                Route::Direct { row_starts: Layout::from_axes([(rows, pitch as isize)], 0), varies: true };
+            self.tile = Some((0, pitch * self.dtype.size()));
+        }
+    }
+
+    /// Whether the body meets bf16 as it lies.
+    pub fn is_narrow(&self) -> bool {
+        !self.is_staged() && self.dtype == DType::BF16
     }
 
     /// Whether the body sees a value a column, and not one a row.
@@ -91,10 +112,10 @@ impl Port {
     }
 
     pub fn cursor(&self, origin: *mut u8, stage: *mut u8, row: usize, cols: &Range<usize>) -> Cursor {
-        let size = self.dtype.wide().size() as isize;
         let Route::Direct { row_starts, varies } = &self.route else {
-            return Cursor { at: stage, row_step: cols.len() as isize * size };
+            return Cursor { at: stage, row_step: (cols.len() * self.dtype.wide().size()) as isize };
         };
+        let size = self.dtype.size() as isize;
         let address = row_starts.address(row) + if *varies { cols.start as isize } else { 0 };
         Cursor { at: origin.wrapping_offset(address * size), row_step: row_starts.innermost().1 * size }
     }
@@ -125,6 +146,17 @@ impl Port {
     pub unsafe fn stage_in(&self, origin: *mut u8, stage: *mut u8, rows: &Range<usize>, cols: &Range<usize>) {
         if let Route::Iota = self.route {
             let shift = origin.addr() as isize / self.dtype.size() as isize;
+            // Dropout's positions, which are counted in vectors if they are never wider than their lanes.
+            if self.dtype == DType::U32 {
+                return self.for_each_run(rows, cols, |position, address, stride, length| {
+                    let mut value = (shift + address) as u32;
+                    for i in 0..length {
+                        // SAFETY: the caller's.
+                        unsafe { stage.cast::<u32>().add(position + i).write(value) };
+                        value = value.wrapping_add(stride as u32);
+                    }
+                });
+            }
             return with_lane!(self.dtype, T => self.for_each_run(rows, cols, |position, address, stride, length| {
                 for i in 0..length {
                     // SAFETY: the caller's.

@@ -1,0 +1,126 @@
+//! Neighbouring loops that touch none of each other's memory share one round of tasks.
+//!
+//! So the norm of all gradients is one pass for the threads, and an optimizer's update another, however many parameters
+//! there are and however small.
+
+use std::ops::Range;
+
+use super::Frame;
+use super::chunk::chunks;
+use super::loops::Tiled;
+use super::prepared::Prepared;
+use super::scratch::{Need, Parts};
+use crate::error::Result;
+use crate::ir::plan::{Home, Kernel, Plan};
+
+/// It bounds the time to check each loop against the others.
+const MOST_LOOPS: usize = 256;
+/// Fewer elements than this are not worth sharing among threads.
+const FEWEST_ELEMENTS: usize = 1 << 14;
+
+/// Kernels that run together. All but loops are alone in theirs.
+pub(super) struct Wave {
+    pub kernels: Range<usize>,
+    /// For each of them: its first task, and where its part of the workspace begins.
+    members: Vec<(usize, usize)>,
+    pub workspace_bytes: usize,
+    pub scratch: Need,
+}
+
+/// Some bytes of an input or of the arena, or of a result that is no input's.
+struct Memory {
+    home: Home,
+    bytes: Range<usize>,
+}
+
+impl Memory {
+    fn of(buffer: usize, plan: &Plan) -> Option<Self> {
+        let buffer = &plan.buffers[buffer];
+        let (home, bytes) = match buffer.home {
+            Home::Arena(offset) => (Home::Arena(0), offset..offset + buffer.bytes()),
+            Home::Result(result) => {
+                (plan.results[result].donor.map_or(buffer.home, Home::Input), 0..usize::MAX)
+            }
+            Home::Input(_) => (buffer.home, 0..usize::MAX),
+            Home::Nowhere | Home::Iota | Home::Tile => return None,
+        };
+        Some(Self { home, bytes })
+    }
+
+    fn overlaps_any(&self, others: &[Self]) -> bool {
+        let Self { home, bytes } = self;
+        others.iter().any(|other| {
+            other.home == *home && other.bytes.start < bytes.end && bytes.start < other.bytes.end
+        })
+    }
+}
+
+/// How many of the first `kernels` can run in any order.
+fn independent(kernels: &[Kernel], plan: &Plan) -> usize {
+    let (mut all_read, mut all_written) = (Vec::new(), Vec::new());
+    let joins = |kernel: &&Kernel| {
+        let read: Vec<Memory> = kernel.reads().filter_map(|read| Memory::of(read.buffer, plan)).collect();
+        let written: Vec<Memory> = kernel.written().filter_map(|buffer| Memory::of(buffer, plan)).collect();
+        let meets = read.iter().chain(&written).any(|memory| memory.overlaps_any(&all_written))
+            || written.iter().any(|memory| memory.overlaps_any(&all_read));
+        all_read.extend(read);
+        all_written.extend(written);
+        kernel.call().is_none() && !meets
+    };
+    kernels.iter().take(MOST_LOOPS).take_while(joins).count()
+}
+
+/// Those of a plan, in order.
+pub(super) fn waves(plan: &Plan, prepared: &[Prepared]) -> Vec<Wave> {
+    let mut waves = Vec::new();
+    let mut first = 0;
+    while first < prepared.len() {
+        let all = first..first + independent(&plan.kernels[first..], plan).max(1);
+        let elements: usize =
+            plan.kernels[all.clone()].iter().flat_map(Kernel::loops).map(|pass| pass.len).sum();
+        first = all.end;
+        let size = if elements < FEWEST_ELEMENTS { 1 } else { all.len() };
+        waves.extend(chunks(all, size).map(|kernels| Wave::new(kernels, plan, prepared)));
+    }
+    waves
+}
+
+impl Wave {
+    fn new(kernels: Range<usize>, plan: &Plan, prepared: &[Prepared]) -> Self {
+        let mut workspace = Parts::default();
+        let mut scratch = Need::default();
+        let add = |kernel: &Prepared| {
+            let need = kernel.scratch(&plan.buffers);
+            let first_task = scratch.tasks;
+            scratch = Need { tasks: first_task + need.tasks, ..scratch.or(need) };
+            (first_task, workspace.add(kernel.workspace_bytes()))
+        };
+        let members = prepared[kernels.clone()].iter().map(add).collect();
+        Self { kernels, members, workspace_bytes: workspace.bytes, scratch }
+    }
+
+    /// `prepared` are all the kernels of the plan.
+    ///
+    /// # Safety
+    /// See `Frame`.
+    pub unsafe fn run(&self, prepared: &[Prepared], frame: &Frame) -> Result<()> {
+        let kernels = &prepared[self.kernels.clone()];
+        if let [only] = kernels {
+            // SAFETY: the caller's.
+            return unsafe { only.run(frame) };
+        }
+        let member = |at: usize| -> (&Tiled, Frame) {
+            let Prepared::Loops(loops) = &kernels[at] else { unreachable!("only loops share a wave") };
+            (loops, Frame { workspace: frame.workspace.wrapping_add(self.members[at].1), ..*frame })
+        };
+        frame.scratch.for_each(self.scratch, |task, scratch| {
+            let at = self.members.partition_point(|&(first, _)| first <= task) - 1;
+            let (loops, frame) = member(at);
+            // SAFETY: no loop reads what another of the wave writes, and each has a workspace of its own.
+            unsafe { loops.run_task(&frame, task - self.members[at].0, scratch) }
+        });
+        // SAFETY: all tasks have run.
+        (0..kernels.len()).map(member).for_each(|(loops, frame)| unsafe { loops.finish(&frame) });
+        Ok(())
+    }
+}
