@@ -1,7 +1,7 @@
 //! Times whole workloads: `cargo bench --bench workloads -- [--device D] [--profile] [NAME...]`
 //! prints `NAME MEDIAN_MS` for each.
 //!
-//! Every timed run builds its graph as a user's code would, and computes its result from inputs in memory.
+//! Every timed run computes its result from inputs in memory. A training step is compiled, unless `_eager` follows its name.
 //! `RAYON_NUM_THREADS` sets the threads. `--profile` prints to stderr where the time of further runs went.
 
 #[path = "../examples/tiny_lm/model.rs"]
@@ -22,10 +22,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use gpt::{Batch, CONTEXT, Gpt};
-use shapewise::Profile;
+use gpt::{Batch, Bytes, CONTEXT, Gpt};
 use shapewise::network::{Config, Network, Registry};
 use shapewise::prelude::*;
+use shapewise::train::TrainStep;
+use shapewise::{Profile, Tensors};
 
 const STANDARD: [&str; 13] = [
     "tiny_lm_b1",
@@ -47,13 +48,20 @@ const MEASURED: Duration = Duration::from_secs(3);
 
 type Run = Box<dyn FnMut() -> Result<()>>;
 
+#[derive(Clone, Copy)]
+struct Setup {
+    device: Device,
+    /// Whether a training step builds its graph each time.
+    is_eager: bool,
+}
+
 /// Prints the median time of each workload, in milliseconds.
 #[derive(Parser)]
 #[command(name = "workloads")]
 struct Options {
     /// Such as tiny_lm_b16 or gemm_64x64x64 [default: the standard ones]
     names: Vec<String>,
-    /// cpu, cuda:N, hip:N or best; with +bf16 after it for mixed precision, or +tf32
+    /// cpu, cuda:N, hip:N or best; with +mixed after it for mixed precision, or +bf16 or +tf32
     #[arg(long, default_value = "cpu")]
     device: Device,
     /// Prints to stderr where the time of further runs went
@@ -77,10 +85,12 @@ fn main() -> ExitCode {
         }
     };
     for name in names {
-        let Some(run) = workload(&name, device, &cluster)
-            .or_else(|| pretrained::workload(&name, device))
-            .or_else(|| research::workload(&name, device))
-            .or_else(|| vision::workload(&name, device))
+        let setup = Setup { device, is_eager: name.ends_with("_eager") };
+        let kind = name.trim_end_matches("_eager");
+        let Some(run) = workload(kind, setup, &cluster)
+            .or_else(|| pretrained::workload(kind, setup))
+            .or_else(|| research::workload(kind, setup))
+            .or_else(|| vision::workload(kind, setup))
         else {
             eprintln!("error: unknown workload `{name}`; the standard ones are {}", STANDARD.join(", "));
             return ExitCode::FAILURE;
@@ -105,7 +115,7 @@ fn measure(name: &str, mut run: Run, profile: bool, cluster: &Cluster) -> Result
     }
     if profile {
         let (runs, profile) = Profile::record(|| times(&mut run, MEASURED, cluster));
-        eprintln!("{profile}\nover {} runs", runs?.len());
+        eprintln!("{profile:#}\nover {} runs", runs?.len());
     }
     Ok(())
 }
@@ -120,7 +130,7 @@ fn times(run: &mut Run, at_least: Duration, cluster: &Cluster) -> Result<Vec<Dur
     Ok(times)
 }
 
-fn workload(name: &str, device: Device, cluster: &Rc<Cluster>) -> Option<Result<Run>> {
+fn workload(name: &str, setup: Setup, cluster: &Rc<Cluster>) -> Option<Result<Run>> {
     let (kind, sizes) = name.trim_end_matches("_nodrop").rsplit_once('_')?;
     let sizes = sizes
         .trim_start_matches('b')
@@ -132,20 +142,21 @@ fn workload(name: &str, device: Device, cluster: &Rc<Cluster>) -> Option<Result<
         ("tiny_lm", &[batch]) => Some(tiny_lm(
             batch,
             if name.ends_with("_nodrop") { 0.0 } else { 0.1 },
-            device,
+            setup,
             cluster.clone(),
             rng,
         )),
-        ("mlp", &[batch]) => Some(mlp(batch, device, rng)),
-        ("mlp_config", &[batch]) => Some(mlp_from_config(batch, device, rng)),
-        ("chain", &[side]) => Some(chain(side, device, rng)),
-        ("gemm", &[m, k, n]) => Some(gemm(m, k, n, device, rng)),
+        ("mlp", &[batch]) => Some(mlp(batch, setup, rng)),
+        ("mlp_config", &[batch]) => Some(mlp_from_config(batch, setup, rng)),
+        ("chain", &[side]) => Some(chain(side, setup.device, rng)),
+        ("gemm", &[m, k, n]) => Some(gemm(m, k, n, setup.device, rng)),
         _ => None,
     }
 }
 
 /// Under `mpirun`, the ranks share the batch.
-fn tiny_lm(batch: usize, dropout: f64, device: Device, cluster: Rc<Cluster>, rng: &mut Rng) -> Result<Run> {
+fn tiny_lm(batch: usize, dropout: f64, setup: Setup, cluster: Rc<Cluster>, rng: &mut Rng) -> Result<Run> {
+    let device = setup.device;
     let (mut model, mut optimizer) = (Gpt::new(dropout, rng)?, AdamW::new(3e-4).clip_norm(1.0));
     model.to_device(device)?;
     cluster.broadcast(&mut model)?;
@@ -153,6 +164,14 @@ fn tiny_lm(batch: usize, dropout: f64, device: Device, cluster: Rc<Cluster>, rng
     let mut bytes =
         || Tensor::from_vec((0..share * CONTEXT).map(|_| rng.next_u64() as u8).collect(), [share, CONTEXT]);
     let (text, next) = (bytes()?.to_device(device)?, bytes()?.to_device(device)?);
+    if !setup.is_eager {
+        let mut step =
+            compiled(model, optimizer, |model, (text, next): &(Bytes, Bytes)| model.loss(text, next));
+        return Ok(Box::new(move || {
+            let loss = step.call_on(&cluster, (&text, &next), share)?;
+            cluster.mean(loss.item()?.into(), share).map(drop)
+        }));
+    }
     Ok(Box::new(move || {
         let (loss, grads) = value_and_grad(&model, |model| model.loss(&text, &next));
         let grads = cluster.average(&model, grads, share)?;
@@ -175,38 +194,54 @@ fn images_and_labels(
     ))
 }
 
-fn steps<M: Module + 'static>(
+/// A step that owns its model and its optimizer, since a `Run` can borrow nothing.
+fn compiled<M: Module, R: UpdateRule, X: Tensors<Owned = X>>(
+    model: M,
+    optimizer: Optimizer<R>,
+    loss: impl Fn(&M, &X) -> Tensor<shape![]> + Sync + 'static,
+) -> TrainStep<'static, 'static, M, R, X> {
+    TrainStep::new(Box::leak(Box::new(model)), Box::leak(Box::new(optimizer)), loss)
+}
+
+fn steps<M: Module + 'static, X: Tensors<Owned = X> + 'static>(
     mut model: M,
-    device: Device,
+    setup: Setup,
     mut optimizer: Optimizer<impl UpdateRule + 'static>,
-    loss: impl Fn(&M) -> Tensor<shape![]> + 'static,
+    batch: X,
+    loss: impl Fn(&M, &X) -> Tensor<shape![]> + Sync + 'static,
 ) -> Result<Run> {
-    model.to_device(device)?;
+    model.to_device(setup.device)?;
+    if !setup.is_eager {
+        let mut step = compiled(model, optimizer, loss);
+        return Ok(Box::new(move || step.call(&batch)?.item().map(drop)));
+    }
     Ok(Box::new(move || {
-        let (loss, grads) = value_and_grad(&model, &loss);
+        let (loss, grads) = value_and_grad(&model, |model| loss(model, &batch));
         optimizer.step(&mut model, grads)?;
         loss.item().map(drop)
     }))
 }
 
-fn mlp(batch: usize, device: Device, rng: &mut Rng) -> Result<Run> {
+fn mlp(batch: usize, setup: Setup, rng: &mut Rng) -> Result<Run> {
     let model = (Linear::<784, 128>::new(rng), Relu, Linear::<128, 10>::new(rng));
-    let (images, labels) = images_and_labels(batch, device, rng)?;
-    steps(model, device, Sgd::new(0.05), move |model| cross_entropy(&model.forward(&images), &labels))
+    let (images, labels) = images_and_labels(batch, setup.device, rng)?;
+    steps(model, setup, Sgd::new(0.05), (images, labels), |model, (images, labels)| {
+        cross_entropy(&model.forward(images), labels)
+    })
 }
 
 /// The same step with the network, the loss and the optimizer all taken by name.
-fn mlp_from_config(batch: usize, device: Device, rng: &mut Rng) -> Result<Run> {
+fn mlp_from_config(batch: usize, setup: Setup, rng: &mut Rng) -> Result<Run> {
     let (registry, linear) =
         (Registry::standard(), |outputs: usize| Config::of("linear").set("outputs", outputs));
     let model =
         Network::new(&Config::network([784], [linear(128), Config::of("relu"), linear(10)]), &registry, rng)?;
     let optimizer = registry.optimizer(&Config::of("sgd").set("learning_rate", 0.05))?;
-    let (images, labels) = images_and_labels(batch, device, rng)?;
+    let (images, labels) = images_and_labels(batch, setup.device, rng)?;
     let (loss, labels) = (registry.losses.get("cross_entropy")?.clone(), labels.cast().into_dyn());
     labels.eval()?;
-    steps(model, device, optimizer, move |model| {
-        loss.forward(&model.forward(&images), &labels).expect("the shapes fit")
+    steps(model, setup, optimizer, (images, labels), move |model, (images, labels)| {
+        loss.forward(&model.forward(images), labels).expect("the shapes fit")
     })
 }
 

@@ -1,6 +1,7 @@
 """Times the workloads beside PyTorch, JAX, ONNX Runtime and OpenBLAS, and writes a CSV and a chart.
 
 The frameworks take turns, round after round, so that a machine whose speed drifts treats them alike.
+`+mixed` after the name of a language model compares mixed precision with PyTorch's autocast.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from matplotlib.figure import Figure
 from workloads import PEERS, VISION
 
 OURS = "shapewise"
+EAGER = "shapewise-eager"
 STEPS = ["tiny_lm_b1", "tiny_lm_b16", "tiny_lm_b16_nodrop", "mlp_b64", "chain_2048"]
 PRODUCTS = ["64x64x64", "256x256x256", "1024x1024x1024", "2048x2048x2048", "2048x192x768", "192x2048x768", "1x768x50257"]
 NETWORKS = ["resnet18_train_b8", "mobilenet_train_b8", "unet_train_b8", "resnet18_b1", "mobilenet_b1"]
@@ -31,9 +33,13 @@ Times = dict[str, dict[str, list[float]]]
 def peers_for(workload: str) -> list[str]:
     if workload.startswith(VISION):
         return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
-    if workload.startswith(("lstm", "per_example")):
+    if workload.startswith(("lstm", "per_example", "gpt2")) or workload.endswith("+mixed"):
         return ["torch", "torch-compile"]
     return ["torch", "openblas" if workload.startswith("gemm") else "torch-compile", "jax"]
+
+
+def ours_for(workload: str) -> list[str]:
+    return [OURS, EAGER] if workload.startswith(("tiny_lm", "mlp")) else [OURS]
 
 
 def build() -> str:
@@ -53,8 +59,10 @@ def measure(workloads: list[str], rounds: int, threads: int) -> Times:
     peers = {peer: subprocess.Popen([sys.executable, script, peer], stdin=pipe, stdout=pipe, text=True) for peer in PACKAGES}
 
     def once(framework: str, workload: str) -> float:
-        if framework == OURS:
-            return float(subprocess.check_output([ours, workload], text=True).split()[1])
+        if framework not in PEERS:
+            name, plus, precision = workload.partition("+")
+            command = [ours, "--device", f"cpu{plus}{precision}", name + ("_eager" if framework == EAGER else "")]
+            return float(subprocess.check_output(command, text=True).split()[1])
         process = peers[framework]
         assert process.stdin and process.stdout
         print(workload, file=process.stdin, flush=True)
@@ -63,7 +71,7 @@ def measure(workloads: list[str], rounds: int, threads: int) -> Times:
             raise SystemExit(f"error: {framework} failed on {workload}")
         return float(answer[1])
 
-    times: Times = {workload: {framework: [] for framework in [OURS, *peers_for(workload)]} for workload in workloads}
+    times: Times = {name: {framework: [] for framework in ours_for(name) + peers_for(name)} for name in workloads}
     for workload, by_framework in times.items():
         for _ in range(rounds):
             for framework, measured in by_framework.items():
@@ -80,18 +88,19 @@ def processor() -> str:
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     if "model name" not in fields:
         return platform.processor() or platform.machine()
-    simd = [flag for flag in ("avx2", "avx512f") if flag in fields.get("flags", "").split()]
+    simd = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in fields.get("flags", "").split()]
     return " ".join([fields["model name"], "family", fields.get("cpu family", "?"), "model", fields.get("model", "?"), *simd])
 
 
 def speedup(by_framework: dict[str, list[float]]) -> float:
     """The fastest peer's best time over ours. Noise only ever adds time, so the best round counts."""
-    return min(min(ms) for framework, ms in by_framework.items() if framework != OURS) / min(by_framework[OURS])
+    return min(min(ms) for framework, ms in by_framework.items() if framework in PEERS) / min(by_framework[OURS])
 
 
 def write_csv(path: Path, times: Times, threads: int) -> None:
     rustc = subprocess.check_output(["rustc", "--version"], text=True).split()[1]
-    versions = {peer: f"{package} {version(package)}" for peer, package in PACKAGES.items()} | {OURS: f"rustc {rustc}"}
+    versions = {peer: f"{package} {version(package)}" for peer, package in PACKAGES.items()}
+    versions |= dict.fromkeys([OURS, EAGER], f"rustc {rustc}")
     host = [threads, processor(), platform.system()]
     with path.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")

@@ -9,25 +9,29 @@ from workloads import CONTEXT, HEADS, HIDDEN, LAYERS, VOCAB, WIDTH, Run
 
 
 class Block(nn.Module):
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, width: int, heads: int, hidden: int, dropout: float) -> None:
         super().__init__()
-        self.attn_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+        self.heads = heads
+        self.attn_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.attn_norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh")))
 
 
 class Gpt(nn.Module):
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, vocab: int, context: int, width: int, blocks: list[Block], tied: bool = False) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCAB, WIDTH), nn.Parameter(torch.empty(CONTEXT, WIDTH))
-        self.rest = nn.Sequential(*(Block(dropout) for _ in range(LAYERS)), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCAB))
+        self.tokens, self.positions = nn.Embedding(vocab, width), nn.Parameter(torch.empty(context, width))
+        head = nn.Linear(width, vocab, bias=not tied)
+        if tied:
+            head.weight = self.tokens.weight
+        self.rest = nn.Sequential(*blocks, nn.LayerNorm(width), head)
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=0.02)
@@ -65,17 +69,30 @@ def training(loss_of: Callable[[], Tensor], update: Callable[[], object], model:
     return step
 
 
-def tiny_lm(batch: int, dropout: float, compiled: bool = False) -> Run:
-    model = Gpt(dropout)
+def language_model(model: Gpt, batch: int, compiled: bool, mixed: bool) -> Run:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, 3e-4, fused=True)
-    text, following = torch.randint(VOCAB, (2, batch, CONTEXT))
+    text, following = torch.randint(model.tokens.num_embeddings, (2, batch, len(model.positions)))
+
+    def loss() -> Tensor:
+        with torch.autocast(text.device.type, torch.bfloat16, enabled=mixed):
+            return functional.cross_entropy(model(text).flatten(0, 1), following.flatten())
 
     def update() -> None:
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
 
-    return training(lambda: functional.cross_entropy(model(text).flatten(0, 1), following.flatten()), update, model, compiled)
+    return training(loss, update, model, compiled)
+
+
+def tiny_lm(batch: int, dropout: float, compiled: bool = False, mixed: bool = False) -> Run:
+    blocks = [Block(WIDTH, HEADS, HIDDEN, dropout) for _ in range(LAYERS)]
+    return language_model(Gpt(VOCAB, CONTEXT, WIDTH, blocks), batch, compiled, mixed)
+
+
+def gpt2_train(batch: int, compiled: bool = False, mixed: bool = False) -> Run:
+    blocks = [Block(768, 12, 3072, 0.0) for _ in range(12)]
+    return language_model(Gpt(50304, 1024, 768, blocks, tied=True), batch, compiled, mixed)
 
 
 def mlp(batch: int, compiled: bool = False) -> Run:

@@ -2,7 +2,8 @@
 
 With no names it reads them from its input, one to a line, and builds each workload only once.
 Each peer gets its best known settings. `openblas` is NumPy's, and `-last` keeps the channels of images last.
-`OMP_NUM_THREADS` sets the threads. For PyTorch, `--device cuda` chooses a GPU.
+`OMP_NUM_THREADS` sets the threads. For PyTorch, `--device cuda` chooses a GPU, and `+mixed` after the name of a
+language model asks for autocast.
 """
 
 import argparse
@@ -36,6 +37,7 @@ def times(run: Run, seconds: float) -> list[float]:
 
 @functools.cache
 def workload(peer: str, name: str, device: str | None) -> Run:
+    name, mixed, _ = name.partition("+mixed")
     kind, _, text = name.removesuffix("_nodrop").rpartition("_")
     arguments: list[float] = [int(size) for size in text.removeprefix("b").split("x")]
     if kind == "tiny_lm":
@@ -45,6 +47,7 @@ def workload(peer: str, name: str, device: str | None) -> Run:
     else:
         framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
         options = {"compiled": True} if peer.endswith("-compile") else {}
+        options |= {"mixed": True} if mixed else {}
         build = functools.partial(getattr(framework, kind), *arguments, **options)
     run: Run = importlib.import_module("on_torch").on_device(device, build) if device else build()
     times(run, 0.0)  # Whatever compiles does so here.

@@ -1,5 +1,5 @@
 //! The workloads of pretrained models. Time does not depend on the weights' values, so they are random, in the
-//! shapes of SmolLM2-135M, and nothing is downloaded.
+//! shapes of SmolLM2-135M and GPT-2, and nothing is downloaded.
 
 use std::hint::black_box;
 
@@ -8,11 +8,14 @@ use shapewise::models::*;
 use shapewise::network::Config;
 use shapewise::prelude::*;
 
-use crate::{Run, steps};
+use crate::{Run, Setup, steps};
 
 const SMOLLM2: &str = r#"{
     "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
     "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192, "tie_word_embeddings": true
+}"#;
+const GPT2: &str = r#"{
+    "model_type": "gpt2", "vocab_size": 50304, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024
 }"#;
 const DECODED: usize = 64;
 
@@ -21,13 +24,15 @@ pub fn units(name: &str) -> f64 {
     if name.starts_with("decode_") { DECODED as f64 } else { 1.0 }
 }
 
-/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N` or `read_MB`, for a precision `P`.
-pub fn workload(name: &str, device: Device) -> Option<Result<Run>> {
+/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N`, `gpt2_train_bN` or `read_MB`, for a precision `P`.
+pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
+    let device = setup.device;
     Some(match name.split('_').collect::<Vec<_>>()[..] {
         ["decode", precision] => generate(1, DECODED, precision.parse().ok()?, device),
         ["prompt", len] => generate(len.parse().ok()?, 1, Precision::F32, device),
         ["prompt", len, precision] => generate(len.parse().ok()?, 1, precision.parse().ok()?, device),
-        ["lora", len] => lora(len.parse().ok()?, device),
+        ["lora", len] => lora(len.parse().ok()?, setup),
+        ["gpt2", "train", batch] => gpt2(batch.strip_prefix('b')?.parse().ok()?, setup),
         ["read", megabytes] => Ok(read(megabytes.parse().ok()?)),
         _ => return None,
     })
@@ -54,13 +59,29 @@ fn generate(prompt: usize, most: usize, precision: Precision, device: Device) ->
     }))
 }
 
-fn lora(len: usize, device: Device) -> Result<Run> {
+fn lora(len: usize, setup: Setup) -> Result<Run> {
     let (mut model, tokens) =
-        (smollm2(Precision::F32)?, Tokens::from_vec(tokens(len + 1), [1, len + 1])?.to_device(device)?);
+        (smollm2(Precision::F32)?, Tokens::from_vec(tokens(len + 1), [1, len + 1])?.to_device(setup.device)?);
     Lora::new(8).attach(&mut model, &mut Rng::new(0))?;
-    steps(model, device, AdamW::new(5e-4).clip_norm(1.0), move |model| {
-        model.loss(&tokens).expect("the tokens fit")
-    })
+    steps(model, setup, AdamW::new(5e-4).clip_norm(1.0), tokens, loss)
+}
+
+fn gpt2(batch: usize, setup: Setup) -> Result<Run> {
+    let rng = &mut Rng::new(0);
+    let model = Gpt2::new(&Config::from_json(GPT2)?, rng)?;
+    for (_, mut param) in model.parameters() {
+        let sizes = param.tensor().sizes();
+        if sizes.len() == 2 {
+            param.set(&Init::Normal(0.02).tensor(sizes, rng))?;
+        }
+    }
+    let len = model.context() + 1;
+    let tokens = Tokens::from_vec(tokens(batch * len), [batch, len])?.to_device(setup.device)?;
+    steps(model, setup, AdamW::new(3e-4).clip_norm(1.0), tokens, loss)
+}
+
+fn loss(model: &impl LanguageModel, tokens: &Tokens) -> Tensor<shape![]> {
+    model.loss(tokens).expect("the tokens fit")
 }
 
 /// Reads memory on all threads, for the bandwidth that decoding is held against.

@@ -4,7 +4,7 @@ use shapewise::nn::Lstm;
 use shapewise::per_example_grads;
 use shapewise::prelude::*;
 
-use crate::Run;
+use crate::{Run, Setup, steps};
 
 dim!(Batch, Length);
 
@@ -12,18 +12,13 @@ const VOCABULARY: usize = 100;
 const LENGTH: usize = 200;
 
 /// `lstm_train_bN`, `lstm_new_length_bN` or `per_example_bN`.
-pub fn workload(name: &str, device: Device) -> Option<Result<Run>> {
+pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
     let (kind, batch) = name.rsplit_once("_b")?;
     let batch = Batch::size(batch.parse().ok()?);
+    let device = setup.device;
     Some(match kind {
-        "lstm_train" => lstm(batch, device, || vec![LENGTH]),
-        "lstm_new_length" => {
-            // Two steps with the usual length as their mean. None comes again while its plan is kept.
-            let mut distances = (1..LENGTH).cycle();
-            lstm(batch, device, move || {
-                distances.next().into_iter().flat_map(|by| [LENGTH + by, LENGTH - by]).collect()
-            })
-        }
+        "lstm_train" => lstm(batch, setup),
+        "lstm_new_length" => lstm_at_new_lengths(batch, device),
         "per_example" => per_example(batch, device),
         _ => return None,
     })
@@ -34,26 +29,38 @@ pub fn units(name: &str) -> f64 {
     if name.starts_with("lstm_new_length") { 2.0 } else { 1.0 }
 }
 
-/// A run takes a step at each of `lengths`.
-fn lstm(
-    batch: Size<Batch>,
-    device: Device,
-    mut lengths: impl FnMut() -> Vec<usize> + 'static,
-) -> Result<Run> {
+type Model = (Embedding<Const<VOCABULARY>, Const<64>>, Lstm<Const<64>, Const<128>>, Linear<128, VOCABULARY>);
+type Text = Tensor<shape![Batch, Length], u32>;
+
+fn model_and_text(batch: Size<Batch>, device: Device) -> Result<(Model, Text)> {
     let rng = &mut Rng::new(0);
-    let mut model = (
-        Embedding::<Const<VOCABULARY>, Const<64>>::new(rng),
-        Lstm::<Const<64>, Const<128>>::new(1, rng),
-        Linear::<128, VOCABULARY>::new(rng),
-    );
+    let mut model = (Embedding::new(rng), Lstm::new(1, rng), Linear::new(rng));
     model.to_device(device)?;
-    let mut optimizer = AdamW::new(1e-3).clip_norm(1.0);
-    let text = Tensor::randint_sized(sizes![batch, Length::size(2 * LENGTH)], 0, VOCABULARY as u32, rng)
-        .to_device(device)?;
+    let text = Tensor::randint_sized(sizes![batch, Length::size(2 * LENGTH)], 0, VOCABULARY as u32, rng);
+    Ok((model, text.to_device(device)?))
+}
+
+fn optimizer() -> AdamW {
+    AdamW::new(1e-3).clip_norm(1.0)
+}
+
+fn loss(model: &Model, text: &Text, length: usize) -> Tensor<shape![]> {
+    let [ids, next] = [0, 1].map(|start| text.narrow_sized::<1, _>(start, Length::size(length)));
+    cross_entropy(&model.forward(&ids), &next)
+}
+
+fn lstm(batch: Size<Batch>, setup: Setup) -> Result<Run> {
+    let (model, text) = model_and_text(batch, setup.device)?;
+    steps(model, setup, optimizer(), text, |model, text| loss(model, text, LENGTH))
+}
+
+/// A run takes two steps of the ordinary loop, with the usual length as their mean. None comes again while its plan is kept.
+fn lstm_at_new_lengths(batch: Size<Batch>, device: Device) -> Result<Run> {
+    let (mut model, text) = model_and_text(batch, device)?;
+    let (mut optimizer, mut distances) = (optimizer(), (1..LENGTH).cycle());
     Ok(Box::new(move || {
-        lengths().into_iter().try_for_each(|length| {
-            let [ids, next] = [0, 1].map(|start| text.narrow_sized::<1, _>(start, Length::size(length)));
-            let (loss, grads) = value_and_grad(&model, |model| cross_entropy(&model.forward(&ids), &next));
+        distances.next().into_iter().flat_map(|by| [LENGTH + by, LENGTH - by]).try_for_each(|length| {
+            let (loss, grads) = value_and_grad(&model, |model| loss(model, &text, length));
             optimizer.step(&mut model, grads)?;
             loss.item().map(drop)
         })

@@ -6,7 +6,7 @@ use shapewise::prelude::*;
 
 use crate::mobilenet::MobileNet;
 use crate::unet::{Batch, Unet};
-use crate::{Run, steps};
+use crate::{Run, Setup, steps};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Task {
@@ -17,7 +17,7 @@ enum Task {
 
 /// `resnet18_bN`, `mobilenet_bN`, or a step of those or of `unet` as in `unet_train_bN`. `xS` after any sets the side
 /// of the images, and `_traced` after an inference asks for a graph that is built once.
-pub fn workload(name: &str, device: Device) -> Option<Result<Run>> {
+pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
     let (kind, sizes) = name.trim_end_matches("_traced").rsplit_once("_b")?;
     let default_side = if kind == "unet_train" { "28" } else { "224" };
     let (batch, side) = sizes.split_once('x').unwrap_or((sizes, default_side));
@@ -33,12 +33,12 @@ pub fn workload(name: &str, device: Device) -> Option<Result<Run>> {
         "resnet18" | "resnet18_train" => {
             let forward =
                 |model: &ResNet, images: &DynTensor| model.forward(&(images.fit() as Images)).into_dyn();
-            resnet18(rng).and_then(|model| classifier(model, forward, task, sizes, device))
+            resnet18(rng).and_then(|model| classifier(model, forward, task, sizes, setup))
         }
         "mobilenet" | "mobilenet_train" => {
-            classifier(MobileNet::new(rng), MobileNet::forward, task, sizes, device)
+            classifier(MobileNet::new(rng), MobileNet::forward, task, sizes, setup)
         }
-        "unet_train" => unet(sizes, device),
+        "unet_train" => unet(sizes, setup),
         _ => return None,
     })
 }
@@ -56,18 +56,18 @@ fn classifier<M: Module + 'static>(
     forward: fn(&M, &DynTensor) -> DynTensor,
     task: Task,
     [batch, side]: [usize; 2],
-    device: Device,
+    setup: Setup,
 ) -> Result<Run> {
     let rng = &mut Rng::new(1);
-    let images = DynTensor::uniform_sized(Sizes::any([batch, 3, side, side]), rng).to_device(device)?;
+    let images = DynTensor::uniform_sized(Sizes::any([batch, 3, side, side]), rng).to_device(setup.device)?;
     if task == Task::Step {
         let labels = (0..batch).map(|_| rng.below(1000) as u32).collect();
-        let labels = DynTensor::from_vec(labels, [batch])?.to_device(device)?;
-        return steps(model, device, optimizer(), move |model| {
-            cross_entropy(&forward(model, &images), &labels)
+        let labels = DynTensor::from_vec(labels, [batch])?.to_device(setup.device)?;
+        return steps(model, setup, optimizer(), (images, labels), move |model, (images, labels)| {
+            cross_entropy(&forward(model, images), labels)
         });
     }
-    model.to_device(device)?;
+    model.to_device(setup.device)?;
     model.set_training(false);
     if task == Task::Inference {
         return Ok(Box::new(move || forward(&model, &images).eval()));
@@ -82,12 +82,15 @@ fn classifier<M: Module + 'static>(
     }))
 }
 
-fn unet([batch, side]: [usize; 2], device: Device) -> Result<Run> {
+fn unet([batch, side]: [usize; 2], setup: Setup) -> Result<Run> {
     let rng = &mut Rng::new(0);
     dim!(Side);
     let sizes = sizes![Batch::size(batch), 1, Side::size(side), Side::size(side)];
-    let images = Tensor::normal_sized(sizes.clone(), rng).to_device(device)?;
-    let noise = Tensor::normal_sized(sizes, rng).to_device(device)?;
-    let time = Tensor::normal_sized(sizes![Batch::size(batch), Size::fixed()], rng).to_device(device)?;
-    steps(Unet::new(rng), device, optimizer(), move |model| mse_loss(&model.forward(&images, &time), &noise))
+    let images = Tensor::normal_sized(sizes.clone(), rng).to_device(setup.device)?;
+    let noise = Tensor::normal_sized(sizes, rng).to_device(setup.device)?;
+    let time =
+        Tensor::normal_sized(sizes![Batch::size(batch), Size::fixed()], rng).to_device(setup.device)?;
+    steps(Unet::new(rng), setup, optimizer(), (images, time, noise), |model, (images, time, noise)| {
+        mse_loss(&model.forward(images, time), noise)
+    })
 }
