@@ -76,8 +76,8 @@ impl Contractor {
     pub fn is_sound(self, driver: &dyn Driver, only_simple: bool) -> Result<bool> {
         const LEN: usize = 256;
         let layout = |shape: [usize; 4], strides: [isize; 4]| Layout {
-            shape: shape.into(),
-            strides: strides.into(),
+            shape: shape[..].into(),
+            strides: strides[..].into(),
             offset: 0,
         };
         let [of_left, of_right] =
