@@ -3,6 +3,7 @@
 //!
 //! Every timed run computes its result from inputs in memory. A training step is compiled, unless `_eager` follows its name.
 //! `RAYON_NUM_THREADS` sets the threads. `--profile` prints to stderr where the time of further runs went.
+//! On `--device dry:h200` the time is the host's alone, and stderr gets the estimate for the card.
 
 #[path = "../examples/tiny_lm/model.rs"]
 mod gpt;
@@ -61,7 +62,7 @@ struct Setup {
 struct Options {
     /// Such as tiny_lm_b16 or gemm_64x64x64 [default: the standard ones]
     names: Vec<String>,
-    /// cpu, cuda:N, hip:N or best; with +mixed after it for mixed precision, or +bf16 or +tf32
+    /// cpu, cuda:N, hip:N, best or dry:h200; with +mixed after it for mixed precision, or +bf16 or +tf32
     #[arg(long, default_value = "cpu")]
     device: Device,
     /// Prints to stderr where the time of further runs went
@@ -97,7 +98,7 @@ fn main() -> ExitCode {
         };
         // A GPU has only queued its work when a run returns.
         let finished = |mut run: Run| -> Run { Box::new(move || run().and_then(|()| device.synchronize())) };
-        if let Err(error) = run.and_then(|run| measure(&name, finished(run), profile, &cluster)) {
+        if let Err(error) = run.and_then(|run| measure(&name, finished(run), device, profile, &cluster)) {
             eprintln!("error: {name}: {error}");
             return ExitCode::FAILURE;
         }
@@ -105,15 +106,27 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn measure(name: &str, mut run: Run, profile: bool, cluster: &Cluster) -> Result<()> {
+fn measure(name: &str, mut run: Run, device: Device, profile: bool, cluster: &Cluster) -> Result<()> {
     times(&mut run, WARM_UP, cluster)?;
     let mut measured = times(&mut run, MEASURED, cluster)?;
     measured.sort_unstable();
+    let units = pretrained::units(name) * research::units(name);
     if cluster.rank() == 0 {
-        let units = pretrained::units(name) * research::units(name);
         println!("{name} {:.5}", measured[measured.len() / 2].as_secs_f64() * 1e3 / units);
     }
-    if profile {
+    if device.to_string().starts_with("dry") {
+        let (result, planned) = Profile::record(run);
+        result?;
+        if profile {
+            eprintln!("{planned:#}");
+        }
+        let launches = planned.estimated_launches();
+        let ms = launches.iter().map(|launch| launch.time).sum::<Duration>().as_secs_f64() * 1e3 / units;
+        let (launches, gb) = (launches.len() as f64 / units, planned.peak_bytes as f64 / 1e9);
+        eprintln!(
+            "{name} on {device}: {launches:.0} launches, an estimated {ms:.3} ms, peak memory {gb:.2} GB"
+        );
+    } else if profile {
         let (runs, profile) = Profile::record(|| times(&mut run, MEASURED, cluster));
         eprintln!("{profile:#}\nover {} runs", runs?.len());
     }

@@ -1,5 +1,5 @@
 //! The workloads of pretrained models. Time does not depend on the weights' values, so they are random, in the
-//! shapes of SmolLM2-135M and GPT-2, and nothing is downloaded.
+//! shapes of SmolLM2-135M, Llama-3.2-1B and GPT-2, and nothing is downloaded.
 
 use std::hint::black_box;
 
@@ -14,6 +14,10 @@ const SMOLLM2: &str = r#"{
     "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
     "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192, "tie_word_embeddings": true
 }"#;
+const LLAMA_1B: &str = r#"{
+    "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "tie_word_embeddings": true
+}"#;
 const GPT2: &str = r#"{
     "model_type": "gpt2", "vocab_size": 50304, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024
 }"#;
@@ -21,25 +25,29 @@ const DECODED: usize = 64;
 
 /// What one run's time is divided by: decoding is reported by the token.
 pub fn units(name: &str) -> f64 {
-    if name.starts_with("decode_") { DECODED as f64 } else { 1.0 }
+    if name.contains("decode_") { DECODED as f64 } else { 1.0 }
 }
 
-/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N`, `gpt2_train_bN` or `read_MB`, for a precision `P`.
+/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N`, `gpt2_train_bN` or `read_MB`, for a precision `P`. The first three may
+/// follow `llama1b_`.
 pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
     let device = setup.device;
+    let (config, name) = name.strip_prefix("llama1b_").map_or((SMOLLM2, name), |rest| (LLAMA_1B, rest));
+    let generate =
+        |prompt, most, precision, device| generate(llama(config, precision)?, prompt, most, device);
     Some(match name.split('_').collect::<Vec<_>>()[..] {
         ["decode", precision] => generate(1, DECODED, precision.parse().ok()?, device),
         ["prompt", len] => generate(len.parse().ok()?, 1, Precision::F32, device),
         ["prompt", len, precision] => generate(len.parse().ok()?, 1, precision.parse().ok()?, device),
-        ["lora", len] => lora(len.parse().ok()?, setup),
+        ["lora", len] => lora(config, len.parse().ok()?, setup),
         ["gpt2", "train", batch] => gpt2(batch.strip_prefix('b')?.parse().ok()?, setup),
         ["read", megabytes] => Ok(read(megabytes.parse().ok()?)),
         _ => return None,
     })
 }
 
-fn smollm2(precision: Precision) -> Result<Llama> {
-    let (rng, mut model) = (&mut Rng::new(0), Llama::new(&Config::from_json(SMOLLM2)?, &mut Rng::new(0))?);
+fn llama(config: &str, precision: Precision) -> Result<Llama> {
+    let (rng, mut model) = (&mut Rng::new(0), Llama::new(&Config::from_json(config)?, &mut Rng::new(0))?);
     for (_, mut param) in model.parameters() {
         let sizes = param.tensor().sizes();
         param.set(&if sizes.len() == 2 { Init::XavierUniform } else { Init::Ones }.tensor(sizes, rng))?;
@@ -51,17 +59,19 @@ fn tokens(len: usize) -> Vec<u32> {
     (0..len as u32).map(|at| at * 181 % 49152).collect()
 }
 
-fn generate(prompt: usize, most: usize, precision: Precision, device: Device) -> Result<Run> {
-    let (mut model, prompt) = (smollm2(precision)?, tokens(prompt));
+fn generate(mut model: Llama, prompt: usize, most: usize, device: Device) -> Result<Run> {
+    let prompt = tokens(prompt);
     model.to_device(device)?;
     Ok(Box::new(move || {
         Generation::new(&model, &prompt, most, Sampling::greedy())?.try_for_each(|token| token.map(drop))
     }))
 }
 
-fn lora(len: usize, setup: Setup) -> Result<Run> {
-    let (mut model, tokens) =
-        (smollm2(Precision::F32)?, Tokens::from_vec(tokens(len + 1), [1, len + 1])?.to_device(setup.device)?);
+fn lora(config: &str, len: usize, setup: Setup) -> Result<Run> {
+    let (mut model, tokens) = (
+        llama(config, Precision::F32)?,
+        Tokens::from_vec(tokens(len + 1), [1, len + 1])?.to_device(setup.device)?,
+    );
     Lora::new(8).attach(&mut model, &mut Rng::new(0))?;
     steps(model, setup, AdamW::new(5e-4).clip_norm(1.0), tokens, loss)
 }

@@ -14,7 +14,7 @@ use crate::ir::{Program, Target};
 /// An op runs on the device of its inputs, and panics if they are on two. A tensor made from nothing
 /// (zeros, a range, random numbers) belongs to none, and goes with whatever it meets.
 ///
-/// It parses from `cpu`, `cuda:N`, `hip:N`, `best` or `reference`, with `+mixed`, `+tf32` or `+bf16` after it if wanted.
+/// It parses from `cpu`, `cuda:N`, `hip:N`, `dry:CARD`, `best` or `reference`, with `+mixed`, `+tf32` or `+bf16` after it if wanted.
 ///
 /// ```
 /// # use shapewise::prelude::*;
@@ -76,6 +76,24 @@ impl Device {
     /// If the feature `hip` is off, the driver or a library is missing, or there is no such GPU.
     pub fn hip(number: usize) -> Result<Self> {
         Gpu::open(Vendor::Hip, number).map(|gpu| Self::of(Processor::Gpu(gpu)))
+    }
+
+    /// A GPU that is only planned for, such as `h200`. It needs no GPU and no feature, computes nothing, and **reads as zeros**.
+    ///
+    /// A [`Profile`](crate::Profile) of work on it has each launch with an estimated time, and the peak memory.
+    ///
+    /// ```
+    /// # use shapewise::{Profile, prelude::*};
+    /// let x = Tensor::<shape![64, 64]>::ones().to_device(Device::dry("h200")?)?;
+    /// let (result, profile) = Profile::record(|| x.matmul(&x).eval());
+    /// assert_eq!(profile.estimated_launches()[1].library, Some("cuBLASLt"));
+    /// # result
+    /// ```
+    ///
+    /// # Errors
+    /// If the card is not known.
+    pub fn dry(card: &str) -> Result<Self> {
+        Gpu::dry(card).map(|gpu| Self::of(Processor::Gpu(gpu)))
     }
 
     /// The first of `cuda`, `hip` and the CPU that can be used. Ask for a GPU by name to learn why it cannot.
@@ -269,6 +287,7 @@ impl FromStr for Device {
             ("reference", None) => Self::reference(),
             ("cuda", _) => gpu(Self::cuda)?,
             ("hip", _) => gpu(Self::hip)?,
+            ("dry", Some(card)) => Self::dry(card)?,
             _ => return Err(expected()),
         };
         Ok(Self { products, ..device })

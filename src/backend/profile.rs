@@ -15,7 +15,8 @@ thread_local! {
     static RECORDINGS: RefCell<Vec<Profile>> = const { RefCell::new(Vec::new()) };
 }
 
-/// What the evaluations of one thread did. It prints as a table, to which `{:#}` adds the estimated speed-ups.
+/// What the evaluations of one thread did. It prints as a table, to which `{:#}` adds the estimated speed-ups,
+/// or each launch of a dry run.
 ///
 /// ```
 /// # use shapewise::{Profile, prelude::*};
@@ -36,6 +37,7 @@ pub struct Profile {
     /// intermediate values and each thread's scratch memory.
     pub peak_bytes: usize,
     kernels: BTreeMap<(String, Option<&'static str>), KernelProfile>,
+    launches: Vec<KernelProfile>,
     /// The time of the whole recording, and the part of it that threads could share or that the profile itself took.
     elapsed: Duration,
     not_serial: Duration,
@@ -92,12 +94,34 @@ impl Profile {
         self.rounds.speedups(self.elapsed.saturating_sub(self.not_serial)).collect()
     }
 
+    /// What a [dry run](crate::Device::dry) would have launched, in order. The times are estimates, here and in its kernels.
+    pub fn estimated_launches(&self) -> &[KernelProfile] {
+        &self.launches
+    }
+
     /// The kernels that ran, the one with the most time first.
     pub fn kernels(&self) -> Vec<&KernelProfile> {
         let mut kernels: Vec<_> = self.kernels.values().collect();
         kernels.sort_by_key(|kernel| Reverse(kernel.time));
         kernels
     }
+}
+
+impl Profile {
+    fn write_launches(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if f.alternate() {
+            writeln!(f, "{:>10} {:>10} {:>10}  launch", "us", "MB", "GFLOP")?;
+            for KernelProfile { name, library, time, flops, bytes, .. } in &self.launches {
+                let [us, mb, gflop] = [time.as_secs_f64() * 1e6, bytes / 1e6, flops / 1e9];
+                writeln!(f, "{us:>10.1} {mb:>10.3} {gflop:>10.3}  {name}{}", on(*library))?;
+            }
+        }
+        writeln!(f, "a dry run of {} launches: all times are estimates", self.launches.len())
+    }
+}
+
+fn on(library: Option<&str>) -> String {
+    library.map(|library| format!(", on {library}")).unwrap_or_default()
 }
 
 impl fmt::Display for Profile {
@@ -110,14 +134,16 @@ impl fmt::Display for Profile {
             let share = seconds / total * 100.0;
             let gflops = flops / seconds / 1e9;
             let gb = bytes / seconds / 1e9;
-            let library = library.map(|library| format!(", on {library}")).unwrap_or_default();
+            let library = on(*library);
             let sites = short_list(sites);
             writeln!(
                 f,
                 "{ms:>10.3} {share:>5.1}% {calls:>7} {gflops:>8.1} {gb:>7.1}  {name}{library}{sites}"
             )?;
         }
-        if f.alternate() {
+        if !self.launches.is_empty() {
+            self.write_launches(f)?;
+        } else if f.alternate() {
             let speedups = self
                 .estimated_speedups()
                 .into_iter()
@@ -164,6 +190,11 @@ pub(super) fn unclocked(work: impl FnOnce()) {
     work();
     let time = started.elapsed();
     note(|profile| profile.not_serial += time);
+}
+
+pub(super) fn note_launch(launch: &KernelProfile) {
+    note_kernel(launch);
+    note(|profile| profile.launches.push(launch.clone()));
 }
 
 pub(super) fn note_kernel(call: &KernelProfile) {

@@ -1,10 +1,5 @@
 //! What a vendor provides.
 
-#![cfg_attr(
-    not(any(feature = "cuda", feature = "hip")),
-    allow(dead_code, reason = "only drivers make handles")
-)]
-
 use std::ffi::{CStr, c_void};
 
 use super::Address;

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Once};
 use std::time::Instant;
 
+use super::cost::LAUNCH;
 use super::driver::{Driver, Function, Owned};
 use super::generate::{self, Check, Generated, PARAMETERS_A_LAUNCH, Parameter, STATUS_SLOTS, Schedule, Work};
 use super::product::Prepared;
@@ -208,6 +209,15 @@ impl Executable {
                     .iter_mut()
                     .zip(some)
                     .for_each(|(value, parameter)| *value = frame.parameter(parameter));
+                if self.gpu().dry_card().is_some() && profile::is_recording() {
+                    let name = "parameters".to_owned();
+                    profile::note_launch(&KernelProfile {
+                        name,
+                        calls: 1,
+                        time: LAUNCH,
+                        ..KernelProfile::default()
+                    });
+                }
                 // SAFETY: the arena ends in room for all parameters.
                 unsafe { driver.launch(loaded.set_parameters, 1, (&raw mut parameters).cast()) }?;
             }
@@ -218,6 +228,34 @@ impl Executable {
     fn run_stage(&self, at: usize, frame: &Frame) -> Result<()> {
         let kernels = self.stages[at].kernels.clone();
         self.with_driver(|driver, loaded| {
+            if let Some(card) = self.gpu().dry_card().filter(|_| profile::is_recording()) {
+                for kernel in kernels {
+                    let all = describe::call_of(
+                        &self.plan.kernels[kernel],
+                        &self.plan.buffers,
+                        frame.bindings,
+                        LAUNCH,
+                    );
+                    for work in &self.schedule.work[kernel] {
+                        let (cost, library) = match *work {
+                            Work::Launch { cost, .. } => (cost, None),
+                            Work::Library { cost, product, .. } => {
+                                (cost, Some(loaded.products[product].library()))
+                            }
+                            Work::Host { .. } => continue,
+                        };
+                        let time = LAUNCH + card.time(cost);
+                        profile::note_launch(&KernelProfile {
+                            library,
+                            time,
+                            flops: cost.operations,
+                            bytes: cost.bytes,
+                            ..all.clone()
+                        });
+                    }
+                }
+                return Ok(());
+            }
             if profile::is_recording() {
                 return kernels.into_iter().try_for_each(|kernel| {
                     driver.synchronize()?;
@@ -292,11 +330,11 @@ impl Executable {
         // SAFETY: see `Frame`. The parameters are set, and the stream runs kernels one after another.
         self.schedule.work[kernels].iter().flatten().try_for_each(|work| unsafe {
             match *work {
-                Work::Launch { body, blocks, first_parameter } => {
+                Work::Launch { body, blocks, first_parameter, .. } => {
                     let mut parameters = frame.parameters + (first_parameter * PARAMETER_BYTES) as u64;
                     driver.launch(loaded.functions[body], blocks as u32, (&raw mut parameters).cast())
                 }
-                Work::Library { product, ref operands } => {
+                Work::Library { product, ref operands, .. } => {
                     let operands: Vec<Address> =
                         operands.iter().map(|operand| frame.address(operand)).collect();
                     loaded.products[product].run(&operands)

@@ -5,9 +5,11 @@
 mod cache;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod contraction;
+mod cost;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod driver;
+mod dry;
 mod executable;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod foreign;
@@ -20,6 +22,7 @@ mod product;
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use cost::{CARDS, Card};
 #[cfg(feature = "cuda")]
 pub(super) use cuda::Nccl;
 use driver::{Compiler, Driver};
@@ -73,11 +76,17 @@ type Address = u64;
 pub(super) enum Vendor {
     Cuda,
     Hip,
+    /// Its numbers are those of `CARDS`.
+    Dry,
 }
 
 impl fmt::Display for Vendor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Cuda { "cuda" } else { "hip" })
+        f.write_str(match self {
+            Self::Cuda => "cuda",
+            Self::Hip => "hip",
+            Self::Dry => "dry",
+        })
     }
 }
 
@@ -90,7 +99,10 @@ pub(super) struct Gpu {
 
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.vendor, self.number)
+        match self.dry_card() {
+            Some(card) => write!(f, "{}:{}", self.vendor, card.name),
+            None => write!(f, "{}:{}", self.vendor, self.number),
+        }
     }
 }
 
@@ -120,6 +132,7 @@ impl Gpu {
             Vendor::Cuda => cuda::open(number),
             #[cfg(feature = "hip")]
             Vendor::Hip => hip::open(number),
+            Vendor::Dry => Ok(dry::open(&CARDS[number])),
             #[allow(unreachable_patterns, reason = "it depends on the features")]
             _ => Err(Error::device(format!("this program was built without it; add `--features {vendor}`"))),
         };
@@ -140,6 +153,16 @@ impl Gpu {
             pool: Pool::default(),
         })));
         Ok(gpu)
+    }
+
+    pub fn dry(card: &str) -> Result<Self> {
+        let known = || CARDS.map(|card| card.name).join(", ");
+        let unknown = || Error::device(format!("a dry run knows no card `{card}`; choose from {}", known()));
+        Self::open(Vendor::Dry, CARDS.iter().position(|known| known.name == card).ok_or_else(unknown)?)
+    }
+
+    fn dry_card(self) -> Option<&'static Card> {
+        (self.vendor == Vendor::Dry).then(|| &CARDS[usize::from(self.number)])
     }
 
     fn context(self) -> &'static Context {

@@ -6,6 +6,8 @@
     allow(dead_code, reason = "only drivers read these, and only CUDA's reads all")
 )]
 
+use std::collections::BTreeMap;
+
 use super::Address;
 use crate::error::Result;
 use crate::ir::{self, DType, Layout, Sliding, count};
@@ -17,6 +19,23 @@ pub(super) enum Product {
     Convolution(Convolution),
     /// Its operands are the left one, the right one and the result.
     Contraction(Contraction),
+}
+
+impl Product {
+    pub fn operations(&self) -> f64 {
+        let sizes: Vec<i64> = match self {
+            Self::Gemm(gemm) => [gemm.m, gemm.n, gemm.k, gemm.batches].map(i64::from).into(),
+            Self::Convolution(of) => {
+                let channels = [of.sizes[0], of.sizes[1] / of.groups, of.filters];
+                channels.into_iter().chain(of.kernel).chain(of.windows).map(i64::from).collect()
+            }
+            Self::Contraction(Contraction { tensors, .. }) => {
+                let all = tensors.iter().flat_map(|tensor| tensor.modes.iter().zip(&tensor.sizes));
+                BTreeMap::from_iter(all).into_values().copied().collect()
+            }
+        };
+        sizes.into_iter().fold(2.0, |product, size| product * size as f64)
+    }
 }
 
 /// A product that a library is ready to compute.

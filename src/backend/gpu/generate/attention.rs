@@ -76,6 +76,14 @@ impl Generator<'_> {
         let [queries, width] = sizes(&inputs[0]);
         let [keys, value_width] = sizes(&inputs[2]);
         let span = pass.features.map_or(1, |features| features.next_multiple_of(SIDE).min(WIDEST));
+        let products = match pass.method {
+            "attend" => 2.0,
+            "of_queries" => 3.0,
+            "of_keys" => 4.0,
+            _ => 0.0,
+        };
+        let visible = if kind.causal { 0.5 } else { 1.0 };
+        self.function.operations = 2.0 * products * visible * inputs[0].layout.len() as f64 * keys as f64;
         let tiles = pass.rows.div_ceil(pass.tile);
         let spans = pass.features.unwrap_or(1).div_ceil(span);
         let [q, k, v] = [0, 1, 2].map(|input| self.matrix(&inputs[input]));

@@ -29,6 +29,7 @@ impl Generator<'_> {
             self.pointer(source),
             self.distance(&starts, "item"),
         );
+        self.function.bytes = Some(self.bytes([indices]) + 2.0 * self.bytes([result]));
         self.launch_each(result.layout.len(), &body);
     }
 
@@ -75,6 +76,7 @@ impl Generator<'_> {
         let from = self.pointer(base);
         let to = self.pointer(result);
         self.declare(format_args!("if ({from} == {to}) return;"));
+        self.function.bytes = Some(0.0);
         self.copy(base, result);
         if values.layout.len() > 0 {
             let mut places =

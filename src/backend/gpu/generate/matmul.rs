@@ -4,6 +4,7 @@ use super::attention::{SIDE, tile_rows};
 use super::elements::widened;
 use super::{Generator, TILE, Work};
 use crate::backend::Codec;
+use crate::backend::gpu::cost::{Cost, Unit};
 use crate::backend::gpu::product::{Contraction, Gemm, Product};
 use crate::ir::plan::{Access, Action, Call, Loop};
 use crate::ir::{Binary, Elementwise, Encoding, Layout};
@@ -80,9 +81,17 @@ impl Generator<'_> {
     }
 
     pub(super) fn by_library(&mut self, product: Option<Product>, operands: &[&Access]) -> bool {
-        let Some(prepared) = product.and_then(|product| (self.offer)(&product)) else { return false };
+        let Some(product) = product else { return false };
+        let Some(prepared) = (self.offer)(&product) else { return false };
+        let unit = if self.dtype(operands[0]).size() == 2 { Unit::Half } else { Unit::F32 };
+        let cost = Cost {
+            bytes: self.bytes(operands.iter().copied()),
+            operations: product.operations(),
+            unit,
+            blocks: None,
+        };
         let operands = operands.iter().map(|&operand| operand.clone()).collect();
-        self.push(Work::Library { product: self.products.len(), operands });
+        self.push(Work::Library { product: self.products.len(), operands, cost });
         self.products.push(prepared);
         true
     }
@@ -142,6 +151,7 @@ impl Generator<'_> {
         let Factors { a, b, by_rows: [a_rows, b_rows], sizes: [rows, depth, cols] } = factors;
         let dtype = self.dtype(result);
         let to = self.pointer(result);
+        self.function.operations = 2.0 * result.layout.len() as f64 * depth as f64;
         let operands = format!("auto a = {a};\nauto b = {b};\n");
         if rows <= FEW_ROWS {
             // Neighbouring threads read neighbouring weights, whichever way those lie.

@@ -15,6 +15,7 @@ mod writer;
 pub(super) use elements::bits;
 use rustc_hash::FxHashMap;
 
+use super::cost::Cost;
 use super::product::{Prepared, Product};
 use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, Routine};
 use crate::ir::{DType, count};
@@ -42,6 +43,12 @@ pub(super) enum Parameter {
     Status,
 }
 
+impl Parameter {
+    fn access(&self) -> Option<&Access> {
+        if let Self::Address(access) = self { Some(access) } else { None }
+    }
+}
+
 /// What a kernel can find to be wrong.
 pub(super) enum Check {
     Index { size: usize, site: usize, dtype: DType },
@@ -54,11 +61,13 @@ pub(super) enum Work {
         body: usize,
         blocks: usize,
         first_parameter: usize,
+        cost: Cost,
     },
     /// One of `products`.
     Library {
         product: usize,
         operands: Vec<Access>,
+        cost: Cost,
     },
     Host {
         call: Call,
@@ -88,9 +97,7 @@ pub(super) struct Schedule {
 impl Schedule {
     /// All that reach memory, apart from the dense result of a host kernel.
     pub fn accesses(&self) -> impl Iterator<Item = &Access> {
-        let by_kernels = self.parameters.iter().filter_map(|parameter| {
-            if let Parameter::Address(access) = parameter { Some(access) } else { None }
-        });
+        let by_kernels = self.parameters.iter().filter_map(Parameter::access);
         by_kernels.chain(self.work.iter().flatten().flat_map(|work| match work {
             Work::Library { operands, .. } => &operands[..],
             Work::Host { call, .. } => &call.inputs,
@@ -199,6 +206,18 @@ impl Generator<'_> {
 
     fn dtype(&self, access: &Access) -> DType {
         self.done.buffers[access.buffer].dtype
+    }
+
+    /// Those of the elements that `accesses` reach, each counted once.
+    fn bytes<'a>(&self, accesses: impl IntoIterator<Item = &'a Access>) -> f64 {
+        let mut lens = FxHashMap::<usize, usize>::default();
+        for Access { buffer, layout, .. } in accesses {
+            let distinct: usize =
+                layout.axes().filter(|&(_, stride)| stride != 0).map(|(size, _)| size).product();
+            *lens.entry(*buffer).or_default() += distinct;
+        }
+        let buffers = &self.done.buffers;
+        lens.into_iter().map(|(at, len)| (len.min(buffers[at].len) * buffers[at].dtype.size()) as f64).sum()
     }
 
     /// Memory that lasts until the next kernel of the plan.

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use super::{Check, Generator, Parameter, THREADS, Work};
+use crate::backend::gpu::cost::Cost;
 use crate::ir::Layout;
 use crate::ir::plan::Access;
 
@@ -18,6 +19,9 @@ pub(super) struct Function {
     declarations: String,
     /// The largest position or distance that it computes.
     reach: usize,
+    pub operations: f64,
+    /// Where its accesses would overstate them.
+    pub bytes: Option<f64>,
 }
 
 impl Generator<'_> {
@@ -91,7 +95,9 @@ impl Generator<'_> {
 
     /// Ends the kernel. All threads of a block run `body` together, once for each `block` below `blocks`.
     pub(super) fn launch(&mut self, blocks: usize, body: &str) {
-        let Function { parameters, declarations, reach } = std::mem::take(&mut self.function);
+        let Function { parameters, declarations, reach, operations, bytes } =
+            std::mem::take(&mut self.function);
+        let bytes = bytes.unwrap_or_else(|| self.bytes(parameters.iter().filter_map(Parameter::access)));
         let bits = if reach.max(blocks.saturating_mul(THREADS)) > MAX_NARROW { 64 } else { 32 };
         let text = format!(
             "{{\ntypedef i{bits} I;\ntypedef u{bits} U;\n{declarations}\
@@ -105,6 +111,7 @@ impl Generator<'_> {
             body,
             blocks: blocks.min(MAX_BLOCKS),
             first_parameter: self.done.parameters.len(),
+            cost: Cost { bytes, operations, blocks: Some(blocks), ..Cost::default() },
         });
         self.done.parameters.extend(parameters);
     }
