@@ -54,6 +54,7 @@ pub(crate) struct Recorded {
     /// Those that it reads, and that are not among the closure's own inputs.
     weights: Vec<(Arc<Slot>, Form)>,
     keys: Vec<Arc<Source>>,
+    is_in_a_call: bool,
 }
 
 /// One run of a closure.
@@ -112,7 +113,15 @@ impl Recorded {
         evaluate(&ports.inputs.iter().filter(|input| input.id() < start).collect::<Vec<_>>())?;
         let arguments = nodes(example).iter().map(Form::of).collect();
         Ok((
-            Self { replay: Replay::new(&ports)?, first_input, first_number, arguments, weights, keys },
+            Self {
+                replay: Replay::new(&ports)?,
+                first_input,
+                first_number,
+                arguments,
+                weights,
+                keys,
+                is_in_a_call: false,
+            },
             details,
         ))
     }
@@ -136,11 +145,14 @@ impl Recorded {
         run: impl FnOnce(&mut Replay) -> Result<()>,
     ) -> Result<Y> {
         // A panic may have left something behind.
-        self.replay.clear();
+        if std::mem::replace(&mut self.is_in_a_call, true) {
+            self.replay.clear();
+        }
         results.lend(&mut self.replay);
         let outcome = self.bind(arguments).and_then(|()| run(&mut self.replay));
         let outcome = outcome.map(|()| results.deliver(&mut self.replay));
         self.replay.clear();
+        self.is_in_a_call = false;
         outcome
     }
 

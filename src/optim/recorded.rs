@@ -4,7 +4,7 @@ use std::sync::MutexGuard;
 
 use smallvec::SmallVec;
 
-use super::formula::Formula;
+use super::formula::{Formula, Numbers};
 use super::state::State;
 use super::step::{Change, Overrides, Subject, Update};
 use super::{Core, UpdateRule};
@@ -147,15 +147,18 @@ impl RecordedUpdate {
         replay: &mut Replay,
     ) -> Result<()> {
         values.iter().enumerate().try_for_each(|(input, value)| replay.bind(input, value))?;
+        // Most parameters have the numbers of the one before.
+        let (mut known, mut numbers) = (None, Numbers::new());
         for (at, ports) in self.trained() {
             let state = &core.states[&held[at].slot.id];
             (ports.first_input..)
                 .zip(&state.tensors)
                 .try_for_each(|(input, tensor)| replay.bind(input, tensor))?;
-            let numbers = formula.numbers(&core.settings(ports.overrides, state.steps));
-            for (number, value) in (ports.first_number..).zip(numbers) {
-                replay.set_number(number, Scalar::Float(value).encode(DType::F32));
+            if known.replace((ports.overrides, state.steps)) != known {
+                let values = formula.numbers(&core.settings(ports.overrides, state.steps));
+                numbers = values.into_iter().map(|value| Scalar::Float(value).encode(DType::F32)).collect();
             }
+            (ports.first_number..).zip(&numbers).for_each(|(number, &bits)| replay.set_number(number, bits));
         }
         Ok(())
     }

@@ -37,7 +37,7 @@ pub(super) struct Change {
 }
 
 /// What a parameter's groups set.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Overrides {
     learning_rate: Option<f64>,
     weight_decay: Option<f64>,

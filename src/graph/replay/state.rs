@@ -45,7 +45,9 @@ impl Replay {
             let storage = self.bindings.inputs[self.places[donor].slot].take();
             self.bindings.spares.extend(storage.filter(|storage| Arc::strong_count(storage) == 1));
         }
-        (0..self.places.len()).for_each(|place| self.hold(place, None));
+        for place in &mut self.places {
+            (place.array, self.bindings.inputs[place.slot]) = (None, None);
+        }
     }
 
     fn boxed(&mut self, array: Array) -> Box<Ready> {
