@@ -43,7 +43,7 @@ enum Processor {
 
 /// What the f32 operands of a matrix product are rounded to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Products {
+pub(super) enum Products {
     F32,
     TF32,
     BF16,
@@ -78,7 +78,8 @@ impl Device {
         Gpu::open(Vendor::Hip, number).map(|gpu| Self::of(Processor::Gpu(gpu)))
     }
 
-    /// A GPU that is only planned for, such as `h200`. It needs no GPU and no feature, computes nothing, and **reads as zeros**.
+    /// A GPU that is only planned for, `h200` or `t4`. It needs no GPU and no feature, and computes nothing. Its tensors
+    /// **read as zeros**, and cannot be saved.
     ///
     /// A [`Profile`](crate::Profile) of work on it has each launch with an estimated time, and the peak memory.
     ///
@@ -135,6 +136,7 @@ impl Device {
     /// Matrix products and attention get operands of bf16, in the backward pass too, unless a side has fewer than 16 elements.
     /// Sums, the statistics of norms, the loss, weights and their gradients stay in f32, and so do the types of all tensors.
     /// A CPU does so if it multiplies bf16 faster than f32, and never in convolutions. Any other computes in f32.
+    /// On a GPU, linear layers and all passes of convolutions also give bf16, and `exp` and division are approximate.
     ///
     /// ```
     /// # use shapewise::prelude::*;
@@ -150,7 +152,7 @@ impl Device {
     /// The same device with rounded products: the f32 operands of matrix products and convolutions are rounded to bf16,
     /// in the backward pass too. Sums, weights, gradients and all other ops stay in f32.
     ///
-    /// A GPU then uses its tensor cores for what its BLAS takes. A CPU gives the same results, and is no faster for it:
+    /// A GPU then uses its tensor cores for what its libraries take. A CPU gives the same results, and is no faster for it:
     /// see [`with_mixed_precision`](Self::with_mixed_precision).
     #[must_use]
     pub const fn with_bf16(self) -> Self {
@@ -197,6 +199,14 @@ impl Device {
         self.gpu().map_or_else(storage::release_spare, Gpu::release_spare);
     }
 
+    pub(crate) fn is_dry(self) -> bool {
+        self.gpu().is_some_and(Gpu::is_dry)
+    }
+
+    pub(crate) fn is_gpu(self) -> bool {
+        self.gpu().is_some()
+    }
+
     pub(super) fn gpu(self) -> Option<Gpu> {
         if let Processor::Gpu(gpu) = self.processor { Some(gpu) } else { None }
     }
@@ -221,7 +231,7 @@ impl Device {
         Ok(match (self.products, self.processor) {
             (Products::BF16, _) => round_products(program),
             (Products::Mixed, Processor::Cpu(_)) if self.bf16_unit()?.is_none() => program,
-            (Products::Mixed, _) => autocast(program, self.gpu().is_some()),
+            (Products::Mixed, _) => autocast(program, self.is_gpu()),
             (Products::F32 | Products::TF32, _) => program,
         })
     }
@@ -252,7 +262,7 @@ impl Device {
             }
             Processor::Gpu(gpu) => {
                 let plan = compile(program, self.target())?;
-                Executable::Gpu(Box::new(gpu::Executable::new(gpu, plan, self.products == Products::TF32)?))
+                Executable::Gpu(Box::new(gpu::Executable::new(gpu, plan, self.products)?))
             }
         })
     }
@@ -266,7 +276,7 @@ impl FromStr for Device {
     fn from_str(text: &str) -> Result<Self> {
         let expected = || {
             Error::device(
-                "expected cpu, cuda:N, hip:N, best or reference, with +tf32 or +bf16 after it if wanted, or +mixed",
+                "expected cpu, cuda:N, hip:N, best or reference, with +tf32 or +bf16 after it if wanted, or +mixed; for a dry run, dry:h200",
             )
         };
         let text = text.trim().to_ascii_lowercase();

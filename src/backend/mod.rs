@@ -7,6 +7,7 @@ mod derived;
 mod describe;
 mod device;
 mod encoding;
+mod footprint;
 mod gpu;
 pub(crate) mod profile;
 mod reference;

@@ -177,7 +177,15 @@ impl Fuser<'_> {
                     || (aligned && matches!(self.lowered.values[leaf].kind, Kind::Map(..)))
             };
             let new_loads = needs.leaves.iter().filter(|(leaf, _)| !group.loads.contains(leaf)).count();
-            group.space.is_some_and(|theirs| theirs.shared_with(space).is_some())
+            // A single row is totalled by one block of a GPU, so what can be a product's epilogue is better off as that.
+            let leaves_an_epilogue = self.target.shares_launches
+                && space.cols == Some(space.len)
+                && group.accumulators == 0
+                && group.loads.iter().any(|&load| {
+                    self.lowered.values[load].is_heavy() && self.lowered.values[load].len == space.len
+                });
+            !leaves_an_epilogue
+                && group.space.is_some_and(|theirs| theirs.shared_with(space).is_some())
                 // Computing a full-size value before a heavy kernel would hold it in memory through that kernel.
                 && (group.phase == phase || space.cols.is_some())
                 && needs.leaves.iter().all(in_register)

@@ -2,7 +2,7 @@
 //!
 //! This is the only place that decides to write in place.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rustc_hash::FxHashMap;
 
@@ -12,6 +12,9 @@ use crate::ir::{DType, Target};
 
 /// Buffers start on cache lines, so that vectors do not straddle them and threads do not share them.
 const ALIGNMENT: usize = 64;
+/// Kernels that use the same memory cannot share a launch. So where that counts, this many small buffers wait to be used again.
+const RESTING: usize = 32;
+const SMALL_BYTES: usize = 256 << 10;
 
 pub(super) fn plan(
     kernels: Vec<Kernel>,
@@ -20,8 +23,13 @@ pub(super) fn plan(
     donations: &[(usize, usize)],
     target: Target,
 ) -> Result<Plan> {
-    let mut planner =
-        Planner { lives: lives(&kernels, buffers.len()), buffers, arena: Arena::default(), target };
+    let mut planner = Planner {
+        lives: lives(&kernels, buffers.len()),
+        buffers,
+        arena: Arena::default(),
+        resting: VecDeque::new(),
+        target,
+    };
     let mut results = Vec::new();
     for output in &outputs {
         planner.lives[output.buffer].last = usize::MAX;
@@ -59,6 +67,8 @@ struct Planner {
     buffers: Vec<Buffer>,
     lives: Vec<Life>,
     arena: Arena,
+    /// `(offset, bytes)`, oldest first.
+    resting: VecDeque<(usize, usize)>,
     target: Target,
 }
 
@@ -155,13 +165,23 @@ impl Planner {
         }
         let touched: BTreeSet<usize> =
             kernel.reads().map(|read| read.buffer).chain(kernel.written()).collect();
-        for buffer in touched.into_iter().filter(|at| self.lives[*at].last == time && !inherited.contains(at))
-        {
-            if let Home::Arena(offset) = self.buffers[buffer].home {
-                self.arena.release(offset, padded(&self.buffers[buffer]));
+        for buffer in touched.into_iter().filter(|at| !inherited.contains(at)) {
+            if let Home::Arena(offset) = self.buffers[buffer].home
+                && self.lives[buffer].last == time
+            {
+                self.release(offset, padded(&self.buffers[buffer]));
             }
         }
         Ok(())
+    }
+
+    fn release(&mut self, offset: usize, bytes: usize) {
+        if !self.target.shares_launches || bytes > SMALL_BYTES {
+            return self.arena.release(offset, bytes);
+        }
+        self.resting.push_back((offset, bytes));
+        let surplus = self.resting.len().saturating_sub(RESTING);
+        self.resting.drain(..surplus).for_each(|(offset, bytes)| self.arena.release(offset, bytes));
     }
 
     fn allocate(&mut self, buffer: usize) -> Result<()> {

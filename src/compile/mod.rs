@@ -2,9 +2,11 @@
 
 mod autocast;
 mod fuse;
+mod hoist;
 mod lower;
 mod memory;
 mod mixed;
+mod padding;
 mod roots;
 mod simplify;
 mod tile;
@@ -24,6 +26,9 @@ pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
     let roots = roots::choose(&lowered, target);
     let mut kernels = fuse::fuse(&lowered, &roots, target);
     let buffers = lowered.buffers();
+    if target.optimize && target.shares_launches {
+        kernels = hoist::hoist(kernels, &buffers);
+    }
     if target.optimize {
         kernels = tile::merge(kernels, &buffers, target.costs);
     }

@@ -145,9 +145,9 @@ pub(crate) enum Routine {
     Matmul(Option<Encoding>),
     /// Its input is contiguous.
     Decode(Encoding),
-    /// The weight is contiguous. So are the images, or for a target with `channels_last`, they lie `as_pixels`.
+    /// The images lie `as_pixels`. So does the weight for a target with `filters_last`, and otherwise it is contiguous.
     Convolution(ConvPass, Convolution),
-    /// The same goes for these. A max pool writes its winners if it has a second output.
+    /// The same goes for the images of these. A max pool writes its winners if it has a second output.
     Pool(Pool, Slidings),
     PoolGrad(Pool, Slidings),
     GatherRows {

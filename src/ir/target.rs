@@ -8,15 +8,20 @@ pub(crate) struct Target {
     pub optimize: bool,
     /// Whether it has a kernel for an op whose first input is of this type. Any other is replaced by its definition.
     pub has_kernel: fn(&Composite, DType) -> bool,
-    /// Whether its matrix product takes 16-bit floats on either side. Otherwise lowering widens them.
+    /// Whether its matrix product takes 16-bit floats on either side, and its convolutions take and give bf16. Otherwise lowering
+    /// widens them.
     pub half_products: bool,
     /// Whether its products and its attention take operands that are all bf16. Attention then gives bf16 too, and a product
     /// that only its epilogue reads needs no memory.
     pub bf16_kernels: bool,
+    /// Whether each kernel costs a launch, which independent neighbours can share.
+    pub shares_launches: bool,
     /// Whether its sort can stop after the first positions.
     pub partial_sorts: bool,
     /// Whether its convolutions and pools keep the channels of a position together. Otherwise images are row-major.
     pub channels_last: bool,
+    /// Whether the same goes for the filters of its convolutions, and for their gradient.
+    pub filters_last: bool,
     pub costs: Costs,
 }
 

@@ -49,8 +49,7 @@ int synchronize(void* stream) {
 // New memory holds NaN, and a page that cannot be touched follows it.
 int allocate(void** to, size_t bytes) {
     require(is_entered && !recording && bytes > 0, "a bad allocation");
-    const std::string limit = setting("EMULATOR_MEMORY");
-    if (bytes > (limit.empty() ? 4ull << 30 : std::stoull(limit)) - allocated) return OUT_OF_MEMORY;
+    if (bytes > free_bytes()) return OUT_OF_MEMORY;
     const size_t pages = rounded(bytes, PAGE);
     char* mapping = static_cast<char*>(mmap(nullptr, pages + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     require(mapping != MAP_FAILED && mprotect(mapping + pages, PAGE, PROT_NONE) == 0, "the host has no memory");
@@ -83,6 +82,14 @@ int download(void* to, const void* from, size_t bytes, void* stream) {
     return 0;
 }
 
+int copy(void* to, const void* from, size_t bytes, void* stream) {
+    require_inside(to, bytes);
+    require_inside(from, bytes);
+    trace("copy");
+    enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+    return 0;
+}
+
 // A binary is the path of a shared library.
 int load(void** module, const char* binary) {
     *module = dlopen(binary, RTLD_NOW);
@@ -110,13 +117,13 @@ int find(Function** to, void* module, const char* name) {
 
 int launch(Function* function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
            unsigned shared, void* stream, char** arguments, void** extra) {
-    require(y * z * ty * tz == 1 && shared == 0 && !extra, "a launch of a kind that is not emulated");
+    require(y * z * ty * tz == 1 && !extra, "a launch of a kind that is not emulated");
     const size_t* size = function->struct_size;
     require(!size || *size <= 4096, "a kernel's arguments are too large");
     trace(size ? "set_parameters" : "launch");
     enqueue(stream, [=, argument = std::string(arguments[0], size ? *size : sizeof(void*))]() mutable {
         void* passed = size ? argument.data() : *reinterpret_cast<void**>(argument.data());
-        run_grid(reinterpret_cast<Kernel>(function->kernel), passed, blocks, threads);
+        run_grid(reinterpret_cast<Kernel>(function->kernel), passed, blocks, threads, shared);
     });
     return 0;
 }
@@ -155,8 +162,11 @@ struct Program {
 };
 
 int create_program(Program** to, const char* source, const char*, int, void*, void*) {
-    *to = new Program{std::string(source) + "extern \"C\" void call_set_parameters(Parameters* parameters) { set_parameters(*parameters); }\n"
-                                            "extern \"C\" const unsigned long size_of_parameters = sizeof(Parameters);\n", "", ""};
+    *to = new Program{source, "", ""};
+    if (std::strstr(source, "set_parameters")) {
+        (*to)->source += "extern \"C\" void call_set_parameters(Parameters* parameters) { set_parameters(*parameters); }\n"
+                         "extern \"C\" const unsigned long size_of_parameters = sizeof(Parameters);\n";
+    }
     return 0;
 }
 
@@ -173,7 +183,8 @@ int compile(Program* program, int, const char**) {
     if (access(program->binary.c_str(), R_OK) == 0) return 0;
     const std::string draft = program->binary + "." + std::to_string(getpid()) + "-" + std::to_string(count++);
     std::ofstream(draft + ".cpp") << program->source;
-    const std::string command = "g++ -std=c++17 -pipe -shared -fPIC -nostdlib -fno-exceptions -fno-gnu-unique -w -ffp-contract=off " +
+    const std::string command = "g++ -std=c++17 -pipe -shared -fPIC -nostdlib -fno-exceptions -fno-gnu-unique -w -ffp-contract=off "
+        "-fsanitize=alignment -fsanitize-undefined-trap-on-error " +
         flags + " -include '" + folder + "/kernel.h' '" + draft + ".cpp' -o '" + draft + "' -L'" + folder +
         "' -lemulator -lm -lc 2>'" + draft + ".log'";
     const bool has_failed = std::system(command.c_str()) != 0;
@@ -197,6 +208,11 @@ int give_text(char* to, const std::string& text) {
 }  // namespace
 
 int the_gpu;
+
+size_t free_bytes() {
+    const std::string limit = setting("EMULATOR_MEMORY");
+    return (limit.empty() ? 4ull << 30 : std::stoull(limit)) - allocated;
+}
 
 void fault(const std::string& what) {
     std::fprintf(stderr, "the emulator found a fault: %s\n", what.c_str());
@@ -238,6 +254,7 @@ BOTH(cuMemAlloc_v2, hipMalloc, (void** to, size_t bytes), allocate(to, bytes))
 BOTH(cuMemFree_v2, hipFree, (char* start), release(start))
 BOTH(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync, (void* to, char* from, size_t bytes, void* stream), upload(to, from, bytes, stream))
 BOTH(cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync, (void* to, void* from, size_t bytes, void* stream), download(to, from, bytes, stream))
+BOTH(cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, (void* to, void* from, size_t bytes, void* stream), copy(to, from, bytes, stream))
 BOTH(cuModuleLoadData, hipModuleLoadData, (void** to, char* binary), load(to, binary))
 BOTH(cuModuleUnload, hipModuleUnload, (void* module), unload(module))
 BOTH(cuModuleGetFunction, hipModuleGetFunction, (Function** to, void* module, char* name), find(to, module, name))

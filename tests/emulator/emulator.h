@@ -6,6 +6,8 @@
 // EMULATOR_TRACE    is a file that receives a line for each notable call
 // EMULATOR_FLAGS    are further flags for g++
 // EMULATOR_WIDE     gives every kernel the 64-bit positions that only huge tensors would
+// EMULATOR_CAPABILITY is that of a GPU for CUDA, such as 75
+// EMULATOR_HUNGRY   makes the libraries fail unless so many bytes of the GPU are free
 // EMULATOR_TWO_GPUS makes it count two, of which a process can use one
 // EMULATOR_OLD_DRIVER, EMULATOR_NO_GRAPHS, EMULATOR_NO_ALGORITHMS and EMULATOR_WRONG_CONTRACTIONS bring about those faults of an installation
 
@@ -27,10 +29,18 @@ void require(bool holds, const char* what);
 void trace(const char* call);
 std::string setting(const char* name);
 
-void run_grid(Kernel kernel, void* argument, unsigned blocks, unsigned threads);
+void run_grid(Kernel kernel, void* argument, unsigned blocks, unsigned threads, unsigned shared_bytes);
+
+// Shows each lane of a warp what all have offered. All must call it.
+void with_all_lanes(const void* offered, const std::function<void(const void* const*)>& look);
+
+// Faults unless these bytes are aligned to 16, and lie within the launch's shared memory.
+void require_shared(const void* start, size_t bytes);
 
 // Nothing runs before the host waits for it, so a missing wait reads stale memory.
 void enqueue(void* stream, Job job);
+
+size_t free_bytes();
 
 // Faults unless these bytes lie within one allocation.
 void require_inside(const void* start, size_t bytes);

@@ -5,10 +5,15 @@ extern Position threadIdx, blockIdx, gridDim;
 
 #define __global__
 #define __device__
+#define __forceinline__ inline
 #define __shared__ static
 #define __launch_bounds__(threads)
 
+// As many bytes as the launch has asked for, with NaN in them.
+extern void* shared_memory;
+
 void __syncthreads();
+inline void __threadfence() {}
 unsigned long long exchange_bits(unsigned long long bits, int mask);
 
 template <class To, class From> To with_bits_of(From from) {
@@ -29,12 +34,30 @@ inline unsigned long long atomicCAS(unsigned long long* at, unsigned long long e
     return __sync_val_compare_and_swap(at, expected, value);
 }
 
+inline unsigned long long atomicAdd(unsigned long long* at, unsigned long long value) { return __sync_fetch_and_add(at, value); }
+
+// The instructions of tensor cores.
+void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+void load_matrices(unsigned (&to)[4], const void* row, bool transposed);
+template <bool TRANSPOSED> void load_matrices(unsigned (&to)[4], const void* row) { load_matrices(to, row, TRANSPOSED); }
+void copy_later(void* to, const void* from, bool exists);
+void await_copies();
+unsigned pack(float low, float high);
+float power_of_2(float x);
+
+// They are inexact, as a GPU's are.
+float approximate_exp(float x), approximate_quotient(float a, float b);
+#define __expf approximate_exp
+#define __fdividef approximate_quotient
+
+#ifndef WITHOUT_MATH
 #define UNARY(name) float name##f(float); double name(double);
 extern "C" {
 UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(rint) UNARY(fabs)
-float powf(float, float), fmodf(float, float), atan2f(float, float), fmaf(float, float, float);
+float fmaxf(float, float), powf(float, float), fmodf(float, float), atan2f(float, float), fmaf(float, float, float);
 double pow(double, double), fmod(double, double), atan2(double, double), fma(double, double, double);
 }
+#endif
 
 // For the test that a wrong kernel is noticed.
 #ifdef WRONG_TANH

@@ -1,5 +1,6 @@
 // The vendors' libraries, from their documentation. Matrix products go to a real column-major BLAS.
 
+#include <array>
 #include <cstring>
 #include <map>
 
@@ -8,6 +9,8 @@
 extern "C" void dgemm_(const char* transpose_a, const char* transpose_b, const int* m, const int* n, const int* k,
                        const double* alpha, const double* a, const int* lda, const double* b, const int* ldb,
                        const double* beta, double* c, const int* ldc);
+
+unsigned pack(float low, float high);
 
 namespace {
 
@@ -26,8 +29,9 @@ double read(const void* start, int64_t at, int type) {
 }
 
 void write(void* start, int64_t at, int type, double value) {
-    require(type == F32 || type == F64, "a result is of a narrow type");
+    require(type != F16, "a result is of f16");
     if (type == F64) static_cast<double*>(start)[at] = value;
+    else if (type == BF16) static_cast<uint16_t*>(start)[at] = pack(value, 0);
     else static_cast<float*>(start)[at] = float(value);
 }
 
@@ -90,8 +94,11 @@ struct Algorithm { uint64_t alignments[8]; };
 struct Handle { void *stream, *workspace; };
 struct Strided { int type; std::vector<int64_t> sizes, strides; };
 struct Convolution { int padding[2], step[2], dilation[2], groups = 1, math = 0; };
-struct Performance { int algorithm, status; float time; size_t memory; int determinism, math, reserved[3]; };
 struct Contraction { Strided tensors[3]; std::vector<int32_t> modes[3]; };
+
+int factor_type(int result) { return result == F64 ? F64 : F32; }
+
+bool is_hungry() { return !setting("EMULATOR_HUNGRY").empty() && free_bytes() < std::stoull(setting("EMULATOR_HUNGRY")); }
 
 template <class T> int create(T** to, T value = T()) {
     *to = new T(value);
@@ -147,6 +154,45 @@ int describe_contraction(Contraction** to, Strided* a, int32_t* of_a, Strided* b
     return create(to, {{*a, *b, *d}, {{of_a, of_a + a->sizes.size()}, {of_b, of_b + b->sizes.size()}, {of_d, of_d + d->sizes.size()}}});
 }
 
+// The workspace of a convolution.
+constexpr size_t NEEDED = 1000;
+
+// Computes the one of the input, the filters and the output that is `wanted` from the other two.
+int convolve(Handle* handle, std::array<Strided, 3> tensors, std::array<void*, 3> starts, int wanted, Convolution how, void* workspace, size_t bytes) {
+    const Strided X = tensors[0], W = tensors[1], Y = tensors[2];
+    require(X.sizes[0] == Y.sizes[0] && X.sizes[1] == W.sizes[1] * how.groups && W.sizes[0] == Y.sizes[1], "channels do not fit");
+    require(X.type == W.type && X.type == Y.type, "the types of a convolution differ");
+    for (int axis = 0; axis < 2; axis++) {
+        const int64_t span = (W.sizes[2 + axis] - 1) * how.dilation[axis] + 1;
+        require(Y.sizes[2 + axis] == (X.sizes[2 + axis] + 2 * how.padding[axis] - span) / how.step[axis] + 1, "a convolution's result has a wrong size");
+    }
+    for (int at = 0; at < 3; at++) {
+        require(uintptr_t(starts[at]) % 16 == 0, "an operand is misaligned");
+        require_inside(starts[at], tensors[at].sizes[0] * tensors[at].strides[0] * size_of(X.type));
+    }
+    if (bytes > 0) require_inside(workspace, bytes);
+    trace(wanted == 2 ? "convolution" : wanted == 1 ? "filter gradient" : "input gradient");
+    trace(X.type == BF16 ? "bf16 convolution" : how.math == 3 ? "f32 convolution" : "tf32 convolution");
+    enqueue(handle->stream, [=] {
+        std::memset(workspace, 0xff, bytes);
+        std::vector<double> sums(tensors[wanted].sizes[0] * tensors[wanted].strides[0]);
+        for (int64_t y = 0; y < Y.sizes[0] * Y.strides[0]; y++) {
+            const int64_t image = y / Y.strides[0], row = y / Y.strides[2] % Y.sizes[2], col = y / Y.strides[3] % Y.sizes[3], filter = y % Y.sizes[1];
+            for (int64_t tap = 0; tap < W.strides[0]; tap++) {
+                const int64_t channel = filter / (W.sizes[0] / how.groups) * W.sizes[1] + tap % W.sizes[1];
+                const int64_t h = row * how.step[0] + tap / W.strides[2] * how.dilation[0] - how.padding[0];
+                const int64_t v = col * how.step[1] + tap / W.strides[3] % W.sizes[3] * how.dilation[1] - how.padding[1];
+                if (h < 0 || h >= X.sizes[2] || v < 0 || v >= X.sizes[3]) continue;
+                const int64_t at[] = {image * X.strides[0] + h * X.strides[2] + v * X.strides[3] + channel, filter * W.strides[0] + tap, y};
+                const int a = (wanted + 1) % 3, b = (wanted + 2) % 3;
+                sums[at[wanted]] += read(starts[a], at[a], X.type) * read(starts[b], at[b], X.type);
+            }
+        }
+        for (size_t at = 0; at < sums.size(); at++) write(starts[wanted], at, X.type, sums[at]);
+    });
+    return 0;
+}
+
 }  // namespace
 
 #define TENSOR(name, parameters, result) \
@@ -200,7 +246,8 @@ int cublasLtMatmulDescSetAttribute(Operation* object, int which, char* value, si
 int cublasLtMatrixLayoutSetAttribute(Layout* object, int which, char* value, size_t size) { return set(object, which, value, size); }
 int cublasLtMatmulPreferenceSetAttribute(Attributes* object, int which, char* value, size_t size) { return set(object, which, value, size); }
 
-int cublasLtMatmulAlgoGetHeuristic(Handle*, Operation*, Layout*, Layout*, Layout*, Layout*, Attributes* preference, int, Algorithm* to, int* found) {
+int cublasLtMatmulAlgoGetHeuristic(Handle*, Operation*, Layout*, Layout*, Layout*, Layout* of_d, Attributes* preference, int, Algorithm* to, int* found) {
+    require(of_d->matrix.type != BF16 || preference->get<uint32_t>(3, 7) == 2, "partial sums may be rounded");
     for (int operand = 0; operand < 4; operand++) to->alignments[operand] = preference->get<uint32_t>(5 + operand, 256);
     *found = setting("EMULATOR_NO_ALGORITHMS").empty();
     return 0;
@@ -211,7 +258,13 @@ int cublasLtMatmul(Handle*, Operation* operation, void* alpha, void* a, Layout* 
     const void* operands[] = {a, b, c, d};
     for (int at = 0; at < 4; at++) require(uintptr_t(operands[at]) % algorithm->alignments[at] == 0, "an operand is misaligned");
     require_inside(workspace, workspace_bytes);
-    const int type = of_d->matrix.type;
+    if (is_hungry()) return trace("hungry"), 3;
+    const int type = factor_type(of_d->matrix.type);
+    require(of_d->matrix.type == type || of_d->matrix.type == of_a->matrix.type, "a result is narrower than the operands");
+    if (of_d->matrix.type == BF16) trace("bf16 result");
+    if (of_a->matrix.type == BF16 && (of_a->matrix.leading | of_b->matrix.leading | of_d->matrix.leading) > 1024) {
+        trace((of_a->matrix.leading | of_b->matrix.leading | of_d->matrix.leading) % 8 ? "odd large gemm" : "even large gemm");
+    }
     require(operation->scale == type && (operation->compute == 70) == (type == F64), "a wrong compute type");
     const void* bias = operation->get<uint32_t>(7, 1) == 4 ? operation->get<void*>(8, nullptr) : nullptr;
     require(bias != d, "a bias shares the memory of the result");
@@ -236,15 +289,14 @@ int hipblasGemmStridedBatchedEx(Handle* handle, int how_a, int how_b, int m, int
     require(handle->workspace, "rocBLAS has no workspace, and would allocate one that a graph outlives");
     const bool ta = how_a == 112, tb = how_b == 112;
     trace(type_a == BF16 ? "bf16 gemm" : "gemm");
-    enqueue(handle->stream, std::bind(gemm, ta, tb, read(alpha, 0, type_c), a, Matrix{type_a, ta ? k : m, ta ? m : k, lda, batches, stride_a},
-                                      b, Matrix{type_b, tb ? n : k, tb ? k : n, ldb, batches, stride_b}, read(beta, 0, type_c), c,
+    enqueue(handle->stream, std::bind(gemm, ta, tb, read(alpha, 0, factor_type(type_c)), a, Matrix{type_a, ta ? k : m, ta ? m : k, lda, batches, stride_a},
+                                      b, Matrix{type_b, tb ? n : k, tb ? k : n, ldb, batches, stride_b}, read(beta, 0, factor_type(type_c)), c,
                                       nullptr, c, Matrix{type_c, m, n, ldc, batches, stride_c}));
     return 0;
 }
 
 size_t cudnnGetCudartVersion() { return 13000; }
-int cudnnGetConvolutionForwardWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) { return *to = 0, 0; }
-int cudnnCreate(Handle** to) { return create(to); }
+int cudnnCreate(Handle** to) { return is_hungry() ? (trace("hungry"), 4004) : create(to); }
 int cudnnSetStream(Handle* handle, void* stream) { return handle->stream = stream, 0; }
 int cudnnCreateTensorDescriptor(Strided** to) { return create(to); }
 int cudnnCreateFilterDescriptor(Strided** to) { return create(to); }
@@ -255,13 +307,13 @@ int cudnnDestroyConvolutionDescriptor(Convolution* object) { return destroy(obje
 int cudnnSetConvolutionGroupCount(Convolution* how, int groups) { return how->groups = groups, 0; }
 int cudnnSetConvolutionMathType(Convolution* how, int math) { return how->math = math, 0; }
 
-int cudnnSetTensor4dDescriptorEx(Strided* to, int type, int n, int c, int h, int w, int of_n, int of_c, int of_h, int of_w) {
-    require(of_w >= 1 && of_h >= w * of_w && of_c >= h * of_h && of_n >= c * of_c, "the axes of a tensor overlap");
-    return *to = {type, {n, c, h, w}, {of_n, of_c, of_h, of_w}}, 0;
+int cudnnSetTensor4dDescriptor(Strided* to, int format, int type, int n, int c, int h, int w) {
+    require(format == 1 && (type == 0 || type == 9), "a tensor of a kind that is not emulated");
+    return *to = {type == 9 ? BF16 : F32, {n, c, h, w}, {h * w * c, 1, w * c, c}}, 0;
 }
 
-int cudnnSetFilter4dDescriptor(Strided* to, int type, int, int k, int c, int h, int w) {
-    return *to = {type, {k, c, h, w}, {c * h * w, h * w, w, 1}}, 0;
+int cudnnSetFilter4dDescriptor(Strided* to, int type, int format, int k, int c, int h, int w) {
+    return cudnnSetTensor4dDescriptor(to, format, type, k, c, h, w);
 }
 
 int cudnnSetConvolution2dDescriptor(Convolution* to, int pad_h, int pad_w, int u, int v, int dilation_h, int dilation_w, int mode, int) {
@@ -269,38 +321,19 @@ int cudnnSetConvolution2dDescriptor(Convolution* to, int pad_h, int pad_w, int u
     return *to = {{pad_h, pad_w}, {u, v}, {dilation_h, dilation_w}}, 0;
 }
 
-// The first is a transform, which must be passed over.
-int cudnnGetConvolutionForwardAlgorithm_v7(Handle*, Strided*, Strided*, Convolution*, Strided*, int, int* found, Performance* to) {
-    for (int at = 0; at < 3; at++) to[at] = {at == 0 ? 4 : 2 - at, 0, 0, 0, 1, 0, {}};
-    return *found = 3, 0;
-}
+int cudnnGetConvolutionForwardWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) { return *to = NEEDED, 0; }
+int cudnnGetConvolutionBackwardDataWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) { return *to = 0, 0; }
+int cudnnGetConvolutionBackwardFilterWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) { return *to = NEEDED, 0; }
 
-int cudnnConvolutionForward(Handle* handle, float* alpha, Strided* of_x, float* x, Strided* of_w, float* w, Convolution* convolution,
-                            int algorithm, void*, size_t, float* beta, Strided* of_y, float* y) {
-    const Strided X = *of_x, W = *of_w, Y = *of_y;
-    const Convolution how = *convolution;
-    require(*alpha == 1 && *beta == 0 && algorithm < 2, "factors or an algorithm that are not emulated");
-    require(X.sizes[0] == Y.sizes[0] && X.sizes[1] == W.sizes[1] * how.groups && W.sizes[0] == Y.sizes[1], "channels do not fit");
-    for (int axis = 0; axis < 2; axis++) {
-        const int64_t span = (W.sizes[2 + axis] - 1) * how.dilation[axis] + 1;
-        require(Y.sizes[2 + axis] == (X.sizes[2 + axis] + 2 * how.padding[axis] - span) / how.step[axis] + 1, "a convolution's result has a wrong size");
+#define PASS(name, first, second, result, which) \
+    int cudnnConvolution##name(Handle* handle, float* alpha, Strided* of_##first, void* first, Strided* of_##second, void* second, \
+                               Convolution* how, int algorithm, void* workspace, size_t bytes, float* beta, Strided* of_##result, void* result) { \
+        require(*alpha == 1 && *beta == 0 && algorithm == 1, "factors that are not emulated, or an algorithm that is not a plain one with no atomics"); \
+        require(which == 0 || bytes >= NEEDED, "a workspace is too small"); \
+        return convolve(handle, {*of_x, *of_w, *of_y}, {x, w, y}, which, *how, workspace, bytes); \
     }
-    trace("convolution");
-    enqueue(handle->stream, [=] {
-        for (int64_t to = 0; to < Y.sizes[0] * Y.strides[0]; to++) {
-            const int64_t image = to / Y.strides[0], filter = to / Y.strides[1] % Y.sizes[1];
-            const int64_t row = to / Y.strides[2] % Y.sizes[2], col = to % Y.sizes[3];
-            double sum = 0;
-            for (int64_t tap = 0; tap < W.strides[0]; tap++) {
-                const int64_t channel = filter / (W.sizes[0] / how.groups) * W.sizes[1] + tap / W.strides[1];
-                const int64_t h = row * how.step[0] + tap / W.strides[2] % W.sizes[2] * how.dilation[0] - how.padding[0];
-                const int64_t v = col * how.step[1] + tap % W.sizes[3] * how.dilation[1] - how.padding[1];
-                if (h < 0 || h >= X.sizes[2] || v < 0 || v >= X.sizes[3]) continue;
-                sum += double(w[filter * W.strides[0] + tap]) * x[image * X.strides[0] + channel * X.strides[1] + h * X.strides[2] + v * X.strides[3]];
-            }
-            y[to] = float(sum);
-        }
-    });
-    return 0;
-}
+
+PASS(BackwardData, w, y, x, 0)
+PASS(BackwardFilter, x, y, w, 1)
+PASS(Forward, x, w, y, 2)
 }

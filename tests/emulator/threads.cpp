@@ -1,9 +1,14 @@
 // Runs each thread of a block as a fiber, which goes on until it reaches a barrier.
 
+#include <sys/mman.h>
+
+#include <cstring>
+
 #include "emulator.h"
 #include "kernel.h"
 
 Position threadIdx, blockIdx, gridDim;
+void* shared_memory;
 
 // Saves the registers that a call preserves, and changes stacks. `swapcontext` would make a system call each time.
 extern "C" void switch_stack(void** save, void* load);
@@ -16,7 +21,7 @@ switch_stack:
 
 namespace {
 
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_WORDS = 8200;
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_WORDS = 8200, MOST_SHARED_BYTES = 48 << 10, PAGE = 4096;
 
 enum class State { Ready, AtExchange, AtBarrier, Done };
 
@@ -30,6 +35,14 @@ alignas(16) void* stacks[MOST_THREADS][STACK_WORDS];
 void* scheduler;
 Kernel current;
 void* current_argument;
+const void* offers[MOST_THREADS];
+
+// A page that cannot be touched follows it.
+char* const shared_end = [] {
+    char* start = static_cast<char*>(mmap(nullptr, MOST_SHARED_BYTES + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mprotect(start + MOST_SHARED_BYTES, PAGE, PROT_NONE);
+    return start + MOST_SHARED_BYTES;
+}();
 
 void wait(State state) {
     fibers[threadIdx.x].state = state;
@@ -81,12 +94,26 @@ unsigned long long exchange_bits(unsigned long long bits, int mask) {
     return bits;
 }
 
-void run_grid(Kernel kernel, void* argument, unsigned blocks, unsigned threads) {
+void with_all_lanes(const void* offered, const std::function<void(const void* const*)>& look) {
+    offers[threadIdx.x] = offered;
+    wait(State::AtExchange);
+    look(offers + threadIdx.x / WARP * WARP);
+    wait(State::AtExchange);
+}
+
+void require_shared(const void* start, size_t bytes) {
+    require(start >= shared_memory && static_cast<const char*>(start) + bytes <= shared_end && uintptr_t(start) % 16 == 0,
+            "an address in shared memory is outside of it, or misaligned");
+}
+
+void run_grid(Kernel kernel, void* argument, unsigned blocks, unsigned threads, unsigned shared_bytes) {
     static const bool reversed = !setting("EMULATOR_REVERSED").empty();
-    require(blocks > 0 && threads % WARP == 0 && threads <= MOST_THREADS, "a launch has a bad size");
+    require(blocks > 0 && threads % WARP == 0 && threads <= MOST_THREADS && shared_bytes <= MOST_SHARED_BYTES, "a launch has a bad size");
+    shared_memory = shared_end - (shared_bytes + 15) / 16 * 16;
     current = kernel, current_argument = argument, gridDim.x = blocks;
     for (unsigned block = 0; block < blocks; block++) {
         blockIdx.x = reversed ? blocks - 1 - block : block;
+        std::memset(shared_memory, 0xff, shared_bytes);
         run_block(threads, reversed);
     }
 }

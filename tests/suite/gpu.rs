@@ -37,9 +37,10 @@ static EMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
     std::fs::copy(sources.join("kernel.h"), folder.join("kernel.h")).unwrap();
     let mut compiler = Command::new("g++");
     compiler.args("-std=c++17 -O1 -Wall -Werror -shared -fPIC -Wl,-soname,libemulator.so -o".split(' '));
-    compiler
-        .arg(folder.join("libemulator.so"))
-        .args(["threads.cpp", "driver.cpp", "libraries.cpp", "nccl.cpp"].map(|file| sources.join(file)));
+    compiler.arg(folder.join("libemulator.so")).args(
+        ["threads.cpp", "instructions.cpp", "driver.cpp", "libraries.cpp", "nccl.cpp"]
+            .map(|file| sources.join(file)),
+    );
     stdout(compiler.arg("-l:libopenblas.so.0").output().expect("g++ is not installed"));
     folder
 });
@@ -73,15 +74,21 @@ fn calls(trace: &str) -> BTreeMap<String, usize> {
 #[ignore = "needs the emulator"]
 fn device_check_passes_for_both_vendors_in_both_thread_orders() {
     let all = [&NEEDED[..], &OPTIONAL].concat();
+    let on_cublas = ["bf16 gemm", "tf32 gemm", "bias", "residual", "bf16 result", "even large gemm"];
+    let on_cudnn = [
+        "convolution",
+        "input gradient",
+        "filter gradient",
+        "bf16 convolution",
+        "tf32 convolution",
+        "f32 convolution",
+    ];
+    let of_cuda =
+        [&on_cublas[..], &on_cudnn, &["contraction", "replay", "mma", "approximate", "copy"]].concat();
     let runs = [
-        (
-            "cuda",
-            "",
-            &all[..],
-            &["bf16 gemm", "tf32 gemm", "bias", "residual", "convolution", "contraction", "replay"][..],
-        ),
+        ("cuda", "", &all[..], &of_cuda[..]),
         ("hip", "reversed", &all, &["bf16 gemm", "contraction", "replay"]),
-        ("cuda", "reversed", &NEEDED, &["gemm"]),
+        ("cuda", "reversed", &NEEDED, &["gemm", "mma"]),
         ("hip", "", &NEEDED, &["gemm"]),
     ];
     for (device, order, libraries, used) in runs {
@@ -92,10 +99,29 @@ fn device_check_passes_for_both_vendors_in_both_thread_orders() {
             if device == "cuda" { ["cuBLASLt", "cuTENSOR"] } else { ["hipBLAS", "hipTensor"] };
         assert_eq!([blas, tensor].map(|library| printed.contains(library)), [true, libraries == all]);
         assert!(
-            used.iter().all(|&call| counted().get(call) > Some(&1)),
+            used.iter().all(|&call| counted().contains_key(call)),
             "{:?} lacks one of {used:?}",
             counted()
         );
+        assert_eq!(printed.contains("convolutions ran on cuDNN"), used.contains(&"convolution"));
+        assert!(!counted().contains_key("odd large gemm") || device == "hip");
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn tensor_cores_and_approximations_are_used_only_where_they_may_be() {
+    for (capability, checks, call) in
+        [("75", "attention_in_bf16", "mma"), ("90", "attention_options training exp", "approximate")]
+    {
+        let mut command = examples::command("device_check", &["--device", "cuda"]);
+        let counted = emulate(
+            command.args(checks.split(' ')).env("EMULATOR_CAPABILITY", capability),
+            "may_be",
+            &NEEDED,
+        );
+        stdout(command.output().unwrap());
+        assert_eq!(counted().get(call), None);
     }
 }
 
@@ -391,8 +417,11 @@ fn a_repeated_step_is_replayed_and_waits_only_for_its_checks() -> Result<()> {
         let before = trace().len();
         (5..=7).try_for_each(&mut step)?;
         let mut counts = calls(&trace()[before..]);
-        counts.remove("set_parameters");
-        assert_eq!(counts, calls(&"replay\ndownload\nsynchronize\nreplay\n".repeat(3)));
+        assert_eq!(
+            ["set_parameters", "upload"].iter().filter_map(|call| counts.remove(*call)).sum::<usize>(),
+            3
+        );
+        assert_eq!(counts, calls(&"replay\ndownload\nsynchronize\n".repeat(3)));
 
         // What cannot fail is only queued.
         let (x, before) = (on(device, &vector(&[1f32, 2.])), trace().len());
@@ -422,6 +451,58 @@ fn a_full_gpu_is_an_error_and_spare_memory_makes_room() -> Result<()> {
         // Together they are more than there is.
         (8..14).try_for_each(|megabytes| uploaded(megabytes << 20))?;
         assert_eq!((&one + &one).to_vec()?, [2]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_library_that_lacks_memory_is_tried_again_without_the_spare_blocks() -> Result<()> {
+    if child_path().is_some() {
+        let device = Device::cuda(0)?;
+        let images = on(device, &DynTensor::<f32>::ones_sized(Sizes::any([1, 8, 8, 8])).sin());
+        let fill = || vector(&vec![0u8; 12_000_000]).to_device(device).map(drop);
+        let expected = 1f64.sin().powi(2);
+        fill()?;
+        assert_near("product", &values(&images.matmul(&images)), &[8. * expected; 512], 1e-5, 0.);
+        fill()?;
+        assert_near(
+            "convolution",
+            &values(&images.conv2d(&images, Window::<1, 0>)),
+            &[512. * expected],
+            1e-3,
+            0.,
+        );
+        return Ok(());
+    }
+    let mut command = child("", Path::new("cuda"));
+    command.arg("--ignored").env("EMULATOR_MEMORY", "50000000").env("EMULATOR_HUNGRY", "10000000");
+    let counted = emulate(&mut command, "hungry", &[&NEEDED[..], &OPTIONAL].concat());
+    assert_contains(&stdout(command.output().unwrap()), &["1 passed"]);
+    assert_eq!(
+        ["hungry", "gemm", "convolution"].map(|call| counted().get(call).copied()),
+        [Some(2), Some(1), Some(1)]
+    );
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn a_new_plan_compiles_only_its_new_kernels() -> Result<()> {
+    on_each_gpu("kernels", 50_000_000, |device| {
+        let compiled = || {
+            calls(&std::fs::read_to_string(std::env::var("EMULATOR_TRACE").unwrap()).unwrap())
+                .get("compile")
+                .copied()
+        };
+        // Sizes that no other test has, since the cache is shared.
+        let [x, short, long] =
+            [[13, 13], [13, 131], [13, 137]].map(|sizes| on(device, &normal(&sizes, &mut Rng::new(0))));
+        let run = |y: &DynTensor| x.erf().matmul(y).log1p().eval();
+        run(&short)?;
+        let before = compiled().unwrap();
+        run(&long)?;
+        assert_eq!(compiled(), Some(before + 1));
         Ok(())
     })
 }

@@ -50,8 +50,10 @@ pub(super) const TARGET: Target = Target {
     has_kernel,
     half_products: false,
     bf16_kernels: false,
+    shares_launches: false,
     partial_sorts: true,
     channels_last: true,
+    filters_last: false,
     costs: Costs {
         cache_trip: 2,
         memory_trip: 120,

@@ -10,8 +10,9 @@ use super::chunk::chunks;
 use super::loops::Tiled;
 use super::prepared::Prepared;
 use super::scratch::{Need, Parts};
+use crate::backend::footprint::{Extent, Footprint};
 use crate::error::Result;
-use crate::ir::plan::{Home, Kernel, Plan};
+use crate::ir::plan::{Kernel, Plan};
 
 /// It bounds the time to check each loop against the others.
 const MOST_LOOPS: usize = 256;
@@ -27,44 +28,17 @@ pub(super) struct Wave {
     pub scratch: Need,
 }
 
-/// Some bytes of an input or of the arena, or of a result that is no input's.
-struct Memory {
-    home: Home,
-    bytes: Range<usize>,
-}
-
-impl Memory {
-    fn of(buffer: usize, plan: &Plan) -> Option<Self> {
-        let buffer = &plan.buffers[buffer];
-        let (home, bytes) = match buffer.home {
-            Home::Arena(offset) => (Home::Arena(0), offset..offset + buffer.bytes()),
-            Home::Result(result) => {
-                (plan.results[result].donor.map_or(buffer.home, Home::Input), 0..usize::MAX)
-            }
-            Home::Input(_) => (buffer.home, 0..usize::MAX),
-            Home::Nowhere | Home::Iota | Home::Tile => return None,
-        };
-        Some(Self { home, bytes })
-    }
-
-    fn overlaps_any(&self, others: &[Self]) -> bool {
-        let Self { home, bytes } = self;
-        others.iter().any(|other| {
-            other.home == *home && other.bytes.start < bytes.end && bytes.start < other.bytes.end
-        })
-    }
-}
-
 /// How many of the first `kernels` can run in any order.
 fn independent(kernels: &[Kernel], plan: &Plan) -> usize {
-    let (mut all_read, mut all_written) = (Vec::new(), Vec::new());
+    let mut all = Footprint::default();
+    let extent = |buffer: usize| Extent::of(&plan.buffers[buffer], &plan.results);
     let joins = |kernel: &&Kernel| {
-        let read: Vec<Memory> = kernel.reads().filter_map(|read| Memory::of(read.buffer, plan)).collect();
-        let written: Vec<Memory> = kernel.written().filter_map(|buffer| Memory::of(buffer, plan)).collect();
-        let meets = read.iter().chain(&written).any(|memory| memory.overlaps_any(&all_written))
-            || written.iter().any(|memory| memory.overlaps_any(&all_read));
-        all_read.extend(read);
-        all_written.extend(written);
+        let own = Footprint {
+            read: kernel.reads().filter_map(|read| extent(read.buffer)).collect(),
+            written: kernel.written().filter_map(extent).collect(),
+        };
+        let meets = own.meets(&all);
+        all.add(&own);
         kernel.call().is_none() && !meets
     };
     kernels.iter().take(MOST_LOOPS).take_while(joins).count()

@@ -1,14 +1,19 @@
-//! Compiled modules on disk. A file holds a CRC-32 of the rest, the compiler's identity and the source, a zero byte,
+//! Compiled kernels on disk, each a module of its own. A file holds a CRC-32 of the rest, the compiler's identity and the source, a zero byte,
 //! and the binary. One that is damaged, or has another source, counts as absent.
 
 use std::ffi::CString;
 use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::{env, fs};
+use std::sync::{Mutex, OnceLock};
+use std::{env, fs, iter, thread};
 
 use super::driver::Compiler;
+use super::lock;
 use crate::error::Result;
+
+/// As much as a main thread has, since compilers recurse deeply.
+const STACK_BYTES: usize = 8 << 20;
 
 fn folder() -> Option<PathBuf> {
     let path = |name: &str| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -20,6 +25,22 @@ fn folder() -> Option<PathBuf> {
 
 pub(super) fn compiled(compiler: &dyn Compiler, source: &str) -> Result<Vec<u8>> {
     compiled_in(folder().as_deref(), compiler, source)
+}
+
+/// On all cores. Not on rayon's, whose threads might meanwhile take up a job that waits for this one's caller.
+pub(super) fn all_compiled(compiler: &dyn Compiler, sources: &[String]) -> Result<Vec<Vec<u8>>> {
+    let binaries: Vec<OnceLock<Result<Vec<u8>>>> = sources.iter().map(|_| OnceLock::new()).collect();
+    let jobs = Mutex::new(sources.iter().zip(&binaries));
+    let next = || lock(&jobs).next();
+    let work = || iter::from_fn(next).for_each(|(source, binary)| _ = binary.set(compiled(compiler, source)));
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(sources.len());
+    thread::scope(|scope| {
+        // Where a thread cannot be had, the others do its share.
+        (1..threads)
+            .for_each(|_| _ = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work));
+        work();
+    });
+    binaries.into_iter().filter_map(OnceLock::into_inner).collect()
 }
 
 fn compiled_in(folder: Option<&Path>, compiler: &dyn Compiler, source: &str) -> Result<Vec<u8>> {
@@ -85,40 +106,54 @@ mod tests {
 
     /// Compiles every kernel in the cache, many to a module, since starting a compiler takes long.
     #[cfg(any(feature = "cuda", feature = "hip"))]
-    fn compile_all_cached(compiler: &dyn Compiler) {
+    fn compile_all_cached(compiler: &dyn Compiler, has_tensor_cores: bool, fewest: usize) {
         use rayon::prelude::*;
-        let mut bodies = std::collections::BTreeSet::new();
+
+        use super::super::generate::{OWN_PART, with_all_headers};
+        let mut kernels = std::collections::BTreeSet::new();
         for file in fs::read_dir(folder().unwrap()).unwrap().flatten() {
             let file = fs::read(file.path()).unwrap();
             let source = CStr::from_bytes_until_nul(&file[4..]).unwrap().to_str().unwrap();
-            bodies.extend(
-                source.split("\nKERNEL(").skip(1).map(|kernel| kernel.split_once(") ").unwrap().1.to_owned()),
-            );
+            let own = source.split_once(OWN_PART).map(|(_, own)| own.to_owned());
+            kernels.extend(own.filter(|own| has_tensor_cores || !own.contains("CoreHead")));
         }
-        assert!(bodies.len() > 500, "only {} kernels are cached; run the emulated tests first", bodies.len());
-        // Only huge tensors would get 64-bit positions.
-        let widen = |body: &String| body.replace("i32 I;", "i64 I;").replace("u32 U;", "u64 U;");
-        bodies.extend(Vec::from_iter(bodies.iter().step_by(12).map(widen)));
-        Vec::from_iter(bodies.iter().cloned()).par_chunks(150).for_each(|some| {
-            let binary =
-                compiler.compile(&CString::new(super::super::generate::source(some)).unwrap()).unwrap();
-            assert!(binary.starts_with(b"\x7fELF"));
+        assert!(kernels.len() >= fewest, "only {} kernels are cached; see `.ci/full`", kernels.len());
+        let renamed = |(at, own): (usize, &String)| {
+            format!("#define run_jobs run_jobs{at}\nnamespace of{at} {{\n{own}}}\n#undef run_jobs\n")
+        };
+        Vec::from_iter(kernels.iter().enumerate().map(renamed)).par_chunks(50).for_each(|some| {
+            let source = CString::new(with_all_headers(has_tensor_cores) + &some.concat()).unwrap();
+            assert!(compiler.compile(&source).unwrap().starts_with(b"\x7fELF"));
         });
-        println!("compiled {} kernels with {}", bodies.len(), compiler.identity());
+        println!("compiled {} kernels with {}", kernels.len(), compiler.identity());
+    }
+
+    #[cfg(feature = "cuda")]
+    fn nvrtc(capability: i32) -> super::super::cuda::Nvrtc {
+        use super::super::cuda::{Nvrtc, toolkit::Machine};
+        Nvrtc::new(Machine { driver: 13, capability }).unwrap()
     }
 
     #[cfg(feature = "cuda")]
     #[test]
     #[ignore = "needs NVRTC, and the cache that the emulated tests fill"]
     fn the_real_nvrtc_compiles_every_kernel_for_sm_90() {
-        use super::super::cuda::{Nvrtc, toolkit::Machine};
-        compile_all_cached(&Nvrtc::new(Machine { driver: 13, capability: 90 }).unwrap());
+        compile_all_cached(&nvrtc(90), true, 500);
+    }
+
+    #[cfg(feature = "cuda")]
+    #[test]
+    #[ignore = "needs NVRTC, and the cache that dry runs of the workloads fill"]
+    fn the_kernels_of_the_workloads_spill_no_register() {
+        for capability in [75, 80, 90] {
+            compile_all_cached(&nvrtc(capability).refusing_spills(), capability >= 80, 50);
+        }
     }
 
     #[cfg(feature = "hip")]
     #[test]
     #[ignore = "needs hipRTC, and the cache that the emulated tests fill"]
     fn the_real_hiprtc_compiles_every_kernel_for_gfx90a() {
-        compile_all_cached(&super::super::hip::Hiprtc::new("gfx90a").unwrap());
+        compile_all_cached(&super::super::hip::Hiprtc::new("gfx90a").unwrap(), false, 500);
     }
 }

@@ -26,21 +26,34 @@ pub(super) struct Cost {
 pub(super) struct Card {
     pub name: &'static str,
     pub memory_bytes: u64,
+    /// Whether it has the instructions of sm_80.
+    pub has_tensor_cores: bool,
     multiprocessors: usize,
     bandwidth: f64,
-    half_operations: f64,
-    f32_operations: f64,
+    /// For each `Unit`.
+    operations: [f64; 3],
 }
 
-/// The bandwidth and the rate of bf16 have been measured. The rest is from the data sheet.
-pub(super) const CARDS: [Card; 1] = [Card {
-    name: "h200",
-    memory_bytes: 141_000_000_000,
-    multiprocessors: 132,
-    bandwidth: 4.3e12,
-    half_operations: 790e12,
-    f32_operations: 67e12,
-}];
+/// The H200's bandwidth and its rate of bf16 have been measured. The rest is from the data sheets.
+pub(super) const CARDS: [Card; 2] = [
+    Card {
+        name: "h200",
+        memory_bytes: 141_000_000_000,
+        has_tensor_cores: true,
+        multiprocessors: 132,
+        bandwidth: 4.3e12,
+        operations: [67e12, 395e12, 790e12],
+    },
+    // Its tensor cores take neither bf16 nor TF32.
+    Card {
+        name: "t4",
+        memory_bytes: 16_000_000_000,
+        has_tensor_cores: false,
+        multiprocessors: 40,
+        bandwidth: 320e9,
+        operations: [8.1e12; 3],
+    },
+];
 
 // These four are assumptions. Only a measurement may change them.
 pub(super) const LAUNCH: Duration = Duration::from_micros(3);
@@ -51,11 +64,7 @@ const SHARE_IN_OUR_KERNELS: f64 = 0.3;
 impl Card {
     /// Without that of the launch itself.
     pub fn time(&self, cost: Cost) -> Duration {
-        let peak = match cost.unit {
-            Unit::F32 => self.f32_operations,
-            Unit::TF32 => self.half_operations / 2.0,
-            Unit::Half => self.half_operations,
-        };
+        let peak = self.operations[cost.unit as usize];
         let rate = peak * if cost.blocks.is_some() { SHARE_IN_OUR_KERNELS } else { SHARE_IN_A_LIBRARY };
         let at_work =
             cost.blocks.map_or(1.0, |blocks| (blocks as f64 / self.multiprocessors as f64).min(1.0));

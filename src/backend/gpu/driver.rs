@@ -35,10 +35,23 @@ impl<T> Drop for Owned<T> {
 
 /// A kernel, for as long as its module lives.
 #[derive(Clone, Copy)]
+#[cfg_attr(
+    not(any(feature = "cuda", feature = "hip")),
+    allow(dead_code, reason = "only real drivers read it")
+)]
 pub(super) struct Function(pub *mut c_void);
 
 // SAFETY: as for `Owned`.
 unsafe impl Send for Function {}
+
+/// The size of a launch.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+    /// Of each block, which every GPU has up to 48 kB of.
+    pub shared_bytes: u32,
+}
 
 /// One GPU and its stream. Every method but `enter` requires that `enter` was this thread's last word to the vendor.
 pub(super) trait Driver: Send {
@@ -48,6 +61,9 @@ pub(super) trait Driver: Send {
     /// For a library to queue its work on.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NCCL asks"))]
     fn stream(&self) -> *mut c_void;
+
+    /// Whether it has the instructions of sm_80.
+    fn has_tensor_cores(&self) -> bool;
 
     /// `None` if there is no room.
     fn allocate(&self, bytes: usize) -> Result<Option<Address>>;
@@ -68,6 +84,12 @@ pub(super) trait Driver: Send {
     /// Both have that many bytes.
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()>;
 
+    /// Queues a copy within the GPU.
+    ///
+    /// # Safety
+    /// Both have that many bytes, and do not overlap.
+    unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()>;
+
     fn synchronize(&self) -> Result<()>;
 
     /// # Safety
@@ -78,11 +100,9 @@ pub(super) trait Driver: Send {
     /// `module` is from `load`.
     unsafe fn function(&self, module: &Owned, name: &CStr) -> Result<Function>;
 
-    /// Queues `blocks` blocks of `THREADS`.
-    ///
     /// # Safety
     /// `argument` points to the kernel's one argument, and all that the kernel reaches through it is in bounds.
-    unsafe fn launch(&self, function: Function, blocks: u32, argument: *mut c_void) -> Result<()>;
+    unsafe fn launch(&self, function: Function, grid: Grid, argument: *mut c_void) -> Result<()>;
 
     /// From now until `end_recording`, what is queued does not run.
     fn begin_recording(&self) -> Result<()>;
@@ -94,7 +114,9 @@ pub(super) trait Driver: Send {
     unsafe fn replay(&self, recording: &Owned) -> Result<()>;
 
     /// `None` if no library that is installed takes it. With `tf32`, f32 operands may be rounded to that.
-    fn prepare(&self, product: &Product, tf32: bool) -> Option<Box<dyn Prepared>>;
+    ///
+    /// An error may be for lack of memory.
+    fn prepare(&self, product: &Product, tf32: bool) -> Result<Option<Box<dyn Prepared>>>;
 }
 
 pub(super) trait Compiler: Send + Sync {

@@ -8,18 +8,24 @@ use rustc_hash::FxHashMap;
 
 use super::Address;
 use super::cost::Card;
-use super::driver::{Compiler, Driver, Function, Owned};
+use super::driver::{Compiler, Driver, Function, Grid, Owned};
 use super::product::{Prepared, Product};
 use crate::error::Result;
 
 struct Dry {
+    has_tensor_cores: bool,
     free_bytes: Cell<u64>,
     next: Cell<Address>,
     blocks: RefCell<FxHashMap<Address, u64>>,
 }
 
 pub(super) fn open(card: &Card) -> (Box<dyn Driver>, Box<dyn Compiler>) {
-    let driver = Dry { free_bytes: card.memory_bytes.into(), next: 0.into(), blocks: RefCell::default() };
+    let driver = Dry {
+        has_tensor_cores: card.has_tensor_cores,
+        free_bytes: card.memory_bytes.into(),
+        next: 0.into(),
+        blocks: RefCell::default(),
+    };
     (Box::new(driver), Box::new(NoCompiler))
 }
 
@@ -34,6 +40,10 @@ impl Driver for Dry {
 
     fn stream(&self) -> *mut c_void {
         null_mut()
+    }
+
+    fn has_tensor_cores(&self) -> bool {
+        self.has_tensor_cores
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<Address>> {
@@ -59,6 +69,10 @@ impl Driver for Dry {
         Ok(())
     }
 
+    unsafe fn copy(&self, _: Address, _: Address, _: usize) -> Result<()> {
+        Ok(())
+    }
+
     fn synchronize(&self) -> Result<()> {
         Ok(())
     }
@@ -71,7 +85,7 @@ impl Driver for Dry {
         Ok(Function(null_mut()))
     }
 
-    unsafe fn launch(&self, _: Function, _: u32, _: *mut c_void) -> Result<()> {
+    unsafe fn launch(&self, _: Function, _: Grid, _: *mut c_void) -> Result<()> {
         Ok(())
     }
 
@@ -87,12 +101,12 @@ impl Driver for Dry {
         Ok(())
     }
 
-    fn prepare(&self, product: &Product, _: bool) -> Option<Box<dyn Prepared>> {
-        Some(Box::new(Library(match product {
+    fn prepare(&self, product: &Product, _: bool) -> Result<Option<Box<dyn Prepared>>> {
+        Ok(Some(Box::new(Library(match product {
             Product::Gemm(_) => "cuBLASLt",
             Product::Convolution(_) => "cuDNN",
             Product::Contraction(_) => "cuTENSOR",
-        })))
+        }))))
     }
 }
 

@@ -1,43 +1,39 @@
-//! Runs a plan on a GPU. The host waits only where it must read a value: once for the outcome of the plan's checks,
-//! and for the inputs of a host kernel. What lies between is recorded when it comes up again, and replayed as a graph.
+//! Runs a plan on a GPU. The host waits only where it must read a value: for the inputs of a host kernel, and at the end for
+//! the outcome of the plan's checks. What lies between is recorded when it comes up again, and replayed as a graph.
 
 use std::collections::VecDeque;
-use std::ffi::CString;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Mutex, Once};
 use std::time::Instant;
 
-use super::cost::LAUNCH;
+use super::cost::Card;
 use super::driver::{Driver, Function, Owned};
-use super::generate::{self, Check, Generated, PARAMETERS_A_LAUNCH, Parameter, STATUS_SLOTS, Schedule, Work};
+use super::frame::{self, Frame, PARAMETER_BYTES};
+use super::generate::{self, Generated, KERNEL_NAME, Launch, Options, Schedule, Work};
 use super::product::Prepared;
-use super::{Address, Context, Gpu, Memory, cache, lock, memory};
-use crate::backend::profile::KernelProfile;
+use super::profiling::{self, Times};
+use super::table::Table;
+use super::{Address, Context, Gpu, cache, lock, memory};
+use crate::backend::device::Products;
 use crate::backend::run::{self, Bounds};
-use crate::backend::{Array, Bindings, Storage, describe, profile};
+use crate::backend::{Array, Bindings, profile};
 use crate::error::{Error, Result};
-use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, Routine};
-use crate::ir::{Scalar, with_element};
+use crate::ir::plan::{Call, Plan};
+use crate::ir::with_element;
 
 /// A loop's results take turns on a few addresses, and each combination needs its own recording.
 const MAX_RECORDINGS: usize = 8;
-const PARAMETER_BYTES: usize = size_of::<u64>();
 
 pub(crate) struct Executable {
     context: &'static Context,
     plan: Plan,
     schedule: Schedule,
+    table: Table,
     bounds: Bounds,
-    stages: Vec<Stage>,
+    /// Each is a host kernel, or launches that run without the host.
+    stages: Vec<Range<usize>>,
     /// Locked only while the driver is entered.
     loaded: Mutex<Option<Loaded>>,
-}
-
-/// Kernels that run without the host.
-struct Stage {
-    kernels: Range<usize>,
-    /// Whether the host must learn the outcome of the checks before it goes on.
-    is_checked: bool,
 }
 
 struct Loaded {
@@ -45,96 +41,68 @@ struct Loaded {
     recordings: Vec<VecDeque<(Vec<Address>, Option<Owned>)>>,
     can_record: bool,
     products: Vec<Box<dyn Prepared>>,
-    functions: Vec<Function>,
-    set_parameters: Function,
-    _module: Owned,
+    /// With their modules.
+    functions: Vec<(Function, Owned)>,
 }
 
-/// The argument of the kernel `set_parameters`.
-#[repr(C)]
-struct Parameters {
-    to: Address,
-    count: u64,
-    values: [u64; PARAMETERS_A_LAUNCH],
-}
-
-/// The memory of one run. It was made by `Executable::run`, which has checked the bounds of every access.
-struct Frame<'a> {
-    starts: Vec<Address>,
-    buffers: &'a [Buffer],
-    bindings: &'a Bindings,
-    parameters: Address,
-}
-
-impl Frame<'_> {
-    fn address(&self, access: &Access) -> Address {
-        let first = access.layout.offset + access.shift(&self.bindings.args);
-        self.starts[access.buffer]
-            .wrapping_add_signed(first as i64 * self.buffers[access.buffer].dtype.size() as i64)
-    }
-
-    fn parameter(&self, parameter: &Parameter) -> u64 {
-        match *parameter {
-            Parameter::Address(ref access) => self.address(access),
-            Parameter::Shift(ref access) => access.shift(&self.bindings.args) as u64,
-            Parameter::Scalar(slot, dtype) => {
-                generate::bits(Scalar::decode(self.bindings.args[slot].bits(), dtype), dtype)
-            }
-            Parameter::Number(number) => number,
-            Parameter::Status => self.parameters,
+impl Loaded {
+    fn library(&self, launch: &Launch) -> Option<&'static str> {
+        if let Work::Library { product, .. } = launch.work {
+            Some(self.products[product].library())
+        } else {
+            None
         }
     }
 }
 
-/// A failed check must stop the run before a donated input is overwritten or a user's kernel sees a wrong value.
-fn stages(kernels: &[Kernel]) -> Vec<Stage> {
-    let routine = |at: usize| kernels[at].call().map(|call| &call.routine);
-    let is_host = |at: usize| matches!(routine(at), Some(Routine::Host { .. }));
-    let is_check = |at: usize| routine(at).is_some_and(Routine::can_fail) && !is_host(at);
-    let last_check = (0..kernels.len()).rfind(|&at| is_check(at));
-    let mut stages = Vec::new();
-    let mut start = 0;
-    for end in 1..=kernels.len() {
-        if end == kernels.len() || is_host(end) || is_host(end - 1) || last_check == Some(end - 1) {
-            stages.push(Stage { kernels: start..end, is_checked: (start..end).any(is_check) });
-            start = end;
-        }
-    }
-    stages
+fn stages(launches: &[Launch]) -> Vec<Range<usize>> {
+    let is_queued = |launch: &Launch| !matches!(launch.work, Work::Host { .. });
+    let following =
+        |start: &mut usize, stage: &[Launch]| Some(std::mem::replace(start, *start + stage.len())..*start);
+    launches.chunk_by(|a, b| is_queued(a) && is_queued(b)).scan(0, following).collect()
 }
 
 impl Executable {
-    pub(in crate::backend) fn new(gpu: Gpu, plan: Plan, tf32: bool) -> Result<Self> {
+    pub(in crate::backend) fn new(gpu: Gpu, plan: Plan, rounding: Products) -> Result<Self> {
         let context = gpu.context();
-        let Generated { bodies, products, schedule } = {
+        let Generated { sources, products, schedule } = {
             let driver = context.enter()?;
-            generate::generate(&plan, &mut |product| driver.prepare(product, tf32))
+            let options = Options {
+                has_tensor_cores: driver.has_tensor_cores(),
+                tf32_products: rounding == Products::TF32,
+                // Under the other two, the operands are bf16, which TF32 holds exactly.
+                tf32_convolutions: rounding != Products::F32,
+                approximates: rounding == Products::Mixed,
+            };
+            let mut offer = |product: &_, tf32| {
+                memory::with_room(&**driver, context, || driver.prepare(product, tf32)).ok()?
+            };
+            generate::generate(&plan, options, &mut offer)
         };
-        let binary = cache::compiled(&*context.compiler, &generate::source(&bodies))?;
-        // SAFETY: the binary is from this GPU's compiler, or from a file that has its identity and is intact.
-        let load = || unsafe { context.enter()?.load(&binary) };
-        // Spare blocks may have taken the memory that a module needs.
-        let module = load().or_else(|_| memory::release_spare(context).and_then(|()| load()))?;
+        let binaries = cache::all_compiled(&*context.compiler, &sources)?;
         let driver = context.enter()?;
-        let stages = stages(&plan.kernels);
-        // SAFETY: the module has just been loaded.
-        let loaded = unsafe {
-            let function =
-                |name: String| driver.function(&module, &CString::new(name).expect("a name is text"));
-            Loaded {
-                recordings: stages.iter().map(|_| VecDeque::new()).collect(),
-                can_record: true,
-                products,
-                functions: (0..bodies.len())
-                    .map(generate::function_name)
-                    .map(function)
-                    .collect::<Result<_>>()?,
-                set_parameters: function("set_parameters".to_owned())?,
-                _module: module,
-            }
+        // SAFETY: each binary is from this GPU's compiler, or from a file that has its identity and is intact.
+        let load = |binary: &Vec<u8>| unsafe {
+            let module = memory::with_room(&**driver, context, || driver.load(binary))?;
+            Ok((driver.function(&module, KERNEL_NAME)?, module))
+        };
+        let stages = stages(&schedule.launches);
+        let loaded = Loaded {
+            recordings: stages.iter().map(|_| VecDeque::new()).collect(),
+            can_record: true,
+            products,
+            functions: binaries.iter().map(load).collect::<Result<_>>()?,
         };
         let bounds = Bounds::new(schedule.accesses(), &schedule.buffers);
-        Ok(Self { context, plan, schedule, bounds, stages, loaded: Mutex::new(Some(loaded)) })
+        Ok(Self {
+            context,
+            plan,
+            table: Table::new(&schedule),
+            schedule,
+            bounds,
+            stages,
+            loaded: Mutex::new(Some(loaded)),
+        })
     }
 
     pub(in crate::backend) fn gpu(&self) -> Gpu {
@@ -143,52 +111,17 @@ impl Executable {
 
     /// All inputs lie on this GPU.
     pub(in crate::backend) fn run(&self, bindings: &mut Bindings) -> Result<()> {
-        let Schedule { parameters, buffers, arena_bytes, .. } = &self.schedule;
-        self.bounds.check(buffers, bindings);
+        self.bounds.check(&self.schedule.buffers, bindings);
         // All memory is found before the first write, so that running out of it changes nothing.
-        let allocate = |bytes| Memory::new(self.context, bytes).map(|memory| Storage::on_gpu(memory, bytes));
-        run::find_results(&self.plan, bindings, Some(self.gpu()), allocate)?;
-        let arena = Arc::new(allocate(arena_bytes.saturating_add(parameters.len() * PARAMETER_BYTES))?);
-        let holder = |buffer: &Buffer| match buffer.home {
-            Home::Input(slot) => {
-                Some((bindings.input(slot).0, bindings.input(slot).1 * buffer.dtype.size() as isize))
-            }
-            Home::Result(result) => Some((&bindings.results[result], 0)),
-            Home::Arena(offset) => Some((&arena, offset as isize)),
-            Home::Nowhere | Home::Iota | Home::Tile => None,
-        };
-        let start = |storage: &Storage| {
-            storage.memory().filter(|memory| memory.gpu() == self.gpu()).expect("it lies on this GPU").address
-        };
-        let address = |buffer| {
-            holder(buffer).map_or(0, |(storage, offset)| start(storage).wrapping_add_signed(offset as i64))
-        };
-        let frame = Frame {
-            starts: buffers.iter().map(address).collect(),
-            buffers,
-            bindings,
-            parameters: start(&arena) + *arena_bytes as u64,
-        };
-        self.set_parameters(&frame)?;
-        for (at, stage) in self.stages.iter().enumerate() {
-            let started = Instant::now();
-            if let [Work::Host { call, slot }] = &self.schedule.work[stage.kernels.start][..] {
-                let array = |access: &Access| {
-                    let buffer = &buffers[access.buffer];
-                    let mut layout = access.layout.clone();
-                    let (storage, offset) = holder(buffer).expect("a call's operands are in memory");
-                    layout.offset += offset / buffer.dtype.size() as isize + access.shift(&bindings.args);
-                    Array { storage: storage.clone(), layout, dtype: buffer.dtype }
-                };
-                self.call_host(call, *slot, call.inputs.iter().map(array), &frame)?;
-                self.note(stage.kernels.start, None, started, bindings);
-            } else {
-                self.run_stage(at, &frame)?;
-            }
-            if stage.is_checked {
-                self.read_status(&frame)?;
-            }
+        run::find_results(&self.plan, bindings, Some(self.gpu()), |bytes| {
+            frame::allocate(self.context, bytes)
+        })?;
+        let frame = Frame::new(self.context, &self.schedule, &self.table, bindings)?;
+        match self.gpu().dry_card().filter(|_| profile::is_recording()) {
+            Some(card) => self.estimate(card, &frame)?,
+            None => self.run_stages(&frame)?,
         }
+        drop(frame);
         run::set_outputs(&self.plan, bindings);
         Ok(())
     }
@@ -198,201 +131,149 @@ impl Executable {
         work(&**driver, lock(&self.loaded).as_mut().expect("only `drop` unloads it"))
     }
 
-    fn set_parameters(&self, frame: &Frame) -> Result<()> {
-        self.with_driver(|driver, loaded| {
-            for (at, some) in self.schedule.parameters.chunks(PARAMETERS_A_LAUNCH).enumerate() {
-                let to = frame.parameters + (at * PARAMETERS_A_LAUNCH * PARAMETER_BYTES) as u64;
-                let mut parameters =
-                    Parameters { to, count: some.len() as u64, values: [0; PARAMETERS_A_LAUNCH] };
-                parameters
-                    .values
-                    .iter_mut()
-                    .zip(some)
-                    .for_each(|(value, parameter)| *value = frame.parameter(parameter));
-                if self.gpu().dry_card().is_some() && profile::is_recording() {
-                    let name = "parameters".to_owned();
-                    profile::note_launch(&KernelProfile {
-                        name,
-                        calls: 1,
-                        time: LAUNCH,
-                        ..KernelProfile::default()
-                    });
-                }
-                // SAFETY: the arena ends in room for all parameters.
-                unsafe { driver.launch(loaded.set_parameters, 1, (&raw mut parameters).cast()) }?;
+    fn estimate(&self, card: &Card, frame: &Frame) -> Result<()> {
+        frame.copies.iter().for_each(|&(_, _, bytes)| profiling::estimate_copy(card, "copy", bytes));
+        profiling::estimate_copy(card, "parameters", self.schedule.parameters.len() * PARAMETER_BYTES);
+        self.with_driver(|_, loaded| {
+            for launch in &self.schedule.launches {
+                profiling::estimate(card, launch, loaded.library(launch), &self.plan, frame.bindings);
             }
             Ok(())
         })
     }
 
-    fn run_stage(&self, at: usize, frame: &Frame) -> Result<()> {
-        let kernels = self.stages[at].kernels.clone();
-        self.with_driver(|driver, loaded| {
-            if let Some(card) = self.gpu().dry_card().filter(|_| profile::is_recording()) {
-                for kernel in kernels {
-                    let all = describe::call_of(
-                        &self.plan.kernels[kernel],
-                        &self.plan.buffers,
-                        frame.bindings,
-                        LAUNCH,
-                    );
-                    for work in &self.schedule.work[kernel] {
-                        let (cost, library) = match *work {
-                            Work::Launch { cost, .. } => (cost, None),
-                            Work::Library { cost, product, .. } => {
-                                (cost, Some(loaded.products[product].library()))
-                            }
-                            Work::Host { .. } => continue,
-                        };
-                        let time = LAUNCH + card.time(cost);
-                        profile::note_launch(&KernelProfile {
-                            library,
-                            time,
-                            flops: cost.operations,
-                            bytes: cost.bytes,
-                            ..all.clone()
-                        });
-                    }
-                }
-                return Ok(());
-            }
-            if profile::is_recording() {
-                return kernels.into_iter().try_for_each(|kernel| {
-                    driver.synchronize()?;
+    fn run_stages(&self, frame: &Frame) -> Result<()> {
+        let mut times = profile::is_recording().then(|| Times::new(&self.plan));
+        frame.prepare(&**self.context.enter()?)?;
+        for (at, stage) in self.stages.iter().enumerate() {
+            let launches = &self.schedule.launches[stage.clone()];
+            match (&launches[0].work, &mut times) {
+                (Work::Host { call, slot }, times) => {
                     let started = Instant::now();
-                    self.queue(kernel..kernel + 1, driver, loaded, frame)?;
-                    let library = self.schedule.work[kernel].iter().find_map(|work| match *work {
-                        Work::Library { product, .. } => Some(loaded.products[product].library()),
-                        _ => None,
-                    });
-                    driver.synchronize().map(|()| self.note(kernel, library, started, frame.bindings))
-                });
+                    self.call_host(call, *slot, frame)?;
+                    times.iter_mut().for_each(|times| times.add(&launches[0], None, started.elapsed()));
+                }
+                (_, Some(times)) => {
+                    self.with_driver(|driver, loaded| self.time(launches, times, driver, loaded, frame))?
+                }
+                (_, None) => {
+                    self.with_driver(|driver, loaded| self.queue_or_replay(at, driver, loaded, frame))?
+                }
             }
-            let all = self.schedule.work[kernels.clone()].iter().flatten();
-            if !loaded.can_record || all.clone().nth(1).is_none() {
-                return self.queue(kernels, driver, loaded, frame);
+            if launches.iter().any(|launch| launch.has_checks) {
+                frame.read_status()?;
             }
-            // Our kernels read their addresses from the parameters, but a library's are recorded with theirs.
-            let operands = all
-                .flat_map(|work| if let Work::Library { operands, .. } = work { &operands[..] } else { &[] });
-            let key: Vec<Address> =
-                operands.map(|operand| frame.address(operand)).chain([frame.parameters]).collect();
-            let latest = &mut loaded.recordings[at];
-            let earlier = latest
-                .iter()
-                .position(|(known, _)| *known == key)
-                .and_then(|position| latest.remove(position));
-            let recording = match earlier {
-                Some((_, None)) => self.record(kernels.clone(), driver, loaded, frame),
-                Some((_, recording)) => recording,
-                None => None,
-            };
-            match &recording {
-                // SAFETY: it is of these kernels, with these addresses.
-                Some(recording) => unsafe { driver.replay(recording) }?,
-                None => self.queue(kernels, driver, loaded, frame)?,
-            }
-            let latest = &mut loaded.recordings[at];
-            latest.push_front((key, recording));
-            if let Some((_, Some(_))) = latest.get(MAX_RECORDINGS) {
-                driver.synchronize()?;
-            }
-            latest.truncate(MAX_RECORDINGS);
-            Ok(())
-        })
+        }
+        times.into_iter().for_each(|times| times.note(&self.plan, frame.bindings));
+        Ok(())
     }
 
-    /// If a library cannot be recorded, the plan goes without graphs.
-    fn record(
+    fn time(
         &self,
-        kernels: Range<usize>,
+        launches: &[Launch],
+        times: &mut Times,
         driver: &dyn Driver,
         loaded: &mut Loaded,
         frame: &Frame,
-    ) -> Option<Owned> {
-        let recording = driver.begin_recording().and_then(|()| {
-            let queued = self.queue(kernels, driver, loaded, frame);
-            queued.and(driver.end_recording())
+    ) -> Result<()> {
+        driver.synchronize()?;
+        launches.chunks(1).try_for_each(|launch| {
+            let started = Instant::now();
+            self.queue(launch, driver, loaded, frame)?;
+            driver
+                .synchronize()
+                .map(|()| times.add(&launch[0], loaded.library(&launch[0]), started.elapsed()))
+        })
+    }
+
+    fn queue_or_replay(
+        &self,
+        stage: usize,
+        driver: &dyn Driver,
+        loaded: &mut Loaded,
+        frame: &Frame,
+    ) -> Result<()> {
+        let launches = &self.schedule.launches[self.stages[stage].clone()];
+        if !loaded.can_record || launches.len() == 1 {
+            return self.queue(launches, driver, loaded, frame);
+        }
+        // Our kernels read their addresses from the parameters, but a library's are recorded with theirs.
+        let operands = launches.iter().flat_map(|launch| {
+            if let Work::Library { operands, .. } = &launch.work { &operands[..] } else { &[] }
         });
-        loaded.can_record = recording.is_ok();
-        static WARNING: Once = Once::new();
-        let warn = |error: &Error| eprintln!("warning: a plan runs more slowly, without a graph: {error}");
-        recording.inspect_err(|error| WARNING.call_once(|| warn(error))).ok()
+        let key: Vec<Address> =
+            operands.map(|operand| frame.address(operand)).chain([frame.parameters]).collect();
+        let latest = &mut loaded.recordings[stage];
+        let earlier =
+            latest.iter().position(|(known, _)| *known == key).and_then(|position| latest.remove(position));
+        let recording = match earlier {
+            Some((_, None)) => record(launches, driver, loaded, frame),
+            Some((_, recording)) => recording,
+            None => None,
+        };
+        match &recording {
+            // SAFETY: it is of these launches, with these addresses.
+            Some(recording) => unsafe { driver.replay(recording) }?,
+            None => self.queue(launches, driver, loaded, frame)?,
+        }
+        let latest = &mut loaded.recordings[stage];
+        latest.push_front((key, recording));
+        if let Some((_, Some(_))) = latest.get(MAX_RECORDINGS) {
+            driver.synchronize()?;
+        }
+        latest.truncate(MAX_RECORDINGS);
+        Ok(())
     }
 
     fn queue(
         &self,
-        kernels: Range<usize>,
+        launches: &[Launch],
         driver: &dyn Driver,
         loaded: &mut Loaded,
         frame: &Frame,
     ) -> Result<()> {
-        // SAFETY: see `Frame`. The parameters are set, and the stream runs kernels one after another.
-        self.schedule.work[kernels].iter().flatten().try_for_each(|work| unsafe {
-            match *work {
-                Work::Launch { body, blocks, first_parameter, .. } => {
-                    let mut parameters = frame.parameters + (first_parameter * PARAMETER_BYTES) as u64;
-                    driver.launch(loaded.functions[body], blocks as u32, (&raw mut parameters).cast())
-                }
-                Work::Library { product, ref operands, .. } => {
-                    let operands: Vec<Address> =
-                        operands.iter().map(|operand| frame.address(operand)).collect();
-                    loaded.products[product].run(&operands)
-                }
-                Work::Host { .. } => unreachable!("a host kernel is a stage of its own"),
-            }
+        launches.iter().try_for_each(|launch| {
+            memory::with_room(driver, self.context, || queue_one(launch, driver, loaded, frame))
         })
     }
 
-    fn note(&self, kernel: usize, library: Option<&'static str>, started: Instant, bindings: &Bindings) {
-        if profile::is_recording() {
-            let call = describe::call_of(
-                &self.plan.kernels[kernel],
-                &self.plan.buffers,
-                bindings,
-                started.elapsed(),
-            );
-            profile::note_kernel(&KernelProfile { library, ..call });
-        }
-    }
-
-    fn read_status(&self, frame: &Frame) -> Result<()> {
-        let mut status = [0u64; STATUS_SLOTS];
-        // SAFETY: the parameters begin with the status.
-        unsafe {
-            self.context.enter()?.download(frame.parameters, status.as_mut_ptr().cast(), size_of_val(&status))
-        }?;
-        let [check, value] = status;
-        match check.checked_sub(1).map(|check| &self.schedule.checks[check as usize]) {
-            None => Ok(()),
-            Some(Check::Finite) => Err(Error::NonFiniteGradients),
-            Some(&Check::Index { size, site, dtype }) => Err(Error::Index {
-                index: Scalar::decode(value, dtype).to_int(),
-                size,
-                site: frame.bindings.args[site].site(),
-            }),
-        }
-    }
-
     /// The driver is not entered meanwhile, since the kernel may use this GPU itself.
-    fn call_host(
-        &self,
-        call: &Call,
-        slot: usize,
-        inputs: impl Iterator<Item = Array>,
-        frame: &Frame,
-    ) -> Result<()> {
+    fn call_host(&self, call: &Call, slot: usize, frame: &Frame) -> Result<()> {
         let dense = |array: Array| with_element!(array.dtype, T => Ok(Array::from_vec(array.clone().on_host()?.to_vec::<T>()?, &array.layout.shape)));
         let kernel = &frame.bindings.kernels[frame.bindings.args[slot].bits() as usize];
-        let result = kernel(inputs.map(dense).collect::<Result<_>>()?)?;
+        let result =
+            kernel(call.inputs.iter().map(|input| dense(frame.array(input))).collect::<Result<_>>()?)?;
         let to = &call.outputs[0];
-        assert_eq!((result.layout(), result.dtype), (&to.layout, frame.buffers[to.buffer].dtype));
+        assert_eq!((result.layout(), result.dtype), (&to.layout, self.schedule.buffers[to.buffer].dtype));
+        let bytes = &result.storage.as_slice()[..to.layout.len() * result.dtype.size()];
         // SAFETY: the output is dense, and has as many elements of the same type.
-        unsafe {
-            self.context.enter()?.upload(
-                &result.storage.as_slice()[..to.layout.len() * result.dtype.size()],
-                frame.address(to),
-            )
+        unsafe { self.context.enter()?.upload(bytes, frame.address(to)) }
+    }
+}
+
+/// If a library cannot be recorded, the plan goes without graphs.
+fn record(launches: &[Launch], driver: &dyn Driver, loaded: &mut Loaded, frame: &Frame) -> Option<Owned> {
+    let recording = driver.begin_recording().and_then(|()| {
+        let queued = launches.iter().try_for_each(|launch| queue_one(launch, driver, loaded, frame));
+        queued.and(driver.end_recording())
+    });
+    loaded.can_record = recording.is_ok();
+    static WARNING: Once = Once::new();
+    let warn = |error: &Error| eprintln!("warning: a plan runs more slowly, without a graph: {error}");
+    recording.inspect_err(|error| WARNING.call_once(|| warn(error))).ok()
+}
+
+fn queue_one(launch: &Launch, driver: &dyn Driver, loaded: &mut Loaded, frame: &Frame) -> Result<()> {
+    // SAFETY: see `Frame::new`. The parameters are set, and the stream runs launches one after another.
+    unsafe {
+        match launch.work {
+            Work::Kernel { source, grid, first_parameter } => {
+                let mut parameters = frame.parameters + (first_parameter * PARAMETER_BYTES) as u64;
+                driver.launch(loaded.functions[source].0, grid, (&raw mut parameters).cast())
+            }
+            Work::Library { product, ref operands } => loaded.products[product]
+                .run(&Vec::from_iter(operands.iter().map(|operand| frame.address(operand)))),
+            Work::Host { .. } => unreachable!("a host kernel is a stage of its own"),
         }
     }
 }

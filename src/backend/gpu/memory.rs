@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Mutex;
 
+use super::driver::Driver;
 use super::{Address, Context, Gpu, lock};
 use crate::backend::profile;
 use crate::error::{Error, Result};
@@ -13,7 +14,20 @@ use crate::error::{Error, Result};
 pub(super) struct Pool(Mutex<BTreeSet<(usize, Address)>>);
 
 pub(super) fn release_spare(context: &Context) -> Result<()> {
-    let driver = context.enter()?;
+    release_spare_of(&**context.enter()?, context)
+}
+
+/// Calls a library, and if that fails, once more with the spare blocks freed. Libraries allocate memory of their own, and do not
+/// all say when that is what they lack.
+pub(super) fn with_room<T>(
+    driver: &dyn Driver,
+    context: &Context,
+    mut call: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    call().or_else(|_| release_spare_of(driver, context).and_then(|()| call()))
+}
+
+fn release_spare_of(driver: &dyn Driver, context: &Context) -> Result<()> {
     let spare = std::mem::take(&mut *lock(&context.pool.0));
     driver.synchronize()?;
     // SAFETY: nothing holds a spare block, and what was queued on it has run.

@@ -13,11 +13,14 @@ mod dry;
 mod executable;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod foreign;
+mod frame;
 mod generate;
 #[cfg(feature = "hip")]
 mod hip;
 mod memory;
 mod product;
+mod profiling;
+mod table;
 
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -25,7 +28,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use cost::{CARDS, Card};
 #[cfg(feature = "cuda")]
 pub(super) use cuda::Nccl;
-use driver::{Compiler, Driver};
+use driver::{Compiler, Driver, Function, Owned};
 pub(super) use executable::Executable;
 pub(super) use memory::Memory;
 use memory::Pool;
@@ -37,9 +40,11 @@ pub(super) const TARGET: Target = Target {
     optimize: true,
     has_kernel,
     half_products: true,
-    bf16_kernels: false,
+    bf16_kernels: true,
+    shares_launches: true,
     partial_sorts: false,
-    channels_last: false,
+    channels_last: true,
+    filters_last: true,
     costs: Costs {
         // Within a kernel, a kept value goes through registers or shared memory. Between two, it always goes through
         // the card's memory, and a card does about 20 operations in the time that it moves a byte.
@@ -54,17 +59,23 @@ pub(super) const TARGET: Target = Target {
     },
 };
 
+/// Each element of a gradient tries every tap. Past these, too many of those would be in vain.
+const MOST_PHASES: usize = 16;
+const MOST_POOLED: usize = 64;
+
 fn has_kernel(op: &Composite, dtype: DType) -> bool {
     match op {
         Composite::Linear { .. } => true,
-        // In 16 bits, tensor cores gain more than writing the windows out costs.
-        Composite::Convolution(ConvPass::Forward, ..) => dtype == DType::F32,
-        Composite::AttentionGrad(options) if options.has_lengths => false,
-        Composite::Attention(options) | Composite::AttentionGrad(options) => {
-            let is_plain =
-                options.window.is_none() && options.soft_cap.is_none() && options.dropout.is_none();
-            is_plain && !options.has_bias && dtype.wide() == DType::F32
+        Composite::Convolution(ConvPass::InputGrad, geometry, _)
+            if geometry.slidings.phases() > MOST_PHASES =>
+        {
+            false
         }
+        Composite::PoolGrad(_, slidings) if slidings.taps() > MOST_POOLED => false,
+        Composite::Convolution(..) | Composite::Attention(_) | Composite::AttentionGrad(_) => {
+            dtype.wide() == DType::F32
+        }
+        Composite::Pool(..) | Composite::PoolGrad(..) => dtype == DType::F32,
         _ => false,
     }
 }
@@ -112,6 +123,8 @@ struct Context {
     driver: Mutex<Box<dyn Driver>>,
     compiler: Box<dyn Compiler>,
     pool: Pool,
+    /// The kernel `set_parameters`, and its module.
+    setter: Mutex<(Function, Owned)>,
 }
 
 fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -138,12 +151,15 @@ impl Gpu {
         };
         // So that a compiler that is too old or too new for this GPU shows now, and `Device::best` passes it over.
         let tried = opened.and_then(|(driver, compiler)| {
-            let binary = cache::compiled(&*compiler, &generate::source(&[]))?;
+            let binary = cache::compiled(&*compiler, &generate::parameter_setter())?;
             // SAFETY: the binary is from this GPU's compiler, and opening has entered the driver.
-            drop(unsafe { driver.load(&binary) }?);
-            Ok((driver, compiler))
+            let setter = unsafe {
+                let module = driver.load(&binary)?;
+                (driver.function(&module, c"set_parameters")?, module)
+            };
+            Ok((driver, compiler, setter))
         });
-        let (driver, compiler) =
+        let (driver, compiler, setter) =
             tried.map_err(|error| Error::device(format!("cannot use {vendor}:{number}: {error}")))?;
         let gpu = Self { vendor, number: number as u16 };
         contexts.push(Box::leak(Box::new(Context {
@@ -151,6 +167,7 @@ impl Gpu {
             driver: Mutex::new(driver),
             compiler,
             pool: Pool::default(),
+            setter: Mutex::new(setter),
         })));
         Ok(gpu)
     }
@@ -161,8 +178,12 @@ impl Gpu {
         Self::open(Vendor::Dry, CARDS.iter().position(|known| known.name == card).ok_or_else(unknown)?)
     }
 
+    pub fn is_dry(self) -> bool {
+        self.vendor == Vendor::Dry
+    }
+
     fn dry_card(self) -> Option<&'static Card> {
-        (self.vendor == Vendor::Dry).then(|| &CARDS[usize::from(self.number)])
+        self.is_dry().then(|| &CARDS[usize::from(self.number)])
     }
 
     fn context(self) -> &'static Context {

@@ -10,12 +10,12 @@ use std::collections::BTreeMap;
 
 use super::Address;
 use crate::error::Result;
-use crate::ir::{self, DType, Layout, Sliding, count};
+use crate::ir::{self, ConvPass, DType, Layout, Sliding, count};
 
 pub(super) enum Product {
     /// Its operands are `a`, `b`, the result, the residual and the bias. The result stands in for what is absent.
     Gemm(Gemm),
-    /// Its operands are the images, the filters and the result.
+    /// Its operands are the input, the filters and the output, whichever of those it computes. They are packed and aligned.
     Convolution(Convolution),
     /// Its operands are the left one, the right one and the result.
     Contraction(Contraction),
@@ -41,6 +41,11 @@ impl Product {
 /// A product that a library is ready to compute.
 pub(super) trait Prepared: Send {
     fn library(&self) -> &'static str;
+
+    /// If it takes memory of its own from each run, as a last operand.
+    fn workspace_bytes(&self) -> Option<usize> {
+        None
+    }
 
     /// Queues it.
     ///
@@ -116,9 +121,11 @@ impl Gemm {
     }
 }
 
-/// The forward pass of an f32 convolution of contiguous images. Pairs are for the height and the width.
+/// A pass of a convolution in f32 or bf16, with the channels last. Pairs are for the height and the width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Convolution {
+    pub pass: ConvPass,
+    pub dtype: DType,
     /// Images, channels, height and width.
     pub sizes: [i32; 4],
     pub filters: i32,
@@ -131,7 +138,13 @@ pub(super) struct Convolution {
 }
 
 impl Convolution {
-    pub fn of([images, filters, result]: [&Layout; 3], geometry: &ir::Convolution) -> Option<Self> {
+    /// It takes the input, the filters and the output.
+    pub fn of(
+        [images, filters, result]: [&Layout; 3],
+        pass: ConvPass,
+        dtype: DType,
+        geometry: &ir::Convolution,
+    ) -> Option<Self> {
         let flat = Sliding { size: 1, kernel: 1, stride: 1, padding: 0, dilation: 1, windows: 1 };
         let axes = match geometry.slidings.0[..] {
             [across] => [flat, across],
@@ -150,6 +163,8 @@ impl Convolution {
         let [height, width] =
             pair(|along| along.size).filter(|_| fits && axes.iter().all(has_equal_padding))?;
         Some(Self {
+            pass,
+            dtype,
             sizes: [images.shape[0] as i32, images.shape[1] as i32, height, width],
             filters: filters.shape[0] as i32,
             groups: geometry.groups as i32,

@@ -234,15 +234,28 @@ impl Lowering {
         shape: &[usize],
         types: ProductTypes,
     ) -> Access {
-        let [first, second] = [0, 1].map(|side| self.widened(&inputs[side]));
+        let is_narrow = self.target.half_products && types.result == DType::BF16 && self.takes_bf16(inputs);
+        let [first, second] =
+            [0, 1].map(|side| if is_narrow { inputs[side].clone() } else { self.widened(&inputs[side]) });
+        let is_of_filters = pass == ConvPass::WeightGrad;
         let first = self.images(&first);
-        let (second, layout) = match pass {
-            ConvPass::WeightGrad => (self.images(&second), Layout::dense(shape)),
-            ConvPass::Forward | ConvPass::InputGrad => (self.contiguous(&second), self.image_layout(shape)),
+        let second = if is_of_filters || self.target.filters_last {
+            self.images(&second)
+        } else {
+            self.contiguous(&second)
+        };
+        let layout = if is_of_filters && !self.target.filters_last {
+            Layout::dense(shape)
+        } else {
+            self.image_layout(shape)
         };
         let routine = Routine::Convolution(pass, geometry.clone());
-        let sums = self.call_into(routine, &[first, second], [(layout, types.accumulator)]).remove(0);
-        if pass != ConvPass::WeightGrad {
+        let dtype = if is_narrow { DType::BF16 } else { types.accumulator };
+        let mut sums = self.call_into(routine, &[first, second], [(layout, dtype)]).remove(0);
+        if is_of_filters {
+            // Or the weights would take on its order.
+            sums = Access::dense(self.contiguous(&sums).buffer, shape);
+        } else {
             self.reordered.insert(sums.buffer);
         }
         self.rounded(sums, types)

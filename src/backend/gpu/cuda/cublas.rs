@@ -1,4 +1,4 @@
-//! Matrix products on cuBLASLt, with their bias and residual.
+//! Matrix products on cuBLASLt, with their bias and residual, which have the type of the result.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -24,6 +24,7 @@ use crate::ir::DType;
 
 /// No algorithm asks more of an address.
 const BEST_ALIGNMENT: u64 = 256;
+const NOT_SUPPORTED: c_int = 15;
 
 functions! {
     struct Functions like sys::cublasLt {
@@ -107,7 +108,8 @@ impl Cublas {
         }
     }
 
-    pub fn prepare(self, gemm: Gemm, tf32: bool) -> Result<Box<dyn Prepared>> {
+    /// `None` if it has no algorithm for it.
+    pub fn prepare(self, gemm: Gemm, tf32: bool) -> Result<Option<Box<dyn Prepared>>> {
         let f = self.functions;
         let Gemm { input, output, m, n, k, a, b, .. } = gemm;
         let compute = match input {
@@ -141,7 +143,7 @@ impl Cublas {
             let dense = Stored { transposed: false, leading: m, batch_stride: i64::from(m) * i64::from(n) };
             let layouts = [layout(input, m, k, a)?, layout(input, k, n, b)?, layout(output, m, n, dense)?];
             let operation = Owned::new(
-                |to| check((f.MatmulDescCreate)(to, compute, data_type(output))),
+                |to| check((f.MatmulDescCreate)(to, compute, data_type(output.wide()))),
                 move |operation| (f.MatmulDescDestroy)(operation),
             )?;
             let setter = f.MatmulDescSetAttribute;
@@ -159,8 +161,9 @@ impl Cublas {
             }
             let mut matmul = Matmul { cublas: self, gemm, operation, layouts, algorithms: Vec::new() };
             // A slice can start anywhere, so only what works at any alignment is taken on.
-            matmul.algorithm([input, input, output, output].map(|dtype| dtype.size() as u32))?;
-            Ok(Box::new(matmul))
+            let algorithm =
+                matmul.algorithm([input, input, output, output].map(|dtype| dtype.size() as u32))?;
+            Ok(algorithm.map(|_| Box::new(matmul) as _))
         }
     }
 }
@@ -175,9 +178,9 @@ struct Matmul {
 }
 
 impl Matmul {
-    fn algorithm(&mut self, alignments: [u32; 4]) -> Result<sys::cublasLtMatmulAlgo_t> {
+    fn algorithm(&mut self, alignments: [u32; 4]) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
         if let Some(&(_, algorithm)) = self.algorithms.iter().find(|(known, _)| *known == alignments) {
-            return Ok(algorithm);
+            return Ok(Some(algorithm));
         }
         let f = self.cublas.functions;
         let attributes = [
@@ -201,9 +204,14 @@ impl Matmul {
                 .into_iter()
                 .zip(alignments)
                 .try_for_each(|(attribute, bytes)| set(setter, &preference, attribute, bytes))?;
+            // Otherwise it may round the sum over each part of the depth to the type of the result.
+            if self.gemm.output != self.gemm.output.wide() {
+                let scheme = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+                set(setter, &preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)?;
+            }
             let handle = self.cublas.handle;
             let operation = self.operation.raw;
-            check((f.MatmulAlgoGetHeuristic)(
+            let status = (f.MatmulAlgoGetHeuristic)(
                 handle,
                 operation,
                 a,
@@ -214,14 +222,14 @@ impl Matmul {
                 1,
                 best.as_mut_ptr(),
                 &raw mut found,
-            ))?;
-            if found == 0 {
-                return Err(Error::device(format!("cuBLASLt has no algorithm for {:?}", self.gemm)));
+            );
+            if status == NOT_SUPPORTED || check(status).map(|()| found)? == 0 {
+                return Ok(None);
             }
             best.assume_init().algo
         };
         self.algorithms.push((alignments, algorithm));
-        Ok(algorithm)
+        Ok(Some(algorithm))
     }
 }
 
@@ -234,7 +242,8 @@ impl Prepared for Matmul {
         let &[a, b, result, residual, bias] = operands else { unreachable!("a gemm has five operands") };
         let alignments =
             [a, b, residual, result | bias].map(|address| 1 << (address | BEST_ALIGNMENT).trailing_zeros());
-        let algorithm = self.algorithm(alignments)?;
+        let lacking = |gemm| Error::device(format!("cuBLASLt has no algorithm for {gemm:?}"));
+        let algorithm = self.algorithm(alignments)?.ok_or_else(|| lacking(self.gemm))?;
         let Cublas { functions: f, handle, stream, workspace } = self.cublas;
         let [of_a, of_b, of_result] = self.layouts.each_ref().map(|layout| layout.raw);
         // SAFETY: the caller's, and the algorithm suits these alignments.

@@ -17,9 +17,8 @@ use toolkit::{Machine, OLDEST_CUDA};
 
 use super::Address;
 use super::contraction::Contractor;
-use super::driver::{Compiler, Driver, Function, Owned};
+use super::driver::{Compiler, Driver, Function, Grid, Owned};
 use super::foreign::{self, WORKSPACE_BYTES, check_number};
-use super::generate::THREADS;
 use super::product::{Prepared, Product};
 use crate::error::{Error, Result};
 
@@ -132,6 +131,10 @@ impl Driver for Cuda {
         self.stream.cast()
     }
 
+    fn has_tensor_cores(&self) -> bool {
+        self.machine.capability >= 80
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Option<Address>> {
         let mut address = 0;
         // SAFETY: it writes only the address.
@@ -155,6 +158,11 @@ impl Driver for Cuda {
         // SAFETY: the caller's.
         check(unsafe { sys::cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, self.stream) })
             .and(self.synchronize())
+    }
+
+    unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's.
+        check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream) })
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -182,10 +190,9 @@ impl Driver for Cuda {
     unsafe fn launch(
         &self,
         Function(function): Function,
-        blocks: u32,
+        Grid { blocks, threads, shared_bytes }: Grid,
         mut argument: *mut c_void,
     ) -> Result<()> {
-        let threads = THREADS as u32;
         let arguments = &raw mut argument;
         // SAFETY: the caller's.
         check(unsafe {
@@ -197,7 +204,7 @@ impl Driver for Cuda {
                 threads,
                 1,
                 1,
-                0,
+                shared_bytes,
                 self.stream,
                 arguments,
                 null_mut(),
@@ -230,23 +237,23 @@ impl Driver for Cuda {
         check(unsafe { sys::cuGraphLaunch(recording.raw.cast(), self.stream) })
     }
 
-    fn prepare(&self, product: &Product, tf32: bool) -> Option<Box<dyn Prepared>> {
+    fn prepare(&self, product: &Product, tf32: bool) -> Result<Option<Box<dyn Prepared>>> {
         match product {
-            Product::Gemm(gemm) => self.cublas.prepare(*gemm, tf32).ok(),
+            Product::Gemm(gemm) => self.cublas.prepare(*gemm, tf32),
             Product::Convolution(convolution) => {
-                // SAFETY: the driver is entered, and the workspace is this stream's.
-                let cudnn = self.cudnn.get_or_init(|| unsafe {
-                    cudnn::Cudnn::new(self.machine, self.stream.cast(), self.workspace)
-                });
-                cudnn.as_ref()?.prepare(convolution, tf32).ok()
+                if self.cudnn.get().is_none() {
+                    // SAFETY: the driver is entered.
+                    let _ = self.cudnn.set(unsafe { cudnn::Cudnn::new(self.machine, self.stream.cast()) }?);
+                }
+                self.cudnn.get().copied().flatten().map_or(Ok(None), |cudnn| cudnn.prepare(convolution, tf32))
             }
             Product::Contraction(contraction) => {
-                // SAFETY: as above.
+                // SAFETY: the driver is entered, and the workspace is this stream's.
                 let load = || unsafe { cutensor(self.stream, self.workspace) };
                 let sound = self
                     .cutensor
                     .get_or_init(|| load().filter(|library| library.is_sound(self, false).unwrap_or(false)));
-                sound.as_ref()?.prepare(contraction).ok()
+                sound.map(|library| library.prepare(contraction)).transpose()
             }
         }
     }

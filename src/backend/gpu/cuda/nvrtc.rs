@@ -49,6 +49,14 @@ impl Nvrtc {
         let options = ["--std=c++17", "--fmad=false", &architecture];
         Ok(Self { functions, version, options: options.map(String::from).into() })
     }
+
+    #[cfg(test)]
+    pub fn refusing_spills(mut self) -> Self {
+        self.options.extend(
+            ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"].map(String::from),
+        );
+        self
+    }
 }
 
 impl Compiler for Nvrtc {

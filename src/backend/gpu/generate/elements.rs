@@ -39,6 +39,22 @@ pub(super) fn apply(op: Elementwise, args: &[&str], from: DType, to: DType) -> S
     format!("({to})({result})")
 }
 
+/// The same by the hardware's quick instruction, if `op` has one.
+pub(super) fn approximation(op: Elementwise, args: &[&str], dtype: DType) -> Option<String> {
+    match (op, dtype) {
+        (Elementwise::Unary(Unary::Exp), DType::F32) => Some(format!("__expf({})", args[0])),
+        (Elementwise::Binary(Binary::Div), DType::F32) => {
+            Some(format!("__fdividef({}, {})", args[0], args[1]))
+        }
+        _ => None,
+    }
+}
+
+/// `op` as a function of two values.
+pub(super) fn combiner(op: Binary, dtype: DType) -> String {
+    format!("[]({dtype} a, {dtype} b) {{ return {}; }}", combine(op, "a", "b", dtype))
+}
+
 pub(super) fn combine(op: Binary, a: &str, b: &str, dtype: DType) -> String {
     apply(Elementwise::Binary(op), &[a, b], dtype, dtype)
 }

@@ -1,36 +1,45 @@
 //! Matrix products: by one of the vendor's libraries where any takes them, and by kernels of our own otherwise.
 
-use super::attention::{SIDE, tile_rows};
 use super::elements::widened;
-use super::{Generator, TILE, Work};
+use super::source::Header;
+use super::{Generator, THREADS, TILE, WIDEST};
 use crate::backend::Codec;
-use crate::backend::gpu::cost::{Cost, Unit};
 use crate::backend::gpu::product::{Contraction, Gemm, Product};
 use crate::ir::plan::{Access, Action, Call, Loop};
-use crate::ir::{Binary, Elementwise, Encoding, Layout};
+use crate::ir::{Binary, DType, Elementwise, Encoding, Layout};
 
 /// Up to this many rows, as in decoding, a product is bound by reading its right operand.
-const FEW_ROWS: usize = 4;
+pub(super) const FEW_ROWS: usize = 4;
+/// The rows or columns of a tile that have a thread each.
+pub(super) const SIDE: usize = 16;
 
-/// An epilogue that only adds to the product.
+/// How many rows a tile takes of this many.
+pub(super) fn tile_rows(rows: usize) -> usize {
+    rows.next_multiple_of(SIDE).min(TILE)
+}
+
+/// An epilogue that only adds to the product, and may round it to the type of the operands.
 struct Sums<'a> {
     bias: Option<&'a Access>,
     residual: Option<&'a Access>,
     to: &'a Access,
 }
 
-/// The operands of a product of our own, as functions from a row and a column to that element of the matrix `batch`.
+/// The matrices of a product of our own, as functions from a row and a column to that element of the matrix `batch`.
 pub(super) struct Factors {
     pub a: String,
     pub b: String,
-    /// Whether each lies in memory row by row.
+    pub result: String,
+    /// That of the sums.
+    pub dtype: DType,
+    /// Whether each operand lies in memory row by row.
     pub by_rows: [bool; 2],
-    /// Rows, depth and columns.
-    pub sizes: [usize; 3],
+    /// Batches, rows, depth and columns.
+    pub sizes: [usize; 4],
 }
 
 /// An expression for the value at `position` among the blocks at `pointer`.
-fn decoded(encoding: Encoding, pointer: &str, position: &str) -> String {
+pub(super) fn decoded(encoding: Encoding, pointer: &str, position: &str) -> String {
     let Encoding { values, bytes, .. } = encoding;
     let value = Codec::of(encoding).gpu_value;
     format!(
@@ -46,6 +55,9 @@ impl Generator<'_> {
     }
 
     pub(super) fn matmul(&mut self, call: &Call, encoding: Option<Encoding>, epilogue: Option<&Loop>) {
+        if self.few_rows(&[call], epilogue) {
+            return;
+        }
         let left = &call.inputs[0];
         let right = &call.inputs[1];
         let result = &call.outputs[0];
@@ -54,14 +66,16 @@ impl Generator<'_> {
         let layouts = [&left.layout, &right.layout, &result.layout];
         let is_uniform = self.dtype(right) == input;
         let gemm = Gemm::of(layouts, input, output).filter(|_| is_uniform);
-        if let Some((gemm, sums)) = gemm.zip(epilogue.and_then(|pass| self.only_sums(result, pass))) {
-            let gemm = Gemm { bias: sums.bias.is_some(), residual: sums.residual.is_some(), ..gemm };
+        if let Some((gemm, sums)) = gemm.zip(epilogue.and_then(|pass| self.only_sums(result, input, pass))) {
+            let output = self.dtype(sums.to);
+            let gemm = Gemm { output, bias: sums.bias.is_some(), residual: sums.residual.is_some(), ..gemm };
             let operands =
                 [right, left, sums.to, sums.residual.unwrap_or(sums.to), sums.bias.unwrap_or(sums.to)];
             if self.by_library(Some(Product::Gemm(gemm)), &operands) {
                 return;
             }
         }
+        self.spill(result.buffer);
         let is_plain = is_uniform && input == output;
         let contraction = Contraction::of(layouts, input).filter(|_| is_plain);
         if !(self.by_library(gemm.map(Product::Gemm), &[right, left, result, result, result])
@@ -72,47 +86,44 @@ impl Generator<'_> {
             let factors = Factors {
                 a: self.operand(left, None, [rows, depth]),
                 b: self.operand(right, encoding, [depth, cols]),
+                result: self.matrix(result),
+                dtype: output,
                 by_rows: [left, right].map(|operand| operand.layout.innermost().1.abs() <= 1),
-                sizes: [rows, depth, cols],
+                sizes: [result.layout.len() / rows / cols, rows, depth, cols],
             };
-            self.own_product(factors, result);
+            self.own_product(factors);
         }
         epilogue.into_iter().for_each(|pass| self.loops(1, vec![pass.clone()]));
     }
 
-    pub(super) fn by_library(&mut self, product: Option<Product>, operands: &[&Access]) -> bool {
-        let Some(product) = product else { return false };
-        let Some(prepared) = (self.offer)(&product) else { return false };
-        let unit = if self.dtype(operands[0]).size() == 2 { Unit::Half } else { Unit::F32 };
-        let cost = Cost {
-            bytes: self.bytes(operands.iter().copied()),
-            operations: product.operations(),
-            unit,
-            blocks: None,
-        };
-        let operands = operands.iter().map(|&operand| operand.clone()).collect();
-        self.push(Work::Library { product: self.products.len(), operands, cost });
-        self.products.push(prepared);
-        true
-    }
-
     /// A library's own activations are left alone: they would round differently, and might not pass NaN on.
-    fn only_sums<'a>(&self, product: &Access, pass: &'a Loop) -> Option<Sums<'a>> {
+    fn only_sums<'a>(&self, product: &Access, input: DType, pass: &'a Loop) -> Option<Sums<'a>> {
         let [(register, to)] = &pass.stores[..] else { return None };
-        let dtype = self.dtype(product);
         let cols = product.layout.innermost().0;
-        let is_alone = self.readers[product.buffer] == 1 && pass.accumulators.is_empty();
-        if !is_alone || pass.steps.iter().any(|step| step.dtype != dtype) {
+        let is_alone = self.reads[product.buffer] == 1 && pass.accumulators.is_empty();
+        // A library would write even after a check has failed.
+        if !is_alone || !to.is_whole(pass.len) || self.is_donated(to.buffer) {
             return None;
         }
+        let (wide, stored) = (self.dtype(product), self.dtype(to));
+        let cast_from = |register: usize, dtype: DType| match &pass.steps[register].action {
+            Action::Apply(Elementwise::Cast, inputs) => {
+                Some(inputs[0]).filter(|&at| pass.steps[at].dtype == dtype)
+            }
+            _ => None,
+        };
+        let rounds = [input, stored] == [DType::BF16; 2];
+        let sum =
+            if rounds { cast_from(*register, wide)? } else { Some(*register).filter(|_| stored == wide)? };
         let each_row = Layout::dense(&[cols]).expand(&[pass.len / cols, cols]).coalesced();
         let mut own = None;
         let mut bias = None;
         let mut residual = None;
-        let mut pending = vec![*register];
+        let mut pending = vec![sum];
         while let Some(register) = pending.pop() {
-            let load = match &pass.steps[register].action {
-                Action::Apply(Elementwise::Binary(Binary::Add), terms) => {
+            let step = &pass.steps[cast_from(register, stored).unwrap_or(register)];
+            let load = match &step.action {
+                Action::Apply(Elementwise::Binary(Binary::Add), terms) if step.dtype == wide => {
                     pending.extend_from_slice(terms);
                     continue;
                 }
@@ -121,6 +132,7 @@ impl Generator<'_> {
             };
             let role = match () {
                 () if load.buffer == product.buffer => &mut own,
+                () if step.dtype != stored => return None,
                 // First, since what is as large as the result may share its memory, as only a residual can.
                 () if load.layout.is_contiguous() => &mut residual,
                 () if load.layout.axes().eq(each_row.axes()) => &mut bias,
@@ -146,38 +158,53 @@ impl Generator<'_> {
         format!("[=](I row, I col) {{ {body} }}")
     }
 
-    /// `result` is contiguous.
-    pub(super) fn own_product(&mut self, factors: Factors, result: &Access) {
-        let Factors { a, b, by_rows: [a_rows, b_rows], sizes: [rows, depth, cols] } = factors;
-        let dtype = self.dtype(result);
-        let to = self.pointer(result);
-        self.function.operations = 2.0 * result.layout.len() as f64 * depth as f64;
-        let operands = format!("auto a = {a};\nauto b = {b};\n");
+    /// A function from a row and a column to that element of the matrix `batch`, to read or to assign to.
+    pub(super) fn matrix(&mut self, access: &Access) -> String {
+        let &[rows, cols] = access.layout.shape.last_chunk().expect("a matrix");
+        let dtype = self.dtype(access);
+        let pointer = self.pointer(access);
+        let distance = self.in_matrix(&access.layout, rows, cols);
+        format!("[=](I row, I col) -> {dtype}& {{ return {pointer}[{distance}]; }}")
+    }
+
+    /// An expression for the shared memory of `add_product`. Such a job needs many registers.
+    pub(super) fn stage(&mut self, dtype: DType) -> String {
+        self.function.headers.insert(Header::Tiles);
+        self.function.alone_with = Some(THREADS);
+        format!("*SHARED(Stage<{dtype}>, {})", self.share(SIDE * (TILE + 1 + WIDEST + 1) * dtype.size()))
+    }
+
+    pub(super) fn own_product(&mut self, factors: Factors) {
+        let Factors { a, b, result, dtype, by_rows: [a_rows, b_rows], sizes: [batches, rows, depth, cols] } =
+            factors;
+        let len = batches * rows * cols;
+        self.reach(len.max(depth));
+        self.function.operations = 2.0 * len as f64 * depth as f64;
+        let operands = format!("auto a = {a};\nauto b = {b};\nauto result = {result};\n");
         if rows <= FEW_ROWS {
+            self.function.headers.insert(Header::Tiles);
             // Neighbouring threads read neighbouring weights, whichever way those lie.
             let team = if b_rows && cols > 1 { 1 } else { 32 };
             let body = format!(
-                "const I batch = item / {cols} / {rows};\n{operands}{dtype} sum = 0;\n\
-                 for (I k = lane; is_due && k < {depth}; k += {team})\n\
-                 sum = multiply_add(a(item / {cols} % {rows}, k), b(k, item % {cols}), sum);\n\
+                "const I batch = item / {cols} / {rows}, row = item / {cols} % {rows};\n{operands}{dtype} sum = 0;\n\
+                 for (I k = lane; is_due && k < {depth}; k += {team}) sum = multiply_add(a(row, k), b(k, item % {cols}), sum);\n\
                  sum = across<{team}>(sum, []({dtype} x, {dtype} y) {{ return x + y; }});\n\
-                 if (is_due && lane == 0) {to}[item] = sum;"
+                 if (is_due && lane == 0) result(row, item % {cols}) = sum;"
             );
-            return self.launch_teams(result.layout.len(), team, &body);
+            return self.launch_teams(len, team, &body);
         }
         let height = tile_rows(rows);
         let width = cols.next_multiple_of(SIDE).min(TILE);
         let down = rows.div_ceil(height);
         let across = cols.div_ceil(width);
-        self.declare(format_args!("__shared__ Stage<{dtype}> stage;"));
         let body = format!(
             "const I batch = block / {across} / {down}, top = block / {across} % {down} * {height}, \
              first = block % {across} * {width};\n{operands}{dtype} sums[{height} / SIDE][{width} / SIDE] = {{}};\n\
-             add_product<{a_rows}, {b_rows}>(sums, stage, (I){rows} - top, (I){depth}, (I){cols} - first,\n\
+             add_product<{a_rows}, {b_rows}>(sums, {}, (I){rows} - top, (I){depth}, (I){cols} - first,\n\
              [&](I row, I k) {{ return a(top + row, k); }}, [&](I k, I col) {{ return b(k, first + col); }});\n\
-             store_tile(sums, top, (I){rows}, first, (I){cols},\n\
-             [&](I row, I col) -> {dtype}& {{ return {to}[(batch * {rows} + row) * {cols} + col]; }});"
+             store_tile(sums, top, (I){rows}, first, (I){cols}, result);",
+            self.stage(dtype),
         );
-        self.launch(result.layout.len() / rows / cols * down * across, &body);
+        self.launch(batches * down * across, &body);
     }
 }

@@ -1,172 +1,138 @@
-//! Turns a plan into C++ that both vendors compile, and into the steps that run it.
+//! Turns a plan into C++ that both vendors compile, and into the launches that run it.
 //!
-//! Sizes and strides are constants of the source. Addresses and numbers are parameters in device memory, which each run
-//! fills in, so equal kernels of different layers are one function.
+//! A kernel of the plan becomes jobs and calls of libraries, and jobs then share launches. Sizes and strides are constants of
+//! the source. Addresses and numbers are parameters in device memory, which each run fills in, so equal launches of different
+//! layers are one function.
 
 mod attention;
 mod convolution;
 mod elements;
+mod in_place;
 mod indexing;
+mod launches;
 mod loops;
 mod matmul;
+mod matvec;
+mod pool;
 mod scan;
+mod scatter;
+mod schedule;
+mod source;
+mod windows;
 mod writer;
 
-pub(super) use elements::bits;
-use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 
-use super::cost::Cost;
+pub(super) use elements::bits;
+use launches::Launches;
+use rustc_hash::{FxHashMap, FxHashSet};
+pub(super) use schedule::{Check, Launch, Parameter, STATUS_SLOTS, Schedule, Work};
+pub(super) use source::{KERNEL_NAME, PARAMETERS_A_LAUNCH, parameter_setter};
+#[cfg(test)]
+pub(super) use source::{OWN_PART, with_all_headers};
+
+use super::cost::{Cost, Unit};
 use super::product::{Prepared, Product};
-use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, Routine};
+use crate::backend::footprint::{Extent, Footprint};
+use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, ResultBuffer, Routine};
 use crate::ir::{DType, count};
 
-/// In every block.
+/// In every block but those of attention on tensor cores.
 pub(super) const THREADS: usize = 256;
-/// As many as fit the 4 kB that a kernel's arguments may take.
-pub(super) const PARAMETERS_A_LAUNCH: usize = 496;
-/// The first parameters are no kernel's: they tell which check has failed, and on what value.
-pub(super) const STATUS_SLOTS: usize = 2;
+/// The most that a thread moves at once. Inputs are taken to start at a multiple of it.
+pub(super) const VECTOR_BYTES: usize = 16;
+/// The blocks that keep a large GPU busy.
+const BUSY_BLOCKS: usize = 528;
 /// The side of a tile of a product, and the most columns that one can have.
 const TILE: usize = 64;
 const WIDEST: usize = 128;
 const ALIGNMENT: usize = 256;
+/// Until kernels have taken this much for themselves, each gets new memory, so that none has to wait for another's.
+const FRESH_WORKSPACE_BYTES: usize = 16 << 20;
 
-/// Something that a kernel is told at run time.
-pub(super) enum Parameter {
-    /// Where the first element lies.
-    Address(Access),
-    /// What the run-time starts of slices add to the positions of an iota.
-    Shift(Access),
-    Scalar(usize, DType),
-    Number(u64),
-    /// Where the status lies.
-    Status,
-}
-
-impl Parameter {
-    fn access(&self) -> Option<&Access> {
-        if let Self::Address(access) = self { Some(access) } else { None }
-    }
-}
-
-/// What a kernel can find to be wrong.
-pub(super) enum Check {
-    Index { size: usize, site: usize, dtype: DType },
-    Finite,
-}
-
-pub(super) enum Work {
-    /// One of `bodies`, whose parameters begin at `first_parameter`.
-    Launch {
-        body: usize,
-        blocks: usize,
-        first_parameter: usize,
-        cost: Cost,
-    },
-    /// One of `products`.
-    Library {
-        product: usize,
-        operands: Vec<Access>,
-        cost: Cost,
-    },
-    Host {
-        call: Call,
-        slot: usize,
-    },
+#[derive(Clone, Copy)]
+pub(super) struct Options {
+    /// Whether the GPU has the instructions of `tensor_cores.cuh`.
+    pub has_tensor_cores: bool,
+    /// Whether f32 operands of products, and of convolutions, may be rounded to TF32.
+    pub tf32_products: bool,
+    pub tf32_convolutions: bool,
+    /// Whether `exp` and division may be off by a few units in the last place.
+    pub approximates: bool,
 }
 
 pub(super) struct Generated {
-    pub bodies: Vec<String>,
+    /// Each is a module with one kernel.
+    pub sources: Vec<String>,
     pub products: Vec<Box<dyn Prepared>>,
     pub schedule: Schedule,
 }
 
-#[derive(Default)]
-pub(super) struct Schedule {
-    /// For each kernel of the plan.
-    pub work: Vec<Vec<Work>>,
-    pub parameters: Vec<Parameter>,
-    /// A kernel reports the position here, plus 1.
-    pub checks: Vec<Check>,
-    /// Those of the plan, and then what kernels need for themselves.
-    pub buffers: Vec<Buffer>,
-    /// With room for the latter.
-    pub arena_bytes: usize,
-}
-
-impl Schedule {
-    /// All that reach memory, apart from the dense result of a host kernel.
-    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
-        let by_kernels = self.parameters.iter().filter_map(Parameter::access);
-        by_kernels.chain(self.work.iter().flatten().flat_map(|work| match work {
-            Work::Library { operands, .. } => &operands[..],
-            Work::Host { call, .. } => &call.inputs,
-            Work::Launch { .. } => &[],
-        }))
-    }
-}
-
-/// Readies a product for one of the vendor's libraries, if any takes it.
-pub(super) type Offer<'a> = &'a mut dyn FnMut(&Product) -> Option<Box<dyn Prepared>>;
+/// Readies a product for one of the vendor's libraries, if any takes it. With `true`, it may round f32 to TF32.
+pub(super) type Offer<'a> = &'a mut dyn FnMut(&Product, bool) -> Option<Box<dyn Prepared>>;
 
 struct Generator<'a> {
-    done: Schedule,
-    bodies: Vec<String>,
-    products: Vec<Box<dyn Prepared>>,
+    options: Options,
     offer: Offer<'a>,
-    /// How many kernels read each buffer. An output counts as one.
-    readers: Vec<usize>,
-    known_bodies: FxHashMap<String, usize>,
-    /// Where the next buffer of the current kernel's own would lie.
+    /// Those of the plan, and then what kernels need for themselves.
+    buffers: Vec<Buffer>,
+    results: &'a [ResultBuffer],
+    /// How often each buffer of the plan is read. An output counts as once.
+    reads: Vec<usize>,
+    launches: Launches,
+    products: Vec<Box<dyn Prepared>>,
+    checks: Vec<Check>,
+    aligned_inputs: BTreeSet<usize>,
+    /// Where the next buffer of a kernel's own would lie, and the end of the furthest.
     workspace: usize,
+    arena_bytes: usize,
+    /// The current kernel of the plan, and the buffers that it writes.
+    kernel: usize,
+    written: FxHashSet<usize>,
     function: writer::Function,
 }
 
-pub(super) fn generate(plan: &Plan, offer: Offer) -> Generated {
+pub(super) fn generate(plan: &Plan, options: Options, offer: Offer) -> Generated {
+    let mut reads = vec![0; plan.buffers.len()];
+    plan.kernels.iter().flat_map(Kernel::reads).chain(&plan.outputs).for_each(|read| reads[read.buffer] += 1);
+    let (kernels, copies) = in_place::without_overwrites(plan, &reads);
+    let first_free = plan.arena_bytes.next_multiple_of(ALIGNMENT);
     let mut generator = Generator {
-        done: Schedule {
-            parameters: (0..STATUS_SLOTS).map(|_| Parameter::Number(0)).collect(),
-            buffers: plan.buffers.clone(),
-            arena_bytes: plan.arena_bytes.next_multiple_of(ALIGNMENT),
-            ..Schedule::default()
-        },
-        bodies: Vec::new(),
-        products: Vec::new(),
+        options,
         offer,
-        readers: vec![0; plan.buffers.len()],
-        known_bodies: FxHashMap::default(),
-        workspace: 0,
+        buffers: plan.buffers.clone(),
+        results: &plan.results,
+        reads,
+        launches: Launches::new(),
+        products: Vec::new(),
+        checks: Vec::new(),
+        aligned_inputs: BTreeSet::new(),
+        workspace: first_free,
+        arena_bytes: first_free,
+        kernel: 0,
+        written: FxHashSet::default(),
         function: writer::Function::default(),
     };
-    for read in plan.kernels.iter().flat_map(Kernel::reads).chain(&plan.outputs) {
-        generator.readers[read.buffer] += 1;
+    let mut rest = &kernels[..];
+    while let [(number, kernel), later @ ..] = rest {
+        if generator.workspace - first_free > FRESH_WORKSPACE_BYTES {
+            generator.workspace = first_free;
+        }
+        generator.kernel = *number;
+        generator.written = kernel.written().collect();
+        rest = match later {
+            [(_, next), after @ ..] if generator.twin_products(kernel, next) => after,
+            _ => {
+                generator.kernel(kernel);
+                later
+            }
+        };
     }
-    for kernel in &plan.kernels {
-        generator.workspace = plan.arena_bytes.next_multiple_of(ALIGNMENT);
-        generator.done.work.push(Vec::new());
-        generator.kernel(kernel);
-    }
-    Generated { bodies: generator.bodies, products: generator.products, schedule: generator.done }
-}
-
-pub(super) fn function_name(body: usize) -> String {
-    format!("kernel_{body}")
-}
-
-/// A whole module.
-pub(super) fn source(bodies: &[String]) -> String {
-    let constants = [
-        ("THREADS", THREADS),
-        ("PARAMETERS_A_LAUNCH", PARAMETERS_A_LAUNCH),
-        ("TILE", TILE),
-        ("WIDEST", WIDEST),
-    ];
-    let mut source = constants.map(|(name, value)| format!("#define {name} {value}\n")).concat();
-    source += concat!(include_str!("prelude.cuh"), include_str!("tiles.cuh"));
-    source.extend(
-        bodies.iter().enumerate().map(|(at, body)| format!("\nKERNEL({}) {body}", function_name(at))),
-    );
-    source
+    let Generator { buffers, launches, products, checks, aligned_inputs, arena_bytes, .. } = generator;
+    let (sources, launches, parameters) = launches.finish();
+    let aligned_inputs = aligned_inputs.into_iter().collect();
+    let schedule = Schedule { copies, launches, parameters, checks, buffers, aligned_inputs, arena_bytes };
+    Generated { sources, products, schedule }
 }
 
 impl Generator<'_> {
@@ -178,20 +144,20 @@ impl Generator<'_> {
         match call.routine {
             Routine::Matmul(encoding) => self.matmul(call, encoding, epilogue),
             Routine::Decode(encoding) => self.decode(call, encoding),
-            Routine::Convolution(_, ref geometry) => self.convolution(call, geometry, epilogue),
+            Routine::Convolution(pass, ref geometry) => self.convolution(call, pass, geometry, epilogue),
+            Routine::Pool(pool, ref slidings) => self.pool(call, pool, slidings),
+            Routine::PoolGrad(pool, ref slidings) => self.pool_gradient(call, pool, slidings),
             Routine::Gather { axis, site } => self.gather(call, axis, site),
             Routine::Scatter { axis, reduce, site } => self.scatter(call, axis, reduce, site),
             Routine::Overwrite { axis, start } => self.overwrite(call, axis, start),
             Routine::Recurrence => self.recurrence(call),
             Routine::CumSum { axis } => self.cumsum(call, axis),
             Routine::ArgSort { axis, descending } => self.argsort(call, axis, descending),
-            Routine::Host { slot } => self.push(Work::Host { call: call.clone(), slot }),
+            Routine::Host { slot } => self.on_host(call, slot),
             Routine::RequireFinite => self.require_finite(call),
-            Routine::Attention(kind) => self.attention(call, kind),
-            Routine::AttentionGrad(kind) => self.attention_gradients(call, kind),
-            Routine::Pool(..)
-            | Routine::PoolGrad(..)
-            | Routine::Recurrent(_)
+            Routine::Attention(options) => self.attention(call, options),
+            Routine::AttentionGrad(options) => self.attention_gradients(call, options),
+            Routine::Recurrent(_)
             | Routine::RecurrentGrad(_)
             | Routine::GatherRows { .. }
             | Routine::ScatterRows { .. } => {
@@ -200,12 +166,55 @@ impl Generator<'_> {
         }
     }
 
-    fn push(&mut self, work: Work) {
-        self.done.work.last_mut().expect("a kernel has begun").push(work);
+    fn on_host(&mut self, call: &Call, slot: usize) {
+        self.launches.add_host(Work::Host { call: call.clone(), slot }, self.kernel);
+    }
+
+    /// False if no library takes it. Otherwise that is also given the workspace that it asks for, as a last operand.
+    fn by_library(&mut self, product: Option<Product>, operands: &[&Access]) -> bool {
+        let Some(product) = product else { return false };
+        let is_convolution = matches!(product, Product::Convolution(_));
+        let tf32 = if is_convolution { self.options.tf32_convolutions } else { self.options.tf32_products };
+        let Some(prepared) = (self.offer)(&product, tf32) else { return false };
+        let unit = match self.dtype(operands[0]) {
+            DType::F16 | DType::BF16 => Unit::Half,
+            DType::F32 if tf32 => Unit::TF32,
+            _ => Unit::F32,
+        };
+        let bytes = self.bytes(operands.iter().copied());
+        let cost = Cost { bytes, operations: product.operations(), unit, blocks: None };
+        let mut operands: Vec<Access> = operands.iter().map(|&operand| operand.clone()).collect();
+        operands.extend(prepared.workspace_bytes().map(|bytes| self.temporary(&[bytes], DType::U8)));
+        let footprint = self.footprint(&operands);
+        self.launches.add_call(
+            Work::Library { product: self.products.len(), operands },
+            &footprint,
+            cost,
+            self.kernel,
+        );
+        self.products.push(prepared);
+        true
     }
 
     fn dtype(&self, access: &Access) -> DType {
-        self.done.buffers[access.buffer].dtype
+        self.buffers[access.buffer].dtype
+    }
+
+    /// Whether it may be written over an input, which a run that fails must leave as it was.
+    fn is_donated(&self, buffer: usize) -> bool {
+        matches!(self.buffers[buffer].home, Home::Result(result) if self.results[result].donor.is_some())
+    }
+
+    /// Whether every element that `steps` lead to from the first of `access` is aligned to `bytes`.
+    fn is_aligned(&mut self, access: &Access, steps: impl IntoIterator<Item = isize>, bytes: usize) -> bool {
+        let size = self.dtype(access).size() as isize;
+        let shifts = access.shifts.iter().map(|&(_, stride)| stride);
+        let mut all = steps.into_iter().chain(shifts).chain([access.layout.offset]);
+        let is_aligned = all.all(|step| (step * size).unsigned_abs().is_multiple_of(bytes));
+        if is_aligned && bytes > size as usize && matches!(self.buffers[access.buffer].home, Home::Input(_)) {
+            self.aligned_inputs.insert(access.buffer);
+        }
+        is_aligned
     }
 
     /// Those of the elements that `accesses` reach, each counted once.
@@ -216,21 +225,39 @@ impl Generator<'_> {
                 layout.axes().filter(|&(_, stride)| stride != 0).map(|(size, _)| size).product();
             *lens.entry(*buffer).or_default() += distinct;
         }
-        let buffers = &self.done.buffers;
-        lens.into_iter().map(|(at, len)| (len.min(buffers[at].len) * buffers[at].dtype.size()) as f64).sum()
+        let bytes = |(at, len): (usize, usize)| match &self.buffers[at] {
+            Buffer { home: Home::Iota | Home::Tile, .. } => 0.0,
+            buffer => (len.min(buffer.len) * buffer.dtype.size()) as f64,
+        };
+        lens.into_iter().map(bytes).sum()
     }
 
-    /// Memory that lasts until the next kernel of the plan.
-    fn reserve(&mut self, bytes: usize) -> Home {
-        let home = Home::Arena(self.workspace);
-        self.workspace = self.workspace.saturating_add(bytes.next_multiple_of(ALIGNMENT));
-        self.done.arena_bytes = self.done.arena_bytes.max(self.workspace);
-        home
+    /// What the current kernel writes anywhere counts as written here.
+    fn footprint<'a>(&self, accesses: impl IntoIterator<Item = &'a Access>) -> Footprint {
+        let mut footprint = Footprint::default();
+        for &Access { buffer, .. } in accesses {
+            let extents =
+                if self.written.contains(&buffer) { &mut footprint.written } else { &mut footprint.read };
+            extents.extend(Extent::of(&self.buffers[buffer], self.results));
+        }
+        footprint
+    }
+
+    /// Gives a buffer that lives in a tile, and so has none, memory that lasts until the next kernel of the plan.
+    fn spill(&mut self, buffer: usize) {
+        let buffer = &mut self.buffers[buffer];
+        if buffer.home == Home::Tile {
+            buffer.home = Home::Arena(self.workspace);
+            self.workspace = self.workspace.saturating_add(buffer.bytes().next_multiple_of(ALIGNMENT));
+            self.arena_bytes = self.arena_bytes.max(self.workspace);
+        }
     }
 
     fn temporary(&mut self, shape: &[usize], dtype: DType) -> Access {
-        let home = self.reserve(count(shape) * dtype.size());
-        self.done.buffers.push(Buffer { dtype, len: count(shape), home });
-        Access::dense(self.done.buffers.len() - 1, shape)
+        let buffer = self.buffers.len();
+        self.buffers.push(Buffer { dtype, len: count(shape), home: Home::Tile });
+        self.spill(buffer);
+        self.written.insert(buffer);
+        Access::dense(buffer, shape)
     }
 }

@@ -1,9 +1,14 @@
-//! What the source of every kernel is put together from: its parameters, its addresses and its frame.
+//! What the source of every job is put together from: its parameters, its addresses and its frame.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::{Check, Generator, Parameter, THREADS, Work};
-use crate::backend::gpu::cost::Cost;
+use super::launches::Job;
+use super::source::Header;
+use super::{Check, Generator, Parameter, THREADS, VECTOR_BYTES};
+use crate::backend::footprint::Extent;
+use crate::backend::gpu::cost::{Cost, Unit};
+use crate::backend::gpu::driver::Grid;
 use crate::ir::Layout;
 use crate::ir::plan::Access;
 
@@ -12,15 +17,21 @@ const MAX_BLOCKS: usize = 1 << 13;
 /// Up to here positions are 32 bits wide, which leaves room for the threads that overshoot an end.
 const MAX_NARROW: usize = 1 << 30;
 
-/// The kernel that is being written. In its source, `I` is the type of positions and `U` its unsigned twin.
+/// The job that is being written. In its source, `I` is the type of positions and `U` its unsigned twin.
 #[derive(Default)]
 pub(super) struct Function {
     parameters: Vec<Parameter>,
     declarations: String,
     /// The largest position or distance that it computes.
     reach: usize,
+    shared_bytes: usize,
+    has_checks: bool,
+    pub headers: BTreeSet<Header>,
+    /// If it needs a launch to itself, the threads of each block.
+    pub alone_with: Option<usize>,
     pub operations: f64,
-    /// Where its accesses would overstate them.
+    pub unit: Unit,
+    /// Where its accesses would misstate them.
     pub bytes: Option<f64>,
 }
 
@@ -38,7 +49,14 @@ impl Generator<'_> {
         format!("w{at}")
     }
 
-    /// Notes that the kernel counts up to `len`.
+    /// Returns the offset of so many further bytes of each block's shared memory.
+    pub(super) fn share(&mut self, bytes: usize) -> usize {
+        let offset = self.function.shared_bytes;
+        self.function.shared_bytes += bytes.next_multiple_of(VECTOR_BYTES);
+        offset
+    }
+
+    /// Notes that the job counts up to `len`.
     pub(super) fn reach(&mut self, len: usize) {
         self.function.reach = self.function.reach.max(len);
     }
@@ -88,42 +106,64 @@ impl Generator<'_> {
 
     /// A statement that makes the run fail, with `value` at fault.
     pub(super) fn failure(&mut self, check: Check, value: &str) -> String {
-        self.done.checks.push(check);
-        let number = Parameter::Number(self.done.checks.len() as u64);
+        self.checks.push(check);
+        self.function.has_checks = true;
+        let number = Parameter::Number(self.checks.len() as u64);
         format!("report({}, {}, (u64){value});", self.parameter(Parameter::Status), self.parameter(number))
     }
 
-    /// Ends the kernel. All threads of a block run `body` together, once for each `block` below `blocks`.
+    /// Ends the job. All threads of a block run `body` together, once for each `block` below `blocks`.
     pub(super) fn launch(&mut self, blocks: usize, body: &str) {
-        let Function { parameters, declarations, reach, operations, bytes } =
-            std::mem::take(&mut self.function);
-        let bytes = bytes.unwrap_or_else(|| self.bytes(parameters.iter().filter_map(Parameter::access)));
+        let accesses = || self.function.parameters.iter().filter_map(Parameter::access);
+        let mut footprint = self.footprint(accesses());
+        let bytes = self.function.bytes.unwrap_or_else(|| self.bytes(accesses()));
+        // So the host need not wait for the checks before it queues an update.
+        if !self.checks.is_empty() && accesses().any(|access| self.is_donated(access.buffer)) {
+            let status = self.parameter(Parameter::Status);
+            self.declare(format_args!("if (*(const u64*){status} != 0) return;"));
+            footprint.read.push(Extent::APART);
+        }
+        let Function {
+            parameters,
+            declarations,
+            reach,
+            shared_bytes,
+            has_checks,
+            headers,
+            alone_with,
+            operations,
+            unit,
+            ..
+        } = std::mem::take(&mut self.function);
+        footprint.written.extend(has_checks.then_some(Extent::APART));
         let bits = if reach.max(blocks.saturating_mul(THREADS)) > MAX_NARROW { 64 } else { 32 };
-        let text = format!(
+        let body = format!(
             "{{\ntypedef i{bits} I;\ntypedef u{bits} U;\n{declarations}\
-             for (I block = blockIdx.x; block < {blocks}; block += gridDim.x) {{\n{body}\n}}\n}}\n"
+             _Pragma(\"unroll 1\") for (I block = first_block; block < {blocks}; block += block_step) {{\n{body}\n}}\n}}\n"
         );
-        let body = *self.known_bodies.entry(text).or_insert_with_key(|text| {
-            self.bodies.push(text.clone());
-            self.bodies.len() - 1
-        });
-        self.push(Work::Launch {
+        let [launched, threads, shared_bytes] =
+            [blocks.min(MAX_BLOCKS), alone_with.unwrap_or(THREADS), shared_bytes].map(|n| n as u32);
+        self.launches.add(Job {
             body,
-            blocks: blocks.min(MAX_BLOCKS),
-            first_parameter: self.done.parameters.len(),
-            cost: Cost { bytes, operations, blocks: Some(blocks), ..Cost::default() },
+            headers,
+            grid: Grid { blocks: launched, threads, shared_bytes },
+            parameters,
+            footprint,
+            cost: Cost { bytes, operations, unit, blocks: Some(blocks) },
+            is_alone: alone_with.is_some(),
+            has_checks,
+            kernel: self.kernel,
         });
-        self.done.parameters.extend(parameters);
     }
 
-    /// Ends the kernel. One thread runs `body` for each `item` below `items`.
+    /// Ends the job. One thread runs `body` for each `item` below `items`.
     pub(super) fn launch_each(&mut self, items: usize, body: &str) {
         let body =
             format!("const I item = block * THREADS + (I)threadIdx.x;\nif (item < {items}) {{\n{body}\n}}");
         self.launch(items.div_ceil(THREADS), &body);
     }
 
-    /// Ends the kernel. `team` threads run `body` for each `item`, each with its `lane`. Those past the last item
+    /// Ends the job. `team` threads run `body` for each `item`, each with its `lane`. Those past the last item
     /// run it too, without `is_due`, since every thread must take part in an exchange.
     pub(super) fn launch_teams(&mut self, items: usize, team: usize, body: &str) {
         let teams = THREADS / team;

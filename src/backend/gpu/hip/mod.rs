@@ -13,9 +13,8 @@ use rocm::Rocm;
 
 use super::Address;
 use super::contraction::Contractor;
-use super::driver::{Compiler, Driver, Function, Owned};
+use super::driver::{Compiler, Driver, Function, Grid, Owned};
 use super::foreign::{self, Handle, WORKSPACE_BYTES, check_number, functions, pointer};
-use super::generate::THREADS;
 use super::product::{Prepared, Product};
 use crate::error::{Error, Result};
 
@@ -46,6 +45,7 @@ functions! {
         Free(Handle);
         MemcpyHtoDAsync(Handle, *const u8, usize, Handle);
         MemcpyDtoHAsync(*mut u8, Handle, usize, Handle);
+        MemcpyDtoDAsync(Handle, Handle, usize, Handle);
         ModuleLoadData(*mut Handle, *const u8);
         ModuleUnload(Handle);
         ModuleGetFunction(*mut Handle, Handle, *const c_char);
@@ -152,6 +152,10 @@ impl Driver for Hip {
         self.stream
     }
 
+    fn has_tensor_cores(&self) -> bool {
+        false
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Option<Address>> {
         let mut address = null_mut();
         // SAFETY: it writes only the address.
@@ -178,6 +182,11 @@ impl Driver for Hip {
         // SAFETY: the caller's.
         self.check(unsafe { (self.runtime.MemcpyDtoHAsync)(to, pointer(from), bytes, self.stream) })
             .and(self.synchronize())
+    }
+
+    unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's.
+        self.check(unsafe { (self.runtime.MemcpyDtoDAsync)(pointer(to), pointer(from), bytes, self.stream) })
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -211,14 +220,25 @@ impl Driver for Hip {
     unsafe fn launch(
         &self,
         Function(function): Function,
-        blocks: u32,
+        Grid { blocks, threads, shared_bytes }: Grid,
         mut argument: *mut c_void,
     ) -> Result<()> {
         let launch = self.runtime.ModuleLaunchKernel;
-        let threads = THREADS as u32;
         // SAFETY: the caller's.
         self.check(unsafe {
-            launch(function, blocks, 1, 1, threads, 1, 1, 0, self.stream, &raw mut argument, null_mut())
+            launch(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                self.stream,
+                &raw mut argument,
+                null_mut(),
+            )
         })
     }
 
@@ -251,14 +271,15 @@ impl Driver for Hip {
         self.check(unsafe { (self.runtime.GraphLaunch)(recording.raw, self.stream) })
     }
 
-    fn prepare(&self, product: &Product, _: bool) -> Option<Box<dyn Prepared>> {
+    fn prepare(&self, product: &Product, _: bool) -> Result<Option<Box<dyn Prepared>>> {
         match product {
-            Product::Gemm(gemm) => self.hipblas?.prepare(*gemm),
-            Product::Convolution(_) => None,
+            Product::Gemm(gemm) => Ok(self.hipblas.and_then(|hipblas| hipblas.prepare(*gemm))),
+            Product::Convolution(_) => Ok(None),
             // It refuses or miscomputes a shared batch, and its search for a kernel makes no room for gaps.
-            Product::Contraction(contraction) if !contraction.is_simple() => None,
+            Product::Contraction(contraction) if !contraction.is_simple() => Ok(None),
             Product::Contraction(contraction) => {
-                self.hiptensor.get_or_init(|| self.load_hiptensor()).as_ref()?.prepare(contraction).ok()
+                let hiptensor = self.hiptensor.get_or_init(|| self.load_hiptensor());
+                hiptensor.map(|library| library.prepare(contraction)).transpose()
             }
         }
     }

@@ -1,75 +1,23 @@
-// Products of tiles in shared memory, and attention in terms of them. Operands are functions of a row and a column.
-//
-// A block is a square of threads. Each holds the elements of a tile whose row and column are its own modulo `SIDE`.
-
-#define SIDE 16
-#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
-#define OWN_ROW(i) ((int)threadIdx.x / SIDE + SIDE * (i))
-#define OWN_COL(j) ((int)threadIdx.x % SIDE + SIDE * (j))
-#define MASKED __uint_as_float(0xff800000u)
-
-// The odd lengths keep a column out of a single bank.
-template <class T> struct Stage {
-    T a[SIDE][TILE + 1];
-    T b[SIDE][WIDEST + 1];
-};
-
-DEVICE f32 multiply_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
-DEVICE f64 multiply_add(f64 a, f64 b, f64 c) { return fma(a, b, c); }
-
-// Adds `a b` to `sums`. Outside of `rows`, `depth` and `cols`, the operands count as 0 and are not read.
-// `A_ROWS` and `B_ROWS` say whether an operand lies in memory row by row, which is how it is then fetched.
-template <bool A_ROWS, bool B_ROWS, class T, int M, int N, class I, class A, class B>
-DEVICE void add_product(T (&sums)[M][N], Stage<T>& stage, I rows, I depth, I cols, A a, B b) {
-    for (I first = 0; first < depth; first += SIDE) {
-        EACH(i, M) {
-            const int k = A_ROWS ? OWN_COL(0) : OWN_ROW(0), row = A_ROWS ? OWN_ROW(i) : OWN_COL(i);
-            stage.a[k][row] = row < rows && first + k < depth ? (T)a((I)row, first + k) : (T)0;
-        }
-        EACH(j, N) {
-            const int k = B_ROWS ? OWN_ROW(0) : OWN_COL(0), col = B_ROWS ? OWN_COL(j) : OWN_ROW(j);
-            stage.b[k][col] = col < cols && first + k < depth ? (T)b(first + k, (I)col) : (T)0;
-        }
-        __syncthreads();
-        EACH(k, SIDE) EACH(i, M) EACH(j, N) {
-            sums[i][j] = multiply_add(stage.a[k][OWN_ROW(i)], stage.b[k][OWN_COL(j)], sums[i][j]);
-        }
-        __syncthreads();
-    }
-}
-
-template <class T, int M, int N, class I, class To>
-DEVICE void store_tile(T (&tile)[M][N], I first_row, I rows, I first_col, I cols, To to) {
-    EACH(i, M) EACH(j, N) {
-        const I row = first_row + OWN_ROW(i), col = first_col + OWN_COL(j);
-        if (row < rows && col < cols) to(row, col) = tile[i][j];
-    }
-}
+// Attention in f32, in terms of the products of tiles.
 
 // One head. A tile has `SIDE * M` queries and `TILE` keys, and no more scores than that exist at once.
-template <int M, class I, class Q, class K, class V, class Mask> struct Head {
+template <int M, class I, class Q, class K, class V, class R> struct Head {
     static const int N = TILE / SIDE;
     I queries, keys, width, value_width;
-    bool causal;
-    f32 scale;
     Q q;
     K k;
     V v;
-    Mask mask;
+    R rules;
     Stage<f32>& stage;
-    f32 (&shared)[TILE][TILE + 1];
+    f32 (*shared)[TILE + 1];
 
-    // The keys that some query of the tile may see.
-    DEVICE I seen_by(I query) const { return causal ? smaller(keys, query + SIDE * M + keys - queries) : keys; }
+    // The tiles of keys that some query of the tile may see.
+    DEVICE I first_seen(I query) const { return rules.first_seen(query) / TILE * TILE; }
+    DEVICE I end_seen(I query) const { return rules.end_seen(query + SIDE * M - 1); }
 
-    DEVICE void score(f32 (&scores)[M][N], I query, I key) {
-        add_product<true, false>(scores, stage, queries - query, width, keys - key,
+    DEVICE void multiply(f32 (&products)[M][N], I query, I key) {
+        add_product<true, false>(products, stage, queries - query, width, keys - key,
             [&](I row, I at) { return q(query + row, at); }, [&](I at, I col) { return k(key + col, at); });
-        EACH(i, M) EACH(j, N) {
-            const I row = query + OWN_ROW(i), col = key + OWN_COL(j);
-            const bool sees = row < queries && col < keys && (!causal || col <= row + keys - queries) && mask(row, col);
-            scores[i][j] = sees ? scores[i][j] * scale : MASKED;
-        }
     }
 
     template <class D> DEVICE void weight_gradients(f32 (&gradients)[M][N], D d_out, I query, I key) {
@@ -77,20 +25,15 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
             [&](I row, I at) { return d_out(query + row, at); }, [&](I at, I col) { return v(key + col, at); });
     }
 
-    // A query that has seen no key is not shifted, since -inf - -inf is NaN.
-    static DEVICE f32 shift_of(f32 peak) { return peak == MASKED ? 0.0f : peak; }
-    static DEVICE f32 inverse_of(f32 total) { return total == 0.0f ? 0.0f : 1.0f / total; }
-    static DEVICE f32 row_sum(f32 x) { return across<SIDE>(x, [](f32 a, f32 b) { return a + b; }); }
-
     // Turns a row of scores into powers. Returns what the sums over earlier tiles must shrink by.
     static DEVICE f32 exponentiate(f32 (&scores)[N], f32& peak, f32& total) {
         f32 raised = peak, sum = 0.0f;
         EACH(j, N) raised = larger(raised, scores[j]);
-        raised = across<SIDE>(raised, [](f32 a, f32 b) { return larger(a, b); });
+        raised = team_max<SIDE>(raised);
         const f32 shrink = expf(peak - shift_of(raised));
         EACH(j, N) sum += scores[j] = expf(scores[j] - shift_of(raised));
         peak = raised;
-        total = total * shrink + row_sum(sum);
+        total = total * shrink + team_sum<SIDE>(sum);
         return shrink;
     }
 
@@ -113,21 +56,18 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
             [&](I row, I at) { return shared[at][row]; }, [&](I at, I col) { return x(query + at, first + col); });
     }
 
-    // `SIDE * W` features of the result from the `first` on.
-    template <int W, class To> DEVICE void attend(I query, I first, To out) {
-        f32 unused;
-        attend<W>(query, first, out, [&](I, I) -> f32& { return unused; });
-    }
-
-    // The same, and each softmax's shift and total.
+    // `SIDE * W` features of the result from the `first` on, and each softmax's shift and total.
     template <int W, class To, class S> DEVICE void attend(I query, I first, To out, S softmaxes) {
         f32 sums[M][W] = {}, peak[M], total[M] = {};
         EACH(i, M) peak[i] = MASKED;
-        for (I key = 0; key < seen_by(query); key += TILE) {
+        for (I key = first_seen(query); key < end_seen(query); key += TILE) {
             f32 powers[M][N] = {};
-            score(powers, query, key);
+            multiply(powers, query, key);
             EACH(i, M) {
+                const I row = query + OWN_ROW(i);
+                EACH(j, N) powers[i][j] = rules.score(powers[i][j], row, key + OWN_COL(j)).value;
                 const f32 shrink = exponentiate(powers[i], peak[i], total[i]);
+                EACH(j, N) powers[i][j] = rules.dropped(powers[i][j], row, key + OWN_COL(j));
                 EACH(j, W) sums[i][j] *= shrink;
             }
             mix(sums, powers, v, key, first, value_width);
@@ -147,8 +87,8 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
         EACH(i, M) {
             const I row = query + OWN_ROW(i);
             f32 mean = 0.0f;
-            for (I col = OWN_COL(0); row < queries && col < value_width; col += SIDE) mean += d_out(row, col) * out(row, col);
-            mean = row_sum(mean);
+            for (I col = OWN_COL(0); row < queries && col < value_width; col += SIDE) mean += (f32)d_out(row, col) * (f32)out(row, col);
+            mean = team_sum<SIDE>(mean);
             if (OWN_COL(0) != 0 || row >= queries) continue;
             summary(row, 0) = softmaxes(row, 0);
             summary(row, 1) = inverse_of(softmaxes(row, 1));
@@ -156,23 +96,23 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
         }
     }
 
-    // The softmax of a tile, and the gradient of its products.
+    // The softmax of a tile after dropout, and the gradient of its products.
     template <class D, class S>
     DEVICE void weigh(f32 (&weights)[M][N], f32 (&gradients)[M][N], I query, I key, D d_out, S summary) {
-        score(weights, query, key);
+        multiply(weights, query, key);
         weight_gradients(gradients, d_out, query, key);
-        EACH(i, M) {
-            const I row = smaller(query + OWN_ROW(i), queries - 1);
-            EACH(j, N) {
-                weights[i][j] = expf(weights[i][j] - summary(row, 0)) * summary(row, 1);
-                gradients[i][j] = (gradients[i][j] - summary(row, 2)) * weights[i][j] * scale;
-            }
+        EACH(i, M) EACH(j, N) {
+            const I row = query + OWN_ROW(i), col = key + OWN_COL(j), at = smaller(row, queries - 1);
+            const Score score = rules.score(weights[i][j], row, col);
+            const f32 weight = expf(score.value - summary(at, 0)) * summary(at, 1);
+            weights[i][j] = rules.dropped(weight, row, col);
+            gradients[i][j] = (rules.dropped(gradients[i][j], row, col) - summary(at, 2)) * weight * score.slope;
         }
     }
 
     template <int W, class D, class S, class To> DEVICE void of_queries(I query, I first, D d_out, S summary, To d_q) {
         f32 sums[M][W] = {};
-        for (I key = 0; key < seen_by(query); key += TILE) {
+        for (I key = first_seen(query); key < end_seen(query); key += TILE) {
             f32 weights[M][N] = {}, gradients[M][N] = {};
             weigh(weights, gradients, query, key, d_out, summary);
             mix(sums, gradients, k, key, first, width);
@@ -184,13 +124,13 @@ template <int M, class I, class Q, class K, class V, class Mask> struct Head {
     DEVICE void of_keys(I key, I first, D d_out, S summary, ToK d_k, ToV d_v) {
         f32 key_sums[N][W] = {}, value_sums[N][W] = {};
         for (I query = 0; query < queries; query += SIDE * M) {
-            if (key >= seen_by(query)) continue;
+            if (key < first_seen(query) || key >= end_seen(query)) continue;
             f32 weights[M][N] = {}, gradients[M][N] = {};
             weigh(weights, gradients, query, key, d_out, summary);
             spread(key_sums, gradients, q, query, first, width);
             spread(value_sums, weights, d_out, query, first, value_width);
         }
-        store_tile(key_sums, key, keys, first, width, d_k);
-        store_tile(value_sums, key, keys, first, value_width, d_v);
+        store_tile(key_sums, key, rules.all_keys, first, width, d_k);
+        store_tile(value_sums, key, rules.all_keys, first, value_width, d_v);
     }
 };

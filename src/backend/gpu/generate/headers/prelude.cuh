@@ -8,9 +8,10 @@ typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
 
-#define DEVICE __device__ inline
+#define DEVICE __device__ __forceinline__
+#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 // A kernel finds its addresses and numbers in memory, so that a recorded launch serves for other ones too.
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(THREADS) name(const u64* parameters)
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads) run_jobs(const u64* parameters)
 
 // Lanes meet only within groups of 32, which a wavefront of 64 holds two of.
 #ifdef __HIP__
@@ -19,15 +20,25 @@ typedef double f64;
 #define EXCHANGE(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
 #endif
 
-struct Parameters {
-    u64* to;
-    u64 count;
-    u64 values[PARAMETERS_A_LAUNCH];
+template <int N> struct alignas(4 * N) Words {
+    u32 at[N];
 };
 
-// Arguments travel with a launch, where a copy from ordinary host memory might wait for the stream.
-extern "C" __global__ void __launch_bounds__(THREADS) set_parameters(Parameters parameters) {
-    for (u32 i = threadIdx.x; i < parameters.count; i += THREADS) parameters.to[i] = parameters.values[i];
+// The jobs of a launch take turns on it. An emulator brings its own.
+#if defined(__CUDA_ARCH__) || defined(__HIP__)
+extern __shared__ Words<4> shared_memory[];
+#endif
+#define SHARED(type, offset) ((type*)((u8*)shared_memory + (offset)))
+
+// Whether all other blocks of the launch have come here already. If so, what they have written can be read.
+DEVICE bool is_last_block(const u64* counter) {
+    __shared__ bool is_last;
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) is_last = atomicAdd((u64*)counter, 1ull) == gridDim.x - 1;
+    __syncthreads();
+    if (is_last) __threadfence();
+    return is_last;
 }
 
 // The first check to fail leaves its number, and the value at fault.
@@ -39,15 +50,28 @@ struct bf16 {
     unsigned short bits;
     bf16() = default;
     DEVICE explicit bf16(f32 x) {
+#if __CUDA_ARCH__ >= 800
+        asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
         const u32 wide = __float_as_uint(x);
         bits = x != x ? (wide >> 16) | 0x40u : (wide + 0x7fffu + ((wide >> 16) & 1u)) >> 16;
+#endif
     }
+    DEVICE void operator=(f32 x) { *this = bf16(x); }
     DEVICE explicit operator f32() const { return __uint_as_float((u32)bits << 16); }
 };
 
 struct f16 {
     unsigned short bits;
     f16() = default;
+#ifdef __CUDA_ARCH__
+    DEVICE explicit f16(f32 x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+    DEVICE explicit operator f32() const {
+        f32 x;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+        return x;
+    }
+#else
     DEVICE explicit f16(f32 x) {
         const u32 sign = (__float_as_uint(x) >> 16) & 0x8000u, size = __float_as_uint(x) & 0x7fffffffu;
         if (size > 0x7f800000u) bits = sign | 0x7e00u;
@@ -61,7 +85,36 @@ struct f16 {
         if (size < 0x400u) return __uint_as_float(sign | __float_as_uint((f32)size / 16777216.0f));
         return __uint_as_float(sign | ((size << 13) + (size < 0x7c00u ? 0x38000000u : 0x70000000u)));
     }
+#endif
 };
+
+// Neighbouring elements, which move up to 16 bytes at a time. Their address must be aligned to that.
+template <class T, int N> struct Pack {
+    T at[N];
+};
+
+template <class T, int N> union Moving {
+    static const int WORDS = N * sizeof(T) < 16 ? N * sizeof(T) / 4 : 4, PIECES = N * sizeof(T) / 4 / WORDS;
+    Pack<T, N> pack;
+    Words<WORDS> pieces[PIECES];
+};
+
+template <int N, class T> DEVICE Pack<T, N> load(const T* from) {
+    if constexpr (N == 1) return {{*from}};
+    else {
+        Moving<T, N> moving;
+        EACH(i, moving.PIECES) moving.pieces[i] = ((const Words<Moving<T, N>::WORDS>*)from)[i];
+        return moving.pack;
+    }
+}
+
+template <int N, class T> DEVICE void store(T* to, const Pack<T, N>& pack) {
+    if constexpr (N == 1) *to = pack.at[0];
+    else {
+        const Moving<T, N> moving = {pack};
+        EACH(i, moving.PIECES) ((Words<Moving<T, N>::WORDS>*)to)[i] = moving.pieces[i];
+    }
+}
 
 // Both pass NaN on.
 template <class T> DEVICE T larger(T a, T b) { return a > b || a != a ? a : b; }
@@ -82,9 +135,22 @@ template <int TEAM, class T, class Combine> DEVICE T across(T value, Combine com
         __shared__ T totals[THREADS / 32];
         if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
         __syncthreads();
-        value = totals[0];
-        for (int at = 1; at < THREADS / 32; at++) value = combine(value, totals[at]);
+        const T* own = totals + threadIdx.x / TEAM * (TEAM / 32);
+        value = own[0];
+        for (int at = 1; at < TEAM / 32; at++) value = combine(value, own[at]);
         __syncthreads();
     }
     return value;
+}
+
+// The block stands in rows of `COLS` threads, and those of the first get the totals of their columns. All must call it.
+// `room` has a pack for each thread.
+template <int COLS, class T, int N, class Combine> DEVICE void down(Pack<T, N>& own, T* room, Combine combine) {
+    const int thread = threadIdx.x;
+    for (int half = THREADS / 2; half >= COLS; half /= 2) {
+        if (thread >= half && thread < 2 * half) EACH(e, N) room[e * THREADS + thread] = own.at[e];
+        __syncthreads();
+        if (thread < half) EACH(e, N) own.at[e] = combine(own.at[e], room[e * THREADS + thread + half]);
+    }
+    if (COLS < THREADS) __syncthreads();
 }

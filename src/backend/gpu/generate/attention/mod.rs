@@ -1,0 +1,136 @@
+//! Attention, on one of three kernels that all follow the `Rules` of `rules.cuh`.
+//!
+//! The backward pass computes the scores again for the queries and for the keys, which so need no atomics.
+
+mod cores;
+mod split;
+mod tiled;
+
+use super::Generator;
+use super::elements::{apply, constant};
+use super::source::Header;
+use crate::ir::plan::{Access, Call};
+use crate::ir::{Attention, Binary, DType, Elementwise, Scalar, dropout};
+
+/// What all kernels are given of a call.
+#[derive(Clone, Copy)]
+struct Heads<'a> {
+    options: Attention,
+    /// As the op has them.
+    inputs: &'a [Access],
+    count: usize,
+    queries: usize,
+    keys: usize,
+    width: usize,
+    value_width: usize,
+}
+
+impl<'a> Heads<'a> {
+    fn new(options: Attention, inputs: &'a [Access]) -> Self {
+        let [[queries, width], [keys, value_width]] =
+            [0, 2].map(|at| *inputs[at].layout.shape.last_chunk().expect("a matrix"));
+        Self {
+            options,
+            inputs,
+            count: inputs[0].layout.len() / queries / width,
+            queries,
+            keys,
+            width,
+            value_width,
+        }
+    }
+
+    /// Those of so many products with an element for each score that a query can see.
+    fn operations(self, products: usize) -> f64 {
+        let hidden = if self.options.causal { self.queries.min(self.keys) / 2 } else { 0 };
+        let seen = (self.keys - hidden)
+            .min(self.options.window.map_or(usize::MAX, |window| window.saturating_mul(2)));
+        (products * (self.width + self.value_width)) as f64 * (self.count * self.queries) as f64 * seen as f64
+    }
+}
+
+/// The operands of the backward pass besides those of the forward one.
+struct Backward<'a> {
+    d_out: &'a Access,
+    out: &'a Access,
+    softmaxes: &'a Access,
+    /// Three numbers for each query, which one launch leaves for the next.
+    summary: &'a Access,
+    gradients: &'a [Access],
+}
+
+fn number(value: f64) -> String {
+    constant(Scalar::Float(value), DType::F32)
+}
+
+impl Generator<'_> {
+    pub(super) fn attention(&mut self, call: &Call, options: Attention) {
+        let heads = Heads::new(options, &call.inputs);
+        let (out, softmaxes) = (&call.outputs[0], call.outputs.get(1));
+        if split::takes(heads) {
+            self.attend_in_parts(heads, out, softmaxes);
+        } else if self.cores_take(heads, &call.outputs[..1]) {
+            self.attend_on_cores(heads, out, softmaxes);
+        } else {
+            self.attend_in_tiles(heads, out, softmaxes);
+        }
+    }
+
+    pub(super) fn attention_gradients(&mut self, call: &Call, options: Attention) {
+        let ([d_out, out, softmaxes], inputs) = call.inputs.split_first_chunk().expect("there are inputs");
+        let heads = Heads::new(options, inputs);
+        let summary = &self.temporary(&[heads.count, heads.queries, 3], DType::F32);
+        let backward = Backward { d_out, out, softmaxes, summary, gradients: &call.outputs };
+        if self.cores_take(heads, &call.outputs) {
+            self.gradients_on_cores(heads, &backward);
+        } else {
+            self.gradients_in_tiles(heads, &backward);
+        }
+    }
+
+    /// As `matrix`, or if nothing reads them, a place where they are lost.
+    fn softmaxes(&mut self, softmaxes: Option<&Access>) -> String {
+        softmaxes.map_or_else(
+            || "[lost = 0.0f](I, I) mutable -> f32& { return lost; }".to_owned(),
+            |to| self.matrix(to),
+        )
+    }
+
+    /// Statements that make the `rules` of the head `batch`.
+    fn rules(&mut self, heads: Heads) -> String {
+        let Heads { options, queries, keys, .. } = heads;
+        self.function.headers.insert(Header::Rules);
+        self.reach(2 * (queries + keys));
+        let inputs = options.inputs(heads.inputs);
+        let mask =
+            inputs.mask.map_or_else(|| "[](I, I) { return true; }".to_owned(), |mask| self.matrix(mask));
+        // Adding this zero changes no value, so the compiler leaves it out.
+        let bias =
+            inputs.bias.map_or_else(|| "[](I, I) { return -0.0f; }".to_owned(), |bias| self.matrix(bias));
+        let counted = inputs.lengths.map_or_else(
+            || keys.to_string(),
+            |lengths| format!("(I)smaller({}(0, 0), {keys}u)", self.matrix(lengths)),
+        );
+        let dropout = options.dropout.map(f64::from_bits).zip(inputs.random_key).map(|(rate, halves)| {
+            let [low, high] = halves.map(|half| self.element(half, "0"));
+            let (threshold, boost) = (dropout::threshold(rate), number(dropout::scale(rate)));
+            format!(
+                "(u32)batch * {}u, {{{low}, {high}}}, {threshold}u, {boost}",
+                queries.wrapping_mul(keys) as u32
+            )
+        });
+        format!(
+            "auto mask = {mask};\nauto bias = {bias};\nauto scramble = [](u32 a, u32 b) {{ return {}; }};\n\
+             typedef Rules<I, decltype(mask), decltype(bias), decltype(scramble)> R;\n\
+             const R rules = {{{queries}, {counted}, {keys}, {}, {}, {}, {}, {}, {}, mask, bias, scramble, {{{}}}}};\n",
+            apply(Elementwise::Binary(Binary::Scramble), &["a", "b"], DType::U32, DType::U32),
+            options.causal,
+            options.window.filter(|&window| window < queries + keys).unwrap_or(0),
+            number(options.soft_cap.map_or(0.0, f64::from_bits)),
+            number(f64::from_bits(options.scale)),
+            options.has_mask || options.has_bias,
+            dropout.is_some(),
+            dropout.as_deref().unwrap_or_default(),
+        )
+    }
+}

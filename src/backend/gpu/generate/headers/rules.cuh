@@ -1,0 +1,72 @@
+// What attention's options do to the scores of one head. Most fields are constants, so what is not used folds away.
+
+#define MASKED __uint_as_float(0xff800000u)
+
+// With its derivative by the product that it comes from.
+struct Score {
+    f32 value, slope;
+};
+
+struct Dropout {
+    // The position of the head's first weight among those of all heads.
+    u32 first;
+    u32 key[2], threshold;
+    // What the others are multiplied by.
+    f32 boost;
+};
+
+template <class I, class Mask, class Bias, class Scramble> struct Rules {
+    // `keys` are those that count.
+    I queries, keys, all_keys;
+    bool causal;
+    // Both are 0 if there is none.
+    I window;
+    f32 cap;
+    f32 scale;
+    bool has_mask_or_bias, drops;
+    Mask mask;
+    Bias bias;
+    Scramble scramble;
+    Dropout dropout;
+
+    // The keys that causality and the window let a query see. Both ends grow with the query.
+    DEVICE I end_seen(I query) const {
+        const I own = query + keys - queries;
+        return causal || window ? larger((I)0, smaller(keys, own + (causal ? 1 : window))) : keys;
+    }
+    DEVICE I first_seen(I query) const {
+        return window ? smaller(larger((I)0, query + keys - queries - window + 1), end_seen(query)) : 0;
+    }
+
+    // Likewise the queries that may see a key.
+    DEVICE I first_seer(I key) const {
+        const I own = key + queries - keys;
+        return causal || window ? larger((I)0, own - (causal ? 0 : window - 1)) : 0;
+    }
+    DEVICE I end_seer(I key) const { return window ? smaller(queries, key + queries - keys + window) : queries; }
+
+    // Whether each score of a tile is just its scaled product.
+    DEVICE bool is_plain(I query, I rows, I key, I cols) const {
+        return !has_mask_or_bias && cap == 0.0f && first_seen(query + rows - 1) <= key && key + cols <= end_seen(query);
+    }
+
+    DEVICE Score score(f32 product, I query, I key) const {
+        if (query >= queries || key < first_seen(query) || key >= end_seen(query) || !mask(query, key)) return {MASKED, 0.0f};
+        if (cap == 0.0f) return {product * scale + bias(query, key), scale};
+        const f32 capped = tanhf(product * scale / cap);
+        return {capped * cap + bias(query, key), scale * (1.0f - capped * capped)};
+    }
+
+    DEVICE f32 dropped(f32 value, I query, I key) const {
+        if (!drops) return value;
+        const u32 position = dropout.first + (u32)query * (u32)all_keys + (u32)key;
+        return scramble(scramble(position, dropout.key[0]), dropout.key[1]) < dropout.threshold ? 0.0f : value * dropout.boost;
+    }
+};
+
+// A query that has seen no key is not shifted, since -inf - -inf is NaN.
+DEVICE f32 shift_of(f32 peak) { return peak == MASKED ? 0.0f : peak; }
+DEVICE f32 inverse_of(f32 total) { return total == 0.0f ? 0.0f : 1.0f / total; }
+
+template <int TEAM> DEVICE f32 team_sum(f32 x) { return across<TEAM>(x, [](f32 a, f32 b) { return a + b; }); }
+template <int TEAM> DEVICE f32 team_max(f32 x) { return across<TEAM>(x, [](f32 a, f32 b) { return larger(a, b); }); }

@@ -1,0 +1,300 @@
+//! Loops that take turns on each row, for which there is a team of threads.
+//!
+//! A thread meets the same columns in every loop, so it keeps a short row in registers from one to the next, and likewise
+//! the totals of its columns from row to row. All threads of a team hold the values of which the row has only one.
+
+use std::fmt::Write;
+
+use super::statements::{accesses, is_same};
+use super::{PART, Registers};
+use crate::backend::gpu::generate::elements::combiner;
+use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, THREADS};
+use crate::ir::DType;
+use crate::ir::plan::{Access, Accumulator, Along, Home, Loop};
+
+/// A row is short if a thread takes no more packs of it than this.
+const MOST_TURNS: usize = 4;
+/// The registers of a thread that may go to keeping things.
+const MOST_KEPT: usize = 96;
+/// With that of the totals of columns, it is within the 48 kB that every GPU has.
+const SHARED_BYTES: usize = 24 << 10;
+/// The most rows that one team should add to its columns.
+const MOST_ROWS: usize = 256;
+
+/// How the rows are shared out.
+#[derive(Clone, Copy)]
+struct Teams {
+    rows: usize,
+    /// Of each row.
+    parts: usize,
+    /// The threads of a team, and the neighbours that each takes in a turn.
+    size: usize,
+    lanes: usize,
+    /// Whether a loop may be one of single values.
+    has_several_loops: bool,
+}
+
+impl Teams {
+    fn is_single(self, pass: &Loop) -> bool {
+        self.has_several_loops && pass.len == self.rows && pass.accumulators.is_empty()
+    }
+
+    fn turns(self, len: usize) -> usize {
+        if self.parts > 1 { PART } else { len / self.rows }.div_ceil(self.size * self.lanes)
+    }
+
+    fn in_a_block(self) -> usize {
+        THREADS / self.size
+    }
+
+    /// Takes the registers for an array of `len` from those that are `left`, if it can be kept.
+    fn can_keep(self, len: usize, dtype: DType, left: &mut usize) -> bool {
+        let registers = self.turns(len) * self.lanes * dtype.size().div_ceil(4);
+        let fits = self.parts == 1 && self.turns(len) <= MOST_TURNS && registers <= *left;
+        *left -= if fits { registers } else { 0 };
+        fits
+    }
+}
+
+fn is_of_rows(total: &Accumulator) -> bool {
+    total.along == Along::Row
+}
+
+impl Generator<'_> {
+    /// With more than one of `parts` to a row, there is one loop.
+    pub(super) fn by_rows(&mut self, rows: usize, parts: usize, mut loops: Vec<Loop>) {
+        let teams = Teams { rows, parts, size: 1, lanes: 1, has_several_loops: loops.len() > 1 };
+        let wide = loops.iter().filter(|pass| !teams.is_single(pass)).map(|pass| (pass, pass.len / rows));
+        let lanes = self.lanes(wide.clone());
+        let size = wide.map(|(_, cols)| cols / lanes).fold(1, usize::max).next_power_of_two().min(THREADS);
+        let teams = Teams { size, lanes, ..teams };
+
+        let mut left = MOST_KEPT;
+        let mut later: Vec<Loop> =
+            loops.iter_mut().flat_map(|pass| self.put_off_columns(pass, teams, &mut left)).collect();
+        let needed = (rows * parts).div_ceil(teams.in_a_block());
+        let has_columns = loops.iter().any(|pass| pass.segment().is_some());
+        let blocks = if has_columns { needed.min(BUSY_BLOCKS).max(needed / MOST_ROWS) } else { needed };
+        for pass in &mut loops {
+            let cols = pass.len / rows;
+            for total in &mut pass.accumulators {
+                if is_of_rows(total) && parts > 1 {
+                    later.push(self.in_two_stages(total, rows * parts, Along::Row, parts));
+                } else if !is_of_rows(total) && blocks > 1 {
+                    later.push(self.in_two_stages(
+                        total,
+                        blocks * cols,
+                        Along::Column { segment: blocks },
+                        cols,
+                    ));
+                }
+            }
+        }
+
+        let [start, end] = self.column_totals(&loops, teams);
+        let row = self.row(&loops, teams, left);
+        let body = format!(
+            "const I seat = threadIdx.x / {size}, lane = threadIdx.x % {size};\n{start}\
+             _Pragma(\"unroll 1\") for (I round = block; round < {needed}; round += {blocks}) {{\n\
+             const I item = round * {} + seat, row = item / {parts};\nconst bool is_due = item < {};\n{row}}}\n{end}",
+            teams.in_a_block(),
+            rows * parts,
+        );
+        self.launch(blocks, &body);
+        later.into_iter().for_each(|pass| self.loops(1, vec![pass]));
+    }
+
+    /// Makes a loop store the terms of those totals of columns that it has no registers for. Returns the loops that add them.
+    fn put_off_columns(&mut self, pass: &mut Loop, teams: Teams, left: &mut usize) -> Vec<Loop> {
+        let stays = |total: &Accumulator, left: &mut usize| match total.along {
+            Along::Row => true,
+            Along::Column { segment } => {
+                segment == teams.rows && teams.can_keep(pass.len, pass.steps[total.register].dtype, left)
+            }
+        };
+        let (kept, others) =
+            pass.accumulators.iter().cloned().partition::<Vec<_>, _>(|total| stays(total, left));
+        pass.accumulators = kept;
+        let put_off = |total: Accumulator| {
+            let terms = self.temporary(&[pass.len], pass.steps[total.register].dtype);
+            pass.stores.push((total.register, terms.clone()));
+            self.reduction(terms, pass.cols, total)
+        };
+        others.into_iter().map(put_off).collect()
+    }
+
+    /// What a block does with the totals of columns before its first row, and after its last.
+    fn column_totals(&mut self, loops: &[Loop], teams: Teams) -> [String; 2] {
+        let Teams { size, lanes, .. } = teams;
+        let all = loops.iter().flat_map(|pass| &pass.accumulators);
+        let room = self.room_for_columns(all.filter(|total| !is_of_rows(total)), lanes, size);
+        let [mut start, mut end] = <[String; 2]>::default();
+        for (number, pass) in loops.iter().enumerate() {
+            let (cols, turns) = (pass.len / teams.rows, teams.turns(pass.len));
+            for (at, total) in pass.accumulators.iter().enumerate().filter(|(_, total)| !is_of_rows(total)) {
+                let (dtype, identity) = self.identity(total);
+                let name = format!("columns{number}_{at}");
+                let _ = writeln!(
+                    start,
+                    "Pack<{dtype}, {lanes}> {name}[{turns}];\nEACH(turn, {turns}) EACH(e, {lanes}) {name}[turn].at[e] = {identity};"
+                );
+                let place = [format!("col < {cols}"), format!("block * {cols} + col")];
+                let _ = writeln!(
+                    end,
+                    "EACH(turn, {turns}) {{\nconst I col = (turn * {size} + lane) * {lanes};\n{}}}",
+                    self.store_columns(
+                        total,
+                        &format!("{name}[turn]"),
+                        [lanes, size, room],
+                        place.each_ref().map(String::as_str)
+                    ),
+                );
+            }
+        }
+        [start, end]
+    }
+
+    /// All that a team does with one row, or one part of it.
+    fn row(&mut self, loops: &[Loop], teams: Teams, registers_left: usize) -> String {
+        let Teams { rows, parts, size, lanes, .. } = teams;
+        let mut text = String::new();
+        let mut registers = Registers::default();
+        let singles = self.keep_singles(loops, teams, &mut registers, &mut text);
+        self.keep_packs(loops, teams, registers_left, &mut registers, &mut text);
+        let passes_through_memory = self.place_others(loops, teams, &mut registers);
+        for (number, pass) in loops.iter().enumerate() {
+            if teams.is_single(pass) {
+                let _ = writeln!(
+                    text,
+                    "if (is_due) {{\nconst I first = row;\n{}}}",
+                    self.statements(pass, 1, &mut registers, &[])
+                );
+                continue;
+            }
+            let (cols, turns) = (pass.len / rows, teams.turns(pass.len));
+            let name = |(at, total): (usize, &Accumulator)| match is_of_rows(total) {
+                true => format!("total{number}_{at}"),
+                false => format!("columns{number}_{at}[turn].at[e]"),
+            };
+            let totals: Vec<String> = pass.accumulators.iter().enumerate().map(name).collect();
+            let _ = writeln!(
+                text,
+                "{} {{\nconst I col = item % {parts} * {PART} + (turn * {size} + lane) * {lanes}, first = row * {cols} + col;\n\
+                 if (is_due && col < {cols}) {{\n{}}}\n}}",
+                if turns <= MOST_TURNS {
+                    format!("EACH(turn, {turns})")
+                } else {
+                    format!("for (int turn = 0; turn < {turns}; turn++)")
+                },
+                self.statements(pass, lanes, &mut registers, &totals),
+            );
+            for (total, name) in pass.accumulators.iter().zip(&totals).filter(|(total, _)| is_of_rows(total))
+            {
+                let combiner = combiner(total.op.combiner(), self.buffers[total.buffer].dtype);
+                let _ = writeln!(text, "{name} = across<{size}>({name}, {combiner});");
+            }
+            text += if passes_through_memory { "__syncthreads();\n" } else { "" };
+        }
+        // One may be stored over another, which all threads must have loaded by then.
+        text += if loops.iter().any(|pass| teams.is_single(pass)) { "__syncthreads();\n" } else { "" };
+        for (to, name) in singles {
+            if self.buffers[to.buffer].home != Home::Tile {
+                let _ = writeln!(text, "if (is_due && lane == 0) {} = {name};", self.element(&to, "item"));
+            }
+        }
+        if loops.iter().any(|pass| teams.turns(pass.len) > MOST_TURNS) {
+            self.function.bytes = Some(loops.iter().map(|pass| self.bytes(accesses(pass))).sum());
+        }
+        text
+    }
+
+    /// Declares a variable for each value of which a row has only one. Returns them, and where they belong.
+    fn keep_singles(
+        &self,
+        loops: &[Loop],
+        teams: Teams,
+        registers: &mut Registers,
+        text: &mut String,
+    ) -> Vec<(Access, String)> {
+        let mut singles = Vec::new();
+        for (number, pass) in loops.iter().enumerate() {
+            for (at, total) in pass.accumulators.iter().enumerate().filter(|(_, total)| is_of_rows(total)) {
+                let (dtype, identity) = self.identity(total);
+                let _ = writeln!(text, "{dtype} total{number}_{at} = {identity};");
+                singles.push((
+                    Access::dense(total.buffer, &[teams.rows * teams.parts]),
+                    format!("total{number}_{at}"),
+                ));
+            }
+            for (at, (_, to)) in pass.stores.iter().enumerate().filter(|_| teams.is_single(pass)) {
+                let _ = writeln!(text, "{} single{number}_{at} = {{}};", self.dtype(to));
+                singles.push((to.clone(), format!("single{number}_{at}")));
+            }
+        }
+        registers.single = singles.iter().map(|(to, name)| (to.buffer, name.clone())).collect();
+        singles
+    }
+
+    /// Declares an array for what a later loop would load again, as far as the registers go.
+    fn keep_packs(
+        &self,
+        loops: &[Loop],
+        teams: Teams,
+        mut left: usize,
+        registers: &mut Registers,
+        text: &mut String,
+    ) {
+        for (number, pass) in loops.iter().enumerate().filter(|(_, pass)| !teams.is_single(pass)) {
+            let later = || loops[number + 1..].iter().flat_map(|pass| &pass.loads);
+            // What is loaded of an earlier loop's results, and not kept since then, must pass through memory.
+            let from_outside = pass
+                .loads
+                .iter()
+                .filter(|load| loops.iter().flat_map(Loop::written).all(|buffer| buffer != load.buffer));
+            let own = from_outside.chain(pass.stores.iter().map(|(_, to)| to));
+            for access in own.filter(|access| later().any(|load| is_same(load, access))) {
+                let (dtype, kept) = (self.dtype(access), registers.packs.len());
+                let is_worth_it =
+                    !access.layout.is_broadcast() && self.buffers[access.buffer].home != Home::Iota;
+                if is_worth_it
+                    && pass.len > teams.rows
+                    && !registers.holds(access)
+                    && teams.can_keep(pass.len, dtype, &mut left)
+                {
+                    let _ = writeln!(
+                        text,
+                        "Pack<{dtype}, {}> kept{kept}[{}];",
+                        teams.lanes,
+                        teams.turns(pass.len)
+                    );
+                    registers.packs.push((access.clone(), format!("kept{kept}[turn]"), false));
+                }
+            }
+        }
+    }
+
+    /// What else one loop hands to another lies in shared memory, if a block's rows fit there. False if there is nothing.
+    fn place_others(&mut self, loops: &[Loop], teams: Teams, registers: &mut Registers) -> bool {
+        let is_loaded = |buffer: usize| {
+            loops
+                .iter()
+                .flat_map(|pass| &pass.loads)
+                .any(|load| load.buffer == buffer && !registers.holds(load))
+        };
+        let others: Vec<usize> =
+            loops.iter().flat_map(Loop::written).filter(|&buffer| is_loaded(buffer)).collect();
+        let mut left = SHARED_BYTES;
+        for &at in &others {
+            let buffer = self.buffers[at].clone();
+            let bytes = teams.in_a_block() * buffer.bytes() / teams.rows;
+            if buffer.home == Home::Tile && bytes <= left {
+                left -= bytes;
+                let start = format!("SHARED({}, {})", buffer.dtype, self.share(bytes));
+                registers.shared.push((at, [start, format!("(seat - row) * {}", buffer.len / teams.rows)]));
+            } else {
+                self.spill(at);
+            }
+        }
+        !others.is_empty()
+    }
+}
