@@ -3,8 +3,9 @@
 use super::language::check_length;
 use super::{Decode, LanguageModel, Sampling, Tokens};
 use crate::backend::{Array, try_collect};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::Node;
+use crate::ir::{DType, Reduction};
 use crate::tensor::Rng;
 
 /// The most tokens of a prompt that go through the model at once, which bounds the memory.
@@ -68,7 +69,7 @@ impl<'a> Generation<'a> {
     }
 
     fn choose(&mut self) -> Result<u32> {
-        let mut logits = Vec::new();
+        let mut chosen = Choice::Among(Vec::new());
         for chunk in self.tokens[self.seen..].chunks(CHUNK) {
             // On no device, so that they go to the model's.
             let tokens = Node::from_array(Array::from_vec(chunk.to_vec(), &[1, chunk.len()]), None);
@@ -76,10 +77,31 @@ impl<'a> Generation<'a> {
             // A prompt comes once, so compiling a step for it would not pay.
             let scores =
                 if self.seen == 0 { self.decode.feed(&tokens) } else { self.decode.step(&tokens)? };
-            logits = scores.to_vec()?;
+            let picks_there = self.sampling.is_greedy() && scores.device().is_gpu();
+            chosen =
+                if picks_there { Choice::likeliest(scores.node())? } else { Choice::Among(scores.to_vec()?) };
         }
         self.seen = self.tokens.len();
-        self.sampling.choose(&logits, &self.tokens, &mut self.rng)
+        match chosen {
+            Choice::Among(logits) => self.sampling.choose(&logits, &self.tokens, &mut self.rng),
+            Choice::Made { token, score } if score.is_finite() => Ok(token),
+            Choice::Made { score, .. } => Err(Error::NonFiniteLogits { highest: score }),
+        }
+    }
+}
+
+/// What the host reads of a token's scores.
+enum Choice {
+    Among(Vec<f32>),
+    Made { token: u32, score: f32 },
+}
+
+impl Choice {
+    /// It is found where the scores lie, which spares a GPU sending all of them.
+    fn likeliest(scores: &Node) -> Result<Self> {
+        let parts = [scores.position_of(Reduction::Max, &[1]), scores.reduce(Reduction::Max, &[1])];
+        let both = Node::concat(&parts.map(|part| part.cast(DType::F64)).each_ref(), 1).array()?;
+        Ok(Self::Made { token: both.get::<f64>(0) as u32, score: both.get::<f64>(1) as f32 })
     }
 }
 

@@ -19,6 +19,11 @@ impl Sampling {
         Self::temperature(0.0)
     }
 
+    /// Whether it takes the highest score as it is.
+    pub(super) fn is_greedy(&self) -> bool {
+        self.temperature == 0.0 && self.repetition_penalty == 1.0
+    }
+
     /// Among all tokens, by their scores divided by `temperature`. Higher is bolder, and 0 is greedy.
     pub fn temperature(temperature: f64) -> Self {
         Self { repetition_penalty: 1.0, temperature, top_k: usize::MAX, top_p: 1.0 }
