@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::limits::{MAX_TENSORS, check_axes, check_name, check_tensors};
+use super::replace::require_values;
 use super::{OwnFormat, Parsed, replace, safetensors};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -100,6 +101,7 @@ impl NamedTensors {
     ) -> Result<Vec<(&str, Array)>> {
         self.check(with_checksum)
             .map_err(|problem| Error::file(path, format!("it was not written: {problem}")))?;
+        self.tensors.iter().try_for_each(|(_, node)| require_values(node, path))?;
         let nodes: Vec<Node> = self.tensors.iter().map(|(_, node)| storable(node)).collect();
         graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
         self.tensors.iter().zip(&nodes).map(|((name, _), node)| Ok((&name[..], node.array()?))).collect()

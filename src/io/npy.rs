@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::detect::NPY_MAGIC;
 use super::entry::{Data, name_after};
 use super::limits::check_axes;
+use super::replace::require_values;
 use super::stored::{Stored, check_length};
 use super::{Entry, Parsed, replace};
 use crate::backend::{Array, ByteOrder, Bytes};
@@ -151,6 +152,7 @@ pub(super) fn write(array: &Array, sink: &mut dyn Write) -> io::Result<()> {
 /// # Errors
 /// If the tensor cannot be evaluated or the file written. A file that was there is then as it was.
 pub fn save_npy<S: Shape, T: Element>(path: impl AsRef<Path>, tensor: &Tensor<S, T>) -> Result<()> {
+    require_values(tensor.node(), path.as_ref())?;
     let array = storable(tensor.node()).array()?;
     replace(path.as_ref(), &mut |file| write(&array, file))
 }

@@ -11,6 +11,16 @@ const ENDING: &str = ".shapewise-partial";
 const MAX_LINKS: usize = 40;
 
 type Writer<'a> = &'a mut dyn FnMut(&mut BufWriter<&File>) -> io::Result<()>;
+use crate::backend::Device;
+use crate::graph::Node;
+
+/// A dry run must not put its zeros in the place of a real checkpoint.
+pub(super) fn require_values(tensor: &Node, path: &Path) -> Result<()> {
+    if tensor.device().is_some_and(Device::is_dry) {
+        return Err(Error::file(path, "it was not written: the tensors of a dry run have no values"));
+    }
+    Ok(())
+}
 
 /// Makes the folder if need be, follows a link, and keeps the old file's permissions. A read-only file is refused.
 pub(crate) fn replace(path: &Path, write: Writer) -> Result<()> {

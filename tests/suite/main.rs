@@ -12,6 +12,7 @@ mod common;
 mod convolution;
 mod custom_ops;
 mod devices;
+mod dry_runs;
 mod dynamic;
 mod edge_cases;
 mod elements;

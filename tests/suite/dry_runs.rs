@@ -1,0 +1,108 @@
+//! What a GPU would launch, as a dry run tells it.
+
+use shapewise::models::{LanguageModel, Llama, Tokens};
+use shapewise::network::Config;
+use shapewise::prelude::*;
+use shapewise::train::TrainStep;
+use shapewise::{KernelProfile, Profile};
+
+use crate::common::*;
+
+fn h200() -> Device {
+    "dry:h200".parse().unwrap()
+}
+
+fn launches<R>(work: impl FnOnce() -> Result<R>) -> Vec<KernelProfile> {
+    let (result, profile) = Profile::record(work);
+    result.unwrap();
+    profile.estimated_launches().to_vec()
+}
+
+/// It takes no memory on the host.
+fn filled(sizes: &[usize], device: Device) -> DynTensor {
+    let x = on(device, &vector(&[1f32])) + DynTensor::<f32>::arange_sized(Sizes::any(sizes));
+    x.eval().map(|()| x).unwrap()
+}
+
+#[test]
+fn a_launch_has_its_bytes_its_operations_and_its_time() {
+    let x = filled(&[4096, 4096], h200().with_tf32());
+    let [_, product, sum] = &launches(|| (x.matmul(&x).exp() + &x).eval())[..] else {
+        panic!("not three launches")
+    };
+    let (bytes, operations) = (4. * 4096. * 4096., 2. * 4096f64.powi(3));
+    assert_eq!((product.library, product.flops, product.bytes), (Some("cuBLASLt"), operations, 2. * bytes));
+    assert_eq!((sum.library, sum.bytes), (None, 3. * bytes));
+    let expected = [3e-6 + operations / (0.75 * 395e12), 3e-6 + 3. * bytes / (0.85 * 4.3e12)];
+    assert_near("times", &[product, sum].map(|launch| launch.time.as_secs_f64()), &expected, 2e-9, 0.);
+}
+
+#[test]
+fn it_knows_its_cards_and_their_memory() {
+    assert_eq!(h200().to_string(), "dry:h200");
+    assert_contains(&error_message("dry:h201".parse::<Device>()), &["`h201`", "h200"]);
+    let huge = on(h200(), &vector(&[1f32])) + DynTensor::<f32>::arange_sized(Sizes::any([40_000_000_000]));
+    assert_contains(&error_message(huge.eval()), &["cannot allocate"]);
+}
+
+#[test]
+fn the_casts_the_norm_and_the_update_take_no_more_launches_for_more_parameters() {
+    let others = |layers: usize| {
+        let (device, rng) = (h200().with_mixed_precision(), &mut Rng::new(0));
+        let mut model: Vec<Linear<256, 256>> = (0..layers).map(|_| Linear::new(rng).without_bias()).collect();
+        model.to_device(device).unwrap();
+        let (x, mut optimizer) = (filled(&[512, 256], device), AdamW::new(1e-3).clip_norm(1.));
+        let mut step = TrainStep::new(&mut model, &mut optimizer, |model, x: &DynTensor| {
+            model.iter().fold(x.clone(), |x, layer| layer.forward(&x)).square().mean_all()
+        });
+        step.call(&x).unwrap();
+        let (products, others) =
+            launches(|| step.call(&x)).into_iter().partition::<Vec<_>, _>(|launch| launch.library.is_some());
+        assert_eq!(products.len(), 3 * layers - 1);
+        others.len()
+    };
+    assert!(others(4) <= 10 && others(16) == others(4), "{} and {}", others(4), others(16));
+}
+
+#[test]
+fn a_layer_decodes_a_token_in_five_launches() {
+    let count = |layers: usize| {
+        let config = format!(
+            r#"{{"model_type": "llama", "vocab_size": 64, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": {layers},
+                "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 100}}"#
+        );
+        let mut model = Llama::new(&Config::from_json(&config).unwrap(), &mut Rng::new(0)).unwrap();
+        model.set_precision(Precision::BF16).and_then(|()| model.to_device(h200())).unwrap();
+        let (mut decode, token) =
+            (model.decode(100), on(h200(), &Tokens::from_vec(vec![1], [1, 1]).unwrap()));
+        (0..2).for_each(|_| drop(decode.step(&token).unwrap()));
+        launches(|| decode.step(&token)).len()
+    };
+    assert_eq!(count(3) - count(2), 5);
+}
+
+#[test]
+fn the_time_of_a_scatter_is_linear_in_its_indices() {
+    let time = |count: usize| {
+        let (table, indices) = (filled(&[30_000, 4], h200()), filled(&[count], h200()).cast::<u32>());
+        let all = launches(|| grad(&table, |table| table.gather_rows(&indices).square().sum_all()).eval());
+        all.iter().map(|launch| launch.time.as_secs_f64()).sum::<f64>()
+    };
+    assert!(time(10_000_000) <= 10. * time(1_000_000));
+}
+
+#[test]
+fn it_overwrites_no_file() {
+    let (path, mut model) = (folder("dry_run").join("kept"), Linear::<2, 2>::new(&mut Rng::new(0)));
+    std::fs::write(&path, "real").unwrap();
+    model.to_device(h200()).unwrap();
+    let progress = Progress::new(Rng::new(0));
+    for result in [
+        Checkpoint::save(&path, &model, &Sgd::new(0.1), &progress),
+        model.save_weights(&path),
+        shapewise::io::save_npy(&path, &model.weight.tensor()),
+    ] {
+        assert_contains(&error_message(result), &["not written", "dry run"]);
+    }
+    assert_eq!(std::fs::read(path).unwrap(), b"real");
+}
