@@ -76,7 +76,7 @@ def on_onnxruntime(model: nn.Module, images: Tensor) -> Run:
     return lambda: session.run(None, inputs)
 
 
-def workload(peer: str, kind: str, batch: int, side: int | None = None) -> Run:
+def workload(peer: str, kind: str, batch: int, side: int | None = None, mixed: bool = False) -> Run:
     name = kind.removesuffix("_train")
     model = Unet() if name == "unet" else timm.create_model(CLASSIFIERS[name])
     side = side or (28 if name == "unet" else 224)
@@ -98,9 +98,10 @@ def workload(peer: str, kind: str, batch: int, side: int | None = None) -> Run:
     optimizer = torch.optim.AdamW(parameters, 1e-3, fused=True)
 
     def loss() -> Tensor:
-        if name == "unet":
-            return functional.mse_loss(model(images, time), noise)
-        return functional.cross_entropy(model(images), labels)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed):
+            if name == "unet":
+                return functional.mse_loss(model(images, time), noise)
+            return functional.cross_entropy(model(images), labels)
 
     def update() -> None:
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)

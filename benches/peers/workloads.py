@@ -3,7 +3,7 @@
 With no names it reads them from its input, one to a line, and builds each workload only once.
 Each peer gets its best known settings. `openblas` is NumPy's, and `-last` keeps the channels of images last.
 `OMP_NUM_THREADS` sets the threads. For PyTorch, `--device cuda` chooses a GPU, and `+mixed` after the name of a
-language model asks for autocast.
+training step of a language or image model asks for autocast.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def workload(peer: str, name: str, device: str | None) -> Run:
     if kind == "tiny_lm":
         arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
     if kind.startswith(VISION):
-        build = functools.partial(importlib.import_module("vision").workload, peer, kind, *arguments)
+        build = functools.partial(importlib.import_module("vision").workload, peer, kind, *arguments, mixed=bool(mixed))
     else:
         framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
         options = {"compiled": True} if peer.endswith("-compile") else {}

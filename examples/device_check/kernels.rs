@@ -75,6 +75,31 @@ fn rounded_products(device: Device) -> Result<Vec<Output>> {
     Ok(product(device.with_bf16())?.into_iter().chain(tf32).collect())
 }
 
+/// More indices than one block sorts, into more places than one digit counts: for whole rows, and for each line by itself.
+fn long_scatters(device: Device) -> Result<Vec<Output>> {
+    let indices = |sizes: &[usize]| {
+        Ok::<_, Error>((normal::<f32>(sizes, 0, device)?.abs() * 100.0).cast::<u32>() % 300)
+    };
+    let (of_rows, of_lines) = (indices(&[1300])?, indices(&[3, 700])?);
+    let rows = with_gradients([normal(&[300, 5], 1, device)?], |[table]| table.gather_rows(&of_rows));
+    let lines = with_gradients([normal(&[3, 300], 2, device)?], |[x]| x.gather::<1, _>(&of_lines));
+    Output::all(&[rows, lines].concat())
+}
+
+/// Inputs that begin between two vectors.
+fn odd_slices(device: Device) -> Result<Vec<Output>> {
+    let all = normal::<f32>(&[203], 0, device)?;
+    let slices = [1, 2, 4].map(|start| all.narrow::<0, Const<192>>(start));
+    let [a, b, c] = &slices;
+    let flipped = c.flip::<0>();
+    eval((&slices, &flipped))?;
+    Output::all(&[
+        (a * b + c).exp(),
+        flipped.sin() * a,
+        a.reshape::<shape![3, 64]>().softmax::<1>().into_dyn(),
+    ])
+}
+
 pub fn large() -> Vec<Check> {
     vec![
         Check::new("many_blocks", many_blocks),
@@ -84,6 +109,32 @@ pub fn large() -> Vec<Check> {
         sized("norm_of_wide_rows", [&[3, 1100], &[1100]], layer_norm),
         sized("norm_of_many_rows", [&[9, 1024], &[1024]], |inputs| {
             (layer_norm(inputs).softmax::<1>() * 50.0).tanh().softmax::<1>() * 1024.0
+        }),
+        sized("norm_with_many_blocks", [&[540, 516], &[516]], |inputs| layer_norm(inputs) * 0.125),
+        sized("norm_of_long_rows", [&[3, 5000], &[5000]], layer_norm),
+        sized("norm_of_columns", [&[1100, 24], &[24]], |[x, gain]| {
+            let centered = x - x.mean_keep::<0>();
+            &centered * centered.square().mean_keep::<0>().rsqrt() * gain
+        }),
+        sized("rows_through_memory", [&[5, 48]], |[x]| {
+            let y = x.softmax::<1>().exp();
+            (y.flip::<1>() * &y).softmax::<1>() * 48.0
+        }),
+        Check::new("odd_slices", odd_slices),
+        Check::new("long_scatters", long_scatters),
+        sized("gated_row", [&[2, 2056], &[12, 2056], &[12, 2056]], |[x, gate, up]| {
+            let [gate, up] = [gate, up].map(|weights| x.matmul(&weights.t()));
+            (gate / 32.0).sigmoid() * up
+        }),
+        sized("product_with_a_product", [&[1, 64], &[64, 64]], |[x, w]| {
+            let y = x.matmul(&w.t());
+            x.matmul(&y.t().expand_sized(Sizes::any([64, 64]))) + y
+        }),
+        Check::new("whole_quotients", |device| {
+            let x = DynTensor::<f32>::arange_sized(Sizes::any([100]))
+                .to_device(device.with_mixed_precision())?
+                + 1.0;
+            Output::all(&[(&x * 3.0 / &x).floor()])
         }),
         sized("long_scans", [&[3, 300]], |[x]| x.cumsum::<1>() + x.sort::<1>().0),
         sized("bias_and_residual", [&[70, 33], &[33, 80], &[80], &[70, 80]], |[x, w, bias, residual]| {
@@ -98,6 +149,9 @@ pub fn large() -> Vec<Check> {
         sized("product_of_pairs", [&[2, 1, 9, 8], &[1, 3, 8, 5]], |[a, b]| a.matmul(b)),
         sized("image_batch", [&[3, 4, 9, 11], &[6, 2, 3, 2]], |[x, w]| {
             x.grouped_conv2d::<Const<2>, _, _>(w, (Window::<2, 1>, Window::<1, 0, 2>))
+        }),
+        sized("many_windows", [&[5, 8, 12, 12], &[70, 8, 3, 3]], |[x, w]| {
+            x.conv2d(w, Window::<1, 1>) * 0.125
         }),
         sized("long_attention", [&[70, 20], &[150, 20], &[150, 9]], |[q, k, v]| q.causal_attention(k, v)),
         sized("wide_attention", [&[2, 9, 136], &[2, 5, 136], &[2, 5, 140]], |[q, k, v]| {

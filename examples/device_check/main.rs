@@ -1,5 +1,6 @@
 //! Checks a device against the f64 reference: `cargo run --release --features cuda --example device_check -- --device cuda:0`.
 
+mod attention;
 mod catalog;
 mod check;
 #[path = "../common/mod.rs"]
@@ -30,8 +31,11 @@ struct Options {
     names: Vec<String>,
 }
 
-/// How many matrix products ran on each library.
-type Products = BTreeMap<&'static str, usize>;
+/// How the profile names the kernels that a library might take, and how they are reported.
+const OFFERED: [(&str, &str); 2] = [("matmul", "matrix products"), ("conv", "convolutions")];
+
+/// How many of each kind ran on each library.
+type Products = BTreeMap<(&'static str, &'static str), usize>;
 
 fn main() -> ExitCode {
     common::run(|options: Options, _| run(&options))
@@ -41,8 +45,14 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     if [device.with_bf16(), device.with_tf32()].contains(device) {
         return Err("give the device without +bf16 or +tf32: both have checks of their own".into());
     }
+    if device.with_mixed_precision() == *device {
+        return Err("give the device without +mixed, which has checks of its own".into());
+    }
     let mut checks: Vec<Check> =
-        [kernels::ops(), elements::all(), kernels::large(), models::all()].into_iter().flatten().collect();
+        [kernels::ops(), elements::all(), kernels::large(), attention::all(), models::all()]
+            .into_iter()
+            .flatten()
+            .collect();
     if let Some(name) = names.iter().find(|&name| checks.iter().all(|check| check.name != *name)) {
         return Err(format!("no check is named `{name}`").into());
     }
@@ -70,8 +80,8 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
         failures += usize::from(!has_passed);
     }
     // A library that refuses a product costs only speed, so nothing else would show it.
-    for (runner, count) in products {
-        writeln!(out, "{count} matrix products ran on {runner}")?;
+    for ((kind, runner), count) in products {
+        writeln!(out, "{count} {kind} ran on {runner}")?;
     }
     writeln!(out, "{} of {} checks passed", checks.len() - failures, checks.len())?;
     Ok(if failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -87,8 +97,10 @@ fn measure(check: &Check, device: Device, products: &mut Products) -> Result<(Di
     }
     let (profiled, profile) = Profile::record(|| (check.run)(device));
     runs.push(profiled?);
-    for kernel in profile.kernels().into_iter().filter(|kernel| kernel.name.starts_with("matmul")) {
-        *products.entry(kernel.library.unwrap_or("our own kernels")).or_default() += kernel.calls;
+    for (start, kind) in OFFERED {
+        for kernel in profile.kernels().into_iter().filter(|kernel| kernel.name.starts_with(start)) {
+            *products.entry((kind, kernel.library.unwrap_or("our own kernels"))).or_default() += kernel.calls;
+        }
     }
     let differences =
         runs.iter().flat_map(|got| got.iter().zip(&expected).map(|(got, expected)| got.against(expected)));

@@ -1,6 +1,9 @@
 //! Layers, and the training of a small decoder.
 
+use shapewise::models::{Generation, LanguageModel, Llama, Sampling, Tokens};
+use shapewise::network::Config;
 use shapewise::prelude::*;
+use shapewise::train::TrainStep;
 
 use crate::check::{Check, Output, normal, with_gradients};
 
@@ -12,6 +15,9 @@ pub fn all() -> Vec<Check> {
         Check::new("state_space", state_space),
         Check::new("refused_step", refused_step),
         Check::new("training", |device| training(device, 20)?.iter().map(Output::of).collect()),
+        Check::new("mixed_layers", mixed_layers),
+        Check::new("compiled_training", compiled_training),
+        Check::new("generation", generation),
         // The last bit of an f32 can decide how it rounds, so results agree only as bf16 does.
         Check::new("mixed_training", |device| {
             training(device.with_bf16(), 2)?
@@ -88,5 +94,75 @@ fn training(device: Device, steps: usize) -> Result<Vec<DynTensor>> {
         outputs.push(loss.into_dyn());
     }
     outputs.push(model.head.weight.tensor().into_dyn());
+    Ok(outputs)
+}
+
+/// Under mixed precision: convolutions with a norm and a pool, and linear layers with a side that is padded.
+fn mixed_layers(device: Device) -> Result<Vec<Output>> {
+    let (device, rng) = (device.with_mixed_precision(), &mut Rng::new(0));
+    let mut images = (
+        Conv2d::<3, 16, 3>::new(rng),
+        BatchNorm::<Const<16>>::new(),
+        Tanh,
+        AvgPool2d::<2>,
+        Conv2d::<16, 8, 2>::new(rng),
+    );
+    let mut rows = (Linear::<24, 1027>::new(rng), Tanh, Linear::<1027, 16>::new(rng));
+    images.to_device(device).and_then(|()| rows.to_device(device))?;
+    let x: Tensor<shape![4, 3, 10, 10]> = normal(&[4, 3, 10, 10], 1, device)?.fit();
+    let y: Tensor<shape![2, 10, 24]> = normal(&[2, 10, 24], 2, device)?.fit();
+    let (of_images, mut image_grads) =
+        value_and_grad(&images, |model| model.forward(&x).square().mean_all() * 8.0);
+    let (of_rows, mut row_grads) =
+        value_and_grad(&rows, |model| model.forward(&y).square().mean_all() * 64.0);
+    image_grads.eval().and_then(|()| row_grads.eval())?;
+    let gradients = |model: &dyn Module, grads: &Grads| {
+        Vec::from_iter(model.parameters().iter().filter_map(|(_, param)| grads.get(param)))
+    };
+    let all = [
+        vec![of_images.into_dyn(), of_rows.into_dyn()],
+        gradients(&images, &image_grads),
+        gradients(&rows, &row_grads),
+    ];
+    all.concat().iter().map(|tensor| Ok(Output::of(tensor)?.within(2e-2))).collect()
+}
+
+/// Steps that write in place, one of which is refused and must change nothing.
+fn compiled_training(device: Device) -> Result<Vec<Output>> {
+    let rng = &mut Rng::new(0);
+    let mut model =
+        (Linear::<8, 64>::new(rng), LayerNorm::<Const<64>>::new(), Tanh, Linear::<64, 4>::new(rng));
+    model.to_device(device)?;
+    let mut optimizer = Sgd::new(0.1).momentum(0.9).clip_norm(1.0);
+    let mut step = TrainStep::new(&mut model, &mut optimizer, |model, x: &Tensor<shape![20, 8]>| {
+        model.forward(x).square().mean_all()
+    });
+    let mut outputs = Vec::new();
+    for (seed, factor) in (0..).zip([1.0, 1.0, 1.0, f32::NAN, 1.0]) {
+        let loss = step.call((normal::<f32>(&[20, 8], seed, device)? * factor).fit::<shape![20, 8]>());
+        outputs
+            .push(loss.map_or_else(|error| Ok(Output::text(&error.to_string())), |loss| Output::of(&loss))?);
+        outputs.push(Output::of(&step.model().0.weight.tensor())?);
+    }
+    Ok(outputs)
+}
+
+/// The scores of a small Llama's compiled steps, and its greedy choices.
+fn generation(device: Device) -> Result<Vec<Output>> {
+    let config = Config::from_json(
+        r#"{"model_type": "llama", "vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+            "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 100}"#,
+    )?;
+    let mut model = Llama::new(&config, &mut Rng::new(0))?;
+    model.set_precision(Precision::BF16)?;
+    model.to_device(device)?;
+    let mut decode = model.decode(80);
+    let mut outputs = Vec::new();
+    for len in [62, 1, 1, 1, 1] {
+        let tokens = Tokens::from_vec((0..2 * len as u32).map(|at| at * 7 % 50).collect(), [2, len])?;
+        outputs.push(Output::of(&decode.step(&tokens.to_device(device)?)?)?);
+    }
+    let tokens = Generation::new(&model, &[3, 1, 4], 5, Sampling::greedy())?.collect::<Result<Vec<u32>>>()?;
+    outputs.push(Output::text(&format!("{tokens:?}")));
     Ok(outputs)
 }

@@ -1,0 +1,72 @@
+//! Each kernel of attention, with each of its options.
+
+use shapewise::prelude::*;
+use shapewise::shape::Dyn;
+use shapewise::{AttentionOptions, Float};
+
+use crate::check::{Check, Output, normal, with_gradients};
+
+/// Queries, keys, their width and that of the values.
+type Extents = [usize; 4];
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Plain,
+    Causal,
+    Window,
+    CausalWindowAndLengths,
+    CapBiasAndMask,
+    Dropout,
+}
+
+const CASES: [(Extents, Kind); 9] = [
+    ([150, 150, 32, 32], Kind::Causal),
+    ([70, 130, 64, 64], Kind::Plain),
+    ([65, 40, 80, 80], Kind::Causal),
+    ([33, 70, 128, 128], Kind::Dropout),
+    ([140, 200, 24, 8], Kind::Window),
+    ([70, 200, 16, 40], Kind::CausalWindowAndLengths),
+    ([20, 70, 16, 16], Kind::CapBiasAndMask),
+    ([1, 300, 64, 64], Kind::CausalWindowAndLengths),
+    ([3, 150, 20, 9], Kind::CapBiasAndMask),
+];
+
+pub fn all() -> Vec<Check> {
+    vec![
+        Check::new("attention_options", |device| every_case::<f32>(device, 3e-5)),
+        Check::new("attention_in_bf16", |device| every_case::<bf16>(device.with_mixed_precision(), 2e-2)),
+    ]
+}
+
+fn options(kind: Kind, [queries, keys, ..]: Extents, device: Device) -> Result<AttentionOptions> {
+    let options = AttentionOptions::new();
+    Ok(match kind {
+        Kind::Plain => options,
+        Kind::Causal => options.causal(),
+        Kind::Window => options.window(50).scale(-0.25),
+        Kind::CausalWindowAndLengths => {
+            options.causal().window(90).lengths(&Tensor::new([keys as u32 - 9, 50]).to_device(device)?)
+        }
+        Kind::CapBiasAndMask => {
+            let bias = normal::<f32>(&[queries, keys], 3, device)?;
+            options.soft_cap(2.0).mask(&bias.lt(1.0)).bias(&bias)
+        }
+        Kind::Dropout => options.dropout(0.25, &mut Rng::new(4)),
+    })
+}
+
+/// Two heads share their keys, and the queries are a slice of wider rows.
+fn every_case<T: Float>(device: Device, allowed: f64) -> Result<Vec<Output>> {
+    let mut outputs = Vec::new();
+    for (sizes @ [queries, keys, width, value_width], kind) in CASES {
+        let options = options(kind, sizes, device)?;
+        let q = normal(&[2, queries, width + 8], 0, device)?;
+        let (k, v) = (normal(&[1, keys, width], 1, device)?, normal(&[1, keys, value_width], 2, device)?);
+        let results = with_gradients([q, k, v], |[q, k, v]| {
+            let q = q.cast::<T>().narrow_sized::<2, _>(8, Dyn::size(width));
+            q.attention_with(&k.cast::<T>(), &v.cast::<T>(), &options).cast()
+        });
+        outputs.extend(Output::all(&results)?.into_iter().map(|output| output.within(allowed)));
+    }
+    Ok(outputs)
+}
