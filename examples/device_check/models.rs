@@ -107,7 +107,7 @@ fn mixed_layers(device: Device) -> Result<Vec<Output>> {
         AvgPool2d::<2>,
         Conv2d::<16, 8, 2>::new(rng),
     );
-    let mut rows = (Linear::<24, 1027>::new(rng), Tanh, Linear::<1027, 16>::new(rng));
+    let mut rows = (Linear::<24, 1027>::new(rng), Sigmoid, Linear::<1027, 16>::new(rng));
     images.to_device(device).and_then(|()| rows.to_device(device))?;
     let x: Tensor<shape![4, 3, 10, 10]> = normal(&[4, 3, 10, 10], 1, device)?.fit();
     let y: Tensor<shape![2, 10, 24]> = normal(&[2, 10, 24], 2, device)?.fit();

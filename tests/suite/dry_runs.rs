@@ -46,7 +46,7 @@ fn it_knows_its_cards_and_their_memory() {
 }
 
 #[test]
-fn the_casts_the_norm_and_the_update_take_no_more_launches_for_more_parameters() {
+fn the_casts_the_norm_and_the_update_take_a_few_launches_for_any_number_of_parameters() {
     let others = |layers: usize| {
         let (device, rng) = (h200().with_mixed_precision(), &mut Rng::new(0));
         let mut model: Vec<Linear<256, 256>> = (0..layers).map(|_| Linear::new(rng).without_bias()).collect();
@@ -61,7 +61,9 @@ fn the_casts_the_norm_and_the_update_take_no_more_launches_for_more_parameters()
         assert_eq!(products.len(), 3 * layers - 1);
         others.len()
     };
-    assert!(others(4) <= 10 && others(16) == others(4), "{} and {}", others(4), others(16));
+    // One each for the run's parameters, the casts, the loss, its gradient and the update, and up to three for the norm.
+    let counts = [4, 48].map(others);
+    assert!(counts.iter().all(|&count| count <= 8), "{counts:?}");
 }
 
 #[test]
