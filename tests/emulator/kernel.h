@@ -7,7 +7,7 @@ extern Position threadIdx, blockIdx, gridDim;
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 // As many bytes as the launch has asked for, with NaN in them.
 extern void* shared_memory;

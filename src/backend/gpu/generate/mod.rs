@@ -28,7 +28,7 @@ use launches::Launches;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(super) use schedule::{Check, Launch, Parameter, STATUS_SLOTS, Schedule, Work};
 pub(super) use source::{KERNEL_NAME, PARAMETERS_A_LAUNCH, parameter_setter};
-#[cfg(test)]
+#[cfg(all(test, any(feature = "cuda", feature = "hip")))]
 pub(super) use source::{OWN_PART, with_all_headers};
 
 use super::cost::{Cost, Unit};

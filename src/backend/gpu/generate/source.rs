@@ -51,7 +51,7 @@ fn with_headers(headers: impl IntoIterator<Item = Header>) -> String {
     source
 }
 
-#[cfg(test)]
+#[cfg(all(test, any(feature = "cuda", feature = "hip")))]
 pub(in crate::backend::gpu) fn with_all_headers(has_tensor_cores: bool) -> String {
     let always = [Header::Tiles, Header::Rules, Header::TiledAttention, Header::SplitAttention];
     with_headers(always.into_iter().chain(has_tensor_cores.then_some(Header::CoreAttention)))
@@ -94,9 +94,11 @@ pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
         first_block += job.grid.blocks;
     }
     let (of_main, of_tail) = places.split_at(main.len());
+    // The blocks that a multiprocessor must have registers for. Left to itself, the compiler spills some to fit more.
+    let resident = if main[0].is_alone { 1 } else { 2 };
     let _ = writeln!(
         source,
-        "KERNEL({}) {{\nu32 body, own, first, blocks;\n{}",
+        "KERNEL({}, {resident}) {{\nu32 body, own, first, blocks;\n{}",
         main[0].grid.threads,
         search(of_main)
     );

@@ -11,7 +11,7 @@ typedef double f64;
 #define DEVICE __device__ __forceinline__
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 // A kernel finds its addresses and numbers in memory, so that a recorded launch serves for other ones too.
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads) run_jobs(const u64* parameters)
+#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks) run_jobs(const u64* parameters)
 
 // Lanes meet only within groups of 32, which a wavefront of 64 holds two of.
 #ifdef __HIP__
