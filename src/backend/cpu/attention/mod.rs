@@ -34,7 +34,7 @@ const FEW_QUERIES: usize = 2;
 /// The keys that make up for going through all queries again.
 const FEWEST_KEYS: usize = 128;
 /// Each part of a head holds a gradient for all its queries, so their number must not grow with the keys.
-const MOST_KEY_PARTS: usize = 8;
+const MOST_KEY_PARTS: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Route {
