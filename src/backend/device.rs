@@ -88,7 +88,8 @@ impl Device {
     /// let x = Tensor::<shape![64, 64]>::ones().to_device(Device::dry("h200")?)?;
     /// let (result, profile) = Profile::record(|| x.matmul(&x).eval());
     /// assert_eq!(profile.estimated_launches()[1].library, Some("cuBLASLt"));
-    /// # result
+    /// # result?;
+    /// # Ok::<(), Error>(())
     /// ```
     ///
     /// # Errors
