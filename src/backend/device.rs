@@ -85,7 +85,7 @@ impl Device {
     ///
     /// ```
     /// # use shapewise::{Profile, prelude::*};
-    /// let x = Tensor::<shape![64, 64]>::ones().to_device(Device::dry("h200")?)?;
+    /// let x = Tensor::<shape![64, 64]>::normal(&mut Rng::new(0)).to_device(Device::dry("h200")?)?;
     /// let (result, profile) = Profile::record(|| x.matmul(&x).eval());
     /// assert_eq!(profile.estimated_launches()[1].library, Some("cuBLASLt"));
     /// # result?;
