@@ -75,6 +75,10 @@ fn routine(call: &Call) -> (String, f64) {
             let sizes = [shape(0), &[call.outputs[0].layout.innermost().0]].concat();
             (sized("matmul", &sizes), 2.0 * count(&sizes) as f64)
         }
+        Routine::RoutedLinear(_) => {
+            let sizes = [shape(0), &[call.outputs[0].layout.innermost().0]].concat();
+            (sized("routed_matmul", &sizes), 2.0 * count(&sizes) as f64)
+        }
         Routine::Attention(kind) => attention("attention", 0, 2.0, kind.causal),
         Routine::AttentionGrad(kind) => attention("attention_grad", Attention::GRAD_INPUTS, 5.0, kind.causal),
         Routine::Convolution(pass, _) => convolution(pass),

@@ -21,6 +21,7 @@ use std::sync::Arc;
 pub(crate) use bytes::{ByteOrder, Bytes};
 pub(crate) use collective::Collective;
 pub use cpu::InstructionSet;
+pub(crate) use cpu::paged::{Pages, Span, attend_to_pages};
 pub use device::Device;
 pub(crate) use encoding::Codec;
 #[cfg(feature = "pretrained")]

@@ -13,11 +13,16 @@ pub(super) struct Bounds(Vec<(Access, (isize, isize))>);
 impl Bounds {
     /// Checks now those of the plan's accesses that are the same in every run.
     pub fn of(plan: &Plan) -> Self {
-        let all = plan.kernels.iter().flat_map(|kernel| {
-            let stores = kernel.loops().iter().flat_map(|pass| &pass.stores).map(|(_, to)| to);
-            kernel.reads().chain(stores).chain(kernel.call().into_iter().flat_map(|call| &call.outputs))
-        });
-        Self::new(all, &plan.buffers)
+        let mut all = Vec::new();
+        for kernel in &plan.kernels {
+            all.extend(
+                kernel.call().into_iter().flat_map(|call| call.stored_inputs().chain(call.outputs.clone())),
+            );
+            for pass in kernel.loops() {
+                all.extend(pass.loads.iter().chain(pass.stores.iter().map(|(_, to)| to)).cloned());
+            }
+        }
+        Self::new(all.iter(), &plan.buffers)
     }
 
     pub fn new<'a>(accesses: impl Iterator<Item = &'a Access>, buffers: &[Buffer]) -> Self {

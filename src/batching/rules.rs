@@ -140,6 +140,7 @@ fn composite(op: &Composite, node: &Node, operands: &[Operand], size: usize) -> 
         Composite::Attention(_)
         | Composite::AttentionGrad(_)
         | Composite::Linear { .. }
+        | Composite::RoutedLinear { .. }
         | Composite::BatchNorm { .. }
         | Composite::GatherRows
         | Composite::ScatterRows { .. }

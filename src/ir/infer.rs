@@ -308,6 +308,15 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
             let cols = if transposed { first } else { second };
             Type { shape: rows.iter().copied().chain([cols]).collect(), dtype: DType::F32 }
         }
+        Composite::RoutedLinear { matrices, encoding } => {
+            let [x, weights, index] = exactly(inputs)?;
+            let all =
+                Op::Composite(Composite::Linear { transposed: true, encoding }).infer(&[x, weights], None)?;
+            ensure(x.dtype == DType::F32 && index.dtype == DType::U32, DTYPES)?;
+            let &[rows, cols] = &all.shape[..] else { return Err(SHAPES) };
+            ensure(index.shape == [rows] && matrices > 0 && cols.is_multiple_of(matrices), SHAPES)?;
+            x.with_shape([rows, cols / matrices][..].into())
+        }
         Composite::Convolution(pass, ref geometry, types) => {
             convolution(pass, geometry, exactly(inputs)?, types)?
         }

@@ -173,6 +173,12 @@ pub(crate) enum Composite {
         transposed: bool,
         encoding: Option<Encoding>,
     },
+    /// `(x [rows, k], weights, index [rows])`: each row times the transpose of the matrix `[n, k]` that its u32 names, of
+    /// the `matrices` that the weights hold one below the other. An index out of range gives zeros.
+    RoutedLinear {
+        matrices: usize,
+        encoding: Option<Encoding>,
+    },
     /// The weight is `[outputs, inputs / groups, kernel..]`.
     Convolution(ConvPass, Convolution, ProductTypes),
     /// A max pool is a tuple: the maxima, and their [`winners`](super::winners).

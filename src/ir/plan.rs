@@ -25,6 +25,11 @@ impl Access {
         Self { buffer: self.buffer, layout, shifts: self.shifts.clone() }
     }
 
+    /// The bytes of a matrix in blocks, whose access counts its values.
+    pub fn blocks(&self, encoding: Encoding) -> Self {
+        self.with_layout(Layout::dense(&[self.layout.len() / encoding.values * encoding.bytes]))
+    }
+
     /// Whether it goes through a buffer of `len` elements once, in order.
     pub fn is_whole(&self, len: usize) -> bool {
         self.shifts.is_empty()
@@ -143,6 +148,8 @@ pub(crate) enum Routine {
     /// The right operand may be of 16-bit floats, or in an encoding, and its layout then counts values. The left one
     /// may be of 16-bit floats for a target with `half_products` or `bf16_kernels`.
     Matmul(Option<Encoding>),
+    /// `(x, weights [k, matrices n], index)`, with weights as for `Matmul`. Its columns and all else are contiguous.
+    RoutedLinear(Option<Encoding>),
     /// Its input is contiguous.
     Decode(Encoding),
     /// The images lie `as_pixels`. So does the weight for a target with `filters_last`, and otherwise it is contiguous.
@@ -220,6 +227,16 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// Its inputs as they lie in memory.
+    pub fn stored_inputs(&self) -> impl Iterator<Item = Access> {
+        self.inputs.iter().enumerate().map(|(at, input)| match self.routine {
+            Routine::Matmul(Some(encoding)) | Routine::RoutedLinear(Some(encoding)) if at == 1 => {
+                input.blocks(encoding)
+            }
+            _ => input.clone(),
+        })
+    }
+
     /// If it can have an epilogue: the length of the rows in which it completes its result.
     pub fn epilogue_cols(&self) -> Option<usize> {
         /// Along fewer channels than this, a loop of its own is faster.

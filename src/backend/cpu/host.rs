@@ -15,7 +15,13 @@ pub(super) unsafe fn run(call: &Call, slot: usize, frame: &Frame) -> Result<()> 
             let mut values = try_with_capacity(len)?;
             from.layout.coalesced().for_each_run(0, len, |start, stride, length| {
                 // SAFETY: these are the addresses of the access's own elements.
-                values.extend((0..length as isize).map(|i| unsafe { *frame.origin::<T>(from).offset(start + i * stride) }));
+                unsafe {
+                    let first = frame.origin::<T>(from).offset(start);
+                    match stride {
+                        1 => values.extend_from_slice(std::slice::from_raw_parts(first, length)),
+                        _ => values.extend((0..length as isize).map(|i| *first.offset(i * stride))),
+                    }
+                }
             });
             Ok(Array::from_vec(values, &from.layout.shape))
         })

@@ -122,6 +122,6 @@ pub(in crate::backend) fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")]
-pub(super) fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+pub(in crate::backend) fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
     work()
 }

@@ -17,6 +17,7 @@ mod loops;
 mod math;
 mod matmul;
 pub(super) mod operands;
+pub(super) mod paged;
 mod pool;
 mod prepared;
 mod recurrent;
@@ -74,6 +75,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
             false
         }
         Composite::GatherRows | Composite::ScatterRows { .. } | Composite::Linear { .. } => true,
+        Composite::RoutedLinear { .. } => true,
         Composite::Attention(_) | Composite::AttentionGrad(_) | Composite::Convolution(..) => {
             dtype.wide() == DType::F32
         }

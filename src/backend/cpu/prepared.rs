@@ -1,6 +1,6 @@
 //! The kernel for each routine, with whatever could be worked out before it runs.
 
-use super::matmul::Matmul;
+use super::matmul::{Matmul, Routed};
 use super::scratch::Need;
 use super::{
     Frame, Isa, Options, attention, bfloat, conv, host, indexing, loops, pool, recurrent, rows, scan, sort,
@@ -14,6 +14,7 @@ pub(super) enum Prepared {
     MatmulF32(Box<Matmul<f32>>),
     MatmulF64(Box<Matmul<f64>>),
     MatmulBF16(Box<bfloat::Matmul>),
+    Routed(Box<Routed>),
     Convolution(Box<conv::Kernel>),
     WeightGrad(Box<conv::WeightGrad>),
     Pool(Box<pool::Kernel>),
@@ -44,6 +45,9 @@ impl Prepared {
             }
             Routine::Matmul(_) => {
                 Self::MatmulF64(Box::new(Matmul::new(call, None, epilogue, buffers, options)?))
+            }
+            Routine::RoutedLinear(encoding) => {
+                Self::Routed(Box::new(Routed::new(call, encoding, buffers, options.isa)))
             }
             Routine::Convolution(ConvPass::WeightGrad, ref geometry) => {
                 Self::WeightGrad(Box::new(conv::WeightGrad::new(call, geometry, options)))
@@ -81,6 +85,7 @@ impl Prepared {
             Self::MatmulF32(matmul) => matmul.workspace_bytes(),
             Self::MatmulF64(matmul) => matmul.workspace_bytes(),
             Self::MatmulBF16(matmul) => matmul.workspace_bytes(),
+            Self::Routed(kernel) => kernel.workspace_bytes(),
             Self::Convolution(kernel) => kernel.workspace_bytes(),
             Self::WeightGrad(kernel) => kernel.workspace_bytes(),
             Self::Recurrent(kernel) => kernel.workspace_bytes(),
@@ -99,7 +104,7 @@ impl Prepared {
             Self::WeightGrad(kernel) => kernel.scratch(),
             Self::Pool(kernel) => kernel.scratch(),
             Self::Attention(attention) => attention.scratch(),
-            Self::Recurrent(_) => Need::default(),
+            Self::Recurrent(_) | Self::Routed(_) => Need::default(),
             Self::Call(call, _) => match call.routine {
                 Routine::ArgSort { axis, .. } => {
                     sort::scratch(call, axis, buffers[call.inputs[0].buffer].dtype)
@@ -119,6 +124,7 @@ impl Prepared {
                 Self::MatmulF32(matmul) => matmul.run(frame),
                 Self::MatmulF64(matmul) => matmul.run(frame),
                 Self::MatmulBF16(matmul) => matmul.run(frame),
+                Self::Routed(kernel) => kernel.run(frame),
                 Self::Convolution(kernel) => kernel.run(frame),
                 Self::WeightGrad(kernel) => kernel.run(frame),
                 Self::Pool(kernel) => kernel.run(frame),
@@ -149,6 +155,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::Host { slot } => host::run(call, slot, frame)?,
             Routine::RequireFinite => require_finite(call, frame)?,
             Routine::Matmul(_)
+            | Routine::RoutedLinear(_)
             | Routine::Convolution(..)
             | Routine::Pool(..)
             | Routine::PoolGrad(..)

@@ -7,7 +7,7 @@ use std::ops::{Add, Mul, Sub};
 use half::{bf16, f16};
 
 /// A multiple of the lanes of any vector.
-pub(super) const MOST_LANES: usize = 16;
+pub(in crate::backend) const MOST_LANES: usize = 16;
 
 /// A type that matrices are multiplied in.
 pub(in crate::backend) trait Real:
@@ -252,7 +252,7 @@ prefetches! {
 }
 
 /// Arrays that the compiler vectorizes: with AVX2 and FMA if `WIDE`, else with what every CPU has.
-pub(super) struct Arrays<T, const LANES: usize, const WIDE: bool>(T);
+pub(in crate::backend) struct Arrays<T, const LANES: usize, const WIDE: bool>(T);
 
 impl<T: Real, const LANES: usize, const WIDE: bool> Simd for Arrays<T, LANES, WIDE> {
     type Real = T;

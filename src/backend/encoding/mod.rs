@@ -1,6 +1,11 @@
 //! The formats of quantized weights. A new one is a file here, and a row of `CODECS`.
 
+mod integer;
+mod q4_0;
+mod q4_k;
+mod q6_k;
 mod q8;
+mod q8_0;
 
 use rayon::prelude::*;
 
@@ -10,7 +15,14 @@ use super::try_zeros;
 use crate::error::Result;
 use crate::ir::Encoding;
 
-const CODECS: [&Codec; 1] = [&q8::CODEC];
+const CODECS: [&Codec; 6] = [
+    &q8::CODEC,
+    &integer::codec::<q8_0::Q8_0>(),
+    &integer::codec::<q4_0::Q4_0>(),
+    &integer::codec::<q4_k::Q4K>(),
+    &integer::codec::<q4_k::Q5K>(),
+    &integer::codec::<q6_k::Q6K>(),
+];
 
 /// All that any device knows of an encoding.
 pub(crate) struct Codec {
@@ -26,8 +38,10 @@ pub(crate) struct Codec {
     pub(super) dots: Dots,
 }
 
-/// The CPU's dot products of a few rows of f32 with rows of blocks. Each requires matrices of the sizes that it is given.
+/// The CPU's dot products of rows of f32 with rows of blocks. Each requires matrices of the sizes that it is given.
 pub(super) struct Dots {
+    /// Otherwise it serves only a few rows, and for more the weights are decoded as they are packed.
+    pub takes_many_rows: bool,
     /// What `prepare` makes of the values of the left operand that meet one block.
     pub prepared_bytes: usize,
     /// `(left, [rows, depth], prepared, isa)`, once for all tasks. `prepared` is aligned to a cache line.

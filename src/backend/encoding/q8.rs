@@ -19,7 +19,12 @@ pub(super) const CODEC: Codec = Codec {
     value: |block, at| decode_byte(block[at], block_scale(block)),
     gpu_value: "return (f32)(block[at] - 128) * __uint_as_float((u32)block[32] << 16 | (u32)block[33] << 24);",
     decode,
-    dots: Dots { prepared_bytes: size_of::<Block>(), prepare: quantize, multiply: dots },
+    dots: Dots {
+        takes_many_rows: false,
+        prepared_bytes: size_of::<Block>(),
+        prepare: quantize,
+        multiply: dots,
+    },
 };
 
 const VALUES: usize = 32;

@@ -119,6 +119,11 @@ impl Lowering {
             Composite::AttentionGrad(options) => return self.attention_gradients(options, inputs),
             Composite::Linear { transposed, encoding } =>
                 self.linear(inputs, transposed, encoding, &instr.shape),
+            Composite::RoutedLinear { encoding, .. } => {
+                let [x, weights, index] = [0, 1, 2].map(|at| self.contiguous(&inputs[at]));
+                let weights = self.weight_matrix(&weights, true, encoding);
+                self.call(Routine::RoutedLinear(encoding), &[x, weights, index], instr)
+            }
             Composite::Convolution(pass, ref geometry, types) => {
                 self.convolution(pass, geometry, inputs, &instr.shape, types)
             }
@@ -198,14 +203,9 @@ impl Lowering {
             && all.permuted(&memory_order(&all)).is_contiguous()
     }
 
-    fn linear(
-        &mut self,
-        inputs: &[Access],
-        transposed: bool,
-        encoding: Option<Encoding>,
-        shape: &[usize],
-    ) -> Access {
-        let mut weights = inputs[1].clone();
+    /// As the right operand of a product.
+    fn weight_matrix(&mut self, weights: &Access, transposed: bool, encoding: Option<Encoding>) -> Access {
+        let mut weights = weights.clone();
         // Narrow weights must have no gaps.
         if self.dtype(&weights) != DType::F32
             && (!self.lowered.is_aligned(&weights) || self.is_generated(&weights))
@@ -218,6 +218,17 @@ impl Lowering {
         if transposed {
             weights.layout = weights.layout.permuted(&[1, 0]);
         }
+        weights
+    }
+
+    fn linear(
+        &mut self,
+        inputs: &[Access],
+        transposed: bool,
+        encoding: Option<Encoding>,
+        shape: &[usize],
+    ) -> Access {
+        let weights = self.weight_matrix(&inputs[1], transposed, encoding);
         let [depth, cols] = [0, 1].map(|axis| weights.layout.shape[axis]);
         let rows = count(shape) / cols;
         let x = self.view(&inputs[0], &View::Reshape, &[rows, depth], None);

@@ -19,6 +19,9 @@ const SHORT_STREAM: usize = 1 << 14;
 /// As few as will do, where more of them cost speed.
 const FEWEST_TASKS: usize = 6;
 const MOST_ROWS: usize = 192;
+/// Integer products unpack the weights again for each block of rows, and take this many columns at once.
+const MOST_INTEGER_ROWS: usize = 256;
+pub(super) const INTEGER_COLS: usize = 32;
 /// The fewest columns that make up for reading the left operand again.
 const FEWEST_COLS: usize = 32;
 /// The least depth that makes up for writing a task's sums out and adding them.
@@ -49,6 +52,8 @@ pub(super) enum Route {
 pub(super) struct Problem {
     /// Whether the right operand must be widened, and so can be read in place only by dot products.
     pub is_narrow: bool,
+    /// Whether its dot products are in integers, and beat the micro-kernels for any number of rows.
+    pub is_integer: bool,
     pub batches: usize,
     pub rows: usize,
     pub depth: usize,
@@ -82,9 +87,15 @@ struct Stream {
     batches: usize,
     depth: usize,
     cols: usize,
+    /// A task's columns are a multiple of it.
+    unit: usize,
 }
 
 impl Stream {
+    fn cols_of(self, tasks: usize) -> usize {
+        self.cols.div_ceil(tasks).next_multiple_of(self.unit)
+    }
+
     fn most_tasks(self) -> usize {
         (self.depth.saturating_mul(self.cols) / SHORT_STREAM).max(1)
     }
@@ -99,14 +110,16 @@ impl Stream {
 impl Blocking {
     /// The columns of a task when it runs: `cols`, or more for a stream that has few threads.
     pub fn cols_for(&self, threads: impl FnOnce() -> usize) -> usize {
-        self.stream.map_or(self.cols, |stream| stream.cols.div_ceil(stream.tasks(threads())))
+        self.stream.map_or(self.cols, |stream| stream.cols_of(stream.tasks(threads())))
     }
 
     pub fn new<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
-        let Problem { is_narrow, rows, depth, cols, a, b, .. } = problem;
+        let Problem { is_narrow, is_integer, rows, depth, cols, a, b, .. } = problem;
         let has_dots = a.1 == 1 && b.0 == 1 && depth >= kernels.lanes;
         if has_dots && rows <= FEW_ROWS {
             Self::dots_of_few_rows(problem)
+        } else if has_dots && is_integer {
+            Self::integer_dots(problem)
         } else if has_dots && cols <= FEW_ROWS {
             Self::dots_of_few_cols(problem)
         } else if b.1 == 1 && rows <= FEW_ROWS && cols >= SHORTEST_STREAM && !is_narrow {
@@ -133,9 +146,21 @@ impl Blocking {
     }
 
     fn dots_of_few_rows(problem: Problem) -> Self {
-        let stream = Stream { batches: problem.batches, depth: problem.depth, cols: problem.cols };
-        let cols = problem.cols.div_ceil(stream.most_tasks());
+        let unit = if problem.is_integer { INTEGER_COLS } else { 1 };
+        let stream = Stream { batches: problem.batches, depth: problem.depth, cols: problem.cols, unit };
+        let cols = stream.cols_of(stream.most_tasks());
         Self { stream: Some(stream), ..Self::in_place(problem, problem.rows, cols, Route::Dots) }
+    }
+
+    fn integer_dots(problem: Problem) -> Self {
+        let rows = even_size(problem.rows, MOST_INTEGER_ROWS, FEW_ROWS).min(problem.rows);
+        let across = problem.tasks().div_ceil(problem.rows.div_ceil(rows));
+        Self::in_place(
+            problem,
+            rows,
+            problem.cols.div_ceil(across).next_multiple_of(INTEGER_COLS),
+            Route::Dots,
+        )
     }
 
     fn dots_of_few_cols(problem: Problem) -> Self {
@@ -245,6 +270,7 @@ mod tests {
     fn a_matrix_vector_product_is_cut_by_the_threads_that_run_it_and_not_by_those_that_plan_it() {
         let problem = Problem {
             is_narrow: false,
+            is_integer: false,
             batches: 1,
             rows: 1,
             depth: 512,
@@ -278,7 +304,8 @@ mod tests {
             for ([rows, depth, cols], expected) in cases.clone() {
                 let a = (depth as isize, 1);
                 let b = (cols as isize, 1);
-                let problem = Problem { is_narrow: false, batches: 1, rows, depth, cols, a, b };
+                let problem =
+                    Problem { is_narrow: false, is_integer: false, batches: 1, rows, depth, cols, a, b };
                 let cut = Blocking::new(problem, &f32::kernels(isa));
                 let tasks = rows.div_ceil(cut.rows) * cols.div_ceil(cut.cols) * depth.div_ceil(cut.part);
                 assert!(expected.contains(&tasks), "{rows}x{depth}x{cols} has {tasks} tasks on {isa:?}");

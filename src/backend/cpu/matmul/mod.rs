@@ -7,7 +7,9 @@ mod kernels;
 mod micro;
 mod narrow;
 mod pack;
+mod routed;
 mod shared;
+mod siblings;
 mod vector;
 
 use std::ops::Range;
@@ -16,6 +18,8 @@ use std::slice::from_raw_parts_mut;
 use blocking::{Blocking, Problem, Route, Source};
 pub(super) use kernels::{HasKernels, Kernels};
 use narrow::Narrow;
+pub(super) use routed::Routed;
+pub(super) use siblings::{are_siblings, run_siblings};
 
 use super::batched::Batched;
 use super::chunk::{chunks, nth_chunk};
@@ -66,6 +70,7 @@ impl<T: HasKernels> Matmul<T> {
         let narrow = Narrow::new(buffers[call.inputs[1].buffer].dtype, encoding, &kernels, options.isa);
         let problem = Problem {
             is_narrow: narrow.is_some(),
+            is_integer: narrow.as_ref().is_some_and(Narrow::takes_many_rows),
             batches: c.count(),
             rows: c.rows,
             depth: a.cols,
@@ -146,14 +151,7 @@ impl<T: HasKernels> Matmul<T> {
         let cols = self.c.cols;
         // SAFETY: tiles cover the product once, and each runs after what it reads has been packed.
         unsafe {
-            if let Some(narrow) = self.narrow.as_ref().filter(|_| self.blocking.route == Route::Dots) {
-                narrow.prepare(
-                    self.a.matrix(frame, 0),
-                    self.a.rows,
-                    self.a.cols,
-                    frame.workspace.wrapping_add(self.shared_a),
-                );
-            }
+            self.prepare_dots(frame);
             if self.handed_to_blas(frame) {
                 self.for_each_tile(frame, 0..batches, 0..cols, 1, |place, _, scratch| {
                     self.finish(frame, place, scratch)
@@ -169,6 +167,16 @@ impl<T: HasKernels> Matmul<T> {
                 }
             }
             self.epilogue.iter().for_each(|pass| pass.accumulators.finish_columns(frame));
+        }
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    unsafe fn prepare_dots(&self, frame: &Frame) {
+        if let Some(narrow) = self.narrow.as_ref().filter(|_| self.blocking.route == Route::Dots) {
+            let prepared = frame.workspace.wrapping_add(self.shared_a);
+            // SAFETY: the caller's, and that part of the workspace has the size that `narrow` has asked for.
+            unsafe { narrow.prepare(self.a.matrix(frame, 0), self.a.rows, self.a.cols, prepared) };
         }
     }
 

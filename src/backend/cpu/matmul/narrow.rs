@@ -1,15 +1,15 @@
-//! A right operand of 16-bit floats or in an encoding. For a few rows it is widened in registers, and for more
-//! as it is packed, so it is never whole in f32.
+//! A right operand of 16-bit floats or in an encoding. It is widened in registers or as it is packed, or
+//! multiplied in integers, so it is never whole in f32.
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each method passes on the requirement that `Narrow` states")]
 
 use super::kernels::{Halves, Kernels};
 use crate::backend::Codec;
 use crate::backend::cpu::batched::Batched;
-use crate::backend::cpu::chunk::chunks;
+use crate::backend::cpu::chunk::{MANY_TASKS, chunks, nth_chunk};
 use crate::backend::cpu::operands::{Ahead, Matrix, Product, Sliced};
 use crate::backend::cpu::simd::Real;
-use crate::backend::cpu::{Frame, Isa};
+use crate::backend::cpu::{Frame, Isa, team};
 use crate::ir::{DType, Encoding};
 
 /// One matrix without gaps, in either order. Its methods require what `Frame` and `Kernels` do, and that `T` is f32.
@@ -27,6 +27,15 @@ impl<T: Real> Narrow<T> {
         }
     }
 
+    /// That which `prepare` readies the left operand for.
+    pub fn encoding(&self) -> Option<Encoding> {
+        if let Self::Encoded(codec, _) = self { Some(codec.encoding) } else { None }
+    }
+
+    pub fn takes_many_rows(&self) -> bool {
+        matches!(self, Self::Encoded(codec, _) if codec.dots.takes_many_rows)
+    }
+
     /// What `prepare` needs for a left operand of this many elements.
     pub fn workspace_bytes(&self, len: usize) -> usize {
         match self {
@@ -37,9 +46,20 @@ impl<T: Real> Narrow<T> {
 
     /// Readies the left operand for `dots`, once for all tasks.
     pub unsafe fn prepare(&self, a: Matrix<T>, rows: usize, depth: usize, workspace: *mut u8) {
-        if let Self::Encoded(codec, isa) = *self {
-            (codec.dots.prepare)(a.cast(), [rows, depth], workspace, isa);
-        }
+        /// The elements that are worth a task of their own.
+        const TASK: usize = 1 << 13;
+        let Self::Encoded(codec, isa) = *self else { return };
+        let prepared = Matrix::row_major(workspace, self.workspace_bytes(depth));
+        let task_rows = TASK.div_ceil(depth).max(rows.div_ceil(MANY_TASKS));
+        team::for_each(rows.div_ceil(task_rows), |task| {
+            let rows = nth_chunk(task, task_rows, rows);
+            (codec.dots.prepare)(
+                a.from(rows.start, 0).cast(),
+                [rows.len(), depth],
+                prepared.at(rows.start, 0),
+                isa,
+            );
+        });
     }
 
     /// A product from the row `row` and the column `col` on, whose right operand is left to this function.

@@ -147,7 +147,9 @@ impl Generator<'_> {
 
     /// A function from a row and a column to that element of the matrix `batch`, however it is kept.
     fn operand(&mut self, access: &Access, encoding: Option<Encoding>, [rows, cols]: [usize; 2]) -> String {
-        let pointer = self.pointer(access);
+        self.reach(access.layout.len());
+        let pointer =
+            self.pointer(&encoding.map_or_else(|| access.clone(), |encoding| access.blocks(encoding)));
         let distance = self.in_matrix(&access.layout, rows, cols);
         let body = match encoding {
             Some(encoding) => {

@@ -85,7 +85,9 @@ impl Generator<'_> {
             let first = format!("item * {depth} + k");
             let _ = match encoding(call) {
                 Some(encoding) => {
-                    let value = decoded(encoding, &self.pointer(columns), &format!("({first} + e)"));
+                    self.reach(columns.layout.len());
+                    let blocks = self.pointer(&columns.blocks(encoding));
+                    let value = decoded(encoding, &blocks, &format!("({first} + e)"));
                     writeln!(
                         body,
                         "Pack<f32, {LANES}> weights{at};\nEACH(e, {LANES}) weights{at}.at[e] = {value};"

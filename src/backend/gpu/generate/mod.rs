@@ -159,6 +159,7 @@ impl Generator<'_> {
             Routine::AttentionGrad(options) => self.attention_gradients(call, options),
             Routine::Recurrent(_)
             | Routine::RecurrentGrad(_)
+            | Routine::RoutedLinear(_)
             | Routine::GatherRows { .. }
             | Routine::ScatterRows { .. } => {
                 unreachable!("a GPU runs the definition of {:?}", call.routine)
