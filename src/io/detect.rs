@@ -11,6 +11,7 @@ pub(super) enum Format {
     Zip,
     Idx,
     Gzip,
+    Gguf,
 }
 
 pub(super) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
@@ -23,6 +24,7 @@ pub(super) fn without_bom(text: &[u8]) -> &[u8] {
 pub(super) fn format(bytes: &[u8]) -> Parsed<Format> {
     let text = without_bom(bytes).trim_ascii_start();
     let why = match bytes {
+        [b'G', b'G', b'U', b'F', _, _, _, _, ..] if bytes[4..8] != [0; 4] => return Ok(Format::Gguf),
         // It has no magic number, and the length that it begins with may look like any other's.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return Ok(Format::Safetensors),
         [0x1f, 0x8b, ..] => return Ok(Format::Gzip),
@@ -31,7 +33,6 @@ pub(super) fn format(bytes: &[u8]) -> Parsed<Format> {
         &[0, 0, code, ..] if Stored::of_idx(code).is_some() => return Ok(Format::Idx),
         [] => "it is empty",
         [0x80, 2..=5, ..] => PICKLE,
-        [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file; get the model as safetensors",
         [0x89, b'H', b'D', b'F', ..] => "it is an HDF5 file; save its tensors as safetensors or npz",
         [_, _, _, _, _, _, _, _, b'{', b'"' | b'}', ..]
             if bytes[..8].iter().any(|byte| !(9..127).contains(byte)) =>

@@ -9,8 +9,8 @@ use super::member::Member;
 use super::stored::Stored;
 use crate::backend::{Array, ByteOrder, Bytes, try_collect};
 use crate::error::{Error, Escaped, Result, short_name};
-use crate::graph::Node;
-use crate::ir::DType;
+use crate::graph::{Node, Weights};
+use crate::ir::{DType, Encoding};
 use crate::tensor::on_cpu;
 
 /// What a reader of one format finds.
@@ -34,7 +34,11 @@ pub(super) enum Data {
     Shared(Bytes),
     /// Other programs overwrite such files in place, so tensors get a copy.
     Copied(Bytes),
+    /// Even a model uses these where they are.
+    Mapped(Bytes),
     Zipped(Member),
+    /// From other tensors.
+    Made(Arc<dyn Fn() -> Result<Bytes> + Send + Sync>),
 }
 
 /// A tensor in a [`TensorFile`](super::TensorFile). It prints like `name f32 [2, 3]`, with any control characters
@@ -62,15 +66,47 @@ impl Entry {
         &self.shape
     }
 
-    /// The element type that holds its values exactly: `i32` for `i8` and `i16`, and `u32` for `u16`. `None` for
+    /// The element type that holds its values exactly: `i32` for `i8` and `i16`, `u32` for `u16`, and `f32` for GGUF's blocks. `None` for
     /// what cannot be read, such as strings and complex numbers.
     pub fn dtype(&self) -> Option<DType> {
         match self.stored {
             Stored::As(dtype) => Some(dtype),
             Stored::I8 | Stored::I16 => Some(DType::I32),
             Stored::U16 => Some(DType::U32),
+            Stored::Encoded(_) => Some(DType::F32),
             Stored::Other(_) => None,
         }
+    }
+
+    pub(crate) fn encoding(&self) -> Option<Encoding> {
+        if let Stored::Encoded(encoding) = self.stored { Some(encoding) } else { None }
+    }
+
+    /// The name of its element type, if that cannot be read.
+    pub(crate) fn unreadable_type(&self) -> Option<&str> {
+        if let Stored::Other(name) = &self.stored { Some(name) } else { None }
+    }
+
+    pub(super) fn bytes(&self) -> Result<Bytes> {
+        match &self.data {
+            Data::Shared(bytes) | Data::Copied(bytes) | Data::Mapped(bytes) => Ok(bytes.clone()),
+            Data::Zipped(member) => member.read(|problem| self.error(problem)),
+            Data::Made(make) => make(),
+        }
+    }
+
+    /// Its blocks where they lie, if they are of `encoding` and run along its rows.
+    pub(crate) fn blocks(&self, encoding: Encoding) -> Result<Option<Node>> {
+        if self.encoding() != Some(encoding) || self.is_column_major {
+            return Ok(None);
+        }
+        self.blocks_as(encoding, &self.shape).map(Some)
+    }
+
+    fn blocks_as(&self, encoding: Encoding, shape: &[usize]) -> Result<Node> {
+        let (&cols, rows) = shape.split_last().expect("blocks lie along an axis");
+        let shape = [rows, &[cols / encoding.values, encoding.bytes]].concat();
+        Array::from_bytes(&self.bytes()?, self.order, DType::U8, &shape, true).map(on_cpu)
     }
 
     pub(crate) fn error(&self, problem: impl fmt::Display) -> Error {
@@ -79,11 +115,12 @@ impl Entry {
 
     /// Its values as `dtype`, in memory of their own unless `share` allows otherwise.
     pub(crate) fn read(&self, dtype: DType, share: bool) -> Result<Node> {
-        let (bytes, share) = match &self.data {
-            Data::Shared(bytes) => (bytes.clone(), share),
-            Data::Copied(bytes) => (bytes.clone(), false),
-            Data::Zipped(member) => (member.read(|problem| self.error(problem))?, true),
+        let share = match self.data {
+            Data::Shared(_) => share,
+            Data::Copied(_) => false,
+            Data::Mapped(_) | Data::Zipped(_) | Data::Made(_) => true,
         };
+        let bytes = self.bytes()?;
         let mut shape = self.shape.clone();
         if self.is_column_major {
             shape.reverse();
@@ -99,6 +136,11 @@ impl Entry {
             }
             Stored::I16 => Array::from_vec(try_collect(pairs().map(|bits| i32::from(bits as i16)))?, &shape),
             Stored::U16 => Array::from_vec(try_collect(pairs().map(u32::from))?, &shape),
+            &Stored::Encoded(encoding) => {
+                Weights { node: self.blocks_as(encoding, &shape)?, encoding: Some(encoding) }
+                    .decoded()
+                    .array()?
+            }
             Stored::Other(name) => {
                 return Err(
                     self.error(format_args!("has the element type {name}, which tensors cannot hold"))
@@ -113,7 +155,11 @@ impl Entry {
             node = node.permute(&(0..shape.len()).rev().collect::<Vec<_>>());
         }
         // Evaluated now, it no longer holds the bytes that it was converted from.
-        node.array().map(on_cpu)
+        let array = node.array()?;
+        if matches!(self.data, Data::Mapped(_)) && self.stored != Stored::As(dtype) {
+            bytes.release();
+        }
+        Ok(on_cpu(array))
     }
 }
 
@@ -122,6 +168,7 @@ impl fmt::Display for Entry {
         let stored = match &self.stored {
             Stored::As(dtype) => dtype.to_string(),
             Stored::Other(name) => Escaped(name).to_string(),
+            Stored::Encoded(encoding) => encoding.name.to_owned(),
             narrow => format!("{narrow:?}").to_lowercase(),
         };
         write!(f, "{} {stored} {:?}", Escaped(&self.name), self.shape)

@@ -10,20 +10,20 @@ use rustc_hash::FxHashMap;
 
 use super::detect::{self, Format};
 use super::entry::Contents;
-use super::{Entry, OwnFormat, Parsed, idx, safetensors, shards};
+use super::{Entry, GgufMetadata, OwnFormat, Parsed, gguf, idx, safetensors, shards};
 use crate::backend::Bytes;
 use crate::error::{Error, Escaped, Result, short_name};
 use crate::ir::Element;
 use crate::shape::Shape;
 use crate::tensor::Tensor;
 
-/// An open file of tensors: safetensors, the index of sharded safetensors, npy, npz or IDX, gzipped or not.
+/// An open file of tensors: safetensors, the index of sharded safetensors, npy, npz, GGUF, or IDX, gzipped or not.
 ///
 /// Opening checks the header against the file's length, and reads no values unless the file is gzipped.
 ///
-/// The file is memory-mapped, and a tensor from a safetensors file uses the mapping if it is aligned and needs no
+/// The file is memory-mapped, and a tensor from a safetensors or GGUF file uses the mapping if it is aligned and needs no
 /// conversion. While either is in use, no other program may change the file in place. Deleting it or renaming
-/// another over it, as all saving here does, is safe. A model's weights are always copied.
+/// another over it, as all saving here does, is safe. A model's weights are copied, except from GGUF.
 #[derive(Clone)]
 pub struct TensorFile {
     path: Arc<Path>,
@@ -50,6 +50,17 @@ impl TensorFile {
             return Self::new(shards::read(&bytes, &path)?, path);
         }
         Self::parse(&bytes, path)
+    }
+
+    /// With the metadata in its own types.
+    pub(crate) fn open_gguf(path: &Path) -> Result<(Self, GgufMetadata)> {
+        let bytes = Bytes::of_file(path).map_err(Error::io("read", path))?;
+        let contents = detect::format(&bytes).and_then(|format| match format {
+            Format::Gguf => gguf::read(&bytes, &path.into()),
+            _ => Err("it is neither a model's folder nor a GGUF file".to_owned()),
+        });
+        let (contents, metadata) = contents.map_err(|problem| Error::file(path, problem))?;
+        Ok((Self::new(contents, path.into())?, metadata))
     }
 
     /// A file that is in memory, as from `include_bytes!`. `name` stands for its path in messages.
@@ -89,7 +100,7 @@ impl TensorFile {
         self.positions.get(name).map(|&position| &self.entries[position])
     }
 
-    /// The text that a safetensors header holds beside the tensors.
+    /// The text that a safetensors header holds beside the tensors, or all but the lists of a GGUF header.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }
@@ -141,7 +152,10 @@ impl TensorFile {
     }
 
     fn edited(&self, edit: impl FnMut(&Entry) -> Option<Entry>) -> Result<Self> {
-        let entries = self.entries.iter().filter_map(edit).collect();
+        self.with_entries(self.entries.iter().filter_map(edit).collect())
+    }
+
+    pub(crate) fn with_entries(&self, entries: Vec<Entry>) -> Result<Self> {
         let contents = Contents { entries, metadata: self.metadata.clone(), sealed: self.sealed.clone() };
         Self::new(contents, self.path.clone())
     }
@@ -188,6 +202,7 @@ impl TensorFile {
 fn contents(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Contents> {
     Ok(match detect::format(bytes)? {
         Format::Safetensors => safetensors::read(bytes, path)?,
+        Format::Gguf => gguf::read(bytes, path)?.0,
         Format::Idx => vec![idx::read(bytes, path)?].into(),
         Format::Gzip => vec![idx::read_gzipped(bytes, path)?].into(),
         Format::Npy => vec![super::npy::read(bytes, path)?].into(),

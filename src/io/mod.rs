@@ -1,4 +1,4 @@
-//! Tensors in files: safetensors, NumPy's npy and npz, and IDX.
+//! Tensors in files: safetensors, NumPy's npy and npz, IDX, and GGUF.
 //!
 //! A file's format is told from its contents, never from its name. A file is replaced whole or not at all.
 //!
@@ -18,6 +18,7 @@ mod convert;
 mod detect;
 mod entry;
 mod file;
+mod gguf;
 mod idx;
 pub(crate) mod limits;
 mod member;
@@ -25,6 +26,7 @@ mod named;
 mod npy;
 mod npz;
 mod own;
+mod rearranged;
 mod replace;
 mod safetensors;
 mod shards;
@@ -33,6 +35,7 @@ mod stored;
 pub(crate) use convert::first_misfit;
 pub use entry::Entry;
 pub use file::TensorFile;
+pub(crate) use gguf::Metadata as GgufMetadata;
 pub use idx::find_idx;
 pub use named::NamedTensors;
 pub use npy::save_npy;

@@ -2,7 +2,7 @@
 
 use super::Parsed;
 use super::limits::check_axes;
-use crate::ir::DType;
+use crate::ir::{DType, Encoding};
 
 /// An element type as files have it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,6 +11,7 @@ pub(super) enum Stored {
     I8,
     I16,
     U16,
+    Encoded(Encoding),
     /// One that no tensor can hold. The file's other tensors can still be read.
     Other(String),
 }
@@ -36,6 +37,14 @@ impl Stored {
             Self::As(dtype) => dtype.size(),
             Self::I8 => 1,
             Self::I16 | Self::U16 => 2,
+            &Self::Encoded(Encoding { name, values, bytes }) => {
+                if shape.last().is_none_or(|cols| !cols.is_multiple_of(values)) {
+                    return Err(format!(
+                        "the rows of {shape:?} are no whole blocks of {name}, which have {values} values"
+                    ));
+                }
+                return Ok(Self::As(DType::F32).bytes(shape)? / size_of::<f32>() / values * bytes);
+            }
             Self::Other(_) => 0,
         };
         // The other axes of an empty tensor still make its strides.

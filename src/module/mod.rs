@@ -151,7 +151,8 @@ pub trait Module {
     }
 
     /// Loads its parameters and buffers by path from an open file, whose tensors may have been
-    /// [renamed](TensorFile::renamed). They are converted and copied. Tied weights may have any of their paths.
+    /// [renamed](TensorFile::renamed). They are converted and copied, except that those
+    /// of a GGUF file stay mapped where they need no conversion. Tied weights may have any of their paths.
     ///
     /// # Errors
     /// If tensors are missing, unexpected or misshapen, all of which it lists. After any error nothing has changed.

@@ -76,13 +76,18 @@ impl Slot {
     /// `value`, evaluated, in the precision and on the device of these weights.
     pub fn prepared(&self, value: &Node) -> Result<Node> {
         let Weights { node: old, encoding } = self.weights();
-        let new = own_node(&match encoding {
+        self.placed(&match encoding {
             Some(encoding) => Weights::encode(value, encoding).node,
             None => value.cast(old.dtype()),
-        });
+        })
+    }
+
+    /// The same for what is in their precision already.
+    pub fn placed(&self, kept: &Node) -> Result<Node> {
+        let new = own_node(kept);
         // Left pending, a running average would hold on to every value that went into it.
         graph::evaluate(&[&new])?;
-        old.device().map_or(Ok(new.clone()), |device| raw::to_device(&new, device))
+        self.node().device().map_or(Ok(new.clone()), |device| raw::to_device(&new, device))
     }
 
     pub fn set_frozen(&self, frozen: bool) {

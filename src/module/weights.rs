@@ -16,7 +16,7 @@ pub(crate) const RESERVED: &str = "shapewise.";
 pub(crate) fn named(held: &[Held]) -> NamedTensors {
     let mut tensors = NamedTensors::new();
     for (path, weights) in held.iter().map(|held| (held.paths[0].clone(), held.slot.weights())) {
-        // No other program knows our 8-bit blocks.
+        // Safetensors has no type for blocks.
         tensors.push(path, if weights.encoding.is_some() { weights.decoded() } else { weights.node });
     }
     tensors
@@ -89,6 +89,11 @@ pub(crate) struct Found<'a>(Vec<(Arc<Slot>, Vec<&'a Entry>)>);
 impl Found<'_> {
     pub fn read(self) -> Result<Staged> {
         let read = |(slot, entries): (Arc<Slot>, Vec<&Entry>)| {
+            if let (Some(encoding), [only]) = (slot.weights().encoding, &entries[..])
+                && let Some(blocks) = only.blocks(encoding)?
+            {
+                return slot.placed(&blocks).map(|new| (slot, new));
+            }
             let dtype = Some(slot.node().dtype()).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
             let mut new = entries[0].read(dtype, false)?;
             if !new.array()?.layout().is_contiguous() {
