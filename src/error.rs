@@ -166,6 +166,10 @@ pub enum Error {
     #[error("the step cannot be compiled: its closure {problem}")]
     #[non_exhaustive]
     NotCompilable { problem: &'static str },
+    /// A language model was given a token that it does not have.
+    #[error("the token {token} is not in the model's vocabulary of {vocabulary}")]
+    #[non_exhaustive]
+    UnknownToken { token: u32, vocabulary: usize },
 }
 
 fn suggest(closest: &[String]) -> String {

@@ -42,6 +42,11 @@ impl Config {
         Self { value, source: None, path: Vec::new() }
     }
 
+    /// One that was made from a file of another kind, which errors then name.
+    pub(crate) fn named(name: &str, value: Value) -> Self {
+        Self { value, source: Source::new(name, "", Syntax::Json).ok().map(Arc::new), path: Vec::new() }
+    }
+
     /// The component that is registered as `name`, with no settings yet.
     pub fn of(name: &str) -> Self {
         Self::in_code(Value::Null).set(TYPE, name)

@@ -76,6 +76,10 @@ impl Source {
 
     /// Where the value at `path` stands, or as much of the path as there is.
     pub fn locate(&self, path: &[Key]) -> String {
+        // One that was made from another kind of file has no lines.
+        if self.text.is_empty() && matches!(self.syntax, Syntax::Json) {
+            return self.name.clone();
+        }
         self.place(match self.syntax {
             Syntax::Json => in_json(&self.text, path),
             Syntax::Toml => in_toml(&self.text, path),

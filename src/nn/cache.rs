@@ -3,12 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::paged::Paged;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Attention, AttentionInputs, DType, ProductTypes, Scalar};
 use crate::shape::{Attend, Shape, check};
 use crate::tensor::raw::{self, Raw};
-use crate::{DynTensor, Tensor};
+use crate::{AttentionOptions, DynTensor, Tensor};
 
 const OP: &str = "KvCache";
 
@@ -24,6 +25,8 @@ pub struct KvCache {
     pub(super) stores: Option<[Node; 2]>,
     /// While it stands in for a cache in a step that is being compiled.
     pub(super) uses: Option<Arc<LengthUses>>,
+    /// If it stands for the caches of sessions. It then holds nothing itself.
+    pub(super) paged: Option<Paged>,
 }
 
 /// What has been done with the length of a cache.
@@ -44,7 +47,7 @@ impl LengthUses {
 impl KvCache {
     /// With room for `capacity` positions.
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, len: 0, stores: None, uses: None }
+        Self { capacity, len: 0, stores: None, uses: None, paged: None }
     }
 
     /// The positions that it holds. In a [`DecodeStep`](super::DecodeStep), use [`position`](Self::position).
@@ -93,7 +96,25 @@ impl KvCache {
     where
         Q: Attend<K, V>,
     {
-        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw]))
+        self.attend_with(queries, keys, values, &AttentionOptions::new())
+    }
+
+    /// The same with a scale, a window or a soft cap. It is causal whatever the options say.
+    ///
+    /// # Panics
+    /// As [`attend`](Self::attend), or if the options have a mask, lengths, a bias or dropout.
+    #[track_caller]
+    pub fn attend_with<Q, K: Shape, V: Shape>(
+        &mut self,
+        queries: &Tensor<Q>,
+        keys: &Tensor<K>,
+        values: &Tensor<V>,
+        options: &AttentionOptions,
+    ) -> Tensor<<Q as Attend<K, V>>::Out>
+    where
+        Q: Attend<K, V>,
+    {
+        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], options))
     }
 
     #[track_caller]
@@ -110,8 +131,16 @@ impl KvCache {
     }
 
     #[track_caller]
-    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2]) -> Result<Node> {
+    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2], options: &AttentionOptions) -> Result<Node> {
         let batch = queries.attention_batch(news[0], news[1])?;
+        if options.has_tensors() {
+            return raw::fail(OP, "it takes no mask, lengths, bias or dropout");
+        }
+        let plain = Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32));
+        let options = Attention { causal: true, ..options.applied_to(plain)? };
+        if let Some(paged) = &self.paged {
+            return paged.attend([&queries.node, &news[0].node, &news[1].node], options, &batch);
+        }
         let len = self.length_with(news[0].size(OP, -2)?)?;
         let shapes = news.map(|new| new.node.resized(new.node.rank() - 2, self.capacity));
         let stores = self
@@ -139,8 +168,7 @@ impl KvCache {
             bias: None,
             random_key: None,
         };
-        let plain = Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32));
-        Ok(Node::attention(inputs, Attention { causal: true, ..plain }, &batch))
+        Ok(Node::attention(inputs, options, &batch))
     }
 }
 

@@ -85,6 +85,16 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
         Tensor::wrap(x.node().add(self.weight.rows(&Node::iota(&[length], DType::U32).add(start.node()))))
     }
 
+    /// With each position's own place, for sequences that lie one after the other.
+    #[track_caller]
+    pub(crate) fn forward_each<S, L>(&self, x: &Tensor<S>, positions: &Tensor<L, u32>) -> Tensor<S>
+    where
+        S: Shape,
+        L: Shape,
+    {
+        Tensor::wrap(x.node().add(self.weight.rows(positions.node())))
+    }
+
     #[track_caller]
     fn add_to(&self, x: &Raw, start: usize) -> Result<Node> {
         let table = self.weight.slot().shape();

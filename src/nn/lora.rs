@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use super::Init;
 use crate::error::{Error, Result};
+use crate::graph::Node;
 use crate::io::limits::{MAX_TENSORS, check_json};
 use crate::io::{OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching};
-use crate::module::{Adapter, AdapterSlot, Item, Slot, check_patterns, for_each, held, matches};
+use crate::module::{Adapter, AdapterSlot, Held, Item, Slot, check_patterns, for_each, held, matches};
 use crate::shape::{Any, Sizes};
 use crate::{Module, Param, Rng, Tensor};
 
@@ -90,15 +91,11 @@ impl Lora {
     /// # Errors
     /// If the model has none, or the file cannot be written. One that was there is then as it was.
     pub fn save<M: Module + ?Sized>(path: impl AsRef<Path>, model: &M) -> Result<()> {
-        let mut scales = BTreeMap::new();
-        for_each_layer(model, |path, _, slot| {
-            scales.extend(slot.with(|adapter| (path.to_owned(), adapter.scale)))
-        });
-        if scales.is_empty() {
-            return Err(Error::file(path.as_ref(), "it was not written: the model has no adapters"));
-        }
+        let adapters = Self::adapters_to_save(model, path.as_ref())?;
+        let scales: BTreeMap<_, _> =
+            adapters.into_iter().map(|(path, adapter)| (path, adapter.scale)).collect();
         let mut adapters = held(model);
-        adapters.retain(|held| Adapter::NAMES.iter().any(|name| held.paths[0].ends_with(name)));
+        adapters.retain(is_of_an_adapter);
         let scales = serde_json::to_string(&scales).expect("every key is a string");
         weights::named(&adapters).with_metadata(SCALES, scales).save_as(OwnFormat::ADAPTERS, path.as_ref())
     }
@@ -109,9 +106,54 @@ impl Lora {
     /// If the file is unreadable or damaged, does not fit the model, or the model has adapters already. Then
     /// nothing has changed.
     pub fn load<M: Module + ?Sized>(path: impl AsRef<Path>, model: &mut M) -> Result<()> {
-        let adapters = read(&TensorFile::open(path)?, bare_layers(model)?)?;
+        let file = TensorFile::open(path)?;
+        let layers = bare_layers(model)?;
+        install(model, read(&file, &stored_scales(&file)?, layers)?);
+        Ok(())
+    }
+
+    /// The same from any file that has their matrices, with the scale of each by the path of its layer.
+    pub(crate) fn load_scaled<M: Module + ?Sized>(
+        file: &TensorFile,
+        scales: &BTreeMap<String, f64>,
+        model: &mut M,
+    ) -> Result<()> {
+        let adapters = read(file, scales, bare_layers(model)?)?;
         install(model, adapters);
         Ok(())
+    }
+
+    /// At least one, each with the path of its layer. The error is about the file `to`.
+    pub(crate) fn adapters_to_save<M: Module + ?Sized>(
+        model: &M,
+        to: &Path,
+    ) -> Result<Vec<(String, Adapter)>> {
+        let mut adapters = Vec::new();
+        for_each_layer(model, |path, _, slot| {
+            adapters.extend(slot.with(|adapter| (path.to_owned(), adapter.clone())))
+        });
+        if adapters.is_empty() {
+            return Err(Error::file(to, "it was not written: the model has no adapters"));
+        }
+        Ok(adapters)
+    }
+
+    /// The model's parameters and buffers by path, as they would be after a merge in f32.
+    pub(crate) fn merged_weights<M: Module + ?Sized>(model: &M) -> Vec<(String, Node)> {
+        let mut changes = BTreeMap::new();
+        for_each_layer(model, |_, weight, slot| {
+            changes.extend(slot.with(|adapter| (weight.id, change(adapter))))
+        });
+        let merged = |Held { mut paths, slot, .. }| {
+            let weights = slot.weights();
+            let node = match changes.get(&slot.id) {
+                Some(change) => weights.decoded().add(change.node()),
+                None if weights.encoding.is_some() => weights.decoded(),
+                None => weights.node,
+            };
+            (paths.swap_remove(0), node)
+        };
+        held(model).into_iter().filter(|held| !is_of_an_adapter(held)).map(merged).collect()
     }
 
     /// Adds the adapters into the weights and removes them, so that they cost no more time. The weights keep
@@ -122,9 +164,7 @@ impl Lora {
     pub fn merge<M: Module + ?Sized>(model: &mut M) -> Result<()> {
         let mut outcome = Ok(());
         for_each_layer(model, |_, weight, slot| {
-            let change =
-                slot.with(|Adapter { down, up, scale }| up.tensor().matmul(&down.tensor()) * *scale as f32);
-            if let Some(change) = change.filter(|_| outcome.is_ok()) {
+            if let Some(change) = slot.with(change).filter(|_| outcome.is_ok()) {
                 let mut weight = Param::<Any>::of_slot(weight.clone());
                 outcome = weight.set(&(weight.tensor() + change));
                 if outcome.is_ok() {
@@ -139,6 +179,15 @@ impl Lora {
         });
         outcome
     }
+}
+
+/// What an adapter adds to its layer's weights.
+fn change(Adapter { down, up, scale }: &Adapter) -> Tensor<Any> {
+    up.tensor().matmul(&down.tensor()) * *scale as f32
+}
+
+fn is_of_an_adapter(held: &Held) -> bool {
+    Adapter::NAMES.iter().any(|name| held.paths[0].ends_with(name))
 }
 
 fn for_each_layer<M: Module + ?Sized>(model: &M, mut visit: impl FnMut(&str, &Arc<Slot>, &AdapterSlot)) {
@@ -176,13 +225,20 @@ fn install<M: Module + ?Sized>(model: &mut M, mut adapters: BTreeMap<String, Ada
     for_each_layer(model, |path, _, slot| slot.set(adapters.remove(path)));
 }
 
-fn read(file: &TensorFile, layers: Vec<(String, Arc<Slot>)>) -> Result<BTreeMap<String, Adapter>> {
+fn stored_scales(file: &TensorFile) -> Result<BTreeMap<String, f64>> {
     file.verify()?;
     let scales = file.metadata().get(SCALES).filter(|_| file.is(OwnFormat::ADAPTERS));
-    let scales: BTreeMap<String, f64> = scales
+    scales
         .filter(|scales| check_json(scales.as_bytes(), MAX_TENSORS).is_ok())
         .and_then(|scales| serde_json::from_str(scales).ok())
-        .ok_or_else(|| Error::file(file.path(), "it is no file of adapters that `Lora::save` wrote"))?;
+        .ok_or_else(|| Error::file(file.path(), "it is no file of adapters that `Lora::save` wrote"))
+}
+
+fn read(
+    file: &TensorFile,
+    scales: &BTreeMap<String, f64>,
+    layers: Vec<(String, Arc<Slot>)>,
+) -> Result<BTreeMap<String, Adapter>> {
     let mut matching = Matching::new(file);
     let mut found = Vec::new();
     for (path, weight) in layers.iter().filter(|(path, _)| scales.contains_key(path)) {

@@ -63,6 +63,8 @@ pub struct RmsNorm<D: Dim> {
     pub weight: Param<Vector<D>>,
     #[module(skip)]
     eps: f64,
+    #[module(skip)]
+    is_zero_centered: bool,
 }
 
 impl<D: Dim> RmsNorm<D> {
@@ -75,7 +77,17 @@ impl<D: Dim> RmsNorm<D> {
 
     /// [`new`](Self::new) with a run-time size.
     pub fn new_sized(width: Size<D>) -> Self {
-        Self { weight: Param::new(Tensor::ones_sized(sizes![width])), eps: 1e-5 }
+        Self { weight: Param::new(Tensor::ones_sized(sizes![width])), eps: 1e-5, is_zero_centered: false }
+    }
+
+    /// One that scales by 1 plus its weights, which start at 0, as Gemma's does.
+    #[must_use]
+    pub fn zero_centered(self) -> Self {
+        Self {
+            weight: Param::new(Tensor::zeros_sized(self.weight.tensor().sizes())),
+            is_zero_centered: true,
+            ..self
+        }
     }
 
     /// What is added to the mean square before its square root is taken.
@@ -95,6 +107,7 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
             return x.clone();
         }
         let mean_square = x.node().square().mean(&[x.node().rank() - 1]);
-        Tensor::wrap(x.node().mul(mean_square.add(self.eps).sqrt().recip()).mul(weight.node()))
+        let scale = if self.is_zero_centered { weight.node().add(1.0) } else { weight.node().clone() };
+        Tensor::wrap(x.node().mul(mean_square.add(self.eps).sqrt().recip()).mul(scale))
     }
 }

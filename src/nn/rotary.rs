@@ -7,7 +7,7 @@ use crate::backend::{Array, try_zeros};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Dims};
-use crate::shape::{Dim, Project, Sequence, Size, check};
+use crate::shape::{At, Dim, Project, Sequence, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{Forward, Module, Tensor, Visitor};
@@ -31,6 +31,11 @@ pub struct Rotary<D> {
     frequencies: Vec<f32>,
     pairing: Pairing,
     marker: PhantomData<D>,
+}
+
+/// On no device.
+fn table(values: Vec<f32>, shape: &[usize]) -> Node {
+    Node::from_array(Array::from_vec(values, shape), None)
 }
 
 const fn pairs_up(width: Option<usize>) -> check::Verdict {
@@ -74,7 +79,7 @@ impl<D: Dim> Rotary<D> {
         let is_split = self.pairing == Pairing::HalfSplit;
         let shape = if is_split { [len, 2, pairs] } else { [len, pairs, 2] };
         let [cosines, sines] = match self.tables(start, len) {
-            Ok(tables) => tables.map(|values| Node::from_array(Array::from_vec(values, &shape), None)),
+            Ok(tables) => tables.map(|values| table(values, &shape)),
             Err(_) => {
                 let bytes = len.saturating_mul(2 * pairs * size_of::<f32>());
                 let fail = Arc::new(move |_| Err(Error::OutOfMemory { bytes }));
@@ -88,15 +93,9 @@ impl<D: Dim> Rotary<D> {
     /// The same from a start that is a tensor, such as a cache's [`position`](super::KvCache::position).
     #[track_caller]
     pub fn at_position(&self, start: &Tensor<(), u32>, len: usize) -> Rotation<D> {
-        let pairs = self.frequencies.len();
-        let is_split = self.pairing == Pairing::HalfSplit;
-        let (by_pair, by_member) = if is_split { ([1, pairs], [2, 1]) } else { ([pairs, 1], [1, 2]) };
-        let table =
-            |values: Vec<f32>, shape: [usize; 2]| Node::from_array(Array::from_vec(values, &shape), None);
-        let positions = Node::iota(&[len, 1, 1], DType::U32).add(start.node()).cast(DType::F32);
-        let angles = positions.mul(table(self.frequencies.clone(), by_pair));
-        let sines = angles.sin().mul(table(vec![-1.0, 1.0], by_member));
-        Rotation { cosines: angles.cos().expand(sines.shape()), sines, is_split, marker: PhantomData }
+        let frequencies = table(self.frequencies.clone(), &[self.frequencies.len()]);
+        let positions = Node::iota(&[len, 1], DType::U32).add(start.node()).cast(DType::F32);
+        Rotation::of(&positions.mul(frequencies), self.pairing)
     }
 
     /// The cosines and the sines.
@@ -138,6 +137,37 @@ pub struct Rotation<D> {
 crate::opaque::debug_as_name!([D] Rotation<D>);
 
 impl<D> Rotation<D> {
+    /// From an angle for each position and each pair of features, for positions or frequencies of one's own.
+    #[track_caller]
+    pub fn by_angles<L: Dim, Pairs: Dim>(angles: &Tensor<crate::shape![L, Pairs]>, pairing: Pairing) -> Self {
+        Self::of(angles.node(), pairing)
+    }
+
+    /// One that also multiplies by `factor`, as YaRN's does.
+    #[must_use]
+    #[track_caller]
+    pub fn scaled(self, factor: f64) -> Self {
+        Self { cosines: self.cosines.mul(factor), sines: self.sines.mul(factor), ..self }
+    }
+
+    /// Turns `x`, whose positions are along `AXIS`, and whose features come last.
+    #[track_caller]
+    pub fn along<const AXIS: isize, S: Project<D> + At<AXIS>>(&self, x: &Tensor<S>) -> Tensor<S>
+    where
+        D: Dim,
+    {
+        Tensor::checked(self.turn(&x.raw, AXIS))
+    }
+
+    #[track_caller]
+    fn of(angles: &Node, pairing: Pairing) -> Self {
+        let is_split = pairing == Pairing::HalfSplit;
+        let (members, by_member) = if is_split { (1, [2, 1]) } else { (2, [1, 2]) };
+        let angles = angles.unsqueeze(members);
+        let sines = angles.sin().mul(table(vec![-1.0, 1.0], &by_member));
+        Self { cosines: angles.cos().expand(sines.shape()), sines, is_split, marker: PhantomData }
+    }
+
     /// `x` has its positions along `axis` and its features last.
     #[track_caller]
     pub(super) fn turn(&self, x: &Raw, axis: isize) -> Result<Node> {

@@ -104,7 +104,11 @@ impl AttentionOptions {
         Self { dropout: self.dropout.or_else(draw), ..self }
     }
 
-    pub(super) fn applied_to(&self, plain: Attention) -> Result<Attention> {
+    pub(crate) fn has_tensors(&self) -> bool {
+        self.mask.is_some() || self.lengths.is_some() || self.bias.is_some() || self.dropout.is_some()
+    }
+
+    pub(crate) fn applied_to(&self, plain: Attention) -> Result<Attention> {
         const OP: &str = "attention";
         if let Some(scale) = self.scale.filter(|scale| !scale.is_finite()) {
             return raw::fail(OP, format_args!("the scale must be finite, but is {scale}"));

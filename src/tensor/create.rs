@@ -124,6 +124,11 @@ pub(crate) fn on_cpu(array: Array) -> Node {
     Node::from_array(array, Some(Device::cpu()))
 }
 
+/// A tensor that goes to the device of whatever it meets.
+pub(crate) fn on_no_device<S: Shape, T: Element>(values: Vec<T>, sizes: &[usize]) -> Tensor<S, T> {
+    Tensor::wrap(Node::from_array(Array::from_vec(values, sizes), None))
+}
+
 fn holds(axes: &Axes, sizes: &[usize], values: usize) -> Result<()> {
     axes.admit(sizes).map_err(|problem| Error::shape("from_vec", problem))?;
     match count(sizes) {

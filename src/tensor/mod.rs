@@ -31,7 +31,7 @@ use std::panic::Location;
 pub use arithmetic::{Logical, Operand};
 pub use attention::AttentionOptions;
 pub use create::Nested;
-pub(crate) use create::on_cpu;
+pub(crate) use create::{on_cpu, on_no_device};
 pub use custom::CustomOp;
 pub use gradcheck::gradcheck;
 pub use pattern::einsum;

@@ -1,0 +1,94 @@
+//! A mixture of experts.
+
+use super::{Dense, Matrix, init};
+use crate::error::Result;
+use crate::graph::Node;
+use crate::ir::{Composite, DType};
+use crate::shape::{Dim, Prod, Project, Size, check};
+use crate::tensor::misfit;
+use crate::tensor::raw::{self, Raw};
+use crate::{Forward, Module, Param, Rng, Tensor, sizes};
+
+const LAYER: &str = "MixtureOfExperts";
+
+/// `E` experts, each a [`SwiGlu`](super::SwiGlu) through `F` features, of which a router chooses a few for each position:
+/// `[.., D] -> [.., D]`.
+///
+/// A CPU multiplies only by the chosen experts. Gradients, and a GPU, do the work of all.
+#[derive(Module, Clone, Debug)]
+pub struct MixtureOfExperts<D: Dim, F: Dim, E: Dim> {
+    /// Scores the experts.
+    #[module(rename = "gate")]
+    pub router: Dense<D, E>,
+    /// The matrices of all experts lie one below the other.
+    #[module(rename = "experts.gate_proj.weight")]
+    gate: Param<Matrix<Prod<E, F>, D>>,
+    #[module(rename = "experts.up_proj.weight")]
+    up: Param<Matrix<Prod<E, F>, D>>,
+    #[module(rename = "experts.down_proj.weight")]
+    down: Param<Matrix<Prod<E, D>, F>>,
+    #[module(skip)]
+    chosen: usize,
+    #[module(skip)]
+    is_normalized: bool,
+}
+
+impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
+    /// The results of the `chosen` likeliest experts are weighted by their probabilities among all.
+    ///
+    /// # Panics
+    /// If more are chosen than there are.
+    #[track_caller]
+    pub fn new_sized(
+        width: Size<D>,
+        hidden: Size<F>,
+        experts: Size<E>,
+        chosen: usize,
+        rng: &mut Rng,
+    ) -> Self {
+        let fits = check::at_most(Some(chosen), Some(experts.get()), "# experts cannot be chosen among #");
+        misfit::report(raw::require(LAYER, fits));
+        let router = Dense::new_sized(width, experts, rng).without_bias();
+        let [gate, up] =
+            [(); 2].map(|()| init::as_in_pytorch(sizes![experts * hidden, width], hidden, rng).0);
+        let down = init::as_in_pytorch(sizes![experts * width, hidden], width, rng).0;
+        Self { router, gate, up, down, chosen, is_normalized: false }
+    }
+
+    /// With the chosen experts' probabilities scaled to a sum of 1.
+    #[must_use]
+    pub fn normalized(self) -> Self {
+        Self { is_normalized: true, ..self }
+    }
+
+    #[track_caller]
+    fn mix(&self, x: &Raw, scores: &Node) -> Result<Node> {
+        x.has_features(LAYER, self.gate.slot().shape()[1])?;
+        let site = std::panic::Location::caller();
+        let (rows, scores) = (x.node.as_rows(), scores.as_rows());
+        let experts = scores.shape()[1];
+        let [mut weights, choices] =
+            scores.composite(Composite::Softmax { axis: 1 }).sorted(1, true, self.chosen);
+        if self.is_normalized {
+            weights = weights.div(weights.sum(&[1]));
+        }
+        // In the order of the experts, so that each one's weights are read once.
+        let [routes, order] = choices.reshape(&[choices.len()]).sorted(0, false, choices.len());
+        let inputs = rows.gather_rows(&order.div(Node::constant(self.chosen as f64, &[], DType::U32)), site);
+        let [gate, up] =
+            [self.gate.kept(), self.up.kept()].map(|all| all.routed_product(&inputs, &routes, experts));
+        let outputs = self.down.kept().routed_product(&gate.silu().mul(up), &routes, experts);
+        let [_, places] = order.sorted(0, false, order.len());
+        let by_choice = outputs.gather_rows(&places.reshape(choices.shape()), site);
+        Ok(by_choice.mul(weights.unsqueeze(2)).sum(&[1]).reshape(x.node.shape()))
+    }
+}
+
+impl<S: Project<D>, D: Dim, F: Dim, E: Dim> Forward<Tensor<S>> for MixtureOfExperts<D, F, E> {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        Tensor::checked(self.mix(&x.raw, self.router.forward(x).node()))
+    }
+}
