@@ -15,8 +15,8 @@ use shapewise::prelude::*;
 #[derive(Parser)]
 #[command(name = "finetune", allow_negative_numbers = true)]
 struct Options {
-    /// A name on the Hugging Face hub, or a folder
-    #[arg(long, value_name = "NAME_OR_DIR")]
+    /// A name on the Hugging Face hub, a folder, or a GGUF file
+    #[arg(long, value_name = "NAME_OR_PATH")]
     model: PathBuf,
     /// A text file; its last tenth is held out
     corpus: PathBuf,
@@ -26,9 +26,15 @@ struct Options {
     /// Where to save the adapters: at each validation, at the end, and on Ctrl-C
     #[arg(long, value_name = "PATH")]
     output: PathBuf,
-    /// How the frozen weights are kept: f32, bf16, f16 or q8
-    #[arg(long, default_value_t = Precision::F32)]
-    weights: Precision,
+    /// Also saves them at the end as a folder for PEFT
+    #[arg(long, value_name = "DIR")]
+    peft: Option<PathBuf>,
+    /// Also saves the whole model at the end, as a folder for transformers
+    #[arg(long, value_name = "DIR")]
+    merged: Option<PathBuf>,
+    /// How the frozen weights are kept: f32, bf16, f16, q8, q8_0, q4, q4_k, q5_k or q6_k [default: f32, or as in the GGUF file]
+    #[arg(long, value_parser = common::pretrained::weights)]
+    weights: Option<Precision>,
     /// The rank of each adapter
     #[arg(long, default_value_t = 8, value_parser = at_least_one)]
     rank: usize,
@@ -75,7 +81,9 @@ fn run(options: &Options) -> Result<ExitCode, Failure> {
         .into());
     }
     let held_out = training.split_off(training.len() - training.len() / 10);
-    let (mut model, rng) = (load_language_model(&files, options.weights)?, &mut Rng::new(options.seed));
+    let mut model =
+        load_language_model(&files, common::pretrained::precision(options.weights, &options.model))?;
+    let rng = &mut Rng::new(options.seed);
     let (window, base) = (window.min(model.context()), model.parameter_count());
     Lora::new(options.rank).attach(&mut model, rng)?;
     model.to_device(options.on.device)?;
@@ -119,6 +127,8 @@ fn run(options: &Options) -> Result<ExitCode, Failure> {
         }
         bar.inc(1);
     }
+    options.peft.iter().try_for_each(|folder| peft::save(folder, &model, &files))?;
+    options.merged.iter().try_for_each(|folder| files.save(folder, &model))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,27 +1,25 @@
-//! Continues or scores a text: `cargo run --release --features pretrained --example generate -- --model NAME_OR_DIR`.
+//! Continues or scores a text: `cargo run --release --features pretrained --example generate -- --model NAME_OR_PATH`.
 
 mod common;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Instant;
 
 use clap::Parser;
 use common::{Failure, not_negative, positive, read_text};
+use shapewise::models::session::{Request, Session};
 use shapewise::models::*;
 use shapewise::prelude::*;
 
-/// Continues a prompt with a pretrained GPT-2, Llama or Mamba, or scores a text.
+/// Continues a prompt with a pretrained language model, or scores a text.
 #[derive(Parser)]
 #[command(name = "generate", allow_negative_numbers = true)]
 struct Options {
-    /// A name on the Hugging Face hub, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder
-    #[arg(long, value_name = "NAME_OR_DIR")]
-    model: PathBuf,
-    /// How the weights are kept: f32, bf16, f16 or q8
-    #[arg(long, default_value_t = Precision::F32)]
-    weights: Precision,
+    #[command(flatten)]
+    model: common::pretrained::Model,
     /// The text to continue
     #[arg(long, default_value = "Once upon a time", allow_hyphen_values = true)]
     prompt: String,
@@ -43,14 +41,9 @@ struct Options {
     /// Decides the sample
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// LoRA adapters from the example `finetune`
-    #[arg(long, value_name = "PATH")]
-    adapter: Option<PathBuf>,
     /// Prints the mean cross-entropy of this file's tokens instead
     #[arg(long, value_name = "FILE")]
     score: Option<PathBuf>,
-    #[command(flatten)]
-    on: common::On,
 }
 
 fn main() -> ExitCode {
@@ -58,21 +51,15 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<(), Failure> {
-    let (scored, mut out) = (options.score.as_deref().map(read_text).transpose()?, io::stdout());
-    let files = ModelFiles::open(&options.model)?;
-    let (mut model, tokenizer) = (load_language_model(&files, options.weights)?, Tokenizer::load(&files)?);
-    if let Some(path) = &options.adapter {
-        Lora::load(path, &mut model)?;
-        // In fewer bits, merging would round away much of what they have learnt.
-        if options.weights == Precision::F32 {
-            Lora::merge(&mut model)?;
-        }
-    }
-    model.to_device(options.on.device)?;
+    let scored = options.score.as_deref().map(read_text).transpose()?;
+    let files = options.model.open()?;
+    let model = options.model.load(&files)?;
+    let tokenizer = Tokenizer::load(&files)?;
+    let mut out = io::stdout();
     if let Some(text) = scored {
         let tokens = tokenizer.encode(&text)?;
         let loss = model
-            .loss(&Tokens::from_slice(&tokens, [1, tokens.len()])?.to_device(options.on.device)?)?
+            .loss(&Tokens::from_slice(&tokens, [1, tokens.len()])?.to_device(options.model.on.device)?)?
             .item()?;
         return Ok(writeln!(out, "tokens {} loss {loss:.5}", tokens.len())?);
     }
@@ -80,22 +67,26 @@ fn run(options: &Options) -> Result<(), Failure> {
     let top_k = if options.top_k == 0 { usize::MAX } else { options.top_k };
     let sampling = Sampling::temperature(options.temperature).top_k(top_k).top_p(options.top_p);
     let prompt = tokenizer.encode_prompt(&options.prompt)?;
-    let generation = Generation::new(
-        &*model,
-        &prompt,
-        options.tokens,
-        sampling.repetition_penalty(options.repetition_penalty),
-    )?;
+    let context = model.context();
+    let mut session = Session::new(Arc::from(model));
+    session.push(&prompt)?;
+    // The last token is never read, so it needs no room.
+    let most = options.tokens.min((context - prompt.len()).saturating_add(1));
+    let request = Request::new(most, sampling.repetition_penalty(options.repetition_penalty));
     let mut times = Vec::new();
-    let tokens =
-        generation.seed(options.seed).stop_at(files.end_tokens()?).inspect(|_| times.push(Instant::now()));
+    let tokens = session.generate(request.seed(options.seed).stop_at(files.end_tokens()?));
+    let mut tokens = tokens.inspect(|_| times.push(Instant::now())).peekable();
+    // A prompt or a setting that is refused prints nothing.
+    if let Some(refusal) = tokens.next_if(Result::is_err) {
+        refusal?;
+    }
     write!(out, "{}", options.prompt)?;
     for piece in tokenizer.stream(&prompt, tokens) {
         out.write_all(piece?.as_bytes()).and_then(|()| out.flush())?;
     }
     writeln!(out)?;
-    if times.len() < options.tokens && prompt.len() + times.len() > model.context() {
-        eprintln!("stopped, since the model's context of {} tokens is full", model.context());
+    if times.len() < options.tokens && prompt.len() + times.len() > context {
+        eprintln!("stopped, since the model's context of {context} tokens is full");
     }
     if let [first, .., last] = times[..] {
         eprintln!(

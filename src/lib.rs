@@ -150,6 +150,7 @@ mod manual {
         Distributed "../docs/distributed.md"
         Files "../docs/files.md"
         Models "../docs/models.md"
+        Serving "../docs/serving.md"
         Plugins "../docs/plugins.md"
         FromPytorch "../docs/from-pytorch.md"
         Performance "../docs/performance.md"

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, unused_imports, reason = "no example uses all of it")]
 
+pub mod pretrained;
 mod training;
 
 use std::io;

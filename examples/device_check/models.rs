@@ -2,7 +2,9 @@
 
 use shapewise::models::{Generation, LanguageModel, Llama, Sampling, Tokens};
 use shapewise::network::Config;
+use shapewise::nn::MixtureOfExperts;
 use shapewise::prelude::*;
+use shapewise::shape::Dyn;
 use shapewise::train::TrainStep;
 
 use crate::check::{Check, Output, normal, with_gradients};
@@ -12,6 +14,8 @@ dim!(Batch, Seq);
 pub fn all() -> Vec<Check> {
     vec![
         Check::new("narrow_weights", narrow_weights),
+        Check::new("gguf_weights", gguf_weights),
+        Check::new("experts", experts),
         Check::new("state_space", state_space),
         Check::new("refused_step", refused_step),
         Check::new("training", |device| training(device, 20)?.iter().map(Output::of).collect()),
@@ -39,6 +43,29 @@ fn narrow_weights(device: Device) -> Result<Vec<Output>> {
         }
     }
     Output::all(&tensors)
+}
+
+fn gguf_weights(device: Device) -> Result<Vec<Output>> {
+    let mut tensors = Vec::new();
+    for precision in [Precision::Q8_0, Precision::Q4_0, Precision::Q4K, Precision::Q5K, Precision::Q6K] {
+        let mut layer = Linear::<256, 19>::new(&mut Rng::new(0));
+        layer.set_precision(precision)?;
+        layer.to_device(device)?;
+        for rows in [1, 9] {
+            // A CPU rounds the input to 8 bits, which hold 0 and 1 exactly as long as no two neighbours are 1.
+            let is_even = (Tensor::<shape![256], u32>::arange() % 2).eq(0);
+            let x = (normal::<f32>(&[rows, 256], 1, device)?.gt(0.0) & is_even).cast();
+            tensors.extend(with_gradients([x], |[x]| layer.forward(x)));
+        }
+    }
+    Output::all(&tensors)
+}
+
+fn experts(device: Device) -> Result<Vec<Output>> {
+    let [width, hidden, experts] = [16, 12, 5].map(Dyn::size);
+    let mut layer = MixtureOfExperts::new_sized(width, hidden, experts, 2, &mut Rng::new(0));
+    layer.to_device(device)?;
+    Output::all(&with_gradients([normal(&[7, 16], 1, device)?], |[x]| layer.forward(x)))
 }
 
 fn state_space(device: Device) -> Result<Vec<Output>> {

@@ -42,6 +42,13 @@ pub(super) trait Fields {
         self.checked(field, default, &expected, |value| range.contains(value))
     }
 
+    fn optional_number<T>(&self, field: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: DeserializeOwned + Debug + PartialOrd,
+    {
+        self.optional::<T>(field)?.map(|_| self.number(field, None, range)).transpose()
+    }
+
     fn size<D: Dim>(&self, field: &str, most: usize) -> Result<Size<D>> {
         self.number(field, None, 1..=most).map(D::size)
     }

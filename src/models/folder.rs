@@ -2,28 +2,44 @@
 
 use std::path::{Path, PathBuf};
 
+use super::Sampling;
 use super::fields::Fields;
-#[cfg(feature = "pretrained")]
-use super::hub::Repository;
+use super::gguf::Gguf;
+use super::place::Place;
 use crate::error::{Error, Result};
 use crate::io::TensorFile;
 use crate::network::Config;
 
 pub(super) const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
 
-/// A model's files as Hugging Face lays them out: in a folder, or on the hub.
+/// A model's files as Hugging Face lays them out, or its GGUF file: on this machine, or on the hub.
 #[derive(Clone, Debug)]
 pub struct ModelFiles {
-    /// The folder, or the name on the hub.
-    place: PathBuf,
-    /// `None` for a folder.
-    repository: Option<Repository>,
+    /// As the user has written it.
+    name: PathBuf,
+    source: Source,
     config: Config,
 }
 
+#[derive(Clone, Debug)]
+enum Source {
+    Files(Place),
+    Gguf(Box<Gguf>),
+}
+
+/// For `owner/model/file.gguf`, perhaps with `@revision`: the repository and the file.
+fn gguf_on_the_hub(name: &Path) -> Option<(PathBuf, &str)> {
+    let whole = name.to_str()?;
+    let (path, revision) = whole.split_at(whole.find('@').unwrap_or(whole.len()));
+    let [owner, model, file] = path.splitn(3, '/').collect::<Vec<_>>()[..] else { return None };
+    let is_local = owner.is_empty() || Path::new(owner).exists();
+    (file.ends_with(".gguf") && !is_local).then(|| (format!("{owner}/{model}{revision}").into(), file))
+}
+
 impl ModelFiles {
-    /// A folder, or else a name like `openai-community/gpt2`, which needs the feature `pretrained`. A name may end in
-    /// `@` and a branch, a tag or a commit.
+    /// A folder or a GGUF file, or else a name like `openai-community/gpt2` or `owner/model/file.gguf`, which needs the
+    /// feature `pretrained`. A name may end in `@` and a branch, a tag or a commit.
     ///
     /// A file from the hub is downloaded when it is first needed, into the cache that Python's libraries use. All are
     /// of the commit that the cached ones are of.
@@ -43,13 +59,41 @@ impl ModelFiles {
         Self::find(name_or_folder.as_ref(), true)
     }
 
-    fn find(place: &Path, update: bool) -> Result<Self> {
-        let repository = if place.is_dir() { None } else { Some(Repository::open(place, update)?) };
-        let files = Self { place: place.to_owned(), repository, config: Config::of("") };
-        Ok(Self { config: Config::open(files.path(CONFIG)?)?, ..files })
+    fn find(name: &Path, update: bool) -> Result<Self> {
+        let is_gguf =
+            name.is_file() || !name.exists() && name.extension().is_some_and(|extension| extension == "gguf");
+        let source = match gguf_on_the_hub(name) {
+            Some((model, file)) => {
+                Source::Gguf(Gguf::open(&Place::open(&model, file, update)?.path(file)?)?.into())
+            }
+            None if is_gguf => Source::Gguf(Gguf::open(name)?.into()),
+            None => Source::Files(Place::open(name, CONFIG, update)?),
+        };
+        let config = match &source {
+            Source::Files(place) => Config::open(place.path(CONFIG)?)?,
+            Source::Gguf(gguf) => gguf.config()?,
+        };
+        Ok(Self { name: name.to_owned(), source, config })
     }
 
-    /// Its `config.json`.
+    pub(super) fn name(&self) -> &Path {
+        &self.name
+    }
+
+    pub(super) fn error(&self, problem: impl Into<String>) -> Error {
+        Error::file(&self.name, problem.into())
+    }
+
+    #[cfg(feature = "pretrained")]
+    pub(super) fn gguf(&self) -> Option<&Gguf> {
+        if let Source::Gguf(gguf) = &self.source { Some(gguf) } else { None }
+    }
+
+    pub(super) fn is_of(&self, model_type: &str) -> bool {
+        self.config.optional::<String>("model_type").is_ok_and(|own| own.as_deref() == Some(model_type))
+    }
+
+    /// Its `config.json`, or what a GGUF file says in that form.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -59,14 +103,14 @@ impl ModelFiles {
     /// # Errors
     /// If it has no such file, or the download fails.
     pub fn path(&self, file: &str) -> Result<PathBuf> {
-        self.first_of(&[file])?.ok_or_else(|| Error::file(&self.place, format!("it has no {file}")))
+        self.first_of(&[file])?.ok_or_else(|| self.error(format!("it has no {file}")))
     }
 
     /// The first of some files that it has.
     fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
-        match &self.repository {
-            Some(repository) => repository.first_of(files),
-            None => Ok(files.iter().map(|file| self.place.join(file)).find(|path| path.exists())),
+        match &self.source {
+            Source::Files(place) => place.first_of(files),
+            Source::Gguf(_) => Ok(None),
         }
     }
 
@@ -79,16 +123,18 @@ impl ModelFiles {
         })
     }
 
-    /// Its safetensors, in one file or in shards.
+    /// Its safetensors, in one file or in shards. Those of a GGUF file get the names and the layouts of transformers.
     ///
     /// # Errors
     /// If it has none, or they cannot be fetched or opened.
     pub fn weights(&self) -> Result<TensorFile> {
-        if self.repository.is_none() {
-            return TensorFile::open(&self.place);
+        match &self.source {
+            Source::Gguf(gguf) => return gguf.weights(),
+            Source::Files(place) if place.is_folder() => return TensorFile::open(&self.name),
+            Source::Files(_) => {}
         }
         let Some(path) = self.first_of(&["model.safetensors", "model.safetensors.index.json"])? else {
-            return Err(Error::file(&self.place, "it has no safetensors weights"));
+            return Err(self.error("it has no safetensors weights"));
         };
         if path.extension().is_some_and(|extension| extension == "json") {
             let shards: std::collections::BTreeMap<String, String> =
@@ -110,7 +156,7 @@ impl ModelFiles {
             One(u32),
             Several(Vec<u32>),
         }
-        let found = self.optional("generation_config.json", "taking the end tokens from config.json");
+        let found = self.optional(GENERATION_CONFIG, "taking the end tokens from config.json");
         let generation = found.map(Config::open).transpose()?;
         for config in generation.iter().chain([&self.config]) {
             match config.optional("eos_token_id")? {
@@ -121,20 +167,30 @@ impl ModelFiles {
         }
         Ok(Vec::new())
     }
-}
 
-/// Without the feature there is none.
-#[cfg(not(feature = "pretrained"))]
-#[derive(Clone, Debug)]
-enum Repository {}
-
-#[cfg(not(feature = "pretrained"))]
-impl Repository {
-    fn open(place: &Path, _update: bool) -> Result<Self> {
-        Err(Error::file(place, "it is no folder, and a name on the hub needs the feature `pretrained`"))
-    }
-
-    fn first_of(&self, _files: &[&str]) -> Result<Option<PathBuf>> {
-        match *self {}
+    /// What its makers recommend in `generation_config.json` or in a GGUF file, as transformers reads that: without
+    /// `do_sample` it is greedy, and with it top-k is 50 unless it is stated.
+    ///
+    /// # Errors
+    /// If the file is malformed, or a setting is out of range.
+    pub fn sampling(&self) -> Result<Sampling> {
+        let config = match &self.source {
+            Source::Gguf(gguf) => gguf.generation_config()?,
+            Source::Files(_) => {
+                match self.optional(GENERATION_CONFIG, "taking the sampling from config.json") {
+                    Some(path) => Config::open(path)?,
+                    None => self.config.clone(),
+                }
+            }
+        };
+        let mut sampling = Sampling::greedy();
+        if config.or("do_sample", false)? {
+            let top_k = Some(config.or("top_k", 50)?).filter(|&top_k| top_k > 0).unwrap_or(usize::MAX);
+            sampling = Sampling::temperature(config.or("temperature", 1.0)?)
+                .top_k(top_k)
+                .top_p(config.or("top_p", 1.0)?);
+        }
+        let sampling = sampling.repetition_penalty(config.or("repetition_penalty", 1.0)?);
+        sampling.check().map(|()| sampling).map_err(|error| config.error(error))
     }
 }

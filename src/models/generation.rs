@@ -1,19 +1,21 @@
 //! Continuing a prompt, a token at a time.
 
-use super::language::check_length;
+use super::language::{capacity_for, check_length};
 use super::{Decode, LanguageModel, Sampling, Tokens};
-use crate::backend::{Array, try_collect};
+use crate::backend::try_collect;
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Reduction};
-use crate::tensor::Rng;
+use crate::tensor::{Rng, on_no_device};
 
 /// The most tokens of a prompt that go through the model at once, which bounds the memory.
 const CHUNK: usize = 512;
 
 /// The tokens that follow a prompt, each computed when it is asked for.
 pub struct Generation<'a> {
+    model: &'a dyn LanguageModel,
     decode: Decode<'a>,
+    capacity: usize,
     /// The prompt, and what has followed it.
     tokens: Vec<u32>,
     /// How many of them the model has seen.
@@ -43,10 +45,11 @@ impl<'a> Generation<'a> {
         sampling.check()?;
         // The last token is never fed back, so it needs no room.
         let limit = prompt.len().saturating_add(most).min(model.context().saturating_add(1));
-        // Rounded up, so that requests of about one length share their plans.
-        let capacity = (limit - 1).checked_next_multiple_of(256).unwrap_or(limit);
+        let capacity = capacity(model, prompt.len(), limit);
         Ok(Self {
+            model,
             decode: model.decode(capacity),
+            capacity,
             tokens: try_collect(prompt.iter().copied())?,
             seen: 0,
             limit,
@@ -69,11 +72,14 @@ impl<'a> Generation<'a> {
     }
 
     fn choose(&mut self) -> Result<u32> {
+        if self.tokens.len() > self.capacity {
+            self.capacity = capacity(self.model, self.tokens.len(), self.limit);
+            self.decode = self.model.decode(self.capacity);
+            self.seen = 0;
+        }
         let mut chosen = Choice::Among(Vec::new());
         for chunk in self.tokens[self.seen..].chunks(CHUNK) {
-            // On no device, so that they go to the model's.
-            let tokens = Node::from_array(Array::from_vec(chunk.to_vec(), &[1, chunk.len()]), None);
-            let tokens = Tokens::wrap(tokens);
+            let tokens: Tokens = on_no_device(chunk.to_vec(), &[1, chunk.len()]);
             // A prompt comes once, so compiling a step for it would not pay.
             let scores =
                 if self.seen == 0 { self.decode.feed(&tokens) } else { self.decode.step(&tokens)? };
@@ -88,6 +94,12 @@ impl<'a> Generation<'a> {
             Choice::Made { score, .. } => Err(Error::NonFiniteLogits { highest: score }),
         }
     }
+}
+
+/// For a sequence of `len` tokens that will have up to `limit`.
+fn capacity(model: &dyn LanguageModel, len: usize, limit: usize) -> usize {
+    // Rounded up, so that requests of about one length share their plans.
+    capacity_for(model, len, (limit - 1).checked_next_multiple_of(256).unwrap_or(limit))
 }
 
 /// What the host reads of a token's scores.

@@ -2,7 +2,9 @@
 
 use super::fields::Fields;
 use super::language::{last, load};
+use super::packed::{Packed, Positions, Rows, with_width};
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
+use crate::graph::Node;
 use crate::io::TensorFile;
 use crate::network::Config;
 use crate::prelude::*;
@@ -14,7 +16,7 @@ type Features = Tensor<shape![Batch, Seq, Width]>;
 /// GPT-2, without dropout.
 ///
 /// Its parameters have the paths and layouts of this library's layers, such as `decoder.blocks.0.attn.qkv.weight`, and
-/// not those of the files. So `load_weights` reads what it saves, and transformers does not.
+/// not those of the files. So transformers does not read what `save_weights` writes, but [`ModelFiles::save`]'s folder.
 #[derive(Module, Clone, Debug)]
 pub struct Gpt2 {
     tokens: Embedding<Vocab, Width>,
@@ -73,12 +75,16 @@ impl Gpt2 {
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        let set_precision = |model: &mut Self| {
+        let new = |config: &Config, rng: &mut Rng| {
+            let mut model = Self::new(config, rng)?;
             model.set_precision(precision)?;
             model.positions.set_precision(Precision::F32)?;
-            if precision == Precision::BF16 { model.head.set_precision(Precision::F16) } else { Ok(()) }
+            if precision == Precision::BF16 {
+                model.head.set_precision(Precision::F16)?;
+            }
+            Ok(model)
         };
-        load(files, Self::new, set_precision, as_ours)
+        load(files, precision, new, as_ours)
     }
 
     fn features(&self, mut x: Features, caches: &mut [KvCache]) -> Features {
@@ -113,26 +119,82 @@ impl LanguageModel for Gpt2 {
     fn context(&self) -> usize {
         self.context.get()
     }
+
+    fn vocabulary(&self) -> Option<usize> {
+        Some(self.tokens.weight.slot().shape()[0])
+    }
+
+    fn packed(&self) -> Option<&dyn Packed> {
+        Some(self)
+    }
 }
 
-/// The files store linear weights as `[in, out]`, and some hold attention masks too.
+impl Packed for Gpt2 {
+    fn caches(&self) -> usize {
+        self.decoder.blocks.len()
+    }
+
+    fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows {
+        let x = self.positions.forward_each(&self.tokens.forward(tokens), &positions.indices);
+        with_width(&self.features(x, caches))
+    }
+
+    fn scores(&self, features: &Rows) -> Logits {
+        self.head.forward(&with_width::<_, Width>(features))
+    }
+}
+
+/// How a name in the files begins, and ours.
+const STARTS: [[&str; 2]; 5] = [
+    ["transformer.wte.", "tokens."],
+    ["transformer.wpe.", "positions."],
+    ["lm_head.", "head."],
+    ["transformer.ln_f.", "decoder.norm."],
+    ["transformer.h.", "decoder.blocks."],
+];
+/// Likewise within a block.
+const PARTS: [[&str; 2]; 6] = [
+    [".ln_1.", ".attn_norm."],
+    [".ln_2.", ".mlp_norm."],
+    [".attn.c_attn.", ".attn.qkv."],
+    [".attn.c_proj.", ".attn.out."],
+    [".mlp.c_fc.", ".mlp.up."],
+    [".mlp.c_proj.", ".mlp.down."],
+];
+
+/// Some files leave out `transformer.`.
+pub(super) fn our_name(name: &str) -> String {
+    let name = name.trim_start_matches("transformer.");
+    let start = STARTS.iter().find_map(|[theirs, ours]| {
+        name.strip_prefix(theirs.trim_start_matches("transformer.")).map(|rest| format!("{ours}{rest}"))
+    });
+    PARTS
+        .iter()
+        .fold(start.unwrap_or_else(|| name.to_owned()), |name, [theirs, ours]| name.replacen(theirs, ours, 1))
+}
+
+pub(super) fn their_name(name: &str) -> String {
+    let start = STARTS
+        .iter()
+        .find_map(|[theirs, ours]| name.strip_prefix(ours).map(|rest| format!("{theirs}{rest}")));
+    PARTS
+        .iter()
+        .fold(start.unwrap_or_else(|| name.to_owned()), |name, [theirs, ours]| name.replacen(ours, theirs, 1))
+}
+
+/// The files store linear weights as `[in, out]`.
+fn is_transposed(their_name: &str) -> bool {
+    their_name.contains(".c_") && their_name.ends_with(".weight")
+}
+
+/// Some files hold attention masks too.
 fn as_ours(file: TensorFile) -> Result<TensorFile> {
-    const PARTS: [(&str, &str); 11] = [
-        ("wte.", "tokens."),
-        ("wpe.", "positions."),
-        ("lm_head.", "head."),
-        ("ln_f.", "decoder.norm."),
-        ("h.", "decoder.blocks."),
-        (".ln_1.", ".attn_norm."),
-        (".ln_2.", ".mlp_norm."),
-        (".attn.c_attn.", ".attn.qkv."),
-        (".attn.c_proj.", ".attn.out."),
-        (".mlp.c_fc.", ".mlp.up."),
-        (".mlp.c_proj.", ".mlp.down."),
-    ];
-    file.transposed(|name| name.contains(".c_") && name.ends_with(".weight")).renamed(|name| {
-        let name = name.trim_start_matches("transformer.").to_owned();
-        let is_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
-        (!is_mask).then(|| PARTS.iter().fold(name, |name, (theirs, ours)| name.replacen(theirs, ours, 1)))
-    })
+    let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+    file.transposed(is_transposed).renamed(|name| (!is_mask(name)).then(|| our_name(name)))
+}
+
+pub(super) fn as_theirs((name, node): (String, Node)) -> (String, Node) {
+    let name = their_name(&name);
+    let node = if is_transposed(&name) { node.t() } else { node };
+    (name, node)
 }

@@ -1,9 +1,12 @@
 //! What all language models can do.
 
+use super::decoder::Families;
 use super::fields::Fields;
-use super::{Batch, Decode, Gpt2, Llama, Mamba, ModelFiles, Seq, Vocab};
+use super::packed::Packed;
+use super::{Batch, Decode, Gpt2, Mamba, ModelFiles, Seq, Vocab};
 use crate::error::{Error, Result};
 use crate::io::TensorFile;
+use crate::module::held;
 use crate::network::Config;
 use crate::nn::cross_entropy;
 use crate::shape::Dim;
@@ -25,6 +28,16 @@ pub trait LanguageModel: Module + Forward<Tokens, Output = Logits> + Send + Sync
 
     /// The most tokens that a sequence may have.
     fn context(&self) -> usize;
+
+    /// The number of tokens that it knows. With that, a [`Session`](super::session::Session) refuses any other at once.
+    fn vocabulary(&self) -> Option<usize> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn packed(&self) -> Option<&dyn Packed> {
+        None
+    }
 
     /// The mean cross-entropy of each token but the first, given those before it.
     ///
@@ -48,6 +61,12 @@ pub(super) fn check_length(tokens: usize, least: usize, context: usize, unseen: 
     }
 }
 
+/// The capacity for a sequence of `len` tokens: `wanted`, unless that is on the other side of the model's threshold.
+pub(super) fn capacity_for(model: &dyn LanguageModel, len: usize, wanted: usize) -> usize {
+    let threshold = model.packed().and_then(Packed::threshold);
+    threshold.filter(|&threshold| len <= threshold).map_or(wanted, |threshold| wanted.min(threshold))
+}
+
 /// The features of the last position.
 pub(super) fn last<D: Dim>(x: &Tensor<shape![Batch, Seq, D]>) -> Tensor<shape![Batch, D]> {
     x.at::<1>(x.size::<1>().get().saturating_sub(1))
@@ -58,24 +77,29 @@ pub(super) fn last<D: Dim>(x: &Tensor<shape![Batch, Seq, D]>) -> Tensor<shape![B
 /// # Errors
 /// If the architecture or one of its options is not implemented, or the weights do not fit it.
 pub fn load_language_model(files: &ModelFiles, precision: Precision) -> Result<Box<dyn LanguageModel>> {
-    Ok(match &files.config().kind("model_type", &[&["gpt2", "mamba"][..], &Llama::KINDS].concat())?[..] {
+    let families = Families::new();
+    Ok(match &files.config().kind("model_type", &[&["gpt2", "mamba"], &families.kinds()[..]].concat())?[..] {
         "gpt2" => Box::new(Gpt2::load(files, precision)?),
         "mamba" => Box::new(Mamba::load(files, precision)?),
-        _ => Box::new(Llama::load(files, precision)?),
+        _ => Box::new(families.load(files, precision)?),
     })
 }
 
-/// Builds a model, and fills it from its files. The config is checked before any weights are fetched.
+/// Builds a model with `new`, which sets its `precision`, and fills it from its files. The config is checked before
+/// any weights are fetched.
 pub(super) fn load<M: Module>(
     files: &ModelFiles,
-    new: fn(&Config, &mut Rng) -> Result<M>,
-    set_precision: impl FnOnce(&mut M) -> Result<()>,
+    precision: Precision,
+    new: impl FnOnce(&Config, &mut Rng) -> Result<M>,
     as_ours: impl FnOnce(TensorFile) -> Result<TensorFile>,
 ) -> Result<M> {
     let built = misfit::attempt(|| new(files.config(), &mut Rng::new(0)));
     let mut model = built.map_err(|misfit| files.config().error(misfit))??;
-    set_precision(&mut model)?;
-    model.load_weights_from(&as_ours(files.weights()?)?)?;
+    let weights = as_ours(files.weights()?)?;
+    if precision == Precision::Stored {
+        Precision::follow(&weights, &held(&model))?;
+    }
+    model.load_weights_from(&weights)?;
     model.set_training(false);
     Ok(model)
 }

@@ -8,6 +8,7 @@ pub(super) const WIDTH: usize = 1 << 18;
 /// The features within an MLP or a mixer.
 pub(super) const HIDDEN: usize = 1 << 20;
 pub(super) const HEADS: usize = 4096;
+pub(super) const EXPERTS: usize = 4096;
 /// The features of a head, or of a channel's state.
 pub(super) const HEAD_WIDTH: usize = 1 << 14;
 pub(super) const CONTEXT: usize = 1 << 31;

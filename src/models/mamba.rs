@@ -122,7 +122,11 @@ impl Mamba {
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        load(files, Self::new, |model| model.set_precision(precision), Ok)
+        let new = |config: &Config, rng: &mut Rng| {
+            let mut model = Self::new(config, rng)?;
+            model.set_precision(precision).map(|()| model)
+        };
+        load(files, precision, new, Ok)
     }
 
     fn features(&self, tokens: &Tokens, memories: &mut [Memory]) -> Features {
@@ -152,5 +156,9 @@ impl LanguageModel for Mamba {
 
     fn context(&self) -> usize {
         usize::MAX
+    }
+
+    fn vocabulary(&self) -> Option<usize> {
+        Some(self.tokens.weight.slot().shape()[0])
     }
 }

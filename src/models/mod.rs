@@ -1,12 +1,16 @@
-//! Pretrained models that load unchanged Hugging Face files: GPT-2, the Llama family, Mamba and ResNet.
+//! Pretrained models that load unchanged Hugging Face files, or GGUF.
 //!
 //! From a folder they need no feature. The hub, tokenizers and image files need the feature `pretrained`.
 
+#[cfg(feature = "pretrained")]
+pub mod chat;
 mod decode;
+pub mod decoder;
 pub mod dims;
 mod fields;
 mod folder;
 mod generation;
+mod gguf;
 mod gpt2;
 #[cfg(feature = "pretrained")]
 mod hub;
@@ -16,9 +20,13 @@ mod language;
 mod limits;
 mod llama;
 mod mamba;
+mod packed;
+pub mod peft;
+mod place;
 mod resnet;
-mod rope;
 mod sampling;
+mod save;
+pub mod session;
 #[cfg(feature = "pretrained")]
 mod text;
 

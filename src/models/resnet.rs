@@ -137,7 +137,7 @@ impl ResNet {
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        load(files, Self::new, |_| Ok(()), Ok)
+        load(files, Precision::F32, Self::new, Ok)
     }
 
     /// What the classifier is given.

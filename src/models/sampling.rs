@@ -1,5 +1,7 @@
 //! Choosing a token from a model's scores.
 
+use std::cmp::Ordering;
+
 use crate::backend::{try_collect, try_with_capacity};
 use crate::error::{Error, Result};
 use crate::tensor::Rng;
@@ -66,29 +68,21 @@ impl Sampling {
     /// If a setting is out of range, or the logits have a NaN or no finite maximum.
     pub fn choose(&self, logits: &[f32], earlier: &[u32], rng: &mut Rng) -> Result<u32> {
         self.check()?;
-        let mut candidates =
-            try_collect(logits.iter().enumerate().map(|(token, &logit)| (token as u32, logit)))?;
+        let mut scores = try_collect(logits.iter().copied())?;
         let penalty = self.repetition_penalty as f32;
         for token in earlier.iter().map(|&token| token as usize).filter(|&token| token < logits.len()) {
-            candidates[token].1 =
+            scores[token] =
                 if logits[token] < 0.0 { logits[token] * penalty } else { logits[token] / penalty };
         }
-        let higher = |best: (u32, f32), &next: &(u32, f32)| {
-            if next.1 > best.1 || next.1.is_nan() { next } else { best }
-        };
-        let (best, peak) = candidates.iter().fold((0, f32::NEG_INFINITY), higher);
+        let peak = highest(&scores);
         if !peak.is_finite() {
             return Err(Error::NonFiniteLogits { highest: peak });
         }
         if self.temperature == 0.0 {
-            return Ok(best);
+            return Ok(scores.iter().position(|&score| score == peak).unwrap_or(0) as u32);
         }
 
-        let likelier = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        if self.top_k < candidates.len() {
-            candidates.select_nth_unstable_by(self.top_k, likelier);
-            candidates.truncate(self.top_k);
-        }
+        let mut candidates = likeliest(&scores, self.top_k)?;
         if candidates.len() < logits.len() || self.top_p < 1.0 {
             candidates.sort_unstable_by(likelier);
         }
@@ -102,4 +96,40 @@ impl Sampling {
         let drawn = rng.uniform() * sums[last];
         Ok(candidates[sums[..last].partition_point(|&sum| sum <= drawn)].0)
     }
+}
+
+/// NaN if any is. It keeps several maxima, so that the compiler can vectorize it.
+fn highest(scores: &[f32]) -> f32 {
+    let higher = |best: f32, next: f32| if next > best || next.is_nan() { next } else { best };
+    let (vectors, rest) = scores.as_chunks::<16>();
+    let peaks = vectors.iter().fold([f32::NEG_INFINITY; 16], |peaks, vector| {
+        std::array::from_fn(|lane| higher(peaks[lane], vector[lane]))
+    });
+    peaks.iter().chain(rest).copied().fold(f32::NEG_INFINITY, higher)
+}
+
+fn likelier(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+/// The `count` likeliest tokens with their scores, or all in their own order.
+fn likeliest(scores: &[f32], count: usize) -> Result<Vec<(u32, f32)>> {
+    let room = count.saturating_mul(4).max(256).min(scores.len());
+    let mut kept = try_with_capacity(room)?;
+    // Once a few are known, nearly all others fall below the least of them.
+    let mut floor = f32::NEG_INFINITY;
+    for (token, &score) in (0..).zip(scores) {
+        if score >= floor {
+            kept.push((token, score));
+            if kept.len() == room && count < room {
+                floor = kept.select_nth_unstable_by(count - 1, likelier).1.1;
+                kept.truncate(count);
+            }
+        }
+    }
+    if count < kept.len() {
+        kept.select_nth_unstable_by(count, likelier);
+        kept.truncate(count);
+    }
+    Ok(kept)
 }

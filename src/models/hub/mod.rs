@@ -16,7 +16,6 @@ use client::{Client, Description};
 use failure::Failure;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::folder::CONFIG;
 use crate::error::{Error, Result};
 use crate::io::replace;
 
@@ -44,17 +43,20 @@ pub(super) struct Repository {
     /// A branch, a tag or a commit.
     revision: String,
     commit: String,
+    /// A file that it must have, such as its config.
+    landmark: String,
     cache: Cache,
 }
 
 impl Repository {
     /// `place` is `model` or `model@revision`. The commit is the cached one, unless there is none or `update` is set.
-    pub fn open(place: &Path, update: bool) -> Result<Self> {
+    pub fn open(place: &Path, landmark: &str, update: bool) -> Result<Self> {
         let name = place.to_str().unwrap_or_default();
         let (model, revision) = name.split_once('@').unwrap_or((name, "main"));
         if model.split('/').count() > 2
             || !is_relative_path(model)
             || !is_relative_path(revision)
+            || !is_relative_path(landmark)
             || place.exists()
         {
             let problem = "it is neither a model's folder nor a name like `openai-community/gpt2`";
@@ -65,6 +67,7 @@ impl Repository {
             model: model.to_owned(),
             revision: revision.to_owned(),
             commit: revision.to_owned(),
+            landmark: landmark.to_owned(),
             cache: Cache::of(model),
         };
         if !is_commit(revision) {
@@ -76,13 +79,14 @@ impl Repository {
         Ok(repository)
     }
 
-    /// Asks which commit the revision is at, fetches its config, and only then notes it.
+    /// Asks which commit the revision is at, fetches its landmark, and only then notes it.
     fn resolve(&self, update: bool) -> Result<String> {
-        let client = self.client(CONFIG, if update { "it is to be updated" } else { "it is not cached" })?;
+        let file = &self.landmark;
+        let client = self.client(file, if update { "it is to be updated" } else { "it is not cached" })?;
         let description = client
-            .describe(&client.url(&self.model, &self.revision, CONFIG))
-            .map_err(|failure| self.refusal(&client, CONFIG, &failure))?;
-        self.fetch(&client, &description.commit, CONFIG, &description)?;
+            .describe(&client.url(&self.model, &self.revision, file))
+            .map_err(|failure| self.refusal(&client, file, &failure))?;
+        self.fetch(&client, &description.commit, file, &description)?;
         self.cache.note_commit(&self.revision, &description.commit)?;
         Ok(description.commit)
     }
@@ -129,8 +133,10 @@ impl Repository {
             self.cache.note_absent(&self.commit, file);
             return Ok(None);
         }
-        // Every model has a config, which so tells a missing file from a missing commit.
-        if !failure.has_code("RevisionNotFound") && !ask(CONFIG).is_err_and(|again| again.is_status(&[404])) {
+        // The landmark is in every commit, and so tells a missing file from a missing commit.
+        if !failure.has_code("RevisionNotFound")
+            && !ask(&self.landmark).is_err_and(|again| again.is_status(&[404]))
+        {
             return Ok(None);
         }
         if self.commit == self.revision {

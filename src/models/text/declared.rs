@@ -1,4 +1,5 @@
-//! The tokens that the files beside `tokenizer.json` add to it, in the order in which transformers numbers them.
+//! What the files beside `tokenizer.json` declare: more tokens, in the order in which transformers numbers them, their
+//! roles, and a chat template.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -114,21 +115,78 @@ impl Specials {
     }
 }
 
+const CONFIG: &str = "tokenizer_config.json";
+const MAP: &str = "special_tokens_map.json";
+
+/// Empty if there is no such file.
+fn table(files: &ModelFiles, name: &str) -> Result<Table> {
+    let path = files.optional(name, "taking the special tokens from tokenizer.json alone");
+    path.map_or_else(|| Ok(Table::default()), |path| Table::open(&path))
+}
+
+/// The special tokens by their roles, such as `bos_token`.
+pub(in crate::models) fn by_role(files: &ModelFiles) -> Result<Vec<(String, String)>> {
+    if let Some(gguf) = files.gguf() {
+        let mut tokens = Vec::new();
+        for (role, name) in
+            [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")]
+        {
+            let token = gguf
+                .token(role)?
+                .and_then(|id| gguf.metadata.items("tokenizer.ggml.tokens").nth(id as usize));
+            tokens.extend(token.and_then(|token| Some((name.to_owned(), token.as_str()?.to_owned()))));
+        }
+        return Ok(tokens);
+    }
+    let config = table(files, CONFIG)?;
+    let mut specials = Specials::default();
+    specials.read(&config)?;
+    if !config.fields.contains_key("added_tokens_decoder") {
+        specials.read(&table(files, MAP)?)?;
+    }
+    Ok(specials
+        .named
+        .into_iter()
+        .filter_map(|(role, token)| Some((role, token?.into_token(true).content)))
+        .collect())
+}
+
+pub(in crate::models) fn chat_template(files: &ModelFiles) -> Result<Option<String>> {
+    #[derive(Deserialize)]
+    struct Named {
+        name: String,
+        template: String,
+    }
+    if let Some(gguf) = files.gguf() {
+        return gguf.get("tokenizer.chat_template");
+    }
+    if let Some(path) =
+        files.optional("chat_template.jinja", &format!("taking the chat template from {CONFIG}"))
+    {
+        return read(&path).map(Some);
+    }
+    let config = table(files, CONFIG)?;
+    match config.get::<Vec<Named>>("chat_template") {
+        Ok(several) => Ok(several
+            .into_iter()
+            .flatten()
+            .find(|named| named.name == "default")
+            .map(|named| named.template)),
+        Err(_) => config.get("chat_template"),
+    }
+}
+
 /// Adds to `tokenizer` what `files` declare.
 pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<()> {
-    let open = |name: &str| {
-        let path = files.optional(name, "taking the special tokens from tokenizer.json alone");
-        path.map_or_else(|| Ok(Table::default()), |path| Table::open(&path))
-    };
-    let config = open("tokenizer_config.json")?;
+    let config = table(files, CONFIG)?;
     let mut specials = Specials::default();
     specials.read(&config)?;
     let numbered: BTreeMap<u32, Declared> = match config.get("added_tokens_decoder")? {
         Some(numbered) => numbered,
         // Older versions of transformers write two more files instead.
         None => {
-            specials.read(&open("special_tokens_map.json")?)?;
-            let added = open("added_tokens.json")?;
+            specials.read(&table(files, MAP)?)?;
+            let added = table(files, "added_tokens.json")?;
             let entry =
                 |token: &String| Ok((added.get(token)?.unwrap_or(u32::MAX), Declared::Plain(token.clone())));
             added.fields.keys().map(entry).collect::<Result<_>>()?

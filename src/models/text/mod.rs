@@ -1,11 +1,14 @@
 //! Text to tokens and back.
 
-mod declared;
+pub(super) mod declared;
+mod gguf;
+mod guard;
 mod stream;
 
 use std::fs;
 use std::path::Path;
 
+pub(super) use guard::Guard;
 use stream::Stream;
 
 use super::{ModelFiles, limits};
@@ -16,7 +19,7 @@ use crate::error::{Error, Result};
 const ROOM_TO_ENCODE: usize = 100;
 const ROOM_TO_READ: usize = 10;
 
-/// A model's `tokenizer.json`, run by the `tokenizers` crate.
+/// A model's `tokenizer.json`, or the tokenizer in its GGUF file, run by the `tokenizers` crate.
 pub struct Tokenizer(tokenizers::Tokenizer);
 
 crate::opaque::debug_as_name!([] Tokenizer);
@@ -41,6 +44,17 @@ fn read(path: &Path) -> Result<String> {
     }
 }
 
+/// The files in which transformers would keep the tokenizer and the chat template of a GGUF file.
+pub(super) fn as_files(files: &ModelFiles) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let mut config = serde_json::json!({"tokenizer_class": "PreTrainedTokenizerFast"});
+    for (field, value) in declared::by_role(files)? {
+        config[field] = value.into();
+    }
+    config["chat_template"] = declared::chat_template(files)?.into();
+    let tokenizer = Tokenizer::load(files)?.0.to_string(false).map_err(failure)?;
+    Ok(vec![("tokenizer.json", tokenizer.into()), ("tokenizer_config.json", format!("{config:#}\n").into())])
+}
+
 impl Tokenizer {
     /// The tokenizer in `files`, with the special tokens that `tokenizer_config.json` declares. If that cannot be
     /// fetched, it warns on stderr. It never pads or truncates, whatever the files say.
@@ -48,6 +62,9 @@ impl Tokenizer {
     /// # Errors
     /// If there is none, or it is malformed.
     pub fn load(files: &ModelFiles) -> Result<Self> {
+        if let Some(file) = files.gguf() {
+            return gguf::tokenizer(file).map(Self);
+        }
         let path = files.path("tokenizer.json")?;
         let parsed = read(&path)?.parse::<tokenizers::Tokenizer>();
         let mut tokenizer =

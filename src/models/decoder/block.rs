@@ -1,0 +1,271 @@
+//! One layer of a decoder. Its fields are named as in Hugging Face's files.
+
+use super::{Architecture, Layer};
+use crate::models::{Batch, Seq};
+use crate::nn::MixtureOfExperts;
+use crate::prelude::*;
+use crate::{AttentionOptions, Visitor};
+
+dim!(pub Width, pub Turned);
+dim!(Queries, Keys, KeyHeads, Group, HeadWidth, Unturned, Hidden, Experts);
+
+pub(super) type Features = Tensor<shape![Batch, Seq, Width]>;
+/// The query heads that share a key head are a group.
+type Heads<G> = Tensor<shape![Batch, Seq, KeyHeads, G, HeadWidth]>;
+
+pub(super) fn norm<D: Dim>(architecture: &Architecture, width: usize) -> RmsNorm<D> {
+    let norm = RmsNorm::new_sized(D::size(width)).eps(architecture.norm_eps);
+    if architecture.zero_centered_norms { norm.zero_centered() } else { norm }
+}
+
+fn dense<I: Dim, O: Dim>(inputs: Size<I>, outputs: Size<O>, has_bias: bool, rng: &mut Rng) -> Dense<I, O> {
+    let layer = Dense::new_sized(inputs, outputs, rng);
+    if has_bias { layer } else { layer.without_bias() }
+}
+
+#[derive(Module, Clone, Debug)]
+enum Qkv {
+    Apart { q_proj: Dense<Width, Queries>, k_proj: Dense<Width, Keys>, v_proj: Dense<Width, Keys> },
+    Fused { qkv_proj: Dense<Width, Sum<Queries, Sum<Keys, Keys>>> },
+}
+
+#[derive(Clone, Debug)]
+struct Attention {
+    qkv: Qkv,
+    out: Dense<Queries, Width>,
+    /// Of the queries and of the keys.
+    norms: [Option<RmsNorm<HeadWidth>>; 2],
+    options: AttentionOptions,
+    sizes: (Size<KeyHeads>, Size<Group>, Size<HeadWidth>),
+    turned: usize,
+}
+
+#[diagnostic::do_not_recommend]
+impl Module for Attention {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.qkv.visit(visitor);
+        visitor.child("o_proj", &self.out);
+        visitor.child("q_norm", &self.norms[0]);
+        visitor.child("k_norm", &self.norms[1]);
+    }
+}
+
+impl Attention {
+    fn new(architecture: &Architecture, layer: &Layer, rng: &mut Rng) -> Self {
+        let &Architecture { heads, key_heads, head_width, .. } = architecture;
+        let width = Width::size(architecture.width);
+        let queries = Queries::size(heads * head_width);
+        let keys = Keys::size(key_heads * head_width);
+        let qkv = |has_bias, rng: &mut Rng| match architecture.fused_projections {
+            true => Qkv::Fused { qkv_proj: dense(width, queries + (keys + keys), has_bias, rng) },
+            false => Qkv::Apart {
+                q_proj: dense(width, queries, has_bias, rng),
+                k_proj: dense(width, keys, has_bias, rng),
+                v_proj: dense(width, keys, has_bias, rng),
+            },
+        };
+        // The order of these draws decides the weights that a seed gives.
+        let unbiased = qkv(false, rng);
+        let out = dense(queries, width, architecture.out_bias, rng);
+        let qkv = if architecture.qkv_bias { qkv(true, rng) } else { unbiased };
+
+        let mut options = AttentionOptions::new().causal();
+        options = layer.window.into_iter().fold(options, AttentionOptions::window);
+        options = architecture.attention_scale.into_iter().fold(options, AttentionOptions::scale);
+        options = architecture.attention_cap.into_iter().fold(options, AttentionOptions::soft_cap);
+        Self {
+            qkv,
+            out,
+            norms: [(); 2].map(|()| architecture.head_norms.then(|| norm(architecture, head_width))),
+            options,
+            sizes: (KeyHeads::size(key_heads), Group::size(heads / key_heads), HeadWidth::size(head_width)),
+            turned: layer.rope.as_ref().map_or(0, super::Rope::width),
+        }
+    }
+
+    fn positioned<G: Dim>(
+        &self,
+        x: Heads<G>,
+        norm: &Option<RmsNorm<HeadWidth>>,
+        rotation: Option<&Rotation<Turned>>,
+    ) -> Heads<G> {
+        let x = norm.iter().fold(x, |x, norm| norm.forward(&x));
+        let Some(rotation) = rotation else { return x };
+        let rest = Unturned::size(self.sizes.2.get() - self.turned);
+        let (turned, unturned) = x.split_sized::<-1, _, _>(Turned::size(self.turned), rest);
+        let turned = rotation.along::<1, _>(&turned);
+        if rest.get() == 0 {
+            turned.reshape_sized(x.sizes())
+        } else {
+            turned.cat::<-1, _>(&unturned).reshape_sized(x.sizes())
+        }
+    }
+
+    fn forward(
+        &self,
+        x: &Features,
+        rotation: Option<&Rotation<Turned>>,
+        cache: Option<&mut KvCache>,
+    ) -> Features {
+        let (batch, seq) = (x.size::<0>(), x.size::<1>());
+        let (key_heads, group, head_width) = self.sizes;
+        let keys = Keys::size(key_heads.get() * head_width.get());
+        let queries = Queries::size(group.get() * keys.get());
+        let (q, (k, v)) = match &self.qkv {
+            Qkv::Apart { q_proj, k_proj, v_proj } => {
+                (q_proj.forward(x), (k_proj.forward(x), v_proj.forward(x)))
+            }
+            Qkv::Fused { qkv_proj } => {
+                let (q, others) = qkv_proj.forward(x).split_sized::<-1, _, _>(queries, keys + keys);
+                (q, others.split_sized::<-1, _, _>(keys, keys))
+            }
+        };
+        let q = q.reshape_sized(sizes![batch, seq, key_heads, group, head_width]);
+        let [k, v] =
+            [k, v].map(|x| x.reshape_sized(sizes![batch, seq, key_heads, head_width]).unsqueeze::<3>());
+        let q = self.positioned(q, &self.norms[0], rotation).permute::<axes![0, 2, 3, 1, 4]>();
+        let [k, v] =
+            [self.positioned(k, &self.norms[1], rotation), v].map(|x| x.permute::<axes![0, 2, 3, 1, 4]>());
+        let by_head = match cache {
+            Some(cache) => cache.attend_with(&q, &k, &v, &self.options),
+            None => q.attention_with(&k, &v, &self.options),
+        };
+        self.out
+            .forward(&by_head.permute::<axes![0, 3, 1, 2, 4]>().reshape_sized(sizes![batch, seq, queries]))
+    }
+}
+
+#[derive(Module, Clone, Debug)]
+enum Mlp {
+    Apart {
+        gate_proj: Dense<Width, Hidden>,
+        up_proj: Dense<Width, Hidden>,
+        down_proj: Dense<Hidden, Width>,
+    },
+    Fused {
+        gate_up_proj: Dense<Width, Sum<Hidden, Hidden>>,
+        down_proj: Dense<Hidden, Width>,
+        hidden: Size<Hidden>,
+    },
+}
+
+#[derive(Clone, Debug)]
+enum FeedForward {
+    Gated { mlp: Mlp, gelu_gate: bool },
+    Mixture(MixtureOfExperts<Width, Hidden, Experts>),
+}
+
+#[diagnostic::do_not_recommend]
+impl Module for FeedForward {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        match self {
+            Self::Gated { mlp, .. } => mlp.visit(visitor),
+            Self::Mixture(experts) => experts.visit(visitor),
+        }
+    }
+}
+
+impl FeedForward {
+    fn new(architecture: &Architecture, layer: &Layer, rng: &mut Rng) -> Self {
+        let width = Width::size(architecture.width);
+        if let Some(super::Experts { count, chosen, hidden, normalized }) = layer.experts {
+            let experts =
+                MixtureOfExperts::new_sized(width, Hidden::size(hidden), Experts::size(count), chosen, rng);
+            return Self::Mixture(if normalized { experts.normalized() } else { experts });
+        }
+        let hidden = Hidden::size(architecture.hidden);
+        let has_bias = architecture.mlp_bias;
+        let mlp = match architecture.fused_projections {
+            true => Mlp::Fused {
+                gate_up_proj: dense(width, hidden + hidden, has_bias, rng),
+                down_proj: dense(hidden, width, has_bias, rng),
+                hidden,
+            },
+            false => Mlp::Apart {
+                gate_proj: dense(width, hidden, has_bias, rng),
+                up_proj: dense(width, hidden, has_bias, rng),
+                down_proj: dense(hidden, width, has_bias, rng),
+            },
+        };
+        Self::Gated { mlp, gelu_gate: architecture.gelu_gate }
+    }
+
+    fn forward(&self, x: &Features) -> Features {
+        let (mlp, gelu_gate) = match self {
+            Self::Gated { mlp, gelu_gate } => (mlp, *gelu_gate),
+            Self::Mixture(experts) => return experts.forward(x),
+        };
+        let ((gate, up), down) = match mlp {
+            Mlp::Apart { gate_proj, up_proj, down_proj } => {
+                ((gate_proj.forward(x), up_proj.forward(x)), down_proj)
+            }
+            Mlp::Fused { gate_up_proj, down_proj, hidden } => {
+                (gate_up_proj.forward(x).split_sized::<-1, _, _>(*hidden, *hidden), down_proj)
+            }
+        };
+        down.forward(&(if gelu_gate { gate.gelu_tanh() } else { gate.silu() } * up))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Block {
+    before_attention: RmsNorm<Width>,
+    attention: Attention,
+    before_mlp: RmsNorm<Width>,
+    mlp: FeedForward,
+    /// After attention, and after the MLP.
+    sandwich: Option<[RmsNorm<Width>; 2]>,
+}
+
+#[diagnostic::do_not_recommend]
+impl Module for Block {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.child("input_layernorm", &self.before_attention);
+        visitor.child("self_attn", &self.attention);
+        // One name in the files stands for either norm.
+        if let Some([after_attention, after_mlp]) = &self.sandwich {
+            visitor.child("post_attention_layernorm", after_attention);
+            visitor.child("pre_feedforward_layernorm", &self.before_mlp);
+            visitor.child("post_feedforward_layernorm", after_mlp);
+        } else {
+            visitor.child("post_attention_layernorm", &self.before_mlp);
+        }
+        visitor.child("mlp", &self.mlp);
+    }
+}
+
+impl Block {
+    pub fn new(architecture: &Architecture, layer: &Layer, rng: &mut Rng) -> Self {
+        let norm = || norm(architecture, architecture.width);
+        Self {
+            before_attention: norm(),
+            attention: Attention::new(architecture, layer, rng),
+            before_mlp: norm(),
+            mlp: FeedForward::new(architecture, layer, rng),
+            sandwich: architecture.sandwich_norms.then(|| [norm(), norm()]),
+        }
+    }
+
+    pub fn attend(
+        &self,
+        x: &Features,
+        rotation: Option<&Rotation<Turned>>,
+        cache: Option<&mut KvCache>,
+    ) -> Features {
+        let change = self.attention.forward(&self.before_attention.forward(x), rotation, cache);
+        x + self.sandwich.iter().fold(change, |change, [norm, _]| norm.forward(&change))
+    }
+
+    pub fn feed(&self, x: &Features) -> Features {
+        let change = self.mlp.forward(&self.before_mlp.forward(x));
+        x + self.sandwich.iter().fold(change, |change, [_, norm]| norm.forward(&change))
+    }
+
+    /// A router is small, and rounding it would change which experts are chosen.
+    pub fn keep_router_exact(&mut self) -> Result<()> {
+        match &mut self.mlp {
+            FeedForward::Mixture(experts) => experts.router.set_precision(Precision::F32),
+            FeedForward::Gated { .. } => Ok(()),
+        }
+    }
+}

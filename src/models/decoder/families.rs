@@ -1,0 +1,272 @@
+//! What the config of each `model_type` means. Absent fields have the defaults that transformers gives them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{Architecture, CausalLm, Experts, Rope, rope};
+use crate::Precision;
+use crate::error::Result;
+use crate::models::fields::Fields;
+use crate::models::{ModelFiles, limits};
+use crate::network::Config;
+
+type Family = Arc<dyn Fn(&Config) -> Result<Architecture> + Send + Sync>;
+
+const SLIDING: &str = "sliding_attention";
+const FULL: &str = "full_attention";
+
+/// The families of decoders, by the `model_type` of their configs.
+///
+/// ```
+/// # use shapewise::{models::decoder::*, network::Config};
+/// let families = Families::new().with("scaled_llama", |config| {
+///     let mut architecture = Architecture::from_config(config)?;
+///     architecture.embedding_scale = Some(config.get("embedding_multiplier")?.parse()?);
+///     Ok(architecture)
+/// });
+/// # let config = Config::from_json(r#"{"model_type": "scaled_llama", "embedding_multiplier": 12, "vocab_size": 8,
+/// #     "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "max_position_embeddings": 8}"#)?;
+/// assert_eq!(families.architecture(&config)?.embedding_scale, Some(12.0));
+/// # Ok::<(), shapewise::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Families(BTreeMap<String, Family>);
+
+crate::opaque::debug_as_name!([] Families);
+
+impl Default for Families {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Families {
+    /// Those that come with the library.
+    pub fn new() -> Self {
+        Self(BTreeMap::new())
+            .with("gemma2", gemma2)
+            .with("gemma3_text", gemma3)
+            .with("llama", llama)
+            .with("mistral", mistral)
+            .with("phi3", phi3)
+            .with("qwen2", qwen2)
+            .with("qwen3", qwen3)
+            .with("qwen3_moe", qwen3_moe)
+            .with("smollm3", smollm3)
+    }
+
+    /// With one more, or with another meaning for a `model_type`.
+    #[must_use]
+    pub fn with(
+        mut self,
+        model_type: &str,
+        family: impl Fn(&Config) -> Result<Architecture> + Send + Sync + 'static,
+    ) -> Self {
+        self.0.insert(model_type.to_owned(), Arc::new(family));
+        self
+    }
+
+    pub(in crate::models) fn kinds(&self) -> Vec<&str> {
+        self.0.keys().map(String::as_str).collect()
+    }
+
+    /// That of a `config.json`.
+    ///
+    /// # Errors
+    /// If its family is unknown, or it has an option that is not implemented or a number out of range.
+    pub fn architecture(&self, config: &Config) -> Result<Architecture> {
+        let architecture = self.0[&config.kind("model_type", &self.kinds())?](config)?;
+        architecture.check().map_err(|error| config.error(error))?;
+        Ok(architecture)
+    }
+
+    /// The model in `files`, in evaluation mode.
+    ///
+    /// # Errors
+    /// As for [`architecture`](Self::architecture), or if the weights cannot be read or do not fit.
+    pub fn load(&self, files: &ModelFiles, precision: Precision) -> Result<CausalLm> {
+        CausalLm::load_as(&self.architecture(files.config())?, files, precision)
+    }
+}
+
+/// With those of `defaults` that it lacks. A null stays, since it turns an option off.
+fn with_defaults(config: &Config, defaults: &Value) -> Config {
+    let missing = defaults.as_object().into_iter().flatten().filter(|(field, _)| config.get(field).is_err());
+    missing.fold(config.clone(), |config, (field, value)| config.set(field, value))
+}
+
+/// Only Phi-3 turns a part of each head; transformers fails on any other that is asked to.
+fn turning_whole_heads(config: &Config) -> Result<Architecture> {
+    for table in [config, &rope::parameters(config)?] {
+        table.only("partial_rotary_factor", &[1.into(), 1.0.into()])?;
+    }
+    Architecture::from_config(config)
+}
+
+fn window(config: &Config) -> Result<Option<usize>> {
+    config.optional_number("sliding_window", 1..=usize::MAX)
+}
+
+/// Gives `window` to the layers that `layer_types` names, or without that to those for which `slides` holds.
+/// Returns which they are.
+fn set_windows(
+    architecture: &mut Architecture,
+    config: &Config,
+    window: Option<usize>,
+    slides: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
+    let layers = architecture.layers.len();
+    let implied = (0..layers).map(|at| if slides(at) { SLIDING } else { FULL }.to_owned()).collect();
+    let is_valid =
+        |kinds: &Vec<String>| kinds.len() == layers && kinds.iter().all(|it| it == SLIDING || it == FULL);
+    let kinds = config.checked(
+        "layer_types",
+        Some(implied),
+        &format!("`{FULL}` or `{SLIDING}` for each layer"),
+        is_valid,
+    )?;
+    let sliding: Vec<bool> = kinds.iter().map(|kind| kind == SLIDING).collect();
+    for (layer, &slides) in architecture.layers.iter_mut().zip(&sliding) {
+        layer.window = window.filter(|&window| slides && window < architecture.context);
+    }
+    Ok(sliding)
+}
+
+fn with_one_window(mut architecture: Architecture, window: Option<usize>) -> Architecture {
+    let window = window.filter(|&window| window < architecture.context);
+    architecture.layers.iter_mut().for_each(|layer| layer.window = window);
+    architecture
+}
+
+/// For the families whose window is off unless a switch says otherwise.
+fn chosen_window(config: &Config) -> Result<Option<usize>> {
+    if config.or("use_sliding_window", false)? { window(config) } else { Ok(None) }
+}
+
+fn llama(config: &Config) -> Result<Architecture> {
+    config.only("use_sliding_window", &[false.into()])?;
+    config.optional::<usize>("sliding_window")?;
+    turning_whole_heads(config)
+}
+
+fn mistral(config: &Config) -> Result<Architecture> {
+    let config = &with_defaults(config, &json!({"sliding_window": 4096}));
+    let mut architecture = turning_whole_heads(config)?;
+    set_windows(&mut architecture, config, window(config)?, |_| true)?;
+    Ok(architecture)
+}
+
+fn qwen(config: &Config) -> Result<Architecture> {
+    let config = &with_defaults(config, &json!({"sliding_window": 4096}));
+    let mut architecture = turning_whole_heads(config)?;
+    let first = config.or("max_window_layers", 28)?;
+    set_windows(&mut architecture, config, chosen_window(config)?, |layer| layer >= first)?;
+    Ok(architecture)
+}
+
+fn qwen2(config: &Config) -> Result<Architecture> {
+    Ok(Architecture { qkv_bias: true, out_bias: false, ..qwen(config)? })
+}
+
+fn qwen3(config: &Config) -> Result<Architecture> {
+    Ok(Architecture { head_norms: true, ..qwen(&with_defaults(config, &json!({"head_dim": 128})))? })
+}
+
+fn qwen3_moe(config: &Config) -> Result<Architecture> {
+    let config = &with_defaults(config, &json!({"sliding_window": 4096}));
+    let mut architecture = with_one_window(turning_whole_heads(config)?, chosen_window(config)?);
+    let count = if config.get("num_local_experts").is_ok() { "num_local_experts" } else { "num_experts" };
+    let count = config.number(count, Some(128), 1..=limits::EXPERTS)?;
+    let experts = Experts {
+        count,
+        chosen: config.number("num_experts_per_tok", Some(8), 1..=count)?,
+        hidden: config.number("moe_intermediate_size", Some(768), 1..=limits::HIDDEN)?,
+        normalized: config.or("norm_topk_prob", false)?,
+    };
+    let step = config.number("decoder_sparse_step", Some(1), 1..=usize::MAX)?;
+    let dense: Vec<usize> = config.or("mlp_only_layers", Vec::new())?;
+    for (at, layer) in architecture.layers.iter_mut().enumerate() {
+        layer.experts = Some(experts).filter(|_| (at + 1).is_multiple_of(step) && !dense.contains(&at));
+    }
+    Ok(Architecture { head_norms: true, ..architecture })
+}
+
+fn smollm3(config: &Config) -> Result<Architecture> {
+    let config = &with_defaults(config, &json!({"rope_theta": 2e6, "tie_word_embeddings": true}));
+    let mut architecture = turning_whole_heads(config)?;
+    let layers = architecture.layers.len();
+    let interval = config.number("no_rope_layer_interval", Some(4), 1..=usize::MAX)?;
+    let implied = (1..=layers).map(|number| u8::from(!number.is_multiple_of(interval))).collect();
+    // In spite of its name, a 1 there gives a layer its rope.
+    let turns: Vec<u8> =
+        config.checked("no_rope_layers", Some(implied), "a 0 or a 1 for each layer", |turns: &Vec<u8>| {
+            turns.len() >= layers
+        })?;
+    for (layer, _) in architecture.layers.iter_mut().zip(&turns).filter(|(_, turns)| **turns == 0) {
+        layer.rope = None;
+    }
+    let is_chosen = config.or("use_sliding_window", false)?;
+    set_windows(&mut architecture, config, window(config)?, |layer| is_chosen && turns[layer] == 0)?;
+    Ok(architecture)
+}
+
+fn phi3(config: &Config) -> Result<Architecture> {
+    let defaults = json!({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096});
+    let config = &with_defaults(config, &defaults);
+    config.only("hidden_act", &["silu".into(), "swish".into()])?;
+    let mut rope = rope::parameters(config)?;
+    // Its early configs have another name for LongRoPE.
+    if rope.or("rope_type", rope.or("type", String::new())?)? == "yarn" {
+        rope = rope.set("rope_type", "longrope");
+    }
+    let architecture = Architecture { fused_projections: true, ..Architecture::read(config, &rope)? };
+    Ok(with_one_window(architecture, window(config)?))
+}
+
+/// What Gemma 2 and 3 share. Each `pattern`th layer attends to all, and the others slide. Returns which do, too.
+fn gemma(config: &Config, rope: &Config, pattern: usize) -> Result<(Architecture, Vec<bool>)> {
+    let defaults = json!({"head_dim": 256, "sliding_window": 4096, "tie_word_embeddings": true});
+    let config = &with_defaults(config, &defaults);
+    config.only("hidden_activation", &["gelu_pytorch_tanh".into()])?;
+    config.only("use_bidirectional_attention", &[false.into()])?;
+    let mut architecture = Architecture::read(config, rope)?;
+    let slides = |layer: usize| !(layer + 1).is_multiple_of(pattern);
+    let sliding = set_windows(&mut architecture, config, window(config)?, slides)?;
+    let scalar: f64 = config.number("query_pre_attn_scalar", Some(256.0), 1e-9..=1e30)?;
+    let architecture = Architecture {
+        sandwich_norms: true,
+        zero_centered_norms: true,
+        gelu_gate: true,
+        embedding_scale: Some((architecture.width as f64).sqrt()),
+        attention_scale: Some(scalar.sqrt().recip()),
+        attention_cap: config.optional_number("attn_logit_softcapping", 1e-9..=1e30)?,
+        logit_cap: config.optional_number("final_logit_softcapping", 1e-9..=1e30)?,
+        ..architecture
+    };
+    Ok((architecture, sliding))
+}
+
+fn gemma2(config: &Config) -> Result<Architecture> {
+    let config =
+        &with_defaults(config, &json!({"attn_logit_softcapping": 50, "final_logit_softcapping": 30}));
+    Ok(gemma(config, &rope::parameters(config)?, 2)?.0)
+}
+
+/// Its sliding layers have a rope of their own.
+fn gemma3(config: &Config) -> Result<Architecture> {
+    let config = &with_defaults(config, &json!({"rope_theta": 1e6}));
+    let of_layers = |kind| config.get("rope_parameters").and_then(|ropes| ropes.get(kind));
+    let global = of_layers(FULL).or_else(|_| rope::parameters(config))?;
+    let local = of_layers(SLIDING).unwrap_or_else(|_| Config::of("default"));
+    let local = with_defaults(&local, &json!({"rope_theta": config.or("rope_local_base_freq", 1e4)?}));
+    let pattern = config.number("sliding_window_pattern", Some(6), 1..=usize::MAX)?;
+    let (mut architecture, sliding) = gemma(config, &global, pattern)?;
+    let local = Rope::read(config, &local, architecture.head_width, architecture.context)?;
+    for (layer, _) in architecture.layers.iter_mut().zip(sliding).filter(|(_, slides)| *slides) {
+        layer.rope = Some(local.clone());
+    }
+    // transformers applies no cap to its attention, whatever the config says.
+    Ok(Architecture { head_norms: true, attention_cap: None, ..architecture })
+}

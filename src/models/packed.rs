@@ -1,0 +1,49 @@
+//! A forward pass over the tokens of several sequences at once, which lie one after the other.
+
+use super::{Batch, Logits, Seq, Tokens};
+use crate::prelude::*;
+use crate::shape::Dyn;
+
+/// A model's features for each token.
+pub type Rows = Tensor<shape![Batch, Seq, Dyn]>;
+
+/// The same features under another name for their width.
+pub(super) fn with_width<Old: Dim, New: Dim>(
+    x: &Tensor<shape![Batch, Seq, Old]>,
+) -> Tensor<shape![Batch, Seq, New]> {
+    x.reshape_sized(sizes![x.size::<0>(), x.size::<1>(), New::size(x.size::<2>().get())])
+}
+
+/// For each token.
+#[derive(Debug)]
+pub struct Positions {
+    /// Its place in its own sequence.
+    pub indices: Tensor<shape![Seq], u32>,
+    /// The length of that sequence, on which some ropes depend.
+    pub lengths: Tensor<shape![Seq], u32>,
+}
+
+impl Positions {
+    /// The last `len` of one sequence.
+    pub(super) fn following(start: &Tensor<(), u32>, len: Size<Seq>) -> Self {
+        Self {
+            indices: Tensor::arange_sized(sizes![len]) + start,
+            lengths: (start + len.get() as u32).expand_sized(sizes![len]),
+        }
+    }
+}
+
+/// A transformer whose tokens meet only in its caches, which keep the sequences apart.
+pub trait Packed {
+    fn caches(&self) -> usize;
+
+    fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows;
+
+    /// Each row is scored on its own, so it is given only those that are wanted.
+    fn scores(&self, features: &Rows) -> Logits;
+
+    /// A sequence that crosses this length must be read again from its start.
+    fn threshold(&self) -> Option<usize> {
+        None
+    }
+}

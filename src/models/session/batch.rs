@@ -1,0 +1,155 @@
+//! Continuous batching.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use super::engine::Engine;
+use super::scores::Scores;
+use super::{Ending, Request, Session};
+use crate::error::{Error, Result};
+use crate::models::LanguageModel;
+
+/// Names a request in a [`SessionBatch`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(u64);
+
+/// What a step has done for a request.
+#[derive(Debug)]
+pub enum Event {
+    /// Its next token.
+    Token(Ticket, u32),
+    /// It has left the batch, for this reason. The session can go on, after an error too.
+    Finished(Ticket, Session, Result<Ending>),
+}
+
+struct Member {
+    ticket: Ticket,
+    session: Session,
+    request: Request,
+}
+
+/// Sessions that go through the model together, each with its own length and sampling. They join and leave between steps,
+/// and each gets the tokens that it would get alone, up to rounding.
+pub struct SessionBatch {
+    engine: Arc<Engine>,
+    members: Vec<Member>,
+    /// What the next step will report first.
+    events: Vec<Event>,
+    tickets: u64,
+}
+
+impl std::fmt::Debug for SessionBatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "SessionBatch of {} requests", self.len())
+    }
+}
+
+impl SessionBatch {
+    /// With no requests yet.
+    pub fn new(model: Arc<dyn LanguageModel>) -> Self {
+        Self { engine: Arc::new(Engine::new(model)), members: Vec::new(), events: Vec::new(), tickets: 0 }
+    }
+
+    /// Compiles now all that any step will need, so that no request waits for that.
+    ///
+    /// # Errors
+    /// If the model fails, as when memory runs out.
+    pub fn warm_up(&mut self) -> Result<()> {
+        self.engine.warm_up()
+    }
+
+    /// Adds a request, for the tokens that [`Session::generate`] would give. One that cannot be served is
+    /// [finished](Event::Finished) with its error by the next step.
+    pub fn join(&mut self, session: Session, request: Request) -> Ticket {
+        self.tickets += 1;
+        let ticket = Ticket(self.tickets);
+        let verdict = match Arc::ptr_eq(&session.engine.model, &self.engine.model) {
+            true => request.check().and_then(|()| session.check_room()),
+            false => Err(Error::custom("the session is of another model than the batch")),
+        };
+        match verdict {
+            Ok(()) if !request.is_spent() => self.members.push(Member { ticket, session, request }),
+            verdict => self.events.push(Event::Finished(ticket, session, verdict.map(|()| Ending::Limit))),
+        }
+        ticket
+    }
+
+    /// Cancels a request, and gives its session back. `None` if a step has reported its end.
+    pub fn leave(&mut self, ticket: Ticket) -> Option<Session> {
+        if let Some(at) = self.members.iter().position(|member| member.ticket == ticket) {
+            return Some(self.members.remove(at).session);
+        }
+        let is_its_end = |event: &mut Event| matches!(event, Event::Finished(own, ..) if *own == ticket);
+        match self.events.extract_if(.., is_its_end).next() {
+            Some(Event::Finished(_, session, _)) => Some(session),
+            _ => None,
+        }
+    }
+
+    /// The requests whose ends have not been reported.
+    pub fn len(&self) -> usize {
+        self.members.len() + self.events.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// One pass through the model, of up to 256 tokens: one of each request that is decoding, and then parts of prompts.
+    ///
+    /// # Errors
+    /// If that pass fails, as when memory runs out. All requests are then as they were.
+    pub fn step(&mut self) -> Result<Vec<Event>> {
+        let scores = self.scores()?;
+        let choose = |(member, scores): (&mut Member, Option<Result<Scores>>)| {
+            let Member { session, request, .. } = member;
+            scores.map(|scores| scores?.read(|scores| request.choose(scores, session.tokens())))
+        };
+        let chosen: Vec<_> = self.members.par_iter_mut().zip(scores).map(choose).collect();
+
+        let mut events = std::mem::take(&mut self.events);
+        for (mut member, chosen) in std::mem::take(&mut self.members).into_iter().zip(chosen) {
+            match chosen.map_or(Ok(None), |token| member.take(token?, &mut events)).transpose() {
+                Some(ending) => events.push(Event::Finished(member.ticket, member.session, ending)),
+                None => self.members.push(member),
+            }
+        }
+        Ok(events)
+    }
+
+    /// For each member, `None` if its turn has not come.
+    fn scores(&mut self) -> Result<Vec<Option<Result<Scores>>>> {
+        let mut sequences: Vec<_> =
+            self.members.iter_mut().map(|member| &mut member.session.sequence).collect();
+        if self.engine.is_packed && !sequences.is_empty() {
+            return Ok(self
+                .engine
+                .step(&mut sequences, true)?
+                .into_iter()
+                .map(|scores| scores.map(Ok))
+                .collect());
+        }
+        // Each has a pass of its own, whose failure is its own too.
+        let alone =
+            |sequence| self.engine.step(&mut [sequence], true).map(|mut scores| scores.remove(0)).transpose();
+        Ok(sequences.into_iter().map(alone).collect())
+    }
+}
+
+impl Member {
+    /// Adds the token that was chosen, and tells whether the request ends with it.
+    fn take(&mut self, token: u32, events: &mut Vec<Event>) -> Result<Option<Ending>> {
+        self.session.sequence.tokens.push(token);
+        if self.request.ends_at(token) {
+            return Ok(Some(Ending::EndToken));
+        }
+        events.push(Event::Token(self.ticket, token));
+        if self.request.is_spent() {
+            Ok(Some(Ending::Limit))
+        } else {
+            self.session.check_room().map(|()| None)
+        }
+    }
+}

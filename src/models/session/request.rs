@@ -1,0 +1,59 @@
+//! What to generate.
+
+use crate::error::Result;
+use crate::models::Sampling;
+use crate::tensor::Rng;
+
+/// How many tokens to generate, and how to choose them.
+#[derive(Clone, Debug)]
+pub struct Request {
+    left: usize,
+    sampling: Sampling,
+    ends: Vec<u32>,
+    rng: Rng,
+}
+
+/// Why a request has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// One of its end tokens came.
+    EndToken,
+    /// It has as many tokens as it asked for.
+    Limit,
+}
+
+impl Request {
+    /// For up to `most` tokens. The seed is 0.
+    pub fn new(most: usize, sampling: Sampling) -> Self {
+        Self { left: most, sampling, ends: Vec::new(), rng: Rng::new(0) }
+    }
+
+    /// One seed always gives the same tokens.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { rng: Rng::new(seed), ..self }
+    }
+
+    /// Stops at any of these tokens, such as a model's [`end_tokens`](crate::models::ModelFiles::end_tokens).
+    #[must_use]
+    pub fn stop_at(self, ends: Vec<u32>) -> Self {
+        Self { ends, ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.sampling.check()
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.left == 0
+    }
+
+    pub(super) fn ends_at(&self, token: u32) -> bool {
+        self.ends.contains(&token)
+    }
+
+    pub(super) fn choose(&mut self, scores: &[f32], earlier: &[u32]) -> Result<u32> {
+        self.sampling.choose(scores, earlier, &mut self.rng).inspect(|_| self.left -= 1)
+    }
+}
