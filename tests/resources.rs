@@ -2,10 +2,12 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use shapewise::Profile;
+use shapewise::models::session::{Request, Session, SessionBatch};
+use shapewise::models::{LanguageModel, ModelFiles, Sampling, load_language_model};
 use shapewise::nn::DecodeStep;
 use shapewise::prelude::*;
 use shapewise::train::TrainStep;
@@ -398,4 +400,59 @@ fn a_step_holds_the_logits_of_a_large_vocabulary_once() {
         Sgd::new(0.1).step(&mut head, grads).and_then(|()| loss.eval())
     });
     assert!(bytes < BYTES * 5 / 4, "{bytes}");
+}
+
+fn small_decoder() -> Result<Arc<dyn LanguageModel>> {
+    let files = ModelFiles::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/qwen2"))?;
+    load_language_model(&files, Precision::F32).map(Arc::from)
+}
+
+#[test]
+fn two_hundred_requests_go_through_one_batch_with_flat_memory() -> Result<()> {
+    let _turn = turn();
+    let (model, rng) = (small_decoder()?, &mut Rng::new(0));
+    let mut batch = SessionBatch::new(model.clone());
+    batch.warm_up()?;
+    let mut serve = |requests: usize| -> Result<(isize, usize)> {
+        for _ in 0..requests {
+            let mut session = Session::new(model.clone());
+            session.push(&vec![1; 1 + rng.below(300)])?;
+            let ticket = batch.join(session, Request::new(rng.below(30), Sampling::temperature(1.)));
+            batch.step()?;
+            if rng.below(4) == 0 {
+                batch.leave(ticket);
+            }
+        }
+        while !batch.is_empty() {
+            batch.step()?;
+        }
+        Device::cpu().release_memory();
+        Ok((HEAP_BYTES.get(), held_bytes()))
+    };
+    // On one thread, so that its count of the heap is whole.
+    let alone = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let (early, late) = alone.install(|| -> Result<_> { Ok((serve(50)?, serve(200)?)) })?;
+    // A page is 4,608 bytes, and a request has up to eleven.
+    assert!(late.0 <= early.0 + 4000 && late.1 <= early.1, "{early:?} grew to {late:?}");
+    Ok(())
+}
+
+#[test]
+fn a_fork_shares_the_cache_of_its_prompt() -> Result<()> {
+    let _turn = turn();
+    let mut prompt = Session::new(small_decoder()?);
+    prompt.push(&[1; 3200])?;
+    prompt.scores()?;
+    Device::cpu().release_memory();
+    let before = held_bytes();
+    let mut forks: Vec<Session> = (0..10).map(|_| prompt.fork()).collect();
+    forks.iter_mut().try_for_each(|fork| fork.push(&[2]).and_then(|()| fork.scores().map(drop)))?;
+    Device::cpu().release_memory();
+    // The prompt has a hundred pages of 4,608 bytes, and each fork one of its own.
+    assert!(
+        (10 * 4608..20 * 4608).contains(&(held_bytes() - before)),
+        "{} bytes more",
+        held_bytes() - before
+    );
+    Ok(())
 }

@@ -5,12 +5,15 @@ mod attention;
 mod autograd;
 #[path = "../../examples/device_check/catalog.rs"]
 mod catalog;
+#[cfg(feature = "pretrained")]
+mod chat;
 mod checkpoints;
 #[cfg(feature = "mpi")]
 mod cluster;
 mod common;
 mod convolution;
 mod custom_ops;
+mod decoders;
 mod devices;
 mod dry_runs;
 mod dynamic;
@@ -18,6 +21,7 @@ mod edge_cases;
 mod elements;
 mod examples;
 mod files;
+mod gguf;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
 #[cfg(feature = "pretrained")]
@@ -50,6 +54,7 @@ mod pytorch;
 mod random;
 mod recurrent;
 mod rows;
+mod sessions;
 mod steps;
 mod threads;
 mod tracing;

@@ -239,12 +239,7 @@ fn four_threads_that_share_a_model_get_the_answers_of_one() {
 fn what_is_not_implemented_is_refused_by_name() {
     let cases = [
         ("llama", r#"{"model_type": "gemma"}"#, "the architecture `gemma` is not supported"),
-        (
-            "llama",
-            r#"{"rope_scaling": {"type": "dynamic", "factor": 2}}"#,
-            "the rope scaling `dynamic` is not implemented",
-        ),
-        ("llama", r#"{"rope_parameters": {"rope_type": "yarn"}}"#, "the rope scaling `yarn`"),
+        ("llama", r#"{"rope_parameters": {"rope_type": "proportional"}}"#, "the rope scaling `proportional`"),
         ("llama", r#"{"partial_rotary_factor": 0.5}"#, "`partial_rotary_factor` is 0.5"),
         ("llama", r#"{"hidden_act": "gelu"}"#, "`hidden_act` is \"gelu\""),
         ("llama", r#"{"quantization_config": {"bits": 4}}"#, "`quantization_config`"),
@@ -255,8 +250,6 @@ fn what_is_not_implemented_is_refused_by_name() {
             r#"{"intermediate_size": 21}"#,
             "misshapen: `model.layers.0.mlp.up_proj.weight` must be [21, 32]",
         ),
-        ("mistral", r#"{"sliding_window": 4096}"#, "`sliding_window` is 4096, which is not implemented"),
-        ("qwen2", r#"{"use_sliding_window": true}"#, "`use_sliding_window` is true"),
         ("gpt2", r#"{"scale_attn_by_inverse_layer_idx": true}"#, "`scale_attn_by_inverse_layer_idx`"),
         ("gpt2", r#"{"n_embd": null}"#, "missing field `n_embd`"),
         ("mamba", r#"{"use_bias": true}"#, "`use_bias` is true"),

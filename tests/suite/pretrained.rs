@@ -75,13 +75,13 @@ fn finetune_writes_adapters_that_generate_uses() {
     let score = |flags: &[&str]| {
         number(&stdout(generate(&[&["--score", text(&scored)], flags].concat())), "tokens 14 loss ")
     };
-    for weights in ["f32", "q8"] {
+    for weights in ["f32", "q8", "q4"] {
         assert!(score(&["--adapter", text(&adapters), "--weights", weights]) < score(&[]) - 2.);
     }
     let sample = |seed| stdout(generate(&["--prompt", "hi", "--tokens", "30", "--seed", seed]));
     assert!(sample("1").starts_with("hi") && sample("1") == sample("1") && sample("1") != sample("2"));
     assert_contains(&failure(generate(&["--prompt", &"a".repeat(65)])), &["65 tokens", "context of 64"]);
-    assert_contains(&failure(generate(&["--weights", "q4"])), &["expected f32, bf16, f16 or q8"]);
+    assert_contains(&failure(generate(&["--weights", "q3"])), &["expected f32, bf16, f16 or q8"]);
     assert_contains(
         &failure(generate(&["--adapter", text(&folder.join("model.safetensors"))])),
         &["no file of adapters"],

@@ -1,0 +1,225 @@
+//! Sessions and their batches, against transformers' tokens and against the model's own `forward`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shapewise::Profile;
+use shapewise::models::session::*;
+use shapewise::models::*;
+use shapewise::prelude::*;
+
+use crate::common::*;
+use crate::decoders::{FAMILIES, decoder_fixture, expected, load};
+use crate::models::model_fixture;
+
+type Model = Arc<dyn LanguageModel>;
+
+fn model(name: &str) -> Model {
+    Arc::from(load(model_fixture(name)).unwrap())
+}
+
+fn random_tokens(len: usize, rng: &mut Rng) -> Vec<u32> {
+    (0..len).map(|_| rng.below(24) as u32).collect()
+}
+
+fn session(model: &Model, tokens: &[u32]) -> Session {
+    let mut session = Session::new(model.clone());
+    session.push(tokens).map(|()| session).unwrap()
+}
+
+fn greedy(most: usize) -> Request {
+    Request::new(most, Sampling::greedy())
+}
+
+#[track_caller]
+fn assert_scores(session: &mut Session, model: &Model, tolerance: f64) {
+    let len = session.tokens().len();
+    let tokens = on(model.device(), &Tokens::from_slice(session.tokens(), [1, len]).unwrap());
+    let scores: Vec<f64> = session.scores().unwrap().into_iter().map(f64::from).collect();
+    let name = format!("after {len} tokens on {}", model.device());
+    assert_near(&name, &scores, &values(&model.forward(&tokens).at::<1>(len - 1)), tolerance, 0.);
+}
+
+#[test]
+fn each_family_generates_as_transformers_does_in_a_session() -> Result<()> {
+    for name in FAMILIES {
+        let (model, file) = (Arc::from(load(decoder_fixture(name))?), expected(name));
+        let mut session = session(&model, &file.get::<Any, u32>("tokens")?.to_vec()?[..9]);
+        let mut tokens = session.generate(greedy(10)).collect::<Result<Vec<_>>>()?;
+        // It goes on where it was, on another thread.
+        tokens.extend(
+            std::thread::spawn(move || session.generate(greedy(14)).collect::<Result<Vec<_>>>())
+                .join()
+                .unwrap()?,
+        );
+        assert_eq!(tokens, file.get::<Any, u32>("greedy")?.to_vec()?, "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn sessions_that_are_continued_rewound_and_forked_score_as_the_whole_sequence() -> Result<()> {
+    let rng = &mut Rng::new(0);
+    for name in ["llama", "gpt2", "mamba"] {
+        let model = model(name);
+        let mut first = session(&model, &random_tokens(40, rng));
+        first.prefill()?;
+        // They share a page that is half full, and each writes on in it.
+        let mut second = first.fork();
+        for (one, more) in [(&mut first, 30), (&mut second, 3)] {
+            one.push(&random_tokens(more, rng))?;
+            assert_scores(one, &model, 3e-5);
+        }
+        assert_scores(&mut first, &model, 3e-5);
+        first.rewind(32);
+        assert_scores(&mut first, &model, 3e-5);
+        first.set_tokens(&[&second.tokens()[..20], &random_tokens(13, rng)].concat())?;
+        assert_scores(&mut first, &model, 3e-5);
+        assert_scores(&mut second, &model, 3e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_cache_of_any_type_serves_on_every_instruction_set() -> Result<()> {
+    let tokens = random_tokens(61, &mut Rng::new(0));
+    for device in cpus() {
+        let mut model = load(decoder_fixture("gemma2"))?;
+        model.to_device(device)?;
+        let model = Arc::from(model);
+        for (precision, tolerance) in
+            [(Precision::F32, 3e-5), (Precision::F16, 5e-3), (Precision::BF16, 4e-2)]
+        {
+            assert_scores(&mut session(&model, &tokens).cache_in(precision)?, &model, tolerance);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_long_prompt_goes_through_in_parts() {
+    for name in ["qwen2", "mamba"] {
+        let model = model(name);
+        assert_scores(&mut session(&model, &random_tokens(600, &mut Rng::new(0))), &model, 5e-5);
+    }
+}
+
+#[test]
+fn bad_input_is_an_error_that_leaves_a_session_usable() -> Result<()> {
+    for name in ["llama", "gpt2"] {
+        let model = model(name);
+        let context = model.context();
+        let mut session = Session::new(model.clone());
+        assert!(matches!(session.scores(), Err(Error::TextTooShort { .. })));
+        session.push(&[1, 2, 3])?;
+        assert!(matches!(session.push(&[4, 24]), Err(Error::UnknownToken { token: 24, vocabulary: 24, .. })));
+        assert!(matches!(session.set_tokens(&vec![5; context + 1]), Err(Error::TextTooLong { .. })));
+        let senseless = Request::new(1, Sampling::temperature(-1.));
+        assert_contains(&error_message(session.generate(senseless).next().unwrap()), &["temperature"]);
+        assert_eq!(session.tokens(), [1, 2, 3]);
+
+        session.push(&vec![7; context - 5])?;
+        let outcomes: Vec<_> = session.generate(greedy(9)).collect();
+        assert!(
+            matches!(outcomes[..], [Ok(_), Ok(_), Ok(_), Err(Error::TextTooLong { .. })]),
+            "{outcomes:?}"
+        );
+        session.rewind(10);
+        assert_scores(&mut session, &model, 3e-5);
+        assert_contains(&error_message(session.cache_in(Precision::Q8)), &["cannot be q8"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn each_request_of_a_batch_gets_what_it_would_get_alone() -> Result<()> {
+    let rng = &mut Rng::new(0);
+    for (name, requests) in [("llama", 60), ("gpt2", 6), ("mamba", 3)] {
+        let model = model(name);
+        let empty = Session::new(model.clone());
+        let mut batch = SessionBatch::new(model);
+        let mut alone = BTreeMap::new();
+        let mut together = BTreeMap::<Ticket, Vec<u32>>::new();
+        while alone.len() < requests || !batch.is_empty() {
+            // Most come at once, so that more are decoding than are scored at a time.
+            for _ in 0..if alone.is_empty() { requests * 5 / 6 } else { usize::from(alone.len() < requests) }
+            {
+                let mut session = empty.fork();
+                session.push(&random_tokens(1 + rng.below(50), rng))?;
+                let sampling =
+                    if rng.below(2) == 0 { Sampling::greedy() } else { Sampling::temperature(0.9).top_k(6) };
+                let request =
+                    Request::new(rng.below(25), sampling).seed(rng.below(99) as u64).stop_at(vec![3]);
+                let mut twin = session.fork();
+                let tokens = twin.generate(request.clone()).collect::<Result<Vec<_>>>()?;
+                alone.insert(batch.join(session, request), (tokens, twin));
+            }
+            for event in batch.step()? {
+                match event {
+                    Event::Token(ticket, token) => together.entry(ticket).or_default().push(token),
+                    Event::Finished(ticket, session, ending) => {
+                        let (tokens, twin) = &alone[&ticket];
+                        assert_eq!(&together.remove(&ticket).unwrap_or_default(), tokens, "{name}");
+                        assert_eq!(session.tokens(), twin.tokens());
+                        assert!(ending? == Ending::Limit || session.tokens().ends_with(&[3]));
+                    }
+                }
+            }
+        }
+        assert!(together.is_empty());
+    }
+    Ok(())
+}
+
+#[test]
+fn one_requests_trouble_is_its_own() -> Result<()> {
+    let (model, other) = (model("llama"), model("llama"));
+    let mut batch = SessionBatch::new(model.clone());
+    let good = batch.join(session(&model, &[1, 2]), greedy(5));
+    let cancelled = batch.join(session(&model, &[4, 5]), greedy(5));
+    let troubled = [
+        (session(&model, &[]), greedy(5), "0 tokens"),
+        (session(&other, &[1]), greedy(5), "another model"),
+        (session(&model, &[1]), Request::new(5, Sampling::greedy().top_k(0)), "top-k"),
+        (session(&model, &[1; 128]), greedy(5), "context of 128"),
+    ];
+    let mut causes =
+        BTreeMap::from(troubled.map(|(session, request, cause)| (batch.join(session, request), cause)));
+    let mut events = batch.step()?;
+    let mut left = batch.leave(cancelled).unwrap();
+    assert!(batch.leave(cancelled).is_none());
+    while !batch.is_empty() {
+        events.extend(batch.step()?);
+    }
+    for event in events {
+        match event {
+            Event::Finished(ticket, session, ending) if ticket == good => {
+                assert_eq!((session.tokens().len(), ending?), (7, Ending::Limit));
+            }
+            Event::Finished(ticket, _, ending) => {
+                assert_contains(&error_message(ending), &[causes.remove(&ticket).unwrap()])
+            }
+            Event::Token(..) => {}
+        }
+    }
+    assert!(causes.is_empty());
+    assert_eq!(left.tokens().len(), 3);
+    assert_scores(&mut left, &model, 3e-5);
+    Ok(())
+}
+
+#[test]
+fn after_a_warm_up_no_request_compiles_a_plan() -> Result<()> {
+    let (model, rng) = (model("qwen2"), &mut Rng::new(0));
+    let mut batch = SessionBatch::new(model.clone());
+    batch.warm_up()?;
+    let (outcome, profile) = Profile::record(|| {
+        for _ in 0..40 {
+            batch.join(session(&model, &random_tokens(1 + rng.below(300), rng)), greedy(rng.below(40)));
+            (0..rng.below(3)).try_for_each(|_| batch.step().map(drop))?;
+        }
+        std::iter::from_fn(|| (!batch.is_empty()).then(|| batch.step().map(drop))).collect::<Result<()>>()
+    });
+    assert_eq!(profile.plans_compiled, 0);
+    outcome
+}
