@@ -1,45 +1,60 @@
 """Times the pretrained workloads beside llama.cpp and PyTorch, in turns, and prints each one's best round.
 
-`llama-bench` must be on the path, built for this CPU with `-DGGML_NATIVE=ON`: a generic build is several times slower.
-It gets SmolLM2-135M, converted here to each weight type.
+`llama-bench` and `llama-batched-bench` must be on the path, built for this CPU with `-DGGML_NATIVE=ON`: a generic build
+is several times slower. They get random weights in the workload's sizes, all of the workload's type.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 from compare import build
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TYPES = {"f32": gguf.GGMLQuantizationType.F32, "bf16": gguf.GGMLQuantizationType.BF16, "q8": gguf.GGMLQuantizationType.Q8_0}
-BYTES_PER_WEIGHT = {"f32": 4, "bf16": 2, "q8": 34 / 32}
-WEIGHTS = 134_515_008
-STANDARD = ["decode_f32", "decode_bf16", "decode_q8", "prompt_256", "prompt_256_q8", "lora_128"]
+TYPES = {"f32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}
+# The vocabulary, the width, the MLP's features, the layers, the heads and the key heads.
+SMOLLM2 = (49152, 576, 1536, 30, 9, 3)
+LLAMA_1B = (128256, 2048, 8192, 16, 32, 8)
+DECODED = 64
+STANDARD = ["decode_f32", "decode_bf16", "decode_q8", "decode_q4", "decode_q8_b16", "llama1b_decode_q4"]
+STANDARD += ["prompt_256", "prompt_256_q8", "prompt_256_q4", "lora_128"]
 
 # Milliseconds, and the peak resident megabytes.
 Measure = tuple[float, float]
 
 
-def write_gguf(path: Path, kind: str) -> None:
-    """Only time is compared, so it has no tokenizer, and the rotary pairs keep their order."""
-    writer, names = gguf.GGUFWriter(path, "llama"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
-    sizes = {"block_count": 30, "context_length": 8192, "embedding_length": 576, "feed_forward_length": 1536}
-    for name, size in (sizes | {"vocab_size": 49152, "head_count": 9, "head_count_kv": 3}).items():
+def write_gguf(path: Path, sizes: tuple[int, ...], kind: str) -> None:
+    """Only time is compared, so it has no tokenizer."""
+    vocabulary, width, hidden, layers, heads, key_heads = sizes
+    writer, rng = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
+    fields = {"vocab_size": vocabulary, "embedding_length": width, "feed_forward_length": hidden, "block_count": layers}
+    for name, size in (fields | {"head_count": heads, "head_count_kv": key_heads, "context_length": 8192}).items():
         getattr(writer, f"add_{name}")(size)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("none")
-    for name, tensor in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
-        values, stored = np.asarray(tensor.float()), TYPES[kind if tensor.ndim == 2 else "f32"]
-        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quants.quantize(values, stored), raw_dtype=stored)
+    stored, keys = gguf.GGMLQuantizationType[TYPES[kind]], width // heads * key_heads
+
+    def matrix(rows: int, cols: int) -> Any:
+        return gguf.quants.quantize(rng.standard_normal((rows, cols), np.float32) / np.float32(cols**0.5), stored)
+
+    writer.add_tensor("token_embd.weight", matrix(vocabulary, width), raw_dtype=stored)
+    writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
+    shapes = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width), "attn_output": (width, width)}
+    shapes |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
+    matrices = {name: matrix(*shape) for name, shape in shapes.items()}
+    for layer in range(layers):
+        for name, values in matrices.items():
+            writer.add_tensor(f"blk.{layer}.{name}.weight", values, raw_dtype=stored)
+        for name in ["attn_norm", "ffn_norm"]:
+            writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(width, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -59,14 +74,26 @@ def workload_of(*command: str | Path) -> Measure:
     return float(printed.split()[1]), megabytes
 
 
+def gguf_for(workload: str, folder: Path) -> Path:
+    words = workload.split("_")
+    kind = next((kind for kind in TYPES if kind in words), "f32")
+    path = folder / f"{'llama1b' if 'llama1b' in words else 'smollm2'}-{kind}.gguf"
+    if not path.exists():
+        write_gguf(path, LLAMA_1B if "llama1b" in words else SMOLLM2, kind)
+    return path
+
+
 def llama_cpp(folder: Path, workload: str, threads: int) -> Measure:
-    kind = next((kind for kind in TYPES if workload.endswith(kind)), "f32")
-    if not (folder / kind).exists():
-        write_gguf(folder / kind, kind)
-    prompt, tokens = (0, 64) if workload.startswith("decode") else (int(workload.split("_")[1]), 0)
-    flags = f"-t {threads} -p {prompt} -n {tokens} -fa 0,1 -r 1 -o json".split()
-    printed, megabytes = run("llama-bench", "-m", folder / kind, *flags)
-    return min(result["avg_ns"] for result in json.loads(printed)) / 1e6 / max(tokens, 1), megabytes
+    """The better of its two kinds of attention."""
+    model, words = gguf_for(workload, folder), workload.removeprefix("llama1b_").split("_")
+    if words[0] == "decode" and len(words) == 3:
+        flags = f"-t {threads} -c 8192 -npp 1 -ntg {DECODED} -npl {words[2][1:]} --output-format jsonl".split()
+        runs = [run("llama-batched-bench", "-m", model, *flags, "-fa", flash) for flash in ["off", "on"]]
+        return min((json.loads(printed[printed.index("{") :])["t_tg"] * 1e3 / DECODED, peak) for printed, peak in runs)
+    prompt, tokens = (0, DECODED) if words[0] == "decode" else (int(words[1]), 0)
+    flags = f"-t {threads} -p {prompt} -n {tokens} -fa 0,1 -r 3 -o json".split()
+    printed, megabytes = run("llama-bench", "-m", model, *flags)
+    return min(statistics.median(result["samples_ns"]) for result in json.loads(printed)) / 1e6 / max(tokens, 1), megabytes
 
 
 def main() -> None:
@@ -89,16 +116,16 @@ def main() -> None:
         return min(plain[0] / (512 * 2**20), gemv[0] / (768 * 50257 * 4)) * 1e9, 0.0
 
     def compare(workload: str, folder: Path) -> str:
-        is_llama = workload.startswith(("decode", "prompt"))
+        is_llama = "decode" in workload or "prompt" in workload
         own, peer, *reading = best(
             lambda: workload_of(ours, workload),
             lambda: llama_cpp(folder, workload, options.threads) if is_llama else workload_of(*python, "torch", workload),
-            *([gigabyte] if workload.startswith("decode") else []),
+            *([gigabyte] if "decode" in workload else []),
         )
         name = "llama.cpp" if is_llama else "PyTorch"
         line = f"{workload}: ours {own[0]:.1f} ms, {name} {peer[0]:.1f} ms, {peer[0] / own[0]:.2f}x"
         for milliseconds, _ in reading:
-            share = WEIGHTS * BYTES_PER_WEIGHT[workload.split("_")[1]] / 1e9 * milliseconds / own[0]
+            share = gguf_for(workload, folder).stat().st_size / 1e9 * milliseconds / own[0]
             line += f"; {share:.0%} of the read bandwidth of {1e3 / milliseconds:.1f} GB/s"
         return line + (f"; {own[1]:.0f} MB against {peer[1]:.0f} MB" if workload.startswith("lora") else "")
 

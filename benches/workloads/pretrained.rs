@@ -2,8 +2,10 @@
 //! shapes of SmolLM2-135M, Llama-3.2-1B and GPT-2, and nothing is downloaded.
 
 use std::hint::black_box;
+use std::sync::Arc;
 
 use rayon::prelude::*;
+use shapewise::models::session::{Event, Request, Session, SessionBatch};
 use shapewise::models::*;
 use shapewise::network::Config;
 use shapewise::prelude::*;
@@ -28,17 +30,34 @@ pub fn units(name: &str) -> f64 {
     if name.contains("decode_") { DECODED as f64 } else { 1.0 }
 }
 
-/// `decode_P`, `prompt_N`, `prompt_N_P`, `lora_N`, `gpt2_train_bN` or `read_MB`, for a precision `P`. The first three may
-/// follow `llama1b_`.
+fn is_cpu(device: Device) -> bool {
+    device.to_string().starts_with("cpu")
+}
+
+/// `q8` and `q4` stand for the fastest precision of that width.
+fn precision(name: &str, device: Device) -> Option<Precision> {
+    match name {
+        "q8" if is_cpu(device) => Some(Precision::Q8_0),
+        "q4" => Some(Precision::Q4_0),
+        _ => name.parse().ok(),
+    }
+}
+
+/// `decode_P`, `decode_P_bN`, `prompt_N`, `prompt_N_P`, `lora_N`, `gpt2_train_bN` or `read_MB`, for a precision `P`. The
+/// first four may follow `llama1b_`.
 pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
     let device = setup.device;
     let (config, name) = name.strip_prefix("llama1b_").map_or((SMOLLM2, name), |rest| (LLAMA_1B, rest));
-    let generate =
-        |prompt, most, precision, device| generate(llama(config, precision)?, prompt, most, device);
+    let model = |name| Some(llama(config, precision(name, device)?, device));
+    let generate = |model: Result<Llama>, prompt, most| generate(model?, prompt, most);
     Some(match name.split('_').collect::<Vec<_>>()[..] {
-        ["decode", precision] => generate(1, DECODED, precision.parse().ok()?, device),
-        ["prompt", len] => generate(len.parse().ok()?, 1, Precision::F32, device),
-        ["prompt", len, precision] => generate(len.parse().ok()?, 1, precision.parse().ok()?, device),
+        ["decode", precision] => generate(model(precision)?, 1, DECODED),
+        ["decode", precision, batch] => {
+            let batch = batch.strip_prefix('b')?.parse().ok()?;
+            model(precision)?.and_then(|model| decode_together(model, batch))
+        }
+        ["prompt", len] => generate(model("f32")?, len.parse().ok()?, 1),
+        ["prompt", len, precision] => generate(model(precision)?, len.parse().ok()?, 1),
         ["lora", len] => lora(config, len.parse().ok()?, setup),
         ["gpt2", "train", batch] => gpt2(batch.strip_prefix('b')?.parse().ok()?, setup),
         ["read", megabytes] => Ok(read(megabytes.parse().ok()?)),
@@ -46,30 +65,65 @@ pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
     })
 }
 
-fn llama(config: &str, precision: Precision) -> Result<Llama> {
+fn llama(config: &str, precision: Precision, device: Device) -> Result<Llama> {
     let (rng, mut model) = (&mut Rng::new(0), Llama::new(&Config::from_json(config)?, &mut Rng::new(0))?);
     for (_, mut param) in model.parameters() {
         let sizes = param.tensor().sizes();
         param.set(&if sizes.len() == 2 { Init::XavierUniform } else { Init::Ones }.tensor(sizes, rng))?;
     }
-    model.set_precision(precision).map(|()| model)
+    model.set_precision(precision)?;
+    model.to_device(device).map(|()| model)
 }
 
 fn tokens(len: usize) -> Vec<u32> {
     (0..len as u32).map(|at| at * 181 % 49152).collect()
 }
 
-fn generate(mut model: Llama, prompt: usize, most: usize, device: Device) -> Result<Run> {
+/// With a cache of f16, as llama.cpp has.
+fn empty_session(model: Arc<dyn LanguageModel>) -> Result<Session> {
+    Session::new(model).cache_in(Precision::F16)
+}
+
+fn generate(model: Llama, prompt: usize, most: usize) -> Result<Run> {
     let prompt = tokens(prompt);
-    model.to_device(device)?;
+    // A GPU chooses a `Generation`'s tokens itself.
+    if !is_cpu(model.device()) {
+        return Ok(Box::new(move || {
+            Generation::new(&model, &prompt, most, Sampling::greedy())?.try_for_each(|token| token.map(drop))
+        }));
+    }
+    let empty = empty_session(Arc::new(model))?;
     Ok(Box::new(move || {
-        Generation::new(&model, &prompt, most, Sampling::greedy())?.try_for_each(|token| token.map(drop))
+        let mut session = empty.fork();
+        session.push(&prompt)?;
+        session.generate(Request::new(most, Sampling::greedy())).try_for_each(|token| token.map(drop))
+    }))
+}
+
+fn decode_together(model: Llama, sequences: usize) -> Result<Run> {
+    let model: Arc<dyn LanguageModel> = Arc::new(model);
+    let empty = empty_session(model.clone())?;
+    let mut batch = SessionBatch::new(model);
+    Ok(Box::new(move || {
+        for first in tokens(sequences) {
+            let mut session = empty.fork();
+            session.push(&[first])?;
+            batch.join(session, Request::new(DECODED, Sampling::greedy()));
+        }
+        while !batch.is_empty() {
+            for event in batch.step()? {
+                if let Event::Finished(_, _, ending) = event {
+                    ending?;
+                }
+            }
+        }
+        Ok(())
     }))
 }
 
 fn lora(config: &str, len: usize, setup: Setup) -> Result<Run> {
     let (mut model, tokens) = (
-        llama(config, Precision::F32)?,
+        llama(config, Precision::F32, setup.device)?,
         Tokens::from_vec(tokens(len + 1), [1, len + 1])?.to_device(setup.device)?,
     );
     Lora::new(8).attach(&mut model, &mut Rng::new(0))?;
