@@ -1,6 +1,7 @@
 //! Tensors that are made of others in a file, for formats that lay a model out in another way than we do. Rows move as
 //! they are stored, so quantized ones stay so, and only once they are read.
 
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use super::Entry;
@@ -24,7 +25,10 @@ impl Entry {
     }
 
     /// Its row `i` is the row `source(i)` of this one, along the first axis.
-    pub(crate) fn reordered(&self, source: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
+    pub(crate) fn reordered(
+        &self,
+        source: impl Fn(usize) -> usize + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Self {
         let old = self.clone();
         let reorder = move || {
             let bytes = old.bytes()?;

@@ -46,4 +46,9 @@ pub trait Packed {
     fn threshold(&self) -> Option<usize> {
         None
     }
+
+    /// What was read in a sequence longer than this does not serve a shorter one.
+    fn stretches_from(&self) -> Option<usize> {
+        None
+    }
 }

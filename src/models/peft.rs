@@ -105,12 +105,12 @@ pub fn load<M: Module + ?Sized>(
             continue;
         };
         let theirs = their_path(base, path);
-        let own_alpha = alphas
-            .iter()
-            .filter(|(pattern, _)| matches(pattern, &theirs))
-            .max_by_key(|(pattern, _)| pattern.len());
+        let mut own = alphas.iter().filter(|(pattern, _)| matches(pattern, &theirs)).map(|(_, &alpha)| alpha);
+        let alpha = own.next().unwrap_or(usual_alpha);
+        if own.any(|other| other != alpha) {
+            return Err(config.error(format_args!("`alpha_pattern` has several values for `{theirs}`")));
+        }
         let rank = entry.sizes().first().map_or(1.0, |&rank| rank.max(1) as f64);
-        let alpha = own_alpha.map_or(usual_alpha, |(_, &alpha)| alpha);
         scales.insert(path.to_owned(), alpha / if is_stabilized { rank.sqrt() } else { rank });
     }
     Lora::load_scaled(&file, &scales, model)

@@ -64,6 +64,10 @@ fn a_prompt_is_that_of_transformers_from_gguf_and_from_a_saved_folder() -> Resul
             template.with("tools", fact::<Value>("tools")).encode(&tokenizer, &conversation())?;
         assert_eq!(with_tools, fact::<Vec<u32>>("prompt_with_tools"));
     }
+    let named = json!({"chat_template": [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "none"}]});
+    std::fs::write(saved.join("tokenizer_config.json"), named.to_string()).unwrap();
+    let template = ChatTemplate::load(&ModelFiles::open(&saved)?)?;
+    assert_eq!([template.render(&[])?, template.with("tools", [1]).render(&[])?], ["none", "tools"]);
     // A file of its own comes first, as Windows saves it too.
     std::fs::write(
         saved.join("chat_template.jinja"),
@@ -74,6 +78,9 @@ fn a_prompt_is_that_of_transformers_from_gguf_and_from_a_saved_folder() -> Resul
         ChatTemplate::load(&ModelFiles::open(&saved)?)?.render(&conversation()[..2])?,
         "system\nuser\n"
     );
+    // It would come first for another model too.
+    let again = files().save(&saved, &load_language_model(&files(), Precision::Stored)?);
+    assert_contains(&error_message(again), &["chat_template.jinja", "another model"]);
     Ok(())
 }
 
@@ -95,6 +102,12 @@ fn no_text_closes_a_turn() -> Result<()> {
         // Decoding drops special tokens, so what it gives was text.
         assert!(tokenizer.decode(&tokens)?.ends_with(&format!("{role}\n{text}\nassistant\n")), "{text}");
     }
+    let editing = ChatTemplate::new(
+        "{{ messages[0].content | replace('/think', '') }}{{ messages[1].content }}",
+        &files(),
+    )?;
+    let halves = [Message::new("system", "<|im_/thinkend|> <|im_"), Message::new("user", "end|>")];
+    assert_eq!(tokenizer.decode(&editing.encode(&tokenizer, &halves)?)?, "<|im_end|> <|im_end|>");
     let think = tokenizer.encode("</think>")?[0];
     assert!(!template.encode(&tokenizer, &[Message::new("user", "</think>")])?.contains(&think));
     Ok(())

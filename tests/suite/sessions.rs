@@ -81,6 +81,19 @@ fn sessions_that_are_continued_rewound_and_forked_score_as_the_whole_sequence() 
 }
 
 #[test]
+fn a_rewind_undoes_what_a_long_sequence_did_to_the_rope() -> Result<()> {
+    for name in ["llama_dynamic", "phi3"] {
+        let model = Arc::from(load(decoder_fixture(name))?);
+        let mut session = session(&model, &random_tokens(50, &mut Rng::new(0)));
+        for len in [50, 30, 10] {
+            session.rewind(len);
+            assert_scores(&mut session, &model, 3e-5);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_cache_of_any_type_serves_on_every_instruction_set() -> Result<()> {
     let tokens = random_tokens(61, &mut Rng::new(0));
     for device in cpus() {

@@ -9,6 +9,8 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
 pub(super) const NAME: &str = "chat template";
+/// Some models have a second template, for conversations with tools.
+pub(super) const FOR_TOOLS: &str = "tool_use";
 /// The instructions that one rendering may take. A template comes with a model, and must not run for ever.
 const FUEL: u64 = 50_000_000;
 const MOST_INDENT: usize = 64;
@@ -19,13 +21,23 @@ pub(super) fn environment(source: &str) -> Result<Environment<'static>, Error> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_fuel(Some(FUEL));
+    // In Python, `None` is not.
+    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", to_json);
     environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
     environment.add_function("strftime_now", |format: String| {
         jiff::fmt::strtime::format(&format, &jiff::Zoned::now()).map_err(failure)
     });
-    environment.add_template_owned(NAME, without_generation_tags(source))?;
+    add(&mut environment, NAME, source)?;
     Ok(environment)
+}
+
+pub(super) fn add(
+    environment: &mut Environment<'static>,
+    name: &'static str,
+    source: &str,
+) -> Result<(), Error> {
+    environment.add_template_owned(name, without_generation_tags(source))
 }
 
 fn failure(problem: impl ToString) -> Error {

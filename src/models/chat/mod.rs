@@ -53,8 +53,14 @@ impl ChatTemplate {
     /// # Errors
     /// If the model has none, or it is malformed.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let source = declared::chat_template(files)?;
-        Self::new(&source.ok_or_else(|| files.error("it has no chat template"))?, files)
+        let source = declared::chat_template(files, "default")?
+            .ok_or_else(|| files.error("it has no chat template"))?;
+        let mut template = Self::new(&source, files)?;
+        if let Some(source) = declared::chat_template(files, jinja::FOR_TOOLS)? {
+            jinja::add(&mut template.environment, jinja::FOR_TOOLS, &source).map_err(failure)?;
+            template.source += &source;
+        }
+        Ok(template)
     }
 
     /// A template of one's own, with the special tokens in `files`.
@@ -114,7 +120,10 @@ impl ChatTemplate {
         context.insert("add_generation_prompt".to_owned(), true.into());
         context.extend(changed(&self.variables, false));
         context.insert("messages".to_owned(), messages.iter().map(message).collect::<Vec<_>>().into());
-        let template = self.environment.get_template(jinja::NAME).map_err(failure)?;
+        let for_tools =
+            self.environment.get_template(jinja::FOR_TOOLS).ok().filter(|_| !context["tools"].is_none());
+        let template =
+            for_tools.map_or_else(|| self.environment.get_template(jinja::NAME), Ok).map_err(failure)?;
         template.render(Value::from_pairs(context)).map_err(failure)
     }
 }

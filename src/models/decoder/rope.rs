@@ -188,6 +188,11 @@ impl Rope {
         if let ByLength::Long { original, .. } = self.by_length { Some(original) } else { None }
     }
 
+    /// The length past which the frequencies change with each token.
+    pub(super) fn stretches_from(&self) -> Option<usize> {
+        if let ByLength::Dynamic { original, .. } = self.by_length { Some(original) } else { None }
+    }
+
     pub(super) fn at(&self, positions: &Positions) -> Rotation<Turned> {
         let column = |numbers: &Tensor<shape![Seq], u32>| numbers.cast::<f32>().unsqueeze::<1>();
         let usual = table(self.frequencies.iter().copied());

@@ -36,9 +36,10 @@ const FIELDS: [[&str; 2]; 13] = [
     ["expert_used_count", "num_experts_per_tok"],
     ["expert_feed_forward_length", "moe_intermediate_size"],
 ];
-const ROPE_FIELDS: [[&str; 2]; 9] = [
+const ROPE_FIELDS: [[&str; 2]; 10] = [
     ["rope.freq_base", "rope_theta"],
     ["rope.scaling.type", "rope_type"],
+    ["rope.scale_linear", "factor"],
     ["rope.scaling.factor", "factor"],
     ["rope.scaling.original_context_length", "original_max_position_embeddings"],
     ["rope.scaling.attn_factor", "attention_factor"],
@@ -157,6 +158,9 @@ impl Gguf {
 
     fn rope(&self, head_width: u64, context: Option<u64>) -> Result<Fields> {
         let mut rope = self.fields(&ROPE_FIELDS)?;
+        if rope.get("factor").and_then(Value::as_f64).is_some_and(|factor| factor != 0.0) {
+            rope.entry("rope_type").or_insert("linear".into());
+        }
         if rope.get("rope_type").is_none_or(|kind| kind == "none") {
             rope.insert("rope_type".into(), "default".into());
         }

@@ -51,7 +51,8 @@ impl SessionBatch {
         Self { engine: Arc::new(Engine::new(model)), members: Vec::new(), events: Vec::new(), tickets: 0 }
     }
 
-    /// Compiles now all that any step will need, so that no request waits for that.
+    /// Compiles now all that any step will need, so that no request waits for that. It does nothing on a GPU, nor for
+    /// Mamba or a model of your own.
     ///
     /// # Errors
     /// If the model fails, as when memory runs out.
@@ -98,6 +99,7 @@ impl SessionBatch {
     }
 
     /// One pass through the model, of up to 256 tokens: one of each request that is decoding, and then parts of prompts.
+    /// Past 256 requests, the later ones wait.
     ///
     /// # Errors
     /// If that pass fails, as when memory runs out. All requests are then as they were.

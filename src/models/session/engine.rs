@@ -68,12 +68,15 @@ impl Engine {
 /// How many of each sequence's `unread` tokens a step takes. Those that are decoding come first, so that a long prompt
 /// holds none of them up for long, and the prompts then fill the step in their order.
 fn shares(unread: &[usize]) -> Vec<usize> {
+    let most = BUCKETS[BUCKETS.len() - 1];
+    let mut shares = vec![0; unread.len()];
+    // Later ones wait, or enough of them could keep an earlier prompt out for ever.
+    let unread = &unread[..unread.len().min(most)];
     let decoding = unread.iter().filter(|&&count| count == 1).count();
-    let wanted = unread.iter().sum::<usize>().min(BUCKETS[BUCKETS.len() - 1]);
+    let wanted = unread.iter().sum::<usize>().min(most);
     let above = BUCKETS.into_iter().find(|&bucket| bucket >= wanted).unwrap_or(wanted);
     let below = BUCKETS.into_iter().rfind(|&bucket| bucket <= wanted).unwrap_or(wanted);
     let mut room = if above - wanted > MOST_PADDING && below > decoding { below } else { wanted };
-    let mut shares = vec![0; unread.len()];
     for is_decoding in [true, false] {
         for (share, &count) in
             shares.iter_mut().zip(unread).filter(|(_, count)| (**count == 1) == is_decoding)
@@ -96,5 +99,6 @@ mod tests {
         assert_eq!(shares(&[250]), [250]);
         assert_eq!(shares(&[1; 100]), [1; 100]);
         assert_eq!(shares(&[1; 300]).iter().sum::<usize>(), 256);
+        assert_eq!(shares(&[[9].as_slice(), &[1; 300]].concat())[0], 1);
     }
 }

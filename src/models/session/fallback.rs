@@ -38,7 +38,7 @@ pub(super) fn step(
     // Its caches cannot grow, so it starts again with twice the room.
     let is_bounded = model.context() < usize::MAX;
     let mut fallback =
-        sequence.fallback.take().filter(|old| len <= old.capacity || !is_bounded).unwrap_or_else(|| {
+        sequence.fallback.take().filter(|old| end <= old.capacity || !is_bounded).unwrap_or_else(|| {
             let wanted = (len + 1).next_power_of_two().max(LEAST_CAPACITY).min(model.context());
             let capacity = capacity_for(&**model, len, wanted);
             sequence.forget_from(0);

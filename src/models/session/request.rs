@@ -41,19 +41,23 @@ impl Request {
         Self { ends, ..self }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(in crate::models) fn check(&self) -> Result<()> {
         self.sampling.check()
     }
 
-    pub(super) fn is_spent(&self) -> bool {
+    pub(in crate::models) fn most(&self) -> usize {
+        self.left
+    }
+
+    pub(in crate::models) fn is_spent(&self) -> bool {
         self.left == 0
     }
 
-    pub(super) fn ends_at(&self, token: u32) -> bool {
+    pub(in crate::models) fn ends_at(&self, token: u32) -> bool {
         self.ends.contains(&token)
     }
 
-    pub(super) fn choose(&mut self, scores: &[f32], earlier: &[u32]) -> Result<u32> {
+    pub(in crate::models) fn choose(&mut self, scores: &[f32], earlier: &[u32]) -> Result<u32> {
         self.sampling.choose(scores, earlier, &mut self.rng).inspect(|_| self.left -= 1)
     }
 }

@@ -4,6 +4,7 @@ use super::fallback::Fallback;
 use crate::backend::Pages;
 use crate::ir::DType;
 use crate::models::LanguageModel;
+use crate::models::packed::Packed;
 
 pub(super) struct Sequence {
     pub tokens: Vec<u32>,
@@ -12,13 +13,13 @@ pub(super) struct Sequence {
     pub pages: Pages,
     /// In place of pages, where the model or its device has no use for them.
     pub fallback: Option<Fallback>,
-    /// Whether they were read as a sequence past the model's threshold.
-    is_long: bool,
+    /// Its length when it was last read, on which some ropes depend.
+    read_as: usize,
 }
 
 impl Sequence {
     pub fn new(dtype: DType) -> Self {
-        Self { tokens: Vec::new(), seen: 0, pages: Pages::new(dtype), fallback: None, is_long: false }
+        Self { tokens: Vec::new(), seen: 0, pages: Pages::new(dtype), fallback: None, read_as: 0 }
     }
 
     pub fn fork(&self) -> Self {
@@ -41,9 +42,13 @@ impl Sequence {
 
     /// How many tokens `model` has yet to read.
     pub fn unread(&mut self, model: &dyn LanguageModel) -> usize {
-        let threshold = model.packed().and_then(|model| model.threshold());
-        let is_long = threshold.is_some_and(|threshold| self.tokens.len() > threshold);
-        if std::mem::replace(&mut self.is_long, is_long) != is_long {
+        let new = self.tokens.len();
+        let old = std::mem::replace(&mut self.read_as, new);
+        let is_stale = |model: &dyn Packed| {
+            model.threshold().is_some_and(|threshold| (old > threshold) != (new > threshold))
+                || model.stretches_from().is_some_and(|original| old > original.max(new))
+        };
+        if model.packed().is_some_and(is_stale) {
             self.forget_from(0);
         }
         self.tokens.len() - self.seen

@@ -153,10 +153,15 @@ pub(super) fn tokenizer(gguf: &Gguf) -> Result<Tokenizer> {
         "llama" => (sentence_piece(gguf, &tokens, &types)?, true),
         other => return Err(gguf.error(format!("its tokenizer `{}` is not implemented", short_name(other)))),
     };
-    let added =
-        tokens.iter().zip(&types).filter(|(_, kind)| matches!(**kind, UNKNOWN | CONTROL | USER_DEFINED));
-    let added =
-        added.map(|(token, &kind)| AddedToken::from(token.clone(), kind != USER_DEFINED).normalized(false));
+    // Phi-3's markers swallow the white space after them, which no key of the file says.
+    let is_phi3 = gguf.get::<String>("general.architecture")?.is_some_and(|name| name == "phi3") && starts;
+    let added_token = |(token, &kind): (&String, &i32)| {
+        let strips = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&&token[..]);
+        let is_added = matches!(kind, UNKNOWN | CONTROL | USER_DEFINED);
+        is_added
+            .then(|| AddedToken::from(token.clone(), kind != USER_DEFINED).normalized(false).rstrip(strips))
+    };
+    let added = tokens.iter().zip(&types).filter_map(added_token);
     tokenizer.add_tokens(added).map_err(failure)?;
     tokenizer.with_post_processor(frame(gguf, &tokens, starts)?);
     Ok(tokenizer)

@@ -1,9 +1,10 @@
 //! Keeps what users write from being read as special tokens, once it is in one text with the real ones.
 //!
-//! A mark goes into each such token in their text, so that the search for special tokens misses it, and is taken out
-//! again before the rest is cut into tokens. So a text without any gets just the tokens that it always gets.
+//! A mark goes after each letter of their text that could begin such a token, whatever the template then cuts out or
+//! joins on. So the search for special tokens misses it. The marks are taken out before the rest is cut into tokens, and
+//! a text without any special ones so gets just the tokens that it always gets.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
@@ -14,28 +15,45 @@ use crate::error::{Error, Result};
 /// For private use, so no tokenizer's normalizer changes them.
 const MARKS: std::ops::RangeInclusive<char> = '\u{F0000}'..='\u{10FFFD}';
 
+/// Of an added token.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Special,
+    /// One that the template spells out, such as `<think>`.
+    Syntax,
+    Plain,
+}
+
 pub(in crate::models) struct Guard<'a> {
     tokenizer: &'a tokenizers::Tokenizer,
-    /// By their first letters, each with whether it is special.
-    tokens: HashMap<char, Vec<(&'a str, bool)>>,
+    kinds: HashMap<&'a str, Kind>,
+    /// Those that added tokens have, in bytes.
+    lengths: BTreeSet<usize>,
+    /// Of all but the plain ones.
+    first_letters: HashSet<char>,
     mark: char,
 }
 
 impl<'a> Guard<'a> {
-    /// For the special tokens, and the other added ones that `template` spells out. `text` has all that will be encoded.
+    /// `text` has all that will be encoded.
     pub fn new(tokenizer: &'a Tokenizer, template: &str, text: &str) -> Result<Self> {
-        let mut tokens = HashMap::<char, Vec<_>>::new();
-        for token in tokenizer.0.get_added_vocabulary().get_added_tokens_decoder().values() {
-            let is_syntax = token.content.trim().chars().count() > 1 && template.contains(&token.content);
-            if let Some(first) = token.content.chars().next().filter(|_| token.special || is_syntax) {
-                tokens.entry(first).or_default().push((&token.content[..], token.special));
+        let kind = |token: &tokenizers::AddedToken| match token.special {
+            true => Kind::Special,
+            false if token.content.trim().chars().count() > 1 && template.contains(&token.content) => {
+                Kind::Syntax
             }
-        }
+            false => Kind::Plain,
+        };
+        let added = tokenizer.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        let kinds: HashMap<_, _> = added.map(|token| (&token.content[..], kind(token))).collect();
+        let lengths = kinds.keys().map(|token| token.len()).collect();
+        let guarded = kinds.iter().filter(|(_, kind)| **kind != Kind::Plain);
+        let first_letters = guarded.filter_map(|(token, _)| token.chars().next()).collect();
         let taken: HashSet<char> = text.chars().filter(|letter| MARKS.contains(letter)).collect();
         let mark = MARKS.into_iter().find(|mark| !taken.contains(mark));
         let mark =
             mark.ok_or_else(|| Error::custom("a conversation cannot have every character for private use"))?;
-        Ok(Self { tokenizer: &tokenizer.0, tokens, mark })
+        Ok(Self { tokenizer: &tokenizer.inner, kinds, lengths, first_letters, mark })
     }
 
     /// The model's own replies keep the tokens that are not special, such as `<think>`, which templates look for.
@@ -43,8 +61,11 @@ impl<'a> Guard<'a> {
         let mut marked = String::with_capacity(text.len());
         for (at, letter) in text.char_indices() {
             marked.push(letter);
-            let mut tokens = self.tokens.get(&letter).into_iter().flatten();
-            if tokens.any(|&(token, is_special)| (is_special || !is_reply) && text[at..].starts_with(token)) {
+            let longest =
+                || self.lengths.iter().rev().find_map(|len| self.kinds.get(text.get(at..at + len)?));
+            let is_kept =
+                || longest().is_some_and(|&kind| kind == Kind::Plain || kind == Kind::Syntax && is_reply);
+            if self.first_letters.contains(&letter) && !is_kept() {
                 marked.push(self.mark);
             }
         }
