@@ -5,6 +5,8 @@
 //! `RAYON_NUM_THREADS` sets the threads. `--profile` prints to stderr where the time of further runs went.
 //! On `--device dry:h200` the time is the host's alone, and stderr gets the estimate for the card.
 
+#[path = "workloads/encoder.rs"]
+mod encoder;
 #[path = "../examples/tiny_lm/model.rs"]
 mod gpt;
 #[path = "workloads/mobilenet.rs"]
@@ -90,6 +92,7 @@ fn main() -> ExitCode {
         let kind = name.trim_end_matches("_eager");
         let Some(run) = workload(kind, setup, &cluster)
             .or_else(|| pretrained::workload(kind, setup))
+            .or_else(|| encoder::workload(kind, setup))
             .or_else(|| research::workload(kind, setup))
             .or_else(|| vision::workload(kind, setup))
         else {

@@ -2,13 +2,13 @@
 
 mod common;
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 use shapewise::models::dims::Classes;
+use shapewise::models::vision::ImageClassifier;
 use shapewise::models::*;
 use shapewise::prelude::*;
 
@@ -18,7 +18,7 @@ use shapewise::prelude::*;
 struct Options {
     /// A JPEG, PNG, WebP, GIF or BMP file
     image: PathBuf,
-    /// A ResNet-18 or ResNet-34 from timm, by its name on the Hugging Face hub or as a folder
+    /// A ViT or a ResNet, of transformers or timm, by its name on the Hugging Face hub or as a folder
     #[arg(long, value_name = "NAME_OR_DIR", default_value = "timm/resnet18.a1_in1k")]
     model: PathBuf,
     #[command(flatten)]
@@ -29,19 +29,19 @@ fn main() -> ExitCode {
     common::run(|options: Options, _| {
         let files = ModelFiles::open(&options.model)?;
         let image = read_image(&options.image, &files)?.to_device(options.on.device)?;
-        let mut model = ResNet::load(&files)?;
+        let mut model = ImageClassifier::load(&files, Precision::F32)?;
         model.to_device(options.on.device)?;
         let probabilities = model.forward(&image).softmax::<-1>().at::<0>(0);
         let names = class_names(&files, probabilities.len()).unwrap_or_else(|error| {
             eprintln!("warning: the classes have no names: {error}");
-            BTreeMap::new()
+            Vec::new()
         });
         let (best, classes) = probabilities.topk_sized::<0, _>(Classes::size(probabilities.len().min(5)));
         for (probability, class) in best.to_vec()?.into_iter().zip(classes.to_vec()?) {
             let line = format!(
                 "{:.2}% {class} {}",
                 100.0 * probability,
-                names.get(&class).map_or("", String::as_str)
+                names.get(class as usize).map_or("", String::as_str)
             );
             writeln!(io::stdout(), "{}", line.trim_end())?;
         }
@@ -50,12 +50,9 @@ fn main() -> ExitCode {
 }
 
 /// timm's configs leave out the names of ImageNet's 1000 classes, so those come from the config of another model.
-fn class_names(files: &ModelFiles, classes: usize) -> Result<BTreeMap<u32, String>> {
-    match files.config().get("label_names") {
-        Ok(names) => Ok((0..).zip(names.parse::<Vec<String>>()?).collect()),
-        Err(_) if classes == 1000 => {
-            ModelFiles::open("microsoft/resnet-50")?.config().get("id2label")?.parse()
-        }
-        Err(missing) => Err(missing),
+fn class_names(files: &ModelFiles, classes: usize) -> Result<Vec<String>> {
+    match files.labels() {
+        Err(_) if classes == 1000 => ModelFiles::open("microsoft/resnet-50")?.labels(),
+        names => names,
     }
 }

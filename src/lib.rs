@@ -67,6 +67,8 @@ pub mod models;
 mod module;
 pub mod network;
 pub mod nn;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod opaque;
 pub mod optim;
 pub mod shape;
@@ -86,6 +88,8 @@ pub use module::{
 #[doc(hidden)]
 pub use shape::Const;
 pub use shapewise_macros::Module;
+#[cfg(feature = "onnx")]
+pub use shapewise_macros::onnx;
 pub use tensor::{
     AttentionOptions, CustomOp, DynTensor, Examples, Logical, Nested, Operand, Prefixed, Resampling, Rng,
     Tensor, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute, vmap,

@@ -31,6 +31,8 @@ Times = dict[str, dict[str, list[float]]]
 
 
 def peers_for(workload: str) -> list[str]:
+    if workload.startswith("minilm"):
+        return ["onnxruntime"]
     if workload.startswith(VISION):
         return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
     if workload.startswith(("lstm", "per_example", "gpt2")) or workload.endswith("+mixed"):

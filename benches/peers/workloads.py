@@ -44,6 +44,8 @@ def workload(peer: str, name: str, device: str | None) -> Run:
         arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
     if kind.startswith(VISION):
         build = functools.partial(importlib.import_module("vision").workload, peer, kind, *arguments, mixed=bool(mixed))
+    elif kind == "minilm":
+        build = functools.partial(importlib.import_module("encoder").workload, *arguments)
     else:
         framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
         options = {"compiled": True} if peer.endswith("-compile") else {}

@@ -18,7 +18,7 @@ struct Visited<'a> {
 }
 
 /// The library, under the name that the user's manifest gives it.
-fn library() -> TokenStream {
+pub fn library() -> TokenStream {
     let name = match crate_name("shapewise") {
         Ok(FoundCrate::Name(name)) => name,
         Ok(FoundCrate::Itself) | Err(_) => "shapewise".to_owned(),

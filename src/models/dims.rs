@@ -13,4 +13,10 @@ crate::dim!(
     pub Width,
     /// What a classifier tells apart.
     pub Classes,
+    /// What an encoder knows of a token, a text or an image.
+    pub Features,
+    /// The frequencies of a spectrogram.
+    pub Bands,
+    /// The moments of a spectrogram.
+    pub Frames,
 );

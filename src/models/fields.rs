@@ -30,6 +30,12 @@ pub(super) trait Fields {
     /// Refuses all but some kinds of model, and the options that change any kind. Returns the kind.
     fn kind(&self, field: &str, known: &[&str]) -> Result<String>;
 
+    /// What `table` has for the kind that `field` names.
+    fn row<T: Copy>(&self, field: &str, table: &[(&str, T)]) -> Result<T> {
+        let kind = self.kind(field, &table.iter().map(|&(kind, _)| kind).collect::<Vec<_>>())?;
+        Ok(table.iter().find(|(known, _)| *known == kind).expect("it is one of them").1)
+    }
+
     fn or<T: DeserializeOwned>(&self, field: &str, default: T) -> Result<T> {
         Ok(self.optional(field)?.unwrap_or(default))
     }

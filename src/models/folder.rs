@@ -1,5 +1,6 @@
 //! A model's files, in a folder or on the hub.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::Sampling;
@@ -20,6 +21,7 @@ pub struct ModelFiles {
     name: PathBuf,
     source: Source,
     config: Config,
+    has_new_labels: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -73,7 +75,7 @@ impl ModelFiles {
             Source::Files(place) => Config::open(place.path(CONFIG)?)?,
             Source::Gguf(gguf) => gguf.config()?,
         };
-        Ok(Self { name: name.to_owned(), source, config })
+        Ok(Self { name: name.to_owned(), source, config, has_new_labels: false })
     }
 
     pub(super) fn name(&self) -> &Path {
@@ -98,6 +100,38 @@ impl ModelFiles {
         &self.config
     }
 
+    /// The names of a classifier's classes, from the config's `id2label` or timm's `label_names`.
+    ///
+    /// # Errors
+    /// If it has none, or they are not numbered from 0 on.
+    pub fn labels(&self) -> Result<Vec<String>> {
+        if let Some(names) = self.config.optional("label_names")? {
+            return Ok(names);
+        }
+        let is_whole = |labels: &BTreeMap<usize, String>| labels.keys().copied().eq(0..labels.len());
+        Ok(self.config.checked("id2label", None, "numbered from 0 on", is_whole)?.into_values().collect())
+    }
+
+    /// The same files for other classes. A classifier that is loaded from them gets a new head to train, and
+    /// [`save`](Self::save) writes these labels.
+    #[must_use]
+    pub fn with_new_labels(self, labels: &[impl AsRef<str>]) -> Self {
+        let labels: Vec<&str> = labels.iter().map(AsRef::as_ref).collect();
+        let mut config =
+            self.config.without(&["architectures", "num_labels", "problem_type", "label_descriptions"]);
+        if config.get("architecture").is_ok() {
+            config = config.set("num_classes", labels.len()).set("label_names", &labels);
+        } else {
+            config = config.set("id2label", BTreeMap::from_iter(labels.iter().enumerate()));
+            config = config.set("label2id", BTreeMap::from_iter(labels.iter().zip(0..)));
+        }
+        Self { config, has_new_labels: true, ..self }
+    }
+
+    pub(super) fn has_new_labels(&self) -> bool {
+        self.has_new_labels
+    }
+
     /// Where one of its files is on this machine.
     ///
     /// # Errors
@@ -107,7 +141,7 @@ impl ModelFiles {
     }
 
     /// The first of some files that it has.
-    fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
+    pub(super) fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
         match &self.source {
             Source::Files(place) => place.first_of(files),
             Source::Gguf(_) => Ok(None),
@@ -137,8 +171,7 @@ impl ModelFiles {
             return Err(self.error("it has no safetensors weights"));
         };
         if path.extension().is_some_and(|extension| extension == "json") {
-            let shards: std::collections::BTreeMap<String, String> =
-                Config::open(&path)?.get("weight_map")?.parse()?;
+            let shards: BTreeMap<String, String> = Config::open(&path)?.get("weight_map")?.parse()?;
             shards.values().try_for_each(|shard| self.path(shard).map(drop))?;
         }
         TensorFile::open(path)

@@ -1,7 +1,8 @@
 //! GPT-2.
 
 use super::fields::Fields;
-use super::language::{last, load};
+use super::language::last;
+use super::loading::{build, fill};
 use super::packed::{Packed, Positions, Rows, with_width};
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
 use crate::graph::Node;
@@ -75,16 +76,13 @@ impl Gpt2 {
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        let new = |config: &Config, rng: &mut Rng| {
-            let mut model = Self::new(config, rng)?;
-            model.set_precision(precision)?;
-            model.positions.set_precision(Precision::F32)?;
-            if precision == Precision::BF16 {
-                model.head.set_precision(Precision::F16)?;
-            }
-            Ok(model)
-        };
-        load(files, precision, new, as_ours)
+        let mut model = build(files, Self::new)?;
+        model.set_precision(precision)?;
+        model.positions.set_precision(Precision::F32)?;
+        if precision == Precision::BF16 {
+            model.head.set_precision(Precision::F16)?;
+        }
+        fill(model, files, precision, as_ours)
     }
 
     fn features(&self, mut x: Features, caches: &mut [KvCache]) -> Features {

@@ -5,13 +5,9 @@ use super::fields::Fields;
 use super::packed::Packed;
 use super::{Batch, Decode, Gpt2, Mamba, ModelFiles, Seq, Vocab};
 use crate::error::{Error, Result};
-use crate::io::TensorFile;
-use crate::module::held;
-use crate::network::Config;
 use crate::nn::cross_entropy;
 use crate::shape::Dim;
-use crate::tensor::misfit;
-use crate::{Forward, Module, Precision, Rng, Tensor, shape};
+use crate::{Forward, Module, Precision, Tensor, shape};
 
 /// Sequences of token ids.
 pub type Tokens = Tensor<shape![Batch, Seq], u32>;
@@ -83,23 +79,4 @@ pub fn load_language_model(files: &ModelFiles, precision: Precision) -> Result<B
         "mamba" => Box::new(Mamba::load(files, precision)?),
         _ => Box::new(families.load(files, precision)?),
     })
-}
-
-/// Builds a model with `new`, which sets its `precision`, and fills it from its files. The config is checked before
-/// any weights are fetched.
-pub(super) fn load<M: Module>(
-    files: &ModelFiles,
-    precision: Precision,
-    new: impl FnOnce(&Config, &mut Rng) -> Result<M>,
-    as_ours: impl FnOnce(TensorFile) -> Result<TensorFile>,
-) -> Result<M> {
-    let built = misfit::attempt(|| new(files.config(), &mut Rng::new(0)));
-    let mut model = built.map_err(|misfit| files.config().error(misfit))??;
-    let weights = as_ours(files.weights()?)?;
-    if precision == Precision::Stored {
-        Precision::follow(&weights, &held(&model))?;
-    }
-    model.load_weights_from(&weights)?;
-    model.set_training(false);
-    Ok(model)
 }

@@ -13,7 +13,6 @@ pub(super) const EXPERTS: usize = 4096;
 pub(super) const HEAD_WIDTH: usize = 1 << 14;
 pub(super) const CONTEXT: usize = 1 << 31;
 pub(super) const KERNEL: usize = 1024;
-#[cfg(feature = "pretrained")]
 pub(super) const IMAGE_SIDE: usize = 1 << 14;
 /// Of each file of a tokenizer.
 #[cfg(feature = "pretrained")]

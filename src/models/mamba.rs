@@ -1,7 +1,8 @@
 //! Mamba.
 
 use super::fields::Fields;
-use super::language::{last, load};
+use super::language::last;
+use super::loading::load;
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
 use crate::Visitor;
 use crate::network::Config;
@@ -122,11 +123,7 @@ impl Mamba {
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        let new = |config: &Config, rng: &mut Rng| {
-            let mut model = Self::new(config, rng)?;
-            model.set_precision(precision).map(|()| model)
-        };
-        load(files, precision, new, Ok)
+        load(files, precision, Self::new, Ok)
     }
 
     fn features(&self, tokens: &Tokens, memories: &mut [Memory]) -> Features {

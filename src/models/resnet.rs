@@ -1,7 +1,7 @@
 //! ResNet.
 
 use super::fields::Fields;
-use super::language::load;
+use super::loading::load;
 use super::{Batch, Classes, Height, ModelFiles, Width, limits};
 use crate::Visitor;
 use crate::network::Config;

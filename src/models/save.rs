@@ -15,7 +15,7 @@ use crate::ir::DType;
 use crate::nn::Lora;
 
 /// What goes with a model as it is.
-const COMPANIONS: [&str; 10] = [
+const COMPANIONS: [&str; 17] = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -25,7 +25,14 @@ const COMPANIONS: [&str; 10] = [
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    "spiece.model",
+    "normalizer.json",
     "preprocessor_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ];
 
 pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -41,9 +48,11 @@ impl ModelFiles {
     /// [`open`](Self::open) and transformers both load it.
     ///
     /// Adapters are merged into what is written, and the model keeps them. Merged and quantized weights are written as f32.
+    /// The tokenizer of a GGUF file is written only with the feature `pretrained`.
     ///
     /// # Errors
-    /// If a file cannot be fetched, read or written. Each is replaced whole or not at all.
+    /// If the folder has files of another model that these would not replace, or a file cannot be fetched, read or
+    /// written. Each is replaced whole or not at all.
     pub fn save<M: Module + ?Sized>(&self, folder: impl AsRef<Path>, model: &M) -> Result<()> {
         let folder = folder.as_ref();
         let mut weights = decoder::layout::as_theirs(Lora::merged_weights(model));
@@ -60,6 +69,14 @@ impl ModelFiles {
         let config = self.config().clone().set("dtype", dtype).set("torch_dtype", dtype).parse()?;
 
         let companions = self.companions()?;
+        let is_stray =
+            |name: &&str| companions.iter().all(|(own, _)| own != name) && folder.join(name).exists();
+        if let Some(stray) = COMPANIONS.into_iter().find(is_stray) {
+            return Err(Error::file(
+                folder,
+                format!("nothing was written: its {stray} belongs to another model"),
+            ));
+        }
         let mut tensors = NamedTensors::new().with_metadata("format", "pt");
         weights.into_iter().for_each(|(name, node)| tensors.push(name, node));
         tensors.save_safetensors(folder.join("model.safetensors"))?;

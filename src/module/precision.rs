@@ -67,7 +67,7 @@ impl Precision {
         name.parse().expect("weights are kept in one of the precisions")
     }
 
-    pub(super) fn apply_to(self, params: &[(String, Arc<Slot>)]) -> Result<()> {
+    pub(crate) fn apply_to(self, params: &[(String, Arc<Slot>)]) -> Result<()> {
         params.iter().filter(|(path, _)| is_base(path)).try_for_each(|(_, slot)| self.apply(slot))
     }
 

@@ -22,7 +22,7 @@ pub(crate) fn named(held: &[Held]) -> NamedTensors {
     tensors
 }
 
-pub(super) fn load(held: Vec<Held>, file: &TensorFile) -> Result<()> {
+pub(crate) fn load(held: Vec<Held>, file: &TensorFile) -> Result<()> {
     file.verify()?;
     let mut matching = Matching::new(file);
     let found = matching.weights(held);

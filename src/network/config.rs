@@ -199,6 +199,11 @@ impl Config {
         [ours, others].map(|fields| Self { value: fields.into(), ..self.clone() })
     }
 
+    pub(crate) fn without(&self, fields: &[&str]) -> Self {
+        let [_, others] = self.split(fields);
+        others
+    }
+
     fn fields(&self) -> Map<String, Value> {
         match &self.value {
             Value::Object(fields) => fields.clone(),

@@ -99,10 +99,10 @@ impl KvCache {
         self.attend_with(queries, keys, values, &AttentionOptions::new())
     }
 
-    /// The same with a scale, a window or a soft cap. It is causal whatever the options say.
+    /// The same with a scale, a window, a soft cap, or a bias for as many keys as its capacity. It is causal whatever the options say.
     ///
     /// # Panics
-    /// As [`attend`](Self::attend), or if the options have a mask, lengths, a bias or dropout.
+    /// As [`attend`](Self::attend), or if the options have a mask, lengths or dropout.
     #[track_caller]
     pub fn attend_with<Q, K: Shape, V: Shape>(
         &mut self,
@@ -133,15 +133,16 @@ impl KvCache {
     #[track_caller]
     fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2], options: &AttentionOptions) -> Result<Node> {
         let batch = queries.attention_batch(news[0], news[1])?;
-        if options.has_tensors() {
-            return raw::fail(OP, "it takes no mask, lengths, bias or dropout");
-        }
+        let bias = options.only_bias(OP)?;
         let plain = Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32));
         let options = Attention { causal: true, ..options.applied_to(plain)? };
-        if let Some(paged) = &self.paged {
+        if let Some(paged) = self.paged.as_ref().filter(|_| bias.is_none()) {
             return paged.attend([&queries.node, &news[0].node, &news[1].node], options, &batch);
         }
         let len = self.length_with(news[0].size(OP, -2)?)?;
+        let scores = [&batch[..], &[queries.size(OP, -2)?, self.capacity]].concat();
+        bias.iter().try_for_each(|bias| bias.expands_to("attention's bias", &scores))?;
+        let bias = bias.map(|bias| bias.node.cast(DType::F32));
         let shapes = news.map(|new| new.node.resized(new.node.rank() - 2, self.capacity));
         let stores = self
             .stores
@@ -165,7 +166,7 @@ impl KvCache {
             v,
             mask: None,
             lengths: Some(&length),
-            bias: None,
+            bias: bias.as_ref(),
             random_key: None,
         };
         Ok(Node::attention(inputs, options, &batch))

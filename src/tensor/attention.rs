@@ -104,8 +104,12 @@ impl AttentionOptions {
         Self { dropout: self.dropout.or_else(draw), ..self }
     }
 
-    pub(crate) fn has_tensors(&self) -> bool {
-        self.mask.is_some() || self.lengths.is_some() || self.bias.is_some() || self.dropout.is_some()
+    /// The bias, for an `op` that takes no other tensors.
+    pub(crate) fn only_bias(&self, op: &'static str) -> Result<Option<&Raw>> {
+        if self.mask.is_some() || self.lengths.is_some() || self.dropout.is_some() {
+            return raw::fail(op, "it takes no mask, lengths or dropout");
+        }
+        Ok(self.bias.as_ref())
     }
 
     pub(crate) fn applied_to(&self, plain: Attention) -> Result<Attention> {

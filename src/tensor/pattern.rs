@@ -103,7 +103,7 @@ fn name(label: usize) -> String {
 }
 
 #[track_caller]
-fn contract(pattern: &str, operands: &[&Node], broadcast: bool) -> Result<Node, String> {
+pub(crate) fn contract(pattern: &str, operands: &[&Node], broadcast: bool) -> Result<Node, String> {
     let compact: String = pattern.split_whitespace().collect();
     let (inputs, output) =
         compact.split_once("->").map_or((&compact[..], None), |(inputs, output)| (inputs, Some(output)));

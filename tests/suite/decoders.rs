@@ -45,7 +45,7 @@ pub fn assert_stored<S: Shape>(got: &Tensor<S>, file: &TensorFile, name: &str) {
 }
 
 /// A copy of a folder, with some fields of one of its files changed, and those that are `"absent"` taken out.
-fn changed(original: PathBuf, copy: &str, file: &str, changes: &Value) -> PathBuf {
+pub fn changed(original: PathBuf, copy: &str, file: &str, changes: &Value) -> PathBuf {
     let copy = folder(copy);
     for entry in original.read_dir().unwrap().flatten() {
         std::fs::copy(entry.path(), copy.join(entry.file_name())).unwrap();
@@ -178,7 +178,7 @@ fn a_family_of_ones_own_loads() -> Result<()> {
     Ok(())
 }
 
-fn contents(path: PathBuf) -> Vec<(String, Vec<usize>, Vec<u32>)> {
+pub fn contents(path: PathBuf) -> Vec<(String, Vec<usize>, Vec<u32>)> {
     let file = TensorFile::open(path).unwrap();
     let tensor = |entry: &shapewise::io::Entry| {
         (entry.name().to_owned(), entry.sizes().to_vec(), bits(&file.get::<Any, f32>(entry.name()).unwrap()))

@@ -5,12 +5,13 @@ use std::process::{Command, Output};
 
 use crate::common::{assert_contains, chosen_device, fixture_file, folder};
 
-const FEATURES: [(bool, &str); 6] = [
+const FEATURES: [(bool, &str); 7] = [
     (cfg!(feature = "blas"), "--features=blas"),
     (cfg!(feature = "cuda"), "--features=cuda"),
     (cfg!(feature = "hip"), "--features=hip"),
     (cfg!(feature = "mpi"), "--features=mpi"),
     (cfg!(feature = "ndarray"), "--features=ndarray"),
+    (cfg!(feature = "onnx"), "--features=onnx"),
     (cfg!(feature = "pretrained"), "--features=pretrained"),
 ];
 

@@ -19,6 +19,9 @@ mod dry_runs;
 mod dynamic;
 mod edge_cases;
 mod elements;
+#[cfg(feature = "pretrained")]
+mod encoder_inputs;
+mod encoders;
 mod examples;
 mod files;
 mod gguf;
@@ -43,6 +46,8 @@ mod model_inputs;
 mod models;
 mod modules;
 mod networks;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod optimizers;
 mod padding;
 mod plans;

@@ -1,6 +1,7 @@
 //! One layer of a decoder. Its fields are named as in Hugging Face's files.
 
 use super::{Architecture, Layer};
+use crate::models::transformer::dense;
 use crate::models::{Batch, Seq};
 use crate::nn::MixtureOfExperts;
 use crate::prelude::*;
@@ -16,11 +17,6 @@ type Heads<G> = Tensor<shape![Batch, Seq, KeyHeads, G, HeadWidth]>;
 pub(super) fn norm<D: Dim>(architecture: &Architecture, width: usize) -> RmsNorm<D> {
     let norm = RmsNorm::new_sized(D::size(width)).eps(architecture.norm_eps);
     if architecture.zero_centered_norms { norm.zero_centered() } else { norm }
-}
-
-fn dense<I: Dim, O: Dim>(inputs: Size<I>, outputs: Size<O>, has_bias: bool, rng: &mut Rng) -> Dense<I, O> {
-    let layer = Dense::new_sized(inputs, outputs, rng);
-    if has_bias { layer } else { layer.without_bias() }
 }
 
 #[derive(Module, Clone, Debug)]

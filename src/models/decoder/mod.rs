@@ -11,10 +11,10 @@ use block::{Block, Features, Width};
 pub use families::Families;
 pub use rope::Rope;
 
-use super::language::{last, load};
+use super::language::last;
+use super::loading::{build, fill};
 use super::packed::{Packed, Positions, Rows, with_width};
 use super::{Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
-use crate::network::Config;
 use crate::prelude::*;
 use crate::shape::check;
 use crate::tensor::{misfit, raw};
@@ -63,13 +63,10 @@ impl CausalLm {
     }
 
     fn load_as(architecture: &Architecture, files: &ModelFiles, precision: Precision) -> Result<Self> {
-        let new = |_: &Config, rng: &mut Rng| {
-            let mut model = Self::new(architecture, rng)?;
-            model.set_precision(precision)?;
-            model.blocks.iter_mut().try_for_each(Block::keep_router_exact)?;
-            Ok(model)
-        };
-        load(files, precision, new, layout::as_ours)
+        let mut model = build(files, |_, rng| Self::new(architecture, rng))?;
+        model.set_precision(precision)?;
+        model.blocks.iter_mut().try_for_each(Block::keep_router_exact)?;
+        fill(model, files, precision, layout::as_ours)
     }
 
     /// Its sizes and options.
@@ -166,5 +163,9 @@ impl Packed for CausalLm {
 
     fn threshold(&self) -> Option<usize> {
         self.architecture.layers.iter().find_map(|layer| layer.rope.as_ref()?.threshold())
+    }
+
+    fn stretches_from(&self) -> Option<usize> {
+        self.architecture.layers.iter().find_map(|layer| layer.rope.as_ref()?.stretches_from())
     }
 }

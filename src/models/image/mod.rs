@@ -1,26 +1,33 @@
 //! An image file as a classifier's input.
 
+mod recipe;
 mod resample;
 
 use std::path::Path;
 
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader};
-use resample::{Axis, Filter, resample};
+use recipe::Recipe;
+use resample::resample;
 
-use super::fields::Fields;
-use super::{Batch, Height, Images, ModelFiles, Width, limits};
+use super::{Batch, Height, Images, ModelFiles, Width};
 use crate::backend::check_room;
 use crate::error::{Error, Result};
 use crate::network::Config;
 use crate::{Tensor, axes, shape};
 
-/// A batch of one, prepared as the model's timm config says: turned upright, resized, cropped around its centre and
-/// normalized. It reads JPEG, PNG, WebP, GIF and BMP, whatever the file is called.
+/// A batch of one, prepared as the model's timm config or its `preprocessor_config.json` says: turned upright, resized,
+/// cropped around its centre and normalized. It reads JPEG, PNG, WebP, GIF and BMP, whatever the file is called.
 ///
 /// # Errors
 /// If the file is no such image, or the config does not say how to prepare one.
 pub fn read_image(path: impl AsRef<Path>, model: &ModelFiles) -> Result<Images> {
-    let recipe = Recipe::of(&model.config().get("pretrained_cfg")?)?;
+    let recipe = match model.config().get("pretrained_cfg") {
+        Ok(config) => Recipe::of_timm(&config)?,
+        Err(missing) => {
+            let path = model.first_of(&["preprocessor_config.json"])?.ok_or(missing)?;
+            Recipe::of_transformers(&Config::open(path)?, model.is_of("resnet"))?
+        }
+    };
     let image = upright(path.as_ref())?;
     let [rows, columns] = recipe.axes([image.height() as usize, image.width() as usize]);
     let [top, left] = [&rows, &columns].map(|axis| axis.needed.start as u32);
@@ -33,52 +40,6 @@ pub fn read_image(path: impl AsRef<Path>, model: &ModelFiles) -> Result<Images> 
     let normalized =
         (pixels.cast::<f32>() / 255.0 - Tensor::new(recipe.mean)) / Tensor::new(recipe.deviation);
     Ok(normalized.permute::<axes![0, 3, 1, 2]>())
-}
-
-/// What timm's config says of the input.
-struct Recipe {
-    /// The height and the width.
-    size: [usize; 2],
-    /// The share of the resized picture that the crop keeps.
-    crop: f64,
-    filter: Filter,
-    mean: [f32; 3],
-    deviation: [f32; 3],
-}
-
-impl Recipe {
-    fn of(config: &Config) -> Result<Self> {
-        config.only("crop_mode", &["center".into()])?;
-        config.only("interpolation", &["bicubic".into(), "bilinear".into()])?;
-        let is_bilinear = config.or("interpolation", String::new())? == "bilinear";
-        let sides = format!("3 sizes, of which the last two are from 1 to {}", limits::IMAGE_SIDE);
-        let [_, height, width] = config.checked("input_size", None, &sides, |sizes: &[usize; 3]| {
-            sizes[1..].iter().all(|side| (1..=limits::IMAGE_SIDE).contains(side))
-        })?;
-        Ok(Self {
-            size: [height, width],
-            crop: config.number("crop_pct", Some(0.875), 0.01..=100.0)?,
-            filter: if is_bilinear { Filter::Bilinear } else { Filter::Bicubic },
-            mean: config
-                .checked("mean", None, "finite", |mean: &[f32; 3]| mean.iter().all(|x| x.is_finite()))?,
-            deviation: config.checked("std", None, "finite and not 0", |std: &[f32; 3]| {
-                std.iter().all(|x| x.is_normal())
-            })?,
-        })
-    }
-
-    /// How a picture of this height and width is resized, in its own proportions, to cover the crop.
-    fn axes(&self, source: [usize; 2]) -> [Axis; 2] {
-        let least = self.size.map(|side| (side as f64 / self.crop).floor().max(1.0));
-        let sides = source.map(|side| side as f64);
-        // timm rounds down for a square input, and to the nearest for any other.
-        let resized = if least[0] == least[1] {
-            sides.map(|side| (least[0] * side / sides[0].min(sides[1])).floor())
-        } else {
-            sides.map(|side| (side / (sides[0] / least[0]).min(sides[1] / least[1])).round_ties_even())
-        };
-        [0, 1].map(|axis| Axis::new(source[axis], resized[axis], self.size[axis], self.filter))
-    }
 }
 
 fn upright(path: &Path) -> Result<DynamicImage> {

@@ -38,6 +38,11 @@ enum Declared {
 }
 
 impl Declared {
+    fn content(&self) -> &str {
+        let (Self::Plain(content) | Self::Described { content, .. }) = self;
+        content
+    }
+
     fn into_token(self, is_special: bool) -> AddedToken {
         match self {
             Self::Plain(content) => AddedToken::from(content, is_special),
@@ -52,7 +57,7 @@ impl Declared {
 
 /// The fields of a JSON file, in its order.
 #[derive(Default)]
-struct Table {
+pub(super) struct Table {
     path: PathBuf,
     fields: IndexMap<String, Box<RawValue>>,
 }
@@ -66,7 +71,7 @@ impl Table {
     }
 
     /// `None` if it is absent or null.
-    fn get<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
+    pub fn get<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
         let Some(value) = self.fields.get(field) else { return Ok(None) };
         serde_json::from_str(value.get())
             .map_err(|error| Error::file(&self.path, format!("in `{field}`: {error}")))
@@ -124,6 +129,10 @@ fn table(files: &ModelFiles, name: &str) -> Result<Table> {
     path.map_or_else(|| Ok(Table::default()), |path| Table::open(&path))
 }
 
+pub(super) fn settings(files: &ModelFiles) -> Result<Table> {
+    table(files, CONFIG)
+}
+
 /// The special tokens by their roles, such as `bos_token`.
 pub(in crate::models) fn by_role(files: &ModelFiles) -> Result<Vec<(String, String)>> {
     if let Some(gguf) = files.gguf() {
@@ -138,7 +147,7 @@ pub(in crate::models) fn by_role(files: &ModelFiles) -> Result<Vec<(String, Stri
         }
         return Ok(tokens);
     }
-    let config = table(files, CONFIG)?;
+    let config = settings(files)?;
     let mut specials = Specials::default();
     specials.read(&config)?;
     if !config.fields.contains_key("added_tokens_decoder") {
@@ -151,34 +160,40 @@ pub(in crate::models) fn by_role(files: &ModelFiles) -> Result<Vec<(String, Stri
         .collect())
 }
 
-pub(in crate::models) fn chat_template(files: &ModelFiles) -> Result<Option<String>> {
+/// The one of this name. Nearly all models have only a `default`.
+pub(in crate::models) fn chat_template(files: &ModelFiles, name: &str) -> Result<Option<String>> {
     #[derive(Deserialize)]
     struct Named {
         name: String,
         template: String,
     }
+    let is_default = name == "default";
     if let Some(gguf) = files.gguf() {
-        return gguf.get("tokenizer.chat_template");
+        let key = "tokenizer.chat_template";
+        return gguf.get(&if is_default { key.to_owned() } else { format!("{key}.{name}") });
     }
-    if let Some(path) =
-        files.optional("chat_template.jinja", &format!("taking the chat template from {CONFIG}"))
-    {
-        return read(&path).map(Some);
+    let instead = format!("taking the chat template from {CONFIG}");
+    if let Some(path) = files.optional("chat_template.jinja", &instead) {
+        let other = || {
+            files.optional(
+                &format!("additional_chat_templates/{name}.jinja"),
+                "taking the default chat template",
+            )
+        };
+        return if is_default { Some(path) } else { other() }.as_deref().map(read).transpose();
     }
-    let config = table(files, CONFIG)?;
+    let config = settings(files)?;
     match config.get::<Vec<Named>>("chat_template") {
-        Ok(several) => Ok(several
-            .into_iter()
-            .flatten()
-            .find(|named| named.name == "default")
-            .map(|named| named.template)),
-        Err(_) => config.get("chat_template"),
+        Ok(several) => {
+            Ok(several.into_iter().flatten().find(|named| named.name == name).map(|named| named.template))
+        }
+        Err(_) => Ok(config.get("chat_template")?.filter(|_| is_default)),
     }
 }
 
-/// Adds to `tokenizer` what `files` declare.
-pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<()> {
-    let config = table(files, CONFIG)?;
+/// Adds to `tokenizer` what `files` declare. Returns their token for padding.
+pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<Option<String>> {
+    let config = settings(files)?;
     let mut specials = Specials::default();
     specials.read(&config)?;
     let numbered: BTreeMap<u32, Declared> = match config.get("added_tokens_decoder")? {
@@ -193,11 +208,12 @@ pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<()
         }
     };
 
+    let padding =
+        specials.named.get("pad_token").and_then(Option::as_ref).map(|token| token.content().to_owned());
     let specials = specials.into_tokens();
     let special: HashSet<&str> = specials.iter().map(|token| &token.content[..]).collect();
     let numbered = numbered.into_values().map(|token| {
-        let (Declared::Plain(content) | Declared::Described { content, .. }) = &token;
-        let is_special = special.contains(&content[..]);
+        let is_special = special.contains(token.content());
         token.into_token(is_special)
     });
     tokenizer.add_tokens(numbered).map_err(failure)?;
@@ -207,5 +223,5 @@ pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<()
         specials.into_iter().filter(|token| !known.contains_key(&token.content)).collect();
     tokenizer.add_special_tokens(new).map_err(failure)?;
     tokenizer.set_encode_special_tokens(config.get("split_special_tokens")?.unwrap_or(false));
-    Ok(())
+    Ok(padding)
 }

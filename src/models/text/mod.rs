@@ -1,9 +1,11 @@
 //! Text to tokens and back.
 
+mod batch;
 pub(super) mod declared;
 mod gguf;
 mod guard;
 mod stream;
+mod word_pieces;
 
 use std::fs;
 use std::path::Path;
@@ -19,8 +21,11 @@ use crate::error::{Error, Result};
 const ROOM_TO_ENCODE: usize = 100;
 const ROOM_TO_READ: usize = 10;
 
-/// A model's `tokenizer.json`, or the tokenizer in its GGUF file, run by the `tokenizers` crate.
-pub struct Tokenizer(tokenizers::Tokenizer);
+/// A model's `tokenizer.json` or `vocab.txt`, or the tokenizer in its GGUF file, run by the `tokenizers` crate.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    padding: u32,
+}
 
 crate::opaque::debug_as_name!([] Tokenizer);
 
@@ -50,28 +55,37 @@ pub(super) fn as_files(files: &ModelFiles) -> Result<Vec<(&'static str, Vec<u8>)
     for (field, value) in declared::by_role(files)? {
         config[field] = value.into();
     }
-    config["chat_template"] = declared::chat_template(files)?.into();
-    let tokenizer = Tokenizer::load(files)?.0.to_string(false).map_err(failure)?;
+    config["chat_template"] = declared::chat_template(files, "default")?.into();
+    let tokenizer = Tokenizer::load(files)?.inner.to_string(false).map_err(failure)?;
     Ok(vec![("tokenizer.json", tokenizer.into()), ("tokenizer_config.json", format!("{config:#}\n").into())])
 }
 
 impl Tokenizer {
     /// The tokenizer in `files`, with the special tokens that `tokenizer_config.json` declares. If that cannot be
-    /// fetched, it warns on stderr. It never pads or truncates, whatever the files say.
+    /// fetched, it warns on stderr. It pads and truncates only where it is asked to, whatever the files say.
     ///
     /// # Errors
     /// If there is none, or it is malformed.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        if let Some(file) = files.gguf() {
-            return gguf::tokenizer(file).map(Self);
-        }
-        let path = files.path("tokenizer.json")?;
-        let parsed = read(&path)?.parse::<tokenizers::Tokenizer>();
-        let mut tokenizer =
-            parsed.map_err(|error| Error::file(&path, format!("it is no tokenizer: {error}")))?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(failure)?;
-        declared::add_to(&mut tokenizer, files)?;
-        Ok(Self(tokenizer))
+        let mut inner = match (files.gguf(), files.first_of(&["tokenizer.json"])?) {
+            (Some(file), _) => gguf::tokenizer(file)?,
+            (None, Some(path)) => read(&path)?
+                .parse()
+                .map_err(|error| Error::file(&path, format!("it is no tokenizer: {error}")))?,
+            (None, None) => {
+                let path =
+                    files.first_of(&["vocab.txt"])?.ok_or_else(|| files.error("it has no tokenizer.json"))?;
+                word_pieces::tokenizer(&path, files)?
+            }
+        };
+        inner.with_padding(None).with_truncation(None).map_err(failure)?;
+        let padding = declared::add_to(&mut inner, files)?;
+        let padding = padding
+            .iter()
+            .map(String::as_str)
+            .chain(["[PAD]", "<pad>"])
+            .find_map(|token| inner.token_to_id(token));
+        Ok(Self { inner, padding: padding.unwrap_or(0) })
     }
 
     /// The tokens of `text` alone.
@@ -92,7 +106,7 @@ impl Tokenizer {
 
     fn tokens_of(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         check_room(text.len().saturating_mul(ROOM_TO_ENCODE))?;
-        Ok(self.0.encode_fast(text, add_special_tokens).map_err(failure)?.get_ids().to_vec())
+        Ok(self.inner.encode_fast(text, add_special_tokens).map_err(failure)?.get_ids().to_vec())
     }
 
     /// The text of `tokens`, without special ones.
@@ -100,7 +114,7 @@ impl Tokenizer {
     /// # Errors
     /// If the tokenizer fails.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.0.decode(tokens, true).map_err(failure)
+        self.inner.decode(tokens, true).map_err(failure)
     }
 
     /// The text of the `tokens` that follow `prompt`, piece by piece as they come. A character that spans tokens
@@ -110,7 +124,7 @@ impl Tokenizer {
         prompt: &[u32],
         tokens: impl IntoIterator<Item = Result<u32>>,
     ) -> impl Iterator<Item = Result<String>> {
-        let mut stream = Stream::after(prompt, &self.0);
+        let mut stream = Stream::after(prompt, &self.inner);
         let pieces = tokens.into_iter().map(Some).chain([None]).map(move |token| match token {
             Some(token) => stream.push(token?),
             None => stream.finish(),

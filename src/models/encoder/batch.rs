@@ -1,0 +1,69 @@
+//! Texts of different lengths as one input.
+
+use crate::AttentionOptions;
+use crate::backend::try_zeros;
+use crate::models::{Batch, Seq, Tokens};
+use crate::prelude::*;
+use crate::tensor::on_no_device;
+
+/// The tokens of some texts, each padded at its end to the length of the longest.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TextBatch {
+    /// With the padding.
+    pub tokens: Tokens,
+    /// For pairs, which of the two texts each token belongs to.
+    pub type_ids: Tokens,
+    /// How many of each row's tokens are no padding.
+    pub lengths: Tensor<shape![Batch], u32>,
+}
+
+/// The most tokens of a text or a pair, with the special ones, and what becomes of one that has more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limit {
+    /// It is an error.
+    AtMost(usize),
+    /// Its end is cut off.
+    TruncateTo(usize),
+}
+
+/// Each row filled up with `padding`. It goes to the device of the model that it meets.
+pub(in crate::models) fn padded<R: AsRef<[u32]>>(rows: &[R], padding: u32) -> Result<Tokens> {
+    let len = rows.iter().map(|row| row.as_ref().len()).max().unwrap_or(0);
+    let mut all = try_zeros(rows.len().saturating_mul(len))?;
+    all.fill(padding);
+    for (to, row) in all.chunks_mut(len.max(1)).zip(rows) {
+        to[..row.as_ref().len()].copy_from_slice(row.as_ref());
+    }
+    Ok(on_no_device(all, &[rows.len(), len]))
+}
+
+impl TextBatch {
+    /// From tensors of one's own, such as the inputs of a [`TrainStep`](crate::train::TrainStep).
+    pub fn new(tokens: Tokens, type_ids: Tokens, lengths: Tensor<shape![Batch], u32>) -> Self {
+        Self { tokens, type_ids, lengths }
+    }
+
+    /// From the tokens of single texts, which it fills up with the token `padding`.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn from_tokens<R: AsRef<[u32]>>(texts: &[R], padding: u32) -> Result<Self> {
+        let tokens = padded(texts, padding)?;
+        let lengths = texts.iter().map(|text| text.as_ref().len() as u32).collect();
+        let type_ids = on_no_device(try_zeros(tokens.len())?, &tokens.sizes());
+        Ok(Self { tokens, type_ids, lengths: on_no_device(lengths, &[texts.len()]) })
+    }
+
+    /// True for the tokens that are no padding: transformers' `attention_mask`.
+    pub fn mask(&self) -> Tensor<shape![Batch, Seq], bool> {
+        Tensor::<shape![Seq], u32>::arange_sized(sizes![self.tokens.size::<1>()])
+            .lt(self.lengths.unsqueeze::<1>())
+    }
+
+    /// Attention that never reads the padding.
+    pub(in crate::models) fn attention(&self) -> AttentionOptions {
+        AttentionOptions::new().lengths(&self.lengths.unsqueeze::<1>())
+    }
+}

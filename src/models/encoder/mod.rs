@@ -1,0 +1,128 @@
+//! BERT, DistilBERT, RoBERTa and XLM-R: for embeddings, classes, reranking and token labels.
+
+pub(super) mod batch;
+mod embedder;
+mod family;
+mod heads;
+
+pub use batch::{Limit, TextBatch};
+pub use embedder::Embedder;
+use family::Family;
+pub use heads::{Classifier, TokenClassifier};
+
+use super::dims::{Batch, Features, Seq, Vocab};
+use super::fields::Fields;
+use super::loading::load;
+use super::transformer::{self, Activation, Block, Norm, Style};
+use super::{ModelFiles, limits};
+use crate::Visitor;
+use crate::io::TensorFile;
+use crate::network::Config;
+use crate::prelude::*;
+use crate::shape::check;
+use crate::tensor::{misfit, raw};
+
+dim!(Places, Types);
+
+#[derive(Module, Clone, Debug)]
+struct Embeddings {
+    word_embeddings: Embedding<Vocab, Features>,
+    position_embeddings: LearnedPositions<Places, Features>,
+    token_type_embeddings: Option<Embedding<Types, Features>>,
+    #[module(rename = "LayerNorm")]
+    norm: Norm,
+}
+
+/// An encoder without a head, which gives the features of each token. Its parameters have the names of the files'.
+#[derive(Clone, Debug)]
+pub struct Encoder {
+    family: &'static Family,
+    embeddings: Embeddings,
+    blocks: Vec<Block>,
+    width: Size<Features>,
+    /// RoBERTa leaves the first rows of its table unused.
+    first_position: usize,
+    context: usize,
+}
+
+#[diagnostic::do_not_recommend]
+impl Module for Encoder {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        visitor.child("embeddings", &self.embeddings);
+        visitor.child(self.family.blocks, &self.blocks);
+    }
+}
+
+impl Encoder {
+    /// The model of a `config.json`, with random weights.
+    ///
+    /// # Errors
+    /// If it is of another architecture, or has an option that is not implemented or a number out of range.
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
+        let family = Family::of(config)?;
+        config.only("position_embedding_type", &["absolute".into()])?;
+        config.only("is_decoder", &[false.into()])?;
+        config.only("add_cross_attention", &[false.into()])?;
+        let style = Style::of(config, &family.names, family.sizes)?;
+        let style = Style { activation: Activation::of(config, family.activation)?, ..style };
+        let layers = config.layers(family.layers)?;
+        let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
+        let places = config.size::<Places>("max_position_embeddings", limits::OUTPUTS)?;
+        let types = config.size_or("type_vocab_size", 2, limits::OUTPUTS)?;
+        let first_position = match family.counts_from_padding {
+            true => config.number("pad_token_id", Some(1), 0..=places.get() - 1)? + 1,
+            false => 0,
+        };
+        let embeddings = Embeddings {
+            word_embeddings: Embedding::new_sized(vocabulary, style.width, rng),
+            position_embeddings: LearnedPositions::new_sized(places, style.width, rng),
+            token_type_embeddings: family.has_types.then(|| Embedding::new_sized(types, style.width, rng)),
+            norm: style.norm(),
+        };
+        let context = places.get() - first_position;
+        Ok(Self {
+            family,
+            embeddings,
+            blocks: style.blocks(layers, rng),
+            width: style.width,
+            first_position,
+            context,
+        })
+    }
+
+    /// The encoder in `files`, without whatever head they have.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
+    pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
+        let family = Family::of(files.config())?;
+        let as_ours = |file: TensorFile| file.renamed(|name| family.within_encoder(name));
+        load(files, precision, Self::new, as_ours)
+    }
+
+    /// The most tokens that a text may have.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+}
+
+/// What it gives for the padding means nothing.
+///
+/// # Panics
+/// If the texts are longer than the context.
+impl Forward<TextBatch> for Encoder {
+    type Output = Tensor<shape![Batch, Seq, Features]>;
+
+    #[track_caller]
+    fn forward(&self, texts: &TextBatch) -> Self::Output {
+        let len = texts.tokens.size::<1>().get();
+        let fits = check::at_most(Some(len), Some(self.context), "# tokens do not fit a context of #");
+        misfit::report(raw::require("Encoder", fits));
+        let Embeddings { word_embeddings, position_embeddings, token_type_embeddings, norm } =
+            &self.embeddings;
+        let words = word_embeddings.forward(&texts.tokens);
+        let x = token_type_embeddings.iter().fold(words, |x, types| x + types.forward(&texts.type_ids));
+        let x = norm.forward(&position_embeddings.forward_from(&x, self.first_position));
+        transformer::encode(&self.blocks, x, &texts.attention())
+    }
+}

@@ -1,0 +1,85 @@
+//! Builds a model, and fills it from its files. The config is checked before any weights are fetched.
+
+use std::collections::BTreeMap;
+
+use super::fields::Fields;
+use super::{Classes, ModelFiles, limits};
+use crate::io::TensorFile;
+use crate::module::{Held, held, weights};
+use crate::network::Config;
+use crate::prelude::*;
+use crate::tensor::misfit;
+
+/// `as_ours` gives the file's tensors the model's names and layouts.
+pub(super) fn load<M: Module>(
+    files: &ModelFiles,
+    precision: Precision,
+    new: impl FnOnce(&Config, &mut Rng) -> Result<M>,
+    as_ours: impl FnOnce(TensorFile) -> Result<TensorFile>,
+) -> Result<M> {
+    let mut model = build(files, new)?;
+    model.set_precision(precision)?;
+    fill(model, files, precision, as_ours)
+}
+
+pub(super) fn build<M>(files: &ModelFiles, new: impl FnOnce(&Config, &mut Rng) -> Result<M>) -> Result<M> {
+    misfit::attempt(|| new(files.config(), &mut Rng::new(0)))
+        .map_err(|misfit| files.config().error(misfit))?
+}
+
+/// For a model that has its precision.
+pub(super) fn fill<M: Module>(
+    model: M,
+    files: &ModelFiles,
+    precision: Precision,
+    as_ours: impl FnOnce(TensorFile) -> Result<TensorFile>,
+) -> Result<M> {
+    let all = held(&model);
+    fill_parts(model, all, &as_ours(files.weights()?)?, precision)
+}
+
+fn fill_parts<M: Module>(
+    mut model: M,
+    parts: Vec<Held>,
+    file: &TensorFile,
+    precision: Precision,
+) -> Result<M> {
+    if precision == Precision::Stored {
+        Precision::follow(file, &parts)?;
+    }
+    weights::load(parts, file)?;
+    model.set_training(false);
+    Ok(model)
+}
+
+/// For a classifier whose head has layers at the paths `head`, which stay f32. If `files` have new labels, the last
+/// of those keeps its random weights, and so do the others unless the files have them.
+pub(super) fn load_with_head<M: Module>(
+    files: &ModelFiles,
+    precision: Precision,
+    new: impl FnOnce(&Config, &mut Rng) -> Result<M>,
+    head: &[&str],
+    our_name: impl Fn(&str) -> Option<String>,
+) -> Result<M> {
+    let is_in =
+        |name: &str, layers: &[&str]| name.rsplit_once('.').is_some_and(|(layer, _)| layers.contains(&layer));
+    let model = build(files, new)?;
+    let mut body = crate::module::slots(&model);
+    body.retain(|(path, _)| !is_in(path, head));
+    precision.apply_to(&body)?;
+
+    let is_new = |name: &str| files.has_new_labels() && is_in(name, &head[head.len() - 1..]);
+    let file = files.weights()?.renamed(|name| our_name(name).filter(|name| !is_new(name)))?;
+    let mut parts = held(&model);
+    if files.has_new_labels() {
+        parts.retain(|part| !is_in(&part.paths[0], head) || file.entry(&part.paths[0]).is_some());
+    }
+    fill_parts(model, parts, &file, precision)
+}
+
+/// The number of a classifier's classes, in a config of transformers or of timm.
+pub(super) fn classes(config: &Config) -> Result<Size<Classes>> {
+    let labels: Option<BTreeMap<u32, String>> = config.optional("id2label")?;
+    let field = if config.get("architecture").is_ok() { "num_classes" } else { "num_labels" };
+    config.size_or(field, labels.map_or(2, |labels| labels.len()), limits::OUTPUTS)
+}

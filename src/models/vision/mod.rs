@@ -1,0 +1,121 @@
+//! Image classifiers: ViT, and ResNets of any depth.
+
+mod resnet;
+mod vit;
+
+use resnet::Stages;
+use vit::Vit;
+
+use super::dims::{Batch, Classes, Features};
+use super::fields::Fields;
+use super::loading::{classes, load_with_head};
+use super::{Images, ModelFiles};
+use crate::Visitor;
+use crate::network::Config;
+use crate::prelude::*;
+
+#[derive(Clone, Debug)]
+enum Body {
+    Vit(Box<Vit>),
+    ResNet(Box<Stages>),
+}
+
+/// Transformers' `vit` or `resnet`, or one of timm's plain ResNets. Its parameters have the names of the files'.
+#[derive(Clone, Debug)]
+pub struct ImageClassifier {
+    body: Body,
+    head: Dense<Features, Classes>,
+    paths: Paths,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Paths {
+    /// timm's have none.
+    body: Option<&'static str>,
+    head: &'static str,
+}
+
+impl Paths {
+    fn of(config: &Config) -> Result<Self> {
+        const OF_TRANSFORMERS: [(&str, Paths); 2] = [
+            ("vit", Paths { body: Some("vit"), head: "classifier" }),
+            ("resnet", Paths { body: Some("resnet"), head: "classifier.1" }),
+        ];
+        if config.get("architecture").is_ok() {
+            return Ok(Self { body: None, head: "fc" });
+        }
+        config.row("model_type", &OF_TRANSFORMERS)
+    }
+
+    /// A model without a head is saved without the body's path, and a ViT then has a pooler.
+    fn our_name(self, name: &str) -> Option<String> {
+        match self.body.filter(|_| !name.starts_with(self.head)) {
+            Some(body) => {
+                let within = name.strip_prefix(body).and_then(|rest| rest.strip_prefix('.')).unwrap_or(name);
+                (!within.starts_with("pooler.")).then(|| format!("{body}.{within}"))
+            }
+            None => Some(name.to_owned()),
+        }
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Module for ImageClassifier {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        let body: &dyn Module = match &self.body {
+            Body::Vit(vit) => vit,
+            Body::ResNet(stages) => stages,
+        };
+        match self.paths.body {
+            Some(path) => visitor.child(path, body),
+            None => body.visit(visitor),
+        }
+        visitor.child(self.paths.head, &self.head);
+    }
+}
+
+impl ImageClassifier {
+    /// The model of a `config.json`, with random weights.
+    ///
+    /// # Errors
+    /// If it is of another architecture, or has an option that is not implemented or a number out of range.
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
+        let paths = Paths::of(config)?;
+        config.only("num_channels", &[3.into()])?;
+        let (body, width) = match paths.body {
+            Some("vit") => Vit::new(config, rng).map(|(vit, width)| (Body::Vit(vit.into()), width))?,
+            _ => Stages::new(config, rng).map(|(stages, width)| (Body::ResNet(stages.into()), width))?,
+        };
+        Ok(Self { body, head: Dense::new_sized(width, classes(config)?, rng), paths })
+    }
+
+    /// The model in `files`, in evaluation mode. After [`ModelFiles::with_new_labels`], its head is a new one.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
+    pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
+        let paths = Paths::of(files.config())?;
+        load_with_head(files, precision, Self::new, &[paths.head], |name| paths.our_name(name))
+    }
+
+    /// What the head is given.
+    ///
+    /// # Panics
+    /// If the images are not of the size that a ViT was made for.
+    #[track_caller]
+    pub fn features(&self, images: &Images) -> Tensor<shape![Batch, Features]> {
+        match &self.body {
+            Body::Vit(vit) => vit.forward(images),
+            Body::ResNet(stages) => stages.forward(images),
+        }
+    }
+}
+
+impl Forward<Images> for ImageClassifier {
+    type Output = Tensor<shape![Batch, Classes]>;
+
+    #[track_caller]
+    fn forward(&self, images: &Images) -> Self::Output {
+        self.head.forward(&self.features(images))
+    }
+}

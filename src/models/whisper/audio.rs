@@ -1,0 +1,74 @@
+//! A WAV file as Whisper's samples.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use hound::{SampleFormat, WavReader};
+use rubato::audioadapter_buffers::direct::InterleavedSlice;
+use rubato::{Fft, FixedSync, Resampler};
+
+use super::SAMPLE_RATE;
+use crate::backend::{check_room, try_with_capacity};
+use crate::error::{Error, Result};
+
+const RATES: RangeInclusive<u32> = 4_000..=768_000;
+
+/// The mean of its channels from -1 to 1, at [`SAMPLE_RATE`]. It reads integers of 8 to 32 bits and floats of 32, at
+/// 4 to 768 kHz.
+///
+/// A file that was written to a pipe or broken off claims more samples than it has, and gives those that are there.
+///
+/// # Errors
+/// If it is no such file.
+pub fn read_wav(path: impl AsRef<Path>) -> Result<Vec<f32>> {
+    let path = path.as_ref();
+    let unreadable = |error| match error {
+        hound::Error::Unsupported => {
+            Error::file(path, "its samples are compressed or of 64 bits; convert it to 16-bit PCM")
+        }
+        error => Error::file(path, format!("it cannot be read as a WAV file: {error}")),
+    };
+    let file = File::open(path).map_err(Error::io("read", path))?;
+    let file_bytes = file.metadata().map_err(Error::io("read", path))?.len();
+    let mut reader = WavReader::new(BufReader::new(file)).map_err(unreadable)?;
+    let spec = reader.spec();
+    if !RATES.contains(&spec.sample_rate) {
+        return Err(Error::file(
+            path,
+            format!("its rate of {} Hz is not from 4,000 to 768,000", spec.sample_rate),
+        ));
+    }
+    let channels = usize::from(spec.channels);
+    let mut mono = try_with_capacity((reader.duration() as usize).min(file_bytes as usize / channels))?;
+    let full_scale = 2f32.powi(i32::from(spec.bits_per_sample) - 1);
+    let samples: Box<dyn Iterator<Item = hound::Result<f32>>> = match spec.sample_format {
+        SampleFormat::Float => Box::new(reader.samples()),
+        SampleFormat::Int => Box::new(reader.samples::<i32>().map(|sample| Ok(sample? as f32 / full_scale))),
+    };
+    let mut sum = 0.0;
+    for (count, sample) in (1usize..).zip(samples) {
+        sum += match sample {
+            // The system's own errors have a code, and the file's end has none.
+            Err(hound::Error::IoError(error)) if error.raw_os_error().is_none() => break,
+            sample => sample.map_err(unreadable)?,
+        };
+        if count.is_multiple_of(channels) {
+            mono.push(std::mem::take(&mut sum) / channels as f32);
+        }
+    }
+    if spec.sample_rate == SAMPLE_RATE || mono.is_empty() {
+        return Ok(mono);
+    }
+    check_room(size_of_val(&mono[..]) / spec.sample_rate as usize * SAMPLE_RATE as usize)?;
+    resampled(&mono, spec.sample_rate)
+        .map_err(|error| Error::file(path, format!("it cannot be resampled: {error}")))
+}
+
+fn resampled(samples: &[f32], rate: u32) -> Result<Vec<f32>, Box<dyn std::error::Error>> {
+    let mut resampler = Fft::<f32>::new(rate as usize, SAMPLE_RATE as usize, 1024, 1, FixedSync::Input)?;
+    Ok(resampler
+        .process_all(&InterleavedSlice::new(samples, 1, samples.len())?, samples.len(), None)?
+        .take_data())
+}

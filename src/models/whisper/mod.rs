@@ -1,0 +1,189 @@
+//! Whisper: from speech to text.
+
+#[cfg(feature = "pretrained")]
+mod audio;
+mod mel;
+mod transcript;
+
+#[cfg(feature = "pretrained")]
+pub use audio::read_wav;
+use transcript::Prompts;
+
+use super::dims::{Bands, Batch, Features, Frames, Vocab};
+use super::encoder::TextBatch;
+use super::fields::Fields;
+use super::loading::load;
+use super::transformer::{self, Activation, AttentionNames, Block, Memory, Names, Norm, Style};
+use super::{Logits, ModelFiles, Seq, Tokens, limits, seq2seq};
+use crate::AttentionOptions;
+use crate::network::Config;
+use crate::nn::{Convolution, SameConv1d};
+use crate::prelude::*;
+
+dim!(Places);
+
+/// The samples of a second that Whisper takes.
+pub const SAMPLE_RATE: u32 = 16_000;
+
+/// Log-mel spectrograms, from [`Whisper::log_mel`].
+pub type Spectrograms = Tensor<shape![Batch, Bands, Frames]>;
+
+const ENCODER: Names = Names {
+    attention: AttentionNames {
+        query_key_value: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        out: "self_attn.out_proj",
+        norm: "self_attn_layer_norm",
+    },
+    cross_attention: None,
+    gate: None,
+    up: "fc1",
+    down: "fc2",
+    mlp_norm: "final_layer_norm",
+};
+const DECODER: Names = Names {
+    cross_attention: Some(AttentionNames {
+        query_key_value: ["encoder_attn.q_proj", "encoder_attn.k_proj", "encoder_attn.v_proj"],
+        out: "encoder_attn.out_proj",
+        norm: "encoder_attn_layer_norm",
+    }),
+    ..ENCODER
+};
+
+#[derive(Module, Clone, Debug)]
+struct Stack {
+    embed_positions: LearnedPositions<Places, Features>,
+    layers: Vec<Block>,
+    layer_norm: Norm,
+    places: Size<Places>,
+}
+
+impl Stack {
+    /// `side` is `encoder` or `decoder`.
+    fn new(config: &Config, side: &str, names: &'static Names, places: &str, rng: &mut Rng) -> Result<Self> {
+        let style = Style {
+            activation: Activation::of(config, "activation_function")?,
+            eps: 1e-5,
+            is_norm_first: true,
+            query_key_value_biases: [true, false, true],
+            ..Style::of(
+                config,
+                names,
+                ["d_model", &format!("{side}_attention_heads"), &format!("{side}_ffn_dim")],
+            )?
+        };
+        let places = Places::size(config.number(places, None, 8..=limits::HEAD_WIDTH)?);
+        Ok(Self {
+            embed_positions: LearnedPositions::new_sized(places, style.width, rng),
+            layers: style.blocks(config.number(&format!("{side}_layers"), None, 1..=limits::LAYERS)?, rng),
+            layer_norm: style.norm(),
+            places,
+        })
+    }
+}
+
+/// Whisper of any size. Its parameters have the names that they have in the files.
+#[derive(Module, Clone, Debug)]
+pub struct Whisper {
+    #[module(rename = "model.encoder.conv1")]
+    first: SameConv1d<Bands, Features>,
+    #[module(rename = "model.encoder.conv2")]
+    halving: Convolution<Features, Features, shape![3], Window<2, 1>>,
+    #[module(rename = "model.encoder")]
+    encoder: Stack,
+    #[module(rename = "model.decoder.embed_tokens")]
+    tokens: Embedding<Vocab, Features>,
+    #[module(rename = "model.decoder")]
+    decoder: Stack,
+    proj_out: Dense<Features, Vocab>,
+    bands: Size<Bands>,
+    #[module(skip)]
+    prompts: Prompts,
+}
+
+impl Whisper {
+    /// The model of a `config.json`, with random weights.
+    ///
+    /// # Errors
+    /// If it is of another architecture, or has an option that is not implemented or a number out of range.
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
+        config.kind("model_type", &["whisper"])?;
+        config.only("scale_embedding", &[false.into()])?;
+        config.only("tie_word_embeddings", &[true.into()])?;
+        let width = config.size("d_model", limits::WIDTH)?;
+        let bands = config.size_or("num_mel_bins", 80, limits::KERNEL)?;
+        let tokens = Embedding::new_sized(config.size("vocab_size", limits::OUTPUTS)?, width, rng);
+        let mut encoder = Stack::new(config, "encoder", &ENCODER, "max_source_positions", rng)?;
+        // They are sines, and are never trained.
+        encoder.embed_positions.set_frozen(true);
+        Ok(Self {
+            first: Convolution::new_sized(bands, width, sizes![3], Size::fixed(), rng),
+            halving: Convolution::new_sized(width, width, sizes![3], Size::fixed(), rng),
+            encoder,
+            decoder: Stack::new(config, "decoder", &DECODER, "max_target_positions", rng)?,
+            proj_out: tokens.tied_head(),
+            tokens,
+            bands,
+            prompts: Prompts::of(config, config)?,
+        })
+    }
+
+    /// The model in `files`, with the languages and the suppressed tokens of their `generation_config.json`.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new), or if the files cannot be read or the weights do not fit.
+    pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
+        let mut model = load(files, precision, Self::new, Ok)?;
+        if let Some(path) = files.first_of(&["generation_config.json"])? {
+            model.prompts = Prompts::of(&Config::open(path)?, files.config())?;
+        }
+        Ok(model)
+    }
+
+    /// The samples that it hears at once, which are 30 seconds.
+    fn window(&self) -> usize {
+        2 * self.encoder.places.get() * mel::HOP
+    }
+
+    /// What it takes for some clips of samples from -1 to 1, each filled up with silence to 30 seconds.
+    ///
+    /// # Errors
+    /// If one is longer than that.
+    pub fn log_mel(&self, clips: &[&[f32]]) -> Result<Spectrograms> {
+        if let Some(clip) = clips.iter().find(|clip| clip.len() > self.window()) {
+            return Err(Error::custom(format_args!(
+                "a clip has {} samples, and the model hears {}",
+                clip.len(),
+                self.window()
+            )));
+        }
+        mel::log_mel(clips, self.window() / mel::HOP, self.bands.get())
+    }
+
+    fn remember(&self, spectrograms: &Spectrograms) -> Vec<Memory> {
+        let x = self.halving.forward(&self.first.forward(spectrograms).gelu()).gelu().transpose::<1, 2>();
+        let x = x.reshape_sized(sizes![x.size::<0>(), Seq::size(x.size::<1>().get()), x.size::<2>()]);
+        let all = AttentionOptions::new();
+        let encoded =
+            transformer::encode(&self.encoder.layers, self.encoder.embed_positions.forward(&x), &all);
+        transformer::remember(&self.decoder.layers, &self.encoder.layer_norm.forward(&encoded), &all)
+    }
+
+    fn scores(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache]) -> Logits {
+        let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
+        let x = self.decoder.embed_positions.forward_at(&self.tokens.forward(tokens), &start);
+        let x =
+            transformer::decode(&self.decoder.layers, x, &AttentionOptions::new().causal(), memories, caches);
+        self.proj_out.forward(&self.decoder.layer_norm.forward(&x))
+    }
+
+    /// The scores after each of the decoder's `tokens`, which begin with its start token.
+    pub fn forward(&self, spectrograms: &Spectrograms, tokens: &Tokens) -> Logits {
+        self.scores(tokens, &self.remember(spectrograms), &mut [])
+    }
+
+    /// The mean cross-entropy of the targets' tokens, without their padding. As in transformers, a target is all that
+    /// follows the start token: the language, the task, the text and its end.
+    pub fn loss(&self, spectrograms: &Spectrograms, targets: &TextBatch) -> Tensor<()> {
+        seq2seq::loss(targets, self.prompts.start, |tokens| self.forward(spectrograms, tokens))
+    }
+}

@@ -1,0 +1,223 @@
+//! From a file's messages to a [`Graph`].
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use super::call::fail;
+use super::graph::{Attribute, Constant, Graph, Step};
+use super::tensors::Reader;
+use super::{Operators, fold, ops, proto};
+use crate::backend::Array;
+use crate::error::{Error, Result, short_name};
+use crate::graph::Node;
+use crate::ir::DType;
+use crate::shape::Any;
+use crate::{Buffer, Param, Tensor};
+
+/// One of the model's own tensors.
+#[derive(Clone)]
+pub(super) struct Weight {
+    pub name: String,
+    pub edge: usize,
+    /// That which the graph expects. The weights themselves are f32.
+    pub dtype: DType,
+    pub holder: Holder,
+}
+
+#[derive(Clone)]
+pub(super) enum Holder {
+    Param(Param<Any>),
+    Buffer(Buffer<Any>),
+}
+
+fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+/// As [`Operators::with`] takes it.
+fn full_name(node: &proto::Node) -> String {
+    if is_standard(&node.domain) {
+        node.operator.clone()
+    } else {
+        format!("{}.{}", node.domain, node.operator)
+    }
+}
+
+/// The version of ONNX's own operators.
+pub(super) fn opset(model: &proto::Model) -> Result<i64> {
+    match model
+        .opsets
+        .iter()
+        .find(|opset| is_standard(&opset.domain))
+        .map_or(ops::NEWEST_OPSET, |opset| opset.version)
+    {
+        version @ 1..=ops::NEWEST_OPSET => Ok(version),
+        version => fail(format_args!(
+            "it has opset {version}, and the newest that is implemented is {}",
+            ops::NEWEST_OPSET
+        )),
+    }
+}
+
+fn all_nodes<'a>(graph: &'a proto::Graph, nodes: &mut Vec<&'a proto::Node>) {
+    for node in &graph.nodes {
+        nodes.push(node);
+        node.attributes
+            .iter()
+            .flat_map(|attribute| &attribute.graph)
+            .for_each(|branch| all_nodes(branch, nodes));
+    }
+}
+
+/// Names all the operators and attributes that are not implemented.
+pub(super) fn refuse_unknown(graph: &proto::Graph, operators: &Operators, opset: i64) -> Result<()> {
+    let mut nodes = Vec::new();
+    all_nodes(graph, &mut nodes);
+    let mut unknown = BTreeSet::new();
+    for node in nodes {
+        let name = full_name(node);
+        match ops::find(&name) {
+            _ if operators.0.contains_key(&name) => {}
+            None => _ = unknown.insert(name),
+            Some(known) if opset < known.since => _ = unknown.insert(format!("{name} of opset {opset}")),
+            Some(known) => {
+                let others = node
+                    .attributes
+                    .iter()
+                    .filter(|it| !known.attributes.split(' ').any(|known| known == it.name));
+                unknown.extend(others.map(|attribute| format!("{name} with {}", attribute.name)));
+            }
+        }
+    }
+    if unknown.is_empty() {
+        return Ok(());
+    }
+    let names: Vec<String> = unknown.iter().map(|name| format!("`{}`", short_name(name))).collect();
+    fail(format_args!("it has operators that are not implemented: {}", names.join(", ")))
+}
+
+pub(super) struct Importer<'a> {
+    pub reader: Reader<'a>,
+    pub operators: &'a Operators,
+    /// For the graph that is being read and those around it: the edge of each name.
+    pub scopes: Vec<HashMap<&'a str, usize>>,
+    pub edges: usize,
+    pub weights: Vec<Weight>,
+}
+
+impl<'a> Importer<'a> {
+    pub fn define(&mut self, name: &'a str) -> Result<usize> {
+        if self.scopes.last_mut().expect("a graph is open").insert(name, self.edges).is_some() {
+            return fail(format_args!("it defines `{}` twice", short_name(name)));
+        }
+        self.edges += 1;
+        Ok(self.edges - 1)
+    }
+
+    fn edge(&self, name: &str) -> Result<usize> {
+        let edge = self.scopes.iter().rev().find_map(|scope| scope.get(name).copied());
+        edge.ok_or_else(|| {
+            Error::custom(format_args!("it uses `{}` before anything defines it", short_name(name)))
+        })
+    }
+
+    /// Its scope is open, and has its inputs.
+    pub fn graph(&mut self, source: &'a proto::Graph) -> Result<Graph> {
+        if !source.sparse_initializers.is_empty() {
+            return fail("sparse tensors are not implemented");
+        }
+        let mut graph = Graph::default();
+        let [settings, statistics] =
+            [ops::is_setting, ops::is_statistic].map(|test| inputs_where(source, test));
+        for tensor in &source.initializers {
+            let array = self.reader.read(tensor)?;
+            let edge = self.define(&tensor.name)?;
+            let is_learnt =
+                matches!(array.dtype(), DType::F32 | DType::F16 | DType::BF16) && !tensor.sizes.is_empty();
+            if is_learnt && self.scopes.len() == 1 && !settings.contains(&tensor.name[..]) {
+                self.weights.push(weight(&tensor.name, edge, array, statistics.contains(&tensor.name[..]))?);
+            } else {
+                graph.constants.push((edge, Constant::new(array)));
+            }
+        }
+        for node in &source.nodes {
+            graph.steps.push(self.step(node)?);
+        }
+        graph.outputs = source.outputs.iter().map(|output| self.edge(&output.name)).collect::<Result<_>>()?;
+        Ok(graph)
+    }
+
+    fn step(&mut self, node: &'a proto::Node) -> Result<Step> {
+        let operator = full_name(node);
+        let own = self.operators.0.get(&operator);
+        let given = |name: &'a String| Some(&name[..]).filter(|name| !name.is_empty());
+        let inputs = node.inputs.iter().map(|name| given(name).map(|name| self.edge(name)).transpose());
+        Ok(Step {
+            name: if node.name.is_empty() { node.outputs.first() } else { Some(&node.name) }
+                .cloned()
+                .unwrap_or_default(),
+            function: own.cloned().or_else(|| Some(std::sync::Arc::new(ops::find(&operator)?.function?))),
+            folder: fold::folder(&operator).filter(|_| own.is_none()),
+            inputs: inputs.collect::<Result<_>>()?,
+            attributes: node
+                .attributes
+                .iter()
+                .map(|it| Ok((it.name.clone(), self.attribute(it)?)))
+                .collect::<Result<_>>()?,
+            outputs: node
+                .outputs
+                .iter()
+                .map(|name| given(name).map(|name| self.define(name)).transpose())
+                .collect::<Result<_>>()?,
+            operator,
+        })
+    }
+
+    fn attribute(&mut self, attribute: &'a proto::Attribute) -> Result<Attribute> {
+        let text = |bytes: &Vec<u8>| String::from_utf8_lossy(bytes).into_owned();
+        Ok(match (attribute.kind, &attribute.tensor, &attribute.graph) {
+            (1, ..) => Attribute::Float(attribute.float),
+            (2, ..) => Attribute::Int(attribute.int),
+            (3, ..) => Attribute::Text(text(&attribute.text)),
+            (4, Some(tensor), _) => Attribute::Tensor(Constant::new(self.reader.read(tensor)?)),
+            (5, _, Some(graph)) if graph.inputs.is_empty() => {
+                self.scopes.push(HashMap::new());
+                let graph = self.graph(graph)?;
+                self.scopes.pop();
+                Attribute::Graph(graph)
+            }
+            (6, ..) => Attribute::Floats(attribute.floats.clone()),
+            (7, ..) => Attribute::Ints(attribute.ints.clone()),
+            (8, ..) => Attribute::Texts(attribute.texts.iter().map(text).collect()),
+            _ => {
+                return fail(format_args!(
+                    "the kind of the attribute `{}` is not implemented",
+                    short_name(&attribute.name)
+                ));
+            }
+        })
+    }
+}
+
+/// The names that are some operator's input at a position for which `test` holds, also by way of an `Identity`, with
+/// which exporters share equal tensors.
+fn inputs_where(graph: &proto::Graph, test: fn(&str, usize) -> bool) -> HashSet<&str> {
+    let mut nodes = Vec::new();
+    all_nodes(graph, &mut nodes);
+    let mut names = HashSet::new();
+    for node in nodes.into_iter().rev() {
+        let passes_on =
+            node.operator == "Identity" && node.outputs.iter().any(|name| names.contains(&name[..]));
+        let chosen = node.inputs.iter().enumerate().filter(|(at, _)| passes_on || test(&node.operator, *at));
+        names.extend(chosen.map(|(_, name)| &name[..]));
+    }
+    names
+}
+
+fn weight(name: &str, edge: usize, array: Array, is_statistic: bool) -> Result<Weight> {
+    let dtype = array.dtype();
+    let array = Node::from_array(array, None).cast(DType::F32).array()?;
+    let tensor = Tensor::wrap(crate::tensor::on_cpu(array));
+    let holder =
+        if is_statistic { Holder::Buffer(Buffer::new(tensor)) } else { Holder::Param(Param::new(tensor)) };
+    Ok(Weight { name: name.to_owned(), edge, dtype, holder })
+}

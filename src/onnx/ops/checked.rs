@@ -1,0 +1,118 @@
+//! The graph's ops with errors for what a file can get wrong, where they themselves would panic.
+
+use std::panic::Location;
+
+use smallvec::smallvec;
+
+use super::Outputs;
+use crate::error::Result;
+use crate::graph::Node;
+use crate::ir::{Binary, DType, Dims, broadcast_shapes, count};
+use crate::onnx::call::fail;
+use crate::onnx::tensors::checked_shape;
+use crate::shape::{Any, Shape};
+use crate::tensor::raw::Raw;
+
+pub(super) fn one(node: Node) -> Result<Outputs> {
+    Ok(smallvec![node.into()])
+}
+
+pub(super) fn all(nodes: impl IntoIterator<Item = Node>) -> Result<Outputs> {
+    Ok(nodes.into_iter().map(Into::into).collect())
+}
+
+pub(super) fn raw(node: &Node) -> Raw {
+    Raw::new(node.clone(), Any::AXES)
+}
+
+pub(super) fn require(holds: bool, problem: impl std::fmt::Display) -> Result<()> {
+    if holds { Ok(()) } else { fail(problem) }
+}
+
+pub(super) fn same_type(a: &Node, b: &Node) -> Result<()> {
+    require(a.dtype() == b.dtype(), format_args!("its operands are {} and {}", a.dtype(), b.dtype()))
+}
+
+pub(super) fn joint_shape(a: &[usize], b: &[usize]) -> Result<Dims> {
+    broadcast_shapes(a, b).map_or_else(
+        || fail(format_args!("the shapes {a:?} and {b:?} do not broadcast")),
+        |shape| checked_shape(&shape),
+    )
+}
+
+pub(super) fn binary(op: Binary, a: &Node, b: &Node) -> Result<Node> {
+    same_type(a, b)?;
+    joint_shape(a.shape(), b.shape())?;
+    Ok(a.binary(op, b))
+}
+
+/// `x` in the type of `like`, if it broadcasts to that one's shape.
+pub(super) fn beside(x: &Node, like: &Node) -> Result<Node> {
+    raw(x).expands_to("broadcast", like.shape()).map(|()| x.cast(like.dtype()))
+}
+
+pub(super) fn reshape(x: &Node, shape: &[usize]) -> Result<Node> {
+    require(
+        count(&checked_shape(shape)?) == x.len(),
+        format_args!("the shape {:?} cannot become {shape:?}", x.shape()),
+    )?;
+    Ok(x.reshape(shape))
+}
+
+pub(super) fn expand(x: &Node, shape: &[usize]) -> Result<Node> {
+    raw(x).expand(&checked_shape(shape)?)
+}
+
+pub(super) fn concat(pieces: &[&Node], axis: usize) -> Result<Node> {
+    pieces.iter().try_for_each(|piece| same_type(pieces[0], piece))?;
+    let pieces: Vec<Raw> = pieces.iter().map(|piece| raw(piece)).collect();
+    let joined = Raw::cat(
+        &pieces.iter().collect::<Vec<_>>(),
+        axis as isize,
+        <crate::shape::Dyn as crate::shape::Dim>::AXIS,
+    )?;
+    checked_shape(joined.shape()).map(|_| joined)
+}
+
+/// Integers go through f64, which is exact as long as the results fit 53 bits.
+pub(super) fn matmul(a: &Node, b: &Node) -> Result<Node> {
+    same_type(a, b)?;
+    let dtype = if a.dtype().is_float() { a.dtype() } else { DType::F64 };
+    let leading = |x: &Node| Dims::from_slice(&x.shape()[..x.rank().saturating_sub(2)]);
+    let mut shape = joint_shape(&leading(a), &leading(b))?;
+    shape.extend(a.shape().iter().rev().nth(1).into_iter().chain(b.shape().last()).copied());
+    checked_shape(&shape)?;
+    Ok(raw(&a.cast(dtype)).matmul(&raw(&b.cast(dtype)))?.cast(a.dtype()))
+}
+
+/// A vector for each channel, in a shape that broadcasts along the axis 1 of `x`.
+pub(super) fn by_channel(vector: &Node, x: &Node) -> Result<Node> {
+    let fits = vector.rank() == 1 && x.shape().get(1) == Some(&vector.len());
+    require(
+        fits,
+        format_args!("the shape {:?} is no vector for the channels of {:?}", vector.shape(), x.shape()),
+    )?;
+    Ok(x.per_channel(&vector.cast(x.dtype())))
+}
+
+/// Indices into `len` places, of which negative ones count from the end. One that is out of range fails at evaluation.
+pub(super) fn indices(given: &Node, len: usize) -> Result<Node> {
+    require(
+        !given.dtype().is_float() && given.dtype() != DType::Bool,
+        format_args!("its indices are {}", given.dtype()),
+    )?;
+    let given = given.cast(DType::I64);
+    Ok(given.except_where(&given.lt(0.0), given.add(given.number(len as f64))))
+}
+
+/// The elements at a list of places along `axis`, all of which exist.
+pub(super) fn pick(x: &Node, axis: usize, places: Vec<u32>) -> Node {
+    let len = places.len();
+    let places = Node::from_array(crate::backend::Array::from_vec(places, &[len]), None);
+    x.index_select(axis, &places, Location::caller())
+}
+
+/// The positions along `axis` as i64, in a shape that broadcasts to that of `x`.
+pub(super) fn places(x: &Node, axis: usize) -> Node {
+    x.positions(axis).cast(DType::I64)
+}

@@ -1,0 +1,143 @@
+"""Holds `examples/onnx` to the single-node tests of Python's `onnx`, and to ONNX Runtime on whole models.
+
+Usage: `python conformance.py BUILT_EXAMPLE [nodes] [models]`. A test may be refused by name, but none may give a wrong value.
+"""
+
+import collections
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+Arrays = dict[str, Any]
+
+FEWEST_PASSED = 1100
+# What `docs/onnx.md` lists as known differences.
+DIFFERENT = re.compile("NONE")
+
+
+def run(example: str, model: Path, inputs: Arrays, folder: Path) -> Arrays | str:
+    """The outputs, or the line that says why there are none."""
+    np.savez(folder / "in.npz", **{name: widened(array) for name, array in inputs.items()})
+    done = subprocess.run([example, model, folder / "in.npz", folder / "out.npz"], capture_output=True, text=True)
+    return dict(np.load(folder / "out.npz")) if done.returncode == 0 else done.stderr.strip()
+
+
+def widened(value: Any) -> Any:
+    """As an array that an npz file can hold. A model that takes anything else is refused before it reads one."""
+    if isinstance(value, onnx.TensorProto):
+        value = onnx.numpy_helper.to_array(value)
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OUS":
+        return np.zeros(1)
+    return value if value.dtype.kind in "biuf" and value.dtype.isbuiltin == 1 else value.astype(np.float32)
+
+
+def agrees(got: Any, expected: Any, case: Any) -> bool:
+    is_bfloat = getattr(expected, "data_type", None) == onnx.TensorProto.BFLOAT16 or "bfloat" in str(getattr(expected, "dtype", ""))
+    expected = widened(expected)
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        return False
+    # As in the package's own runner.
+    rtol = max(case.rtol, 2**-6) if is_bfloat else case.rtol
+    return bool(np.allclose(got, expected, rtol, case.atol, True) if got.dtype.kind == "f" else np.array_equal(got, expected))
+
+
+def nodes(example: str, folder: Path) -> bool:
+    from onnx.backend.test.case.node import collect_testcases
+
+    outcomes = collections.defaultdict(list)
+    for case in (case for case in collect_testcases(None) if "_expanded" not in case.name):
+        onnx.save(case.model, folder / "model.onnx")
+        (inputs, expected), graph = case.data_sets[0], case.model.graph
+        got = run(example, folder / "model.onnx", {port.name: x for port, x in zip(graph.input, inputs, strict=True)}, folder)
+        if isinstance(got, str):
+            is_named = "not implemented" in got and len(got.splitlines()) == 1
+            outcomes["refused" if is_named else "failed"].append(f"{case.name}: {got}")
+        elif all(agrees(got[port.name], wanted, case) for port, wanted in zip(graph.output, expected, strict=True)):
+            outcomes["passed"].append(case.name)
+        else:
+            outcomes["different" if DIFFERENT.fullmatch(case.name) else "failed"].append(f"{case.name}: a wrong value")
+    print(*outcomes["failed"], {outcome: len(cases) for outcome, cases in outcomes.items()}, sep="\n")
+    return not outcomes["failed"] and len(outcomes["passed"]) >= FEWEST_PASSED
+
+
+def exported(folder: Path) -> Iterator[tuple[Path, list[Arrays]]]:
+    """Models, each with inputs of several sizes."""
+    import timm
+    import torch
+    import transformers as hf
+    from huggingface_hub import hf_hub_download
+
+    rng = np.random.default_rng(0)
+
+    def texts(batch: int, length: int) -> Arrays:
+        mask = np.arange(length) < rng.integers(1, length + 1, (batch, 1))
+        ids = {"input_ids": rng.integers(0, 30000, mask.shape), "token_type_ids": rng.integers(0, 2, mask.shape)}
+        return ids | {"attention_mask": mask.astype(np.int64)}
+
+    def normal(*shape: int) -> Any:
+        return rng.standard_normal(shape, np.float32)
+
+    yield Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), [texts(1, 1), texts(3, 17), texts(2, 200)]
+
+    class Speech(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = hf.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+
+        def forward(self, mel: Any, tokens: Any) -> Any:
+            return self.model(mel, decoder_input_ids=tokens, use_cache=False).logits
+
+    torch.manual_seed(0)
+    mobile = timm.create_model("mobilenetv3_small_100")
+    # With their first statistics, its norms would let the signal fade to nothing.
+    for _ in range(30):
+        mobile(torch.randn(4, 3, 64, 64))
+    images = [{"x": normal(batch, 3, side, side)} for batch, side in [(2, 224), (1, 224), (3, 96)]]
+    speech = [{"mel": normal(batch, 80, 3000), "tokens": rng.integers(0, 50000, (batch, n))} for batch, n in [(2, 5), (1, 12)]]
+    sequences = [{"x": normal(batch, length, 16)} for batch, length in [(2, 7), (1, 1), (5, 60)]]
+    any_size = {"x": {0: "batch", 2: "height", 3: "width"}}
+    models = [
+        ("mobilenetv3", mobile, images, any_size),
+        ("resnet50", timm.create_model("resnet50.a1_in1k", pretrained=True), images, any_size),
+        ("whisper", Speech(), speech, {"mel": {0: "batch"}, "tokens": {0: "batch", 1: "length"}}),
+        ("lstm", torch.nn.LSTM(16, 32, 2, batch_first=True, bidirectional=True), sequences, {"x": {0: "batch", 1: "length"}}),
+    ]
+    for name, model, inputs, axes in models:
+        example = tuple(torch.from_numpy(array) for array in inputs[0].values())
+        # The newer exporter fixes the length of an LSTM.
+        for dynamo in [False] if name == "lstm" else [False, True]:
+            path = folder / f"{name}{'_dynamo' if dynamo else ''}.onnx"
+            torch.onnx.export(model.eval(), example, path, input_names=list(axes), dynamic_axes=axes, dynamo=dynamo, verbose=False)
+            yield path, inputs
+
+
+def models(example: str, folder: Path) -> bool:
+    import onnxruntime
+
+    errors = []
+    for path, all_inputs in exported(folder):
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        for inputs in all_inputs:
+            got = run(example, path, inputs, folder)
+            if isinstance(got, str):
+                raise SystemExit(got)
+            for port, wanted in zip(session.get_outputs(), session.run(None, inputs), strict=True):
+                errors.append(np.abs(got[port.name] - wanted.reshape(got[port.name].shape)).max() / np.abs(wanted).max())
+                print(f"{path.name} {port.name} {wanted.shape}: {errors[-1]:.1e} of the largest value", flush=True)
+    return all(error < 1e-4 for error in errors)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = {"nodes": nodes, "models": models}
+        verdicts = [parts[name](sys.argv[1], Path(scratch)) for name in sys.argv[2:] or parts]
+    sys.exit(not all(verdicts))

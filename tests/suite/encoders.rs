@@ -1,0 +1,181 @@
+//! Encoders, image classifiers, T5 and Whisper, against transformers (`tests/fixtures/make_encoders.py`).
+
+use std::path::PathBuf;
+
+use serde_json::json;
+use shapewise::io::TensorFile;
+use shapewise::models::encoder::*;
+use shapewise::models::session::Request;
+use shapewise::models::t5::T5;
+use shapewise::models::vision::ImageClassifier;
+use shapewise::models::whisper::Whisper;
+use shapewise::models::*;
+use shapewise::prelude::*;
+
+use crate::common::*;
+use crate::decoders::{assert_stored, changed, contents};
+
+pub fn encoder_fixture(name: &str) -> PathBuf {
+    fixture_file("../encoders").join(name)
+}
+
+pub fn files(name: &str) -> ModelFiles {
+    ModelFiles::open(encoder_fixture(name)).unwrap()
+}
+
+pub fn expected(name: &str) -> TensorFile {
+    TensorFile::open(encoder_fixture(&format!("{name}.safetensors"))).unwrap()
+}
+
+fn texts(file: &TensorFile, [tokens, lengths]: [&str; 2]) -> Result<TextBatch> {
+    let tokens: Tokens = file.get(tokens)?;
+    let type_ids = file.get("type_ids").unwrap_or_else(|_| Tensor::zeros_sized(tokens.sizes()));
+    Ok(TextBatch::new(tokens, type_ids, file.get(lengths)?))
+}
+
+fn sources(name: &str) -> TextBatch {
+    texts(&expected(name), ["tokens", "lengths"]).unwrap()
+}
+
+#[track_caller]
+fn assert_gradient<M: Module>(model: &M, file: &TensorFile, ending: &str, loss: impl FnOnce(&M) -> Tensor<()>) {
+    let (_, param) = model.parameters().into_iter().rfind(|(path, _)| path.ends_with(ending)).unwrap();
+    assert_stored(&value_and_grad(model, loss).1.get(&param).unwrap(), file, "gradient");
+}
+
+#[test]
+fn text_classifiers_have_the_logits_and_the_gradients_of_transformers_on_a_padded_batch() -> Result<()> {
+    for name in ["bert", "distilbert", "xlm_roberta"] {
+        let (model, texts) = (Classifier::load(&files(name), Precision::F32)?, sources(name));
+        assert_stored(&model.forward(&texts), &expected(name), "logits");
+        assert_gradient(&model, &expected(name), "word_embeddings.weight", |model| model.forward(&texts).sin().sum_all());
+    }
+    let (model, texts) = (TokenClassifier::load(&files("roberta_tokens"), Precision::F32)?, sources("roberta_tokens"));
+    assert_stored(&texts.mask().unsqueeze::<2>().select(model.forward(&texts), 0.), &expected("roberta_tokens"), "logits");
+    assert_eq!(model.encoder.context(), 14);
+    assert_contains(&error_message(Classifier::load(&files("roberta_tokens"), Precision::F32)), &["`TokenClassifier`"]);
+    assert_contains(&error_message(TokenClassifier::load(&files("bert"), Precision::F32)), &["load it as a `Classifier`"]);
+    Ok(())
+}
+
+#[test]
+fn an_embedder_pools_and_normalizes_as_its_files_say() -> Result<()> {
+    let states = values(&expected("bert").get::<Any, f32>("states")?);
+    let folder = changed(encoder_fixture("bert"), "embedder", "config.json", &json!({}));
+    std::fs::create_dir(folder.join("1_Pooling")).unwrap();
+    let load = |pooling: serde_json::Value, last: &str| {
+        let module = |path: &str, kind: &str| json!({"path": path, "type": format!("sentence_transformers.models.{kind}")});
+        let modules = json!([module("", "Transformer"), module("1_Pooling", "Pooling"), module("", last)]);
+        std::fs::write(folder.join("modules.json"), modules.to_string()).unwrap();
+        std::fs::write(folder.join("1_Pooling/config.json"), pooling.to_string()).unwrap();
+        Embedder::load(&ModelFiles::open(&folder)?, Precision::F32)
+    };
+    let cases: [(_, fn(&[f64]) -> f64); 4] = [
+        (json!({"pooling_mode_mean_tokens": true}), |all| all.iter().sum::<f64>() / all.len() as f64),
+        (json!({"pooling_mode": "cls"}), |all| all[0]),
+        (json!({"pooling_mode_max_tokens": true}), |all| all.iter().copied().fold(f64::MIN, f64::max)),
+        (json!({"pooling_mode": "mean_sqrt_len_tokens"}), |all| all.iter().sum::<f64>() / (all.len() as f64).sqrt()),
+    ];
+    for (pooling, pool) in cases {
+        let feature = |text: usize, at: usize| pool(&Vec::from_iter((0..[9, 14, 1][text]).map(|token| states[(text * 14 + token) * 8 + at])));
+        let pooled: Vec<f64> = (0..24).map(|at| feature(at / 8, at % 8)).collect();
+        let length = |at: usize| pooled[at / 8 * 8..][..8].iter().map(|x| x * x).sum::<f64>().sqrt();
+        let normalized: Vec<f64> = (0..24).map(|at| pooled[at] / length(at)).collect();
+        for (last, wanted) in [("Transformer", &pooled), ("Normalize", &normalized)] {
+            assert_near(last, &values(&load(pooling.clone(), last)?.forward(&sources("bert"))), wanted, 3e-5, 0.);
+        }
+    }
+    assert_contains(&error_message(load(json!({"pooling_mode": "cls"}), "Dense")), &["models.Dense", "not implemented"]);
+    assert_contains(&error_message(load(json!({"pooling_mode": "lasttoken"}), "Normalize")), &["lasttoken"]);
+    Ok(())
+}
+
+#[test]
+fn a_classifier_with_new_labels_is_fine_tuned_and_saved() -> Result<()> {
+    // A file with no such head at all, and one with a head for other labels.
+    for name in ["roberta_tokens", "bert"] {
+        let (files, texts) = (files(name).with_new_labels(&["no", "yes"]), sources(name));
+        let (mut model, mut optimizer) = (Classifier::load(&files, Precision::F32)?, AdamW::new(0.02));
+        let labels = Tensor::<shape![dims::Batch], u32>::from_vec(vec![1, 0, 1], [3])?;
+        for _ in 0..30 {
+            let (_, grads) = value_and_grad(&model, |model| cross_entropy(&model.forward(&texts), &labels));
+            optimizer.step(&mut model, grads)?;
+        }
+        assert!(cross_entropy(&model.forward(&texts), &labels).item()? < 0.1);
+        let saved = folder("fine_tuned");
+        files.save(&saved, &model)?;
+        let again = ModelFiles::open(&saved)?;
+        assert_eq!(again.labels()?, ["no", "yes"]);
+        assert_eq!(bits(&Classifier::load(&again, Precision::F32)?.forward(&texts)), bits(&model.forward(&texts)));
+    }
+    Ok(())
+}
+
+#[test]
+fn image_classifiers_have_the_logits_of_transformers() -> Result<()> {
+    for name in ["vit", "resnet", "resnet_basic"] {
+        let images: Images = expected(name).get("images")?;
+        assert_stored(&ImageClassifier::load(&files(name), Precision::F32)?.forward(&images), &expected(name), "logits");
+        let other = ImageClassifier::load(&files(name).with_new_labels(&["a"; 5]), Precision::F32)?;
+        assert_eq!(other.forward(&images).sizes()[..], [2, 5]);
+    }
+    let vit = ImageClassifier::load(&files("vit"), Precision::F32)?;
+    let small = Images::from_vec(vec![0.; 3 * 64], [1, 3, 8, 8])?;
+    assert_contains(&panic_message(|| vit.forward(&small)), &["images of 12 x 12"]);
+    Ok(())
+}
+
+#[test]
+fn t5_has_the_loss_the_gradients_and_the_tokens_of_transformers() -> Result<()> {
+    for name in ["t5", "t5_gated"] {
+        let (model, file) = (T5::load(&files(name), Precision::F32)?, expected(name));
+        let (sources, targets) = (sources(name), texts(&file, ["targets", "target_lengths"])?);
+        assert_stored(&model.loss(&sources, &targets), &file, "loss");
+        assert_gradient(&model, &file, "relative_attention_bias.weight", |model| model.loss(&sources, &targets));
+        let request = || Request::new(20, Sampling::greedy().repetition_penalty(2.));
+        assert_eq!(model.generate(&sources.tokens.to_vec()?[..20], request())?, file.get::<Any, u32>("greedy")?.to_vec()?);
+        assert!(matches!(model.generate(&[], request()), Err(Error::TextTooShort { .. })));
+        assert!(matches!(model.generate(&[2; 4097], request()), Err(Error::TextTooLong { .. })));
+    }
+    Ok(())
+}
+
+#[test]
+fn whisper_has_the_spectrogram_and_the_loss_of_transformers() -> Result<()> {
+    let (model, file) = (Whisper::load(&files("whisper"), Precision::F32)?, expected("whisper"));
+    let samples = file.get::<Any, f32>("samples")?.to_vec()?;
+    let mel = model.log_mel(&[&samples])?;
+    assert_stored(&mel, &file, "mel");
+    let targets = TextBatch::from_tokens(&[file.get::<Any, u32>("targets")?.to_vec()?], 0)?;
+    assert_stored(&model.loss(&mel, &targets), &file, "loss");
+
+    // Each token that the caches give is the likeliest after all before it.
+    let tokens = model.transcribe(&samples, None)?;
+    let inputs = Tokens::from_vec([&[20], &tokens[..]].concat(), [1, tokens.len() + 1])?;
+    let likeliest = model.forward(&mel, &inputs).argmax_over::<axes![2]>().to_vec()?;
+    assert!(tokens.len() > 3 && likeliest.starts_with(&tokens), "{tokens:?}, {likeliest:?}");
+    assert!(model.transcribe(&samples.repeat(4), None)?.len() > 2 * tokens.len());
+    assert_eq!(model.transcribe(&[], None)?, [0; 0]);
+    assert_contains(&error_message(model.transcribe(&samples, Some("de"))), &["no language `de`"]);
+    assert_contains(&error_message(model.transcribe(&[0., f32::NAN], None)), &["sample 1"]);
+    Ok(())
+}
+
+#[test]
+fn saved_folders_have_the_tensors_that_transformers_wrote() -> Result<()> {
+    for name in ["bert", "distilbert", "xlm_roberta", "roberta_tokens", "vit", "resnet", "t5_gated", "whisper"] {
+        let (files, saved) = (files(name), folder("saved_encoder"));
+        let model: Box<dyn Module> = match name {
+            "roberta_tokens" => Box::new(TokenClassifier::load(&files, Precision::F32)?),
+            "vit" | "resnet" => Box::new(ImageClassifier::load(&files, Precision::F32)?),
+            "t5_gated" => Box::new(T5::load(&files, Precision::F32)?),
+            "whisper" => Box::new(Whisper::load(&files, Precision::F32)?),
+            _ => Box::new(Classifier::load(&files, Precision::F32)?),
+        };
+        files.save(&saved, &model)?;
+        let mut theirs = contents(encoder_fixture(name));
+        theirs.retain(|(name, ..)| !name.ends_with("num_batches_tracked"));
+        assert!(contents(saved) == theirs, "{name}");
+    }
+    Ok(())
+}
