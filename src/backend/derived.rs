@@ -3,6 +3,7 @@
 //! It is kept from the second time that it is asked for, so weights that change after each use cost nothing. It goes
 //! with the storage, when that is donated, and on `release_memory`.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::Storage;
@@ -13,6 +14,8 @@ const MAX_FORMS: usize = 8;
 /// Those of all storages, for `release_all`.
 static ALL: Mutex<Vec<Weak<Forms>>> = Mutex::new(Vec::new());
 
+static BYTES: AtomicUsize = AtomicUsize::new(0);
+
 type Forms = Mutex<Vec<Form>>;
 
 struct Form {
@@ -22,6 +25,17 @@ struct Form {
     key: Arc<[usize]>,
     /// `None` until it is asked for again.
     kept: Option<Arc<Storage>>,
+}
+
+impl Drop for Form {
+    fn drop(&mut self) {
+        BYTES.fetch_sub(self.kept.as_ref().map_or(0, |kept| kept.bytes()), Relaxed);
+    }
+}
+
+/// Of all that is kept.
+pub(super) fn bytes() -> usize {
+    BYTES.load(Relaxed)
 }
 
 #[derive(Default)]
@@ -76,7 +90,8 @@ impl Derived {
         // Not under the lock: it may release memory, and other threads need not wait for it.
         drop(known);
         let derived = Arc::new(derive()?);
-        if let Some(form) = lock(forms).iter_mut().find(is_wanted) {
+        if let Some(form) = lock(forms).iter_mut().find(is_wanted).filter(|form| form.kept.is_none()) {
+            BYTES.fetch_add(derived.bytes(), Relaxed);
             form.kept = Some(derived.clone());
         }
         Some(derived)

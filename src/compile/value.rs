@@ -10,6 +10,8 @@ pub(super) struct Value {
     pub len: usize,
     pub dtype: DType,
     pub origin: Origin,
+    /// See `Buffer`.
+    pub is_weights: bool,
 }
 
 pub(super) enum Kind {
@@ -91,7 +93,12 @@ impl Lowered {
         };
         self.values
             .iter()
-            .map(|value| Buffer { dtype: value.dtype, len: value.len, home: home(value) })
+            .map(|value| Buffer {
+                dtype: value.dtype,
+                len: value.len,
+                home: home(value),
+                is_weights: value.is_weights,
+            })
             .collect()
     }
 }

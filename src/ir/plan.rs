@@ -49,6 +49,8 @@ pub(crate) struct Buffer {
     pub dtype: DType,
     pub len: usize,
     pub home: Home,
+    /// Whether a layer multiplies by it, so that later runs are likely to as well.
+    pub is_weights: bool,
 }
 
 impl Buffer {
@@ -308,4 +310,12 @@ pub(crate) struct Plan {
     pub outputs: Vec<Access>,
     pub results: Vec<ResultBuffer>,
     pub arena_bytes: usize,
+}
+
+impl Plan {
+    /// The slot of a buffer that is an input, unless a result may overwrite it.
+    pub fn unchanged_input(&self, buffer: &Buffer) -> Option<usize> {
+        let Home::Input(slot) = buffer.home else { return None };
+        self.results.iter().all(|result| result.donor != Some(slot)).then_some(slot)
+    }
 }

@@ -41,7 +41,9 @@ impl Prepared {
         }
         Ok(match call.routine {
             Routine::Matmul(encoding) if buffers[call.outputs[0].buffer].dtype == DType::F32 => {
-                Self::MatmulF32(Box::new(Matmul::new(call, encoding, epilogue, buffers, options)?))
+                Self::MatmulF32(Box::new(
+                    Matmul::new(call, encoding, epilogue, buffers, options)?.keeping_weights(call, plan),
+                ))
             }
             Routine::Matmul(_) => {
                 Self::MatmulF64(Box::new(Matmul::new(call, None, epilogue, buffers, options)?))

@@ -212,6 +212,7 @@ impl Lowering {
         {
             weights = self.copy(&weights);
         }
+        self.lowered.values[weights.buffer].is_weights = true;
         if let Some(values) = encoding.and_then(|encoding| encoding.decoded_shape(&weights.layout.shape)) {
             weights.layout = Layout::dense(&values);
         }

@@ -171,7 +171,13 @@ impl Lowering {
     }
 
     fn push(&mut self, kind: Kind, shape: &[usize], dtype: DType) -> Access {
-        self.lowered.values.push(Value { kind, len: count(shape), dtype, origin: self.origin });
+        self.lowered.values.push(Value {
+            kind,
+            len: count(shape),
+            dtype,
+            origin: self.origin,
+            is_weights: false,
+        });
         Access::dense(self.next_buffer() - 1, shape)
     }
 

@@ -28,7 +28,7 @@ use super::scratch::{Need, Parts, Scratch};
 use super::sweep::{Pixels, Sweep};
 use super::{Frame, Options, team};
 use crate::backend::Storage;
-use crate::ir::plan::{Access, Call, Home, Loop, Plan};
+use crate::ir::plan::{Access, Call, Loop, Plan};
 use crate::ir::{ConvPass, Convolution};
 
 /// The part of the result that a task completes.
@@ -121,11 +121,7 @@ impl Kernel {
         let route = problem.route(options.winograd);
         let (method, cut) = Method::new(route, &problem);
         let packing = Packing::of_weights(&problem, route, is_gradient);
-        let is_donated = |slot: usize| plan.results.iter().any(|result| result.donor == Some(slot));
-        let kept_as = match plan.buffers[weights.buffer].home {
-            Home::Input(slot) if !is_donated(slot) => Some((slot, packing.key())),
-            _ => None,
-        };
+        let kept_as = plan.unchanged_input(&plan.buffers[weights.buffer]).map(|slot| (slot, packing.key()));
         // The packed weights come first.
         let mut workspace = Parts::default();
         workspace.add(packing.len() * size_of::<f32>());

@@ -19,6 +19,8 @@ const SHORT_STREAM: usize = 1 << 14;
 /// As few as will do, where more of them cost speed.
 const FEWEST_TASKS: usize = 6;
 const MOST_ROWS: usize = 192;
+/// With more rows, packing is too small a share to repay keeping a layer's weights packed.
+pub(super) const KEPT_ROWS: usize = 256;
 /// Integer products unpack the weights again for each block of rows, and take this many columns at once.
 const MOST_INTEGER_ROWS: usize = 256;
 pub(super) const INTEGER_COLS: usize = 32;
@@ -54,6 +56,8 @@ pub(super) struct Problem {
     pub is_narrow: bool,
     /// Whether its dot products are in integers, and beat the micro-kernels for any number of rows.
     pub is_integer: bool,
+    /// Whether it is a layer's weights.
+    pub is_weights: bool,
     pub batches: usize,
     pub rows: usize,
     pub depth: usize,
@@ -177,8 +181,15 @@ impl Blocking {
     fn tiles<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
         let size = size_of::<T>();
         let sizes = BlockSizes::of::<T>();
-        let depth = even_size(problem.depth, sizes.depth, SQUARE).min(problem.depth);
-        let part = problem.part(depth, sizes.cols_at(depth));
+        // Weights that need no packing gain from fewer passes, if their columns make tasks enough. It is so whether or not
+        // they are kept, for the same bits.
+        let may_be_kept = problem.is_weights
+            && !problem.is_narrow
+            && problem.rows <= KEPT_ROWS
+            && problem.cols >= TASKS / 2 * FEWEST_COLS;
+        let deepest = if may_be_kept { 2 * sizes.depth } else { sizes.depth };
+        let depth = even_size(problem.depth, deepest, SQUARE).min(problem.depth);
+        let part = if may_be_kept { problem.depth } else { problem.part(depth, sizes.cols_at(depth)) };
         let tasks = problem.tasks().div_ceil(problem.depth.div_ceil(part));
         let [rows, cols] =
             task_size(Problem { depth: part, ..problem }, tasks, sizes.cols_at(depth), kernels);
@@ -271,6 +282,7 @@ mod tests {
         let problem = Problem {
             is_narrow: false,
             is_integer: false,
+            is_weights: false,
             batches: 1,
             rows: 1,
             depth: 512,
@@ -304,8 +316,17 @@ mod tests {
             for ([rows, depth, cols], expected) in cases.clone() {
                 let a = (depth as isize, 1);
                 let b = (cols as isize, 1);
-                let problem =
-                    Problem { is_narrow: false, is_integer: false, batches: 1, rows, depth, cols, a, b };
+                let problem = Problem {
+                    is_narrow: false,
+                    is_integer: false,
+                    is_weights: false,
+                    batches: 1,
+                    rows,
+                    depth,
+                    cols,
+                    a,
+                    b,
+                };
                 let cut = Blocking::new(problem, &f32::kernels(isa));
                 let tasks = rows.div_ceil(cut.rows) * cols.div_ceil(cut.cols) * depth.div_ceil(cut.part);
                 assert!(expected.contains(&tasks), "{rows}x{depth}x{cols} has {tasks} tasks on {isa:?}");

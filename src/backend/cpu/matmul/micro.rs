@@ -20,10 +20,18 @@ pub(super) unsafe fn multiply<S: Simd, P: Packed<S>>(product: &Product<S::Real>)
 #[inline(always)]
 unsafe fn strips<S: Simd, P: Packed<S>, const BY_ROWS: bool>(product: &Product<S::Real>) {
     let fetched = &mut (0, 0);
-    for (index, row) in (0..product.rows).step_by(STRIP).enumerate() {
-        let a = product.a.from(index, 0, 0).first;
+    let mut row = 0;
+    while row < product.rows {
+        let a = product.a.from(row / STRIP, row % STRIP, 0).first;
         let c = product.c.from(row, 0);
-        match product.rows - row {
+        // A strip of one or two rows has too few sums to hide their latency, so it takes some from the one before.
+        let is_even = BY_ROWS && product.a.step == a.row_stride * STRIP as isize;
+        let rows = match product.rows - row {
+            7 | 8 if is_even => 4,
+            left => left.min(STRIP),
+        };
+        row += rows;
+        match rows {
             1 => strip::<S, P, 1, BY_ROWS>(product, a, c, fetched),
             2 => strip::<S, P, 2, BY_ROWS>(product, a, c, fetched),
             3 => strip::<S, P, 3, BY_ROWS>(product, a, c, fetched),

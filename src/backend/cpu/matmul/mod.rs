@@ -3,6 +3,7 @@
 #[cfg(feature = "blas")]
 mod blas;
 mod blocking;
+mod kept;
 mod kernels;
 mod micro;
 mod narrow;
@@ -27,6 +28,7 @@ use super::loops::{Pass, Tile};
 use super::operands::{Ahead, Matrix, Product, STRIP, Sliced};
 use super::scratch::{Need, Parts, Scratch, padded};
 use super::{Frame, Options, team};
+use crate::backend::Storage;
 use crate::error::Result;
 use crate::ir::Encoding;
 use crate::ir::plan::{Buffer, Call, Loop};
@@ -46,6 +48,7 @@ pub(super) struct Matmul<T> {
     kernels: Kernels<T>,
     narrow: Option<Narrow<T>>,
     blocking: Blocking,
+    kept: Option<kept::Kept>,
     epilogue: Option<Pass>,
     /// Where the shared packed operands lie in the workspace.
     shared_a: usize,
@@ -71,6 +74,7 @@ impl<T: HasKernels> Matmul<T> {
         let problem = Problem {
             is_narrow: narrow.is_some(),
             is_integer: narrow.as_ref().is_some_and(Narrow::takes_many_rows),
+            is_weights: buffers[call.inputs[1].buffer].is_weights,
             batches: c.count(),
             rows: c.rows,
             depth: a.cols,
@@ -103,6 +107,7 @@ impl<T: HasKernels> Matmul<T> {
             kernels,
             narrow,
             blocking,
+            kept: None,
             epilogue,
             shared_a,
             shared_b,
@@ -156,13 +161,15 @@ impl<T: HasKernels> Matmul<T> {
                 self.for_each_tile(frame, 0..batches, 0..cols, 1, |place, _, scratch| {
                     self.finish(frame, place, scratch)
                 });
+            } else if let Some(kept) = (a != Source::Shared).then(|| self.kept_weights(frame)).flatten() {
+                self.tiles(frame, 0..batches, 0..cols, Some(&kept));
             } else if a != Source::Shared && b != Source::Shared {
-                self.tiles(frame, 0..batches, 0..cols);
+                self.tiles(frame, 0..batches, 0..cols, None);
             } else {
                 for batch in 0..batches {
                     for slab in chunks(0..cols, slab) {
                         self.pack_shared(frame, batch, slab.clone());
-                        self.tiles(frame, batch..batch + 1, slab);
+                        self.tiles(frame, batch..batch + 1, slab, None);
                     }
                 }
             }
@@ -275,11 +282,11 @@ impl<T: HasKernels> Matmul<T> {
 
     /// # Safety
     /// See `Frame`. What is shared has been packed for this batch and slab.
-    unsafe fn tiles(&self, frame: &Frame, batches: Range<usize>, slab: Range<usize>) {
+    unsafe fn tiles(&self, frame: &Frame, batches: Range<usize>, slab: Range<usize>, kept: Option<&Storage>) {
         let parts = self.parts();
         // SAFETY: each part of each tile has one task.
         self.for_each_tile(frame, batches.clone(), slab.clone(), parts, |place, next, scratch| unsafe {
-            self.tile(frame, &place, next, slab.start, scratch);
+            self.tile(frame, &place, next, slab.start, kept, scratch);
             if parts == 1 {
                 self.finish(frame, place, scratch);
             }
@@ -325,6 +332,7 @@ impl<T: HasKernels> Matmul<T> {
         place: &Place,
         next: Option<Place>,
         slab_start: usize,
+        kept: Option<&Storage>,
         mut scratch: Scratch,
     ) {
         let &Place { batch, ref rows, ref cols, ks: ref part } = place;
@@ -380,6 +388,11 @@ impl<T: HasKernels> Matmul<T> {
                         (kernels.pack_strips)(a, rows.len(), depth, own_a);
                         product.a = Sliced::packed_strips(own_a, depth);
                     }
+                }
+                if let Some(kept) = kept {
+                    let b = self.kept_panels(kept).from(cols.start / kernels.panel, ks.start, 0);
+                    self.multiply_by_kept(Product { b, ahead: Ahead::NOTHING, ..product });
+                    continue;
                 }
                 // In place, columns that do not fill a vector would be read past their end, so those are packed.
                 let packed_from =

@@ -102,7 +102,14 @@ pub(in crate::backend::cpu) unsafe fn run_siblings<'a>(
                 // SAFETY: each tile has one task, and what another product touches of it, the same task does.
                 // Dot products read nothing of their workspace but the prepared operand.
                 unsafe {
-                    product.tile(&frame_at(prepared(product) - product.shared_a), &place, None, 0, scratch);
+                    product.tile(
+                        &frame_at(prepared(product) - product.shared_a),
+                        &place,
+                        None,
+                        0,
+                        None,
+                        scratch,
+                    );
                     product.finish(&frame_at(offset), place, scratch);
                 }
             }

@@ -256,7 +256,7 @@ impl Generator<'_> {
 
     fn temporary(&mut self, shape: &[usize], dtype: DType) -> Access {
         let buffer = self.buffers.len();
-        self.buffers.push(Buffer { dtype, len: count(shape), home: Home::Tile });
+        self.buffers.push(Buffer { dtype, len: count(shape), home: Home::Tile, is_weights: false });
         self.spill(buffer);
         self.written.insert(buffer);
         Access::dense(buffer, shape)
