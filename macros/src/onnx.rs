@@ -150,7 +150,10 @@ impl Dims {
             13 => quote!(u64),
             16 => quote!(#library::bf16),
             other => {
-                return Err(format!("`{}` has the element type {other}, which is not implemented", port.name));
+                return Err(format!(
+                    "`{}` has the element type {other}, which is not implemented",
+                    port.name
+                ));
             }
         };
         let Some(shape) = &tensor.shape else { return Ok(quote!(#library::DynTensor<#element>)) };

@@ -52,7 +52,7 @@ pub(super) fn matmul(call: &Call) -> Result<Outputs> {
 }
 
 pub(super) fn gemm(call: &Call) -> Result<Outputs> {
-    let (a, _) = call.ranked::<2>(0)?;
+    let a = call.node(0)?;
     call.ranked::<2>(1)?;
     let scaled = |x: Node, attribute| -> Result<Node> {
         Ok(match call.number(attribute, 1.0)? {
@@ -61,7 +61,7 @@ pub(super) fn gemm(call: &Call) -> Result<Outputs> {
             factor => x.cast(DType::F64).mul(factor).cast(x.dtype()),
         })
     };
-    let left = if call.flag("transA", false)? { a.t() } else { a.clone() };
+    let left = if call.flag("transA", false)? && a.rank() > 1 { a.t() } else { a.clone() };
     let mut y = scaled(product(&left, call.edge(1)?, call.flag("transB", false)?)?.widened(), "alpha")?;
     // With a beta of 0 it is not read, so that no NaN comes of it.
     if let Some(c) = call.optional(2).filter(|_| call.number("beta", 1.0).is_ok_and(|beta| beta != 0.0)) {

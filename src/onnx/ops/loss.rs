@@ -11,7 +11,7 @@ use crate::onnx::call::Call;
 pub(super) fn loss(call: &Call, takes_logits: bool) -> Result<Outputs> {
     let (x, labels) = (call.real(0)?, call.node(1)?.cast(DType::I64));
     require(x.rank() == labels.rank() + 1 && x.rank() > 1, "it needs a label for each row of classes")?;
-    let logs = if takes_logits { raw(&x.widened()).softmax(1, true)? } else { x.widened() };
+    let logs = if takes_logits { super::reduce::log_softmax(&x.widened(), 1) } else { x.widened() };
     let counts = match call.int("ignore_index")? {
         Some(ignored) => labels.ne(ignored as f64),
         None => Node::constant(1.0, labels.shape(), DType::Bool),

@@ -151,9 +151,12 @@ pub(super) fn tile(call: &Call) -> Result<Outputs> {
 
 /// A negative margin cuts elements off.
 pub(super) fn padded(x: &Node, axis: usize, margins: [i64; 2], mode: &str, value: &Node) -> Result<Node> {
+    let whole = x.shape()[axis];
     let [cut_before, cut_after] = margins.map(|margin| margin.min(0).unsigned_abs() as usize);
-    let [before, after] = margins.map(|margin| margin.max(0) as usize);
-    let size = x.shape()[axis].saturating_sub(cut_before).saturating_sub(cut_after);
+    // What is cut off beyond the axis comes out of the other margin.
+    let excess = cut_before.saturating_add(cut_after).saturating_sub(whole);
+    let [before, after] = margins.map(|margin| (margin.max(0) as usize).saturating_sub(excess));
+    let size = whole.saturating_sub(cut_before).saturating_sub(cut_after);
     let x = x.narrow(axis, if size == 0 { 0 } else { cut_before }, size);
     let len = checked_shape(&x.resized(axis, size.saturating_add(before).saturating_add(after)))?[axis];
     if len == size || mode == "constant" {

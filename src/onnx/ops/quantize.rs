@@ -52,7 +52,7 @@ pub(super) fn quantize_dynamically(call: &Call) -> Result<Outputs> {
     let [low, high] = [Reduction::Min, Reduction::Max].map(|op| extreme(x, &x.all_axes(), op).reshape(&[]));
     let (low, high) = (low.min(0.0), high.max(0.0));
     let span = high.sub(&low);
-    let scale = span.except_where(&span.eq(0.0), 1.0).div(255.0);
+    let scale = span.div(255.0).except_where(&span.eq(0.0), 1.0);
     let zero = to_bytes(&low.neg(), &scale, &scale.zeros_like());
     all([to_bytes(x, &scale, &zero.cast(x.dtype())), scale, zero])
 }

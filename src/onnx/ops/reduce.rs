@@ -59,11 +59,23 @@ fn along_axis(call: &Call, formula: impl FnOnce(&Node, usize) -> Result<Node>) -
     Ok(formula(&merged, axis)?.reshape(x.shape()).into())
 }
 
+/// The highest element is left out of the sum, so that a logarithm near 0 keeps its digits, as ONNX asks.
+pub(super) fn log_softmax(x: &Node, axis: usize) -> Node {
+    if x.len() == 0 {
+        return x.clone();
+    }
+    x.in_wide_type(|x| {
+        let is_highest = x.position_of(Reduction::Max, &[axis]).cast(DType::I64).eq(places(x, axis));
+        let below = x.sub(x.only_where(&is_highest, 0.0).sum(&[axis]));
+        below.sub(below.exp().except_where(&is_highest, 0.0).sum(&[axis]).log1p())
+    })
+}
+
 pub(super) fn softmax(call: &Call, is_log: bool) -> Result<Outputs> {
     let mut is_last = false;
     let mut result = along_axis(call, |x, axis| {
         is_last = axis + 1 == call.node(0)?.rank();
-        raw(x).softmax(axis as isize, is_log)
+        if is_log { Ok(log_softmax(x, axis)) } else { raw(x).softmax(axis as isize, false) }
     })?;
     if let (Origin::Scores(scores), true) = (&call.edge(0)?.origin, is_last && !is_log) {
         result.origin = Origin::Attended(scores.clone());
