@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::gpu::Gpu;
 use super::{Array, Bindings, Storage};
 use crate::error::Result;
-use crate::ir::plan::{Access, Buffer, Home, Plan};
+use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Loop, Plan};
 
 /// The accesses whose bounds depend on the run, which are those of inputs and slices, with their extents.
 pub(super) struct Bounds(Vec<(Access, (isize, isize))>);
@@ -13,16 +13,11 @@ pub(super) struct Bounds(Vec<(Access, (isize, isize))>);
 impl Bounds {
     /// Checks now those of the plan's accesses that are the same in every run.
     pub fn of(plan: &Plan) -> Self {
-        let mut all = Vec::new();
-        for kernel in &plan.kernels {
-            all.extend(
-                kernel.call().into_iter().flat_map(|call| call.stored_inputs().chain(call.outputs.clone())),
-            );
-            for pass in kernel.loops() {
-                all.extend(pass.loads.iter().chain(pass.stores.iter().map(|(_, to)| to)).cloned());
-            }
-        }
-        Self::new(all.iter(), &plan.buffers)
+        let calls = || plan.kernels.iter().filter_map(Kernel::call);
+        let inputs: Vec<Access> = calls().flat_map(Call::stored_inputs).collect();
+        let outputs = calls().flat_map(|call| &call.outputs);
+        let of_loops = plan.kernels.iter().flat_map(Kernel::loops).flat_map(Loop::accesses);
+        Self::new(inputs.iter().chain(outputs).chain(of_loops), &plan.buffers)
     }
 
     pub fn new<'a>(accesses: impl Iterator<Item = &'a Access>, buffers: &[Buffer]) -> Self {

@@ -7,6 +7,9 @@ use super::value::{Kind, Lowered, Part};
 use crate::ir::plan::{Access, Accumulator, Action, Along, Call, Kernel, Loop, Step};
 use crate::ir::{Binary, DType, Elementwise, Target};
 
+/// Room for so many spares most loops from growing.
+const USUAL_STEPS: usize = 14;
+
 pub(super) fn fuse(lowered: &Lowered, roles: &[Role], target: Target) -> Vec<Kernel> {
     let count = lowered.values.len();
     let mut fuser = Fuser {
@@ -73,7 +76,7 @@ struct Group {
 struct Needs {
     inlined: FxHashSet<usize>,
     /// `(value, whether it is read aligned)`
-    leaves: Vec<(usize, bool)>,
+    leaves: smallvec::SmallVec<[(usize, bool); 8]>,
 }
 
 struct Fuser<'a> {
@@ -214,8 +217,8 @@ impl Fuser<'_> {
         LoopWriter {
             lowered: self.lowered,
             roles: self.roles,
-            pass: Loop::default(),
-            registers: Default::default(),
+            pass: Loop { steps: Vec::with_capacity(USUAL_STEPS), ..Loop::default() },
+            registers: FxHashMap::with_capacity_and_hasher(USUAL_STEPS, Default::default()),
         }
     }
 }
@@ -286,9 +289,11 @@ impl LoopWriter<'_> {
     }
 
     fn load(&mut self, source: &Access) -> usize {
-        let source = self.lowered.unfenced(source);
-        let load = position_or_push(&mut self.pass.loads, source.with_layout(source.layout.coalesced()));
-        self.step(Action::Load(load), self.lowered.values[source.buffer].dtype)
+        let mut source = self.lowered.unfenced(source);
+        source.layout = source.layout.coalesced();
+        let dtype = self.lowered.values[source.buffer].dtype;
+        let load = position_or_push(&mut self.pass.loads, source);
+        self.step(Action::Load(load), dtype)
     }
 
     fn step(&mut self, action: Action, dtype: DType) -> usize {

@@ -2,29 +2,33 @@
 //!
 //! No rewrite here changes a result, down to NaN, infinity and the sign of zero: `x * 0` and `x + 0` stay.
 
-use rustc_hash::FxHashMap;
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use crate::ir::{Binary, Elementwise, Instr, Op, Program, Scalar, Unary, View};
 
 pub(super) fn simplify(program: Program) -> Program {
-    let mut kept: Vec<Instr> = Vec::with_capacity(program.instrs.len());
-    let mut known = FxHashMap::<Instr, u32>::default();
-    let mut moved: Vec<u32> = Vec::with_capacity(program.instrs.len());
+    let len = program.instrs.len();
+    let mut kept: Vec<Instr> = Vec::with_capacity(len);
+    // By their hashes, so that no instruction is held twice. A collision only leaves a repeat in the program.
+    let mut known = FxHashMap::<u64, u32>::with_capacity_and_hasher(len, FxBuildHasher);
+    let mut moved: Vec<u32> = Vec::with_capacity(len);
     for mut instr in program.instrs {
         instr.inputs.iter_mut().for_each(|input| *input = moved[*input as usize]);
         if let Some(bits) = folded(&instr, &kept) {
             instr = Instr { op: Op::Const(bits), inputs: SmallVec::new(), slot: None, ..instr };
         }
-        let keep = |instr: &Instr, kept: &mut Vec<Instr>| {
-            kept.push(instr.clone());
-            kept.len() as u32 - 1
-        };
-        moved.push(match unchanged_input(&instr, &kept) {
-            Some(input) => input,
-            None if instr.op == Op::Fence => keep(&instr, &mut kept),
-            None => *known.entry(instr).or_insert_with_key(|instr| keep(instr, &mut kept)),
+        let next = kept.len() as u32;
+        let same = unchanged_input(&instr, &kept).or_else(|| {
+            let first = *known.entry(FxBuildHasher.hash_one(&instr)).or_insert(next);
+            (instr.op != Op::Fence && kept.get(first as usize) == Some(&instr)).then_some(first)
         });
+        moved.push(same.unwrap_or(next));
+        if same.is_none() {
+            kept.push(instr);
+        }
     }
     let outputs = program.outputs.iter().map(|&output| moved[output] as usize).collect();
     Program { instrs: kept, outputs, donations: program.donations }.without_dead_code()
@@ -36,6 +40,8 @@ fn constant(instr: &Instr) -> Option<Scalar> {
 }
 
 fn folded(instr: &Instr, earlier: &[Instr]) -> Option<u64> {
+    // Few have even one constant, so that comes first.
+    constant(&earlier[instr.inputs().next()?])?;
     let args = instr.inputs().map(|input| constant(&earlier[input])).collect::<Option<SmallVec<[_; 3]>>>()?;
     let value = match instr.op {
         Op::View(_) => args[0],

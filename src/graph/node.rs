@@ -190,6 +190,11 @@ impl Node {
         self.placeholder_in(Scopes::default())
     }
 
+    /// The same of any type, on no device.
+    pub(super) fn placeholder_of(shape: &[usize], dtype: DType) -> Self {
+        Self::leaf(shape, dtype, None, Scopes::default())
+    }
+
     /// The same as a member of `scopes`.
     pub fn placeholder_in(&self, scopes: Scopes) -> Self {
         Self::leaf(self.shape(), self.dtype(), self.device(), scopes)

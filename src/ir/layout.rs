@@ -42,11 +42,22 @@ pub(crate) enum View {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub shape: Dims,
     pub strides: Strides,
     pub offset: isize,
+}
+
+/// By hand, since a `SmallVec` clones its items one by one.
+impl Clone for Layout {
+    fn clone(&self) -> Self {
+        Self {
+            shape: Dims::from_slice(&self.shape),
+            strides: Strides::from_slice(&self.strides),
+            offset: self.offset,
+        }
+    }
 }
 
 impl Layout {
@@ -81,8 +92,11 @@ impl Layout {
 
     /// Whether element `i` in row-major order lies at `offset + i`.
     pub fn is_contiguous(&self) -> bool {
-        let (run, stride) = self.coalesced().innermost();
-        run == self.len() && (stride == 1 || run <= 1)
+        let mut axes = self.axes().rev().filter(|&(size, _)| size != 1);
+        let after = |run: isize, (size, stride): (usize, isize)| {
+            (stride == run).then(|| run.wrapping_mul(size as isize))
+        };
+        axes.try_fold(1, after).is_some() || self.len() == 0
     }
 
     pub fn is_broadcast(&self) -> bool {
@@ -186,14 +200,16 @@ impl Layout {
 
     /// NumPy's broadcast to `shape`.
     pub fn expand(&self, shape: &[usize]) -> Self {
-        let mut strides: Strides = smallvec::smallvec![0; shape.len() - self.rank()];
-        strides.extend(self.axes().map(|(size, stride)| if size == 1 { 0 } else { stride }));
+        let mut strides: Strides = smallvec::smallvec![0; shape.len()];
+        for (slot, (size, stride)) in strides[shape.len() - self.rank()..].iter_mut().zip(self.axes()) {
+            *slot = if size == 1 { 0 } else { stride };
+        }
         Self { shape: Dims::from_slice(shape), strides, offset: self.offset }
     }
 
     /// The layout of `view`, with a slice starting at 0. `None` for a reshape that needs a copy.
     pub fn view(&self, view: &View, shape: &[usize]) -> Option<Self> {
-        let mut strides = self.strides.clone();
+        let mut strides = Strides::from_slice(&self.strides);
         let mut offset = self.offset;
         match *view {
             View::Narrow { axis, start } => offset += start as isize * strides[axis],

@@ -209,8 +209,8 @@ pub(crate) enum Arg {
     Bits(u64),
     /// The line to blame for an index out of range.
     Site(Site),
-    /// Stands for another argument while a program is being rewritten.
-    Slot(usize),
+    /// Stands for a composite's own argument in its definition.
+    Inherited,
 }
 
 impl Arg {

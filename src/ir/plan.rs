@@ -8,12 +8,18 @@ use super::{
 };
 
 /// Elements of a buffer, read or written in the row-major order of a layout.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Access {
     pub buffer: usize,
     pub layout: Layout,
     /// `(slot, stride)`: a slice's run-time start moves the offset by that stride.
     pub shifts: SmallVec<[(u32, isize); 1]>,
+}
+
+impl Clone for Access {
+    fn clone(&self) -> Self {
+        self.with_layout(self.layout.clone())
+    }
 }
 
 impl Access {
@@ -22,7 +28,7 @@ impl Access {
     }
 
     pub fn with_layout(&self, layout: Layout) -> Self {
-        Self { buffer: self.buffer, layout, shifts: self.shifts.clone() }
+        Self { buffer: self.buffer, layout, shifts: SmallVec::from_slice(&self.shifts) }
     }
 
     /// The bytes of a matrix in blocks, whose access counts its values.
@@ -127,6 +133,11 @@ pub(crate) struct Loop {
 }
 
 impl Loop {
+    /// The loads, then the stores.
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        self.loads.iter().chain(self.stores.iter().map(|(_, to)| to))
+    }
+
     /// The rows that a column reduction takes together, if there is one.
     pub fn segment(&self) -> Option<usize> {
         self.accumulators.iter().find_map(|total| match total.along {

@@ -22,7 +22,7 @@ impl Hash for Origin {
     fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Instr {
     pub op: Op,
     /// Positions of earlier instructions.
@@ -32,6 +32,14 @@ pub(crate) struct Instr {
     /// The slot of its run-time argument. An input's data is passed in the same slot.
     pub slot: Option<u32>,
     pub origin: Origin,
+}
+
+/// By hand, since a `SmallVec` clones its items one by one.
+impl Clone for Instr {
+    fn clone(&self) -> Self {
+        let (inputs, shape) = (SmallVec::from_slice(&self.inputs), Dims::from_slice(&self.shape));
+        Self { op: self.op.clone(), inputs, shape, ..*self }
+    }
 }
 
 impl Instr {
@@ -115,13 +123,15 @@ impl Program {
                 instr.inputs().for_each(|input| live[input] = true);
             }
         }
-        let mut moved = vec![0; live.len()];
-        let mut instrs = Vec::new();
-        for (at, mut instr) in self.instrs.into_iter().enumerate().filter(|&(at, _)| live[at]) {
+        let mut moved: Vec<u32> = Vec::with_capacity(live.len());
+        let (mut instrs, mut kept) = (self.instrs, 0);
+        instrs.retain_mut(|instr| {
+            let is_live = live[moved.len()];
             instr.inputs.iter_mut().for_each(|input| *input = moved[*input as usize]);
-            moved[at] = instrs.len() as u32;
-            instrs.push(instr);
-        }
+            moved.push(kept);
+            kept += u32::from(is_live);
+            is_live
+        });
         let outputs = self.outputs.iter().map(|&output| moved[output] as usize).collect();
         Self { instrs, outputs, donations: self.donations }
     }

@@ -23,6 +23,7 @@ type Results = SmallVec<[Access; 1]>;
 
 pub(super) fn lower(program: &Program, target: Target) -> Lowered {
     let mut lowering = Lowering::new(target);
+    lowering.lowered.values.reserve(program.instrs.len());
     let mut results: Vec<Results> = Vec::with_capacity(program.instrs.len());
     for (instr, used) in program.instrs.iter().zip(results_in_use(program)) {
         lowering.origin = instr.origin;
@@ -30,7 +31,7 @@ pub(super) fn lower(program: &Program, target: Target) -> Lowered {
             smallvec![results[instr.inputs[0] as usize][index].clone()]
         } else {
             let operand = |at: usize| Operand { access: &results[at][0], shape: &program.instrs[at].shape };
-            lowering.instr(instr, &instr.inputs().map(operand).collect::<Vec<_>>(), used)
+            lowering.instr(instr, &instr.inputs().map(operand).collect::<SmallVec<[_; 4]>>(), used)
         });
     }
     for &at in &program.outputs {

@@ -137,7 +137,7 @@ impl Lowering {
             .on_split_axes(operands, shape)
             .unwrap_or_else(|| operands.iter().map(|&operand| self.broadcast(operand, shape)).collect());
         let Some(order) = self.order_after(&sources) else {
-            let axes = sources[0].layout.shape.clone();
+            let axes = Dims::from_slice(&sources[0].layout.shape);
             let depth = self.orderless_depth(&sources);
             let value = self.push(Kind::Map(Some(op), sources), &axes, dtype);
             self.orderless.extend(depth.map(|depth| (value.buffer, depth)));
@@ -161,7 +161,8 @@ impl Lowering {
         if is_iota && source.layout.len() * REPEATS <= count(shape) {
             source = self.in_memory(&source);
         }
-        source.with_layout(source.layout.expand(shape))
+        source.layout = source.layout.expand(shape);
+        source
     }
 
     /// The operands on the axes of one whose axes are split, if all can be read so.

@@ -33,7 +33,7 @@ pub(super) struct Function {
 }
 
 /// `None` if the program, the CPU or the system's policy on executable memory does not allow it.
-pub(super) fn compile(signature: &Signature, isa: Isa) -> Option<Arc<Function>> {
+pub(super) fn compile(signature: Signature, isa: Isa) -> Option<Arc<Function>> {
     type Shared = FxHashMap<(Signature, Isa), Weak<Function>>;
     /// The layers of a model share their code, which lives as long as some plan uses it.
     static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
@@ -43,12 +43,12 @@ pub(super) fn compile(signature: &Signature, isa: Isa) -> Option<Arc<Function>> 
         InstructionSet::Avx512 => 16,
         _ => return None,
     };
-    let key = (signature.clone(), isa);
+    let key = (signature, isa);
     let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(function) = shared.get(&key).and_then(Weak::upgrade) {
         return Some(function);
     }
-    let assembled = assemble::function(signature, lanes)?;
+    let assembled = assemble::function(&key.0, lanes)?;
     let mut pages = MmapMut::map_anon(assembled.code.len()).ok()?;
     pages.copy_from_slice(&assembled.code);
     let constants = assembled.constants.into_iter().map(|bits| CacheLine([bits; 16])).collect();
@@ -111,8 +111,8 @@ mod tests {
         let Ok(isa) = Isa::new(Some(InstructionSet::Avx2)) else {
             return println!("skipped: this CPU lacks AVX2");
         };
-        assert!(compile(&negation(DType::F64), isa).is_none());
-        let function = compile(&negation(DType::F32), isa).unwrap();
+        assert!(compile(negation(DType::F64), isa).is_none());
+        let function = compile(negation(DType::F32), isa).unwrap();
 
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         let permissions = maps.lines().find_map(|line| {

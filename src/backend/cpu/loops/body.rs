@@ -13,7 +13,7 @@ pub(super) enum Body {
 impl Body {
     /// `len` is the number of elements in the whole loop.
     #[cfg_attr(not(all(target_arch = "x86_64", target_os = "linux")), allow(unused_variables))]
-    pub fn compiled(signature: &Signature, len: usize, options: Options) -> Option<Self> {
+    pub fn compiled(signature: Signature, len: usize, options: Options) -> Option<Self> {
         /// Fewer elements than this never repay a compilation.
         const SHORTEST_COMPILED: usize = 16;
         if options.jit && len >= SHORTEST_COMPILED {

@@ -37,10 +37,6 @@ pub(in crate::backend::cpu) struct Pass {
     body: Body,
 }
 
-pub(super) fn accesses(pass: &Loop) -> impl Iterator<Item = &Access> {
-    pass.loads.iter().chain(pass.stores.iter().map(|(_, to)| to))
-}
-
 /// The longest row along which every operand has one stride.
 pub(super) fn best_cols(pass: &Loop, buffers: &[Buffer]) -> usize {
     let gcd = |mut a: usize, mut b: usize| {
@@ -49,7 +45,7 @@ pub(super) fn best_cols(pass: &Loop, buffers: &[Buffer]) -> usize {
         }
         a
     };
-    let in_memory = accesses(pass).filter(|access| buffers[access.buffer].home != Home::Iota);
+    let in_memory = pass.accesses().filter(|access| buffers[access.buffer].home != Home::Iota);
     let common = in_memory.map(|access| access.layout.coalesced().innermost().0).fold(pass.len, gcd);
     pass.cols.unwrap_or(if common >= SHORTEST_ROW { common } else { pass.len })
 }
@@ -69,7 +65,7 @@ impl Pass {
             let port = |(at, access): (usize, &Access)| {
                 Port::new(access, &buffers[access.buffer], cols, at >= loads, takes_bf16)
             };
-            accesses(pass).enumerate().map(port).collect()
+            pass.accesses().enumerate().map(port).collect()
         };
         let scalar = |step: &Step| match step.action {
             Action::Scalar(at) => Some((pass.scalars[at], step.dtype)),
@@ -87,7 +83,7 @@ impl Pass {
                 .collect(),
         };
         let compiled =
-            |ports: Vec<Port>| Some((Body::compiled(&signature(&ports), pass.len, options)?, ports));
+            |ports: Vec<Port>| Some((Body::compiled(signature(&ports), pass.len, options)?, ports));
         let (body, ports) =
             compiled(ports(options.isa.set() == InstructionSet::Avx512)).unwrap_or_else(|| {
                 let ports = ports(false);

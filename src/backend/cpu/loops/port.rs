@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use super::pass::accesses;
 use crate::backend::cpu::Frame;
 use crate::backend::cpu::lane::{Stored, with_lane};
 use crate::backend::cpu::signature::Cursor;
@@ -30,7 +29,7 @@ enum Route {
 /// Whether some operand's neighbours in memory lie in different rows.
 pub(super) fn any_transposed(pass: &Loop, cols: usize) -> bool {
     let across = |(outer, inner): (Layout, Layout)| outer.innermost().1 == 1 && inner.innermost().1.abs() > 1;
-    accesses(pass).any(|access| access.layout.split_rows(cols).is_some_and(across))
+    pass.accesses().any(|access| access.layout.split_rows(cols).is_some_and(across))
 }
 
 impl Port {

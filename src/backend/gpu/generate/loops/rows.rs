@@ -5,7 +5,7 @@
 
 use std::fmt::Write;
 
-use super::statements::{accesses, is_same};
+use super::statements::is_same;
 use super::{PART, Registers};
 use crate::backend::gpu::generate::elements::combiner;
 use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, THREADS};
@@ -203,7 +203,7 @@ impl Generator<'_> {
             }
         }
         if loops.iter().any(|pass| teams.turns(pass.len) > MOST_TURNS) {
-            self.function.bytes = Some(loops.iter().map(|pass| self.bytes(accesses(pass))).sum());
+            self.function.bytes = Some(loops.iter().map(|pass| self.bytes(pass.accesses())).sum());
         }
         text
     }

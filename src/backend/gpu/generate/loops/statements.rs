@@ -39,10 +39,6 @@ pub(super) fn is_same(a: &Access, b: &Access) -> bool {
     a.buffer == b.buffer && a.shifts == b.shifts && a.layout.coalesced() == b.layout.coalesced()
 }
 
-pub(super) fn accesses(pass: &Loop) -> impl Iterator<Item = &Access> {
-    pass.loads.iter().chain(pass.stores.iter().map(|(_, to)| to))
-}
-
 /// There the last bit counts: an approximate 41 / 41 would become 0.
 fn makes_whole_numbers(pass: &Loop) -> bool {
     pass.steps.iter().any(|step| match &step.action {
@@ -57,7 +53,8 @@ fn makes_whole_numbers(pass: &Loop) -> bool {
 impl Generator<'_> {
     /// How many neighbours a thread takes of loops that each come with the length of their rows.
     pub(super) fn lanes<'a>(&self, loops: impl Iterator<Item = (&'a Loop, usize)> + Clone) -> usize {
-        let in_memory = |pass| accesses(pass).filter(|access| self.buffers[access.buffer].home != Home::Iota);
+        let in_memory =
+            |pass| Loop::accesses(pass).filter(|access| self.buffers[access.buffer].home != Home::Iota);
         let is_run = |access: &Access, lanes: usize| {
             let (len, stride) = access.layout.coalesced().innermost();
             stride == 1 && len.is_multiple_of(lanes)
