@@ -1,10 +1,10 @@
 //! Layers, and the training of a small decoder.
 
+use shapewise::models::encoder::{Encoder, TextBatch};
 use shapewise::models::{Generation, LanguageModel, Llama, Sampling, Tokens};
 use shapewise::network::Config;
 use shapewise::nn::MixtureOfExperts;
 use shapewise::prelude::*;
-use shapewise::shape::Dyn;
 use shapewise::train::TrainStep;
 
 use crate::check::{Check, Output, normal, with_gradients};
@@ -16,6 +16,8 @@ pub fn all() -> Vec<Check> {
         Check::new("narrow_weights", narrow_weights),
         Check::new("gguf_weights", gguf_weights),
         Check::new("experts", experts),
+        Check::new("padded_encoder", |device| padded_encoder(device, 1e-4)),
+        Check::new("mixed_padded_encoder", |device| padded_encoder(device.with_mixed_precision(), 3e-2)),
         Check::new("state_space", state_space),
         Check::new("refused_step", refused_step),
         Check::new("training", |device| training(device, 20)?.iter().map(Output::of).collect()),
@@ -62,10 +64,26 @@ fn gguf_weights(device: Device) -> Result<Vec<Output>> {
 }
 
 fn experts(device: Device) -> Result<Vec<Output>> {
-    let [width, hidden, experts] = [16, 12, 5].map(Dyn::size);
-    let mut layer = MixtureOfExperts::new_sized(width, hidden, experts, 2, &mut Rng::new(0));
+    let mut layer = MixtureOfExperts::<Const<16>, Const<12>, Const<5>>::new(2, &mut Rng::new(0));
     layer.to_device(device)?;
     Output::all(&with_gradients([normal(&[7, 16], 1, device)?], |[x]| layer.forward(x)))
+}
+
+/// The features and the gradients of texts that end within a tile of attention, and before whole ones.
+fn padded_encoder(device: Device, allowed: f64) -> Result<Vec<Output>> {
+    let config = Config::from_json(
+        r#"{"model_type": "bert", "vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1,
+            "num_attention_heads": 2, "max_position_embeddings": 200}"#,
+    )?;
+    let mut model = Encoder::new(&config, &mut Rng::new(0))?;
+    model.to_device(device)?;
+    let texts =
+        TextBatch::from_tokens(&[200, 70, 3].map(|len| Vec::from_iter((0..len).map(|at| at * 7 % 50))), 0)?;
+    let (_, grads) = value_and_grad(&model, |model| model.forward(&texts).sin().sum_all());
+    let gradients =
+        model.parameters().into_iter().filter(|(path, _)| path.ends_with(".weight") && path.contains("self"));
+    let all = gradients.filter_map(|(_, param)| grads.get(&param)).chain([model.forward(&texts).into_dyn()]);
+    all.map(|tensor| Ok(Output::of(&tensor)?.within(allowed))).collect()
 }
 
 fn state_space(device: Device) -> Result<Vec<Output>> {

@@ -102,6 +102,7 @@ fn visibility(options: &Attention, inputs: &AttentionInputs<&Node>, scores: &Nod
         options.causal.then(|| key.le(&own_key)),
         options.window.map(|window| key.sub(&own_key).abs().lt(window as f64)),
         inputs.lengths.map(|_| key.lt(&keys)),
+        options.is_padded.then(|| query.lt(&keys)),
         inputs.mask.cloned(),
     ];
     conditions.into_iter().flatten().collect()

@@ -22,6 +22,8 @@ pub(crate) struct Attention {
     pub dropout: Option<u64>,
     pub has_mask: bool,
     pub has_lengths: bool,
+    /// The queries past the length see no key. It goes with neither causality nor a window.
+    pub is_padded: bool,
     pub has_bias: bool,
 }
 
@@ -68,6 +70,7 @@ impl Attention {
             dropout: None,
             has_mask: false,
             has_lengths: false,
+            is_padded: false,
             has_bias: false,
         }
     }

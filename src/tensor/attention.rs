@@ -30,6 +30,7 @@ pub struct AttentionOptions {
     soft_cap: Option<f64>,
     pub(super) mask: Option<Raw>,
     pub(super) lengths: Option<Raw>,
+    is_padded: bool,
     pub(super) bias: Option<Raw>,
     pub(super) dropout: Option<(f64, Key)>,
 }
@@ -77,6 +78,11 @@ impl AttentionOptions {
     #[must_use]
     pub fn lengths<S>(self, lengths: &Tensor<S, u32>) -> Self {
         Self { lengths: Some(lengths.raw.clone()), ..self }
+    }
+
+    /// For sequences that attend to themselves both ways. The padding after their `lengths` gives zeros, and costs no work.
+    pub(crate) fn padded<S>(lengths: &Tensor<S, u32>) -> Self {
+        Self { is_padded: true, ..Self::new().lengths(lengths) }
     }
 
     /// Adds `bias`, which broadcasts to `[.., T, U]`, to the scores. It gets a gradient.
@@ -128,6 +134,7 @@ impl AttentionOptions {
         Ok(Attention {
             scale: self.scale.map_or(plain.scale, f64::to_bits),
             causal: self.causal,
+            is_padded: self.is_padded,
             window: self.window,
             soft_cap: self.soft_cap.map(f64::to_bits),
             dropout: rate.map(f64::to_bits),

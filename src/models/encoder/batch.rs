@@ -30,10 +30,11 @@ pub enum Limit {
 
 /// Each row filled up with `padding`. It goes to the device of the model that it meets.
 pub(in crate::models) fn padded<R: AsRef<[u32]>>(rows: &[R], padding: u32) -> Result<Tokens> {
-    let len = rows.iter().map(|row| row.as_ref().len()).max().unwrap_or(0);
+    // Heads read the first position, even of no texts.
+    let len = rows.iter().map(|row| row.as_ref().len()).fold(1, usize::max);
     let mut all = try_zeros(rows.len().saturating_mul(len))?;
     all.fill(padding);
-    for (to, row) in all.chunks_mut(len.max(1)).zip(rows) {
+    for (to, row) in all.chunks_mut(len).zip(rows) {
         to[..row.as_ref().len()].copy_from_slice(row.as_ref());
     }
     Ok(on_no_device(all, &[rows.len(), len]))
@@ -62,8 +63,13 @@ impl TextBatch {
             .lt(self.lengths.unsqueeze::<1>())
     }
 
-    /// Attention that never reads the padding.
-    pub(in crate::models) fn attention(&self) -> AttentionOptions {
+    /// Of the texts to themselves. It spends no work on the padding.
+    pub(in crate::models) fn self_attention(&self) -> AttentionOptions {
+        AttentionOptions::padded(&self.lengths.unsqueeze::<1>())
+    }
+
+    /// Of other sequences to the texts.
+    pub(in crate::models) fn cross_attention(&self) -> AttentionOptions {
         AttentionOptions::new().lengths(&self.lengths.unsqueeze::<1>())
     }
 }

@@ -123,6 +123,6 @@ impl Forward<TextBatch> for Encoder {
         let words = word_embeddings.forward(&texts.tokens);
         let x = token_type_embeddings.iter().fold(words, |x, types| x + types.forward(&texts.type_ids));
         let x = norm.forward(&position_embeddings.forward_from(&x, self.first_position));
-        transformer::encode(&self.blocks, x, &texts.attention())
+        transformer::encode(&self.blocks, x, &texts.self_attention())
     }
 }

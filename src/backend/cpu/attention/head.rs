@@ -15,6 +15,7 @@ pub(super) struct Head {
     bias: Option<Matrix<f32>>,
     dropout: Option<Dropout>,
     causal: bool,
+    is_padded: bool,
     window: Option<usize>,
     pub scale: f32,
     soft_cap: Option<f32>,
@@ -74,6 +75,7 @@ impl Head {
             bias: inputs.bias,
             dropout,
             causal: options.causal,
+            is_padded: options.is_padded,
             window: options.window,
             scale: f64::from_bits(options.scale) as f32,
             soft_cap: options.soft_cap.map(|cap| f64::from_bits(cap) as f32),
@@ -84,9 +86,12 @@ impl Head {
         }
     }
 
-    /// The keys that causality and the window let `query` see. Both ends grow with the query.
+    /// The keys that causality and the window let `query` see. Both ends grow with the query, up to the padding.
     #[inline(always)]
     pub fn visible(&self, query: usize) -> Range<usize> {
+        if self.is_padded && query >= self.keys {
+            return 0..0;
+        }
         // The end of the keys up to `ahead` past its own, which may lie before the first.
         let through =
             |ahead: usize| (query + 1 + self.keys).saturating_add(ahead).saturating_sub(self.queries);
@@ -97,7 +102,8 @@ impl Head {
 
     /// The keys from the first to the last that any of `queries` may see.
     pub fn visible_to_any(&self, queries: &Range<usize>) -> Range<usize> {
-        self.visible(queries.start).start..self.visible(queries.end - 1).end
+        let furthest = if self.is_padded { queries.start } else { queries.end - 1 };
+        self.visible(queries.start).start..self.visible(furthest).end
     }
 
     /// The keys of `span` from the first to the last that any of `queries` does see, counted from its start.

@@ -122,9 +122,10 @@ impl Generator<'_> {
         format!(
             "auto mask = {mask};\nauto bias = {bias};\nauto scramble = [](u32 a, u32 b) {{ return {}; }};\n\
              typedef Rules<I, decltype(mask), decltype(bias), decltype(scramble)> R;\n\
-             const R rules = {{{queries}, {counted}, {keys}, {}, {}, {}, {}, {}, {}, mask, bias, scramble, {{{}}}}};\n",
+             const R rules = {{{queries}, {counted}, {keys}, {}, {}, {}, {}, {}, {}, {}, mask, bias, scramble, {{{}}}}};\n",
             apply(Elementwise::Binary(Binary::Scramble), &["a", "b"], DType::U32, DType::U32),
             options.causal,
+            options.is_padded,
             options.window.filter(|&window| window < queries + keys).unwrap_or(0),
             number(options.soft_cap.map_or(0.0, f64::from_bits)),
             number(f64::from_bits(options.scale)),

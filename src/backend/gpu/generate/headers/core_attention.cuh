@@ -86,7 +86,7 @@ template <int WARPS, int D, int N, class I, class R> struct CoreHead {
 
     // For the queries from `first` on. It also gives each softmax's shift and total.
     template <class S> DEVICE void attend(I first, Rows<I> out, S softmaxes) const {
-        const I start = rules.first_seen(first) / N * N, end = rules.end_seen(first + OWNED - 1);
+        const I start = rules.first_seen(first) / N * N, end = rules.end_seen_by_any(first, OWNED);
         Operand mine;
         Features sums = {};
         f32 peak[2] = {MASKED, MASKED}, total[2] = {};
@@ -140,7 +140,7 @@ template <int WARPS, int D, int N, class I, class R> struct CoreHead {
     // It also writes the summary that `of_keys` needs: each query's shift, the inverse of its total, and the weighted mean of
     // its weights' gradients.
     template <class S, class To> DEVICE void of_queries(I first, Rows<I> d_out, Rows<I> out, Rows<I> d_q, S softmaxes, To summary) const {
-        const I start = rules.first_seen(first) / N * N, end = rules.end_seen(first + OWNED - 1);
+        const I start = rules.first_seen(first) / N * N, end = rules.end_seen_by_any(first, OWNED);
         Operand mine, slopes;
         Features sums = {};
         f32 shift[2] = {}, inverse[2] = {}, mean[2] = {};

@@ -18,7 +18,8 @@ struct Dropout {
 template <class I, class Mask, class Bias, class Scramble> struct Rules {
     // `keys` are those that count.
     I queries, keys, all_keys;
-    bool causal;
+    // If it is padded, the queries past those keys see none.
+    bool causal, is_padded;
     // Both are 0 if there is none.
     I window;
     f32 cap;
@@ -29,11 +30,13 @@ template <class I, class Mask, class Bias, class Scramble> struct Rules {
     Scramble scramble;
     Dropout dropout;
 
-    // The keys that causality and the window let a query see. Both ends grow with the query.
+    // The keys that causality and the window let a query see. Both ends grow with the query, up to the padding.
     DEVICE I end_seen(I query) const {
+        if (is_padded) return query < keys ? keys : 0;
         const I own = query + keys - queries;
         return causal || window ? larger((I)0, smaller(keys, own + (causal ? 1 : window))) : keys;
     }
+    DEVICE I end_seen_by_any(I query, I rows) const { return end_seen(is_padded ? query : query + rows - 1); }
     DEVICE I first_seen(I query) const {
         return window ? smaller(larger((I)0, query + keys - queries - window + 1), end_seen(query)) : 0;
     }
@@ -43,10 +46,13 @@ template <class I, class Mask, class Bias, class Scramble> struct Rules {
         const I own = key + queries - keys;
         return causal || window ? larger((I)0, own - (causal ? 0 : window - 1)) : 0;
     }
-    DEVICE I end_seer(I key) const { return window ? smaller(queries, key + queries - keys + window) : queries; }
+    DEVICE I end_seer(I key) const {
+        return is_padded ? smaller(queries, keys) : window ? smaller(queries, key + queries - keys + window) : queries;
+    }
 
     // Whether each score of a tile is just its scaled product.
     DEVICE bool is_plain(I query, I rows, I key, I cols) const {
+        if (is_padded && query + rows > keys) return false;
         return !has_mask_or_bias && cap == 0.0f && first_seen(query + rows - 1) <= key && key + cols <= end_seen(query);
     }
 

@@ -13,7 +13,7 @@ template <int M, class I, class Q, class K, class V, class R> struct Head {
 
     // The tiles of keys that some query of the tile may see.
     DEVICE I first_seen(I query) const { return rules.first_seen(query) / TILE * TILE; }
-    DEVICE I end_seen(I query) const { return rules.end_seen(query + SIDE * M - 1); }
+    DEVICE I end_seen(I query) const { return rules.end_seen_by_any(query, SIDE * M); }
 
     DEVICE void multiply(f32 (&products)[M][N], I query, I key) {
         add_product<true, false>(products, stage, queries - query, width, keys - key,
