@@ -21,7 +21,7 @@ struct Options {
     /// The recording
     #[arg(value_name = "FILE.wav")]
     recording: PathBuf,
-    /// Its language, such as en or de [default: the one that is heard at the start]
+    /// Its language, such as en or de [default: the model's own, or the one that is heard at the start]
     #[arg(long, value_name = "CODE")]
     language: Option<String>,
     /// How the weights are kept: f32, bf16, f16, q8, q8_0 or q4

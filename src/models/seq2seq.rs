@@ -24,11 +24,11 @@ pub(super) fn scores_after(decode: &mut Decode, tokens: &[u32]) -> Result<Vec<f3
     scores.to_vec()
 }
 
-/// The tokens that follow `prompt`, without an end token, until there are `capacity` in all. `adjust` may change each
+/// The tokens that follow `prompt`, up to `end` or until there are `capacity` in all. `adjust` may change each
 /// step's scores, and is told how many tokens have come.
 pub(super) fn generate(
     mut decode: Decode,
-    prompt: &[u32],
+    (prompt, end): (&[u32], u32),
     capacity: usize,
     mut request: Request,
     adjust: impl Fn(&mut [f32], usize),
@@ -41,7 +41,7 @@ pub(super) fn generate(
         seen = tokens.len();
         adjust(&mut scores, seen - prompt.len());
         match request.choose(&scores, &tokens)? {
-            token if request.ends_at(token) => break,
+            token if token == end || request.ends_at(token) => break,
             token => tokens.push(token),
         }
     }

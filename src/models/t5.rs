@@ -127,6 +127,8 @@ pub struct T5 {
     scale: f32,
     #[module(skip)]
     start: u32,
+    #[module(skip)]
+    end: u32,
 }
 
 impl T5 {
@@ -176,6 +178,7 @@ impl T5 {
             },
             scale: if is_scaled { (style.width.get() as f32).sqrt().recip() } else { 1.0 },
             start: config.or("decoder_start_token_id", 0)?,
+            end: config.or("eos_token_id", 1)?,
             shared,
         })
     }
@@ -195,13 +198,18 @@ impl T5 {
         load(files, precision, |config, rng| Self::with_head(config, is_tied, rng), as_ours)
     }
 
+    /// The most tokens that a text may have.
+    pub fn context(&self) -> usize {
+        MOST_TOKENS
+    }
+
     fn remember(&self, sources: &TextBatch) -> Vec<Memory> {
         let len = sources.tokens.size::<1>();
-        let options = self.encoder.biased(sources.attention(), &Tensor::zeros(), len, len.get());
+        let options = self.encoder.biased(sources.self_attention(), &Tensor::zeros(), len, len.get());
         let encoded =
             transformer::encode(&self.encoder.blocks, self.shared.forward(&sources.tokens), &options);
         let encoded = self.encoder.final_layer_norm.forward(&encoded);
-        transformer::remember(&self.decoder.blocks, &encoded, &sources.attention().scale(1.0))
+        transformer::remember(&self.decoder.blocks, &encoded, &sources.cross_attention().scale(1.0))
     }
 
     /// The caches, if there are any, have room for `keys`.
@@ -228,7 +236,7 @@ impl T5 {
         seq2seq::loss(targets, self.start, |tokens| self.forward(sources, tokens))
     }
 
-    /// What it answers to the tokens of one text, up to 4095 tokens. The keys and values of the text are computed once.
+    /// What it answers to the tokens of one text, up to its end token or 4095 tokens. The keys and values of the text are computed once.
     ///
     /// # Errors
     /// If the text has no tokens or more than 4096, one is unknown, or a setting is out of range.
@@ -241,6 +249,6 @@ impl T5 {
         let decode = Decode::compiled(caches, capacity, |caches, tokens| {
             last(&self.scores(tokens, &memories, caches, capacity))
         });
-        seq2seq::generate(decode, &[self.start], capacity, request, |_, _| {})
+        seq2seq::generate(decode, (&[self.start], self.end), capacity, request, |_, _| {})
     }
 }

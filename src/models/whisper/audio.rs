@@ -1,7 +1,6 @@
 //! A WAV file as Whisper's samples.
 
-use std::fs::File;
-use std::io::BufReader;
+use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
@@ -10,7 +9,7 @@ use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler};
 
 use super::SAMPLE_RATE;
-use crate::backend::{check_room, try_with_capacity};
+use crate::backend::{Bytes, check_room, try_with_capacity};
 use crate::error::{Error, Result};
 
 const RATES: RangeInclusive<u32> = 4_000..=768_000;
@@ -18,7 +17,7 @@ const RATES: RangeInclusive<u32> = 4_000..=768_000;
 /// The mean of its channels from -1 to 1, at [`SAMPLE_RATE`]. It reads integers of 8 to 32 bits and floats of 32, at
 /// 4 to 768 kHz.
 ///
-/// A file that was written to a pipe or broken off claims more samples than it has, and gives those that are there.
+/// A file that was written to a pipe or broken off has a wrong length in its header, and gives the samples that are there.
 ///
 /// # Errors
 /// If it is no such file.
@@ -30,9 +29,9 @@ pub fn read_wav(path: impl AsRef<Path>) -> Result<Vec<f32>> {
         }
         error => Error::file(path, format!("it cannot be read as a WAV file: {error}")),
     };
-    let file = File::open(path).map_err(Error::io("read", path))?;
-    let file_bytes = file.metadata().map_err(Error::io("read", path))?.len();
-    let mut reader = WavReader::new(BufReader::new(file)).map_err(unreadable)?;
+    let file = Bytes::of_file(path).map_err(Error::io("read", path))?;
+    let (header, rest) = mended(&file).unwrap_or((Vec::new(), &file));
+    let mut reader = WavReader::new(header.chain(rest)).map_err(unreadable)?;
     let spec = reader.spec();
     if !RATES.contains(&spec.sample_rate) {
         return Err(Error::file(
@@ -41,7 +40,7 @@ pub fn read_wav(path: impl AsRef<Path>) -> Result<Vec<f32>> {
         ));
     }
     let channels = usize::from(spec.channels);
-    let mut mono = try_with_capacity((reader.duration() as usize).min(file_bytes as usize / channels))?;
+    let mut mono = try_with_capacity((reader.duration() as usize).min(file.len() / channels))?;
     let full_scale = 2f32.powi(i32::from(spec.bits_per_sample) - 1);
     let samples: Box<dyn Iterator<Item = hound::Result<f32>>> = match spec.sample_format {
         SampleFormat::Float => Box::new(reader.samples()),
@@ -49,11 +48,7 @@ pub fn read_wav(path: impl AsRef<Path>) -> Result<Vec<f32>> {
     };
     let mut sum = 0.0;
     for (count, sample) in (1usize..).zip(samples) {
-        sum += match sample {
-            // The system's own errors have a code, and the file's end has none.
-            Err(hound::Error::IoError(error)) if error.raw_os_error().is_none() => break,
-            sample => sample.map_err(unreadable)?,
-        };
+        sum += sample.map_err(unreadable)?;
         if count.is_multiple_of(channels) {
             mono.push(std::mem::take(&mut sum) / channels as f32);
         }
@@ -64,6 +59,24 @@ pub fn read_wav(path: impl AsRef<Path>) -> Result<Vec<f32>> {
     check_room(size_of_val(&mono[..]) / spec.sample_rate as usize * SAMPLE_RATE as usize)?;
     resampled(&mono, spec.sample_rate)
         .map_err(|error| Error::file(path, format!("it cannot be resampled: {error}")))
+}
+
+/// The file's header with the length of the samples that it does have, and those.
+fn mended(file: &[u8]) -> Option<(Vec<u8>, &[u8])> {
+    let number = |at: usize| Some(u32::from_le_bytes(*file.get(at..)?.first_chunk()?) as usize);
+    let (mut chunk, mut frame_bytes) = (12usize, 0);
+    while !file.get(chunk..)?.starts_with(b"data") {
+        if file[chunk..].starts_with(b"fmt ") {
+            frame_bytes = number(chunk + 20)? & 0xffff;
+        }
+        chunk = chunk.checked_add(8 + number(chunk + 4)?.next_multiple_of(2))?;
+    }
+    let (claimed, samples) = (number(chunk + 4)?, &file[chunk + 8..]);
+    // A recorder writes both lengths when it has finished.
+    let is_unfinished = claimed == 0 && number(4)? + 8 < file.len();
+    let len = if is_unfinished { samples.len() } else { claimed.min(samples.len()) };
+    let len = u32::try_from(len - len.checked_rem(frame_bytes)?).ok()?;
+    Some(([&file[..chunk + 4], &len.to_le_bytes()].concat(), samples))
 }
 
 fn resampled(samples: &[f32], rate: u32) -> Result<Vec<f32>, Box<dyn std::error::Error>> {

@@ -3,15 +3,17 @@
 #[cfg(feature = "pretrained")]
 mod audio;
 mod mel;
+mod prompts;
 mod transcript;
 
 #[cfg(feature = "pretrained")]
 pub use audio::read_wav;
-use transcript::Prompts;
+use prompts::Prompts;
 
 use super::dims::{Bands, Batch, Features, Frames, Vocab};
 use super::encoder::TextBatch;
 use super::fields::Fields;
+use super::language::check_length;
 use super::loading::load;
 use super::transformer::{self, Activation, AttentionNames, Block, Memory, Names, Norm, Style};
 use super::{Logits, ModelFiles, Seq, Tokens, limits, seq2seq};
@@ -181,8 +183,27 @@ impl Whisper {
         self.scores(tokens, &self.remember(spectrograms), &mut [])
     }
 
-    /// The mean cross-entropy of the targets' tokens, without their padding. As in transformers, a target is all that
-    /// follows the start token: the language, the task, the text and its end.
+    /// What [`loss`](Self::loss) takes for the tokens of some texts alone, as `Tokenizer::encode` gives them. As in
+    /// transformers, that is all that follows the start token: the language, the task, the text and its end.
+    ///
+    /// # Errors
+    /// If the model needs a `language` that it is not given or does not know, or a text is too long.
+    pub fn targets(&self, texts: &[impl AsRef<[u32]>], language: Option<&str>) -> Result<TextBatch> {
+        let prompts = &self.prompts;
+        let language = prompts.language(language)?;
+        if language.is_none() && !prompts.languages.is_empty() {
+            return Err(Error::custom("the model knows several languages, so its targets need one"));
+        }
+        let prompt = prompts.prompt(language);
+        let target = |text: &[u32]| {
+            check_length(prompt.len() + text.len(), 1, self.decoder.places.get(), 0)?;
+            Ok([&prompt[1..], text, &[prompts.end]].concat())
+        };
+        let targets = texts.iter().map(|text| target(text.as_ref())).collect::<Result<Vec<_>>>()?;
+        TextBatch::from_tokens(&targets, prompts.end)
+    }
+
+    /// The mean cross-entropy of the tokens of [`targets`](Self::targets), without their padding.
     pub fn loss(&self, spectrograms: &Spectrograms, targets: &TextBatch) -> Tensor<()> {
         seq2seq::loss(targets, self.prompts.start, |tokens| self.forward(spectrograms, tokens))
     }

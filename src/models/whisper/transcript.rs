@@ -1,73 +1,14 @@
 //! Transcribing a recording of any length.
 
-use std::collections::BTreeMap;
-
 use super::{Whisper, mel};
-use crate::models::fields::Fields;
 use crate::models::language::last;
 use crate::models::session::Request;
 use crate::models::transformer::Memory;
 use crate::models::{Decode, Sampling, seq2seq};
-use crate::network::Config;
 use crate::prelude::*;
 
 /// The samples over which loudness is taken: a fifth of a second, which is longer than the gaps within a word.
 const PAUSE: usize = 20 * mel::HOP;
-
-/// The special tokens.
-#[derive(Clone, Debug)]
-pub(super) struct Prompts {
-    pub start: u32,
-    end: u32,
-    /// By codes such as `en`. A model for English alone has none.
-    languages: BTreeMap<String, u32>,
-    /// What follows the language.
-    task: Vec<u32>,
-    suppressed: Vec<u32>,
-    suppressed_at_first: Vec<u32>,
-}
-
-impl Prompts {
-    pub fn of(generation: &Config, model: &Config) -> Result<Self> {
-        let token = |field, default| generation.or(field, model.or(field, default)?);
-        let is_multilingual = generation.or("is_multilingual", true)?;
-        let table = |field| {
-            Ok::<_, Error>(generation.optional(field)?.filter(|_| is_multilingual).unwrap_or_default())
-        };
-        let [languages, tasks]: [BTreeMap<String, u32>; 2] = [table("lang_to_id")?, table("task_to_id")?];
-        Ok(Self {
-            start: token("decoder_start_token_id", 50257)?,
-            end: token("eos_token_id", 50256)?,
-            languages: languages
-                .into_iter()
-                .map(|(name, id)| (name.trim_matches(['<', '|', '>']).to_owned(), id))
-                .collect(),
-            task: tasks
-                .get("transcribe")
-                .copied()
-                .into_iter()
-                .chain(generation.optional("no_timestamps_token_id")?)
-                .collect(),
-            suppressed: generation.or("suppress_tokens", Vec::new())?,
-            suppressed_at_first: generation.or("begin_suppress_tokens", Vec::new())?,
-        })
-    }
-
-    fn language(&self, code: &str) -> Result<Option<u32>> {
-        match self.languages.get(code) {
-            None if self.languages.is_empty() && code == "en" => Ok(None),
-            None => {
-                let known = if self.languages.is_empty() {
-                    "en".to_owned()
-                } else {
-                    Vec::from_iter(self.languages.keys().cloned()).join(", ")
-                };
-                Err(Error::custom(format_args!("the model has no language `{code}`, only {known}")))
-            }
-            known => Ok(known.copied()),
-        }
-    }
-}
 
 /// How many of the samples go into the next window: all, or those up to the quietest moment in its last third.
 fn next_cut(samples: &[f32], window: usize) -> usize {
@@ -84,7 +25,7 @@ fn next_cut(samples: &[f32], window: usize) -> usize {
 
 impl Whisper {
     /// The likeliest tokens of what is said in `samples`, from -1 to 1 at [`SAMPLE_RATE`](super::SAMPLE_RATE). Without a
-    /// `language`, such as `en`, it takes the one that it hears at the start.
+    /// `language`, such as `en`, it takes the one that the model's files name, or else the one that it hears at the start.
     ///
     /// A recording of more than 30 seconds is cut at its pauses, and each part is heard on its own.
     ///
@@ -92,7 +33,7 @@ impl Whisper {
     /// If the model does not know the language, or a sample is not finite.
     pub fn transcribe(&self, mut samples: &[f32], language: Option<&str>) -> Result<Vec<u32>> {
         let prompts = &self.prompts;
-        let mut language = language.map(|code| prompts.language(code)).transpose()?.flatten();
+        let mut language = prompts.language(language)?;
         if let Some(at) = samples.iter().position(|sample| !sample.is_finite()) {
             return Err(Error::custom(format_args!("sample {at} of the recording is {}", samples[at])));
         }
@@ -114,15 +55,15 @@ impl Whisper {
                 let score = |token: &u32| scores.get(*token as usize).copied().unwrap_or(f32::NEG_INFINITY);
                 language = prompts.languages.values().copied().max_by(|a, b| score(a).total_cmp(&score(b)));
             }
-            let prompt = [&[prompts.start], language.as_slice(), &prompts.task].concat();
+            let prompt = prompts.prompt(language);
             let suppress = |scores: &mut [f32], step: usize| {
                 let at_first = if step == 0 { &prompts.suppressed_at_first[..] } else { &[] };
                 for &token in prompts.suppressed.iter().chain(at_first) {
                     scores.get_mut(token as usize).into_iter().for_each(|score| *score = f32::NEG_INFINITY);
                 }
             };
-            let request = Request::new(capacity, Sampling::greedy()).stop_at(vec![prompts.end]);
-            tokens.extend(seq2seq::generate(decode(), &prompt, capacity, request, suppress)?);
+            let request = Request::new(capacity, Sampling::greedy());
+            tokens.extend(seq2seq::generate(decode(), (&prompt, prompts.end), capacity, request, suppress)?);
         }
         Ok(tokens)
     }
