@@ -99,6 +99,10 @@ impl Embedder {
                     }
                 }
             }
+            // Newer versions of sentence-transformers keep their limit here alone.
+            if let Some(path) = files.first_of(&["tokenizer_config.json"])? {
+                context = Config::open(path)?.or("model_max_length", f64::INFINITY)? as usize;
+            }
             if let Some(path) = files.first_of(&["sentence_bert_config.json"])? {
                 let settings = Config::open(path)?;
                 settings.only("do_lower_case", &[false.into()])?;

@@ -58,6 +58,11 @@ impl Classifier {
             family.within_model(name, &family.head)
         })
     }
+
+    /// The most tokens that a text may have.
+    pub fn context(&self) -> usize {
+        self.encoder.context
+    }
 }
 
 impl Forward<TextBatch> for Classifier {
@@ -108,6 +113,11 @@ impl TokenClassifier {
         load_with_head(files, precision, Self::new, &TOKEN_HEAD, |name| {
             family.within_model(name, &TOKEN_HEAD)
         })
+    }
+
+    /// The most tokens that a text may have.
+    pub fn context(&self) -> usize {
+        self.encoder.context
     }
 }
 

@@ -78,6 +78,7 @@ impl Tokenizer {
                 word_pieces::tokenizer(&path, files)?
             }
         };
+        word_pieces::configure(&mut inner, files)?;
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
         let padding = declared::add_to(&mut inner, files)?;
         let padding = padding
