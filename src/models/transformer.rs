@@ -7,7 +7,7 @@ use crate::prelude::*;
 use crate::{AttentionOptions, Visitor};
 
 dim!(pub Heads, pub HeadWidth);
-dim!(Inner, Hidden);
+dim!(Inner, Hidden, Source);
 
 pub(super) type States = Tensor<shape![Batch, Seq, Features]>;
 type ByHead = Tensor<shape![Batch, Heads, Seq, HeadWidth]>;
@@ -155,7 +155,7 @@ impl Norm {
 
 /// What a block's cross-attention needs of the encoder's states. It is computed once for all that is decoded from them.
 pub(super) struct Memory {
-    keys_and_values: [ByHead; 2],
+    keys_and_values: [Tensor<shape![Batch, Heads, Source, HeadWidth]>; 2],
     options: AttentionOptions,
 }
 
@@ -283,8 +283,18 @@ pub(super) fn encode(blocks: &[Block], x: States, options: &AttentionOptions) ->
 
 /// For each of a decoder's blocks. `options` are those of the attention to `encoded`.
 pub(super) fn remember(blocks: &[Block], encoded: &States, options: &AttentionOptions) -> Vec<Memory> {
+    // The source has another length than what is decoded, so it needs another dim.
+    let of_source = |x: ByHead| {
+        x.reshape_sized(sizes![
+            x.size::<0>(),
+            x.size::<1>(),
+            Source::size(x.size::<2>().get()),
+            x.size::<3>()
+        ])
+    };
     let memory = |block: &Block| Memory {
-        keys_and_values: [1, 2].map(|which| block.cross_attention().project(which, encoded, &block.style)),
+        keys_and_values: [1, 2]
+            .map(|which| of_source(block.cross_attention().project(which, encoded, &block.style))),
         options: options.clone(),
     };
     blocks.iter().map(memory).collect()

@@ -9,24 +9,25 @@ use crate::nn::{Convolution, DownConv2d, SameConv2d};
 use crate::prelude::*;
 use crate::shape::Sweep;
 
-type Maps = Tensor<shape![Batch, Features, Height, Width]>;
+// A unit's inputs and outputs differ in number, so they need a dim each.
+dim!(Inputs);
+
+type Maps<C = Features> = Tensor<shape![Batch, C, Height, Width]>;
 
 /// Under the usual names for its axes, whatever has become of their sizes.
-fn maps<C: Dim, H: Dim, W: Dim>(x: &Tensor<shape![Batch, C, H, W]>) -> Maps {
+fn maps<C: Dim, H: Dim, W: Dim, To: Dim>(
+    x: &Tensor<shape![Batch, C, H, W]>,
+    channels: fn(usize) -> Size<To>,
+) -> Maps<To> {
     let sizes = x.sizes();
-    x.reshape_sized(sizes![
-        x.size::<0>(),
-        Features::size(sizes[1]),
-        Height::size(sizes[2]),
-        Width::size(sizes[3])
-    ])
+    x.reshape_sized(sizes![x.size::<0>(), channels(sizes[1]), Height::size(sizes[2]), Width::size(sizes[3])])
 }
 
 fn convolution<const K: usize, W: Sweep>(
     channels: [usize; 2],
     rng: &mut Rng,
-) -> Convolution<Features, Features, shape![{ K }, { K }], W> {
-    let [inputs, outputs] = channels.map(Features::size);
+) -> Convolution<Inputs, Features, shape![{ K }, { K }], W> {
+    let (inputs, outputs) = (Inputs::size(channels[0]), Features::size(channels[1]));
     Convolution::new_sized(inputs, outputs, sizes![Size::fixed(), Size::fixed()], Size::fixed(), rng)
         .without_bias()
         .init(Init::HeNormal, rng)
@@ -34,11 +35,11 @@ fn convolution<const K: usize, W: Sweep>(
 
 #[derive(Clone, Debug)]
 enum Filters {
-    Point(SameConv2d<Features, Features, 1>),
-    Square(SameConv2d<Features, Features>),
-    DownPoint(DownConv2d<Features, Features, 1>),
-    DownSquare(DownConv2d<Features, Features>),
-    Stem(DownConv2d<Features, Features, 7>),
+    Point(SameConv2d<Inputs, Features, 1>),
+    Square(SameConv2d<Inputs, Features>),
+    DownPoint(DownConv2d<Inputs, Features, 1>),
+    DownSquare(DownConv2d<Inputs, Features>),
+    Stem(DownConv2d<Inputs, Features, 7>),
 }
 
 /// A convolution and its norm.
@@ -73,13 +74,14 @@ impl Unit {
         visitor.child(&self.paths[1], &self.norm);
     }
 
-    fn forward(&self, x: &Maps) -> Maps {
+    fn forward<C: Dim>(&self, x: &Maps<C>) -> Maps {
+        let x = maps(x, Inputs::size);
         self.norm.forward(&match &self.filters {
-            Filters::Point(layer) => layer.forward(x),
-            Filters::Square(layer) => layer.forward(x),
-            Filters::DownPoint(layer) => maps(&layer.forward(x)),
-            Filters::DownSquare(layer) => maps(&layer.forward(x)),
-            Filters::Stem(layer) => maps(&layer.forward(x)),
+            Filters::Point(layer) => layer.forward(&x),
+            Filters::Square(layer) => layer.forward(&x),
+            Filters::DownPoint(layer) => maps(&layer.forward(&x), Features::size),
+            Filters::DownSquare(layer) => maps(&layer.forward(&x), Features::size),
+            Filters::Stem(layer) => maps(&layer.forward(&x), Features::size),
         })
     }
 }
@@ -232,7 +234,7 @@ impl Stages {
     }
 
     pub fn forward(&self, images: &Images) -> Tensor<shape![Batch, Features]> {
-        let x = maps(&self.stem.forward(&maps(images)).relu().max_pool2d::<3, 2, 1>());
+        let x = maps(&self.stem.forward(images).relu().max_pool2d::<3, 2, 1>(), Features::size);
         GlobalAvgPool2d.forward(&self.blocks.iter().fold(x, |x, block| block.forward(x)))
     }
 }
