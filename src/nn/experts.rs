@@ -4,10 +4,10 @@ use super::{Dense, Matrix, init};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType};
-use crate::shape::{Dim, Prod, Project, Size, check};
+use crate::shape::{Dim, Prod, Project, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{Forward, Module, Param, Rng, Tensor, sizes};
+use crate::{Forward, Module, Param, Rng, Tensor, shape, sizes};
 
 const LAYER: &str = "MixtureOfExperts";
 
@@ -38,6 +38,16 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
     ///
     /// # Panics
     /// If more are chosen than there are.
+    #[track_caller]
+    pub fn new(chosen: usize, rng: &mut Rng) -> Self {
+        const { check::require([check::all_constant("new", <shape![D, F, E]>::AXES)]) };
+        Self::new_sized(Size::constant(), Size::constant(), Size::constant(), chosen, rng)
+    }
+
+    /// [`new`](Self::new) with run-time sizes.
+    ///
+    /// # Panics
+    /// As for that.
     #[track_caller]
     pub fn new_sized(
         width: Size<D>,

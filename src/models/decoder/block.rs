@@ -1,5 +1,7 @@
 //! One layer of a decoder. Its fields are named as in Hugging Face's files.
 
+#![allow(clippy::large_enum_variant, reason = "a model has a few of each, which never move")]
+
 use super::{Architecture, Layer};
 use crate::models::transformer::dense;
 use crate::models::{Batch, Seq};
@@ -35,6 +37,10 @@ struct Attention {
     sizes: (Size<KeyHeads>, Size<Group>, Size<HeadWidth>),
     turned: usize,
 }
+
+// Its options hold no tensor, which alone would be neither.
+impl std::panic::UnwindSafe for Attention {}
+impl std::panic::RefUnwindSafe for Attention {}
 
 #[diagnostic::do_not_recommend]
 impl Module for Attention {

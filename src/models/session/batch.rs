@@ -16,6 +16,7 @@ pub struct Ticket(u64);
 
 /// What a step has done for a request.
 #[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "a step has few, and a box would be the user's to open")]
 pub enum Event {
     /// Its next token.
     Token(Ticket, u32),
