@@ -16,7 +16,8 @@ use crate::decoders::{assert_stored, changed};
 use crate::encoders::{encoder_fixture, expected, files};
 use crate::examples::{failure, run, stdout};
 
-const TEXTS: [&str; 3] = ["The cat sat on the mat.", "Naïve café prices rose in Zürich, said Anna Schmidt of Siemens.", "no"];
+const TEXTS: [&str; 3] =
+    ["The cat sat on the mat.", "Naïve café prices rose in Zürich, said Anna Schmidt of Siemens.", "no"];
 const SPEECH: &str = "The quick brown fox jumps over the lazy dog, and then it runs home.";
 
 /// The small BERT, with a `vocab.txt` as Windows saves it.
@@ -37,11 +38,29 @@ fn texts_and_pairs_are_framed_padded_and_truncated_by_choice() -> Result<()> {
     let batch = tokenizer.encode_pairs(&pairs, Limit::TruncateTo(7))?;
     assert_eq!(batch.tokens.to_vec()?, [1, 4, 2, 5, 5, 5, 2, 1, 4, 4, 2, 5, 5, 2]);
     assert_eq!(batch.type_ids.to_vec()?, [0, 0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1]);
-    assert!(matches!(tokenizer.encode_pairs(&pairs, Limit::AtMost(7)), Err(Error::TextTooLong { tokens: 10, context: 7, .. })));
+    assert!(matches!(
+        tokenizer.encode_pairs(&pairs, Limit::AtMost(7)),
+        Err(Error::TextTooLong { tokens: 10, context: 7, .. })
+    ));
     for most in 0..6 {
         assert_eq!(tokenizer.encode_pairs(&pairs, Limit::TruncateTo(most)).is_ok(), most > 3);
     }
     assert_eq!(tokenizer.encode_batch(&[""; 0], Limit::AtMost(0))?.tokens.len(), 0);
+    Ok(())
+}
+
+#[test]
+fn the_config_decides_on_the_case_and_names_a_tokenizer_that_is_not_berts() -> Result<()> {
+    let folder = bert_with_words("cased");
+    let tokens = |config: &str| {
+        std::fs::write(folder.join("tokenizer_config.json"), config).unwrap();
+        Tokenizer::load(&ModelFiles::open(&folder)?)?.encode("A b")
+    };
+    assert_eq!(tokens(r#"{"do_lower_case": false, "tokenizer_class": "BertTokenizerFast"}"#)?, [0, 5]);
+    assert_contains(
+        &error_message(tokens(r#"{"tokenizer_class": "BertJapaneseTokenizer"}"#)),
+        &["BertJapaneseTokenizer"],
+    );
     Ok(())
 }
 
@@ -61,7 +80,8 @@ fn embed_prints_a_line_for_each_text_whatever_is_beside_it() {
 
 fn picture(name: &str) -> PathBuf {
     let path = folder(name).join("picture.png");
-    let pixel = |col: u32, row: u32| image::Rgb([1, 2, 3].map(|channel| (row * row + 5 * col * channel) as u8));
+    let pixel =
+        |col: u32, row: u32| image::Rgb([1, 2, 3].map(|channel| (row * row + 5 * col * channel) as u8));
     image::RgbImage::from_fn(45, 30, pixel).save(&path).map(|()| path).unwrap()
 }
 
@@ -71,7 +91,11 @@ fn pictures_are_prepared_as_by_the_processors_of_transformers() -> Result<()> {
     for name in ["vit", "resnet"] {
         assert_stored(&read_image(&path, &files(name))?, &expected("pixels"), name);
     }
-    let printed = stdout(run("classify", &[path.to_str().unwrap(), "--model", encoder_fixture("vit").to_str().unwrap()], &[]));
+    let printed = stdout(run(
+        "classify",
+        &[path.to_str().unwrap(), "--model", encoder_fixture("vit").to_str().unwrap()],
+        &[],
+    ));
     assert_eq!(printed.lines().filter(|line| line.contains("LABEL_")).count(), 3, "{printed}");
     Ok(())
 }
@@ -82,12 +106,17 @@ fn wav(rate: u32, channels: u16, bits: u16, is_float: bool) -> Vec<u8> {
     for (at, channel) in (0..rate).flat_map(|at| (0..channels).map(move |channel| (at, channel))) {
         let loudness = if channels == 1 { 0.5 } else { [0.25, 0.75][usize::from(channel % 2)] };
         let sample = loudness * (std::f64::consts::TAU * 440. * f64::from(at) / f64::from(rate)).sin();
-        let whole = (sample * 2f64.powi(i32::from(bits) - 1)).round() as i32 + if bits == 8 { 128 } else { 0 };
-        data.extend(&if is_float { (sample as f32).to_le_bytes() } else { whole.to_le_bytes() }[..usize::from(bits / 8)]);
+        let whole =
+            (sample * 2f64.powi(i32::from(bits) - 1)).round() as i32 + if bits == 8 { 128 } else { 0 };
+        data.extend(
+            &if is_float { (sample as f32).to_le_bytes() } else { whole.to_le_bytes() }
+                [..usize::from(bits / 8)],
+        );
     }
     let frame = channels * bits / 8;
     let halves = |a: u16, b: u16| u32::from(a) | u32::from(b) << 16;
-    let format = [halves(if is_float { 3 } else { 1 }, channels), rate, rate * u32::from(frame), halves(frame, bits)];
+    let format =
+        [halves(if is_float { 3 } else { 1 }, channels), rate, rate * u32::from(frame), halves(frame, bits)];
     let chunk = |name: &[u8], bytes: &[u8]| [name, &(bytes.len() as u32).to_le_bytes(), bytes].concat();
     let format = chunk(b"fmt ", format.map(u32::to_le_bytes).as_flattened());
     chunk(b"RIFF", &[b"WAVE".to_vec(), format, chunk(b"LIST", b"INFO"), chunk(b"data", &data)].concat())
@@ -97,18 +126,30 @@ fn wav(rate: u32, channels: u16, bits: u16, is_float: bool) -> Vec<u8> {
 fn wav_files_of_the_usual_kinds_give_the_same_samples() -> Result<()> {
     let path = folder("wav").join("tone.wav");
     let read = |bytes: &[u8]| std::fs::write(&path, bytes).map(|()| read_wav(&path)).unwrap();
-    let tone: Vec<f64> = (0..16_000).map(|at| 0.5 * (std::f64::consts::TAU * 440. * f64::from(at) / 16e3).sin()).collect();
-    let kinds = [(16_000, 1, 16, false), (8000, 1, 8, false), (22_050, 1, 16, false), (44_100, 2, 24, false), (48_000, 6, 32, true)];
+    let tone: Vec<f64> =
+        (0..16_000).map(|at| 0.5 * (std::f64::consts::TAU * 440. * f64::from(at) / 16e3).sin()).collect();
+    let kinds = [
+        (16_000, 1, 16, false),
+        (8000, 1, 8, false),
+        (22_050, 1, 16, false),
+        (44_100, 2, 24, false),
+        (48_000, 6, 32, true),
+    ];
     for (rate, channels, bits, is_float) in kinds {
-        let samples: Vec<f64> = read(&wav(rate, channels, bits, is_float))?.into_iter().map(f64::from).collect();
+        let samples: Vec<f64> =
+            read(&wav(rate, channels, bits, is_float))?.into_iter().map(f64::from).collect();
         assert_eq!(samples.len(), 16_000);
         // Resampling may be early or late by half a sample, in which the tone moves by 0.043.
         assert_near(&format!("{rate} Hz"), &samples[300..15_700], &tone[300..15_700], 0.05, 0.);
     }
-    // As espeak-ng writes to a pipe.
-    let mut endless = wav(16_000, 1, 16, false);
-    endless[52..56].copy_from_slice(&0x7fff_f000u32.to_le_bytes());
-    assert_eq!(read(&endless)?, read(&wav(16_000, 1, 16, false))?);
+    // As espeak-ng and ffmpeg write to a pipe, and as a recorder leaves a file when it is killed within a sample.
+    let whole = wav(16_000, 2, 24, false);
+    for len in [0x7fff_f000, u32::MAX, 0] {
+        let mut unfinished = [&whole[..], &[7]].concat();
+        [4, 52].into_iter().for_each(|at| unfinished[at..at + 4].copy_from_slice(&len.to_le_bytes()));
+        assert_eq!(read(&unfinished)?, read(&whole)?);
+    }
+    assert!((0..60).all(|len| read(&whole[..len]).is_ok() == (len >= 56)));
     assert_contains(&error_message(read(b"ID3 and then an MP3")), &["tone.wav", "WAV"]);
     assert_contains(&error_message(read(&wav(10, 1, 16, false))), &["rate of 10 Hz"]);
     Ok(())
@@ -130,9 +171,13 @@ fn open(name: &str) -> (ModelFiles, Tokenizer) {
 #[ignore = "downloads 180 MB"]
 fn real_minilms_embed_and_rerank_as_in_transformers() -> Result<()> {
     let flags = ["--model", "sentence-transformers/all-MiniLM-L6-v2", "--truncate"];
-    assert_real("minilm", &numbers(&stdout(run("embed", &[&flags[..], &TEXTS, &[&"long ".repeat(300)]].concat(), &[]))));
+    assert_real(
+        "minilm",
+        &numbers(&stdout(run("embed", &[&flags[..], &TEXTS, &[&"long ".repeat(300)]].concat(), &[]))),
+    );
     let (files, tokenizer) = open("cross-encoder/ms-marco-MiniLM-L6-v2");
-    let pairs = tokenizer.encode_pairs(&TEXTS.map(|text| ("Where did the cat sit?", text)), Limit::AtMost(512))?;
+    let pairs =
+        tokenizer.encode_pairs(&TEXTS.map(|text| ("Where did the cat sit?", text)), Limit::AtMost(512))?;
     assert_real("reranker", &values(&Classifier::load(&files, Precision::F32)?.forward(&pairs)));
     Ok(())
 }
@@ -153,9 +198,16 @@ fn real_text_classifiers_have_the_logits_of_transformers() -> Result<()> {
 #[ignore = "downloads 550 MB"]
 fn real_image_classifiers_have_the_logits_of_transformers_and_timm() -> Result<()> {
     let path = picture("real_pictures");
-    for (key, name) in [("vit", "google/vit-base-patch16-224"), ("resnet", "microsoft/resnet-50"), ("timm", "timm/resnet50.a1_in1k")] {
+    for (key, name) in [
+        ("vit", "google/vit-base-patch16-224"),
+        ("resnet", "microsoft/resnet-50"),
+        ("timm", "timm/resnet50.a1_in1k"),
+    ] {
         let files = ModelFiles::open(name)?;
-        assert_real(key, &values(&ImageClassifier::load(&files, Precision::F32)?.forward(&read_image(&path, &files)?)));
+        assert_real(
+            key,
+            &values(&ImageClassifier::load(&files, Precision::F32)?.forward(&read_image(&path, &files)?)),
+        );
     }
     Ok(())
 }
@@ -165,14 +217,16 @@ fn real_image_classifiers_have_the_logits_of_transformers_and_timm() -> Result<(
 fn real_t5_gives_the_tokens_of_transformers() -> Result<()> {
     let (files, tokenizer) = open("google-t5/t5-small");
     let source = tokenizer.encode_prompt(&format!("translate English to German: {}", SPEECH.repeat(5)))?;
-    let request = Request::new(150, Sampling::greedy()).stop_at(files.end_tokens()?);
+    let request = Request::new(150, Sampling::greedy());
     let tokens = T5::load(&files, Precision::F32)?.generate(&source, request)?;
     assert_eq!([tokens, files.end_tokens()?].concat(), expected("real").get::<Any, u32>("t5")?.to_vec()?);
     Ok(())
 }
 
 fn speak(text: &str, path: &Path) {
-    assert!(Command::new("espeak-ng").args(["-s", "140", "-w"]).arg(path).arg(text).status().unwrap().success());
+    assert!(
+        Command::new("espeak-ng").args(["-s", "140", "-w"]).arg(path).arg(text).status().unwrap().success()
+    );
 }
 
 #[test]
@@ -181,11 +235,21 @@ fn real_whisper_gives_the_tokens_of_transformers_and_hears_a_long_recording_to_i
     const NAME: &str = "openai/whisper-tiny";
     let path = folder("speech").join("speech.wav");
     speak(SPEECH, &path);
-    let tokens = Whisper::load(&ModelFiles::open(NAME)?, Precision::F32)?.transcribe(&read_wav(&path)?, None)?;
+    let tokens =
+        Whisper::load(&ModelFiles::open(NAME)?, Precision::F32)?.transcribe(&read_wav(&path)?, None)?;
     assert_eq!(tokens, expected("real").get::<Any, u32>("whisper")?.to_vec()?);
 
     let days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"];
-    speak(&days.map(|day| format!("On {day} morning we all go to the market, and in the evening we come back to the house. ")).concat(), &path);
+    speak(
+        &days
+            .map(|day| {
+                format!(
+                    "On {day} morning we all go to the market, and in the evening we come back to the house. "
+                )
+            })
+            .concat(),
+        &path,
+    );
     assert!(read_wav(&path)?.len() > 35 * 16_000);
     assert_contains(&stdout(run("transcribe", &["--model", NAME, path.to_str().unwrap()], &[])), &days);
     Ok(())

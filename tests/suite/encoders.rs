@@ -38,7 +38,12 @@ fn sources(name: &str) -> TextBatch {
 }
 
 #[track_caller]
-fn assert_gradient<M: Module>(model: &M, file: &TensorFile, ending: &str, loss: impl FnOnce(&M) -> Tensor<()>) {
+fn assert_gradient<M: Module>(
+    model: &M,
+    file: &TensorFile,
+    ending: &str,
+    loss: impl FnOnce(&M) -> Tensor<()>,
+) {
     let (_, param) = model.parameters().into_iter().rfind(|(path, _)| path.ends_with(ending)).unwrap();
     assert_stored(&value_and_grad(model, loss).1.get(&param).unwrap(), file, "gradient");
 }
@@ -48,13 +53,26 @@ fn text_classifiers_have_the_logits_and_the_gradients_of_transformers_on_a_padde
     for name in ["bert", "distilbert", "xlm_roberta"] {
         let (model, texts) = (Classifier::load(&files(name), Precision::F32)?, sources(name));
         assert_stored(&model.forward(&texts), &expected(name), "logits");
-        assert_gradient(&model, &expected(name), "word_embeddings.weight", |model| model.forward(&texts).sin().sum_all());
+        assert_gradient(&model, &expected(name), "word_embeddings.weight", |model| {
+            model.forward(&texts).sin().sum_all()
+        });
     }
-    let (model, texts) = (TokenClassifier::load(&files("roberta_tokens"), Precision::F32)?, sources("roberta_tokens"));
-    assert_stored(&texts.mask().unsqueeze::<2>().select(model.forward(&texts), 0.), &expected("roberta_tokens"), "logits");
-    assert_eq!(model.encoder.context(), 14);
-    assert_contains(&error_message(Classifier::load(&files("roberta_tokens"), Precision::F32)), &["`TokenClassifier`"]);
-    assert_contains(&error_message(TokenClassifier::load(&files("bert"), Precision::F32)), &["load it as a `Classifier`"]);
+    let (model, texts) =
+        (TokenClassifier::load(&files("roberta_tokens"), Precision::F32)?, sources("roberta_tokens"));
+    assert_stored(
+        &texts.mask().unsqueeze::<2>().select(model.forward(&texts), 0.),
+        &expected("roberta_tokens"),
+        "logits",
+    );
+    assert_eq!(model.context(), 14);
+    assert_contains(
+        &error_message(Classifier::load(&files("roberta_tokens"), Precision::F32)),
+        &["`TokenClassifier`"],
+    );
+    assert_contains(
+        &error_message(TokenClassifier::load(&files("bert"), Precision::F32)),
+        &["load it as a `Classifier`"],
+    );
     Ok(())
 }
 
@@ -74,18 +92,39 @@ fn an_embedder_pools_and_normalizes_as_its_files_say() -> Result<()> {
         (json!({"pooling_mode_mean_tokens": true}), |all| all.iter().sum::<f64>() / all.len() as f64),
         (json!({"pooling_mode": "cls"}), |all| all[0]),
         (json!({"pooling_mode_max_tokens": true}), |all| all.iter().copied().fold(f64::MIN, f64::max)),
-        (json!({"pooling_mode": "mean_sqrt_len_tokens"}), |all| all.iter().sum::<f64>() / (all.len() as f64).sqrt()),
+        (json!({"pooling_mode": "mean_sqrt_len_tokens"}), |all| {
+            all.iter().sum::<f64>() / (all.len() as f64).sqrt()
+        }),
     ];
     for (pooling, pool) in cases {
-        let feature = |text: usize, at: usize| pool(&Vec::from_iter((0..[9, 14, 1][text]).map(|token| states[(text * 14 + token) * 8 + at])));
+        let feature = |text: usize, at: usize| {
+            pool(&Vec::from_iter((0..[9, 14, 1][text]).map(|token| states[(text * 14 + token) * 8 + at])))
+        };
         let pooled: Vec<f64> = (0..24).map(|at| feature(at / 8, at % 8)).collect();
         let length = |at: usize| pooled[at / 8 * 8..][..8].iter().map(|x| x * x).sum::<f64>().sqrt();
         let normalized: Vec<f64> = (0..24).map(|at| pooled[at] / length(at)).collect();
         for (last, wanted) in [("Transformer", &pooled), ("Normalize", &normalized)] {
-            assert_near(last, &values(&load(pooling.clone(), last)?.forward(&sources("bert"))), wanted, 3e-5, 0.);
+            assert_near(
+                last,
+                &values(&load(pooling.clone(), last)?.forward(&sources("bert"))),
+                wanted,
+                3e-5,
+                0.,
+            );
         }
     }
-    assert_contains(&error_message(load(json!({"pooling_mode": "cls"}), "Dense")), &["models.Dense", "not implemented"]);
+    assert_contains(
+        &error_message(load(json!({"pooling_mode": "cls"}), "Dense")),
+        &["models.Dense", "not implemented"],
+    );
+    for (file, limit, context) in [
+        ("tokenizer_config.json", json!({"model_max_length": 1e30}), 16),
+        ("tokenizer_config.json", json!({"model_max_length": 9}), 9),
+        ("sentence_bert_config.json", json!({"max_seq_length": 12}), 12),
+    ] {
+        std::fs::write(folder.join(file), limit.to_string()).unwrap();
+        assert_eq!(load(json!({"pooling_mode": "cls"}), "Normalize")?.context(), context);
+    }
     assert_contains(&error_message(load(json!({"pooling_mode": "lasttoken"}), "Normalize")), &["lasttoken"]);
     Ok(())
 }
@@ -106,7 +145,10 @@ fn a_classifier_with_new_labels_is_fine_tuned_and_saved() -> Result<()> {
         files.save(&saved, &model)?;
         let again = ModelFiles::open(&saved)?;
         assert_eq!(again.labels()?, ["no", "yes"]);
-        assert_eq!(bits(&Classifier::load(&again, Precision::F32)?.forward(&texts)), bits(&model.forward(&texts)));
+        assert_eq!(
+            bits(&Classifier::load(&again, Precision::F32)?.forward(&texts)),
+            bits(&model.forward(&texts))
+        );
     }
     Ok(())
 }
@@ -115,7 +157,11 @@ fn a_classifier_with_new_labels_is_fine_tuned_and_saved() -> Result<()> {
 fn image_classifiers_have_the_logits_of_transformers() -> Result<()> {
     for name in ["vit", "resnet", "resnet_basic"] {
         let images: Images = expected(name).get("images")?;
-        assert_stored(&ImageClassifier::load(&files(name), Precision::F32)?.forward(&images), &expected(name), "logits");
+        assert_stored(
+            &ImageClassifier::load(&files(name), Precision::F32)?.forward(&images),
+            &expected(name),
+            "logits",
+        );
         let other = ImageClassifier::load(&files(name).with_new_labels(&["a"; 5]), Precision::F32)?;
         assert_eq!(other.forward(&images).sizes()[..], [2, 5]);
     }
@@ -131,9 +177,19 @@ fn t5_has_the_loss_the_gradients_and_the_tokens_of_transformers() -> Result<()> 
         let (model, file) = (T5::load(&files(name), Precision::F32)?, expected(name));
         let (sources, targets) = (sources(name), texts(&file, ["targets", "target_lengths"])?);
         assert_stored(&model.loss(&sources, &targets), &file, "loss");
-        assert_gradient(&model, &file, "relative_attention_bias.weight", |model| model.loss(&sources, &targets));
+        assert_gradient(&model, &file, "relative_attention_bias.weight", |model| {
+            model.loss(&sources, &targets)
+        });
         let request = || Request::new(20, Sampling::greedy().repetition_penalty(2.));
-        assert_eq!(model.generate(&sources.tokens.to_vec()?[..20], request())?, file.get::<Any, u32>("greedy")?.to_vec()?);
+        let greedy = file.get::<Any, u32>("greedy")?.to_vec()?;
+        // The model has no token 99.
+        for end in [99, greedy[5]] {
+            let folder =
+                changed(encoder_fixture(name), "t5_end", "config.json", &json!({"eos_token_id": end}));
+            let model = T5::load(&ModelFiles::open(folder)?, Precision::F32)?;
+            let tokens = model.generate(&sources.tokens.to_vec()?[..20], request())?;
+            assert_eq!(tokens, greedy.split(|&token| token == end).next().unwrap());
+        }
         assert!(matches!(model.generate(&[], request()), Err(Error::TextTooShort { .. })));
         assert!(matches!(model.generate(&[2; 4097], request()), Err(Error::TextTooLong { .. })));
     }
@@ -162,8 +218,64 @@ fn whisper_has_the_spectrogram_and_the_loss_of_transformers() -> Result<()> {
 }
 
 #[test]
+fn whisper_is_prompted_as_its_files_say() -> Result<()> {
+    let folder = changed(encoder_fixture("whisper"), "prompts", "config.json", &json!({}));
+    let target = |mut settings: serde_json::Value, has_tables: bool, language| {
+        if has_tables {
+            settings["is_multilingual"] = true.into();
+            settings["lang_to_id"] = json!({"<|en|>": 10, "<|de|>": 11});
+            settings["task_to_id"] = json!({"transcribe": 12, "translate": 13});
+        }
+        settings["no_timestamps_token_id"] = 14.into();
+        std::fs::write(folder.join("generation_config.json"), settings.to_string()).unwrap();
+        Whisper::load(&ModelFiles::open(&folder)?, Precision::F32)?.targets(&[[5]], language)?.tokens.to_vec()
+    };
+    let forced = |ids| json!({"forced_decoder_ids": ids});
+    // Up to the text, these are the first tokens of transformers' `generate`.
+    assert_eq!(target(json!({}), true, Some("de"))?, [11, 12, 14, 5, 19]);
+    assert_eq!(target(json!({"language": "<|de|>", "task": "translate"}), true, None)?, [11, 13, 14, 5, 19]);
+    assert_eq!(target(json!({"language": "german"}), true, Some("en"))?, [10, 12, 14, 5, 19]);
+    assert_eq!(target(forced(json!([[1, 11], [2, 13], [3, 14]])), false, None)?, [11, 13, 14, 5, 19]);
+    assert_eq!(target(forced(json!([[1, 14]])), false, Some("en"))?, [14, 5, 19]);
+
+    assert_contains(
+        &error_message(target(json!({"language": "german"}), true, None)),
+        &["`german`", "de, en"],
+    );
+    assert_contains(&error_message(target(json!({"task": "sing"}), true, Some("en"))), &["`sing`"]);
+    assert_contains(&error_message(target(forced(json!([[1, null], [2, 12]])), true, None)), &["need one"]);
+    Ok(())
+}
+
+#[test]
+fn no_texts_give_no_scores() -> Result<()> {
+    let none = TextBatch::from_tokens(&[[0]; 0], 0)?;
+    assert!(Classifier::load(&files("bert"), Precision::F32)?.forward(&none).to_vec()?.is_empty());
+    assert!(Embedder::load(&files("bert"), Precision::F32)?.forward(&none).to_vec()?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn the_padding_attends_to_nothing_and_a_text_is_as_it_would_be_alone() -> Result<()> {
+    let config = files("bert").config().clone().set("max_position_embeddings", 700);
+    let model = Encoder::new(&config, &mut Rng::new(0))?;
+    let text = |len: u32| Vec::from_iter((0..len).map(|at| at * at % 23));
+    let states = |texts: &[Vec<u32>]| values(&model.forward(&TextBatch::from_tokens(texts, 0).unwrap()));
+    for len in [1, 97, 530] {
+        let beside = states(&[text(len), text(700)]);
+        let (own, padding) = beside[..700 * 8].split_at(len as usize * 8);
+        assert_near("alone", own, &states(&[text(len)]), 1e-5, 0.);
+        let after_another = states(&[vec![3; len as usize], text(700)]);
+        assert_eq!(padding, &after_another[len as usize * 8..700 * 8]);
+    }
+    Ok(())
+}
+
+#[test]
 fn saved_folders_have_the_tensors_that_transformers_wrote() -> Result<()> {
-    for name in ["bert", "distilbert", "xlm_roberta", "roberta_tokens", "vit", "resnet", "t5_gated", "whisper"] {
+    for name in
+        ["bert", "distilbert", "xlm_roberta", "roberta_tokens", "vit", "resnet", "t5_gated", "whisper"]
+    {
         let (files, saved) = (files(name), folder("saved_encoder"));
         let model: Box<dyn Module> = match name {
             "roberta_tokens" => Box::new(TokenClassifier::load(&files, Precision::F32)?),

@@ -64,10 +64,17 @@ fn attention_and_recurrent_layers_get_their_kernels_and_shapes_get_none() -> Res
 fn a_typed_model_takes_and_gives_tensors_with_the_files_dims() -> Result<()> {
     let (model, file) = (bert::Model::open(fixture("encoder.onnx"))?, arrays("encoder"));
     let ids: Tensor<shape![bert::BatchSize, bert::SequenceLength], i64> = file.get("1.input_ids")?;
-    let y: Tensor<shape![bert::BatchSize, bert::SequenceLength, 8]> = model.forward(&ids, &file.get("1.attention_mask")?)?.y;
+    let y: Tensor<shape![bert::BatchSize, bert::SequenceLength, 8]> =
+        model.forward(&ids, &file.get("1.attention_mask")?)?.y;
     assert_stored(&y, &file, "1.y");
-    assert_contains(&error_message(model.forward(&ids, &file.get("0.attention_mask")?)), &["`batch_size` has been 3"]);
-    assert_contains(&error_message(bert::Model::open(fixture("classifier.onnx"))), &["built for [\"input_ids\""]);
+    assert_contains(
+        &error_message(model.forward(&ids, &file.get("0.attention_mask")?)),
+        &["`batch_size` has been 3"],
+    );
+    assert_contains(
+        &error_message(bert::Model::open(fixture("classifier.onnx"))),
+        &["built for [\"input_ids\""],
+    );
     Ok(())
 }
 
@@ -99,7 +106,8 @@ fn all_that_is_missing_is_named_and_can_be_supplied() -> Result<()> {
     let operators = Operators::new().with("com.example.Scale", |call| {
         Ok(vec![(call.input(0).unwrap().typed::<Any, f32>()? * call.float("factor")?.unwrap()).into()])
     });
-    let outputs = Model::open_with(fixture("custom.onnx"), &operators)?.forward(&[vector(&[-1f32, 2.]).into()])?;
+    let outputs =
+        Model::open_with(fixture("custom.onnx"), &operators)?.forward(&[vector(&[-1f32, 2.]).into()])?;
     assert_values(&outputs[0].typed::<Any, f32>()?, &[0., 6.]);
     Ok(())
 }
@@ -125,7 +133,11 @@ fn external_data_stays_within_the_models_folder() {
     let data = std::fs::read(fixture("external.data")).unwrap();
     std::fs::write(outer.join("outer.data"), &data).unwrap();
     std::fs::write(inner.join("shortest.data"), &data[..100]).unwrap();
-    let mut cases = vec![("../outer.data", "within the model's folder"), ("shortest.data", "too short"), ("nothing_there", "cannot read")];
+    let mut cases = vec![
+        ("../outer.data", "within the model's folder"),
+        ("shortest.data", "too short"),
+        ("nothing_there", "cannot read"),
+    ];
     #[cfg(unix)]
     {
         std::os::unix::fs::symlink(outer.join("outer.data"), inner.join("links_outside")).unwrap();
@@ -151,7 +163,8 @@ fn no_damage_to_a_file_panics() {
         let at = std::iter::repeat_with(|| rng.below(bytes.len())).find(|&at| bytes[at] < 8).unwrap();
         bytes[at] = pick(&[0, 1, 2, 3, 7, 100], rng);
         std::fs::write(&path, bytes).unwrap();
-        let outcome = Model::open(&path).and_then(|model| output(&model, &arrays(name), 0, Device::cpu())?.eval());
+        let outcome =
+            Model::open(&path).and_then(|model| output(&model, &arrays(name), 0, Device::cpu())?.eval());
         refused += usize::from(outcome.is_err());
     }
     assert!(refused > 100, "{refused}");
