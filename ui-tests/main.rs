@@ -15,8 +15,8 @@ fn cases(folder: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-#[test]
-fn mistakes_do_not_compile() {
+/// Says so if it is not.
+fn is_pinned_compiler() -> bool {
     let version = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
         .arg("--version")
         .output()
@@ -25,7 +25,30 @@ fn mistakes_do_not_compile() {
     if !version.starts_with(PINNED_TO.as_bytes()) {
         // Written directly, since the test harness hides `eprintln!`.
         let note = format!("skipped the compile errors: their wording is pinned to {PINNED_TO}x\n");
-        return std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
+        std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
+    }
+    version.starts_with(PINNED_TO.as_bytes())
+}
+
+#[test]
+#[cfg(feature = "onnx")]
+fn wrong_inputs_of_an_onnx_model_do_not_compile() {
+    if !is_pinned_compiler() {
+        return;
+    }
+    // The macro reads from the crate's folder, and the cases' crate is one that trybuild makes.
+    let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).with_file_name("tests/trybuild/shapewise");
+    std::fs::create_dir_all(&folder).unwrap();
+    for name in ["classifier.onnx", "encoder.onnx"] {
+        std::fs::copy(format!("tests/fixtures/onnx/{name}"), folder.join(name)).unwrap();
+    }
+    trybuild::TestCases::new().compile_fail("ui-tests/onnx/*.rs");
+}
+
+#[test]
+fn mistakes_do_not_compile() {
+    if !is_pinned_compiler() {
+        return;
     }
     // Without a passing case, trybuild runs `cargo check`, which proves that these need no build.
     trybuild::TestCases::new().compile_fail("ui-tests/check/*.rs");
@@ -37,7 +60,7 @@ fn mistakes_do_not_compile() {
 
 #[test]
 fn each_mistake_gets_one_error_that_points_at_the_users_line() {
-    for case in [cases("ui-tests/check"), cases("ui-tests/build")].concat() {
+    for case in [cases("ui-tests/check"), cases("ui-tests/build"), cases("ui-tests/onnx")].concat() {
         let message = std::fs::read_to_string(case.with_extension("stderr")).unwrap();
         let name = case.file_name().unwrap().to_str().unwrap();
         let errors = message.lines().filter(|line| line.starts_with("error")).count();

@@ -1,0 +1,3 @@
+shapewise::onnx!("no_such_model.onnx");
+
+fn main() {}

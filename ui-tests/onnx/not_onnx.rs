@@ -1,0 +1,3 @@
+shapewise::onnx!("Cargo.toml");
+
+fn main() {}
