@@ -155,6 +155,8 @@ mod manual {
         Files "../docs/files.md"
         Models "../docs/models.md"
         Serving "../docs/serving.md"
+        Encoders "../docs/encoders.md"
+        Onnx "../docs/onnx.md"
         Plugins "../docs/plugins.md"
         FromPytorch "../docs/from-pytorch.md"
         Performance "../docs/performance.md"
