@@ -149,6 +149,12 @@ fn wav_files_of_the_usual_kinds_give_the_same_samples() -> Result<()> {
         [4, 52].into_iter().for_each(|at| unfinished[at..at + 4].copy_from_slice(&len.to_le_bytes()));
         assert_eq!(read(&unfinished)?, read(&whole)?);
     }
+    // 24 valid bits in 32, after a chunk of an odd length.
+    let plain = wav(16_000, 1, 32, false);
+    let extension = b"\x16\0\x18\0\x04\0\0\0\x01\0\0\0\0\0\x10\0\x80\0\0\xaa\0\x38\x9b\x71";
+    let parts =
+        [&plain[..16], b"\x28\0\0\0\xfe\xff", &plain[22..36], extension, b"bext\x01\0\0\0?\0", &plain[36..]];
+    assert_eq!(read(&parts.concat())?, read(&plain)?);
     assert!((0..60).all(|len| read(&whole[..len]).is_ok() == (len >= 56)));
     assert_contains(&error_message(read(b"ID3 and then an MP3")), &["tone.wav", "WAV"]);
     assert_contains(&error_message(read(&wav(10, 1, 16, false))), &["rate of 10 Hz"]);

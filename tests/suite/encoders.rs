@@ -236,6 +236,7 @@ fn whisper_is_prompted_as_its_files_say() -> Result<()> {
     assert_eq!(target(json!({"language": "<|de|>", "task": "translate"}), true, None)?, [11, 13, 14, 5, 19]);
     assert_eq!(target(json!({"language": "german"}), true, Some("en"))?, [10, 12, 14, 5, 19]);
     assert_eq!(target(forced(json!([[1, 11], [2, 13], [3, 14]])), false, None)?, [11, 13, 14, 5, 19]);
+    assert_eq!(target(forced(json!([[1, 12], [2, 14]])), true, Some("de"))?, [11, 12, 14, 5, 19]);
     assert_eq!(target(forced(json!([[1, 14]])), false, Some("en"))?, [14, 5, 19]);
 
     assert_contains(

@@ -61,22 +61,29 @@ pub fn read_wav(path: impl AsRef<Path>) -> Result<Vec<f32>> {
         .map_err(|error| Error::file(path, format!("it cannot be resampled: {error}")))
 }
 
-/// The file's header with the length of the samples that it does have, and those.
+/// A header that `hound` reads rightly, and the samples. It has no other chunks, and the length that the samples do have.
 fn mended(file: &[u8]) -> Option<(Vec<u8>, &[u8])> {
+    const EXTENSIBLE: [u8; 2] = [0xfe, 0xff];
     let number = |at: usize| Some(u32::from_le_bytes(*file.get(at..)?.first_chunk()?) as usize);
-    let (mut chunk, mut frame_bytes) = (12usize, 0);
+    let (mut chunk, mut format) = (12usize, Vec::new());
     while !file.get(chunk..)?.starts_with(b"data") {
+        let next = chunk.checked_add(8 + number(chunk + 4)?.next_multiple_of(2))?;
         if file[chunk..].starts_with(b"fmt ") {
-            frame_bytes = number(chunk + 20)? & 0xffff;
+            format = file.get(chunk..next)?.to_vec();
         }
-        chunk = chunk.checked_add(8 + number(chunk + 4)?.next_multiple_of(2))?;
+        chunk = next;
+    }
+    let frame_bytes = usize::from(u16::from_le_bytes(*format.get(20..)?.first_chunk()?));
+    // Samples with fewer valid bits than room have them at the top, so they can be read as if all were valid.
+    if format[8..10] == EXTENSIBLE {
+        format.get_mut(26..28)?.fill(0);
     }
     let (claimed, samples) = (number(chunk + 4)?, &file[chunk + 8..]);
     // A recorder writes both lengths when it has finished.
     let is_unfinished = claimed == 0 && number(4)? + 8 < file.len();
     let len = if is_unfinished { samples.len() } else { claimed.min(samples.len()) };
     let len = u32::try_from(len - len.checked_rem(frame_bytes)?).ok()?;
-    Some(([&file[..chunk + 4], &len.to_le_bytes()].concat(), samples))
+    Some(([&file[..12], &format, b"data", &len.to_le_bytes()].concat(), samples))
 }
 
 fn resampled(samples: &[f32], rate: u32) -> Result<Vec<f32>, Box<dyn std::error::Error>> {

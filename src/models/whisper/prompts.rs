@@ -21,6 +21,8 @@ pub(super) struct Prompts {
     forced_first: Option<u32>,
     /// What follows the language.
     task: Vec<u32>,
+    /// What must come before that, unless the first token is the forced one.
+    missing_task: Option<u32>,
     no_timestamps: Option<u32>,
     pub suppressed: Vec<u32>,
     pub suppressed_at_first: Vec<u32>,
@@ -54,7 +56,7 @@ impl Prompts {
         let is_named = named_language.is_some() || named_task.is_some();
         let forced = if is_named { Vec::new() } else { forced(generation, model)? };
         let named_task = named_task.as_deref().unwrap_or("transcribe");
-        let task = match (forced.get(1..), tasks.get(named_task)) {
+        let task: Vec<u32> = match (forced.get(1..), tasks.get(named_task)) {
             (Some(forced @ [_, ..]), _) => forced.iter().flatten().copied().collect(),
             (_, None) if named_task != "transcribe" => {
                 return Err(
@@ -70,6 +72,10 @@ impl Prompts {
             languages: languages.into_iter().map(|(name, id)| (code(&name), id)).collect(),
             named_language: named_language.filter(|_| is_multilingual).as_deref().map(code),
             forced_first: forced.first().copied().flatten(),
+            missing_task: tasks
+                .get(named_task)
+                .copied()
+                .filter(|_| !tasks.values().any(|token| task.contains(token))),
             task,
             no_timestamps: generation.optional("no_timestamps_token_id")?,
             suppressed: generation.or("suppress_tokens", Vec::new())?,
@@ -97,7 +103,8 @@ impl Prompts {
 
     /// From the start token on.
     pub fn prompt(&self, language: Option<u32>) -> Vec<u32> {
-        let mut prompt = [&[self.start], language.as_slice(), &self.task].concat();
+        let missing_task = self.missing_task.filter(|_| language != self.forced_first);
+        let mut prompt = [&[self.start], language.as_slice(), missing_task.as_slice(), &self.task].concat();
         prompt.extend(self.no_timestamps.filter(|token| prompt.last() != Some(token)));
         prompt
     }
