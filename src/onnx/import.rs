@@ -69,7 +69,15 @@ fn all_nodes<'a>(graph: &'a proto::Graph, nodes: &mut Vec<&'a proto::Node>) {
 }
 
 /// Names all the operators and attributes that are not implemented.
-pub(super) fn refuse_unknown(graph: &proto::Graph, operators: &Operators, opset: i64) -> Result<()> {
+pub(super) fn refuse_unknown(
+    graph: &proto::Graph,
+    functions: &[proto::Function],
+    operators: &Operators,
+    opset: i64,
+) -> Result<()> {
+    // One of these need not mean what our operator of its name does.
+    let redefined: HashSet<&String> =
+        functions.iter().filter(|it| is_standard(&it.domain)).map(|it| &it.name).collect();
     let mut nodes = Vec::new();
     all_nodes(graph, &mut nodes);
     let mut unknown = BTreeSet::new();
@@ -78,6 +86,7 @@ pub(super) fn refuse_unknown(graph: &proto::Graph, operators: &Operators, opset:
         match ops::find(&name) {
             _ if operators.0.contains_key(&name) => {}
             None => _ = unknown.insert(name),
+            Some(_) if redefined.contains(&name) => _ = unknown.insert(format!("the file's own {name}")),
             Some(known) if opset < known.since => _ = unknown.insert(format!("{name} of opset {opset}")),
             Some(known) => {
                 let others = node

@@ -132,7 +132,7 @@ impl Model {
         let source =
             model.graph.as_ref().ok_or_else(|| Error::custom("it is no ONNX file: it has no graph"))?;
         let opset = import::opset(model)?;
-        import::refuse_unknown(source, operators, opset)?;
+        import::refuse_unknown(source, &model.functions, operators, opset)?;
         // Older files list their weights among the inputs.
         let stored: HashSet<&str> = source.initializers.iter().map(|tensor| &tensor.name[..]).collect();
         let given = || source.inputs.iter().filter(|input| !stored.contains(&input.name[..]));

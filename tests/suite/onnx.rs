@@ -102,13 +102,23 @@ fn an_imported_classifier_is_fine_tuned_and_saved() -> Result<()> {
 #[test]
 fn all_that_is_missing_is_named_and_can_be_supplied() -> Result<()> {
     let refusal = error_message(Model::open(fixture("refused.onnx")));
-    assert_contains(&refusal, &["refused.onnx", "`Det`", "`com.example.Blur`", "`Softmax with temperature`"]);
+    assert_contains(
+        &refusal,
+        &["refused.onnx", "`Det`", "`com.example.Blur`", "`Softmax with temperature`", "own Swish"],
+    );
     let operators = Operators::new().with("com.example.Scale", |call| {
         Ok(vec![(call.input(0).unwrap().typed::<Any, f32>()? * call.float("factor")?.unwrap()).into()])
     });
     let outputs =
         Model::open_with(fixture("custom.onnx"), &operators)?.forward(&[vector(&[-1f32, 2.]).into()])?;
     assert_values(&outputs[0].typed::<Any, f32>()?, &[0., 6.]);
+    Ok(())
+}
+
+#[test]
+fn a_mask_of_one_column_is_for_all_keys_in_opset_23() -> Result<()> {
+    let outputs = open("masked").forward(&[Tensor::new([[[[1f32], [3.]]]]).into()])?;
+    assert_values(&outputs[0].typed::<Any, f32>()?, &[2., 2.]);
     Ok(())
 }
 

@@ -40,7 +40,9 @@ fn bias(call: &Call, scores: &Node) -> Result<Option<Node>> {
             mask.cast(scores.dtype())
         };
         let last = mask.rank().max(1) - 1;
-        let missing = mask.shape().last().map_or(0, |&len| keys.saturating_sub(len));
+        // Opset 23 broadcasts a single column, and later ones hide the keys after it.
+        let columns = mask.shape().last().filter(|&&len| len != 1 || call.opset > 23);
+        let missing = columns.map_or(0, |&len| keys.saturating_sub(len));
         let mask =
             if missing > 0 { padded(&mask, last, [0, missing as i64], "constant", &hidden)? } else { mask };
         bias = Some(checked::beside(&mask, scores)?);

@@ -48,6 +48,8 @@ pub(super) fn is_setting(operator: &str, input: usize) -> bool {
         "Resize" | "Clip" | "Pad" | "Dropout" | "Pow" | "OneHot" | "QuantizeLinear" | "DequantizeLinear" => {
             input > 0
         }
+        "RotaryEmbedding" => input > 0,
+        "SoftmaxCrossEntropyLoss" | "NegativeLogLikelihoodLoss" => input == 2,
         other => other == "Range",
     }
 }
