@@ -20,8 +20,7 @@ use crate::ir::{Attention, Float};
 ///
 /// Setting an option again replaces it, so add two biases, or join two masks, beforehand.
 ///
-/// A CPU holds no `T x U` scores under any of them, except for the gradient of a bias. A GPU does under a bias, a window,
-/// a soft cap or dropout, and for a gradient with lengths. Each new value of a number here compiles a plan.
+/// No `T x U` scores are held under any of them, except for the gradient of a bias. Each new value of a number here compiles a plan.
 #[derive(Clone, Default)]
 pub struct AttentionOptions {
     causal: bool,
