@@ -253,7 +253,7 @@ fn task_size<T>(problem: Problem, tasks: usize, most_cols: usize, kernels: &Kern
     let is_uncached = k * widest.min(n) * size_of::<T>() > CACHES.second;
     if m >= n && n > narrowest && share_of_rows < MOST_ROWS / 4 && is_uncached {
         // So few rows cannot hide the wait for columns that have left the cache, so cut both.
-        let down = FEWEST_TASKS.div_ceil(n.div_ceil(narrowest));
+        let down = FEWEST_TASKS.min(tasks).div_ceil(n.div_ceil(narrowest));
         let rows = even_size(m, m.div_ceil(down).next_multiple_of(STRIP).min(MOST_ROWS / 2), STRIP);
         return [rows, cols_beside(rows)];
     }
