@@ -54,6 +54,30 @@ fn narrow_weights_multiply_as_their_values_do() -> Result<()> {
 }
 
 #[test]
+fn weights_that_are_kept_packed_give_the_same_bits_and_follow_every_change() -> Result<()> {
+    let rng = &mut Rng::new(0);
+    // Rows that are streamed and not, ragged panels, and several passes over the depth.
+    for [rows, inputs, outputs] in [[8, 70, 300], [13, 1100, 261], [49, 33, 270], [200, 40, 75]] {
+        let x = normal(&[rows, inputs], rng);
+        for device in cpus() {
+            let mut layer = Dense::new_sized(Dyn::size(inputs), Dyn::size(outputs), rng).without_bias();
+            layer.to_device(device)?;
+            let (x, name) = (on(device, &x), format!("{rows}x{inputs}x{outputs} on {device}"));
+            // The second step overwrites the weights where they lie.
+            for _ in 0..3 {
+                let expected = values(&x.cast::<f64>().matmul(&layer.weight.tensor().cast().t()));
+                let runs = [(); 3].map(|()| bits(&layer.forward(&x)));
+                assert!(runs[0] == runs[1] && runs[0] == runs[2], "{name}");
+                assert_near(&name, &values(&layer.forward(&x)), &expected, 1e-4, 0.);
+                let (_, grads) = value_and_grad(&layer, |layer| layer.weight.tensor().square().sum_all());
+                Sgd::new(0.25).step(&mut layer, grads)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn eight_bits_keep_each_block_within_half_a_step() -> Result<()> {
     let rng = &mut Rng::new(0);
     let exact = normal(&[6, 64], rng) * tensor(&[1., 1e-20, 1e20, 0., 300., 1e-3], &[6, 1]);
