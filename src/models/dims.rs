@@ -13,8 +13,8 @@ crate::dim!(
     pub Width,
     /// What a classifier tells apart.
     pub Classes,
-    /// What an encoder knows of a token, a text or an image.
-    pub Features,
+    /// The features that an encoder has for a token, a text or an image.
+    pub HiddenSize,
     /// The frequencies of a spectrogram.
     pub Bands,
     /// The moments of a spectrogram.

@@ -1,6 +1,6 @@
 //! T5 and Flan-T5: from a text to a text.
 
-use super::dims::{Features, Seq, Vocab};
+use super::dims::{HiddenSize, Seq, Vocab};
 use super::encoder::TextBatch;
 use super::fields::Fields;
 use super::language::{check_length, last};
@@ -118,10 +118,10 @@ impl Stack {
 /// T5, with an MLP of either version. Its parameters have the names that they have in the files.
 #[derive(Module, Clone, Debug)]
 pub struct T5 {
-    shared: Embedding<Vocab, Features>,
+    shared: Embedding<Vocab, HiddenSize>,
     encoder: Stack,
     decoder: Stack,
-    lm_head: Dense<Features, Vocab>,
+    lm_head: Dense<HiddenSize, Vocab>,
     /// Of what the head is given.
     #[module(skip)]
     scale: f32,

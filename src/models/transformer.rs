@@ -1,6 +1,6 @@
 //! The block of BERT, ViT, T5 and Whisper. They differ in a few options, and in what their files call its parts.
 
-use super::dims::{Batch, Features, Seq};
+use super::dims::{Batch, HiddenSize, Seq};
 use super::fields::Fields;
 use crate::network::Config;
 use crate::prelude::*;
@@ -9,7 +9,7 @@ use crate::{AttentionOptions, Visitor};
 dim!(pub Heads, pub HeadWidth);
 dim!(Inner, Hidden, Source);
 
-pub(super) type States = Tensor<shape![Batch, Seq, Features]>;
+pub(super) type States = Tensor<shape![Batch, Seq, HiddenSize]>;
 type ByHead = Tensor<shape![Batch, Heads, Seq, HeadWidth]>;
 
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +71,7 @@ pub(super) struct Names {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Style {
     pub names: &'static Names,
-    pub width: Size<Features>,
+    pub width: Size<HiddenSize>,
     pub heads: Size<Heads>,
     pub head_width: Size<HeadWidth>,
     pub hidden: usize,
@@ -88,7 +88,7 @@ impl Style {
     /// As in BERT: with heads that split the width, all biases, and layer norms last. The fields are those of the width, the
     /// heads and the MLP's features.
     pub fn of(config: &Config, names: &'static Names, [width, heads, hidden]: [&str; 3]) -> Result<Self> {
-        let width = config.size::<Features>(width, super::limits::WIDTH)?;
+        let width = config.size::<HiddenSize>(width, super::limits::WIDTH)?;
         let splits = |&heads: &usize| heads <= super::limits::HEADS && width.get().is_multiple_of(heads);
         let heads = config.checked(heads, None, &format!("a divisor of {}", width.get()), splits)?;
         Ok(Self {
@@ -130,8 +130,8 @@ pub(super) fn dense<I: Dim, O: Dim>(
 
 #[derive(Clone, Debug)]
 pub(super) enum Norm {
-    Layer { norm: LayerNorm<Features> },
-    Rms { norm: RmsNorm<Features> },
+    Layer { norm: LayerNorm<HiddenSize> },
+    Rms { norm: RmsNorm<HiddenSize> },
 }
 
 #[diagnostic::do_not_recommend]
@@ -168,8 +168,8 @@ impl Memory {
 
 #[derive(Clone, Debug)]
 struct Attention {
-    query_key_value: [Dense<Features, Inner>; 3],
-    out: Dense<Inner, Features>,
+    query_key_value: [Dense<HiddenSize, Inner>; 3],
+    out: Dense<Inner, HiddenSize>,
     norm: Norm,
 }
 
@@ -212,9 +212,9 @@ pub(super) struct Block {
     style: Style,
     attention: Attention,
     cross_attention: Option<Attention>,
-    gate: Option<Dense<Features, Hidden>>,
-    up: Dense<Features, Hidden>,
-    down: Dense<Hidden, Features>,
+    gate: Option<Dense<HiddenSize, Hidden>>,
+    up: Dense<HiddenSize, Hidden>,
+    down: Dense<Hidden, HiddenSize>,
     mlp_norm: Norm,
 }
 

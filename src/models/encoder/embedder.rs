@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{Encoder, TextBatch};
 use crate::Visitor;
 use crate::models::ModelFiles;
-use crate::models::dims::{Batch, Features};
+use crate::models::dims::{Batch, HiddenSize};
 use crate::models::fields::Fields;
 use crate::network::Config;
 use crate::prelude::*;
@@ -120,7 +120,7 @@ impl Embedder {
 }
 
 impl Forward<TextBatch> for Embedder {
-    type Output = Tensor<shape![Batch, Features]>;
+    type Output = Tensor<shape![Batch, HiddenSize]>;
 
     #[track_caller]
     fn forward(&self, texts: &TextBatch) -> Self::Output {

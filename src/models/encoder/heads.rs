@@ -3,7 +3,7 @@
 use super::{Encoder, Family, TextBatch};
 use crate::Visitor;
 use crate::models::ModelFiles;
-use crate::models::dims::{Batch, Classes, Features, Seq};
+use crate::models::dims::{Batch, Classes, HiddenSize, Seq};
 use crate::models::fields::Fields;
 use crate::models::loading::{classes, load_with_head};
 use crate::network::Config;
@@ -22,8 +22,8 @@ fn refuse_head(config: &Config, class: &str, instead: &str) -> Result<()> {
 pub struct Classifier {
     /// Freeze it to train the head alone.
     pub encoder: Encoder,
-    hidden: Dense<Features, Features>,
-    scores: Dense<Features, Classes>,
+    hidden: Dense<HiddenSize, HiddenSize>,
+    scores: Dense<HiddenSize, Classes>,
 }
 
 #[diagnostic::do_not_recommend]
@@ -80,7 +80,7 @@ impl Forward<TextBatch> for Classifier {
 pub struct TokenClassifier {
     /// Freeze it to train the head alone.
     pub encoder: Encoder,
-    scores: Dense<Features, Classes>,
+    scores: Dense<HiddenSize, Classes>,
 }
 
 const TOKEN_HEAD: [&str; 1] = ["classifier"];

@@ -10,7 +10,7 @@ pub use embedder::Embedder;
 use family::Family;
 pub use heads::{Classifier, TokenClassifier};
 
-use super::dims::{Batch, Features, Seq, Vocab};
+use super::dims::{Batch, HiddenSize, Seq, Vocab};
 use super::fields::Fields;
 use super::loading::load;
 use super::transformer::{self, Activation, Block, Norm, Style};
@@ -26,9 +26,9 @@ dim!(Places, Types);
 
 #[derive(Module, Clone, Debug)]
 struct Embeddings {
-    word_embeddings: Embedding<Vocab, Features>,
-    position_embeddings: LearnedPositions<Places, Features>,
-    token_type_embeddings: Option<Embedding<Types, Features>>,
+    word_embeddings: Embedding<Vocab, HiddenSize>,
+    position_embeddings: LearnedPositions<Places, HiddenSize>,
+    token_type_embeddings: Option<Embedding<Types, HiddenSize>>,
     #[module(rename = "LayerNorm")]
     norm: Norm,
 }
@@ -39,7 +39,7 @@ pub struct Encoder {
     family: &'static Family,
     embeddings: Embeddings,
     blocks: Vec<Block>,
-    width: Size<Features>,
+    width: Size<HiddenSize>,
     /// RoBERTa leaves the first rows of its table unused.
     first_position: usize,
     context: usize,
@@ -111,7 +111,7 @@ impl Encoder {
 /// # Panics
 /// If the texts are longer than the context.
 impl Forward<TextBatch> for Encoder {
-    type Output = Tensor<shape![Batch, Seq, Features]>;
+    type Output = Tensor<shape![Batch, Seq, HiddenSize]>;
 
     #[track_caller]
     fn forward(&self, texts: &TextBatch) -> Self::Output {

@@ -6,7 +6,7 @@ mod vit;
 use resnet::Stages;
 use vit::Vit;
 
-use super::dims::{Batch, Classes, Features};
+use super::dims::{Batch, Classes, HiddenSize};
 use super::fields::Fields;
 use super::loading::{classes, load_with_head};
 use super::{Images, ModelFiles};
@@ -24,7 +24,7 @@ enum Body {
 #[derive(Clone, Debug)]
 pub struct ImageClassifier {
     body: Body,
-    head: Dense<Features, Classes>,
+    head: Dense<HiddenSize, Classes>,
     paths: Paths,
 }
 
@@ -103,7 +103,7 @@ impl ImageClassifier {
     /// # Panics
     /// If the images are not of the size that a ViT was made for.
     #[track_caller]
-    pub fn features(&self, images: &Images) -> Tensor<shape![Batch, Features]> {
+    pub fn features(&self, images: &Images) -> Tensor<shape![Batch, HiddenSize]> {
         match &self.body {
             Body::Vit(vit) => vit.forward(images),
             Body::ResNet(stages) => stages.forward(images),

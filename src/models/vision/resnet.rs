@@ -1,7 +1,7 @@
 //! ResNets whose depths and channels come from a config.
 
 use crate::Visitor;
-use crate::models::dims::{Batch, Features, Height, Width};
+use crate::models::dims::{Batch, Height, HiddenSize, Width};
 use crate::models::fields::Fields;
 use crate::models::{Images, limits};
 use crate::network::Config;
@@ -12,7 +12,7 @@ use crate::shape::Sweep;
 // A unit's inputs and outputs differ in number, so they need a dim each.
 dim!(Inputs);
 
-type Maps<C = Features> = Tensor<shape![Batch, C, Height, Width]>;
+type Maps<C = HiddenSize> = Tensor<shape![Batch, C, Height, Width]>;
 
 /// Under the usual names for its axes, whatever has become of their sizes.
 fn maps<C: Dim, H: Dim, W: Dim, To: Dim>(
@@ -26,8 +26,8 @@ fn maps<C: Dim, H: Dim, W: Dim, To: Dim>(
 fn convolution<const K: usize, W: Sweep>(
     channels: [usize; 2],
     rng: &mut Rng,
-) -> Convolution<Inputs, Features, shape![{ K }, { K }], W> {
-    let (inputs, outputs) = (Inputs::size(channels[0]), Features::size(channels[1]));
+) -> Convolution<Inputs, HiddenSize, shape![{ K }, { K }], W> {
+    let (inputs, outputs) = (Inputs::size(channels[0]), HiddenSize::size(channels[1]));
     Convolution::new_sized(inputs, outputs, sizes![Size::fixed(), Size::fixed()], Size::fixed(), rng)
         .without_bias()
         .init(Init::HeNormal, rng)
@@ -35,11 +35,11 @@ fn convolution<const K: usize, W: Sweep>(
 
 #[derive(Clone, Debug)]
 enum Filters {
-    Point(SameConv2d<Inputs, Features, 1>),
-    Square(SameConv2d<Inputs, Features>),
-    DownPoint(DownConv2d<Inputs, Features, 1>),
-    DownSquare(DownConv2d<Inputs, Features>),
-    Stem(DownConv2d<Inputs, Features, 7>),
+    Point(SameConv2d<Inputs, HiddenSize, 1>),
+    Square(SameConv2d<Inputs, HiddenSize>),
+    DownPoint(DownConv2d<Inputs, HiddenSize, 1>),
+    DownSquare(DownConv2d<Inputs, HiddenSize>),
+    Stem(DownConv2d<Inputs, HiddenSize, 7>),
 }
 
 /// A convolution and its norm.
@@ -47,7 +47,7 @@ enum Filters {
 struct Unit {
     paths: [String; 2],
     filters: Filters,
-    norm: BatchNorm<Features>,
+    norm: BatchNorm<HiddenSize>,
 }
 
 impl Unit {
@@ -59,7 +59,7 @@ impl Unit {
             (3, true) => Filters::DownSquare(convolution(channels, rng)),
             _ => Filters::Stem(convolution(channels, rng)),
         };
-        Self { paths, filters, norm: BatchNorm::new_sized(Features::size(channels[1])) }
+        Self { paths, filters, norm: BatchNorm::new_sized(HiddenSize::size(channels[1])) }
     }
 
     fn visit(&self, visitor: &mut Visitor<'_>) {
@@ -79,9 +79,9 @@ impl Unit {
         self.norm.forward(&match &self.filters {
             Filters::Point(layer) => layer.forward(&x),
             Filters::Square(layer) => layer.forward(&x),
-            Filters::DownPoint(layer) => maps(&layer.forward(&x), Features::size),
-            Filters::DownSquare(layer) => maps(&layer.forward(&x), Features::size),
-            Filters::Stem(layer) => maps(&layer.forward(&x), Features::size),
+            Filters::DownPoint(layer) => maps(&layer.forward(&x), HiddenSize::size),
+            Filters::DownSquare(layer) => maps(&layer.forward(&x), HiddenSize::size),
+            Filters::Stem(layer) => maps(&layer.forward(&x), HiddenSize::size),
         })
     }
 }
@@ -218,7 +218,7 @@ impl Module for Stages {
 
 impl Stages {
     /// With the channels of the last one.
-    pub fn new(config: &Config, rng: &mut Rng) -> Result<(Self, Size<Features>)> {
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<(Self, Size<HiddenSize>)> {
         let outline = Outline::of(config)?;
         let paths = outline.paths(["conv1", "bn1"].map(String::from), "embedder.embedder");
         let stem = Unit::new(paths, [3, outline.stem], 7, true, rng);
@@ -230,11 +230,11 @@ impl Stages {
                 channels = outline.widths[stage];
             }
         }
-        Ok((Self { stem, blocks }, Features::size(channels)))
+        Ok((Self { stem, blocks }, HiddenSize::size(channels)))
     }
 
-    pub fn forward(&self, images: &Images) -> Tensor<shape![Batch, Features]> {
-        let x = maps(&self.stem.forward(images).relu().max_pool2d::<3, 2, 1>(), Features::size);
+    pub fn forward(&self, images: &Images) -> Tensor<shape![Batch, HiddenSize]> {
+        let x = maps(&self.stem.forward(images).relu().max_pool2d::<3, 2, 1>(), HiddenSize::size);
         GlobalAvgPool2d.forward(&self.blocks.iter().fold(x, |x, block| block.forward(x)))
     }
 }

@@ -1,7 +1,7 @@
 //! The vision transformer.
 
 use crate::AttentionOptions;
-use crate::models::dims::{Batch, Features, Seq};
+use crate::models::dims::{Batch, HiddenSize, Seq};
 use crate::models::fields::Fields;
 use crate::models::transformer::{self, Activation, AttentionNames, Block, Names, Norm, Style};
 use crate::models::{Images, limits};
@@ -31,13 +31,13 @@ const NAMES: Names = Names {
 #[derive(Module, Clone, Debug)]
 pub(super) struct Vit {
     #[module(rename = "embeddings.cls_token")]
-    class_token: Param<shape![1, 1, Features]>,
+    class_token: Param<shape![1, 1, HiddenSize]>,
     #[module(rename = "embeddings.position_embeddings")]
-    positions: Param<shape![1, Seq, Features]>,
+    positions: Param<shape![1, Seq, HiddenSize]>,
     #[module(rename = "embeddings.patch_embeddings.projection.weight")]
-    projection: Param<shape![Features, 3, Side, Side]>,
+    projection: Param<shape![HiddenSize, 3, Side, Side]>,
     #[module(rename = "embeddings.patch_embeddings.projection.bias")]
-    bias: Param<shape![Features]>,
+    bias: Param<shape![HiddenSize]>,
     #[module(rename = "encoder.layer")]
     blocks: Vec<Block>,
     layernorm: Norm,
@@ -47,7 +47,7 @@ pub(super) struct Vit {
 
 impl Vit {
     /// With its width.
-    pub fn new(config: &Config, rng: &mut Rng) -> Result<(Self, Size<Features>)> {
+    pub fn new(config: &Config, rng: &mut Rng) -> Result<(Self, Size<HiddenSize>)> {
         let style = Style {
             activation: Activation::of(config, "hidden_act")?,
             is_norm_first: true,
@@ -75,7 +75,7 @@ impl Vit {
     }
 
     #[track_caller]
-    pub fn forward(&self, images: &Images) -> Tensor<shape![Batch, Features]> {
+    pub fn forward(&self, images: &Images) -> Tensor<shape![Batch, HiddenSize]> {
         let projection = self.projection.tensor();
         let (width, side, across) = (projection.size::<0>(), projection.size::<2>(), self.across);
         let needed = across.get() * side.get();

@@ -10,7 +10,7 @@ mod transcript;
 pub use audio::read_wav;
 use prompts::Prompts;
 
-use super::dims::{Bands, Batch, Features, Frames, Vocab};
+use super::dims::{Bands, Batch, Frames, HiddenSize, Vocab};
 use super::encoder::TextBatch;
 use super::fields::Fields;
 use super::language::check_length;
@@ -53,7 +53,7 @@ const DECODER: Names = Names {
 
 #[derive(Module, Clone, Debug)]
 struct Stack {
-    embed_positions: LearnedPositions<Places, Features>,
+    embed_positions: LearnedPositions<Places, HiddenSize>,
     layers: Vec<Block>,
     layer_norm: Norm,
     places: Size<Places>,
@@ -87,16 +87,16 @@ impl Stack {
 #[derive(Module, Clone, Debug)]
 pub struct Whisper {
     #[module(rename = "model.encoder.conv1")]
-    first: SameConv1d<Bands, Features>,
+    first: SameConv1d<Bands, HiddenSize>,
     #[module(rename = "model.encoder.conv2")]
-    halving: Convolution<Features, Features, shape![3], Window<2, 1>>,
+    halving: Convolution<HiddenSize, HiddenSize, shape![3], Window<2, 1>>,
     #[module(rename = "model.encoder")]
     encoder: Stack,
     #[module(rename = "model.decoder.embed_tokens")]
-    tokens: Embedding<Vocab, Features>,
+    tokens: Embedding<Vocab, HiddenSize>,
     #[module(rename = "model.decoder")]
     decoder: Stack,
-    proj_out: Dense<Features, Vocab>,
+    proj_out: Dense<HiddenSize, Vocab>,
     bands: Size<Bands>,
     #[module(skip)]
     prompts: Prompts,
