@@ -83,6 +83,20 @@ pub enum Error {
     #[error("{op} has no gradient: do it before taking the gradient, or `detach` its input")]
     #[non_exhaustive]
     NoGradient { op: &'static str },
+    /// A loss that was built before its gradient's closure, and so is a constant.
+    #[error(
+        "{site}: the loss was built before the closure, so no gradient reaches it; build it inside the closure, \
+         from the closure's argument"
+    )]
+    #[non_exhaustive]
+    BuiltBeforeClosure { site: &'static Location<'static> },
+    /// An optimizer was given no gradient at all.
+    #[error(
+        "step refused, nothing changed: the loss depends on none of the parameters that train; build it inside the \
+         closure, from the closure's argument"
+    )]
+    #[non_exhaustive]
+    NothingToTrain,
     /// A tensor was read that has no value.
     #[error(
         "a function cannot read values while it is being traced: they may change from call to call; \

@@ -3,16 +3,12 @@
 mod cotangent;
 mod rules;
 
-use std::collections::BTreeSet;
-use std::panic::Location;
-use std::sync::{Mutex, PoisonError};
-
 use cotangent::Cotangent;
 use smallvec::SmallVec;
 
 use crate::error::Error;
 use crate::graph::{Node, Scope, Visit, sites, walk};
-use crate::ir::{Arg, Composite, Op, View};
+use crate::ir::{Arg, Composite, Op, Site, View};
 
 const CAPTURED: &str = "a custom op's use of a tensor that is none of its inputs";
 
@@ -40,24 +36,17 @@ pub(crate) fn weighted_gradients(
     pull_back_along(&visits, seeds, variables)
 }
 
-/// Warns, once for each `site`, where there are no `gradients` only because `output` was built from `variables` too early.
-pub(crate) fn warn_if_built_earlier(
-    output: &Node,
+/// Makes `gradients` fail where there are none only because one of `outputs` was built from `variables` too early.
+pub(crate) fn fail_if_built_earlier(
+    outputs: &[Node],
     variables: &[Node],
-    gradients: &[Option<Node>],
-    site: &'static Location<'static>,
+    gradients: &mut [Option<Node>],
+    site: Site,
 ) {
-    static WARNED: Mutex<BTreeSet<&Location>> = Mutex::new(BTreeSet::new());
-    let warned = || WARNED.lock().unwrap_or_else(PoisonError::into_inner);
-    if gradients.iter().all(Option::is_none)
-        && !warned().contains(site)
-        && output.derives_from(variables)
-        && warned().insert(site)
-    {
-        eprintln!(
-            "warning: {site}: the loss was built before the closure, so it counts as a constant and no gradient \
-             flows; build it inside the closure, from the closure's argument"
-        );
+    if gradients.iter().all(Option::is_none) && outputs.iter().any(|output| output.derives_from(variables)) {
+        for (gradient, variable) in gradients.iter_mut().zip(variables) {
+            *gradient = Some(variable.failing_like(move || Error::BuiltBeforeClosure { site }));
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What an evaluated node remembers of the tensors that it came from, once it has let go of its inputs.
 //!
-//! It serves to warn of a loss that was built before its gradient's closure. A full record would grow with every
+//! It serves to refuse a loss that was built before its gradient's closure. A full record would grow with every
 //! turn of a loop, so it is a sample: it may lack a source, and never lists a false one.
 
 use super::node::Value;

@@ -132,8 +132,8 @@ impl<R: UpdateRule> Optimizer<R> {
     /// some tensor still needs the old ones.
     ///
     /// # Errors
-    /// If a gradient is not finite, or belongs to older weights or to another model; if a setting is out of range,
-    /// or a group matches nothing; or if evaluation fails. Then nothing has changed.
+    /// If a gradient is not finite, or belongs to older weights or to another model; if no parameter that trains has
+    /// one; if a setting is out of range, or a group matches nothing; or if evaluation fails. Then nothing has changed.
     pub fn step<M: Module + ?Sized>(&mut self, model: &mut M, grads: Grads) -> Result<()> {
         self.core.step(&self.rule, held(model), grads)
     }

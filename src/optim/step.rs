@@ -95,6 +95,10 @@ impl Core {
             gradients
                 .extend(trainable.zip(entry.gradient).map(|(at, gradient)| (at, gradient.then(Op::Detach))));
         }
+        let any_trains = held.iter().zip(*is_frozen).any(|(held, is_frozen)| !held.is_buffer && !is_frozen);
+        if any_trains && gradients.is_empty() && grads.blends.is_empty() {
+            return Err(Error::NothingToTrain);
+        }
 
         // Every update depends on the check, so no plan can write a weight before it has passed.
         let factor = self.checked_factor(gradients.iter().map(|(_, gradient)| gradient), &grads.blends);

@@ -38,7 +38,7 @@ pub fn grad<X: Tensors, T: Float>(inputs: X, function: impl FnOnce(&X::Owned) ->
     grad_at(Location::caller(), inputs, function)
 }
 
-/// [`grad`], with the line that a warning is to name.
+/// [`grad`], with the line that an error is to name.
 pub(super) fn grad_at<X: Tensors, T: Float>(
     site: Site,
     inputs: X,
@@ -54,7 +54,7 @@ struct Recording {
     scope: Scope,
     inputs: Vec<Node>,
     variables: Vec<Node>,
-    /// The line that a warning is to name.
+    /// The line that an error is to name.
     site: Site,
 }
 
@@ -70,10 +70,8 @@ impl Recording {
     /// The gradients of the variables, given those of `outputs`.
     fn pull_back(&self, outputs: &[Node], seeds: &[Node]) -> Vec<Node> {
         let seeds: Vec<(&Node, Node)> = outputs.iter().zip(seeds.iter().cloned()).collect();
-        let gradients = autodiff::weighted_gradients(&self.scope, &self.variables, &seeds);
-        outputs
-            .iter()
-            .for_each(|output| autodiff::warn_if_built_earlier(output, &self.inputs, &gradients, self.site));
+        let mut gradients = autodiff::weighted_gradients(&self.scope, &self.variables, &seeds);
+        autodiff::fail_if_built_earlier(outputs, &self.inputs, &mut gradients, self.site);
         let or_zeros =
             |(gradient, variable): (Option<Node>, &Node)| gradient.unwrap_or_else(|| variable.zeros_like());
         gradients.into_iter().zip(&self.variables).map(or_zeros).collect()

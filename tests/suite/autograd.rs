@@ -127,47 +127,51 @@ fn a_gradient_is_never_cut_in_silence() {
 }
 
 #[test]
-fn a_loss_that_was_built_before_its_closure_gets_one_warning_at_its_line() {
-    if child_path().is_none() {
-        let output = child("", "".as_ref()).output().unwrap();
-        let [printed, warned] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert!(output.status.success(), "{printed}{warned}");
-        let lines: Vec<&str> =
-            printed.lines().filter_map(|line| Some(line.split_once("warns at ")?.1)).collect();
-        assert_eq!((warned.lines().count(), lines.len()), (6, 6), "{warned}");
-        for (warning, line) in warned.lines().zip(lines) {
-            assert_contains(warning, &[&format!("warning: {}:{line}:", file!()), "built before the closure"]);
-        }
-        return;
+fn a_loss_that_was_built_before_its_closure_is_an_error_that_names_its_line() {
+    #[track_caller]
+    fn assert_refused<R>(result: Result<R>, line: u32) {
+        assert_contains(
+            &error_message(result),
+            &[&format!("{}:{line}:", file!()), "built before the closure"],
+        );
     }
-    let warns_at = |line: u32| println!("warns at {line}");
     let rng = &mut Rng::new(0);
     let z = Tensor::new([[1f32, 2.]]);
     let mut generator = Linear::<2, 2>::new(rng);
     let mut critic = Linear::<2, 1>::new(rng);
-    let before = weights(&generator);
+    let (before, mut sgd) = (weights(&generator), Sgd::new(0.1));
     for _ in 0..3 {
         let fake = generator.forward(&z);
-        let (_, pending) = value_and_grad(&generator, |_| critic.forward(&fake).mean_all());
+        let ((_, pending), line) =
+            (value_and_grad(&generator, |_| critic.forward(&fake).mean_all()), line!());
+        assert_refused(sgd.step(&mut generator, pending), line);
         // The critic's step has a gradient, and computes `fake`, which then lets go of its inputs.
         let (_, grads) = value_and_grad(&critic, |critic| critic.forward(&fake).mean_all());
         Sgd::new(0.1).step(&mut critic, grads).unwrap();
-        let (_, computed) = value_and_grad(&generator, |_| critic.forward(&fake).mean_all());
-        [pending, computed].into_iter().for_each(|grads| Sgd::new(0.1).step(&mut generator, grads).unwrap());
+        let ((_, late), line) = (value_and_grad(&generator, |_| critic.forward(&fake).mean_all()), line!());
+        // Another batch's gradients do not hide it.
+        let (_, mut sum) = value_and_grad(&generator, |generator| generator.forward(&z).mean_all());
+        assert_refused(sum.accumulate(late).and_then(|()| sgd.step(&mut generator, sum)), line);
     }
-    warns_at(line!() - 7);
-    warns_at(line!() - 4);
-    assert_eq!(weights(&generator), before);
+    let early = generator.forward(&z).mean_all();
+    let searched = shapewise::optim::Lbfgs::new().step(&mut generator, |_| early.clone());
+    assert_contains(&error_message(searched), &["build it inside the closure"]);
+    let compiled =
+        shapewise::train::TrainStep::new(&mut generator, &mut sgd, |_, _: &Tensor<()>| early.clone())
+            .call(Tensor::new(0f32));
+    assert_contains(&error_message(compiled), &["built before the closure"]);
+
+    // The closure uses another model than its argument.
+    let (_, grads) = value_and_grad(&generator, |_| critic.forward(&z).mean_all());
+    assert!(matches!(sgd.step(&mut generator, grads), Err(Error::NothingToTrain { .. })));
+    assert_eq!((weights(&generator), sgd.steps()), (before, 0));
+
     let u = &z * 2.;
-    assert_values(&grad(&z, |_| u.sum_all()), &[0., 0.]);
-    warns_at(line!() - 1);
+    assert_refused(grad(&z, |_| u.sum_all()).eval(), line!());
     u.eval().unwrap();
-    assert_values(&grad(&z, |_| u.sum_all()), &[0., 0.]);
-    warns_at(line!() - 1);
-    assert_values(&shapewise::jacobian(&z, |_| u.clone()), &[0.; 4]);
-    warns_at(line!() - 1);
-    assert_values(&shapewise::jvp(&z, &z, |_| u.clone()).1, &[0., 0.]);
-    warns_at(line!() - 1);
+    assert_refused(grad(&z, |_| u.sum_all()).eval(), line!());
+    assert_refused(shapewise::jacobian(&z, |_| u.clone()).eval(), line!());
+    assert_refused(shapewise::jvp(&z, &z, |_| u.clone()).1.eval(), line!());
 
     // These derivatives are truly zero.
     for constant in [u.detach(), z.floor(), z.gt(1.).cast(), Tensor::new([[5., 6.]]).exp()] {
@@ -178,8 +182,6 @@ fn a_loss_that_was_built_before_its_closure_gets_one_warning_at_its_line() {
     }
     assert_values(&grad(&z, |z| z.round().sum_all()), &[0., 0.]);
     assert_values(&grad(&z, |z| grad(z, |z| (z * 2.).sum_all()).sum_all()), &[0., 0.]);
-    value_and_grad(&generator, |_| critic.forward(&z).mean_all());
-    value_and_grad(&generator, |generator| generator.forward(&z).detach().mean_all());
 }
 
 #[test]

@@ -124,6 +124,9 @@ impl Lbfgs {
         let mut evaluate = |weights: Vec<f32>| {
             set(&trained, &weights)?;
             let (value, mut grads) = try_value_and_grad(&*model, site, |model| Ok(loss(model)))?;
+            if !trained.is_empty() && grads.entries.iter().all(|entry| entry.gradient.is_none()) {
+                return Err(Error::NothingToTrain);
+            }
             grads.eval()?;
             let entries =
                 grads.entries.iter().filter(|entry| trained.iter().any(|slot| slot.id == entry.slot));
