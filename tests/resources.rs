@@ -352,8 +352,8 @@ fn a_convolution_and_its_gradients_never_write_the_windows_out() {
 }
 
 /// For each of five calls, how often it asks the heap for memory. It runs on one thread, since that is where they are counted.
-fn allocations(mut call: impl FnMut() -> Result<()>) -> [usize; 5] {
-    [(); 5].map(|()| {
+fn allocations(mut call: impl FnMut() -> Result<()>) -> [usize; 7] {
+    [(); 7].map(|()| {
         let before = ALLOCATIONS.get();
         call().unwrap();
         ALLOCATIONS.get() - before
@@ -361,7 +361,7 @@ fn allocations(mut call: impl FnMut() -> Result<()>) -> [usize; 5] {
 }
 
 #[test]
-fn compiled_steps_allocate_nothing_after_their_second_call() {
+fn compiled_steps_allocate_nothing_after_their_second_call_and_between_checks() {
     let _turn = turn();
     ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(|| {
         let rng = &mut Rng::new(0);
@@ -374,7 +374,7 @@ fn compiled_steps_allocate_nothing_after_their_second_call() {
         });
         let ids = Ids::from_vec((0..120).map(|at| at % 11).collect(), [4, 30]).unwrap();
         let counts = allocations(|| step.call(&ids)?.item().map(drop));
-        assert!(counts[0] > 0 && counts[2..] == [0; 3], "{counts:?}");
+        assert!(counts[0] > 0 && counts[2] == 0 && counts[4..] == [0; 3], "{counts:?}");
 
         let attention = CausalSelfAttention::<Const<24>, Const<3>>::new(rng);
         let mut step = DecodeStep::new(|cache: &mut KvCache, x: &Tensor<shape![1, 24]>| {
@@ -383,8 +383,35 @@ fn compiled_steps_allocate_nothing_after_their_second_call() {
         let (mut cache, x) = (KvCache::new(8), data(sizes![1, 24]));
         step.call(&mut cache, &x).unwrap();
         let counts = allocations(|| step.call(&mut cache, &x).map(drop));
-        assert!(counts[0] > 0 && counts[2..] == [0; 3], "{counts:?}");
+        assert!(counts[0] > 0 && counts[2] == 0 && counts[4..] == [0; 3], "{counts:?}");
     });
+}
+
+#[test]
+fn a_compiled_step_keeps_the_results_of_one_set_of_sizes() -> Result<()> {
+    let _turn = turn();
+    dim!(Rows);
+    type Input = Tensor<shape![Rows, 8]>;
+    const LARGEST: usize = 40 * 10_000 * 4;
+    let (mut model, mut optimizer) = (Linear::<8, 10_000>::new(&mut Rng::new(0)), Sgd::new(0.1));
+    let frozen = model.clone();
+    let mut train = TrainStep::with_results(&mut model, &mut optimizer, |model, x: &Input| {
+        let logits = model.forward(x);
+        (logits.square().mean_all(), logits)
+    });
+    let mut decode = DecodeStep::new(|_: &mut Option<KvCache>, x: &Input| frozen.forward(x));
+    let mut held_after = |rows| {
+        let x = data(sizes![Rows::size(rows), 8]);
+        train.call(&x).and(train.gradients(&x)).and(decode.call(&mut None, &x))?;
+        Device::cpu().release_memory();
+        Ok::<_, Error>(held_bytes())
+    };
+    let first = held_after(40)?;
+    for rows in 30..40 {
+        let held = held_after(rows)?;
+        assert!(held < first + LARGEST, "{held} bytes after {first}");
+    }
+    Ok(())
 }
 
 #[test]

@@ -11,8 +11,8 @@ use crate::ir::{Arg, Op};
 
 /// A hash of all that the outputs are computed from, apart from the values of the inputs and the numbers.
 ///
-/// A node from before `start` counts by its identity, and is evaluated, so that no replay computes it again. Newer data
-/// counts by its contents.
+/// An input counts by its position. Any other node from before `start` counts by its identity, and is evaluated, so that
+/// no replay computes it again. Newer data counts by its contents.
 pub(crate) fn fingerprint(ports: &Ports, start: u64) -> Result<u64> {
     let inputs: FxHashMap<u64, usize> = ports.inputs.iter().map(Node::id).zip(0..).collect();
     let number = |node: &Node| node.aliased().unwrap_or_else(|| node.clone()).id();
@@ -26,13 +26,11 @@ pub(crate) fn fingerprint(ports: &Ports, start: u64) -> Result<u64> {
         let node = &visit.node;
         let mut hasher = DefaultHasher::new();
         (node.shape(), node.dtype()).hash(&mut hasher);
-        if node.id() < start {
+        if let Some(input) = inputs.get(&node.id()) {
+            ("input", input).hash(&mut hasher);
+        } else if node.id() < start {
             node.id().hash(&mut hasher);
-            if !inputs.contains_key(&node.id()) {
-                node.resident()?;
-            }
-        } else if let Some(input) = inputs.get(&node.id()) {
-            input.hash(&mut hasher);
+            node.resident()?;
         } else if node.is_evaluated() {
             let mut bytes = Vec::new();
             node.array()?.write_to(&mut bytes).map_err(Error::custom)?;

@@ -2,6 +2,7 @@
 
 use std::sync::{PoisonError, RwLock};
 
+use super::setting::{Change, Setting};
 use super::{Module, Param, Visitor};
 use crate::graph::Node;
 use crate::shape::Any;
@@ -22,15 +23,23 @@ impl Adapter {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct AdapterSlot(RwLock<Option<Adapter>>);
+pub(crate) struct AdapterSlot {
+    adapter: RwLock<Option<Adapter>>,
+    revision: Setting,
+}
 
 impl AdapterSlot {
     pub fn with<R>(&self, work: impl FnOnce(&Adapter) -> R) -> Option<R> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(work)
+        self.revision.read(Change::Adapter);
+        self.adapter.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(work)
     }
 
     pub fn set(&self, adapter: Option<Adapter>) {
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) = adapter;
+        let mut own = self.adapter.write().unwrap_or_else(PoisonError::into_inner);
+        if own.is_some() || adapter.is_some() {
+            self.revision.advance();
+        }
+        *own = adapter;
     }
 
     /// What it adds to the layer's output.
@@ -42,7 +51,7 @@ impl AdapterSlot {
 
 impl Clone for AdapterSlot {
     fn clone(&self) -> Self {
-        Self(RwLock::new(self.with(Adapter::clone)))
+        Self { adapter: RwLock::new(self.with(Adapter::clone)), revision: Setting::default() }
     }
 }
 

@@ -16,7 +16,7 @@ use crate::tensor::{Tensor, Tensors};
 ///
 /// Nothing is computed yet: an optimizer's `step` runs the loss, the gradients and the update as one plan, so
 /// read the loss after it. Whatever `loss` builds from the model's parameters is differentiated, on any thread.
-/// Tensors that were built earlier are constants, and if those are all that leads to the model, it warns.
+/// Tensors that were built earlier are constants, and if those are all that leads to the model, the step is an error.
 #[track_caller]
 pub fn value_and_grad<M: Module + ?Sized>(
     model: &M,
@@ -52,7 +52,7 @@ pub fn value_and_grad_with<M: Module + ?Sized, Y: Tensors>(
     (loss, further, grads)
 }
 
-/// A warning names `site`.
+/// An error names `site`.
 pub(crate) fn record<M: Module + ?Sized, Y>(
     model: &M,
     site: &'static Location<'static>,
@@ -64,7 +64,7 @@ pub(crate) fn record<M: Module + ?Sized, Y>(
     (loss, further, grads)
 }
 
-/// A warning names `site`.
+/// An error names `site`.
 pub(crate) fn try_value_and_grad<M: Module + ?Sized>(
     model: &M,
     site: &'static Location<'static>,
@@ -84,6 +84,7 @@ struct Recording {
 impl Recording {
     fn start(held: Vec<Held>) -> Self {
         let versions: Vec<u64> = held.iter().map(|held| held.slot.lock().id()).collect();
+        held.iter().for_each(|held| held.slot.leave_relatives());
         let watch = Watch::start(&held);
         let entry = |(Held { mut paths, slot, is_buffer }, version)| {
             (!is_buffer).then(|| Entry { path: paths.swap_remove(0), slot: slot.id, version, gradient: None })
@@ -93,8 +94,8 @@ impl Recording {
 
     fn finish(mut self, loss: &Node, site: &'static Location<'static>) -> Grads {
         let (positions, variables) = self.watch.variables();
-        let gradients = autodiff::gradients(&self.watch.scope, &variables, loss);
-        autodiff::warn_if_built_earlier(loss, &variables, &gradients, site);
+        let mut gradients = autodiff::gradients(&self.watch.scope, &variables, loss);
+        autodiff::fail_if_built_earlier(std::slice::from_ref(loss), &variables, &mut gradients, site);
         for (position, gradient) in positions.into_iter().zip(gradients) {
             self.entries[position].as_mut().expect("a variable is a parameter").add(gradient);
         }

@@ -3,6 +3,7 @@
 mod adapter;
 mod buffer;
 mod containers;
+mod form;
 mod grads;
 mod mode;
 mod param;
@@ -10,7 +11,9 @@ mod path;
 mod per_example;
 mod precision;
 mod recorded;
+mod recordings;
 mod sequence;
+mod setting;
 mod stream;
 mod summary;
 mod tie;
@@ -28,6 +31,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use adapter::{Adapter, AdapterSlot};
 pub(crate) use buffer::Blend;
 pub use buffer::Buffer;
+pub(crate) use form::Form;
 pub use grads::{Grads, value_and_grad, value_and_grad_with};
 pub(crate) use grads::{record as record_gradients, try_value_and_grad};
 pub use mode::Mode;
@@ -37,7 +41,8 @@ pub(crate) use param::Slot;
 pub(crate) use path::{check_patterns, matches};
 pub use per_example::{ExampleGrads, per_example_grads};
 pub use precision::Precision;
-pub(crate) use recorded::{Form, Recorded, Recordings, Results};
+pub(crate) use recorded::set_key;
+pub(crate) use recordings::Recordings;
 pub(crate) use stream::Stream;
 pub use trace::{Traced, trace};
 
@@ -160,12 +165,13 @@ pub trait Module {
         weights::load(held(self), file)
     }
 
-    /// A copy with parameters of its own, in which those that are tied here are tied too. For a whole model that is what
-    /// `clone` gives; see [`Param::tie`] for its parts.
+    /// A copy with parameters of its own, in which those that are tied here are tied too. Unlike a `clone`, it never
+    /// joins the copy of another part; see [`Param::tie`].
     fn duplicate(&self) -> Self
     where
         Self: Clone,
     {
+        join_ties(self);
         tie::keeping_ties(|| self.clone())
     }
 }
@@ -193,9 +199,10 @@ pub(crate) enum Item<'a> {
 /// Walks a model, and keeps track of the path. A hand-written [`Module`] calls [`child`](Self::child) on each part.
 pub struct Visitor<'a> {
     path: String,
-    on_item: &'a mut dyn FnMut(&str, Item),
-    /// The parameters so far that are clones of tied ones.
-    copies: Vec<tie::Origin>,
+    /// `None` on the walk that only joins ties.
+    on_item: Option<&'a mut dyn FnMut(&str, Item)>,
+    /// What that walk has found so far: clones of tied parameters.
+    clones: Vec<Arc<Slot>>,
 }
 
 crate::opaque::debug_as_name!([] Visitor<'_>);
@@ -203,6 +210,12 @@ crate::opaque::debug_as_name!([] Visitor<'_>);
 impl Visitor<'_> {
     /// Visits `module` with `name` added to the path.
     pub fn child<M: Module + ?Sized>(&mut self, name: impl Display, module: &M) {
+        if self.on_item.is_none() {
+            // From the inside out, so that a clone joins the nearest of its relatives.
+            let first = self.clones.len();
+            module.visit(self);
+            return tie::join_relatives(&self.clones[first..]);
+        }
         let parent = self.path.len();
         // Writing to a string cannot fail.
         let _ = write!(self.path, "{}{name}", if parent == 0 { "" } else { "." });
@@ -211,14 +224,22 @@ impl Visitor<'_> {
     }
 
     pub(crate) fn item(&mut self, item: Item) {
-        (self.on_item)(&self.path, item);
+        match (&mut self.on_item, item) {
+            (Some(on_item), item) => on_item(&self.path, item),
+            (None, Item::Param(slot)) if slot.has_relatives() => self.clones.push(slot.clone()),
+            (None, _) => {}
+        }
     }
 }
 
+/// Ties the clones of tied parameters that `model` holds together.
+fn join_ties<M: Module + ?Sized>(model: &M) {
+    Visitor { path: String::new(), on_item: None, clones: Vec::new() }.child("", model);
+}
+
 pub(crate) fn for_each<M: Module + ?Sized>(model: &M, mut on_item: impl FnMut(&str, Item)) {
-    let mut visitor = Visitor { path: String::new(), on_item: &mut on_item, copies: Vec::new() };
-    model.visit(&mut visitor);
-    tie::require_whole(&visitor.copies);
+    join_ties(model);
+    model.visit(&mut Visitor { path: String::new(), on_item: Some(&mut on_item), clones: Vec::new() });
 }
 
 /// Each parameter once, with its first path.

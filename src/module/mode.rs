@@ -1,29 +1,28 @@
 //! Whether a layer is being trained.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
+use super::setting::{Change, Setting};
 use super::{Item, Module, Visitor, for_each};
 
 /// A field for a layer that acts differently in training. [`Module::set_training`] sets it, and it starts as training.
 #[derive(Debug, Default)]
 pub struct Mode {
-    evaluating: AtomicBool,
+    evaluating: Setting,
 }
 
 impl Mode {
     /// Whether the layer is in training mode.
     pub fn is_training(&self) -> bool {
-        !self.evaluating.load(Relaxed)
+        self.evaluating.read(Change::Mode) == 0
     }
 
     pub(super) fn set(&self, training: bool) {
-        self.evaluating.store(!training, Relaxed);
+        self.evaluating.set((!training).into());
     }
 }
 
 impl Clone for Mode {
     fn clone(&self) -> Self {
-        Self { evaluating: (!self.is_training()).into() }
+        Self { evaluating: Setting::new((!self.is_training()).into()) }
     }
 }
 

@@ -2,17 +2,17 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::tie::Handle;
+use super::setting::{Change, Setting};
+use super::tie::{Handle, Ties};
 use super::watch::Watchers;
 use super::{Held, Item, Module, Visitor, tracer};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node, Weights};
 use crate::ir::{DType, Dims, Encoding, Op};
-use crate::shape::Shape;
+use crate::shape::{Any, Shape};
 use crate::tensor::{Tensor, raw};
 
 /// The one place that a parameter's weights are kept in. The id of the node is their version.
@@ -21,7 +21,8 @@ pub(crate) struct Slot {
     weights: Mutex<Node>,
     /// That of the weights. It is locked only while they are.
     encoding: Mutex<Option<Encoding>>,
-    frozen: AtomicBool,
+    frozen: Setting,
+    pub(super) ties: Ties,
     /// The gradients that are being taken of models that hold it.
     pub(super) watchers: Watchers,
 }
@@ -37,18 +38,23 @@ impl Slot {
             id: Node::fresh_id(),
             weights: Mutex::new(own_node(&node)),
             encoding: Mutex::new(encoding),
-            frozen: frozen.into(),
+            frozen: Setting::new(frozen.into()),
+            ties: Ties::default(),
             watchers: Watchers::default(),
         })
     }
 
     /// Another slot with the same weights.
     pub(super) fn copy(&self) -> Arc<Self> {
-        Self::new(self.weights(), self.frozen.load(Relaxed))
+        Self::new(self.weights(), self.is_marked_frozen())
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.frozen.load(Relaxed) || self.lock().dtype() != DType::F32
+        self.is_marked_frozen() || self.lock().dtype() != DType::F32
+    }
+
+    pub(super) fn is_marked_frozen(&self) -> bool {
+        self.frozen.read(Change::Frozen) != 0
     }
 
     /// That of the weights, however they are kept.
@@ -91,7 +97,7 @@ impl Slot {
     }
 
     pub fn set_frozen(&self, frozen: bool) {
-        self.frozen.store(frozen, Relaxed);
+        self.frozen.set(frozen.into());
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Node> {
@@ -133,8 +139,14 @@ impl<S: Shape> Param<S> {
         Self { handle: Handle::new(slot), marker: PhantomData }
     }
 
+    /// The same weights for code that is compiled once for all shapes.
+    pub(crate) fn erased(&self) -> Param<Any> {
+        self.handle.note_use();
+        Param::of_slot(self.slot().clone())
+    }
+
     pub(crate) fn slot(&self) -> &Arc<Slot> {
-        &self.handle.slot
+        self.handle.slot()
     }
 
     /// Whether it has been [frozen](Module::set_frozen), or is kept in less than [f32](Module::set_precision).
@@ -150,6 +162,7 @@ impl<S: Shape> Param<S> {
 
     /// The weights in the precision that they are kept in.
     pub(crate) fn kept(&self) -> Weights {
+        self.handle.note_use();
         self.slot().read()
     }
 
@@ -168,7 +181,8 @@ impl<S: Shape> Param<S> {
     /// Evaluates `value` and makes it the weights, on the device and in the precision that they were in.
     ///
     /// # Errors
-    /// If `value` has other run-time sizes, or as for [`Tensor::eval`].
+    /// If `value` has other run-time sizes, if it is not known which clones this one is [tied](Self::tie) to, or as for
+    /// [`Tensor::eval`].
     pub fn set(&mut self, value: &Tensor<S>) -> Result<()> {
         let shape = self.slot().shape();
         if shape[..] != *value.node().shape() {
@@ -178,15 +192,17 @@ impl<S: Shape> Param<S> {
             ));
         }
         let new = self.slot().prepared(value.node())?;
+        self.handle.join_neighbours()?;
         *self.slot().lock() = new;
         Ok(())
     }
 
     /// Another handle on the same weights. They are visited, differentiated and stepped as one.
     ///
-    /// In a clone of a model they are tied too: tied handles that a thread clones one after another, each once and with
-    /// no change to the weights in between, give tied copies. [`Module::duplicate`] gives a copy that is tied to nothing
-    /// outside itself.
+    /// In a clone of a model they are tied too. Rust clones a model field by field, so the clones of two tied parts are
+    /// the same thing as a clone of the pair: they are tied once they are used as one model, or one is [`set`](Self::set).
+    /// One that is trained or loaded alone before that has weights of its own for good, and so has whatever
+    /// [`Module::duplicate`] gives.
     pub fn tie(&self) -> Self {
         Self { handle: self.handle.shared(), marker: PhantomData }
     }
@@ -201,15 +217,14 @@ impl<S> Clone for Param<S> {
 #[diagnostic::do_not_recommend]
 impl<S> Module for Param<S> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        visitor.copies.extend(self.handle.origin);
-        visitor.item(Item::Param(&self.handle.slot));
+        visitor.item(Item::Param(self.handle.slot()));
     }
 }
 
 /// The shape only, so that printing a model evaluates nothing.
 impl<S> fmt::Debug for Param<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Param {:?}", self.handle.slot.shape())
+        write!(f, "Param {:?}", self.handle.slot().shape())
     }
 }
 

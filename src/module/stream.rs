@@ -1,7 +1,7 @@
 //! The randomness that a layer draws on as it trains.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Item, Module, Visitor, tracer};
 use crate::graph::Key;
@@ -15,6 +15,8 @@ pub(crate) struct Stream(Arc<Source>);
 pub(super) struct Source {
     seed: AtomicU64,
     draws: AtomicU64,
+    /// The number of clones, and the draws before the last of them.
+    clones: Mutex<(u64, u64)>,
 }
 
 impl Source {
@@ -30,11 +32,7 @@ impl Source {
 
 impl Stream {
     pub fn new(rng: &mut Rng) -> Self {
-        Self::at([rng.next_u64(), 0])
-    }
-
-    fn at([seed, draws]: [u64; 2]) -> Self {
-        Self(Arc::new(Source { seed: seed.into(), draws: draws.into() }))
+        Self(Arc::new(Source { seed: rng.next_u64().into(), draws: 0.into(), clones: Mutex::default() }))
     }
 
     pub fn key(&self) -> Key {
@@ -49,6 +47,7 @@ impl Stream {
     pub fn set_state(&self, [seed, draws]: [u64; 2]) {
         self.0.seed.store(seed, Relaxed);
         self.0.draws.store(draws, Relaxed);
+        *self.0.clones.lock().unwrap_or_else(PoisonError::into_inner) = (0, draws);
     }
 
     /// Another handle on the same stream.
@@ -57,10 +56,17 @@ impl Stream {
     }
 }
 
-/// The copy goes on from the same place by itself.
+/// Each clone has a seed of its own, and the original's draws stay as they would have been.
 impl Clone for Stream {
     fn clone(&self) -> Self {
-        Self::at(self.state())
+        let [seed, draws] = self.state();
+        let mut clones = self.0.clones.lock().unwrap_or_else(PoisonError::into_inner);
+        // The count starts again after each draw, so that a resumed run, which knows only the state, makes the same clones.
+        let earlier = if clones.1 == draws { clones.0 } else { 0 };
+        *clones = (earlier + 1, draws);
+        // Ranks take their seeds from the complement of this one, and masks their keys from the seed itself.
+        let here = Rng::new(seed.rotate_left(32) ^ 1).skipped(draws).next_u64();
+        Self::new(&mut Rng::new(here).skipped(earlier))
     }
 }
 

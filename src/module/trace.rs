@@ -4,11 +4,12 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::Slot;
+use super::form::Form;
+use super::setting::Settings;
 use super::stream::Source;
 use super::tracer::{Reads, Tracer, open_scopes};
 use crate::error::{Error, Result};
 use crate::graph::{Key, Node, Partial, Scopes};
-use crate::ir::DType;
 use crate::tensor::Tensors;
 use crate::tensor::tensors::{map_nodes, nodes};
 
@@ -20,7 +21,9 @@ const ARGUMENTS: std::ops::Range<usize> = 2..Partial::CLASSES;
 /// Builds the graph of `function` once, for inputs like `example`, so that [`Traced::call`] need not.
 ///
 /// Each call reads the current weights of the parameters that the function used, on whichever thread, and draws new
-/// dropout masks. Everything else that it used is fixed now: other tensors, numbers, branches and the training mode.
+/// dropout masks. A call is an error once those layers have changed in another way: in precision, device, mode or
+/// adapters, or by the replacement of a part. A trace outlives a model that is dropped whole. The function's own code
+/// does not run again, so the other tensors, the numbers and the branches that it used are fixed now.
 /// It cannot read a value that depends on its inputs, nor one that depends on a model and that it goes on to use.
 ///
 /// ```
@@ -62,8 +65,8 @@ impl<X, Y: Tensors<Owned = Y>> Traced<X, Y> {
     /// the last call, or on weights that have changed.
     ///
     /// # Errors
-    /// If an input has other run-time sizes or another device than the example's, if a gradient would have
-    /// to pass through the call, or as for [`Tensor::eval`](crate::Tensor::eval).
+    /// If an input has other run-time sizes or another device than the example's, if the model has changed in more
+    /// than its values, if a gradient would have to pass through the call, or as for [`Tensor::eval`](crate::Tensor::eval).
     pub fn call(&mut self, inputs: impl Tensors<Owned = X>) -> Result<Y> {
         let mut results = self.recording.call(nodes(&inputs))?.into_iter();
         Ok(map_nodes(&self.outputs, |_| results.next().expect("there is a result for each output")))
@@ -73,8 +76,8 @@ impl<X, Y: Tensors<Owned = Y>> Traced<X, Y> {
 struct Recording {
     replay: Partial,
     arguments: Vec<Node>,
-    /// With the type that each was kept in.
-    weights: Vec<(Arc<Slot>, DType)>,
+    weights: Vec<(Arc<Slot>, Form)>,
+    settings: Settings,
     keys: Vec<Arc<Source>>,
 }
 
@@ -84,11 +87,13 @@ impl Recording {
         inputs.extend(reads.weights.iter().map(|(_, node)| (node, WEIGHTS)));
         inputs.extend(reads.keys.iter().flat_map(|draw| &draw.key.0).map(|half| (half, KEYS)));
         let replay = Partial::new(&inputs, KEYS, outputs)?;
-        let weights = reads.weights.into_iter().map(|(slot, node)| (slot, node.dtype())).collect();
+        let weights =
+            reads.weights.into_iter().map(|(slot, _)| (slot.clone(), Form::of_slot(&slot))).collect();
         Ok(Self {
             replay,
             arguments,
             weights,
+            settings: reads.settings,
             keys: reads.keys.into_iter().map(|draw| draw.source).collect(),
         })
     }
@@ -116,12 +121,18 @@ impl Recording {
                 )));
             }
         }
-        for (weights, dtype) in self.weights.iter().map(|(slot, dtype)| (slot.node(), *dtype)) {
-            if weights.dtype() != dtype {
-                return Err(Error::shape("call", "the precision of the weights has changed; trace it again"));
-            }
+        let changed =
+            |what: &str| Error::shape("call", format!("{what} since it was traced; trace it again"));
+        if let Some(change) = self.settings.change().filter(|_| !self.settings.all_are_dropped()) {
+            return Err(changed(change.describe()));
+        }
+        for (slot, form) in &self.weights {
+            let weights = slot.current().node();
             if let Some(device) = weights.device().filter(|&device| device != self.replay.device()) {
                 return Err(Error::device(format!("the weights have moved to {device}; trace it again")));
+            }
+            if !form.admits_slot(slot.current(), self.replay.device()) {
+                return Err(changed("the precision of the weights has changed"));
             }
             inputs.push(weights);
         }
@@ -129,7 +140,9 @@ impl Recording {
         // Those of a read of each of the weights, and those of the arguments.
         let mut scopes =
             if self.weights.is_empty() && self.keys.is_empty() { Scopes::default() } else { open_scopes() };
-        self.weights.iter().for_each(|(slot, _)| scopes.add(&slot.watchers.scopes_of(&slot.lock())));
+        for slot in self.weights.iter().map(|(slot, _)| slot.current()) {
+            scopes.add(&slot.watchers.scopes_of(&slot.lock()));
+        }
         inputs.iter().for_each(|input| scopes.add(input.scopes()));
         scopes.refuse_to_cut(OP)?;
         inputs.extend(self.keys.iter().flat_map(|source| Key::evaluated(source.draw()).0));

@@ -1,4 +1,4 @@
-//! Finds the weights and the random keys that a function uses while it is being traced, on whichever thread.
+//! Finds the weights, the random keys and the settings that a function uses while it is being traced, on whichever thread.
 //!
 //! A trace is not told its model, so it notes every read in the process, and keeps those that its results come from.
 
@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Slot;
+use super::setting::{Reading, Settings};
 use super::stream::Source;
 use crate::error::{Error, Result};
 use crate::graph::{Follows, Key, Node, Scope, Scopes, walk};
@@ -19,8 +20,9 @@ struct Notes {
     thread: ThreadId,
     scope: Scopes,
     /// By the id of the read.
-    weights: FxHashMap<u64, Arc<Slot>>,
+    weights: FxHashMap<u64, (Arc<Slot>, ThreadId)>,
     keys: Vec<Draw>,
+    settings: Vec<(Reading, ThreadId)>,
 }
 
 pub(super) struct Draw {
@@ -56,7 +58,17 @@ pub(super) fn open_scopes() -> Scopes {
 
 pub(super) fn note_read(slot: &Arc<Slot>, read: &Node) {
     if let Some(mut traces) = open_traces() {
-        traces.iter_mut().for_each(|notes| _ = notes.weights.insert(read.id(), slot.clone()));
+        for notes in traces.iter_mut() {
+            notes.weights.insert(read.id(), (slot.clone(), thread::current().id()));
+        }
+    }
+}
+
+pub(super) fn note_setting(reading: impl Fn() -> Reading) {
+    if let Some(mut traces) = open_traces() {
+        for notes in traces.iter_mut() {
+            notes.settings.push((reading(), thread::current().id()));
+        }
     }
 }
 
@@ -78,6 +90,7 @@ pub(super) struct Reads {
     pub weights: Vec<(Arc<Slot>, Node)>,
     /// In the order in which they were drawn.
     pub keys: Vec<Draw>,
+    pub settings: Settings,
 }
 
 /// While it lives, a function is being traced.
@@ -92,6 +105,7 @@ impl Tracer {
             scope: scope.as_set(),
             weights: FxHashMap::default(),
             keys: Vec::new(),
+            settings: Vec::new(),
         });
         OPEN_COUNT.fetch_add(1, SeqCst);
         Self(scope)
@@ -109,7 +123,7 @@ impl Tracer {
 
     /// The reads that `outputs` come from. An error if a value on the way has been computed, and so would stand still.
     pub fn reads_behind(&self, outputs: &[Node]) -> Result<Reads> {
-        let Notes { weights, mut keys, .. } = self.take_notes().expect("a trace ends once");
+        let Notes { thread, weights, mut keys, settings, .. } = self.take_notes().expect("a trace ends once");
         let is_traced = |node: &Node| self.0.contains(node) && !weights.contains_key(&node.id());
         let (visits, _) = walk(&outputs.iter().collect::<Vec<_>>(), |node, _| is_traced(node));
         let nodes = || visits.iter().map(|visit| &visit.node);
@@ -120,11 +134,20 @@ impl Tracer {
             |key: &Key| visits.binary_search_by_key(&key.0[0].id(), |visit| visit.node.id()).is_ok();
         // An unused draw still moves its stream on, as it would without the trace.
         keys.retain(|draw| draw.is_own || is_used(&draw.key));
+        let mut used = Vec::new();
+        let mut workers = FxHashSet::from_iter([thread]);
+        for node in nodes() {
+            if let Some((slot, reader)) = weights.get(&node.id()) {
+                used.push((slot.clone(), node.clone()));
+                workers.insert(*reader);
+            }
+        }
+        // A setting leaves no mark in the graph, so it counts if its thread has worked for the function.
+        let settings = settings.into_iter().filter(|(_, reader)| workers.contains(reader));
         Ok(Reads {
-            weights: nodes()
-                .filter_map(|node| Some((weights.get(&node.id())?.clone(), node.clone())))
-                .collect(),
+            weights: used,
             keys,
+            settings: Settings::new(settings.map(|(reading, _)| reading).collect()),
         })
     }
 }

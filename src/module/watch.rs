@@ -154,7 +154,23 @@ impl Watch {
                     || nearest_read.is_some_and(|read| of_loss.contains(&read))
             });
         }
-        requests.into_iter().map(|request| request.blend).collect()
+        let blends: Vec<Blend> = requests.into_iter().map(|request| request.blend).collect();
+        if rayon::current_thread_index().is_some() { self.without_other_jobs(loss, blends) } else { blends }
+    }
+
+    /// A thread of rayon's runs other jobs while the closure waits for its own. So of several requests to one buffer, only
+    /// those count that come from the loss's work, if any do.
+    fn without_other_jobs(&self, loss: &Node, mut blends: Vec<Blend>) -> Vec<Blend> {
+        let buffers: FxHashSet<u64> = blends.iter().map(|blend| blend.slot).collect();
+        if buffers.len() == blends.len() {
+            return blends;
+        }
+        let (_, sharing) = self.ancestry(loss, &blends.iter().map(|blend| &blend.toward).collect::<Vec<_>>());
+        let is_of_loss = |blend: &Blend| sharing.contains(&blend.toward.id());
+        let used: FxHashSet<u64> =
+            blends.iter().filter(|blend| is_of_loss(blend)).map(|blend| blend.slot).collect();
+        blends.retain(|blend| is_of_loss(blend) || !used.contains(&blend.slot));
+        blends
     }
 
     /// The ids of the nodes under `loss` that were built during the watch, and those of the nodes under `values` that

@@ -9,7 +9,7 @@ use super::{DecodeState, KvCache};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node, Ports, Replay, Scopes};
-use crate::module::{Form, Recorded, Recordings, Results};
+use crate::module::{Form, Recordings};
 use crate::tensor::tensors::{map_nodes, nodes};
 use crate::tensor::{Tensors, misfit};
 
@@ -19,7 +19,7 @@ const READS_LENGTH: &str =
 /// A function that updates a decoder's state `S` from inputs `X`, built once and called for each new token.
 ///
 /// It gives the bits that calling the function gives, and writes the caches in place. Each set of sizes gets a graph of its
-/// own, for which the closure runs twice; positions are no part of it.
+/// own, for which the closure runs twice, and now and then as a check; positions are no part of it.
 ///
 /// ```
 /// use shapewise::{nn::DecodeStep, prelude::*};
@@ -43,14 +43,13 @@ const READS_LENGTH: &str =
 /// The closure is held to the rules of a [`TrainStep`](crate::train::TrainStep)'s.
 pub struct DecodeStep<'a, S, X, Y> {
     function: Box<dyn Fn(&mut S, &X) -> Y + Send + Sync + 'a>,
-    graphs: Recordings<Graph<Y>>,
+    graphs: Recordings<Y, Details>,
 }
 
 crate::opaque::debug_as_name!([S, X, Y] DecodeStep<'_, S, X, Y>);
 
-struct Graph<Y> {
-    recorded: Recorded,
-    results: Results<Y>,
+/// How a graph treats the state.
+struct Details {
     outline: Outline,
     /// For each cache, what a step does with its length. `None` if the step changes the outline.
     caches: Option<Vec<Advance>>,
@@ -115,53 +114,55 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
     /// If the closure cannot be compiled or panics, as for sizes that do not fit; if a cache is full; or as for
     /// [`Tensor::eval`](crate::Tensor::eval). The state is then as it was.
     pub fn call(&mut self, state: &mut S, inputs: impl Tensors<Owned = X>) -> Result<Y> {
-        let fits = |graph: &Graph<Y>| {
-            graph.recorded.fits(&inputs) && graph.outline.admits(state, graph.recorded.replay.device())
-        };
-        if !self.graphs.choose(fits) {
-            let graph = self.record(state, &inputs)?;
-            self.graphs.add(graph);
+        let is_known = self.graphs.choose(&inputs, |details, device| details.outline.admits(state, device));
+        let mut build = |inputs: &X, scopes: &Scopes| record(&*self.function, state.clone(), inputs, scopes);
+        if !is_known {
+            self.graphs.record(&inputs, &mut build)?;
         }
-        let Graph { recorded, results, caches: Some(caches), .. } = self.graphs.current() else {
+        if self.graphs.details().caches.is_none() {
             return self.evaluate(state, &map_nodes(&inputs, Node::clone));
-        };
-        let first_output = results.len();
-        recorded.call(&inputs, results, |replay| run(replay, state, caches, first_output))
-    }
-
-    /// A full cache is then an error, whether or not these sizes have come up before.
-    fn try_build(&self, state: &mut S, inputs: &X) -> Result<Y> {
-        misfit::attempt(|| self.build(state, inputs)).map_err(Error::custom)
+        }
+        self.graphs.check(&inputs, &mut build)?;
+        self.graphs.call(&inputs, |replay, details, first_output| {
+            run(replay, state, details.caches.as_deref().unwrap_or_default(), first_output)
+        })
     }
 
     fn evaluate(&self, state: &mut S, inputs: &X) -> Result<Y> {
         let mut new = state.clone();
-        let results = self.try_build(&mut new, inputs)?;
+        let results = try_build(&*self.function, &mut new, inputs)?;
         let mut outputs = nodes(&results);
         for_each_node(&mut new, |node| outputs.push(node.clone()));
         graph::evaluate(&outputs.iter().collect::<Vec<_>>())?;
         *state = new;
         Ok(results)
     }
+}
 
-    fn record(&self, state: &mut S, inputs: &impl Tensors<Owned = X>) -> Result<Graph<Y>> {
-        let outline = Outline::of(state);
-        let (recorded, (results, caches)) = Recorded::new(inputs, |inputs, scopes| {
-            let mut ports = Ports::default();
-            let mut stand_in = state.clone();
-            let lengths = replace_parts(&mut stand_in, &mut ports, scopes);
-            let results = self.try_build(&mut stand_in, inputs)?;
-            if lengths.iter().any(|(uses, _)| uses.was_read.load(Relaxed)) {
-                return Err(Error::NotCompilable { problem: READS_LENGTH });
-            }
-            ports.outputs = nodes(&results);
-            let device = ports.outputs.iter().find_map(Node::device).unwrap_or_default();
-            let is_steady = outline.admits(&mut stand_in, device);
-            let caches = add_state(&mut stand_in, &lengths, &mut ports).filter(|_| is_steady);
-            Ok((ports, (Results::like(&results), caches)))
-        })?;
-        Ok(Graph { recorded, results, outline, caches })
+/// A full cache is then an error, whether or not these sizes have come up before.
+fn try_build<S, X, Y>(function: &dyn Fn(&mut S, &X) -> Y, state: &mut S, inputs: &X) -> Result<Y> {
+    misfit::attempt(|| function(state, inputs)).map_err(Error::custom)
+}
+
+/// Builds the graph of one step, on stand-ins for the parts of `state`.
+fn record<S: DecodeState, X, Y: Tensors>(
+    function: &dyn Fn(&mut S, &X) -> Y,
+    mut state: S,
+    inputs: &X,
+    scopes: &Scopes,
+) -> Result<(Ports, (Y, Details))> {
+    let outline = Outline::of(&mut state);
+    let mut ports = Ports::default();
+    let lengths = replace_parts(&mut state, &mut ports, scopes);
+    let results = try_build(function, &mut state, inputs)?;
+    if lengths.iter().any(|(uses, _)| uses.was_read.load(Relaxed)) {
+        return Err(Error::NotCompilable { problem: READS_LENGTH });
     }
+    ports.outputs = nodes(&results);
+    let device = ports.outputs.iter().find_map(Node::device).unwrap_or_default();
+    let is_steady = outline.admits(&mut state, device);
+    let caches = add_state(&mut state, &lengths, &mut ports).filter(|_| is_steady);
+    Ok((ports, (results, Details { outline, caches })))
 }
 
 /// Makes each tensor an input, and gives what each cache notes of its length, with that length.

@@ -68,9 +68,8 @@ impl<S: Project<I>, I: Dim, O: Dim> Forward<Tensor<S>> for Dense<I, O> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Self::Output {
-        let weight = Param::of_slot(self.weight.slot().clone());
         let bias = self.bias.as_ref().map(Param::tensor);
-        Tensor::checked(affine(&x.raw, &weight, bias.map(|bias| bias.raw), &self.adapter))
+        Tensor::checked(affine(&x.raw, &self.weight.erased(), bias.map(|bias| bias.raw), &self.adapter))
     }
 }
 

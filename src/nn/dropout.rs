@@ -9,7 +9,7 @@ use crate::{Float, Forward, Mode, Module, Rng, Tensor};
 
 /// In training mode, zeros each element at random and scales up the rest. In evaluation mode it does nothing.
 ///
-/// The mask is never stored: the kernels of both passes compute it from a key.
+/// The mask is never stored: the kernels of both passes compute it from a key. A clone draws masks of its own.
 #[derive(Module, Clone, Debug)]
 pub struct Dropout {
     #[module(skip)]

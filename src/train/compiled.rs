@@ -1,55 +1,87 @@
 //! The graphs of a compiled training step, for whoever holds its model and its optimizer.
 
+use super::draws::Draws;
+use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::graph::{Ports, Scopes};
+use crate::graph::{Node, Ports, Scopes};
 use crate::ir::Site;
-use crate::module::{Form, Grads, Held, Module, Recorded, Recordings, Results, held, record_gradients};
+use crate::module::{Form, Grads, Held, Module, Recordings, held, record_gradients};
 use crate::optim::{Optimizer, RecordedUpdate, UpdateRule};
 use crate::tensor::tensors::nodes;
-use crate::tensor::{Tensor, Tensors};
+use crate::tensor::{Rng, Tensor, Tensors};
 
-/// From a model and a batch to the loss and what a call returns.
-type Function<'a, M, X, Y> = dyn Fn(&M, &X) -> (Tensor<()>, Y) + 'a;
+/// From a model, a batch and a generator to the loss and what a call returns.
+type Function<'a, M, X, Y> = dyn Fn(&M, &X, &mut Rng) -> (Tensor<()>, Y) + 'a;
 
 /// Every call must be given the same model and optimizer, with nothing changed but their tensors and the learning rate.
 pub(super) struct Compiled<'a, M: ?Sized, X, Y> {
-    function: Box<Function<'a, M, X, Y>>,
-    site: Site,
-    /// By slot.
-    held: Vec<Held>,
-    whole: Recordings<Graph<Y, RecordedUpdate>>,
+    closure: Closure<'a, M, X, Y>,
+    pub rng: Rng,
+    whole: Recordings<Y, Details<RecordedUpdate>>,
     /// With gradients and blends that have no values, in the order of the outputs that follow the results.
-    gradients: Recordings<Graph<Y, Grads>>,
+    gradients: Recordings<Y, Details<Grads>>,
 }
 
-struct Graph<Y, T> {
-    recorded: Recorded,
-    /// Of each parameter and buffer, with whether it is frozen.
-    forms: Vec<(Form, bool)>,
-    results: Results<Y>,
+struct Closure<'a, M: ?Sized, X, Y> {
+    function: Box<Function<'a, M, X, Y>>,
+    site: Site,
+    /// The model's parameters and buffers, by slot.
+    held: Vec<Held>,
+}
+
+struct Details<T> {
+    /// Of each parameter and buffer.
+    forms: Vec<Form>,
+    draws: Draws,
     rest: T,
 }
 
-impl<Y, T> Graph<Y, T> {
-    fn fits(&self, held: &[Held], batch: &impl Tensors) -> bool {
-        let device = self.recorded.replay.device();
-        let is_as_it_was = |(held, (form, is_frozen)): (&Held, &(Form, bool))| {
-            held.slot.is_frozen() == *is_frozen && form.admits(&held.slot.lock(), device)
+impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'_, M, X, Y> {
+    /// Makes the graph for `batch` the current one of `graphs`. `finish` adds to the ports what is to become of the gradients.
+    fn prepare<T>(
+        &mut self,
+        graphs: &mut Recordings<Y, Details<T>>,
+        model: &M,
+        batch: &impl Tensors<Owned = X>,
+        mut finish: impl FnMut(&[Held], Grads, &mut Ports, &Scopes) -> Result<T>,
+    ) -> Result<()> {
+        let fits = |details: &Details<T>, device: Device| {
+            self.held.iter().zip(&details.forms).all(|(held, form)| form.admits_slot(&held.slot, device))
         };
-        self.recorded.fits(batch) && held.iter().zip(&self.forms).all(is_as_it_was)
+        let is_known = graphs.choose(batch, fits);
+        if !is_known {
+            self.held = held(model);
+            self.held.sort_unstable_by_key(|held| held.slot.id);
+        }
+        let versions = || self.held.iter().map(|held| held.slot.lock().id()).collect::<Vec<_>>();
+        let mut build = |batch: &X, scopes: &Scopes| {
+            // With another seed for each run, whatever is drawn and not found among the keys shows as another graph.
+            let (before, seed) = (versions(), Node::fresh_id());
+            let mut rng = Rng::new(seed);
+            let (_, results, grads) =
+                record_gradients(model, self.site, |model| (self.function)(model, batch, &mut rng));
+            if versions() != before {
+                return Err(Error::NotCompilable {
+                    problem: "sets a parameter or a buffer; use `Buffer::blend`",
+                });
+            }
+            let mut ports = Ports { outputs: nodes(&results), ..Ports::default() };
+            let rest = finish(&self.held, grads, &mut ports, scopes)?;
+            let draws = Draws::find(seed, &rng, &mut ports)?;
+            let forms = self.held.iter().map(|held| Form::of_slot(&held.slot)).collect();
+            Ok((ports, (results, Details { forms, draws, rest })))
+        };
+        if !is_known {
+            graphs.record(batch, &mut build)?;
+        }
+        graphs.check(batch, &mut build)
     }
 }
 
 impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compiled<'a, M, X, Y> {
-    pub fn new(function: impl Fn(&M, &X) -> (Tensor<()>, Y) + 'a, site: Site) -> Self {
-        let function = Box::new(function);
-        Self {
-            function,
-            site,
-            held: Vec::new(),
-            whole: Recordings::default(),
-            gradients: Recordings::default(),
-        }
+    pub fn new(function: impl Fn(&M, &X, &mut Rng) -> (Tensor<()>, Y) + 'a, rng: Rng, site: Site) -> Self {
+        let closure = Closure { function: Box::new(function), site, held: Vec::new() };
+        Self { closure, rng, whole: Recordings::default(), gradients: Recordings::default() }
     }
 
     /// For when the model may have changed in any way.
@@ -71,35 +103,31 @@ impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compi
             return optimizer.step(model, grads).map(|()| results);
         }
         let Optimizer { core, rule } = optimizer;
-        if !self.whole.choose(|graph| graph.fits(&self.held, batch)) {
-            let graph = self.record(model, batch, |held, grads, ports, scopes| {
-                RecordedUpdate::new((core, rule), held, grads, ports, scopes)
-            })?;
-            self.whole.add(graph);
-        }
-        let Graph { recorded, results, rest: update, .. } = self.whole.current();
-        recorded.call(batch, results, |replay| update.run((core, rule), &self.held, replay))
+        self.closure.prepare(&mut self.whole, model, batch, |held, grads, ports, scopes| {
+            RecordedUpdate::new((core, rule), held, grads, ports, scopes)
+        })?;
+        self.whole.call(batch, |replay, Details { draws, rest: update, .. }, _| {
+            draws.bind(replay, &mut self.rng);
+            update.run((core, rule), &self.closure.held, replay)
+        })
     }
 
     /// The results and the gradients, all evaluated.
     pub fn gradients(&mut self, model: &M, batch: &impl Tensors<Owned = X>) -> Result<(Y, Grads)> {
-        if !self.gradients.choose(|graph| graph.fits(&self.held, batch)) {
-            let graph = self.record(model, batch, |_, mut grads, ports, _| {
-                grads.losses.clear();
-                grads.for_each_node(|node| ports.outputs.push(std::mem::replace(node, node.placeholder())));
-                Ok(grads)
-            })?;
-            self.gradients.add(graph);
-        }
-        let Graph { recorded, results, rest: template, .. } = self.gradients.current();
-        let mut grads = template.clone();
+        self.closure.prepare(&mut self.gradients, model, batch, |_, mut grads, ports, _| {
+            grads.losses.clear();
+            grads.for_each_node(|node| ports.outputs.push(std::mem::replace(node, node.placeholder())));
+            Ok(grads)
+        })?;
+        let held = &self.closure.held;
+        let mut grads = self.gradients.details().rest.clone();
         // Before the weights are bound, so that a step on another thread in between makes these stale.
         for entry in &mut grads.entries {
-            let at = self.held.binary_search_by_key(&entry.slot, |held| held.slot.id);
-            entry.version = at.map_or(entry.version, |at| self.held[at].slot.lock().id());
+            let at = held.binary_search_by_key(&entry.slot, |held| held.slot.id);
+            entry.version = at.map_or(entry.version, |at| held[at].slot.lock().id());
         }
-        let mut output = results.len();
-        let results = recorded.call(batch, results, |replay| {
+        let results = self.gradients.call(batch, |replay, details, mut output| {
+            details.draws.bind(replay, &mut self.rng);
             replay.run()?;
             grads.for_each_node(|node| {
                 replay.deliver(output, node);
@@ -108,32 +136,5 @@ impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compi
             Ok(())
         })?;
         Ok((results, grads))
-    }
-
-    /// `finish` adds to the ports what is to become of the gradients.
-    fn record<T>(
-        &mut self,
-        model: &M,
-        batch: &impl Tensors<Owned = X>,
-        mut finish: impl FnMut(&[Held], Grads, &mut Ports, &Scopes) -> Result<T>,
-    ) -> Result<Graph<Y, T>> {
-        self.held = held(model);
-        self.held.sort_unstable_by_key(|held| held.slot.id);
-        let versions = || self.held.iter().map(|held| held.slot.lock().id()).collect::<Vec<_>>();
-        let before = versions();
-        let (recorded, (results, rest)) = Recorded::new(batch, |batch, scopes| {
-            let (_, results, grads) =
-                record_gradients(model, self.site, |model| (self.function)(model, batch));
-            if versions() != before {
-                return Err(Error::NotCompilable {
-                    problem: "sets a parameter or a buffer; use `Buffer::blend`",
-                });
-            }
-            let mut ports = Ports { outputs: nodes(&results), ..Ports::default() };
-            let rest = finish(&self.held, grads, &mut ports, scopes)?;
-            Ok((ports, (Results::like(&results), rest)))
-        })?;
-        let form = |held: &Held| (Form::of(&held.slot.node()), held.slot.is_frozen());
-        Ok(Graph { recorded, forms: self.held.iter().map(form).collect(), results, rest })
     }
 }

@@ -4,6 +4,7 @@ mod batches;
 mod checkpoint;
 mod cluster;
 mod compiled;
+mod draws;
 mod history;
 mod log;
 mod measure;

@@ -7,7 +7,7 @@ use crate::ir::{DType, Site};
 use crate::module::{Grads, Module, try_value_and_grad};
 use crate::nn::label_counts;
 use crate::optim::{Optimizer, UpdateRule};
-use crate::tensor::{Tensor, Tensors};
+use crate::tensor::{Rng, Tensor, Tensors};
 
 pub(super) trait Objective<M: Module + ?Sized, R: UpdateRule, B> {
     fn gradients(&mut self, model: &M, batch: &B) -> Result<(Measured, Grads)>;
@@ -45,13 +45,13 @@ pub(super) fn compiled<'a, M: Module + ?Sized, B: Tensors<Owned = B>>(
     loss: impl Fn(&M, &B) -> Tensor<()> + 'a,
     site: Site,
 ) -> Compiled<'a, M, B, Counted> {
-    let function = move |model: &M, batch: &B| {
+    let function = move |model: &M, batch: &B, _: &mut Rng| {
         let (loss, counts) = label_counts(|| loss(model, batch));
         // One from inside `vmap` has no value.
         let counts = counts.iter().filter(|count| !count.comes_from_an_example());
         (loss.clone(), (loss, counts.map(|count| Tensor::wrap(count.cast(DType::F32))).collect()))
     };
-    Compiled::new(function, site)
+    Compiled::new(function, Rng::new(0), site)
 }
 
 impl<M: Module + ?Sized, R: UpdateRule, B: Tensors<Owned = B>> Objective<M, R, B>

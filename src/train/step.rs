@@ -7,12 +7,13 @@ use super::compiled::Compiled;
 use crate::error::Result;
 use crate::module::{Grads, Module};
 use crate::optim::{Optimizer, UpdateRule};
-use crate::tensor::{Tensor, Tensors};
+use crate::tensor::{Rng, Tensor, Tensors};
 
 /// The loss, its gradients and the optimizer's update, built once and called with new batches `X`.
 ///
 /// It gives the bits that [`value_and_grad`](crate::value_and_grad) and [`Optimizer::step`] give, without building their
-/// graph each time. Each set of sizes gets a graph of its own, for which the closure runs twice.
+/// graph each time. Each set of sizes gets a graph of its own, for which the closure runs twice, and now and
+/// then once more as a check.
 ///
 /// ```
 /// use shapewise::{prelude::*, train::TrainStep};
@@ -33,8 +34,8 @@ use crate::tensor::{Tensor, Tensors};
 /// ```
 ///
 /// Weights, buffers, dropout masks, rates and step counts are new on each call. Whatever else is to change belongs in the
-/// batch, as a tensor. The closure is `Fn` and `Sync`, so it cannot keep an `Rng` or a `Cell`; one that reads a value, sets a
-/// parameter or builds another graph on its second run makes the call an error.
+/// batch, as a tensor, and noise comes from [`with_rng`](Self::with_rng). A closure that reads a value, sets a parameter or
+/// builds another graph on a later run makes the call an error. It runs again at calls 4, 8, 16 and 32, and at every 64th.
 pub struct TrainStep<'a, 'f, M: ?Sized, R, X, Y = Tensor<()>> {
     model: &'a mut M,
     optimizer: &'a mut Optimizer<R>,
@@ -73,7 +74,35 @@ where
         optimizer: &'a mut Optimizer<R>,
         function: impl Fn(&M, &X) -> (Tensor<()>, Y) + Sync + 'f,
     ) -> Self {
-        Self { model, optimizer, compiled: Compiled::new(function, Location::caller()) }
+        Self::with_rng(model, optimizer, Rng::new(0), move |model, batch, _| function(model, batch))
+    }
+
+    /// [`with_results`](Self::with_results) for a function that draws random tensors. Each call moves `rng` on as the
+    /// function itself would, and [`rng`](Self::rng) gives it for a checkpoint.
+    ///
+    /// ```
+    /// use shapewise::{prelude::*, train::TrainStep};
+    ///
+    /// type Points = Tensor<shape![16, 2]>;
+    /// let (mut model, mut optimizer) = (Linear::<2, 2>::new(&mut Rng::new(0)), AdamW::new(0.05));
+    /// let mut step = TrainStep::with_rng(&mut model, &mut optimizer, Rng::new(1), |model, x: &Points, rng| {
+    ///     let noise = Points::normal(rng);
+    ///     let loss = mse_loss(&model.forward(&(x + &noise)), &noise);
+    ///     (loss.clone(), loss)
+    /// });
+    /// step.call(Points::ones())?;
+    /// let progress = Progress::new(step.rng().clone());
+    /// # assert_ne!(progress.rng, Rng::new(1));
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn with_rng(
+        model: &'a mut M,
+        optimizer: &'a mut Optimizer<R>,
+        rng: Rng,
+        function: impl Fn(&M, &X, &mut Rng) -> (Tensor<()>, Y) + Sync + 'f,
+    ) -> Self {
+        Self { model, optimizer, compiled: Compiled::new(function, rng, Location::caller()) }
     }
 
     /// Takes a step on `batch`. With a rule of one's own, the update alone is still built each time.
@@ -131,6 +160,11 @@ where
     /// The optimizer, as for a checkpoint.
     pub fn optimizer(&self) -> &Optimizer<R> {
         self.optimizer
+    }
+
+    /// The generator of [`with_rng`](Self::with_rng) as the calls have left it, as for a checkpoint's [`Progress`](super::Progress).
+    pub fn rng(&self) -> &Rng {
+        &self.compiled.rng
     }
 
     /// As [`Optimizer::set_learning_rate`].

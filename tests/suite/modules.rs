@@ -125,20 +125,114 @@ fn ties_survive_cloning_and_duplication() -> Result<()> {
     Ok(())
 }
 
+fn read(number: &Number) -> f32 {
+    number.tensor().item().unwrap()
+}
+
+/// Takes 1 from each parameter.
+fn step(model: &mut impl Module) -> Result<()> {
+    let (_, grads) = value_and_grad(model, |model| {
+        model.parameters().iter().fold(Tensor::zeros(), |sum, (_, param)| sum + param.tensor().sum_all())
+    });
+    Sgd::new(1.).step(model, grads)
+}
+
 #[test]
-fn a_tie_is_never_cut_in_silence() -> Result<()> {
+fn clones_of_tied_parts_that_are_trained_or_loaded_alone_are_apart() -> Result<()> {
+    let path = folder("clones_apart").join("weights");
+    (number(7.),).save_weights(&path)?;
+    let changes: [&dyn Fn(&mut (Number,)) -> Result<()>; 4] = [
+        &step,
+        &|trial| trial.load_weights(&path),
+        &|trial| trial.parameters()[0].1.set(&Tensor::new(7.).into_dyn()),
+        &|trial| {
+            let (_, grads) = value_and_grad(trial, |trial| trial.0.tensor());
+            trial.0.set(&(trial.0.tensor() - grads.get(&trial.0).unwrap()))
+        },
+    ];
+    for (change, expected) in changes.into_iter().zip([0., 7., 7., 0.]) {
+        let w = number(1.);
+        let model = ((w.tie(),), (w,));
+        let (mut snapshot, mut trial) = (model.0.clone(), model.1.clone());
+        snapshot.set_frozen(true);
+        change(&mut trial)?;
+        let both = (snapshot, trial);
+        assert_eq!(paths(&both).len(), 2);
+        assert_eq!([&both.0.0, &both.1.0, &model.0.0].map(read), [1., expected, 1.]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_clone_keeps_its_ties_after_any_order_of_clones() -> Result<()> {
+    // Every sequence of three clones, each of one of the three parts or of the whole.
+    for order in 0..64 {
+        let w = number(1.);
+        let model = (w.tie(), w.tie(), w);
+        let (mut parts, mut wholes) = (Vec::new(), Vec::new());
+        for choice in [order % 4, order / 4 % 4, order / 16] {
+            match [&model.0, &model.1, &model.2].get(choice) {
+                Some(&part) => parts.push(part.clone()),
+                None => wholes.push(model.clone()),
+            }
+        }
+        parts.iter_mut().try_for_each(step)?;
+        wholes.iter_mut().try_for_each(|whole| step(whole).and_then(|()| step(whole)))?;
+        assert!(parts.iter().all(|part| read(part) == 0.), "{order}");
+        for whole in &wholes {
+            assert_eq!(
+                ([&whole.0, &whole.1, &whole.2].map(read), paths(whole).len()),
+                ([-1.; 3], 1),
+                "{order}"
+            );
+        }
+        assert_eq!(read(&model.1), 1.);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_part_that_was_cloned_alone_takes_nobodys_place() -> Result<()> {
     let w = number(1.);
     let mut model = (w.tie(), w);
-    let _last = model.1.clone();
-    assert_contains(&panic_message(|| paths(&model.clone())), &["untied", "`duplicate`"]);
+    let beside = (model.1.clone(), model.clone());
+    assert_eq!(paths(&beside), ["0", "1.0"]);
+    drop(beside);
 
-    // A part that is gone, that came first, or that has other weights by now takes nobody's place.
-    let first = model.0.clone();
-    assert_eq!(paths(&(first, model.clone())).len(), 2);
+    // Without a model to go by, `set` does not guess.
+    let (_last, mut copy) = (model.1.clone(), model.clone());
+    assert_contains(
+        &error_message(copy.0.set(&Tensor::new(3.))),
+        &["alone and with its model", "`duplicate`"],
+    );
+
     let old = model.1.clone();
     model.0.set(&Tensor::new(2.))?;
-    let new = model.clone();
-    assert_eq!((old.tensor().item()?, new.0.tensor().item()?, paths(&new).len()), (1., 2., 1));
+    let mut new = model.clone();
+    new.1.set_frozen(true);
+    assert_eq!((read(&old), read(&new.0), paths(&new).len(), new.0.is_frozen()), (1., 2., 1, true));
+    Ok(())
+}
+
+#[test]
+fn cloned_dropout_has_masks_of_its_own_and_resumes() -> Result<()> {
+    let layers = || vec![Dropout::new(0.5, &mut Rng::new(0)); 4];
+    let ones = Tensor::<shape![10000]>::ones();
+    let masked = |layers: &[Dropout]| layers.iter().fold(ones.clone(), |x, layer| layer.forward(&x));
+    let kept = |layers: &[Dropout]| values(&masked(layers).gt(0.).cast::<f32>().mean_all());
+    let unbroken = layers();
+    let nested = [unbroken.clone(), vec![unbroken[0].duplicate(); 2]].concat();
+    assert_near("kept", &[kept(&unbroken), kept(&nested)].concat(), &[1. / 16., 1. / 64.], 0., 0.25);
+
+    // Cloning leaves the original's masks alone, and after a checkpoint gives the clones that it would have given.
+    let plain = layers();
+    masked(&plain);
+    let (path, mut resumed, mut optimizer) = (folder("cloned_dropout").join("run"), layers(), Sgd::new(0.));
+    Checkpoint::save(&path, &unbroken, &optimizer, &Progress::new(Rng::new(0)))?;
+    Checkpoint::open(&path)?.restore(&mut resumed, &mut optimizer)?;
+    assert_eq!(bits(&masked(&resumed.clone())), bits(&masked(&unbroken.clone())));
+    let [plain, unbroken, resumed] = [plain, unbroken, resumed].map(|layers| bits(&masked(&layers)));
+    assert!(plain == unbroken && plain == resumed);
     Ok(())
 }
 

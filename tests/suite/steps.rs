@@ -276,6 +276,89 @@ fn a_closure_that_a_replay_would_get_wrong_is_an_error() {
 }
 
 #[test]
+fn a_closure_that_goes_stale_is_an_error_at_the_next_check() -> Result<()> {
+    type Numbers = Tensor<shape![Batch]>;
+    let ones = |count| Numbers::ones_sized(sizes![Batch::size(count)]);
+    // With 35 sizes in turn, no graph has its own fourth call before the step's 64th.
+    for (changed_after, sizes, checked_at) in
+        [(1, 1, 4), (4, 1, 8), (16, 1, 32), (32, 1, 64), (64, 1, 128), (40, 35, 64)]
+    {
+        let (mut w, mut optimizer, beta) = (Param::new(Tensor::new(1f32)), Sgd::new(0.), AtomicUsize::new(1));
+        let mut train = TrainStep::new(&mut w, &mut optimizer, |w, x: &Numbers| {
+            x.mean_all() * w.tensor() * beta.load(Relaxed) as f32
+        });
+        let table = Mutex::new(Tensor::new(1f32));
+        let mut decode =
+            DecodeStep::new(|_: &mut Option<KvCache>, x: &Numbers| x.mean_all() * &*table.lock().unwrap());
+        for call in 1..=checked_at + 1 {
+            let x = ones(1 + call % sizes);
+            for result in [train.call(&x), decode.call(&mut None, &x)] {
+                match result {
+                    Err(error) if call == checked_at => {
+                        assert_contains(&error.to_string(), &["another graph now"])
+                    }
+                    result => assert_eq!(result?.item()?, if call < checked_at { 1. } else { 10. }, "{call}"),
+                }
+            }
+            if call == changed_after {
+                beta.store(10, Relaxed);
+                *table.lock().unwrap() = Tensor::new(10.);
+            }
+        }
+        assert_eq!(optimizer.steps(), checked_at as u64);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_step_follows_a_captured_model_that_is_replaced_or_switched() -> Result<()> {
+    let target = |value: f32| (Param::new(Tensor::new(value)), Dropout::new(1., &mut Rng::new(0)));
+    let (shared, x) = (Mutex::new(target(1.)), Tensor::new(0f32));
+    let (mut w, mut optimizer) = (Param::new(Tensor::new(0f32)), Sgd::new(0.));
+    let mut step = TrainStep::new(&mut w, &mut optimizer, |w, _: &Tensor<shape![]>| {
+        let (number, dropout) = &*shared.lock().unwrap();
+        w.tensor() + number.tensor() + dropout.forward(&Tensor::new(100f32))
+    });
+    assert_eq!(step.call(&x)?.item()?, 1.);
+    *shared.lock().unwrap() = target(2.);
+    assert_eq!(step.call(&x)?.item()?, 2.);
+    shared.lock().unwrap().set_training(false);
+    assert_eq!(step.call(&x)?.item()?, 102.);
+    Ok(())
+}
+
+#[test]
+fn a_step_draws_from_its_rng_as_the_ordinary_loop_does_and_resumes() -> Result<()> {
+    fn noisy(model: &Net, (x, y): &Examples, rng: &mut Rng) -> (Tensor<shape![]>, Tensor<shape![]>) {
+        let noise = Tensor::normal_sized(x.sizes(), rng) * Tensor::<shape![]>::uniform(rng);
+        let loss = loss(model, &(x + noise, y.clone()));
+        (loss.clone(), loss)
+    }
+    let path = folder("steps_rng").join("checkpoint");
+    let (mut expected, mut ordinary, mut rng) = (net(), Adam::new(0.01), Rng::new(5));
+    for turns in [0..5, 5..10] {
+        let (mut model, mut optimizer, mut at) = (net(), Adam::new(0.01), Progress::new(Rng::new(5)));
+        if path.exists() {
+            at = Checkpoint::open(&path)?.restore(&mut model, &mut optimizer)?;
+        }
+        let mut step = TrainStep::with_rng(&mut model, &mut optimizer, at.rng, noisy);
+        for turn in turns {
+            let batch = examples(4, turn);
+            let wanted = by_hand(&mut expected, &mut ordinary, |model| noisy(model, &batch, &mut rng).0)?;
+            assert_eq!(bits(&step.call(&batch)?), wanted);
+        }
+        assert_eq!(step.rng(), &rng);
+        Checkpoint::save(&path, step.model(), step.optimizer(), &Progress::new(step.rng().clone()))?;
+    }
+
+    let mut step = TrainStep::with_rng(&mut expected, &mut ordinary, rng, |model, batch: &Examples, rng| {
+        (loss(model, batch) * if rng.uniform() < 1e-9 { 0. } else { 1. }, batch.1.clone())
+    });
+    assert_contains(&error_message(step.call(examples(4, 0))), &["plain number", "`select`"]);
+    Ok(())
+}
+
+#[test]
 fn a_trainer_gives_the_same_history_and_weights_either_way() -> Result<()> {
     let (training, held_out) =
         (Batches::new(examples(14, 0), 4)?.shuffled(0), Batches::new(examples(7, 1), 5)?);

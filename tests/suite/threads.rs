@@ -72,6 +72,25 @@ fn only_the_closures_own_batches_move_the_running_statistics() -> Result<()> {
 }
 
 #[test]
+fn a_job_that_rayon_runs_while_the_closure_waits_moves_no_statistics() -> Result<()> {
+    let batch = |mean: f32| Tensor::new([[mean - 1.], [mean + 1.]]);
+    let mut norm = BatchNorm::<One>::new();
+    let grads = with_threads(1, || {
+        rayon::scope(|scope| {
+            scope.spawn(|_| drop(norm.forward(&batch(1000.))));
+            let loss = |norm: &BatchNorm<One>| {
+                assert_eq!(rayon::yield_now(), Some(rayon::Yield::Executed));
+                norm.forward(&batch(20.)).sum_all()
+            };
+            value_and_grad(&norm, loss).1
+        })
+    });
+    Sgd::new(0.).step(&mut norm, grads)?;
+    assert_values(&norm.running_mean.tensor(), &[2.]);
+    Ok(())
+}
+
+#[test]
 fn a_worker_may_update_a_buffer_that_its_output_only_reads() -> Result<()> {
     let mut mean = Buffer::new(Tensor::new(0f32));
     let center = |x: &Tensor<shape![2]>| {

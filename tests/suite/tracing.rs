@@ -103,3 +103,64 @@ fn misuse_is_an_error_and_the_function_still_works() -> Result<()> {
     assert_values(&traced.call(vector(&[1u32]))?, &[20.]);
     Ok(())
 }
+
+#[test]
+fn a_call_after_any_change_to_the_model_but_its_values_is_an_error() -> Result<()> {
+    type Model = (Linear<256, 32>, Dropout, Linear<32, 32>, Linear<32, 32>);
+    let new = || -> Model {
+        let rng = &mut Rng::new(0);
+        (Linear::new(rng), Dropout::new(0.5, rng), Linear::new(rng), Linear::new(rng))
+    };
+    let x = Tensor::<shape![2, 256]>::normal(&mut Rng::new(1));
+    let assert_refused = |mut model: Model, change: &dyn Fn(&mut Model) -> Result<()>, cause: &str| {
+        let mut traced = trace(&x, |x| model.forward(x))?;
+        traced.call(&x)?;
+        change(&mut model)
+            .map(|()| assert_contains(&error_message(traced.call(&x)), &[cause, "trace it again"]))
+    };
+    let precisions =
+        [Precision::F32, Precision::BF16, Precision::Q8, Precision::Q8_0, Precision::Q4_0, Precision::Q4K];
+    for from in precisions {
+        for to in precisions.into_iter().filter(|&to| to != from) {
+            let mut model = new();
+            model.0.set_precision(from)?;
+            assert_refused(model, &|model| model.0.set_precision(to), "precision")?;
+        }
+    }
+    let attach = |model: &mut Model| Lora::new(2).attach(model, &mut Rng::new(0)).map(drop);
+    assert_refused(new(), &attach, "adapter")?;
+    let mut adapted = new();
+    attach(&mut adapted)?;
+    assert_refused(adapted, &|model| Lora::merge(model).map(drop), "")?;
+    assert_refused(new(), &|model| model.to_device(Device::reference()), "moved")?;
+    let changes: [(fn(&mut Model), &str); 4] = [
+        (|model| model.set_training(false), "mode"),
+        (|model| model.3 = Linear::new(&mut Rng::new(2)), "replaced"),
+        (|model| model.3.weight = model.2.weight.tie(), "replaced"),
+        (|model| model.1 = Dropout::new(0.1, &mut Rng::new(0)), "replaced"),
+    ];
+    for (change, cause) in changes {
+        let change = |model: &mut Model| {
+            change(model);
+            Ok(())
+        };
+        assert_refused(new(), &change, cause)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_trace_outlives_its_model_and_follows_a_clone_that_is_tied_later() -> Result<()> {
+    let (w, x) = (Param::new(Tensor::new(3f32)), Tensor::new(2f32));
+    let mut model = (w.tie(), w, Dropout::new(0.5, &mut Rng::new(0))).clone();
+    model.2.set_training(false);
+    let mut traced = trace(&x, |x| model.2.forward(x) * model.1.tensor())?;
+    model.set_training(true);
+    let (_, grads) = value_and_grad(&model, |model| model.0.tensor());
+    Sgd::new(1.).step(&mut model, grads)?;
+    model.set_training(false);
+    assert_values(&traced.call(&x)?, &[4.]);
+    drop(model);
+    assert_values(&traced.call(&x)?, &[4.]);
+    Ok(())
+}

@@ -63,10 +63,11 @@ fn vmap_names_its_misuses() {
 #[test]
 fn what_is_drawn_inside_differs_between_examples_as_in_a_batch() {
     let x = normal(&[4, 2, 5, 6], &mut Rng::new(0));
-    let rng = &mut Rng::new(1);
-    let layers = (SelfAttention::<Const<6>, Const<2>>::new(rng).dropout(0.5, rng), Dropout::new(0.5, rng));
-    // Each clone draws the same keys.
-    let layer = || layers.clone();
+    // Layers from one seed draw the same keys.
+    let layer = || {
+        let rng = &mut Rng::new(1);
+        (SelfAttention::<Const<6>, Const<2>>::new(rng).dropout(0.5, rng), Dropout::new(0.5, rng))
+    };
     let slope = |x: &DynTensor| grad(x, |x| recompute(|| layer().forward(x)).square().sum_all());
     assert_values(&vmap(&x, |x| layer().forward(x)), &values(&layer().forward(&x)));
     assert_values(&vmap(&x, slope), &values(&slope(&x)));

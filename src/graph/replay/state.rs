@@ -50,6 +50,11 @@ impl Replay {
         }
     }
 
+    /// Frees the memory that was to serve the next run.
+    pub fn release_spares(&mut self) {
+        self.bindings.spares.clear();
+    }
+
     fn boxed(&mut self, array: Array) -> Box<Ready> {
         let ready = Ready { array, sources: Sources::NONE };
         match self.boxes.pop() {
