@@ -1,5 +1,5 @@
-//! How many labels a loss is a mean over. A loss that ignores some notes it here, for a training loop that has to
-//! combine the losses of several batches.
+//! How many labels a loss is a mean over. A loss that ignores some, or weights them by class, notes its divisor here,
+//! for a training loop that has to combine the losses of several batches.
 
 use std::cell::RefCell;
 
@@ -14,7 +14,7 @@ pub(super) fn note(count: &Node) {
     COUNTS.with_borrow_mut(|counts| counts.as_mut().map(|counts| counts.push(count.clone())));
 }
 
-/// What `build` returns, and the number of labels that count in each loss that it builds with an ignored label.
+/// What `build` returns, and the divisor of each loss that it builds with an ignored label or with class weights.
 pub(crate) fn label_counts<R>(build: impl FnOnce() -> R) -> (R, Vec<Node>) {
     /// Puts back what an enclosing call has noted, after a panic too.
     struct Enclosing(Option<Vec<Node>>);

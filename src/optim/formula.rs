@@ -11,7 +11,7 @@ use crate::tensor::DynTensor;
 pub(super) type Numbers<T> = SmallVec<[T; 8]>;
 
 /// Out of users' reach, since a formula that took a number from elsewhere would be replayed wrongly.
-pub trait Formula {
+pub trait Formula: std::fmt::Debug {
     /// All of the update that may differ from step to step.
     fn numbers(&self, step: &Step) -> Numbers<f64>;
 

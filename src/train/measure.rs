@@ -11,23 +11,23 @@ use crate::tensor::Tensor;
 #[derive(Clone, Default)]
 pub(super) struct Mean {
     pub sum: f64,
-    pub count: usize,
+    pub weight: f64,
 }
 
 impl Mean {
     /// Adds a batch, given this rank's mean over its share of it.
-    pub fn add(&mut self, mean: f64, count: usize, cluster: &Cluster) -> Result<()> {
-        let (mean, count) = cluster.mean_and_count(mean, count)?;
+    pub fn add(&mut self, mean: f64, weight: f64, cluster: &Cluster) -> Result<()> {
+        let (mean, weight) = cluster.mean_and_weight(mean, weight)?;
         // The mean of nothing is NaN, which no weight of 0 would take out.
-        if count > 0 {
-            self.sum += mean * count as f64;
-            self.count = self.count.saturating_add(count);
+        if weight > 0.0 {
+            self.sum += mean * weight;
+            self.weight += weight;
         }
         Ok(())
     }
 
     pub fn mean(&self) -> f64 {
-        self.sum / self.count as f64
+        self.sum / self.weight
     }
 }
 
@@ -76,16 +76,36 @@ impl Measured {
         Ok(Self { value: value?, label_counts })
     }
 
-    /// What it is a mean over: the user's count, else the labels that its loss does not ignore, else the examples.
-    pub fn count(&self, share: Share) -> usize {
-        let Share::Examples(examples @ 1..) = share else { return share.size() };
-        // A count within a function that is being traced has no value.
-        let read = |count: &Node| Tensor::<()>::wrap(count.cast(DType::F32)).item().ok();
-        let counts: Vec<f32> = self.label_counts.iter().filter_map(read).collect();
-        match counts[..] {
-            [labels] => labels as usize,
-            _ if counts.contains(&0.0) => 0,
-            _ => examples,
+    /// What it is a mean over: the user's count, else the labels that count in its loss, else the examples. It has
+    /// several of those if it has losses with different divisors.
+    fn divisors(&self, share: Share) -> Vec<f64> {
+        let mut divisors = Vec::new();
+        if let Share::Examples(1..) = share {
+            // A count within a function that is being traced has no value.
+            let read = |count: &Node| Tensor::<()>::wrap(count.cast(DType::F32)).item().ok();
+            divisors.extend(self.label_counts.iter().filter_map(read).map(f64::from));
+            divisors.dedup();
+        }
+        if divisors.is_empty() { vec![share.size() as f64] } else { divisors }
+    }
+
+    /// What it weighs in a logged mean.
+    pub fn weight(&self, share: Share) -> f64 {
+        match self.divisors(share)[..] {
+            [only] => only,
+            ref several if several.contains(&0.0) => 0.0,
+            _ => share.size() as f64,
+        }
+    }
+
+    /// What its gradient weighs in a step on several batches or ranks.
+    pub fn gradient_weight(&self, share: Share) -> Result<f64> {
+        match self.divisors(share)[..] {
+            [first, second, ..] => Err(Error::custom(format!(
+                "the loss has a mean over {first} labels and one over {second}, so no weight for each batch gives the \
+                 step of one large batch; say with `Trainer::count_by` what a batch weighs"
+            ))),
+            ref only => Ok(only[0]),
         }
     }
 }

@@ -32,7 +32,8 @@ struct Note {
     order: Order,
     history: Vec<Vec<(String, u64)>>,
     loss_sum: u64,
-    examples: usize,
+    /// What the batches in the sum weigh together.
+    examples: f64,
 }
 
 impl Run {
@@ -45,7 +46,7 @@ impl Run {
             order,
             history,
             loss_sum: self.loss.sum.to_bits(),
-            examples: self.loss.count,
+            examples: self.loss.weight,
         };
         let notes = [(NOTE.to_owned(), to_json(&note))].into();
         Progress { epoch: self.history.len(), batch: self.batch, rng: Rng::new(0), notes }
@@ -75,7 +76,7 @@ impl Run {
         for epoch in note.history {
             history.push(epoch.into_iter().map(|(name, bits)| (name, f64::from_bits(bits))));
         }
-        let loss = Mean { sum: f64::from_bits(note.loss_sum), count: note.examples };
+        let loss = Mean { sum: f64::from_bits(note.loss_sum), weight: note.examples };
         Ok(Self { subject: note.subject, history, batch: progress.batch, loss })
     }
 }

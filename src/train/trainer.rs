@@ -53,7 +53,7 @@ pub struct Trainer<'a, M: ?Sized, R, D: Dataset> {
     stop: Option<&'a AtomicBool>,
     cluster: Option<&'a Cluster>,
     log: Log,
-    /// Where the user has made it, for warnings.
+    /// Where the user has made it, for errors.
     site: &'static Location<'static>,
     /// A description that a checkpoint must share, for models whose tensors do not tell them apart.
     pub(crate) subject: String,
@@ -89,15 +89,15 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         Self { epochs, ..self }
     }
 
-    /// Takes one step for this many batches, on the mean gradient of their examples, and holds one at a time.
-    /// For a loss that ignores some labels, add [`count_by`](Self::count_by).
+    /// Takes one step for this many batches, as on one large batch, and holds one at a time. A batch weighs by its
+    /// examples, or under a [`CrossEntropy`](crate::nn::CrossEntropy) by the labels that count.
     #[must_use]
     pub fn accumulate(self, batches: usize) -> Self {
         Self { accumulated: batches, ..self }
     }
 
     /// Says how many things the loss and the metrics of a batch are a mean over, where those are not its examples:
-    /// the labels that are no padding, for instance. Accumulated batches and the shares of ranks then weigh by that,
+    /// the positions of a mask of one's own, for instance. Accumulated batches and the shares of ranks then weigh by that,
     /// so the step is that of one large batch. No step is taken where nothing counts.
     ///
     /// ```
@@ -214,7 +214,8 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         // This also waits for rank 0, which may still be saving the end of an earlier run.
         cluster.require_same("data and settings", self.describe())?;
         let mut run = self.resume()?;
-        cluster.require_same("checkpoint and optimizer", format_args!("{:?}", self.optimizer))?;
+        let rule = self.optimizer.rule.formula().map_or(String::new(), |rule| format!(" by {rule:?}"));
+        cluster.require_same("checkpoint and optimizer", format_args!("{:?}{rule}", self.optimizer))?;
         cluster.broadcast(self.model)?;
         // Now, so that a path that cannot be written shows before any work is at stake.
         self.save(&run)?;
@@ -249,7 +250,8 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
                 return self.save(run).and(Err(error));
             }
         }
-        self.save(run)
+        // A rule of the user's may have settings that differ between the ranks.
+        self.save(run).and(cluster.require_same_weights(&*self.model))
     }
 
     /// What decides the calls that a rank makes.
@@ -322,19 +324,25 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             if self.count.is_some() { 1 } else { places.clone().map(own_examples).sum::<usize>().max(1) };
         let mut losses = Vec::new();
         let mut sum = None::<Grads>;
+        let mut total_weight = 0.0;
         for (place, batch) in places.zip(batches) {
             let batch = batch?;
             let share = Share::of(&batch, own_examples(place), self.count.as_deref())?;
             if !is_accumulated && cluster.ranks() == 1 && share.size() > 0 {
                 let loss = objective.step(self.model, self.optimizer, &batch)?;
-                return mean.add(loss.value.item()?.into(), loss.count(share), cluster).map(|()| true);
+                return mean.add(loss.value.item()?.into(), loss.weight(share), cluster).map(|()| true);
             }
             let (loss, mut grads) = objective.gradients(self.model, &batch)?;
-            if share.size() == 0 {
+            let weight = loss.gradient_weight(share)?;
+            total_weight += weight;
+            if weight == 0.0 {
                 // That of a mean of nothing may be NaN, which no weight of 0 would take out.
-                grads.entries.iter_mut().for_each(|entry| entry.gradient = None);
+                let gradients = grads.entries.iter_mut().filter_map(|entry| entry.gradient.as_mut());
+                gradients.for_each(|gradient| *gradient = gradient.zeros_like());
             } else if is_accumulated {
-                grads.scale(share.size() as f64 / divisor as f64);
+                grads.scale(weight / divisor as f64);
+            } else if weight != share.size() as f64 {
+                grads.scale(weight / share.size() as f64);
             }
             match &mut sum {
                 Some(sum) => sum.eval().and_then(|()| sum.accumulate(grads))?,
@@ -352,10 +360,15 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
                 sum.scale(1.0 / total.max(1) as f64);
             }
         }
-        let grads = cluster.average(&*self.model, sum, total)?;
+        let mut grads = cluster.average(&*self.model, sum, total)?;
+        // That is a mean over the examples of all ranks, which suits the buffers. The loss may be one over their labels.
+        let weight_per_example = cluster.mean(total_weight / total as f64, total)?;
+        if weight_per_example > 0.0 && weight_per_example != 1.0 {
+            grads.scale(weight_per_example.recip());
+        }
         self.optimizer.step(self.model, grads)?;
         for (loss, share) in losses {
-            mean.add(loss.value.item()?.into(), loss.count(share), cluster)?;
+            mean.add(loss.value.item()?.into(), loss.weight(share), cluster)?;
         }
         Ok(true)
     }
@@ -375,12 +388,12 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
                 }
                 // In one plan, they share the forward pass.
                 eval(measures.iter().map(|measure| measure.value.clone()).collect::<Vec<_>>())?;
-                let has_no_labels = measures[0].count(share) == 0;
+                let has_no_labels = measures[0].weight(share) == 0.0;
                 for (mean, measure) in means.iter_mut().zip(measures) {
                     let value = f64::from(measure.value.item()?);
                     // A metric of one's own over the labels that count, such as an accuracy, is then 0 / 0.
-                    let count = if has_no_labels && value.is_nan() { 0 } else { measure.count(share) };
-                    mean.add(value, count, cluster)?;
+                    let weight = if has_no_labels && value.is_nan() { 0.0 } else { measure.weight(share) };
+                    mean.add(value, weight, cluster)?;
                 }
             }
             Ok(means.iter().map(Mean::mean).collect())

@@ -183,6 +183,33 @@ fn a_trainer_shares_its_batches_and_only_rank_0_logs() -> Result<()> {
 }
 
 #[test]
+fn ranks_whose_optimizers_or_first_weights_differ_are_refused() -> Result<()> {
+    if child_path().is_none() {
+        assert_eq!(stdout(on_ranks(2, &folder("ranks_drift"))).matches("1 passed").count(), 2);
+        return Ok(());
+    }
+    let cluster = Cluster::join()?;
+    let optimizer = || Adam::new(0.1).betas(0.9, [0.999, 0.99][cluster.rank()]);
+    let batches = Batches::new(Tensor::<shape![Batch]>::from_vec(vec![1., 2.], [2])?, 2)?;
+    let fitted = Trainer::new(&mut Param::new(Tensor::new(1f32)), &mut optimizer(), &batches)
+        .cluster(&cluster)
+        .fit(|w, x| x.sum_all() * w.tensor());
+    assert_contains(&error_message(fitted), &["same checkpoint and optimizer", "[0.9, 0.99]"]);
+
+    // In a loop of one's own. Adam's first step does not depend on the betas.
+    for (first, steps) in [(1., 3), (1. + cluster.rank() as f32, 0)] {
+        let (mut w, mut optimizer) = (Param::new(Tensor::new(first)), optimizer());
+        let trained = (0..10).try_for_each(|_| {
+            let (_, grads) = value_and_grad(&w, |w| w.tensor().square());
+            cluster.average(&w, grads, 1).and_then(|grads| optimizer.step(&mut w, grads))
+        });
+        assert_contains(&error_message(trained), &["rank 1 has other weights than rank 0"]);
+        assert!(optimizer.steps() <= steps);
+    }
+    Ok(())
+}
+
+#[test]
 fn ranks_agree_on_refusals_buffers_and_unused_weights_but_not_on_dropout() -> Result<()> {
     if child_path().is_none() {
         assert_eq!(stdout(on_ranks(2, &folder("ranks_agree"))).matches("1 passed").count(), 2);

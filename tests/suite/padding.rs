@@ -16,9 +16,13 @@ fn batches<const LEN: usize>(sequences: &[[i64; LEN]], batch_size: usize) -> Bat
     Batches::new(Tensor::from_vec(sequences.concat(), [sequences.len(), LEN]).unwrap(), batch_size).unwrap()
 }
 
+fn logits(bias: &Bias, labels: &DynTensor<i64>) -> DynTensor {
+    labels.cast::<f32>().unsqueeze::<2>() * 0. + bias.tensor().into_dyn()
+}
+
 fn loss(bias: &Bias, labels: &Labels) -> Tensor<()> {
-    let logits = labels.cast::<f32>().unsqueeze::<2>().into_dyn() * 0. + bias.tensor().into_dyn();
-    CrossEntropy::new().ignore_index(PAD).loss(&logits, &labels.clone().into_dyn())
+    let labels = labels.clone().into_dyn();
+    CrossEntropy::new().ignore_index(PAD).loss(&logits(bias, &labels), &labels)
 }
 
 fn count(labels: &Labels) -> Tensor<()> {
@@ -93,6 +97,43 @@ fn accumulated_batches_are_weighted_by_their_counts() -> Result<()> {
     (1..=3).try_for_each(|batch_size| assert_steps_as_on_one_batch(&alone, batch_size))
 }
 
+/// The same without `count_by`, for a loss that ignores labels and for one that weights them by class.
+fn assert_steps_by_the_losss_own_count(cluster: &Cluster, batch_size: usize) -> Result<()> {
+    fn by_class(bias: &Bias, labels: &Labels) -> Tensor<()> {
+        let (labels, weights) = (labels.clone().into_dyn(), Tensor::new([0.25f32, 1.5]).into_dyn());
+        CrossEntropy::new().ignore_index(PAD).weighted_loss(&logits(bias, &labels), &labels, &weights)
+    }
+    // The zeros have 3/4 of the labels, and 1/3 of the weight.
+    let cases: [(fn(&Bias, &Labels) -> Tensor<()>, f64); 2] = [(loss, 0.75 - 0.5), (by_class, 1. / 3. - 0.5)];
+    let batches = batches(&[[0, 0, 0], [1, PAD, PAD], [PAD; 3]], batch_size);
+    for (loss, moved) in cases {
+        for is_compiled in [false, true] {
+            let (mut bias, mut optimizer) = (Param::new(Tensor::zeros()), Sgd::new(1.));
+            let trainer = Trainer::new(&mut bias, &mut optimizer, &batches)
+                .cluster(cluster)
+                .accumulate(3)
+                .verbosity(Verbosity::Silent);
+            let history = if is_compiled { trainer.fit_compiled(loss) } else { trainer.fit(loss) }?;
+            assert_values(&bias.tensor(), &[moved, -moved]);
+            assert_measures(&history, &[("loss", LN_2)]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn accumulated_batches_are_weighted_by_the_labels_that_count() -> Result<()> {
+    let alone = Cluster::join()?;
+    (1..=3).try_for_each(|batch_size| assert_steps_by_the_losss_own_count(&alone, batch_size))?;
+    let two_means =
+        Trainer::new(&mut Param::new(Tensor::zeros()), &mut Sgd::new(1.), &batches(&[[0, 1], [1, 1]], 1))
+            .accumulate(2)
+            .verbosity(Verbosity::Silent)
+            .fit(|bias, labels| loss(bias, labels) + loss(bias, &labels.eq(0).select(labels, PAD)));
+    assert_contains(&error_message(two_means), &["over 2 labels and one over 1", "count_by"]);
+    Ok(())
+}
+
 #[cfg(feature = "mpi")]
 #[test]
 fn the_ranks_of_a_cluster_are_weighted_by_their_counts() -> Result<()> {
@@ -103,6 +144,7 @@ fn the_ranks_of_a_cluster_are_weighted_by_their_counts() -> Result<()> {
     }
     let cluster = Cluster::join()?;
     (1..=3).try_for_each(|batch_size| assert_steps_as_on_one_batch(&cluster, batch_size))?;
+    (1..=3).try_for_each(|batch_size| assert_steps_by_the_losss_own_count(&cluster, batch_size))?;
     // Without `count_by` too, a share in which nothing counts is left out.
     let history =
         Trainer::new(&mut Param::new(Tensor::zeros()), &mut Sgd::new(0.), &batches(&[[0], [PAD]], 2))

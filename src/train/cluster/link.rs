@@ -32,6 +32,7 @@ pub(super) enum Call {
     Mean,
     Any,
     RequireSame,
+    CompareWeights,
 }
 
 pub(super) struct Link {

@@ -6,11 +6,12 @@ mod model;
 #[cfg(feature = "mpi")]
 mod mpi;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::fmt;
 use std::ops::Range;
 
 use link::{Call, Link};
+use rustc_hash::FxHashMap;
 
 use crate::backend::Collective;
 use crate::error::{Error, Result};
@@ -44,6 +45,8 @@ pub struct Cluster {
     link: Option<Link>,
     /// Set by the first gradients, and only if all ranks have theirs on GPUs that can sum among themselves.
     collective: OnceCell<Option<Collective>>,
+    /// How often each model's gradients have been averaged, by its first slot.
+    averages: RefCell<FxHashMap<u64, u64>>,
 }
 
 impl Cluster {
@@ -81,7 +84,7 @@ impl Cluster {
     }
 
     pub(super) fn alone() -> Self {
-        Self { link: None, collective: OnceCell::new() }
+        Self { link: None, collective: OnceCell::new(), averages: RefCell::default() }
     }
 
     /// The number of this process, from 0. Rank 0 is the one to log and to save.
@@ -118,14 +121,24 @@ impl Cluster {
     ///
     /// # Errors
     /// If they belong to another model or to older weights, no rank has an example, evaluation fails, or another
-    /// rank has left.
+    /// rank has left. Also if the ranks' weights differ, which a model's calls 1, 2, 4, 8 and so on check.
     pub fn average<M: Module + ?Sized>(&self, model: &M, grads: Grads, examples: usize) -> Result<Grads> {
-        match &self.link {
-            Some(link) => {
-                gradients::average(link, &self.collective, &crate::module::held(model), grads, examples)
-            }
-            None => Ok(grads),
+        let Some(link) = &self.link else { return Ok(grads) };
+        let held = crate::module::held(model);
+        let mut averages = self.averages.borrow_mut();
+        let calls = averages.entry(held.first().map_or(0, |held| held.slot.id)).or_default();
+        *calls += 1;
+        if calls.is_power_of_two() {
+            model::require_same_weights(link, &held)?;
         }
+        gradients::average(link, &self.collective, &held, grads, examples)
+    }
+
+    /// Fails if the ranks' weights have drifted apart.
+    pub(super) fn require_same_weights<M: Module + ?Sized>(&self, model: &M) -> Result<()> {
+        self.link
+            .as_ref()
+            .map_or(Ok(()), |link| model::require_same_weights(link, &crate::module::held(model)))
     }
 
     /// The mean over all ranks' examples, given this rank's over its own. With none, its value does not count.
@@ -133,18 +146,18 @@ impl Cluster {
     /// # Errors
     /// If another rank has left.
     pub fn mean(&self, value: f64, examples: usize) -> Result<f64> {
-        self.mean_and_count(value, examples).map(|(mean, _)| mean)
+        self.mean_and_weight(value, examples as f64).map(|(mean, _)| mean)
     }
 
-    /// [`mean`](Self::mean), and the examples of all ranks.
-    pub(super) fn mean_and_count(&self, value: f64, examples: usize) -> Result<(f64, usize)> {
-        let Some(link) = &self.link else { return Ok((value, examples)) };
-        link.exchange(Call::Mean, [value.to_bits(), examples as u64], |all| {
-            let counted = all.iter().filter(|[_, examples]| *examples > 0);
-            let sum: f64 =
-                counted.clone().map(|&[value, examples]| f64::from_bits(value) * examples as f64).sum();
-            let total: u64 = counted.map(|[_, examples]| examples).sum();
-            Ok((sum / total as f64, total as usize))
+    /// [`mean`](Self::mean) with any weight, and the weights of all ranks together.
+    pub(super) fn mean_and_weight(&self, value: f64, weight: f64) -> Result<(f64, f64)> {
+        let Some(link) = &self.link else { return Ok((value, weight)) };
+        link.exchange(Call::Mean, [value, weight].map(f64::to_bits), |all| {
+            let counted =
+                all.iter().map(|words| words.map(f64::from_bits)).filter(|&[_, weight]| weight > 0.0);
+            let sum: f64 = counted.clone().map(|[value, weight]| value * weight).sum();
+            let total: f64 = counted.map(|[_, weight]| weight).sum();
+            Ok((sum / total, total))
         })
     }
 

@@ -1,7 +1,7 @@
 //! Making all ranks' models one.
 
 use super::link::{Call, Link};
-use crate::backend::{Array, ByteOrder, Bytes, try_with_capacity, try_zeros};
+use crate::backend::{Array, ByteOrder, Bytes, InstructionSet, try_with_capacity, try_zeros};
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::module::{Held, Precision};
@@ -53,6 +53,32 @@ fn to_bytes(node: &Node, len: usize) -> Result<Vec<u8>> {
     // A vector takes any bytes, so only the dense copy of a view can fail.
     node.array()?.write_to(&mut bytes).map_err(|_| Error::OutOfMemory { bytes: len })?;
     Ok(bytes)
+}
+
+/// Compares the trained weights of the ranks that have the same kind of processor. Those of others may round differently.
+pub(super) fn require_same_weights(link: &Link, held: &[Held]) -> Result<()> {
+    let trained = held.iter().filter(|held| !held.is_buffer && !held.slot.is_frozen());
+    let nodes: Vec<Node> = trained.map(|held| held.slot.node()).collect();
+    graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
+    let mut checksum = crc32fast::Hasher::new();
+    for node in &nodes {
+        checksum.update(&to_bytes(node, node.len() * node.dtype().size())?);
+    }
+    let is_on_a_gpu = nodes.iter().filter_map(Node::device).any(|device| device.is_gpu());
+    let sets = InstructionSet::ALL.iter().fold(0, |sets, set| sets << 1 | u64::from(set.is_available()));
+    let kind = if is_on_a_gpu { u64::MAX } else { sets };
+    link.exchange(Call::CompareWeights, [kind, checksum.finalize().into()], |all| {
+        for (rank, [kind, checksum]) in all.iter().enumerate() {
+            let first = all.iter().position(|theirs| theirs[0] == *kind).unwrap_or(rank);
+            if all[first][1] != *checksum {
+                return Err(Error::cluster(format!(
+                    "rank {rank} has other weights than rank {first}; all ranks must `broadcast` the model first, and \
+                     have optimizers with the same settings"
+                )));
+            }
+        }
+        Ok(())
+    })
 }
 
 pub(super) fn broadcast(link: &Link, parts: &Parts) -> Result<()> {
