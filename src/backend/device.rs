@@ -100,11 +100,11 @@ impl Device {
 
     /// The first of `cuda`, `hip` and the CPU that can be used. Ask for a GPU by name to learn why it cannot.
     pub fn best() -> Self {
-        Self::own(Self::cuda).or_else(|_| Self::own(Self::hip)).unwrap_or_default()
+        Self::own(Vendor::Cuda).or_else(|_| Self::own(Vendor::Hip)).unwrap_or_default()
     }
 
-    /// The GPU of this process's number among the ranks on its machine, and if there is none, the first.
-    fn own(open: fn(usize) -> Result<Self>) -> Result<Self> {
+    /// The GPU of this process's number among the ranks on its machine, or the only one that it can see.
+    fn own(vendor: Vendor) -> Result<Self> {
         // Slurm's comes last, since the ranks that another launcher starts within a job inherit it.
         let names = [
             "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -114,7 +114,7 @@ impl Device {
             "SLURM_LOCALID",
         ];
         let rank = names.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
-        rank.and_then(|rank| open(rank).ok()).map_or_else(|| open(0), Ok)
+        Gpu::of_rank(vendor, rank.unwrap_or(0)).map(|gpu| Self::of(Processor::Gpu(gpu)))
     }
 
     /// A slow, plain evaluator to test against. It computes one element at a time in f64, and rounds to the
@@ -294,15 +294,17 @@ impl FromStr for Device {
             Some(_) => return Err(expected()),
         };
         let (kind, number) = name.split_once(':').map_or((name, None), |(kind, number)| (kind, Some(number)));
-        let gpu = |open: fn(usize) -> Result<Self>| {
-            number.map_or_else(|| Self::own(open), |number| open(number.parse().map_err(|_| expected())?))
+        let gpu = |vendor: Vendor| {
+            let Some(number) = number else { return Self::own(vendor) };
+            let number = number.parse().map_err(|_| expected())?;
+            Gpu::open(vendor, number).map(|gpu| Self::of(Processor::Gpu(gpu)))
         };
         let device = match (kind, number) {
             ("cpu", None | Some("0")) => Self::cpu(),
             ("best", None) => Self::best(),
             ("reference", None) => Self::reference(),
-            ("cuda", _) => gpu(Self::cuda)?,
-            ("hip", _) => gpu(Self::hip)?,
+            ("cuda", _) => gpu(Vendor::Cuda)?,
+            ("hip", _) => gpu(Vendor::Hip)?,
             ("dry", Some(card)) => Self::dry(card)?,
             _ => return Err(expected()),
         };

@@ -135,6 +135,20 @@ static CONTEXTS: Mutex<Vec<&Context>> = Mutex::new(Vec::new());
 
 impl Gpu {
     pub fn open(vendor: Vendor, number: usize) -> Result<Self> {
+        Self::open_and_count(vendor, number, &mut 0)
+    }
+
+    /// The GPU of a rank's number on its machine. A launcher may show each rank only its own, which then has the number 0.
+    pub fn of_rank(vendor: Vendor, rank: usize) -> Result<Self> {
+        let mut visible = 0;
+        match Self::open_and_count(vendor, rank, &mut visible) {
+            Err(_) if rank > 0 && visible == 1 => Self::open(vendor, 0),
+            opened => opened,
+        }
+    }
+
+    #[allow(unused_variables, reason = "it depends on the features")]
+    fn open_and_count(vendor: Vendor, number: usize, visible: &mut i32) -> Result<Self> {
         let mut contexts = lock(&CONTEXTS);
         let mut known = contexts.iter().map(|context| context.gpu);
         if let Some(gpu) = known.find(|gpu| (gpu.vendor, gpu.number.into()) == (vendor, number)) {
@@ -142,9 +156,9 @@ impl Gpu {
         }
         let opened: Result<(Box<dyn Driver>, Box<dyn Compiler>)> = match vendor {
             #[cfg(feature = "cuda")]
-            Vendor::Cuda => cuda::open(number),
+            Vendor::Cuda => cuda::open(number, visible),
             #[cfg(feature = "hip")]
-            Vendor::Hip => hip::open(number),
+            Vendor::Hip => hip::open(number, visible),
             Vendor::Dry => Ok(dry::open(&CARDS[number])),
             #[allow(unreachable_patterns, reason = "it depends on the features")]
             _ => Err(Error::device(format!("this program was built without it; add `--features {vendor}`"))),

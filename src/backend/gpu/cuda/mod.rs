@@ -54,9 +54,9 @@ struct Cuda {
 // SAFETY: as for `Owned`.
 unsafe impl Send for Cuda {}
 
-pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)> {
+/// It sets `count` to the number of visible GPUs, once it knows that.
+pub(super) fn open(number: usize, count: &mut i32) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)> {
     let mut version = 0;
-    let mut count = 0;
     let mut device = 0;
     let mut major = 0;
     let mut minor = 0;
@@ -78,8 +78,8 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
             )));
         }
         check(sys::cuInit(0))?;
-        check(sys::cuDeviceGetCount(&raw mut count))?;
-        check(sys::cuDeviceGet(&raw mut device, check_number(number, count, "nvidia-smi -L")?))?;
+        check(sys::cuDeviceGetCount(count))?;
+        check(sys::cuDeviceGet(&raw mut device, check_number(number, *count, "nvidia-smi -L")?))?;
         check(sys::cuDeviceGetAttribute(
             &raw mut major,
             Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,

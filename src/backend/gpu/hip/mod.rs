@@ -74,13 +74,13 @@ struct Hip {
 // SAFETY: as for `Owned`.
 unsafe impl Send for Hip {}
 
-pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)> {
+/// It sets `count` to the number of visible GPUs, once it knows that.
+pub(super) fn open(number: usize, count: &mut c_int) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)> {
     if !cfg!(target_os = "linux") {
         return Err(Error::device("HIP is supported on Linux only; choose the device `cpu`"));
     }
     let rocm = Rocm::find()?;
     let amdhip = rocm.runtime;
-    let mut count = 0;
     let mut stream = null_mut();
     // SAFETY: these are the signatures of HIP's header, and each call writes to the variable that it is given.
     unsafe {
@@ -96,11 +96,11 @@ pub(super) fn open(number: usize) -> Result<(Box<dyn Driver>, Box<dyn Compiler>)
             hipblas: None,
             hiptensor: OnceCell::new(),
         };
-        match (runtime.GetDeviceCount)(&raw mut count) {
-            NO_DEVICE => count = 0,
+        match (runtime.GetDeviceCount)(count) {
+            NO_DEVICE => *count = 0,
             status => hip.check(status)?,
         }
-        hip.number = check_number(number, count, "rocminfo")?;
+        hip.number = check_number(number, *count, "rocminfo")?;
         let mut properties: Properties = std::mem::zeroed();
         hip.check((runtime.GetDevicePropertiesR0600)(&raw mut properties, hip.number))?;
         let architecture =
