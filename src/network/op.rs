@@ -14,8 +14,8 @@ use crate::tensor::{CustomOp, DynTensor, Tensor, Tensors, grad};
 
 /// What a plugin can take: a tensor of any shape and element type, or a tuple of them.
 ///
-/// All that passes by name is f32, which holds whole numbers up to 2^24 exactly. It is cast to the type that the
-/// plugin takes. A number that an integer type cannot hold is an error at evaluation.
+/// All that passes by name is f32, which holds whole numbers below 2^24 exactly. It is cast to the type that the
+/// plugin takes. A larger number for an integer type, or one that it cannot hold, is an error at evaluation.
 pub trait Operands: Tensors<Owned = Self> + Sized {
     #[doc(hidden)]
     const COUNT: usize;
@@ -33,19 +33,31 @@ impl<S: Shape, T: Element> Operands for Tensor<S, T> {
     }
 }
 
+/// From here on, several whole numbers round to one f32.
+const FIRST_INEXACT: f32 = 16_777_216.0;
+
 fn converted(node: &Node, dtype: DType) -> Node {
     if dtype.is_float() || dtype == DType::Bool {
         return node.cast(dtype);
     }
     // A cast would make a valid index of 2.5, of NaN, and in an unsigned type of -1.
-    let convert = move |inputs: Vec<Array>| match first_misfit(&inputs[0], dtype) {
-        Some(value) => Err(Error::custom(format!(
-            "ids and labels must be whole numbers that fit {dtype}, but one is {value}"
-        ))),
-        None => with_element!(dtype, T => {
-            let values = inputs[0].to_vec::<f32>()?.into_iter().map(|value| T::from_scalar(value.to_scalar()));
+    let convert = move |inputs: Vec<Array>| {
+        if let Some(value) = first_misfit(&inputs[0], dtype) {
+            return Err(Error::custom(format!(
+                "ids and labels must be whole numbers that fit {dtype}, but one is {value}"
+            )));
+        }
+        let values = inputs[0].to_vec::<f32>()?;
+        if let Some(value) = values.iter().find(|value| value.abs() >= FIRST_INEXACT) {
+            return Err(Error::custom(format!(
+                "ids and labels pass between named components as f32, which is exact only below 2^24, but one is \
+                 about {value}; use a typed model"
+            )));
+        }
+        with_element!(dtype, T => {
+            let values = values.into_iter().map(|value| T::from_scalar(value.to_scalar()));
             Ok(Array::from_vec(try_collect(values)?, &inputs[0].layout().shape))
-        }),
+        })
     };
     Node::host(Arc::new(convert), std::slice::from_ref(node), node.shape(), dtype)
 }

@@ -453,3 +453,17 @@ fn a_saved_network_is_rebuilt_through_the_registry() -> Result<()> {
     assert!(matches!(Network::load(&path, &extended()), Err(Error::NewerFormat { found: 2, .. })));
     Ok(())
 }
+
+#[test]
+fn ids_and_labels_that_f32_would_round_are_errors() -> Result<()> {
+    let mut registry = Registry::standard();
+    let last_bit = |(): &(), ids: &DynTensor<i64>| (ids % 2).cast::<f32>();
+    registry.layers.add("last_bit", LayerPlugin::new(|(), _| Ok(()), last_bit))?;
+    let network = Network::new(&Config::network([1], [Config::of("last_bit")]), &registry, &mut Rng::new(0))?;
+    let run = |id: i64| network.forward(&Tensor::new([[id]])).to_vec();
+    assert_eq!(run((1 << 24) - 1)?, [1.]);
+    for id in [(1 << 24) + 1, -(1 << 24) - 1, (1 << 40) + 1] {
+        assert_contains(&error_message(run(id)), &["exact only below 2^24"]);
+    }
+    Ok(())
+}
