@@ -1,4 +1,5 @@
-//! Pins what the compiler says to each mistake. `TRYBUILD=overwrite cargo test --test ui` rewrites the pins.
+//! Each mistake must fail to compile, and on one compiler its message is pinned.
+//! `TRYBUILD=overwrite cargo test --test ui` rewrites the pins.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -15,25 +16,60 @@ fn cases(folder: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Says so if it is not.
 fn is_pinned_compiler() -> bool {
-    let version = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
-        .arg("--version")
-        .output()
-        .unwrap()
-        .stdout;
-    if !version.starts_with(PINNED_TO.as_bytes()) {
-        // Written directly, since the test harness hides `eprintln!`.
-        let note = format!("skipped the compile errors: their wording is pinned to {PINNED_TO}x\n");
-        std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
+    let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
+    Command::new(rustc).arg("--version").output().unwrap().stdout.starts_with(PINNED_TO.as_bytes())
+}
+
+/// Runs the calling test again, in a process with the settings that trybuild takes from the environment. False in that process.
+fn run_in_a_child() -> bool {
+    const CHILD: &str = "SHAPEWISE_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        return false;
     }
-    version.starts_with(PINNED_TO.as_bytes())
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap()]).env(CHILD, "yes");
+    // The library is built once more for the cases, and they compute next to nothing.
+    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
+    if !is_pinned_compiler() {
+        command.env("TRYBUILD", "overwrite");
+    }
+    assert!(command.status().unwrap().success());
+    true
+}
+
+/// Requires that each case in `folder` fails to compile, and with the pinned compiler that it says what is pinned.
+/// Where one case `passes`, trybuild runs `cargo build`. Otherwise it runs `cargo check`, which proves that no build is needed.
+fn assert_none_compiles(folder: &str, passes: Option<&str>) {
+    let mut cases = cases(folder);
+    assert!(!cases.is_empty());
+    if !is_pinned_compiler() {
+        // Their messages are written beside them, so copies stand in.
+        let copies = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(folder);
+        let _ = std::fs::remove_dir_all(&copies);
+        std::fs::create_dir_all(&copies).unwrap();
+        for case in &mut cases {
+            let copy = copies.join(case.file_name().unwrap());
+            std::fs::copy(&case, &copy).unwrap();
+            *case = copy;
+        }
+    }
+    let tests = trybuild::TestCases::new();
+    passes.iter().for_each(|case| tests.pass(case));
+    cases.iter().for_each(|case| tests.compile_fail(case));
+    // This runs them.
+    drop(tests);
+    for case in cases {
+        let message = std::fs::read_to_string(case.with_extension("stderr")).unwrap();
+        let name = case.file_name().unwrap().to_str().unwrap();
+        assert!(message.starts_with("error") && message.contains(name), "{name}: {message}");
+    }
 }
 
 #[test]
 #[cfg(feature = "onnx")]
 fn wrong_inputs_of_an_onnx_model_do_not_compile() {
-    if !is_pinned_compiler() {
+    if run_in_a_child() {
         return;
     }
     // The macro reads from the crate's folder, and the cases' crate is one that trybuild makes.
@@ -42,20 +78,16 @@ fn wrong_inputs_of_an_onnx_model_do_not_compile() {
     for name in ["classifier.onnx", "encoder.onnx"] {
         std::fs::copy(format!("tests/fixtures/onnx/{name}"), folder.join(name)).unwrap();
     }
-    trybuild::TestCases::new().compile_fail("ui-tests/onnx/*.rs");
+    assert_none_compiles("ui-tests/onnx", None);
 }
 
 #[test]
 fn mistakes_do_not_compile() {
-    if !is_pinned_compiler() {
+    if run_in_a_child() {
         return;
     }
-    // Without a passing case, trybuild runs `cargo check`, which proves that these need no build.
-    trybuild::TestCases::new().compile_fail("ui-tests/check/*.rs");
-
-    let build = trybuild::TestCases::new();
-    build.pass("ui-tests/build/passes.rs");
-    cases("ui-tests/build").iter().for_each(|case| build.compile_fail(case));
+    assert_none_compiles("ui-tests/check", None);
+    assert_none_compiles("ui-tests/build", Some("ui-tests/build/passes.rs"));
 }
 
 #[test]
