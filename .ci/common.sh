@@ -9,6 +9,11 @@ export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
 
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
 
+fail() {
+  echo "error: $1" >&2
+  exit 1
+}
+
 install_packages() {
   dpkg --status "$@" >/dev/null 2>&1 && return
   local as_root
@@ -35,4 +40,29 @@ install_oldest_rust() {
   rm -rf "$tools/rust"
   micromamba create --yes --quiet --prefix "$tools/rust" --channel conda-forge rust=1.94.0 \
     rust-std-{aarch64-unknown-linux-gnu,aarch64-apple-darwin,x86_64-pc-windows-msvc}=1.94.0
+}
+
+# The names of the tests that `cargo test "$@"` has, in order. The arguments must hold a `--`.
+list_tests() {
+  cargo test --quiet "$@" --list | sed -n 's/: test$//p' | sort
+}
+
+# `cargo test OPTIONS -- FILTERS`, which fails if a filter matches no test, or only ignored ones that would not run.
+test_only() {
+  local options=() names filter
+  while [ "$1" != -- ]; do
+    options+=("$1")
+    shift
+  done
+  shift
+  case " $* " in
+    *" --ignored "*) names=$(list_tests "${options[@]}" -- --ignored) ;;
+    *" --include-ignored "*) names=$(list_tests "${options[@]}" --) ;;
+    *) names=$(comm -23 <(list_tests "${options[@]}" --) <(list_tests "${options[@]}" -- --ignored)) ;;
+  esac
+  for filter; do
+    [[ $filter == --* ]] || grep --quiet --fixed-strings -- "$filter" <<<"$names" || fail "no test matches \`$filter\`"
+  done
+  [ -n "$names" ] || fail "\`cargo test ${options[*]}\` has no such tests"
+  cargo test "${options[@]}" -- "$@"
 }
