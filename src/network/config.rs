@@ -204,6 +204,13 @@ impl Config {
         others
     }
 
+    /// Equal configs are written alike, even if serde_json's feature `preserve_order` is on.
+    fn sorted(&self) -> Value {
+        let mut value = self.value.clone();
+        value.sort_all_objects();
+        value
+    }
+
     fn fields(&self) -> Map<String, Value> {
         match &self.value {
             Value::Object(fields) => fields.clone(),
@@ -294,14 +301,14 @@ impl PartialEq for Config {
 
 impl Serialize for Config {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.value.serialize(serializer)
+        self.sorted().serialize(serializer)
     }
 }
 
 /// As JSON.
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.value.fmt(f)
+        self.sorted().fmt(f)
     }
 }
 
