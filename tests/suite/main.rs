@@ -38,6 +38,8 @@ mod logs;
 mod losses;
 mod math;
 #[cfg(target_os = "linux")]
+#[cfg(feature = "pretrained")]
+mod media;
 mod memory;
 mod mixed;
 mod model_configs;

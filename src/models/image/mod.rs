@@ -2,15 +2,18 @@
 
 mod recipe;
 mod resample;
+mod truncation;
 
+use std::io::Cursor;
 use std::path::Path;
 
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader};
 use recipe::Recipe;
 use resample::resample;
+use truncation::is_truncated;
 
 use super::{Batch, Height, Images, ModelFiles, Width};
-use crate::backend::check_room;
+use crate::backend::{Bytes, check_room};
 use crate::error::{Error, Result};
 use crate::network::Config;
 use crate::{Tensor, axes, shape};
@@ -19,7 +22,7 @@ use crate::{Tensor, axes, shape};
 /// cropped around its centre and normalized. It reads JPEG, PNG, WebP, GIF and BMP, whatever the file is called.
 ///
 /// # Errors
-/// If the file is no such image, or the config does not say how to prepare one.
+/// If the file is no such image or is truncated, or the config does not say how to prepare one.
 pub fn read_image(path: impl AsRef<Path>, model: &ModelFiles) -> Result<Images> {
     let recipe = match model.config().get("pretrained_cfg") {
         Ok(config) => Recipe::of_timm(&config)?,
@@ -44,9 +47,12 @@ pub fn read_image(path: impl AsRef<Path>, model: &ModelFiles) -> Result<Images> 
 
 fn upright(path: &Path) -> Result<DynamicImage> {
     let unreadable = |error: ImageError| Error::file(path, format!("it cannot be read as an image: {error}"));
-    let reader = ImageReader::open(path)
-        .and_then(ImageReader::with_guessed_format)
-        .map_err(Error::io("read", path))?;
+    let file = Bytes::of_file(path).map_err(Error::io("read", path))?;
+    let format = image::guess_format(&file).map_err(unreadable)?;
+    if is_truncated(format, &file) {
+        return Err(Error::file(path, "it is truncated: the file ends before the image does"));
+    }
+    let reader = ImageReader::with_format(Cursor::new(&file[..]), format);
     let mut decoder = reader.into_decoder().map_err(unreadable)?;
     image::Limits::default().reserve(decoder.total_bytes()).map_err(unreadable)?;
     if decoder.total_bytes() == 0 {

@@ -5,6 +5,8 @@ mod audio;
 mod mel;
 mod prompts;
 mod transcript;
+#[cfg(feature = "pretrained")]
+mod wav;
 
 #[cfg(feature = "pretrained")]
 pub use audio::read_wav;

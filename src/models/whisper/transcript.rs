@@ -10,6 +10,14 @@ use crate::prelude::*;
 /// The samples over which loudness is taken: a fifth of a second, which is longer than the gaps within a word.
 const PAUSE: usize = 20 * mel::HOP;
 
+/// Samples that stay within this span are silence: 8 steps of a 16-bit recording, which leaves room for dither.
+const SILENCE: f32 = 8.0 / 32_768.0;
+
+fn is_silent(samples: &[f32]) -> bool {
+    let lowest = samples.iter().copied().fold(f32::INFINITY, f32::min);
+    samples.iter().all(|sample| sample - lowest <= SILENCE)
+}
+
 /// How many of the samples go into the next window: all, or those up to the quietest moment in its last third.
 fn next_cut(samples: &[f32], window: usize) -> usize {
     if samples.len() <= window {
@@ -27,7 +35,7 @@ impl Whisper {
     /// The likeliest tokens of what is said in `samples`, from -1 to 1 at [`SAMPLE_RATE`](super::SAMPLE_RATE). Without a
     /// `language`, such as `en`, it takes the one that the model's files name, or else the one that it hears at the start.
     ///
-    /// A recording of more than 30 seconds is cut at its pauses, and each part is heard on its own.
+    /// A recording of more than 30 seconds is cut at its pauses, and each part is heard on its own. A silent part gives no tokens.
     ///
     /// # Errors
     /// If the model does not know the language, or a sample is not finite.
@@ -42,6 +50,10 @@ impl Whisper {
         while !samples.is_empty() {
             let (part, rest) = samples.split_at(next_cut(samples, self.window()));
             samples = rest;
+            // The model would make up words for it, and a language.
+            if is_silent(part) {
+                continue;
+            }
             let memories = self.remember(&self.log_mel(&[part])?);
             Memory::eval(&memories)?;
             let decode = || {
