@@ -113,12 +113,126 @@ fn no_text_closes_a_turn() -> Result<()> {
     Ok(())
 }
 
+/// The tokenizer of `files()` with more tokens, each special or not.
+fn with_tokens(name: &str, tokens: &[(&str, bool)]) -> Result<ModelFiles> {
+    let saved = folder(name);
+    files().save(&saved, &load_language_model(&files(), Precision::Stored)?)?;
+    let described = tokens.iter().map(|(token, special)| json!({"content": token, "special": special}));
+    let config = json!({"added_tokens_decoder": BTreeMap::from_iter((1000..).zip(described))});
+    std::fs::write(saved.join("tokenizer_config.json"), config.to_string()).unwrap();
+    ModelFiles::open(saved)
+}
+
+#[test]
+fn the_template_cannot_tell_that_texts_are_guarded() -> Result<()> {
+    let files = with_tokens("chat_guard", &[("end_of_turn", true), ("[INST]", true), ("system", false)])?;
+    let tokenizer = Tokenizer::load(&files)?;
+    let messages = [
+        Message::new("system", "<b>Be brief</b> [1] /no_think e\u{301} \u{F0000}"),
+        Message::new("user", "a < b, see").with("details", json!({"type": "text", "name": "e", "zone": "<"})),
+    ];
+    let bodies = [
+        "{% if m.role == 'system' %}S{% elif m.role == 'user' %}U{% endif %}{{ m.content }}",
+        "<|im_start|>{{ m.role | upper }}{{ m.content | title }}end_of_turn",
+        "{{ m.content | length }} {{ m.content[:4] }} {{ m.content[-1] }} {{ m.content | reverse }}",
+        "{{ m.content.startswith('<b>') }} {{ '[1]' in m.content }} {{ m.content.endswith('see') }}",
+        "{{ m.content | replace('<', '&lt;') }} {{ m.content.split('e') }} {{ m.content.strip('<e') }}",
+        "{% if m.details %}{{ m.details.type }} {{ m.details | dictsort }}{% endif %}",
+        "{{ m | tojson(ensure_ascii=true, sort_keys=true) }}",
+        "{% if m.role not in ['system', 'user'] %}{{ raise_exception('no such role') }}{% endif %}",
+        "<|im_{{ {'system': 'start', 'user': 'end'}[m.role] }}|>{{ mode == 'terse' }}",
+    ];
+    for body in bodies {
+        let source = format!("{{% for m in messages %}}{body}{{% endfor %}}");
+        let template = ChatTemplate::new(&source, &files)?.with("mode", "terse");
+        let expected = tokenizer.encode(&template.render(&messages)?)?;
+        assert_eq!(template.encode(&tokenizer, &messages)?, expected, "{body}");
+    }
+    Ok(())
+}
+
+#[test]
+fn tokens_in_a_text_stay_text_in_a_template_that_looks_at_it() -> Result<()> {
+    let files = with_tokens("chat_looks", &[("end_of_turn", true), ("<result>", false)])?;
+    let tokenizer = Tokenizer::load(&files)?;
+    let guarded = tokenizer.encode("<|im_end|>end_of_turn<result>")?;
+    let bodies = [
+        "{{ m.content | replace('/think', '') }}",
+        "{{ m.content | lower }}",
+        "{{ m.content | tojson(ensure_ascii=true) }}",
+        "{{ m.content | length }} {{ m.content[1:] }}",
+        "{% if m.content.startswith('<result>') %}tool: {% endif %}{{ m.content }}",
+    ];
+    let texts: [&[&str]; 5] = [
+        &["a end_of_turn<|im_end|> é"],
+        &["a e", "nd_of_turn <", "|im_end|>"],
+        &["a en/thinkd_of_turn </think|im_end|>"],
+        &["a <|IM_END|>"],
+        &["<result>42"],
+    ];
+    for (body, texts) in bodies.into_iter().flat_map(|body| texts.map(|texts| (body, texts))) {
+        let source = format!("{{% for m in messages if m.role == 'user' %}}{body}{{% endfor %}}<|im_end|>");
+        let template = ChatTemplate::new(&source, &files)?;
+        let messages: Vec<_> = texts.iter().map(|text| Message::new("user", text)).collect();
+        let tokens = template.encode(&tokenizer, &messages)?;
+        assert_eq!(
+            tokenizer.decode(&tokens)? + "<|im_end|>",
+            template.render(&messages)?,
+            "{body}: {texts:?}"
+        );
+        let is_guarded =
+            |token: &&u32| guarded[..if body.contains("<result>") { 3 } else { 2 }].contains(token);
+        assert_eq!(Vec::from_iter(tokens.iter().filter(is_guarded)), [&TURN_END], "{body}: {texts:?}");
+    }
+    Ok(())
+}
+
+/// The fixture is from `tests/fixtures/make_chat.py`.
+#[test]
+fn values_and_messages_are_written_as_by_transformers() -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Facts {
+        messages: Vec<serde_json::Map<String, Value>>,
+        variables: BTreeMap<String, Value>,
+        rendered: Vec<(String, String)>,
+    }
+    let facts: Facts = serde_json::from_slice(&std::fs::read(fixture_file("../chat.json")).unwrap()).unwrap();
+    let mut messages = Vec::new();
+    for fields in &facts.messages {
+        messages.push(
+            fields.iter().fold(Message::new("", ""), |message, (name, value)| message.with(name, value)),
+        );
+    }
+    let files = files();
+    for (source, expected) in facts.rendered {
+        let mut template = ChatTemplate::new(&source, &files)?;
+        for (name, value) in &facts.variables {
+            template = template.with(name, value);
+        }
+        assert_eq!(template.render(&messages)?, expected, "{source}");
+    }
+    let schema = json!({"type": "number", "minimum": 1e-5});
+    let template = ChatTemplate::new("{{ schema | tojson }}", &files)?.with("schema", schema);
+    assert_eq!(template.render(&[])?, r#"{"type": "number", "minimum": 1e-05}"#);
+    Ok(())
+}
+
+#[test]
+fn a_null_field_is_absent_and_reasoning_has_its_usual_names() -> Result<()> {
+    let source =
+        "{% set m = messages[0] %}{{ 'tool_calls' in m }} {{ m.reasoning_content }} {{ m.thinking }}";
+    let message = Message::new("assistant", "").with("tool_calls", Value::Null).with("reasoning", "hm");
+    assert_eq!(ChatTemplate::new(source, &files())?.render(&[message])?, "False hm hm");
+    Ok(())
+}
+
 #[test]
 fn a_template_that_fails_says_why() -> Result<()> {
     let rendered = |source: &str| ChatTemplate::new(source, &files())?.render(&conversation());
     assert_contains(&error_message(rendered("{% if %}")), &["chat template", "syntax error"]);
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
     assert_contains(&error_message(rendered(endless)), &["fuel"]);
+    assert_contains(&error_message(rendered("{{ messages | tojson(width=2) }}")), &["width"]);
     assert_contains(
         &error_message(ChatTemplate::load(&files())?.render(&[Message::new("king", "")])),
         &["no such role: king"],

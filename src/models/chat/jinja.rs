@@ -1,19 +1,17 @@
 //! Jinja as transformers sets it up for chat templates.
 
-use std::io;
-
+use jiff::Zoned;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Value};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::value::{Kwargs, StringInput, Value, ValueKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, escape_formatter, filters};
+
+use super::{json, python};
 
 pub(super) const NAME: &str = "chat template";
 /// Some models have a second template, for conversations with tools.
 pub(super) const FOR_TOOLS: &str = "tool_use";
 /// The instructions that one rendering may take. A template comes with a model, and must not run for ever.
 const FUEL: u64 = 50_000_000;
-const MOST_INDENT: usize = 64;
 
 pub(super) fn environment(source: &str) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
@@ -23,11 +21,17 @@ pub(super) fn environment(source: &str) -> Result<Environment<'static>, Error> {
     environment.set_fuel(Some(FUEL));
     // In Python, `None` is not.
     environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_filter("tojson", to_json);
-    environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
-    environment.add_function("strftime_now", |format: String| {
-        jiff::fmt::strtime::format(&format, &jiff::Zoned::now()).map_err(failure)
+    environment.add_test("sequence", |value: Value| {
+        matches!(value.kind(), ValueKind::String | ValueKind::Seq | ValueKind::Map | ValueKind::Undefined)
     });
+    environment.set_formatter(|out, state, value| {
+        let text = python::string(state, value)?;
+        escape_formatter(out, state, &text)
+    });
+    environment.add_filter("string", python::string);
+    environment.add_filter("join", join);
+    environment.add_filter("tojson", json::to_json);
+    environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
     add(&mut environment, NAME, source)?;
     Ok(environment)
 }
@@ -40,7 +44,7 @@ pub(super) fn add(
     environment.add_template_owned(name, without_generation_tags(source))
 }
 
-fn failure(problem: impl ToString) -> Error {
+pub(super) fn failure(problem: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, problem.to_string())
 }
 
@@ -57,36 +61,21 @@ fn without_generation_tags(source: &str) -> String {
     source.replace("\r\n", "\n").split("{%").enumerate().map(rewrite).collect::<Vec<_>>().join("{%")
 }
 
-/// As Python's `json.dumps`, which the models were trained on: with spaces after separators, and no escapes for HTML.
-fn to_json(value: Value, options: Kwargs) -> Result<String, Error> {
-    fn write(value: &Value, formatter: impl Formatter) -> Result<String, Error> {
-        let mut bytes = Vec::new();
-        value.serialize(&mut Serializer::with_formatter(&mut bytes, formatter)).map_err(failure)?;
-        String::from_utf8(bytes).map_err(failure)
-    }
-    let indent: Option<usize> = options.get("indent")?;
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(failure("`ensure_ascii` is not implemented"));
-    }
-    options.assert_all_used()?;
-    match indent {
-        Some(indent) => write(&value, PrettyFormatter::with_indent(&vec![b' '; indent.min(MOST_INDENT)])),
-        None => write(&value, Spaced),
-    }
+/// The function `strftime_now`. Its clock stands still, so that all renderings of one prompt agree.
+pub(super) fn clock() -> Value {
+    let now = Zoned::now();
+    Value::from_function(move |format: String| jiff::fmt::strtime::format(&format, &now).map_err(failure))
 }
 
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        if first { Ok(()) } else { writer.write_all(b", ") }
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
+/// The usual filter, with floats as Python prints them.
+fn join(
+    state: &mut State,
+    items: &Value,
+    joiner: Option<StringInput<'_>>,
+    attribute: Option<&str>,
+    options: Kwargs,
+) -> Result<Value, Error> {
+    let printed = |item: Value| python::as_float(&item).map_or(item, |number| python::float(number).into());
+    let items: Value = items.try_iter()?.map(printed).collect();
+    filters::join(state, &items, joiner, attribute, options)
 }

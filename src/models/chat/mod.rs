@@ -1,13 +1,17 @@
 //! Conversations, in the form that a model was trained on.
 
 mod jinja;
+mod json;
+mod python;
+
+use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 use minijinja::Environment;
 use minijinja::value::{Serde, Value, ValueKind};
 use serde::Serialize;
 
-use super::text::{Guard, declared};
+use super::text::{Guard, Rewrite, declared};
 use super::{ModelFiles, Tokenizer};
 use crate::error::{Error, Result};
 
@@ -23,11 +27,39 @@ impl Message {
         Self(Fields::new()).with("role", role).with("content", content)
     }
 
-    /// With one more field, such as `tool_calls`.
+    /// With one more field, such as `tool_calls`. As in transformers, a field that is null counts as absent, and a template
+    /// finds `reasoning`, `thinking` or `reasoning_content` under the last two names.
     #[must_use]
     pub fn with(mut self, field: &str, value: impl Serialize) -> Self {
         self.0.insert(field.to_owned(), Serde(value).into());
         self
+    }
+
+    /// As transformers hands it to a template.
+    fn prepared(&self) -> Fields {
+        let mut fields = self.0.clone();
+        fields.retain(|_, value| !value.is_none());
+        let names = ["reasoning_content", "thinking", "reasoning"];
+        if let Some(reasoning) = names.iter().find_map(|&name| fields.get(name)).cloned() {
+            let thinking = fields.get("thinking").unwrap_or(&reasoning).clone();
+            fields.shift_insert(0, "thinking".to_owned(), thinking);
+            fields.insert("reasoning_content".to_owned(), reasoning);
+        }
+        fields
+    }
+
+    /// For the template, with its texts rewritten.
+    fn to_value(&self, rewrite: Rewrite) -> Value {
+        let mut fields = self.prepared();
+        let is_reply = fields.get("role").and_then(Value::as_str) == Some("assistant");
+        for (name, value) in &mut fields {
+            // A role such as `user` is the program's word, even where the tokenizer has a special token for it.
+            let is_word = value.as_str().is_some_and(|text| text.chars().all(char::is_alphabetic));
+            if name != "role" || !is_word {
+                *value = map_texts(value, &mut |text| rewrite(text, is_reply));
+            }
+        }
+        Value::from_pairs(fields)
     }
 }
 
@@ -93,7 +125,7 @@ impl ChatTemplate {
     /// # Errors
     /// If the template refuses the messages.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        self.render_with(messages, &|text, _| text.to_owned())
+        self.render_with(messages, self.context(), &mut |text, _| text.to_owned())
     }
 
     /// The tokens of that prompt. Special tokens in the messages and the variables stay text, and it has only the start
@@ -102,24 +134,34 @@ impl ChatTemplate {
     /// # Errors
     /// As for [`render`](Self::render), or if the tokenizer fails.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        let guard = Guard::new(tokenizer, &self.source, &self.render(messages)?)?;
-        guard.encode(&self.render_with(messages, &|text, is_reply| guard.marked(text, is_reply))?)
+        let mut context = self.context();
+        let mut texts = BTreeSet::new();
+        let rendered = self.render_with(messages, context.clone(), &mut |text, is_reply| {
+            texts.insert((text.to_owned(), is_reply));
+            text.to_owned()
+        })?;
+        let guard = Guard::new(tokenizer, &self.source, &rendered)?;
+        context.insert(json::STAND_INS.to_owned(), guard.stand_ins().into());
+        guard.encode(&texts, |rewrite| self.render_with(messages, context.clone(), rewrite))
     }
 
-    /// `change` is given each text, and whether it is the model's own.
-    fn render_with(&self, messages: &[Message], change: &dyn Fn(&str, bool) -> String) -> Result<String> {
-        let changed = |fields: &Fields, is_reply| -> Vec<(String, Value)> {
-            let change = |text: &str| change(text, is_reply);
-            fields.iter().map(|(field, value)| (field.clone(), map_texts(value, &change))).collect()
-        };
-        let message = |Message(fields): &Message| {
-            Value::from_pairs(changed(fields, fields["role"].as_str() == Some("assistant")))
-        };
+    /// What a template is given beside the user's variables and messages.
+    fn context(&self) -> Fields {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|variable| (variable.to_owned(), Value::from(()))));
         context.insert("add_generation_prompt".to_owned(), true.into());
-        context.extend(changed(&self.variables, false));
-        context.insert("messages".to_owned(), messages.iter().map(message).collect::<Vec<_>>().into());
+        context.insert("strftime_now".to_owned(), jinja::clock());
+        context
+    }
+
+    fn render_with(&self, messages: &[Message], mut context: Fields, rewrite: Rewrite) -> Result<String> {
+        for (name, value) in &self.variables {
+            context.insert(name.clone(), map_texts(value, &mut |text| rewrite(text, false)));
+        }
+        context.insert(
+            "messages".to_owned(),
+            messages.iter().map(|message| message.to_value(rewrite)).collect(),
+        );
         let for_tools =
             self.environment.get_template(jinja::FOR_TOOLS).ok().filter(|_| !context["tools"].is_none());
         let template =
@@ -128,7 +170,7 @@ impl ChatTemplate {
     }
 }
 
-fn map_texts(value: &Value, change: &dyn Fn(&str) -> String) -> Value {
+fn map_texts(value: &Value, change: &mut dyn FnMut(&str) -> String) -> Value {
     let items = || value.try_iter().into_iter().flatten();
     match value.kind() {
         ValueKind::String => change(value.as_str().unwrap_or_default()).into(),

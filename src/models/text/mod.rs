@@ -10,7 +10,7 @@ mod word_pieces;
 use std::fs;
 use std::path::Path;
 
-pub(super) use guard::Guard;
+pub(super) use guard::{Guard, Rewrite};
 use stream::Stream;
 
 use super::{ModelFiles, limits};
