@@ -1,6 +1,7 @@
 //! Continuing a prompt, a token at a time.
 
 use super::language::{capacity_for, check_length};
+use super::session::unseeded_rng;
 use super::{Decode, LanguageModel, Sampling, Tokens};
 use crate::backend::try_collect;
 use crate::error::{Error, Result};
@@ -29,7 +30,8 @@ pub struct Generation<'a> {
 crate::opaque::debug_as_name!([] Generation<'_>);
 
 impl<'a> Generation<'a> {
-    /// Up to `most` tokens, and fewer if the context is full before that. The seed is 0.
+    /// Up to `most` tokens, and fewer if the context is full before that. Without a [`seed`](Self::seed), each
+    /// generation samples its own.
     ///
     /// The caches are made for that many at once, so with a long context `most` decides the memory.
     ///
@@ -55,7 +57,7 @@ impl<'a> Generation<'a> {
             limit,
             ends: Vec::new(),
             sampling,
-            rng: Rng::new(0),
+            rng: unseeded_rng(),
         })
     }
 

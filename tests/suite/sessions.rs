@@ -1,7 +1,8 @@
 //! Sessions and their batches, against transformers' tokens and against the model's own `forward`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use shapewise::Profile;
 use shapewise::models::session::*;
@@ -235,4 +236,97 @@ fn after_a_warm_up_no_request_compiles_a_plan() -> Result<()> {
     });
     assert_eq!(profile.plans_compiled, 0);
     outcome
+}
+
+#[test]
+fn sampling_differs_each_time_unless_it_has_a_seed() -> Result<()> {
+    let model = model("llama");
+    let t5 = t5::T5::load(&ModelFiles::open(fixture_file("../encoders/t5"))?, Precision::F32)?;
+    // All tokens are about as likely, so two runs of 40 never agree by chance.
+    let hot = Sampling::temperature(1e6);
+    let first = session(&model, &[1, 2]);
+    for seed in [None, Some(7)] {
+        let mut request = Request::new(40, hot.clone());
+        if let Some(seed) = seed {
+            request = request.seed(seed);
+        }
+        let [mut forks, mut generations, mut batched, mut translations] = [const { BTreeSet::new() }; 4];
+        let mut batch = SessionBatch::new(model.clone());
+        for _ in 0..3 {
+            forks.insert(first.fork().generate(request.clone()).collect::<Result<Vec<_>>>()?);
+            let mut generation = Generation::new(&*model, &[1, 2], 40, hot.clone())?;
+            if let Some(seed) = seed {
+                generation = generation.seed(seed);
+            }
+            generations.insert(generation.collect::<Result<Vec<_>>>()?);
+            batch.join(first.fork(), request.clone());
+            // It may end at any token, so several make up one sample.
+            let several =
+                (0..12).map(|_| t5.generate(&[3, 4], request.clone())).collect::<Result<Vec<_>>>()?;
+            translations.insert(several.concat());
+        }
+        while !batch.is_empty() {
+            for event in batch.step()? {
+                if let Event::Finished(_, session, _) = event {
+                    batched.insert(session.tokens().to_vec());
+                }
+            }
+        }
+        let expected = if seed.is_some() { 1 } else { 3 };
+        assert_eq!([forks, generations, batched, translations].map(|texts| texts.len()), [expected; 4]);
+    }
+    Ok(())
+}
+
+/// A model of one's own that counts the caches that it has made.
+#[derive(Module, Default)]
+struct Counting {
+    #[module(skip)]
+    caches: AtomicUsize,
+}
+
+impl Forward<Tokens> for Counting {
+    type Output = Logits;
+
+    fn forward(&self, tokens: &Tokens) -> Logits {
+        Tensor::zeros_sized(sizes![tokens.size::<0>(), tokens.size::<1>(), dims::Vocab::size(2)])
+    }
+}
+
+impl LanguageModel for Counting {
+    fn decode(&self, _capacity: usize) -> Decode<'_> {
+        self.caches.fetch_add(1, Relaxed);
+        Decode::new(|tokens| self.forward(tokens).at::<1>(0))
+    }
+
+    fn context(&self) -> usize {
+        8
+    }
+}
+
+#[test]
+fn a_request_that_waits_has_no_cache_and_gets_its_turn_in_order() -> Result<()> {
+    let counting = Arc::new(Counting::default());
+    let model: Model = counting.clone();
+    let mut batch = SessionBatch::new(model.clone());
+    let mut tickets: Vec<Ticket> = (0..600).map(|_| batch.join(session(&model, &[1]), greedy(2))).collect();
+    assert_eq!((batch.step()?.len(), counting.caches.load(Relaxed)), (256, 256));
+
+    // One is waiting, one is running, and one was refused.
+    let refused = batch.join(session(&model, &[]), greedy(2));
+    for (ticket, len) in [(tickets.remove(400), 1), (tickets.remove(100), 2), (refused, 0)] {
+        assert_eq!(batch.leave(ticket).unwrap().tokens().len(), len);
+        assert!(batch.leave(ticket).is_none());
+    }
+    assert_eq!(batch.len(), 598);
+    let mut finished = Vec::new();
+    while !batch.is_empty() {
+        for event in batch.step()? {
+            if let Event::Finished(ticket, _, ending) = event {
+                finished.push(ending.map(|_| ticket)?);
+            }
+        }
+    }
+    assert_eq!((finished, counting.caches.load(Relaxed)), (tickets, 599));
+    Ok(())
 }

@@ -1,10 +1,12 @@
 //! Continuous batching.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use super::engine::Engine;
+use super::runner::MAX_ROWS;
 use super::scores::Scores;
 use super::{Ending, Request, Session};
 use crate::error::{Error, Result};
@@ -34,9 +36,12 @@ struct Member {
 /// and each gets the tokens that it would get alone, up to rounding.
 pub struct SessionBatch {
     engine: Arc<Engine>,
-    members: Vec<Member>,
-    /// What the next step will report first.
-    events: Vec<Event>,
+    /// The requests that a step works on, in the order in which they came. Each needs a row of the step.
+    running: Vec<Member>,
+    /// The later ones. A step does not touch them, so they take neither time nor a cache.
+    waiting: BTreeMap<Ticket, Member>,
+    /// Those that ended as they joined, which the next step will report first.
+    ended: BTreeMap<Ticket, (Session, Result<Ending>)>,
     tickets: u64,
 }
 
@@ -49,7 +54,13 @@ impl std::fmt::Debug for SessionBatch {
 impl SessionBatch {
     /// With no requests yet.
     pub fn new(model: Arc<dyn LanguageModel>) -> Self {
-        Self { engine: Arc::new(Engine::new(model)), members: Vec::new(), events: Vec::new(), tickets: 0 }
+        Self {
+            engine: Arc::new(Engine::new(model)),
+            running: Vec::new(),
+            waiting: BTreeMap::new(),
+            ended: BTreeMap::new(),
+            tickets: 0,
+        }
     }
 
     /// Compiles now all that any step will need, so that no request waits for that. It does nothing on a GPU, nor for
@@ -70,28 +81,28 @@ impl SessionBatch {
             true => request.check().and_then(|()| session.check_room()),
             false => Err(Error::custom("the session is of another model than the batch")),
         };
-        match verdict {
-            Ok(()) if !request.is_spent() => self.members.push(Member { ticket, session, request }),
-            verdict => self.events.push(Event::Finished(ticket, session, verdict.map(|()| Ending::Limit))),
+        if verdict.is_ok() && !request.is_spent() {
+            self.waiting.insert(ticket, Member { ticket, session, request });
+        } else {
+            self.ended.insert(ticket, (session, verdict.map(|()| Ending::Limit)));
         }
         ticket
     }
 
     /// Cancels a request, and gives its session back. `None` if a step has reported its end.
     pub fn leave(&mut self, ticket: Ticket) -> Option<Session> {
-        if let Some(at) = self.members.iter().position(|member| member.ticket == ticket) {
-            return Some(self.members.remove(at).session);
+        if let Ok(at) = self.running.binary_search_by_key(&ticket, |member| member.ticket) {
+            return Some(self.running.remove(at).session);
         }
-        let is_its_end = |event: &mut Event| matches!(event, Event::Finished(own, ..) if *own == ticket);
-        match self.events.extract_if(.., is_its_end).next() {
-            Some(Event::Finished(_, session, _)) => Some(session),
-            _ => None,
+        if let Some(member) = self.waiting.remove(&ticket) {
+            return Some(member.session);
         }
+        self.ended.remove(&ticket).map(|(session, _)| session)
     }
 
     /// The requests whose ends have not been reported.
     pub fn len(&self) -> usize {
-        self.members.len() + self.events.len()
+        self.running.len() + self.waiting.len() + self.ended.len()
     }
 
     /// Whether there are none.
@@ -105,27 +116,35 @@ impl SessionBatch {
     /// # Errors
     /// If that pass fails, as when memory runs out. All requests are then as they were.
     pub fn step(&mut self) -> Result<Vec<Event>> {
+        while self.running.len() < MAX_ROWS
+            && let Some((_, member)) = self.waiting.pop_first()
+        {
+            self.running.push(member);
+        }
         let scores = self.scores()?;
         let choose = |(member, scores): (&mut Member, Option<Result<Scores>>)| {
             let Member { session, request, .. } = member;
             scores.map(|scores| scores?.read(|scores| request.choose(scores, session.tokens())))
         };
-        let chosen: Vec<_> = self.members.par_iter_mut().zip(scores).map(choose).collect();
+        let chosen: Vec<_> = self.running.par_iter_mut().zip(scores).map(choose).collect();
 
-        let mut events = std::mem::take(&mut self.events);
-        for (mut member, chosen) in std::mem::take(&mut self.members).into_iter().zip(chosen) {
+        let mut events = Vec::new();
+        while let Some((ticket, (session, ending))) = self.ended.pop_first() {
+            events.push(Event::Finished(ticket, session, ending));
+        }
+        for (mut member, chosen) in std::mem::take(&mut self.running).into_iter().zip(chosen) {
             match chosen.map_or(Ok(None), |token| member.take(token?, &mut events)).transpose() {
                 Some(ending) => events.push(Event::Finished(member.ticket, member.session, ending)),
-                None => self.members.push(member),
+                None => self.running.push(member),
             }
         }
         Ok(events)
     }
 
-    /// For each member, `None` if its turn has not come.
+    /// For each running request, `None` if its turn has not come.
     fn scores(&mut self) -> Result<Vec<Option<Result<Scores>>>> {
         let mut sequences: Vec<_> =
-            self.members.iter_mut().map(|member| &mut member.session.sequence).collect();
+            self.running.iter_mut().map(|member| &mut member.session.sequence).collect();
         if self.engine.is_packed && !sequences.is_empty() {
             return Ok(self
                 .engine

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::fallback;
-use super::runner::{BUCKETS, Runner};
+use super::runner::{BUCKETS, MAX_ROWS, Runner};
 use super::scores::Scores;
 use super::sequence::Sequence;
 use crate::error::Result;
@@ -66,14 +66,12 @@ impl Engine {
 }
 
 /// How many of each sequence's `unread` tokens a step takes. Those that are decoding come first, so that a long prompt
-/// holds none of them up for long, and the prompts then fill the step in their order.
+/// holds none of them up for long, and the prompts then fill the step in their order. There are at most `MAX_ROWS`
+/// sequences, so those that are decoding cannot keep a prompt out for ever.
 fn shares(unread: &[usize]) -> Vec<usize> {
-    let most = BUCKETS[BUCKETS.len() - 1];
     let mut shares = vec![0; unread.len()];
-    // Later ones wait, or enough of them could keep an earlier prompt out for ever.
-    let unread = &unread[..unread.len().min(most)];
     let decoding = unread.iter().filter(|&&count| count == 1).count();
-    let wanted = unread.iter().sum::<usize>().min(most);
+    let wanted = unread.iter().sum::<usize>().min(MAX_ROWS);
     let above = BUCKETS.into_iter().find(|&bucket| bucket >= wanted).unwrap_or(wanted);
     let below = BUCKETS.into_iter().rfind(|&bucket| bucket <= wanted).unwrap_or(wanted);
     let mut room = if above - wanted > MOST_PADDING && below > decoding { below } else { wanted };
@@ -98,7 +96,7 @@ mod tests {
         assert_eq!(shares(&[200]), [192]);
         assert_eq!(shares(&[250]), [250]);
         assert_eq!(shares(&[1; 100]), [1; 100]);
-        assert_eq!(shares(&[1; 300]).iter().sum::<usize>(), 256);
-        assert_eq!(shares(&[[9].as_slice(), &[1; 300]].concat())[0], 1);
+        assert_eq!(shares(&[1; 256]), [1; 256]);
+        assert_eq!(shares(&[[9].as_slice(), &[1; 255]].concat())[0], 1);
     }
 }

@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 pub use batch::{Event, SessionBatch, Ticket};
 use engine::Engine;
+pub(super) use request::unseeded_rng;
 pub use request::{Ending, Request};
 use sequence::Sequence;
 

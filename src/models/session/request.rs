@@ -1,5 +1,7 @@
 //! What to generate.
 
+use std::hash::{BuildHasher, RandomState};
+
 use crate::error::Result;
 use crate::models::Sampling;
 use crate::tensor::Rng;
@@ -10,7 +12,8 @@ pub struct Request {
     left: usize,
     sampling: Sampling,
     ends: Vec<u32>,
-    rng: Rng,
+    /// Without a seed it is made for the first token, so that clones of a request differ too.
+    rng: Option<Rng>,
 }
 
 /// Why a request has ended.
@@ -24,15 +27,15 @@ pub enum Ending {
 }
 
 impl Request {
-    /// For up to `most` tokens. The seed is 0.
+    /// For up to `most` tokens. Without a [`seed`](Self::seed), each request and each clone of one samples its own.
     pub fn new(most: usize, sampling: Sampling) -> Self {
-        Self { left: most, sampling, ends: Vec::new(), rng: Rng::new(0) }
+        Self { left: most, sampling, ends: Vec::new(), rng: None }
     }
 
     /// One seed always gives the same tokens.
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
-        Self { rng: Rng::new(seed), ..self }
+        Self { rng: Some(Rng::new(seed)), ..self }
     }
 
     /// Stops at any of these tokens, such as a model's [`end_tokens`](crate::models::ModelFiles::end_tokens).
@@ -58,6 +61,15 @@ impl Request {
     }
 
     pub(in crate::models) fn choose(&mut self, scores: &[f32], earlier: &[u32]) -> Result<u32> {
-        self.sampling.choose(scores, earlier, &mut self.rng).inspect(|_| self.left -= 1)
+        let rng = self.rng.get_or_insert_with(unseeded_rng);
+        let token = self.sampling.choose(scores, earlier, rng)?;
+        self.left -= 1;
+        Ok(token)
     }
+}
+
+/// Another one on each call, and in each process.
+pub(in crate::models) fn unseeded_rng() -> Rng {
+    // The standard library keys each of its hashers anew, from the system's randomness.
+    Rng::new(RandomState::new().hash_one(()))
 }

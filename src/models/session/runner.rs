@@ -14,6 +14,7 @@ use crate::tensor::on_no_device;
 
 /// The numbers of rows that have a plan. A step is padded to the next.
 pub(super) const BUCKETS: [usize; 15] = [1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256];
+pub(super) const MAX_ROWS: usize = BUCKETS[BUCKETS.len() - 1];
 /// Scores are far wider than features, so fewer rows are scored at once.
 pub(super) const MOST_SCORED: usize = 32;
 
