@@ -17,6 +17,8 @@ struct Counting;
 thread_local! {
     /// What this thread has allocated less what it has freed. The harness's other threads come and go as they please.
     static HEAP_BYTES: Cell<isize> = const { Cell::new(0) };
+    /// The same without what it has freed.
+    static REQUESTED_BYTES: Cell<usize> = const { Cell::new(0) };
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -24,6 +26,7 @@ thread_local! {
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP_BYTES.set(HEAP_BYTES.get() + layout.size() as isize);
+        REQUESTED_BYTES.set(REQUESTED_BYTES.get() + layout.size());
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: the caller's.
         unsafe { System.alloc(layout) }
@@ -432,6 +435,27 @@ fn a_step_holds_the_logits_of_a_large_vocabulary_once() {
 fn small_decoder() -> Result<Arc<dyn LanguageModel>> {
     let files = ModelFiles::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/models/qwen2"))?;
     load_language_model(&files, Precision::F32).map(Arc::from)
+}
+
+#[test]
+fn a_step_does_not_touch_the_requests_that_wait() -> Result<()> {
+    let _turn = turn();
+    let model = small_decoder()?;
+    let mut prompt = Session::new(model.clone());
+    prompt.push(&[1])?;
+    let bytes_of_a_step = |requests: usize| -> Result<usize> {
+        let mut batch = SessionBatch::new(model.clone());
+        for _ in 0..requests {
+            batch.join(prompt.fork(), Request::new(5, Sampling::greedy()));
+        }
+        batch.step()?;
+        let before = REQUESTED_BYTES.get();
+        batch.step()?;
+        Ok(REQUESTED_BYTES.get() - before)
+    };
+    let (few, many) = (bytes_of_a_step(300)?, bytes_of_a_step(20_300)?);
+    assert!(many < few + 20_000, "{few} bytes, and {many} with 20,000 more requests");
+    Ok(())
 }
 
 #[test]
