@@ -1,12 +1,31 @@
 //! One model's part of the cache, laid out as huggingface_hub lays it out.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
 use super::{is_word, settings};
 use crate::error::Result;
 use crate::io::replace;
+
+/// Notes of our own, among Python's on absent files. No file on the hub is asked for by a name that begins with a dot.
+const BEGUN_BY_US: &str = ".shapewise/begun";
+const NOT_FOUND: &str = ".shapewise/not_found";
+
+/// What the cache knows of a file that it does not hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Missing {
+    /// The commit has no such file.
+    Absent,
+    /// Python has loaded the model without it, or a mirror has not found it.
+    LikelyAbsent,
+    /// The commit has it, or nobody has looked for it yet.
+    Unfetched,
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Cache {
@@ -49,8 +68,34 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    pub fn is_known_absent(&self, commit: &str, file: &str) -> bool {
-        self.absence(commit, file).exists()
+    pub fn why_missing(&self, commit: &str, file: &str) -> Missing {
+        let is_noted = |name: &str| self.absence(commit, name).exists();
+        if is_noted(file) {
+            return Missing::Absent;
+        }
+        match self.is_listed(commit, file) {
+            Some(true) => Missing::Unfetched,
+            Some(false) => Missing::Absent,
+            None if is_noted(BEGUN_BY_US) && !is_noted(&format!("{NOT_FOUND}/{file}")) => Missing::Unfetched,
+            None => Missing::LikelyAbsent,
+        }
+    }
+
+    /// By the list of a commit's files that Python's `snapshot_download` keeps. `None` if there is no such list.
+    fn is_listed(&self, commit: &str, file: &str) -> Option<bool> {
+        #[derive(Deserialize)]
+        struct Tree {
+            format_version: u32,
+            files: HashMap<String, IgnoredAny>,
+        }
+        let json = fs::read(self.folder.join("trees").join(format!("{commit}.json"))).ok()?;
+        let tree: Tree = serde_json::from_slice(&json).ok()?;
+        (tree.format_version == 1).then(|| tree.files.contains_key(file))
+    }
+
+    /// For a 404 that may not be the hub's own.
+    pub fn note_not_found(&self, commit: &str, file: &str) {
+        self.note_absent(commit, &format!("{NOT_FOUND}/{file}"));
     }
 
     /// If this fails, the hub is merely asked again.
@@ -74,6 +119,10 @@ impl Cache {
         let entry = self.entry(commit, file);
         if entry.exists() {
             return Ok(());
+        }
+        // We fetch a file only when it is needed, so what our own snapshot lacks may well exist.
+        if !self.entry(commit, "").exists() {
+            self.note_absent(commit, BEGUN_BY_US);
         }
         entry.parent().map_or(Ok(()), fs::create_dir_all)?;
         // A link whose blob is gone.

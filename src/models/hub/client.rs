@@ -13,6 +13,8 @@ use super::settings::{self, Token};
 
 const MAX_REDIRECTS: usize = 10;
 const LONGEST_CONNECT: Duration = Duration::from_secs(30);
+/// How long the hub may take to show that it is there.
+const LONGEST_PING: Duration = Duration::from_secs(2);
 
 /// What the hub says of a file.
 pub(super) struct Description {
@@ -59,6 +61,12 @@ impl Client {
             }
             retries += 1;
         }
+    }
+
+    /// Asks for a file once, and waits only briefly.
+    pub fn ping(mut self, url: &Url) -> Result<(), String> {
+        self.head_time_out = self.head_time_out.min(LONGEST_PING);
+        self.send("HEAD", url, 0).map(drop).map_err(|failure| self.explain(&failure))
     }
 
     fn try_describe(&self, url: &Url) -> Result<Description, Failure> {

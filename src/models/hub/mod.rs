@@ -10,8 +10,9 @@ mod settings;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
-use cache::Cache;
+use cache::{Cache, Missing};
 use client::{Client, Description};
 use failure::Failure;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -46,6 +47,8 @@ pub(super) struct Repository {
     /// A file that it must have, such as its config.
     landmark: String,
     cache: Cache,
+    /// Whether the hub answers, once an optional file has made that matter.
+    is_hub_up: Arc<OnceLock<bool>>,
 }
 
 impl Repository {
@@ -69,6 +72,7 @@ impl Repository {
             commit: revision.to_owned(),
             landmark: landmark.to_owned(),
             cache: Cache::of(model),
+            is_hub_up: Arc::default(),
         };
         if !is_commit(revision) {
             repository.commit = match repository.cache.commit_of(revision).filter(|_| !update) {
@@ -91,8 +95,27 @@ impl Repository {
         Ok(description.commit)
     }
 
-    /// The first of `files` that the cache has, or else the first that the hub has.
+    /// The first of `files` that the cache has, or else the first that the hub has. If the hub is down, an optional file
+    /// that is likely absent counts as absent, as it does for Python's libraries.
     pub fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
+        self.find(files, files.iter().all(|file| self.is_optional(file)))
+    }
+
+    /// A file that the caller cannot do without.
+    pub fn required(&self, file: &str) -> Result<Option<PathBuf>> {
+        self.find(&[file], false)
+    }
+
+    /// Whether a model can load without it: all but its weights and its only tokenizer.
+    fn is_optional(&self, file: &str) -> bool {
+        match file {
+            "tokenizer.json" => self.cache.entry(&self.commit, "vocab.txt").exists(),
+            "vocab.txt" => self.cache.entry(&self.commit, "tokenizer.json").exists(),
+            _ => !file.contains(".safetensors") && !file.ends_with(".gguf"),
+        }
+    }
+
+    fn find(&self, files: &[&str], is_optional: bool) -> Result<Option<PathBuf>> {
         if let Some(file) = files.iter().find(|file| !is_relative_path(file)) {
             return Err(Error::file(&self.place, format!("`{file}` is not the name of a file within it")));
         }
@@ -100,7 +123,12 @@ impl Repository {
         if let Some(path) = files.iter().map(|file| entry(file)).find(|path| path.exists()) {
             return Ok(Some(path));
         }
-        for file in files.iter().filter(|file| !self.cache.is_known_absent(&self.commit, file)) {
+        for file in files {
+            match self.cache.why_missing(&self.commit, file) {
+                Missing::Absent => continue,
+                Missing::LikelyAbsent if is_optional && !self.is_hub_up() => continue,
+                Missing::LikelyAbsent | Missing::Unfetched => {}
+            }
             let client = self.client(file, "it is not cached")?;
             if let Some(description) = self.describe(&client, file)? {
                 self.fetch(&client, &self.commit, file, &description)?;
@@ -108,6 +136,23 @@ impl Repository {
             }
         }
         Ok(None)
+    }
+
+    /// It asks for the landmark, which even a mirror that is slow to fetch new files has at hand.
+    fn is_hub_up(&self) -> bool {
+        *self.is_hub_up.get_or_init(|| {
+            let answer = match settings::offline() {
+                Some(variable) => Err(format!("{variable} is set")),
+                None => Client::new().and_then(|client| {
+                    let url = client.url(&self.model, &self.commit, &self.landmark);
+                    client.ping(&url)
+                }),
+            };
+            if let Err(cause) = &answer {
+                eprintln!("warning: {} is loaded from its cached files alone: {cause}", self.place.display());
+            }
+            answer.is_ok()
+        })
     }
 
     /// To download `file`, for the reason `need`.
@@ -137,6 +182,7 @@ impl Repository {
         if !failure.has_code("RevisionNotFound")
             && !ask(&self.landmark).is_err_and(|again| again.is_status(&[404]))
         {
+            self.cache.note_not_found(&self.commit, file);
             return Ok(None);
         }
         if self.commit == self.revision {

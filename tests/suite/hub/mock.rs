@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use shapewise::Result;
-use shapewise::models::ModelFiles;
+use shapewise::models::{ModelFiles, Tokenizer};
 
 use crate::common::{child, child_path};
 
@@ -165,6 +165,12 @@ pub fn is_client() -> bool {
         let files = match std::env::var("ACTION").as_deref() {
             Ok("update") => ModelFiles::update(name)?,
             Ok("weights") => return ModelFiles::open(name)?.weights().map(|_| PathBuf::new()),
+            Ok("settings") => {
+                let files = ModelFiles::open(name)?;
+                Tokenizer::load(&files)?;
+                println!("\nend tokens {:?}", files.end_tokens()?);
+                files
+            }
             _ => ModelFiles::open(name)?,
         };
         files.path("data")
@@ -192,6 +198,11 @@ pub fn fetched_by(output: &Output) -> PathBuf {
 
 pub fn fetched(client: &mut Command) -> PathBuf {
     fetched_by(&client.output().unwrap())
+}
+
+/// The end tokens that a client finds, after it has loaded the tokenizer.
+pub fn end_tokens(client: &mut Command) -> String {
+    printed(&client.env("ACTION", "settings").output().unwrap(), "end tokens ")
 }
 
 /// The client's error. It must not have printed anything `secret`.

@@ -3,11 +3,11 @@
 mod mock;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mock::*;
 
-use crate::common::{assert_contains, folder};
+use crate::common::{assert_contains, fixture_file, folder};
 
 const LATER: &str = "2222222222222222222222222222222222222222";
 
@@ -416,4 +416,94 @@ fn each_time_out_ends_the_wait_for_its_own_request() {
         }
         assert_contains(&failed(hub.client(&folder("hub_time_outs")).env(name, "soon")), &[name, "seconds"]);
     }
+}
+
+/// A home whose cache has a config and a tokenizer, and no word on other files.
+fn filled_by_python(name: &str) -> PathBuf {
+    let home = folder(name);
+    let snapshot = cached(&home).join("snapshots").join(COMMIT);
+    write(&cached(&home).join("refs/main"), COMMIT);
+    write(&snapshot.join("config.json"), r#"{"eos_token_id": 1}"#);
+    write(&snapshot.join("tokenizer.json"), fs::read(fixture_file("../models/tokenizer.json")).unwrap());
+    write(&snapshot.join("data"), data());
+    home
+}
+
+/// The usual answer, for a model that also has a tokenizer and a `generation_config.json`.
+fn with_settings(request: &Request) -> Reply {
+    let (tag, body) = match request.path.rsplit('/').next().unwrap() {
+        "generation_config.json" => ("generationtag", br#"{"eos_token_id": 2}"#.to_vec()),
+        "tokenizer.json" => ("tokenizertag", fs::read(fixture_file("../models/tokenizer.json")).unwrap()),
+        _ => return Reply::usual(request),
+    };
+    Reply { body, ..Reply::status(200).with("X-Repo-Commit", COMMIT).with("ETag", tag) }
+}
+
+fn busy() -> Reply {
+    Reply::status(503).with("Retry-After", 0)
+}
+
+#[test]
+fn a_cache_that_python_filled_does_not_wait_for_a_hub_that_is_down() {
+    if is_client() {
+        return;
+    }
+    for stalls in [false, true] {
+        // A client that waits for the stalled answer finds the hub alive, and asks on.
+        let hub = Server::new(move |request| match stalls {
+            true => Reply {
+                stalls: request.earlier == 0 && request.is("HEAD", "/config.json"),
+                ..with_settings(request)
+            },
+            false => busy(),
+        });
+        assert_eq!(end_tokens(&mut hub.client(&filled_by_python("hub_down"))), "[1]");
+        assert_eq!(hub.all_requests().len(), 1);
+    }
+
+    // `snapshot_download` leaves a list of the commit's files.
+    let (hub, home) = (Server::new(|_| busy()), filled_by_python("hub_down"));
+    let listing = r#"{"format_version": 1, "files": {"config.json": {"size": 19}, "tokenizer.json": {}}}"#;
+    write(&cached(&home).join(format!("trees/{COMMIT}.json")), listing);
+    assert_eq!(end_tokens(&mut hub.client(&home)), "[1]");
+    assert!(hub.all_requests().is_empty());
+
+    // A mirror's bare 404 is not believed for good, but for as long as it is down.
+    let mirror = Server::new(|request| match with_settings(request) {
+        reply if reply.status == 404 => Reply::status(404),
+        reply => reply,
+    });
+    let home = folder("hub_down");
+    assert_eq!(end_tokens(&mut mirror.client(&home)), "[2]");
+    assert_eq!(end_tokens(&mut hub.client(&home)), "[2]");
+    assert_eq!(hub.all_requests().len(), 1);
+}
+
+#[test]
+fn a_file_that_the_model_may_well_have_is_waited_for() {
+    if is_client() {
+        return;
+    }
+    // The hub is alive, and only this file takes a second try.
+    let hub =
+        Server::new(|request| match request.earlier == 0 && request.is("HEAD", "generation_config.json") {
+            true => busy(),
+            false => with_settings(request),
+        });
+    assert_eq!(end_tokens(&mut hub.client(&filled_by_python("hub_patient"))), "[2]");
+
+    // Each file takes a second try. One cache lists the file, and another was filled by us, who never asked for it.
+    let listed = filled_by_python("hub_patient");
+    let listing = r#"{"format_version": 1, "files": {"generation_config.json": {}}}"#;
+    write(&cached(&listed).join(format!("trees/{COMMIT}.json")), listing);
+    let own = folder("hub_patient_own");
+    fetched(&mut hub.client(&own));
+    for home in [listed, own] {
+        let hub = Server::new(|request| if request.earlier == 0 { busy() } else { with_settings(request) });
+        assert_eq!(end_tokens(&mut hub.client(&home)), "[2]");
+    }
+
+    let hub = Server::new(|_| busy());
+    let refusal = failed(hub.client(&filled_by_python("hub_patient")).env("ACTION", "weights"));
+    assert_contains(&refusal, &["model.safetensors", "503"]);
 }
