@@ -137,7 +137,10 @@ impl ModelFiles {
     /// # Errors
     /// If it has no such file, or the download fails.
     pub fn path(&self, file: &str) -> Result<PathBuf> {
-        self.first_of(&[file])?.ok_or_else(|| self.error(format!("it has no {file}")))
+        match &self.source {
+            Source::Files(place) => place.path(file),
+            Source::Gguf(_) => Err(self.error(format!("it has no {file}"))),
+        }
     }
 
     /// The first of some files that it has.

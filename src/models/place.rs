@@ -26,7 +26,11 @@ impl Place {
     }
 
     pub fn path(&self, file: &str) -> Result<PathBuf> {
-        self.first_of(&[file])?.ok_or_else(|| Error::file(&self.name, format!("it has no {file}")))
+        let found = match &self.repository {
+            Some(repository) => repository.required(file)?,
+            None => self.first_of(&[file])?,
+        };
+        found.ok_or_else(|| Error::file(&self.name, format!("it has no {file}")))
     }
 
     /// The first of some files that it has.
@@ -47,6 +51,10 @@ enum Repository {}
 impl Repository {
     fn open(place: &Path, _landmark: &str, _update: bool) -> Result<Self> {
         Err(Error::file(place, "it is no folder, and a name on the hub needs the feature `pretrained`"))
+    }
+
+    fn required(&self, _file: &str) -> Result<Option<PathBuf>> {
+        match *self {}
     }
 
     fn first_of(&self, _files: &[&str]) -> Result<Option<PathBuf>> {
