@@ -5,13 +5,14 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::call::fail;
 use super::graph::{Attribute, Constant, Graph, Step};
 use super::tensors::Reader;
+use super::trainable::Trainable;
 use super::{Operators, fold, ops, proto};
 use crate::backend::Array;
 use crate::error::{Error, Result, short_name};
 use crate::graph::Node;
 use crate::ir::DType;
 use crate::shape::Any;
-use crate::{Buffer, Param, Tensor};
+use crate::{Buffer, Module, Param, Tensor};
 
 /// One of the model's own tensors.
 #[derive(Clone)]
@@ -58,7 +59,7 @@ pub(super) fn opset(model: &proto::Model) -> Result<i64> {
     }
 }
 
-fn all_nodes<'a>(graph: &'a proto::Graph, nodes: &mut Vec<&'a proto::Node>) {
+pub(super) fn all_nodes<'a>(graph: &'a proto::Graph, nodes: &mut Vec<&'a proto::Node>) {
     for node in &graph.nodes {
         nodes.push(node);
         node.attributes
@@ -137,13 +138,15 @@ impl<'a> Importer<'a> {
         let mut graph = Graph::default();
         let [settings, statistics] =
             [ops::is_setting, ops::is_statistic].map(|test| inputs_where(source, test));
+        let trainable = Trainable::of(source);
         for tensor in &source.initializers {
             let array = self.reader.read(tensor)?;
             let edge = self.define(&tensor.name)?;
             let is_learnt =
                 matches!(array.dtype(), DType::F32 | DType::F16 | DType::BF16) && !tensor.sizes.is_empty();
             if is_learnt && self.scopes.len() == 1 && !settings.contains(&tensor.name[..]) {
-                self.weights.push(weight(&tensor.name, edge, array, statistics.contains(&tensor.name[..]))?);
+                let is_statistic = statistics.contains(&tensor.name[..]);
+                self.weights.push(weight(&tensor.name, edge, array, is_statistic, &trainable)?);
             } else {
                 graph.constants.push((edge, Constant::new(array)));
             }
@@ -222,11 +225,23 @@ fn inputs_where(graph: &proto::Graph, test: fn(&str, usize) -> bool) -> HashSet<
     names
 }
 
-fn weight(name: &str, edge: usize, array: Array, is_statistic: bool) -> Result<Weight> {
+fn weight(
+    name: &str,
+    edge: usize,
+    array: Array,
+    is_statistic: bool,
+    trainable: &Trainable,
+) -> Result<Weight> {
     let dtype = array.dtype();
     let array = Node::from_array(array, None).cast(DType::F32).array()?;
+    let trains = trainable.contains(name, &array.layout().shape, &array.dense()?);
     let tensor = Tensor::wrap(crate::tensor::on_cpu(array));
-    let holder =
-        if is_statistic { Holder::Buffer(Buffer::new(tensor)) } else { Holder::Param(Param::new(tensor)) };
+    let holder = if is_statistic {
+        Holder::Buffer(Buffer::new(tensor))
+    } else {
+        let mut param = Param::new(tensor);
+        param.set_frozen(!trains);
+        Holder::Param(param)
+    };
     Ok(Weight { name: name.to_owned(), edge, dtype, holder })
 }

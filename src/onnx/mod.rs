@@ -11,6 +11,7 @@ mod ops;
 mod proto;
 mod signature;
 mod tensors;
+mod trainable;
 mod value;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -74,7 +75,8 @@ struct Program {
     opset: i64,
 }
 
-/// A model from an ONNX file. Its parameters are the file's tensors of floats, under their names there.
+/// A model from an ONNX file. Its parameters are the file's tensors of floats, under their names there. The weights
+/// and biases of products, convolutions, norms and lookups train, and the others are frozen.
 #[derive(Clone)]
 pub struct Model {
     program: Arc<Program>,

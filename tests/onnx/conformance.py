@@ -1,6 +1,7 @@
 """Holds `examples/onnx` to the single-node tests of Python's `onnx`, and to ONNX Runtime on whole models.
 
-Usage: `python conformance.py BUILT_EXAMPLE [nodes] [models]`. A test may be refused by name, but none may give a wrong value.
+Usage: `python conformance.py BUILT_EXAMPLE [nodes] [models]`. The tests in `passing.txt` must pass, and all others must be
+refused by name. When an operator is added, the script prints the names to add to that list.
 """
 
 import collections
@@ -17,9 +18,7 @@ import onnx
 
 Arrays = dict[str, Any]
 
-FEWEST_PASSED = 1100
-# What `docs/onnx.md` lists as the known difference.
-DIFFERENT = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+PASSING = Path(__file__).with_name("passing.txt")
 
 
 def run(example: str, model: Path, inputs: Arrays, folder: Path) -> Arrays | str:
@@ -64,9 +63,12 @@ def nodes(example: str, folder: Path) -> bool:
         elif all(agrees(got[port.name], wanted, case) for port, wanted in zip(graph.output, expected, strict=True)):
             outcomes["passed"].append(case.name)
         else:
-            outcomes["different" if case.name == DIFFERENT else "failed"].append(f"{case.name}: a wrong value")
-    print(*outcomes["failed"], {outcome: len(cases) for outcome, cases in outcomes.items()}, sep="\n")
-    return not outcomes["failed"] and len(outcomes["passed"]) >= FEWEST_PASSED
+            outcomes["failed"].append(f"{case.name}: a wrong value")
+    listed, passed = set(PASSING.read_text().split()), set(outcomes["passed"])
+    problems = outcomes["failed"] + [f"{name}: in {PASSING.name}, but does not pass" for name in sorted(listed - passed)]
+    problems += [f"{name}: passes, but is not in {PASSING.name}" for name in sorted(passed - listed)]
+    print(*problems, {outcome: len(cases) for outcome, cases in outcomes.items()}, sep="\n")
+    return not problems
 
 
 def exported(folder: Path) -> Iterator[tuple[Path, list[Arrays]]]:

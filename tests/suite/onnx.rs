@@ -100,6 +100,48 @@ fn an_imported_classifier_is_fine_tuned_and_saved() -> Result<()> {
 }
 
 #[test]
+fn only_the_weights_of_layers_train_by_default() -> Result<()> {
+    let mut model = open("constants");
+    let loss = |model: &Model| {
+        let outputs = model.forward(&[vector(&[2i64, 1, 0]).into()]).unwrap();
+        outputs[0].typed::<Any, f32>().unwrap().square().sum_all()
+    };
+    let before = weights(&model);
+    let (_, grads) = value_and_grad(&model, loss);
+    AdamW::new(0.1).step(&mut model, grads)?;
+    assert_eq!(before.len(), 19);
+    for ((name, param), before) in model.parameters().into_iter().zip(before) {
+        let is_fixed = name.starts_with("fixed");
+        assert_eq!((param.is_frozen(), bits(&param.tensor()) == before), (is_fixed, is_fixed), "{name}");
+    }
+    // PyTorch's exporter writes these layers as many small operators.
+    for name in ["encoder", "encoder_sdpa", "classifier", "recurrent"] {
+        for (path, param) in open(name).parameters() {
+            assert!(!param.is_frozen(), "{path} of {name}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_average_whose_divisor_is_in_dispute_is_refused() -> Result<()> {
+    let pool = |x: &[f32]| open("overhang").forward(&[tensor(x, &[1, 1, x.len()]).into()]);
+    assert_values(&pool(&[3., 6., 9.])?[0].typed::<Any, f32>()?, &[3., 5.]);
+    assert_contains(&error_message(pool(&[3., 6., 9., 12.])), &["ceil_mode", "count_include_pad"]);
+    Ok(())
+}
+
+#[test]
+fn a_product_of_integers_is_exact_or_an_error() -> Result<()> {
+    let squares = |x: i64| open("integers").forward(&[vector(&[x, 1]).into()]);
+    for output in squares(1 << 26)? {
+        assert_eq!(output.typed::<Any, i64>()?.to_vec()?, [(1 << 52) + 1]);
+    }
+    assert_contains(&error_message(squares(1 << 27)), &["2^53"]);
+    Ok(())
+}
+
+#[test]
 fn all_that_is_missing_is_named_and_can_be_supplied() -> Result<()> {
     let refusal = error_message(Model::open(fixture("refused.onnx")));
     assert_contains(

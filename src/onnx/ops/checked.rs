@@ -74,15 +74,28 @@ pub(super) fn concat(pieces: &[&Node], axis: usize) -> Result<Node> {
     checked_shape(joined.shape()).map(|_| joined)
 }
 
-/// Integers go through f64, which is exact as long as the results fit 53 bits.
+/// The `product` of operands of one type. Integers go through f64, so 64-bit ones are evaluated now, and refused if that
+/// would round them.
+pub(super) fn exact_product(operands: &[&Node], product: impl Fn(&[Node]) -> Result<Node>) -> Result<Node> {
+    const EXACT_BELOW: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let dtype = operands[0].dtype();
+    let real = if dtype.is_float() { dtype } else { DType::F64 };
+    let operands: Vec<Node> = operands.iter().map(|operand| operand.cast(real)).collect();
+    if dtype == DType::I64 {
+        let bounds = product(&operands.iter().map(Node::abs).collect::<Vec<_>>())?.array()?;
+        let is_exact = bounds.dense::<f64>()?.iter().all(|&bound| bound < EXACT_BELOW);
+        require(is_exact, "products of integers whose sums reach 2^53 are not implemented")?;
+    }
+    Ok(product(&operands)?.cast(dtype))
+}
+
 pub(super) fn matmul(a: &Node, b: &Node) -> Result<Node> {
     same_type(a, b)?;
-    let dtype = if a.dtype().is_float() { a.dtype() } else { DType::F64 };
     let leading = |x: &Node| Dims::from_slice(&x.shape()[..x.rank().saturating_sub(2)]);
     let mut shape = joint_shape(&leading(a), &leading(b))?;
     shape.extend(a.shape().iter().rev().nth(1).into_iter().chain(b.shape().last()).copied());
     checked_shape(&shape)?;
-    Ok(raw(&a.cast(dtype)).matmul(&raw(&b.cast(dtype)))?.cast(a.dtype()))
+    exact_product(&[a, b], |factors| raw(&factors[0]).matmul(&raw(&factors[1])))
 }
 
 /// A vector for each channel, in a shape that broadcasts along the axis 1 of `x`.

@@ -73,11 +73,11 @@ pub(super) fn gemm(call: &Call) -> Result<Outputs> {
 pub(super) fn einsum(call: &Call) -> Result<Outputs> {
     let nodes = call.nodes()?;
     nodes.iter().try_for_each(|node| same_type(nodes[0], node))?;
-    let dtype = if nodes[0].dtype().is_float() { nodes[0].dtype() } else { DType::F64 };
-    let operands: Vec<Node> = nodes.iter().map(|node| node.cast(dtype)).collect();
     let equation = call.text("equation")?.unwrap_or_default().replace(' ', "");
-    let result = crate::tensor::pattern::contract(&equation, &operands.iter().collect::<Vec<_>>(), true);
-    one(result.map_err(crate::Error::custom)?.cast(nodes[0].dtype()))
+    one(checked::exact_product(&nodes, |operands| {
+        let operands: Vec<&Node> = operands.iter().collect();
+        crate::tensor::pattern::contract(&equation, &operands, true).map_err(crate::Error::custom)
+    })?)
 }
 
 /// An input of bytes less its zero point, which is the input at `zero`, with `shape` if there are several.

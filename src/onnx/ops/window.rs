@@ -190,8 +190,22 @@ fn unfolded(call: &Call, x: &Node, filler: f64) -> Result<Node> {
 pub(super) fn average_pool(call: &Call) -> Result<Outputs> {
     let x = call.real(0)?;
     let means = pooled(call, &x.widened(), Pool::Average, 0.0)?;
-    let is_padded = settings(call, x, &kernel(call)?)?.iter().any(|along| along.before + along.after > 0);
-    if call.flag("count_include_pad", false)? || !is_padded {
+    let kernel = kernel(call)?;
+    let settings = settings(call, x, &kernel)?;
+    let counts_padding = call.flag("count_include_pad", false)?;
+    for (axis, along) in settings.iter().enumerate() {
+        // ONNX's own tests count the taps beyond the padding, and ONNX Runtime and PyTorch do not. Either answer would be
+        // wrong for some files.
+        let last_start = means.shape()[2 + axis].saturating_sub(1) * along.stride;
+        let overhangs = last_start + along.reach(kernel[axis]) > along.padded(x.shape()[2 + axis]);
+        require(
+            !(counts_padding && along.ceil && overhangs),
+            "`ceil_mode` with `count_include_pad` is not implemented for a window that reaches beyond the padding, \
+             since runtimes divide it differently; export the model without one of the two",
+        )?;
+    }
+    let is_padded = settings.iter().any(|along| along.before + along.after > 0);
+    if counts_padding || !is_padded {
         return one(means.cast(x.dtype()));
     }
     let ones = Node::constant(1.0, &[&[1, 1], &x.shape()[2..]].concat(), means.dtype());
