@@ -29,18 +29,31 @@ impl Entry {
         &self,
         source: impl Fn(usize) -> usize + Send + Sync + RefUnwindSafe + 'static,
     ) -> Self {
+        self.selected(self.shape.first().copied().unwrap_or(0), source)
+    }
+
+    /// The same with `len` rows, which need not be all.
+    pub(crate) fn selected(
+        &self,
+        len: usize,
+        source: impl Fn(usize) -> usize + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Self {
         let old = self.clone();
         let reorder = move || {
             let bytes = old.bytes()?;
-            let rows = old.shape.first().copied().unwrap_or(0);
-            let mut new = try_with_capacity(bytes.len())?;
-            for row in 0..rows {
-                new.extend_from_slice(&bytes[source(row) * (bytes.len() / rows)..][..bytes.len() / rows]);
+            let row_bytes = bytes.len().checked_div(old.shape.first().copied().unwrap_or(0)).unwrap_or(0);
+            let mut new = try_with_capacity(len * row_bytes)?;
+            for row in 0..len {
+                new.extend_from_slice(&bytes[source(row) * row_bytes..][..row_bytes]);
             }
             bytes.release();
             Ok(Bytes::new(new))
         };
-        Self { data: Data::Made(Arc::new(reorder)), ..self.clone() }
+        let mut shape = self.shape.clone();
+        if let Some(rows) = shape.first_mut() {
+            *rows = len;
+        }
+        Self { shape, data: Data::Made(Arc::new(reorder)), ..self.clone() }
     }
 
     /// Matrices of one shape and type, one below the other.
