@@ -4,10 +4,11 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::limits;
-use crate::error::Result;
+use super::settings::architectures::EVERY_MODEL;
+use crate::error::{Error, Result};
 use crate::network::Config;
 use crate::shape::{Dim, Size};
 
@@ -26,6 +27,9 @@ pub(super) trait Fields {
 
     /// Refuses an option that would change the results, unless it is absent or has a value that is implemented.
     fn only(&self, field: &str, implemented: &[Value]) -> Result<()>;
+
+    /// The refusal of the value that `field` has.
+    fn not_implemented(&self, field: &str) -> Error;
 
     /// Refuses all but some kinds of model, and the options that change any kind. Returns the kind.
     fn kind(&self, field: &str, known: &[&str]) -> Result<String>;
@@ -96,11 +100,17 @@ impl Fields for Config {
     }
 
     fn only(&self, field: &str, implemented: &[Value]) -> Result<()> {
-        match self.optional::<Value>(field)?.filter(|value| !implemented.contains(value)) {
-            Some(value) => {
-                Err(self.get(field)?.error(format_args!("`{field}` is {value}, which is not implemented")))
-            }
-            None => Ok(()),
+        let Some(value) = self.optional::<Value>(field)? else { return Ok(()) };
+        // 1 and 1.0 are the same to Python.
+        let is_same =
+            |other: &Value| *other == value || value.is_number() && other.as_f64() == value.as_f64();
+        if implemented.iter().any(is_same) { Ok(()) } else { Err(self.not_implemented(field)) }
+    }
+
+    fn not_implemented(&self, field: &str) -> Error {
+        match self.get(field) {
+            Ok(value) => value.error(format_args!("`{field}` is {}, which is not implemented", json!(value))),
+            Err(missing) => missing,
         }
     }
 
@@ -113,9 +123,7 @@ impl Fields for Config {
                 value.error(format_args!("the architecture `{kind}` is not supported here, only `{kinds}`"))
             );
         }
-        self.only("quantization_config", &[])?;
-        self.only("is_causal", &[true.into()])?;
-        self.only("per_layer_config", &[serde_json::json!({})])?;
+        EVERY_MODEL.check(self)?;
         Ok(kind)
     }
 }

@@ -7,12 +7,12 @@ use super::Sampling;
 use super::fields::Fields;
 use super::gguf::Gguf;
 use super::place::Place;
+use super::settings::generation;
 use crate::error::{Error, Result};
 use crate::io::TensorFile;
 use crate::network::Config;
 
 pub(super) const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// A model's files as Hugging Face lays them out, or its GGUF file: on this machine, or on the hub.
 #[derive(Clone, Debug)]
@@ -186,19 +186,11 @@ impl ModelFiles {
     /// # Errors
     /// If either is malformed.
     pub fn end_tokens(&self) -> Result<Vec<u32>> {
-        #[derive(serde::Deserialize)]
-        #[serde(untagged)]
-        enum Ends {
-            One(u32),
-            Several(Vec<u32>),
-        }
-        let found = self.optional(GENERATION_CONFIG, "taking the end tokens from config.json");
-        let generation = found.map(Config::open).transpose()?;
-        for config in generation.iter().chain([&self.config]) {
-            match config.optional("eos_token_id")? {
-                Some(Ends::One(token)) => return Ok(vec![token]),
-                Some(Ends::Several(tokens)) => return Ok(tokens),
-                None => {}
+        let found = self.optional(generation::FILE, "taking the end tokens from config.json");
+        let found = found.map(Config::open).transpose()?;
+        for config in found.iter().chain([&self.config]) {
+            if let Some(tokens) = generation::end_tokens(config)? {
+                return Ok(tokens);
             }
         }
         Ok(Vec::new())
@@ -208,25 +200,17 @@ impl ModelFiles {
     /// `do_sample` it is greedy, and with it top-k is 50 unless it is stated.
     ///
     /// # Errors
-    /// If the file is malformed, or a setting is out of range.
+    /// If the file is malformed, or a setting is out of range or not implemented, such as `num_beams`.
     pub fn sampling(&self) -> Result<Sampling> {
         let config = match &self.source {
             Source::Gguf(gguf) => gguf.generation_config()?,
             Source::Files(_) => {
-                match self.optional(GENERATION_CONFIG, "taking the sampling from config.json") {
+                match self.optional(generation::FILE, "taking the sampling from config.json") {
                     Some(path) => Config::open(path)?,
                     None => self.config.clone(),
                 }
             }
         };
-        let mut sampling = Sampling::greedy();
-        if config.or("do_sample", false)? {
-            let top_k = Some(config.or("top_k", 50)?).filter(|&top_k| top_k > 0).unwrap_or(usize::MAX);
-            sampling = Sampling::temperature(config.or("temperature", 1.0)?)
-                .top_k(top_k)
-                .top_p(config.or("top_p", 1.0)?);
-        }
-        let sampling = sampling.repetition_penalty(config.or("repetition_penalty", 1.0)?);
-        sampling.check().map(|()| sampling).map_err(|error| config.error(error))
+        generation::sampling(&config)
     }
 }

@@ -4,7 +4,8 @@ use super::fields::Fields;
 use super::language::last;
 use super::loading::{build, fill};
 use super::packed::{Packed, Positions, Rows, with_width};
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
+use super::settings::architectures::GPT2;
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
 use crate::graph::Node;
 use crate::io::TensorFile;
 use crate::network::Config;
@@ -34,18 +35,13 @@ impl Gpt2 {
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["gpt2"])?;
-        config.only("activation_function", &["gelu_new".into(), "gelu_pytorch_tanh".into()])?;
-        config.only("scale_attn_weights", &[true.into()])?;
-        config.only("scale_attn_by_inverse_layer_idx", &[false.into()])?;
-        config.only("add_cross_attention", &[false.into()])?;
-        // transformers takes the other models' name for a size over GPT-2's own.
-        let name = |usual, own| if config.get(usual).is_ok() { usual } else { own };
+        let config = &GPT2.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
-        let width = config.size::<Width>(name("hidden_size", "n_embd"), limits::WIDTH)?;
+        let width = config.size::<Width>("n_embd", limits::WIDTH)?;
         let hidden = config.size_or("n_inner", 4 * width.get(), limits::HIDDEN)?;
-        let heads = config.size(name("num_attention_heads", "n_head"), limits::HEADS)?;
-        let context = config.size(name("max_position_embeddings", "n_positions"), limits::CONTEXT)?;
-        let layers = config.layers(name("num_hidden_layers", "n_layer"))?;
+        let heads = config.size("n_head", limits::HEADS)?;
+        let context = config.size("n_positions", limits::CONTEXT)?;
+        let layers = config.layers("n_layer")?;
 
         let mut decoder = Decoder::new_sized(width, heads, hidden, layers, 0.0, rng);
         let norm = LayerNorm::new_sized(width).eps(config.eps("layer_norm_epsilon", 1e-5)?);
@@ -77,12 +73,16 @@ impl Gpt2 {
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
         let mut model = build(files, Self::new)?;
+        let mut weights = as_ours(files.weights()?)?;
+        if files.config().or("tie_word_embeddings", true)? {
+            weights = tied::untie_if_different(&mut model.head, weights, ["tokens.weight", "head.weight"])?;
+        }
         model.set_precision(precision)?;
         model.positions.set_precision(Precision::F32)?;
         if precision == Precision::BF16 {
             model.head.set_precision(Precision::F16)?;
         }
-        fill(model, files, precision, as_ours)
+        fill(model, files, precision, |_| Ok(weights))
     }
 
     fn features(&self, mut x: Features, caches: &mut [KvCache]) -> Features {

@@ -2,8 +2,9 @@
 
 use super::fields::Fields;
 use super::language::last;
-use super::loading::load;
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits};
+use super::loading::{build, fill};
+use super::settings::architectures::MAMBA;
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
 use crate::Visitor;
 use crate::network::Config;
 use crate::prelude::*;
@@ -81,9 +82,7 @@ impl Mamba {
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["mamba"])?;
-        config.only("hidden_act", &["silu".into()])?;
-        config.only("use_bias", &[false.into()])?;
-        config.only("use_conv_bias", &[true.into()])?;
+        let config = &MAMBA.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
         let width = config.size::<Width>("hidden_size", limits::WIDTH)?;
         let expanded = usize::from(config.or("expand", 2u8)?) * width.get();
@@ -123,7 +122,16 @@ impl Mamba {
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        load(files, precision, Self::new, Ok)
+        let mut model = build(files, Self::new)?;
+        // The first files have the embedding's name in the singular.
+        let weights = files.weights()?.renamed(|name| Some(name.replace("embedding.", "embeddings.")))?;
+        let mut weights = tied::with_prefix(&weights, "backbone.", &["embeddings.", "layers.", "norm_f."])?;
+        if files.config().or("tie_word_embeddings", true)? {
+            let names = ["backbone.embeddings.weight", "lm_head.weight"];
+            weights = tied::untie_if_different(&mut model.lm_head, weights, names)?;
+        }
+        model.set_precision(precision)?;
+        fill(model, files, precision, |_| Ok(weights))
     }
 
     fn features(&self, tokens: &Tokens, memories: &mut [Memory]) -> Features {

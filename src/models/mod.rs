@@ -30,9 +30,11 @@ mod sampling;
 mod save;
 mod seq2seq;
 pub mod session;
+mod settings;
 pub mod t5;
 #[cfg(feature = "pretrained")]
 mod text;
+mod tied;
 mod transformer;
 pub mod vision;
 pub mod whisper;

@@ -2,6 +2,7 @@
 
 use super::fields::Fields;
 use super::loading::load;
+use super::settings::architectures::timm;
 use super::{Batch, Classes, Height, ModelFiles, Width, limits};
 use crate::Visitor;
 use crate::network::Config;
@@ -119,8 +120,7 @@ impl ResNet {
         } else {
             [3, 4, 6, 3]
         };
-        config.only("global_pool", &["avg".into()])?;
-        config.only("model_args", &[serde_json::json!({})])?;
+        let config = &timm(config)?;
         Ok(Self {
             conv1: convolution(rng),
             bn1: BatchNorm::new(),

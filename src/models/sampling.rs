@@ -6,13 +6,17 @@ use crate::backend::{try_collect, try_with_capacity};
 use crate::error::{Error, Result};
 use crate::tensor::Rng;
 
-/// How the next token is chosen. As in transformers, the order is the penalty, the temperature, top-k and top-p.
+/// How the next token is chosen. As in transformers, the order is the penalty, the bans, the temperature, top-k, top-p
+/// and min-p.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     repetition_penalty: f64,
     temperature: f64,
     top_k: usize,
     top_p: f64,
+    min_p: f64,
+    no_repeat_ngram_size: usize,
+    suppressed: Vec<u32>,
 }
 
 impl Sampling {
@@ -23,12 +27,23 @@ impl Sampling {
 
     /// Whether it takes the highest score as it is.
     pub(super) fn is_greedy(&self) -> bool {
-        self.temperature == 0.0 && self.repetition_penalty == 1.0
+        self.temperature == 0.0
+            && self.repetition_penalty == 1.0
+            && self.no_repeat_ngram_size == 0
+            && self.suppressed.is_empty()
     }
 
     /// Among all tokens, by their scores divided by `temperature`. Higher is bolder, and 0 is greedy.
     pub fn temperature(temperature: f64) -> Self {
-        Self { repetition_penalty: 1.0, temperature, top_k: usize::MAX, top_p: 1.0 }
+        Self {
+            repetition_penalty: 1.0,
+            temperature,
+            top_k: usize::MAX,
+            top_p: 1.0,
+            min_p: 0.0,
+            no_repeat_ngram_size: 0,
+            suppressed: Vec::new(),
+        }
     }
 
     /// Only among this many of the likeliest.
@@ -43,6 +58,24 @@ impl Sampling {
         Self { top_p, ..self }
     }
 
+    /// Of those, only among the ones with at least this share of the likeliest one's probability.
+    #[must_use]
+    pub fn min_p(self, min_p: f64) -> Self {
+        Self { min_p, ..self }
+    }
+
+    /// Never a token that would repeat a run of this many. With 0, any may come.
+    #[must_use]
+    pub fn no_repeat_ngram_size(self, no_repeat_ngram_size: usize) -> Self {
+        Self { no_repeat_ngram_size, ..self }
+    }
+
+    /// Never one of these tokens.
+    #[must_use]
+    pub fn suppress_tokens(self, suppressed: Vec<u32>) -> Self {
+        Self { suppressed, ..self }
+    }
+
     /// Before all else, divides the score of each token that has come up by this, or multiplies a negative one.
     #[must_use]
     pub fn repetition_penalty(self, repetition_penalty: f64) -> Self {
@@ -50,10 +83,11 @@ impl Sampling {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let Self { repetition_penalty: penalty, temperature, top_k, top_p } = *self;
+        let Self { repetition_penalty: penalty, temperature, top_k, top_p, min_p, .. } = *self;
         Error::check_not_negative("the temperature", temperature)?;
         Error::check_setting("top-k", top_k as f64, top_k > 0, "at least 1")?;
         Error::check_setting("top-p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1")?;
+        Error::check_setting("min-p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
         Error::check_setting(
             "the repetition penalty",
             penalty,
@@ -74,6 +108,7 @@ impl Sampling {
             scores[token] =
                 if logits[token] < 0.0 { logits[token] * penalty } else { logits[token] / penalty };
         }
+        self.ban(&mut scores, earlier);
         let peak = highest(&scores);
         if !peak.is_finite() {
             return Err(Error::NonFiniteLogits { highest: peak });
@@ -83,6 +118,13 @@ impl Sampling {
         }
 
         let mut candidates = likeliest(&scores, self.top_k)?;
+        let floor = f64::from(peak) + self.temperature * libm::log(self.min_p);
+        let reaches_floor =
+            |&(_, logit): &(u32, f32)| self.min_p == 0.0 || logit == peak || f64::from(logit) >= floor;
+        // Top-p needs them all for its sum. Without it, dropping them now spares sorting them.
+        if self.min_p > 0.0 && self.top_p == 1.0 {
+            candidates.retain(reaches_floor);
+        }
         if candidates.len() < logits.len() || self.top_p < 1.0 {
             candidates.sort_unstable_by(likelier);
         }
@@ -93,8 +135,25 @@ impl Sampling {
         let mut sums = try_with_capacity(candidates.len())?;
         sums.extend(candidates.iter().scan(0.0, add));
         let last = sums.partition_point(|&sum| sum < self.top_p * sums[sums.len() - 1]);
+        let last = last.min(candidates.partition_point(reaches_floor).saturating_sub(1));
         let drawn = rng.uniform() * sums[last];
         Ok(candidates[sums[..last].partition_point(|&sum| sum <= drawn)].0)
+    }
+
+    fn ban(&self, scores: &mut [f32], earlier: &[u32]) {
+        let mut ban = |token: u32| {
+            if let Some(score) = scores.get_mut(token as usize) {
+                *score = f32::NEG_INFINITY;
+            }
+        };
+        self.suppressed.iter().copied().for_each(&mut ban);
+        let size = self.no_repeat_ngram_size;
+        if (1..=earlier.len()).contains(&size) {
+            let begun = &earlier[earlier.len() + 1 - size..];
+            for run in earlier.windows(size).filter(|run| run.starts_with(begun)) {
+                ban(run[size - 1]);
+            }
+        }
     }
 }
 

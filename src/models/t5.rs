@@ -6,10 +6,11 @@ use super::fields::Fields;
 use super::language::{check_length, last};
 use super::loading::load;
 use super::session::Request;
+use super::settings::{architectures, generation};
 use super::transformer::{
     self, Activation, AttentionNames, Block, HeadWidth, Heads, Memory, Names, Norm, Style,
 };
-use super::{Decode, Logits, ModelFiles, Tokens, limits, seq2seq};
+use super::{Decode, Logits, ModelFiles, Tokens, limits, seq2seq, tied};
 use crate::AttentionOptions;
 use crate::io::TensorFile;
 use crate::network::Config;
@@ -20,6 +21,9 @@ dim!(Buckets, Distances, Keys);
 
 /// It has no limit of its own, but its biases take memory in the square of the length.
 const MOST_TOKENS: usize = 4096;
+
+const EMBEDDINGS: [&str; 3] = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"];
+const HEAD: &str = "lm_head.weight";
 
 const ENCODER: Names = Names {
     attention: AttentionNames {
@@ -115,6 +119,33 @@ impl Stack {
     }
 }
 
+/// Whether the MLP has a gate, and its activation. Both follow from `feed_forward_proj`, unless they have keys of their own.
+fn mlp(config: &Config) -> Result<(bool, Activation)> {
+    let kind = config.or("feed_forward_proj", "relu".to_owned())?;
+    let is_gated = config.or("is_gated_act", kind.starts_with("gated-"))?;
+    if config.optional::<String>("dense_act_fn")?.is_some() {
+        return Ok((is_gated, Activation::of(config, "dense_act_fn")?));
+    }
+    let name = if kind == "gated-gelu" { "gelu_new" } else { kind.trim_start_matches("gated-") };
+    Ok((is_gated, Activation::named(name).ok_or_else(|| config.not_implemented("feed_forward_proj"))?))
+}
+
+/// A file may hold the embedding under any of its names, or under several. Some have biases that are never used.
+fn as_ours(file: &TensorFile) -> Result<TensorFile> {
+    let copies: Vec<_> = EMBEDDINGS.iter().filter_map(|name| file.entry(name)).collect();
+    let embedding = copies.first().map_or(HEAD, |first| first.name());
+    for copy in copies.iter().skip(1) {
+        if tied::differ(copies[0], copy)? {
+            return Err(copy.error(format_args!("differs from `{embedding}`, but the model ties the two")));
+        }
+    }
+    file.renamed(|name| match name {
+        _ if name == embedding => Some(EMBEDDINGS[0].to_owned()),
+        _ if EMBEDDINGS.contains(&name) || name.contains("EncDecAttention.relative") => None,
+        _ => Some(name.to_owned()),
+    })
+}
+
 /// T5, with an MLP of either version. Its parameters have the names that they have in the files.
 #[derive(Module, Clone, Debug)]
 pub struct T5 {
@@ -125,8 +156,11 @@ pub struct T5 {
     /// Of what the head is given.
     #[module(skip)]
     scale: f32,
+    /// What the decoder's tokens begin with in the loss, and when it generates.
     #[module(skip)]
     start: u32,
+    #[module(skip)]
+    generation_start: u32,
     #[module(skip)]
     end: u32,
 }
@@ -142,21 +176,16 @@ impl T5 {
 
     fn with_head(config: &Config, is_tied: bool, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["t5"])?;
-        let mlp = config.or("feed_forward_proj", "relu".to_owned())?;
-        let (names, activation) = match mlp.strip_prefix("gated-") {
-            Some("gelu") => (GATED.each_ref(), "gelu_new"),
-            Some(activation) => (GATED.each_ref(), activation),
-            None => ([&ENCODER, &DECODER], &mlp[..]),
-        };
-        let unknown =
-            || config.error(format_args!("`feed_forward_proj` is {mlp:?}, which is not implemented"));
+        let config = &architectures::T5.apply(config)?;
+        let (is_gated, activation) = mlp(config)?;
+        let names = if is_gated { GATED.each_ref() } else { [&ENCODER, &DECODER] };
         let style = Style {
             names: names[0],
             width: config.size("d_model", limits::WIDTH)?,
             heads: config.size("num_heads", limits::HEADS)?,
             head_width: config.size::<HeadWidth>("d_kv", limits::HEAD_WIDTH)?,
             hidden: config.number("d_ff", None, 1..=limits::HIDDEN)?,
-            activation: Activation::named(activation).ok_or_else(unknown)?,
+            activation,
             eps: config.eps("layer_norm_epsilon", 1e-6)?,
             has_rms_norms: true,
             is_norm_first: true,
@@ -178,24 +207,31 @@ impl T5 {
             },
             scale: if is_scaled { (style.width.get() as f32).sqrt().recip() } else { 1.0 },
             start: config.or("decoder_start_token_id", 0)?,
-            end: config.or("eos_token_id", 1)?,
+            generation_start: config.or("decoder_start_token_id", 0)?,
+            end: generation::end_token(config, 1)?,
             shared,
         })
     }
 
-    /// The model in `files`.
+    /// The model in `files`, with the start and the end token of their `generation_config.json`.
     ///
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
         files.config().kind("model_type", &["t5"])?;
+        let weights = as_ours(&files.weights()?)?;
         // Version 5 of transformers calls every head tied, so the file decides.
-        let is_tied = files.weights()?.entry("lm_head.weight").is_none();
-        // Some files repeat the embeddings, or have biases that are never used.
-        let is_needed =
-            |name: &str| !name.ends_with("embed_tokens.weight") && !name.contains("EncDecAttention.relative");
-        let as_ours = |file: TensorFile| file.renamed(|name| is_needed(name).then(|| name.to_owned()));
-        load(files, precision, |config, rng| Self::with_head(config, is_tied, rng), as_ours)
+        let is_tied = weights.entry(HEAD).is_none();
+        let mut model =
+            load(files, precision, |config, rng| Self::with_head(config, is_tied, rng), |_| Ok(weights))?;
+        if let Some(path) =
+            files.optional(generation::FILE, "taking the start and the end token from config.json")
+        {
+            let config = Config::open(path)?;
+            model.generation_start = config.or("decoder_start_token_id", model.start)?;
+            model.end = generation::end_token(&config, model.end)?;
+        }
+        Ok(model)
     }
 
     /// The most tokens that a text may have.
@@ -249,6 +285,6 @@ impl T5 {
         let decode = Decode::compiled(caches, capacity, |caches, tokens| {
             last(&self.scores(tokens, &memories, caches, capacity))
         });
-        seq2seq::generate(decode, (&[self.start], self.end), capacity, request, |_, _| {})
+        seq2seq::generate(decode, (&[self.generation_start], self.end), capacity, request, |_, _| {})
     }
 }

@@ -62,6 +62,9 @@ mod random;
 mod recurrent;
 mod rows;
 mod sessions;
+mod settings;
+#[cfg(feature = "pretrained")]
+mod settings_of_inputs;
 mod steps;
 mod threads;
 mod tracing;

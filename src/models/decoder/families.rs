@@ -3,19 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
 
 use super::{Architecture, CausalLm, Experts, Rope, rope};
 use crate::Precision;
 use crate::error::Result;
 use crate::models::fields::Fields;
+use crate::models::settings::architectures as keys;
 use crate::models::{ModelFiles, limits};
 use crate::network::Config;
 
 type Family = Arc<dyn Fn(&Config) -> Result<Architecture> + Send + Sync>;
 
-const SLIDING: &str = "sliding_attention";
-const FULL: &str = "full_attention";
+pub(in crate::models) const SLIDING: &str = "sliding_attention";
+pub(in crate::models) const FULL: &str = "full_attention";
 
 /// The families of decoders, by the `model_type` of their configs.
 ///
@@ -91,17 +92,13 @@ impl Families {
     }
 }
 
-/// With those of `defaults` that it lacks. A null stays, since it turns an option off.
-fn with_defaults(config: &Config, defaults: &Value) -> Config {
-    let missing = defaults.as_object().into_iter().flatten().filter(|(field, _)| config.get(field).is_err());
-    missing.fold(config.clone(), |config, (field, value)| config.set(field, value))
+/// Only Phi-3 turns a part of each head; transformers fails on any other that is asked to, or turns all of it.
+fn refuse_partial_rope(tables: &[&Config]) -> Result<()> {
+    tables.iter().try_for_each(|table| table.only("partial_rotary_factor", &[1.into()]))
 }
 
-/// Only Phi-3 turns a part of each head; transformers fails on any other that is asked to.
 fn turning_whole_heads(config: &Config) -> Result<Architecture> {
-    for table in [config, &rope::parameters(config)?] {
-        table.only("partial_rotary_factor", &[1.into(), 1.0.into()])?;
-    }
+    refuse_partial_rope(&[config, &rope::parameters(config)?])?;
     Architecture::from_config(config)
 }
 
@@ -146,20 +143,23 @@ fn chosen_window(config: &Config) -> Result<Option<usize>> {
 }
 
 fn llama(config: &Config) -> Result<Architecture> {
-    config.only("use_sliding_window", &[false.into()])?;
-    config.optional::<usize>("sliding_window")?;
-    turning_whole_heads(config)
+    let architecture = turning_whole_heads(&keys::LLAMA.apply(config)?)?;
+    // transformers would apply it when it generates, and not in a forward pass.
+    if config.optional::<usize>("sliding_window")?.is_some_and(|window| window < architecture.context) {
+        return Err(config.not_implemented("sliding_window"));
+    }
+    Ok(architecture)
 }
 
 fn mistral(config: &Config) -> Result<Architecture> {
-    let config = &with_defaults(config, &json!({"sliding_window": 4096}));
+    let config = &keys::MISTRAL.apply(config)?;
     let mut architecture = turning_whole_heads(config)?;
     set_windows(&mut architecture, config, window(config)?, |_| true)?;
     Ok(architecture)
 }
 
 fn qwen(config: &Config) -> Result<Architecture> {
-    let config = &with_defaults(config, &json!({"sliding_window": 4096}));
+    let config = &keys::QWEN.apply(config)?;
     let mut architecture = turning_whole_heads(config)?;
     let first = config.or("max_window_layers", 28)?;
     set_windows(&mut architecture, config, chosen_window(config)?, |layer| layer >= first)?;
@@ -171,14 +171,13 @@ fn qwen2(config: &Config) -> Result<Architecture> {
 }
 
 fn qwen3(config: &Config) -> Result<Architecture> {
-    Ok(Architecture { head_norms: true, ..qwen(&with_defaults(config, &json!({"head_dim": 128})))? })
+    Ok(Architecture { head_norms: true, ..qwen(&keys::QWEN3.apply(config)?)? })
 }
 
 fn qwen3_moe(config: &Config) -> Result<Architecture> {
-    let config = &with_defaults(config, &json!({"sliding_window": 4096}));
+    let config = &keys::QWEN3_MOE.apply(config)?;
     let mut architecture = with_one_window(turning_whole_heads(config)?, chosen_window(config)?);
-    let count = if config.get("num_local_experts").is_ok() { "num_local_experts" } else { "num_experts" };
-    let count = config.number(count, Some(128), 1..=limits::EXPERTS)?;
+    let count = config.number("num_experts", Some(128), 1..=limits::EXPERTS)?;
     let experts = Experts {
         count,
         chosen: config.number("num_experts_per_tok", Some(8), 1..=count)?,
@@ -194,7 +193,7 @@ fn qwen3_moe(config: &Config) -> Result<Architecture> {
 }
 
 fn smollm3(config: &Config) -> Result<Architecture> {
-    let config = &with_defaults(config, &json!({"rope_theta": 2e6, "tie_word_embeddings": true}));
+    let config = &keys::SMOLLM3.apply(config)?;
     let mut architecture = turning_whole_heads(config)?;
     let layers = architecture.layers.len();
     let interval = config.number("no_rope_layer_interval", Some(4), 1..=usize::MAX)?;
@@ -213,9 +212,7 @@ fn smollm3(config: &Config) -> Result<Architecture> {
 }
 
 fn phi3(config: &Config) -> Result<Architecture> {
-    let defaults = json!({"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096});
-    let config = &with_defaults(config, &defaults);
-    config.only("hidden_act", &["silu".into(), "swish".into()])?;
+    let config = &keys::PHI3.apply(config)?;
     let mut rope = rope::parameters(config)?;
     // Its early configs have another name for LongRoPE.
     if rope.or("rope_type", rope.or("type", String::new())?)? == "yarn" {
@@ -227,10 +224,8 @@ fn phi3(config: &Config) -> Result<Architecture> {
 
 /// What Gemma 2 and 3 share. Each `pattern`th layer attends to all, and the others slide. Returns which do, too.
 fn gemma(config: &Config, rope: &Config, pattern: usize) -> Result<(Architecture, Vec<bool>)> {
-    let defaults = json!({"head_dim": 256, "sliding_window": 4096, "tie_word_embeddings": true});
-    let config = &with_defaults(config, &defaults);
-    config.only("hidden_activation", &["gelu_pytorch_tanh".into()])?;
-    config.only("use_bidirectional_attention", &[false.into()])?;
+    let config = &keys::GEMMA.apply(config)?;
+    refuse_partial_rope(&[config, rope])?;
     let mut architecture = Architecture::read(config, rope)?;
     let slides = |layer: usize| !(layer + 1).is_multiple_of(pattern);
     let sliding = set_windows(&mut architecture, config, window(config)?, slides)?;
@@ -249,24 +244,50 @@ fn gemma(config: &Config, rope: &Config, pattern: usize) -> Result<(Architecture
 }
 
 fn gemma2(config: &Config) -> Result<Architecture> {
-    let config =
-        &with_defaults(config, &json!({"attn_logit_softcapping": 50, "final_logit_softcapping": 30}));
+    let config = &keys::GEMMA2.apply(config)?;
     Ok(gemma(config, &rope::parameters(config)?, 2)?.0)
 }
 
-/// Its sliding layers have a rope of their own.
+/// The ropes of Gemma 3's full layers and of its sliding ones. `rope_scaling` overrides keys of the first.
+fn gemma3_ropes(config: &Config) -> Result<[Config; 2]> {
+    let ropes: Map<String, Value> = config.or("rope_parameters", Map::new())?;
+    if ropes.keys().any(|kind| kind != FULL && kind != SLIDING) {
+        return Err(config.error(format_args!("`rope_parameters` must have only `{FULL}` and `{SLIDING}`")));
+    }
+    let of_layers = |kind| match ropes.get(kind) {
+        Some(Value::Null) | None => Ok(Config::of("default").set("rope_type", "default")),
+        Some(_) => config.get("rope_parameters")?.get(kind),
+    };
+    let (mut global, mut local) = (of_layers(FULL)?, of_layers(SLIDING)?);
+    let scaling: Map<String, Value> = config.or("rope_scaling", Map::new())?;
+    for (key, value) in scaling.iter().filter(|(_, value)| !value.is_null()) {
+        global = global.set(key, value);
+    }
+    // transformers would pass over the older name, and so leave the rope as it was.
+    if let (Some(older), Some(kind)) = (scaling.get("type"), global.optional::<Value>("rope_type")?)
+        && *older != kind
+    {
+        return Err(config.error("`rope_scaling` must name its kind under `rope_type`"));
+    }
+    if local.get("rope_theta").is_err() {
+        local = local.set("rope_theta", config.or("rope_local_base_freq", 1e4)?);
+    }
+    refuse_partial_rope(&[&local])?;
+    Ok([global, local])
+}
+
 fn gemma3(config: &Config) -> Result<Architecture> {
-    let config = &with_defaults(config, &json!({"rope_theta": 1e6}));
-    let of_layers = |kind| config.get("rope_parameters").and_then(|ropes| ropes.get(kind));
-    let global = of_layers(FULL).or_else(|_| rope::parameters(config))?;
-    let local = of_layers(SLIDING).unwrap_or_else(|_| Config::of("default"));
-    let local = with_defaults(&local, &json!({"rope_theta": config.or("rope_local_base_freq", 1e4)?}));
+    let config = &keys::GEMMA3.apply(config)?;
+    let [global, local] = gemma3_ropes(config)?;
     let pattern = config.number("sliding_window_pattern", Some(6), 1..=usize::MAX)?;
     let (mut architecture, sliding) = gemma(config, &global, pattern)?;
+    // Its configs state the context that their linear scaling has already stretched.
+    if global.or("rope_type", String::new())? == "linear" {
+        architecture.context = config.number("max_position_embeddings", None, 1..=limits::CONTEXT)?;
+    }
     let local = Rope::read(config, &local, architecture.head_width, architecture.context)?;
     for (layer, _) in architecture.layers.iter_mut().zip(sliding).filter(|(_, slides)| *slides) {
         layer.rope = Some(local.clone());
     }
-    // transformers applies no cap to its attention, whatever the config says.
-    Ok(Architecture { head_norms: true, attention_cap: None, ..architecture })
+    Ok(Architecture { head_norms: true, ..architecture })
 }

@@ -9,12 +9,13 @@ mod rope;
 pub use architecture::{Architecture, Experts, Layer};
 use block::{Block, Features, Width};
 pub use families::Families;
+pub(super) use families::{FULL, SLIDING};
 pub use rope::Rope;
 
 use super::language::last;
 use super::loading::{build, fill};
 use super::packed::{Packed, Positions, Rows, with_width};
-use super::{Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab};
+use super::{Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
 use crate::prelude::*;
 use crate::shape::check;
 use crate::tensor::{misfit, raw};
@@ -64,9 +65,15 @@ impl CausalLm {
 
     fn load_as(architecture: &Architecture, files: &ModelFiles, precision: Precision) -> Result<Self> {
         let mut model = build(files, |_, rng| Self::new(architecture, rng))?;
+        let mut weights = layout::as_ours(files.weights()?)?;
+        if architecture.tied_head {
+            let names = ["model.embed_tokens.weight", "lm_head.weight"];
+            weights = tied::untie_if_different(&mut model.lm_head, weights, names)?;
+            model.architecture.tied_head = names.iter().any(|name| weights.entry(name).is_none());
+        }
         model.set_precision(precision)?;
         model.blocks.iter_mut().try_for_each(Block::keep_router_exact)?;
-        fill(model, files, precision, layout::as_ours)
+        fill(model, files, precision, |_| Ok(weights))
     }
 
     /// Its sizes and options.

@@ -27,6 +27,8 @@ pub struct Rope {
     /// Multiplies what is turned.
     gain: f64,
     by_length: ByLength,
+    /// The positions that its scaling makes room for.
+    reach: usize,
 }
 
 /// How the frequencies depend on the length of the sequence.
@@ -70,7 +72,12 @@ impl Rope {
     /// `base^(-2 i / width)`.
     pub fn new(width: usize, base: f64) -> Self {
         let frequency = |pair: usize| libm::pow(base, -2.0 * pair as f64 / width as f64);
-        Self { frequencies: (0..width / 2).map(frequency).collect(), gain: 1.0, by_length: ByLength::Fixed }
+        Self {
+            frequencies: (0..width / 2).map(frequency).collect(),
+            gain: 1.0,
+            by_length: ByLength::Fixed,
+            reach: 0,
+        }
     }
 
     /// That of the table `rope` in `config`, for heads of `head_width` in a model of `context` positions.
@@ -85,20 +92,32 @@ impl Rope {
         let plain = Self::new(width, base);
         let original = || holder(ORIGINAL, [config, rope])?.number(ORIGINAL, Some(context as f64), POSITIVE);
         let factor = |default| rope.number("factor", default, POSITIVE);
-        match &rope.or("rope_type", rope.or("type", "default".to_owned())?)?[..] {
-            "default" => Ok(plain),
-            "linear" => Ok(plain.stretched(factor(None)?, |_, _| 0.0)),
-            "llama3" => plain.llama3(rope, factor(None)?, original()?),
-            "yarn" => plain.yarn(rope, base, factor(Some(context as f64 / original()?))?, original()?),
+        // A config that gains a scaling often keeps the context that the model was trained on.
+        let (scaled, reach) = match &rope.or("rope_type", rope.or("type", "default".to_owned())?)?[..] {
+            "default" => (plain, 0.0),
+            "linear" => (plain.stretched(factor(None)?, |_, _| 0.0), factor(None)? * original()?),
+            "llama3" => {
+                // Llama 3.2 states a context that is stretched, but by less than its factor.
+                let is_left_alone = context as f64 <= original()?;
+                let reach = if is_left_alone { factor(None)? * original()? } else { 0.0 };
+                (plain.llama3(rope, factor(None)?, original()?)?, reach)
+            }
+            "yarn" => {
+                let factor = factor(Some(context as f64 / original()?))?;
+                (plain.yarn(rope, base, factor, original()?)?, factor * original()?)
+            }
             "longrope" | "su" => {
-                plain.longrope(rope, factor(Some(context as f64 / original()?))?, original()?)
+                let factor = factor(Some(context as f64 / original()?))?;
+                (plain.longrope(rope, factor, original()?)?, factor * original()?)
             }
             "dynamic" => {
                 let factor = rope.number("factor", None, 1.0..=*POSITIVE.end())?;
-                Ok(Self { by_length: ByLength::Dynamic { factor, original: context }, ..plain })
+                let by_length = ByLength::Dynamic { factor, original: context };
+                (Self { by_length, ..plain }, factor * context as f64)
             }
-            other => Err(rope.error(format_args!("the rope scaling `{other}` is not implemented"))),
-        }
+            other => return Err(rope.error(format_args!("the rope scaling `{other}` is not implemented"))),
+        };
+        Ok(Self { reach: reach as usize, ..scaled })
     }
 
     /// Divides each frequency by `factor`, apart from the share that `kept` gives for its pair and itself.
@@ -167,7 +186,12 @@ impl Rope {
             long => ByLength::Long { frequencies: long, original: original as usize },
         };
         let gain = if factor <= 1.0 { 1.0 } else { (1.0 + libm::log(factor) / libm::log(original)).sqrt() };
-        Ok(Self { frequencies, gain: rope.number("attention_factor", Some(gain), POSITIVE)?, by_length })
+        Ok(Self {
+            frequencies,
+            gain: rope.number("attention_factor", Some(gain), POSITIVE)?,
+            by_length,
+            reach: 0,
+        })
     }
 
     /// The features that it turns.
@@ -177,10 +201,7 @@ impl Rope {
 
     /// What it stretches the context of a config to.
     pub(super) fn context(&self, context: usize) -> usize {
-        match self.by_length {
-            ByLength::Dynamic { factor, .. } => (context as f64 * factor) as usize,
-            _ => context,
-        }
+        context.max(self.reach)
     }
 
     /// The length past which all positions turn in another way.

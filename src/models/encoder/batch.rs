@@ -24,7 +24,7 @@ pub struct TextBatch {
 pub enum Limit {
     /// It is an error.
     AtMost(usize),
-    /// Its end is cut off.
+    /// Its end is cut off, or its start if the tokenizer's `truncation_side` says so.
     TruncateTo(usize),
 }
 

@@ -1,12 +1,13 @@
 //! One vector for a text, as sentence-transformers makes it.
 
-use serde_json::Value;
+use serde_json::json;
 
 use super::{Encoder, TextBatch};
 use crate::Visitor;
 use crate::models::ModelFiles;
 use crate::models::dims::{Batch, HiddenSize};
 use crate::models::fields::Fields;
+use crate::models::settings::sentence::{self, SentenceFiles};
 use crate::network::Config;
 use crate::prelude::*;
 
@@ -29,16 +30,25 @@ const POOLINGS: [(Pooling, &str, &str); 4] = [
 
 impl Pooling {
     fn of(config: &Config) -> Result<Self> {
-        config.only("pooling_mode_weightedmean_tokens", &[false.into()])?;
-        config.only("pooling_mode_lasttoken", &[false.into()])?;
-        config.only("pooling_mode", &POOLINGS.map(|(_, name, _)| name.into()))?;
-        let named: Option<String> = config.optional("pooling_mode")?;
+        for (pooling, name, _) in POOLINGS {
+            if config
+                .optional("pooling_mode")?
+                .is_some_and(|mode| [json!(name), json!([name])].contains(&mode))
+            {
+                return Ok(pooling);
+            }
+        }
+        for other in ["pooling_mode", "pooling_mode_weightedmean_tokens", "pooling_mode_lasttoken"] {
+            config.only(other, &[false.into()])?;
+        }
         let mut chosen = Vec::new();
-        for (pooling, name, switch) in POOLINGS {
-            let is_on = named.as_ref().map_or_else(|| config.or(switch, false), |named| Ok(named == name))?;
-            chosen.extend(is_on.then_some(pooling));
+        for (pooling, _, switch) in POOLINGS {
+            if config.or(switch, false)? {
+                chosen.push(pooling);
+            }
         }
         match chosen[..] {
+            [] => Ok(Self::Mean),
             [only] => Ok(only),
             _ => {
                 Err(config.error(format_args!("it has {} ways of pooling, and must have one", chosen.len())))
@@ -53,6 +63,8 @@ pub struct Embedder {
     encoder: Encoder,
     pooling: Pooling,
     is_normalized: bool,
+    /// A vector keeps at most this many features.
+    truncate_dim: usize,
     context: usize,
 }
 
@@ -70,47 +82,33 @@ impl Embedder {
     /// As for [`Encoder::new`].
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let encoder = Encoder::new(config, rng)?;
-        Ok(Self { pooling: Pooling::Mean, is_normalized: true, context: encoder.context, encoder })
+        Ok(Self {
+            pooling: Pooling::Mean,
+            is_normalized: true,
+            truncate_dim: usize::MAX,
+            context: encoder.context,
+            encoder,
+        })
     }
 
-    /// The model in `files`, which pools and normalizes as their `modules.json` says. Without that it takes the mean.
+    /// The model in `files`, which pools, normalizes and truncates its vectors as sentence-transformers does. Without a
+    /// `modules.json` it takes the mean.
     ///
     /// # Errors
-    /// As for [`Encoder::load`], or if it has a module that is not implemented.
+    /// As for [`Encoder::load`], or if it has a module or a setting that is not implemented.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        let mut pooling = Pooling::Mean;
-        let mut is_normalized = false;
-        let mut context = usize::MAX;
+        let (mut pooling, mut is_normalized, mut truncate_dim) = (Pooling::Mean, false, usize::MAX);
         // Not as an optional file: a guess would give other vectors.
-        if let Some(path) = files.first_of(&["modules.json"])? {
-            let modules = Config::open(path)?;
-            for module in modules.parse::<Vec<Value>>()? {
-                let [kind, path] = ["type", "path"].map(|field| module[field].as_str().unwrap_or_default());
-                match kind.rsplit('.').next().unwrap_or(kind) {
-                    "Transformer" if path.is_empty() => {}
-                    "Pooling" if path == "1_Pooling" => {
-                        pooling = Pooling::of(&Config::open(files.path("1_Pooling/config.json")?)?)?
-                    }
-                    "Normalize" => is_normalized = true,
-                    _ => {
-                        return Err(
-                            modules.error(format_args!("the module `{kind}` in `{path}` is not implemented"))
-                        );
-                    }
-                }
-            }
-            // Newer versions of sentence-transformers keep their limit here alone.
-            if let Some(path) = files.first_of(&["tokenizer_config.json"])? {
-                context = Config::open(path)?.or("model_max_length", f64::INFINITY)? as usize;
-            }
-            if let Some(path) = files.first_of(&["sentence_bert_config.json"])? {
-                let settings = Config::open(path)?;
-                settings.only("do_lower_case", &[false.into()])?;
-                context = settings.number("max_seq_length", Some(context), 1..=usize::MAX)?;
-            }
+        let modules = files.first_of(&[sentence::MODULES])?;
+        let settings = modules.map(|modules| SentenceFiles::open(&modules, files)).transpose()?;
+        if let Some(settings) = &settings {
+            is_normalized = settings.check_embedder(files)?;
+            pooling = settings.pooling.as_ref().map_or(Ok(pooling), Pooling::of)?;
+            truncate_dim = settings.model.number("truncate_dim", Some(truncate_dim), 1..=usize::MAX)?;
         }
+        let context = sentence::max_seq_length(files, settings.as_ref())?;
         let encoder = Encoder::load(files, precision)?;
-        Ok(Self { pooling, is_normalized, context: context.min(encoder.context), encoder })
+        Ok(Self { pooling, is_normalized, truncate_dim, context: context.min(encoder.context), encoder })
     }
 
     /// The most tokens that the model is meant for, to which sentence-transformers truncates.
@@ -127,16 +125,20 @@ impl Forward<TextBatch> for Embedder {
         let x = self.encoder.forward(texts);
         let is_real = texts.mask().unsqueeze::<2>();
         let count = texts.lengths.cast::<f32>().clamp(1.0, f32::INFINITY).unsqueeze::<1>();
-        let pooled = match self.pooling {
+        let mut pooled = match self.pooling {
             Pooling::First => x.at::<1>(0),
             Pooling::Max => is_real.select(&x, f32::MIN).max::<1>(),
             Pooling::Mean => is_real.select(&x, 0.0).sum::<1>() / count,
             Pooling::RootMean => is_real.select(&x, 0.0).sum::<1>() / count.sqrt(),
         };
-        if !self.is_normalized {
-            return pooled;
+        if self.is_normalized {
+            let length = pooled.square().sum::<1>().clamp(1e-24, f32::INFINITY).sqrt();
+            pooled = pooled / length.unsqueeze::<1>();
         }
-        let length = pooled.square().sum::<1>().clamp(1e-24, f32::INFINITY).sqrt();
-        pooled / length.unsqueeze::<1>()
+        // As in sentence-transformers, what is left is not normalized again.
+        if self.truncate_dim < pooled.size::<1>().get() {
+            pooled = pooled.narrow_sized::<1, _>(0, HiddenSize::size(self.truncate_dim));
+        }
+        pooled
     }
 }

@@ -1,12 +1,17 @@
 //! How the families of encoders differ, which is mostly in names.
 
+use std::ops::Range;
+
 use crate::error::Result;
 use crate::models::fields::Fields;
+use crate::models::limits;
+use crate::models::settings::{Keys, architectures};
 use crate::models::transformer::{AttentionNames, Names};
 use crate::network::Config;
 
 #[derive(Debug)]
 pub(super) struct Family {
+    pub keys: Keys,
     /// The path of the encoder in a model with a head.
     pub prefix: &'static str,
     pub blocks: &'static str,
@@ -24,6 +29,7 @@ pub(super) struct Family {
 }
 
 const BERT: Family = Family {
+    keys: architectures::BERT,
     prefix: "bert",
     blocks: "encoder.layer",
     names: Names {
@@ -47,14 +53,17 @@ const BERT: Family = Family {
     has_relu_head: false,
 };
 
-const ROBERTA: Family = Family {
+const XLM_ROBERTA: Family = Family {
     prefix: "roberta",
     counts_from_padding: true,
     head: ["classifier.dense", "classifier.out_proj"],
     ..BERT
 };
 
+const ROBERTA: Family = Family { keys: architectures::ROBERTA, ..XLM_ROBERTA };
+
 const DISTILBERT: Family = Family {
+    keys: architectures::DISTILBERT,
     prefix: "distilbert",
     blocks: "transformer.layer",
     names: Names {
@@ -78,11 +87,20 @@ const DISTILBERT: Family = Family {
 };
 
 const FAMILIES: [(&str, &Family); 4] =
-    [("bert", &BERT), ("distilbert", &DISTILBERT), ("roberta", &ROBERTA), ("xlm-roberta", &ROBERTA)];
+    [("bert", &BERT), ("distilbert", &DISTILBERT), ("roberta", &ROBERTA), ("xlm-roberta", &XLM_ROBERTA)];
 
 impl Family {
     pub fn of(config: &Config) -> Result<&'static Self> {
         config.row("model_type", &FAMILIES)
+    }
+
+    /// The rows of the table of positions that texts use. RoBERTa leaves the first ones unused.
+    pub fn positions(&self, config: &Config) -> Result<Range<usize>> {
+        let end = config.number("max_position_embeddings", None, 1..=limits::OUTPUTS)?;
+        if !self.counts_from_padding {
+            return Ok(0..end);
+        }
+        Ok(config.number("pad_token_id", Some(1), 0..=end - 1)? + 1..end)
     }
 
     fn unprefixed<'a>(&self, name: &'a str) -> &'a str {

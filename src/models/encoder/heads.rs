@@ -6,6 +6,7 @@ use crate::models::ModelFiles;
 use crate::models::dims::{Batch, Classes, HiddenSize, Seq};
 use crate::models::fields::Fields;
 use crate::models::loading::{classes, load_with_head};
+use crate::models::settings::sentence::{self, SentenceFiles};
 use crate::network::Config;
 use crate::prelude::*;
 
@@ -17,13 +18,45 @@ fn refuse_head(config: &Config, class: &str, instead: &str) -> Result<()> {
     }
 }
 
-/// Gives each text a score for each class. A reranker has one class, and takes pairs of a query and a passage.
+/// What sentence-transformers' `CrossEncoder` applies to the logits.
+#[derive(Clone, Copy, Debug)]
+enum Activation {
+    Identity,
+    Sigmoid,
+    Tanh,
+}
+
+impl Activation {
+    /// The class of PyTorch that `key` names, if it is there.
+    fn named(config: &Config, key: &str) -> Result<Option<Self>> {
+        let Some(name) = config.optional::<String>(key)? else { return Ok(None) };
+        match name.strip_prefix("torch.").and_then(|rest| rest.rsplit('.').next()) {
+            Some("Identity") => Ok(Some(Self::Identity)),
+            Some("Sigmoid") => Ok(Some(Self::Sigmoid)),
+            Some("Tanh") => Ok(Some(Self::Tanh)),
+            _ => Err(config.not_implemented(key)),
+        }
+    }
+
+    /// That of a `config.json`.
+    fn of(config: &Config) -> Result<Self> {
+        let named = match config.get("sentence_transformers") {
+            Ok(newer) if newer.get("activation_fn").is_ok() => Self::named(&newer, "activation_fn")?,
+            _ => Self::named(config, "sbert_ce_default_activation_function")?,
+        };
+        Ok(named.unwrap_or(if classes(config)?.get() == 1 { Self::Sigmoid } else { Self::Identity }))
+    }
+}
+
+/// Gives each text a logit for each class. A reranker has one class, and takes pairs of a query and a passage.
 #[derive(Clone, Debug)]
 pub struct Classifier {
     /// Freeze it to train the head alone.
     pub encoder: Encoder,
     hidden: Dense<HiddenSize, HiddenSize>,
     scores: Dense<HiddenSize, Classes>,
+    activation: Activation,
+    context: usize,
 }
 
 #[diagnostic::do_not_recommend]
@@ -45,7 +78,8 @@ impl Classifier {
         refuse_head(config, "ForTokenClassification", "TokenClassifier")?;
         let encoder = Encoder::new(config, rng)?;
         let hidden = Dense::new_sized(encoder.width, encoder.width, rng);
-        Ok(Self { scores: Dense::new_sized(encoder.width, classes(config)?, rng), hidden, encoder })
+        let scores = Dense::new_sized(encoder.width, classes(config)?, rng);
+        Ok(Self { activation: Activation::of(config)?, context: encoder.context, scores, hidden, encoder })
     }
 
     /// The model in `files`. After [`ModelFiles::with_new_labels`], its head is a new one.
@@ -54,14 +88,35 @@ impl Classifier {
     /// As for [`Encoder::load`].
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
         let family = Family::of(files.config())?;
-        load_with_head(files, precision, Self::new, &family.head, |name| {
-            family.within_model(name, &family.head)
-        })
+        let cross_encoder = SentenceFiles::find(files)?.filter(SentenceFiles::is_cross_encoder);
+        if let Some(settings) = &cross_encoder {
+            settings.check_cross_encoder()?;
+        }
+        let our_name = |name: &str| family.within_model(name, &family.head);
+        let mut model = load_with_head(files, precision, Self::new, &family.head, our_name)?;
+        if let Some(settings) = &cross_encoder {
+            model.activation =
+                Activation::named(&settings.model, "activation_fn")?.unwrap_or(model.activation);
+            model.context = model.context.min(sentence::max_seq_length(files, Some(settings))?);
+        }
+        Ok(model)
     }
 
-    /// The most tokens that a text may have.
+    /// The most tokens that a text may have, or the fewer to which sentence-transformers truncates for this model.
     pub fn context(&self) -> usize {
-        self.encoder.context
+        self.context
+    }
+
+    /// The scores of sentence-transformers' `CrossEncoder.predict`: the logits of `forward`, through the activation that
+    /// the files name. If they name none, a single class goes through the sigmoid.
+    #[track_caller]
+    pub fn predict(&self, texts: &TextBatch) -> Tensor<shape![Batch, Classes]> {
+        let logits = self.forward(texts);
+        match self.activation {
+            Activation::Identity => logits,
+            Activation::Sigmoid => logits.sigmoid(),
+            Activation::Tanh => logits.tanh(),
+        }
     }
 }
 

@@ -53,6 +53,13 @@ impl Module for Encoder {
     }
 }
 
+/// The context of the encoder that `config` describes, and `None` if it describes none.
+#[cfg(feature = "pretrained")]
+pub(super) fn context_of(config: &Config) -> Option<usize> {
+    let family = Family::of(config).ok()?;
+    Some(family.positions(&family.keys.apply(config).ok()?).ok()?.len())
+}
+
 impl Encoder {
     /// The model of a `config.json`, with random weights.
     ///
@@ -60,33 +67,26 @@ impl Encoder {
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let family = Family::of(config)?;
-        config.only("position_embedding_type", &["absolute".into()])?;
-        config.only("is_decoder", &[false.into()])?;
-        config.only("add_cross_attention", &[false.into()])?;
+        let config = &family.keys.apply(config)?;
         let style = Style::of(config, &family.names, family.sizes)?;
         let style = Style { activation: Activation::of(config, family.activation)?, ..style };
         let layers = config.layers(family.layers)?;
         let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
-        let places = config.size::<Places>("max_position_embeddings", limits::OUTPUTS)?;
+        let positions = family.positions(config)?;
         let types = config.size_or("type_vocab_size", 2, limits::OUTPUTS)?;
-        let first_position = match family.counts_from_padding {
-            true => config.number("pad_token_id", Some(1), 0..=places.get() - 1)? + 1,
-            false => 0,
-        };
         let embeddings = Embeddings {
             word_embeddings: Embedding::new_sized(vocabulary, style.width, rng),
-            position_embeddings: LearnedPositions::new_sized(places, style.width, rng),
+            position_embeddings: LearnedPositions::new_sized(Places::size(positions.end), style.width, rng),
             token_type_embeddings: family.has_types.then(|| Embedding::new_sized(types, style.width, rng)),
             norm: style.norm(),
         };
-        let context = places.get() - first_position;
         Ok(Self {
             family,
             embeddings,
             blocks: style.blocks(layers, rng),
             width: style.width,
-            first_position,
-            context,
+            first_position: positions.start,
+            context: positions.len(),
         })
     }
 
@@ -109,7 +109,7 @@ impl Encoder {
 /// What it gives for the padding means nothing.
 ///
 /// # Panics
-/// If the texts are longer than the context.
+/// If the texts are longer than the context. The model's tokenizer makes no such batch.
 impl Forward<TextBatch> for Encoder {
     type Output = Tensor<shape![Batch, Seq, HiddenSize]>;
 

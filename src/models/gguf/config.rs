@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::Gguf;
 use crate::error::{Result, short_name};
-use crate::ir::DType;
+use crate::models::decoder::{FULL, SLIDING};
 use crate::models::limits;
 use crate::network::Config;
 
@@ -36,17 +36,13 @@ const FIELDS: [[&str; 2]; 13] = [
     ["expert_used_count", "num_experts_per_tok"],
     ["expert_feed_forward_length", "moe_intermediate_size"],
 ];
-const ROPE_FIELDS: [[&str; 2]; 10] = [
-    ["rope.freq_base", "rope_theta"],
-    ["rope.scaling.type", "rope_type"],
-    ["rope.scale_linear", "factor"],
-    ["rope.scaling.factor", "factor"],
-    ["rope.scaling.original_context_length", "original_max_position_embeddings"],
-    ["rope.scaling.attn_factor", "attention_factor"],
-    ["rope.scaling.yarn_attn_factor", "attention_factor"],
-    ["rope.scaling.yarn_beta_fast", "beta_fast"],
-    ["rope.scaling.yarn_beta_slow", "beta_slow"],
-    ["rope.scaling.yarn_truncate", "truncate"],
+/// llama.cpp has no defaults for these, so those of transformers must not stand in.
+const REQUIRED: [&str; 5] = [
+    "max_position_embeddings",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
 ];
 
 type Fields = Map<String, Value>;
@@ -74,7 +70,7 @@ impl Gguf {
         self.get(&key)
     }
 
-    fn fields(&self, table: &[[&str; 2]]) -> Result<Fields> {
+    pub(super) fn fields(&self, table: &[[&str; 2]]) -> Result<Fields> {
         let mut fields = Fields::new();
         for [key, field] in table {
             fields.extend(self.own(key)?.map(|value| (field.to_string(), value)));
@@ -86,6 +82,11 @@ impl Gguf {
         let [name, model_type, class] = self.architecture()?;
         let has = |tensor| self.file.entry(tensor).is_some();
         let mut fields = self.fields(&FIELDS)?;
+        for field in REQUIRED {
+            fields.entry(field).or_insert(Value::Null);
+        }
+        let heads = fields["num_attention_heads"].clone();
+        fields.entry("num_key_value_heads").or_insert(heads);
         let size = |field: &str| fields.get(field).and_then(Value::as_u64);
         if name != "qwen3moe" && size("num_experts") > Some(0) {
             return Err(
@@ -97,7 +98,9 @@ impl Gguf {
             .and_then(|(all, heads)| all.checked_div(heads));
         let head_width = size("head_dim").or(shared_width).unwrap_or(1);
         let rope = self.rope(head_width, size("max_position_embeddings"))?;
+        self.refuse_the_rest(name, head_width, &rope)?;
         let window = self.own::<u64>("attention.sliding_window")?.filter(|&window| window > 0);
+        let layers = size("num_hidden_layers").unwrap_or(0).min(limits::LAYERS as u64);
         // No key tells the scale of the largest Gemmas' attention, so their depth does.
         let is_27b = matches!((name, size("num_hidden_layers")), ("gemma2", Some(46)) | ("gemma3", Some(62)));
         let scalar = shared_width.filter(|_| is_27b).unwrap_or(head_width);
@@ -106,11 +109,16 @@ impl Gguf {
         let vocabulary = table.unwrap_or_else(|| self.metadata.items("tokenizer.ggml.tokens").len());
 
         let particular = match name {
-            "gemma2" => json!({"query_pre_attn_scalar": scalar, "sliding_window": window.unwrap_or(4096)}),
+            "gemma2" => json!({
+                "query_pre_attn_scalar": scalar,
+                "sliding_window": window.unwrap_or(4096),
+                "layer_types": self.layer_types(layers, 2)?,
+            }),
             "gemma3" => json!({
                 "query_pre_attn_scalar": scalar,
                 "sliding_window": window,
-                "sliding_window_pattern": window.map_or(Ok(Some(1)), |_| self.own("attention.sliding_window_pattern"))?.unwrap_or(6),
+                "layer_types": if window.is_some() { self.layer_types(layers, 6)? } else { vec![FULL; layers as usize] },
+                "final_logit_softcapping": self.own::<f64>("final_logit_softcapping")?.filter(|&cap| cap != 0.0),
                 "rope_parameters": {
                     "full_attention": rope,
                     "sliding_attention": {"rope_type": "default", "rope_theta": self.own("rope.freq_base_swa")?.unwrap_or(1e4)},
@@ -139,59 +147,39 @@ impl Gguf {
         for table in [common, particular] {
             fields.extend(table.as_object().cloned().unwrap_or_default());
         }
-        Ok(Config::named(&self.file.path().display().to_string(), fields.into()))
+        Ok(self.as_config(fields))
     }
 
-    /// The sampling that it recommends, as a `generation_config.json`.
-    pub fn generation_config(&self) -> Result<Config> {
-        let mut fields = Fields::new();
-        for (key, field) in [("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p")] {
-            fields
-                .extend(self.get(&format!("general.sampling.{key}"))?.map(|value| (field.to_owned(), value)));
-        }
-        fields.insert("do_sample".into(), (!fields.is_empty()).into());
-        fields.extend(
-            self.get("general.sampling.penalty_repeat")?.map(|value| ("repetition_penalty".into(), value)),
-        );
-        Ok(Config::named(&self.file.path().display().to_string(), fields.into()))
-    }
-
-    fn rope(&self, head_width: u64, context: Option<u64>) -> Result<Fields> {
-        let mut rope = self.fields(&ROPE_FIELDS)?;
-        if rope.get("factor").and_then(Value::as_f64).is_some_and(|factor| factor != 0.0) {
-            rope.entry("rope_type").or_insert("linear".into());
-        }
-        if rope.get("rope_type").is_none_or(|kind| kind == "none") {
-            rope.insert("rope_type".into(), "default".into());
-        }
-        if let Some(turned) = self.own::<u64>("rope.dimension_count")?.filter(|&turned| turned != head_width)
-        {
-            // Half a feature more, since the share is rounded down when it is read.
-            rope.insert("partial_rotary_factor".into(), ((turned as f64 + 0.5) / head_width as f64).into());
-        }
-        // Llama 3's scaling is stored as a divisor for each frequency, which is how LongRoPE states its own.
-        let fixed = self.divisors("rope_freqs.weight")?;
-        if fixed.is_some() {
-            rope.insert("attention_factor".into(), 1.0.into());
-            rope.insert("factor".into(), 1.0.into());
-            rope.insert("original_max_position_embeddings".into(), context.into());
-        }
-        for (tensor, field) in
-            [("rope_factors_short.weight", "short_factor"), ("rope_factors_long.weight", "long_factor")]
-        {
-            if let Some(divisors) = self.divisors(tensor)?.or(fixed.clone()) {
-                rope.insert("rope_type".into(), "longrope".into());
-                rope.insert(field.into(), divisors);
+    /// The other keys that llama.cpp reads for our architectures.
+    fn refuse_the_rest(&self, name: &str, head_width: u64, rope: &Value) -> Result<()> {
+        let only = |key: &str, implemented: &[Value]| self.only(&format!("{name}.{key}"), implemented);
+        self.only("prism.hadamard.version", &[])?;
+        only("attention.causal", &[true.into()])?;
+        only("nextn_predict_layers", &[0.into()])?;
+        only("expert_group_count", &[0.into(), 1.into()])?;
+        only("attention.value_length", &[head_width.into()])?;
+        if name.starts_with("gemma") {
+            for key in ["attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"]
+            {
+                only(key, &[head_width.into()])?;
             }
         }
-        Ok(rope)
+        match name {
+            "gemma2" => only("rope.freq_base_swa", &[rope["rope_theta"].clone()]),
+            "gemma3" => only("rope.scaling.attn_factor", &[1.into()]),
+            _ => Ok(()),
+        }
     }
 
-    fn divisors(&self, tensor: &str) -> Result<Option<Value>> {
-        let Some(entry) = self.file.entry(tensor) else { return Ok(None) };
-        if !matches!(entry.sizes(), [0..=limits::HEAD_WIDTH]) {
-            return Err(entry.error("must have one number for each frequency"));
+    /// Which of Gemma's layers slide. The file has a switch for each, or the period of those that do not.
+    fn layer_types(&self, layers: u64, usual_period: u64) -> Result<Vec<&'static str>> {
+        let key = format!("{}.attention.sliding_window_pattern", self.architecture()?[0]);
+        let kind = |slides| if slides { SLIDING } else { FULL };
+        if self.metadata.items(&key).len() > 0 {
+            let switches = self.metadata.items(&key).take(limits::LAYERS + 1);
+            return Ok(switches.map(|switch| kind(switch != false && switch != 0)).collect());
         }
-        Ok(Some(entry.read(DType::F32, false)?.array()?.to_vec::<f32>()?.into()))
+        let period = self.get(&key)?.unwrap_or(usual_period);
+        Ok((1..=layers).map(|number| kind(!number.is_multiple_of(period))).collect())
     }
 }

@@ -1,19 +1,19 @@
 //! A model in a GGUF file, as the config and the weights that transformers would have.
 
 mod config;
+mod generation;
+mod rope;
 mod weights;
 
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
+use super::fields::Fields;
 use crate::error::{Error, Result};
 use crate::io::{GgufMetadata, TensorFile};
-
-/// Tokens that end a turn, which not every file says.
-const TURN_ENDS: [&str; 6] =
-    ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"];
+use crate::network::Config;
 
 #[derive(Clone, Debug)]
 pub(super) struct Gguf {
@@ -53,23 +53,22 @@ impl Gguf {
             .map_err(|_| self.error(format!("its `{key}` has a value of the wrong type or range")))
     }
 
-    /// The id of the token with a role such as `bos`.
-    pub fn token(&self, role: &str) -> Result<Option<u32>> {
-        self.get(&format!("tokenizer.ggml.{role}_token_id"))
+    /// Errors about these fields name the file.
+    fn as_config(&self, fields: Map<String, Value>) -> Config {
+        Config::named(&self.file.path().display().to_string(), fields.into())
     }
 
-    fn end_tokens(&self) -> Result<Vec<u32>> {
-        let mut ends = Vec::new();
-        for role in ["eos", "eot", "eom"] {
-            ends.extend(self.token(role)?);
-        }
-        let start = self.token("bos")?;
-        let spelt = (0..).zip(self.metadata.items("tokenizer.ggml.tokens"));
-        for (id, _) in
-            spelt.filter(|(_, token)| token.as_str().is_some_and(|token| TURN_ENDS.contains(&token)))
-        {
-            ends.extend(Some(id).filter(|id| !ends.contains(id) && Some(*id) != start));
-        }
-        Ok(ends)
+    /// Refuses a key that would change the results, unless it is absent or has a value that is implemented.
+    pub fn only(&self, key: &str, implemented: &[Value]) -> Result<()> {
+        let field = self.metadata.get(key).map(|value| (key.to_owned(), value.clone()));
+        self.as_config(Map::from_iter(field)).only(key, implemented)
+    }
+
+    /// The id of the token with a role such as `bos`.
+    pub fn token(&self, role: &str) -> Result<Option<u32>> {
+        let is_sentence_piece =
+            self.metadata.get("tokenizer.ggml.model").is_some_and(|model| model == "llama");
+        let usual = ["unknown", "bos", "eos"].iter().position(|known| is_sentence_piece && *known == role);
+        Ok(self.get(&format!("tokenizer.ggml.{role}_token_id"))?.or(usual.map(|id| id as u32)))
     }
 }

@@ -2,17 +2,33 @@
 
 use serde_json::Value;
 
+use super::processors;
 use super::resample::{Axis, Filter};
 use crate::error::Result;
 use crate::models::fields::Fields;
-use crate::models::limits;
+use crate::models::settings::{self, Keys};
+use crate::models::{ModelFiles, limits};
 use crate::network::Config;
+
+const TIMM: Keys = Keys {
+    defaults: r#"{"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}"#,
+    only: r#"{"crop_mode": ["center"], "interpolation": ["bicubic", "bilinear"]}"#,
+    ..Keys::NONE
+};
+
+/// What a picture is resized to before it is cropped.
+#[derive(Clone, Copy)]
+enum Resize {
+    /// This height and width, whatever its proportions.
+    Squashed([usize; 2]),
+    /// The least size in its own proportions that covers this height and width.
+    Covering([f64; 2]),
+}
 
 pub(super) struct Recipe {
     /// The height and the width.
     pub size: [usize; 2],
-    /// The share of the resized picture that the crop keeps. Without one, the picture is squashed to the size.
-    crop: Option<f64>,
+    resize: Resize,
     /// Whether a crop between two pixels takes the first, as in transformers, and not the even one.
     rounds_down: bool,
     filter: Filter,
@@ -20,12 +36,18 @@ pub(super) struct Recipe {
     pub deviation: [f32; 3],
 }
 
-/// The mean and the deviation in these fields.
+/// The mean and the deviation in these fields. One number stands for all channels.
 fn statistics(
     config: &Config,
     [mean, deviation]: [&str; 2],
     default: Option<[f32; 3]>,
 ) -> Result<[[f32; 3]; 2]> {
+    let mut config = config.clone();
+    for field in [mean, deviation] {
+        if let Some(number @ Value::Number(_)) = config.optional(field)? {
+            config = config.set(field, [&number; 3]);
+        }
+    }
     let are_finite = |mean: &[f32; 3]| mean.iter().all(|x| x.is_finite());
     let are_normal = |deviation: &[f32; 3]| deviation.iter().all(|x| x.is_normal());
     Ok([
@@ -34,42 +56,80 @@ fn statistics(
     ])
 }
 
+/// The height and the width in `field`, and whether they are only the least that a picture must cover.
+fn sides(config: &Config, field: &str, default_to_square: bool) -> Result<([usize; 2], bool)> {
+    let side = |table: &Config, field| table.number(field, None, 1..=limits::IMAGE_SIDE);
+    let table = config.get(field)?;
+    match table.parse::<Value>()? {
+        Value::Object(_) => {
+            for other in ["longest_edge", "max_height", "max_width"] {
+                table.only(other, &[])?;
+            }
+            match table.optional::<Value>("shortest_edge")? {
+                Some(_) => Ok(([side(&table, "shortest_edge")?; 2], true)),
+                None => Ok(([side(&table, "height")?, side(&table, "width")?], false)),
+            }
+        }
+        Value::Array(_) => {
+            let are_valid =
+                |sides: &[usize; 2]| sides.iter().all(|side| (1..=limits::IMAGE_SIDE).contains(side));
+            let expected = format!("2 sizes from 1 to {}", limits::IMAGE_SIDE);
+            Ok((config.checked(field, None, &expected, are_valid)?, false))
+        }
+        _ => Ok(([side(config, field)?; 2], !default_to_square)),
+    }
+}
+
+/// Of which a crop to `size` keeps the share `crop_pct`.
+fn around(size: [usize; 2], crop_pct: f64) -> Resize {
+    Resize::Covering(size.map(|side| (side as f64 / crop_pct).floor().max(1.0)))
+}
+
 impl Recipe {
-    /// That of ViT's processor, or with `keeps_proportions` of the one that ResNet shares with ConvNeXt.
-    pub fn of_transformers(config: &Config, keeps_proportions: bool) -> Result<Self> {
-        config.only("do_resize", &[true.into()])?;
-        config.only("do_rescale", &[true.into()])?;
-        config.only("rescale_factor", &[(1.0 / 255.0).into()])?;
-        config.only("do_center_crop", &[false.into()])?;
-        // Pillow's numbers for bilinear and bicubic.
-        config.only("resample", &[2.into(), 3.into()])?;
-        let side = |table: &Config, field| table.number(field, None, 1..=limits::IMAGE_SIDE);
-        let size = config.get("size")?;
-        let size = match size.parse::<Value>()? {
-            Value::Object(sides) if sides.contains_key("shortest_edge") => [side(&size, "shortest_edge")?; 2],
-            Value::Object(_) => [side(&size, "height")?, side(&size, "width")?],
-            _ => [side(config, "size")?; 2],
+    pub fn of(model: &ModelFiles) -> Result<Self> {
+        let config = model.config();
+        match config.get("pretrained_cfg") {
+            Ok(inner) => Self::of_timm(&inner),
+            // timm's first configs have these keys at the top.
+            Err(_) if config.get("architecture").is_ok() && config.get("input_size").is_ok() => {
+                Self::of_timm(config)
+            }
+            Err(missing) => Self::of_transformers(
+                &settings::preprocessor(model, "image_processor")?.ok_or(missing)?,
+                model,
+            ),
+        }
+    }
+
+    fn of_transformers(config: &Config, model: &ModelFiles) -> Result<Self> {
+        let (config, is_convnext) = &processors::settings(config, model)?;
+        let (resized, is_least) = sides(config, "size", config.or("default_to_square", true)?)?;
+        let (size, resize) = match (is_convnext, is_least, config.or("do_center_crop", false)?) {
+            (true, true, _) if resized[0] < 384 => {
+                (resized, around(resized, config.number("crop_pct", Some(0.875), 0.01..=1.0)?))
+            }
+            // ConvNeXt's squashes large inputs.
+            (true, true, _) | (false, false, false) => (resized, Resize::Squashed(resized)),
+            (false, false, true) => (sides(config, "crop_size", true)?.0, Resize::Squashed(resized)),
+            (false, true, true) => (sides(config, "crop_size", true)?.0, around(resized, 1.0)),
+            (true, false, _) | (false, true, false) => return Err(config.not_implemented("size")),
         };
         let [mean, deviation] = match config.or("do_normalize", true)? {
             true => statistics(config, ["image_mean", "image_std"], Some([0.5; 3]))?,
             false => [[0.0; 3], [1.0; 3]],
         };
-        let crop = config.number("crop_pct", Some(0.875), 0.01..=1.0)?;
-        let is_bicubic = config.or("resample", if keeps_proportions { 3 } else { 2 })? == 3;
-        Ok(Self {
-            size,
-            // It squashes large inputs too.
-            crop: Some(crop).filter(|_| keeps_proportions && size[0] < 384),
-            rounds_down: true,
-            filter: if is_bicubic { Filter::Bicubic } else { Filter::Bilinear },
-            mean,
-            deviation,
-        })
+        let rescale_factor = match config.or("do_rescale", true)? {
+            true => config.number("rescale_factor", Some(1.0 / 255.0), 1e-9..=1e9)?,
+            false => 1.0,
+        };
+        // Pixels are always divided by 255, so another factor goes into the statistics.
+        let [mean, deviation] = [mean, deviation].map(|all| all.map(|x| x / (255.0 * rescale_factor) as f32));
+        let filter = if config.or("resample", 3)? == 3 { Filter::Bicubic } else { Filter::Bilinear };
+        Ok(Self { size, resize, rounds_down: true, filter, mean, deviation })
     }
 
-    pub fn of_timm(config: &Config) -> Result<Self> {
-        config.only("crop_mode", &["center".into()])?;
-        config.only("interpolation", &["bicubic".into(), "bilinear".into()])?;
+    fn of_timm(config: &Config) -> Result<Self> {
+        let config = &TIMM.apply(config)?;
         let is_bilinear = config.or("interpolation", String::new())? == "bilinear";
         let sides = format!("3 sizes, of which the last two are from 1 to {}", limits::IMAGE_SIDE);
         let [_, height, width] = config.checked("input_size", None, &sides, |sizes: &[usize; 3]| {
@@ -78,7 +138,7 @@ impl Recipe {
         let [mean, deviation] = statistics(config, ["mean", "std"], None)?;
         Ok(Self {
             size: [height, width],
-            crop: Some(config.number("crop_pct", Some(0.875), 0.01..=100.0)?),
+            resize: around([height, width], config.number("crop_pct", Some(0.875), 0.01..=100.0)?),
             rounds_down: false,
             filter: if is_bilinear { Filter::Bilinear } else { Filter::Bicubic },
             mean,
@@ -88,21 +148,23 @@ impl Recipe {
 
     /// How a picture of this height and width is resized and cropped.
     pub fn axes(&self, source: [usize; 2]) -> [Axis; 2] {
-        let resized = self.crop.map_or(self.size.map(|side| side as f64), |crop| self.covering(source, crop));
+        let resized = match self.resize {
+            Resize::Squashed(size) => size.map(|side| side as f64),
+            Resize::Covering(least) => covering(source, least),
+        };
         [0, 1].map(|axis| {
             Axis::new(source[axis], resized[axis], self.size[axis], self.rounds_down, self.filter)
         })
     }
+}
 
-    /// The size, in the picture's own proportions, that covers the crop.
-    fn covering(&self, source: [usize; 2], crop: f64) -> [f64; 2] {
-        let least = self.size.map(|side| (side as f64 / crop).floor().max(1.0));
-        let sides = source.map(|side| side as f64);
-        // timm rounds down for a square input, and to the nearest for any other.
-        if least[0] == least[1] {
-            sides.map(|side| (least[0] * side / sides[0].min(sides[1])).floor())
-        } else {
-            sides.map(|side| (side / (sides[0] / least[0]).min(sides[1] / least[1])).round_ties_even())
-        }
+/// The size, in the picture's own proportions, that covers `least`.
+fn covering(source: [usize; 2], least: [f64; 2]) -> [f64; 2] {
+    let sides = source.map(|side| side as f64);
+    // timm rounds down for a square input, and to the nearest for any other.
+    if least[0] == least[1] {
+        sides.map(|side| (least[0] * side / sides[0].min(sides[1])).floor())
+    } else {
+        sides.map(|side| (side / (sides[0] / least[0]).min(sides[1] / least[1])).round_ties_even())
     }
 }

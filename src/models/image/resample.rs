@@ -70,7 +70,11 @@ impl Axis {
     /// From `source` pixels to `resized`, and then to `kept`. If those are more, the rest is black.
     pub fn new(source: usize, resized: f64, kept: usize, rounds_down: bool, filter: Filter) -> Self {
         let margin = (resized - kept as f64) / 2.0;
-        let first = if margin < 0.0 || rounds_down { margin.trunc() } else { margin.round_ties_even() };
+        let first = match rounds_down {
+            true => margin.floor(),
+            false if margin < 0.0 => margin.trunc(),
+            false => margin.round_ties_even(),
+        };
         let taps_at = |at: usize| match first + at as f64 {
             position if (0.0..resized).contains(&position) => {
                 Taps::of(position, source as f64 / resized, source, filter)

@@ -2,19 +2,84 @@
 
 use rayon::prelude::*;
 use tokenizers::utils::truncation::truncate_encodings;
-use tokenizers::{Encoding, PostProcessor, TruncationParams};
+use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams};
 
+use super::class::Class;
+use super::declared::Table;
 use super::{ROOM_TO_ENCODE, Tokenizer, failure};
 use crate::backend::check_room;
 use crate::error::{Error, Result};
+use crate::models::ModelFiles;
 use crate::models::encoder::batch::padded;
-use crate::models::encoder::{Limit, TextBatch};
+use crate::models::encoder::{self, Limit, TextBatch};
+use crate::models::settings::sentence::SentenceFiles;
+
+/// What a model's files say of its batches.
+pub(super) struct Batching {
+    padding: u32,
+    truncation_side: TruncationDirection,
+    has_type_ids: bool,
+    /// The positions of the encoder that the tokenizer belongs to.
+    context: usize,
+    /// It goes before each text, or before the first of each pair.
+    prompt: String,
+    sentence: Option<SentenceFiles>,
+}
+
+impl Batching {
+    pub fn of(
+        tokenizer: &tokenizers::Tokenizer,
+        files: &ModelFiles,
+        settings: &Table,
+        class: Class,
+        padding: u32,
+        sentence: Option<SentenceFiles>,
+    ) -> Result<Self> {
+        let truncation_side = match settings.get::<String>("truncation_side")?.as_deref() {
+            Some("left") => TruncationDirection::Left,
+            Some("right") => TruncationDirection::Right,
+            Some(_) => return Err(settings.not_implemented("truncation_side")),
+            None => tokenizer.get_truncation().map_or(TruncationDirection::Right, |stored| stored.direction),
+        };
+        // Only for these does padding at the start move a text to other positions.
+        let counts_padding = files.is_of("bert") || files.is_of("distilbert");
+        if counts_padding && settings.get::<String>("padding_side")?.is_some_and(|side| side != "right") {
+            return Err(settings.not_implemented("padding_side"));
+        }
+        let inputs: Option<Vec<String>> = settings.get("model_input_names")?;
+        Ok(Self {
+            padding,
+            truncation_side,
+            has_type_ids: inputs
+                .map_or(class.has_type_ids(), |inputs| inputs.iter().any(|it| it == "token_type_ids")),
+            context: encoder::context_of(files.config()).unwrap_or(usize::MAX),
+            prompt: sentence.as_ref().map(SentenceFiles::default_prompt).transpose()?.unwrap_or_default(),
+            sentence,
+        })
+    }
+}
 
 impl Tokenizer {
-    /// The texts with the special tokens that the model expects around each, padded to one length.
+    /// The same tokenizer, which begins each text of a batch with the prompt of this name, such as `query`, in place of
+    /// the default one. The prompts are those of sentence-transformers' files.
     ///
     /// # Errors
-    /// If one is too long and may not be truncated, or as for [`encode`](Self::encode).
+    /// If they have no such prompt, or their pooling would leave it out.
+    pub fn with_prompt_name(mut self, name: &str) -> Result<Self> {
+        let Some(sentence) = &self.batching.sentence else {
+            return Err(Error::custom(format_args!(
+                "the model has no prompt `{name}`, since it has no modules.json"
+            )));
+        };
+        self.batching.prompt = sentence.prompt(name, "the prompt's name")?;
+        Ok(self)
+    }
+
+    /// The texts with the model's prompt and the special tokens that it expects around each, padded to one length.
+    ///
+    /// # Errors
+    /// If one is too long and may not be truncated, if it is still longer than the context of the model's encoder, or as
+    /// for [`encode`](Self::encode).
     pub fn encode_batch(&self, texts: &[impl AsRef<str>], limit: Limit) -> Result<TextBatch> {
         self.batch_of(texts.iter().map(|text| (text.as_ref(), None)).collect(), limit)
     }
@@ -39,8 +104,11 @@ impl Tokenizer {
             rows.into_par_iter().map(|(first, second)| self.row(first, second, limit)).collect::<Vec<_>>();
         let rows = rows.into_iter().collect::<Result<Vec<_>>>()?;
         let tokens: Vec<&[u32]> = rows.iter().map(Encoding::get_ids).collect();
-        let type_ids: Vec<&[u32]> = rows.iter().map(Encoding::get_type_ids).collect();
-        Ok(TextBatch { type_ids: padded(&type_ids, 0)?, ..TextBatch::from_tokens(&tokens, self.padding)? })
+        let mut batch = TextBatch::from_tokens(&tokens, self.batching.padding)?;
+        if self.batching.has_type_ids {
+            batch.type_ids = padded(&Vec::from_iter(rows.iter().map(Encoding::get_type_ids)), 0)?;
+        }
+        Ok(batch)
     }
 
     fn row(&self, first: &str, second: Option<&str>, limit: Limit) -> Result<Encoding> {
@@ -48,15 +116,25 @@ impl Tokenizer {
             check_room(text.len().saturating_mul(ROOM_TO_ENCODE))?;
             self.inner.encode_fast(text, false).map_err(failure)
         };
-        let (mut first, mut second) = (encode(first)?, second.map(encode).transpose()?);
+        let Batching { truncation_side: direction, context, ref prompt, .. } = self.batching;
+        let first = if prompt.is_empty() { encode(first)? } else { encode(&format!("{prompt}{first}"))? };
+        let (mut first, mut second) = (first, second.map(encode).transpose()?);
         second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
         let specials =
             self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
         let tokens = specials + first.len() + second.as_ref().map_or(0, Encoding::len);
+        let limit = match limit {
+            Limit::AtMost(most) | Limit::TruncateTo(most) if most > context => Limit::AtMost(context),
+            _ => limit,
+        };
         match limit {
             Limit::AtMost(most) | Limit::TruncateTo(most) if tokens <= most => {}
             Limit::TruncateTo(most) if specials < most => {
-                let to = TruncationParams { max_length: most - specials, ..TruncationParams::default() };
+                let to = TruncationParams {
+                    max_length: most - specials,
+                    direction,
+                    ..TruncationParams::default()
+                };
                 (first, second) = truncate_encodings(first, second, &to).map_err(failure)?;
                 // The crate keeps what it has cut off, and would frame each pair of such pieces.
                 [&mut first].into_iter().chain(&mut second).for_each(|kept| drop(kept.take_overflowing()));

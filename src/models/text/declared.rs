@@ -10,12 +10,13 @@ use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokenizers::{AddedToken, Tokenizer};
 
+use super::class::Class;
 use super::{failure, read};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, short_name};
 use crate::io::limits::check_json;
 use crate::models::ModelFiles;
 
-const ROLES: [&str; 7] =
+pub(super) const ROLES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const MAX_VALUES: usize = 2_000_000;
 
@@ -70,16 +71,31 @@ impl Table {
         Ok(Self { path: path.to_owned(), fields })
     }
 
+    /// Whether there is no such file, or it could not be fetched.
+    pub fn is_absent(&self) -> bool {
+        self.path.as_os_str().is_empty()
+    }
+
     /// `None` if it is absent or null.
     pub fn get<T: DeserializeOwned>(&self, field: &str) -> Result<Option<T>> {
         let Some(value) = self.fields.get(field) else { return Ok(None) };
         serde_json::from_str(value.get())
             .map_err(|error| Error::file(&self.path, format!("in `{field}`: {error}")))
     }
+
+    /// The spelling of the token with a role such as `unk_token`.
+    pub fn token(&self, role: &str) -> Result<Option<String>> {
+        Ok(self.get::<Declared>(role)?.map(|token| token.content().to_owned()))
+    }
+
+    /// The refusal of the value that `field` has.
+    pub fn not_implemented(&self, field: &str) -> Error {
+        let value = short_name(self.fields.get(field).map_or("null", |value| value.get()));
+        Error::file(&self.path, format!("`{field}` is {value}, which is not implemented"))
+    }
 }
 
 /// The special tokens that the files name.
-#[derive(Default)]
 struct Specials {
     /// By role: the usual ones first, then those of the model, such as `image_token`.
     named: IndexMap<String, Option<Declared>>,
@@ -87,6 +103,19 @@ struct Specials {
 }
 
 impl Specials {
+    fn of_class(class: Class) -> Self {
+        let usual = |token: &str| (!token.is_empty()).then(|| Declared::Plain(token.to_owned()));
+        let named = ROLES.map(String::from).into_iter().zip(class.special_tokens().map(usual)).collect();
+        Self { named, others: Vec::new() }
+    }
+
+    fn spellings(&self) -> Vec<(String, String)> {
+        let spelt = |(role, token): (&String, &Option<Declared>)| {
+            Some((role.clone(), token.as_ref()?.content().to_owned()))
+        };
+        self.named.iter().filter_map(spelt).collect()
+    }
+
     /// A later file overrides an earlier one.
     fn read(&mut self, table: &Table) -> Result<()> {
         for role in ROLES {
@@ -148,16 +177,12 @@ pub(in crate::models) fn by_role(files: &ModelFiles) -> Result<Vec<(String, Stri
         return Ok(tokens);
     }
     let config = settings(files)?;
-    let mut specials = Specials::default();
+    let mut specials = Specials::of_class(Class::of(files, &config)?);
     specials.read(&config)?;
     if !config.fields.contains_key("added_tokens_decoder") {
         specials.read(&table(files, MAP)?)?;
     }
-    Ok(specials
-        .named
-        .into_iter()
-        .filter_map(|(role, token)| Some((role, token?.into_token(true).content)))
-        .collect())
+    Ok(specials.spellings())
 }
 
 /// The one of this name. Nearly all models have only a `default`.
@@ -191,11 +216,15 @@ pub(in crate::models) fn chat_template(files: &ModelFiles, name: &str) -> Result
     }
 }
 
-/// Adds to `tokenizer` what `files` declare. Returns their token for padding.
-pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<Option<String>> {
-    let config = settings(files)?;
-    let mut specials = Specials::default();
-    specials.read(&config)?;
+/// Adds to `tokenizer` what `files` declare, whose settings are `config`. Returns the special tokens by their roles.
+pub(super) fn add_to(
+    tokenizer: &mut Tokenizer,
+    files: &ModelFiles,
+    config: &Table,
+    class: Class,
+) -> Result<BTreeMap<String, String>> {
+    let mut specials = Specials::of_class(class);
+    specials.read(config)?;
     let numbered: BTreeMap<u32, Declared> = match config.get("added_tokens_decoder")? {
         Some(numbered) => numbered,
         // Older versions of transformers write two more files instead.
@@ -208,8 +237,7 @@ pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<Op
         }
     };
 
-    let padding =
-        specials.named.get("pad_token").and_then(Option::as_ref).map(|token| token.content().to_owned());
+    let roles = BTreeMap::from_iter(specials.spellings());
     let specials = specials.into_tokens();
     let special: HashSet<&str> = specials.iter().map(|token| &token.content[..]).collect();
     let numbered = numbered.into_values().map(|token| {
@@ -223,5 +251,5 @@ pub(super) fn add_to(tokenizer: &mut Tokenizer, files: &ModelFiles) -> Result<Op
         specials.into_iter().filter(|token| !known.contains_key(&token.content)).collect();
     tokenizer.add_special_tokens(new).map_err(failure)?;
     tokenizer.set_encode_special_tokens(config.get("split_special_tokens")?.unwrap_or(false));
-    Ok(padding)
+    Ok(roles)
 }

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Tokenizer,
 };
 
-use super::failure;
+use super::{SPACE, failure, part};
 use crate::error::{Result, short_name};
 use crate::models::gguf::Gguf;
 
@@ -18,22 +17,19 @@ const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
-/// What SentencePiece writes for a space.
-const SPACE: &str = "\u{2581}";
 /// A longer token is not searched for the pairs that make it, which takes time in the square of its length.
 const LONGEST_MERGED: usize = 256;
-
-/// One of the crate's parts, as `tokenizer.json` would have it.
-fn part<T: DeserializeOwned>(description: Value) -> Option<T> {
-    Some(serde_json::from_str(&description.to_string()).expect("it is a part that the crate knows"))
-}
 
 fn byte_level(use_regex: bool) -> Value {
     json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex})
 }
 
+fn split(pattern: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+}
+
 /// How a byte-level tokenizer cuts a text into words, by the name that GGUF has for that way.
-fn words(name: &str) -> Option<Value> {
+pub(super) fn words(name: &str) -> Option<Value> {
     const ENDINGS: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
     const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
     const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
@@ -43,6 +39,12 @@ fn words(name: &str) -> Option<Value> {
     // Words, the most digits in a group, and what may trail punctuation.
     let (words, digits, trail) = match name {
         "gpt-2" => return Some(byte_level(true)),
+        "default" => {
+            let words = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
+            let mut steps = Vec::from([r"[\p{P}$+<=>^~|]+", words, r"\p{N}+", "[0-9]{3}"].map(split));
+            steps.push(byte_level(false));
+            return Some(json!({"type": "Sequence", "pretokenizers": steps}));
+        }
         "smollm" => {
             let digits = json!({"type": "Digits", "individual_digits": true});
             return Some(json!({"type": "Sequence", "pretokenizers": [digits, byte_level(true)]}));
@@ -56,9 +58,7 @@ fn words(name: &str) -> Option<Value> {
     let pattern = format!(
         r"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trail}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     );
-    let split =
-        json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    Some(json!({"type": "Sequence", "pretokenizers": [split, byte_level(false)]}))
+    Some(json!({"type": "Sequence", "pretokenizers": [split(&pattern), byte_level(false)]}))
 }
 
 fn vocabulary(tokens: &[String]) -> Vocab {
@@ -68,7 +68,8 @@ fn vocabulary(tokens: &[String]) -> Vocab {
 
 /// Returns whether a text begins with the start token by default, too.
 fn byte_pairs(gguf: &Gguf, tokens: &[String]) -> Result<(Tokenizer, bool)> {
-    let name: String = gguf.get("tokenizer.ggml.pre")?.unwrap_or_else(|| "gpt-2".to_owned());
+    let name: String = gguf.get("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".to_owned());
+    gguf.only("tokenizer.ggml.metaspace.prepend_scheme", &["never".into()])?;
     let words = words(&name)
         .ok_or_else(|| gguf.error(format!("its pre-tokenizer `{}` is not implemented", short_name(&name))))?;
     let pair =
@@ -90,6 +91,18 @@ fn byte_pairs(gguf: &Gguf, tokens: &[String]) -> Result<(Tokenizer, bool)> {
     Ok((tokenizer, is_like_llama))
 }
 
+fn replace(from: &str, to: &str) -> Value {
+    json!({"type": "Replace", "pattern": {"String": from}, "content": to})
+}
+
+pub(super) fn sentence_piece_decoder(add_prefix_space: bool) -> Option<DecoderWrapper> {
+    let mut decoders = vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+    if add_prefix_space {
+        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
+    }
+    part(json!({"type": "Sequence", "decoders": decoders}))
+}
+
 /// SentencePiece joins the neighbours whose union has the highest score, which is BPE with the merges in that order.
 fn sentence_piece(gguf: &Gguf, tokens: &[String], types: &[i32]) -> Result<Tokenizer> {
     let scores: Vec<f32> = gguf.list("tokenizer.ggml.scores")?;
@@ -109,17 +122,15 @@ fn sentence_piece(gguf: &Gguf, tokens: &[String], types: &[i32]) -> Result<Token
     if let Some(unknown) = types.iter().position(|&kind| kind == UNKNOWN).and_then(|id| tokens.get(id)) {
         model = model.unk_token(unknown.clone());
     }
-    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let add_prefix_space = gguf.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
     let mut normalizers = vec![replace(" ", SPACE)];
-    let mut decoders = vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-    if gguf.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
+    if add_prefix_space {
         normalizers.push(json!({"type": "Prepend", "prepend": SPACE}));
-        decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
     let mut tokenizer = Tokenizer::new(model.build().map_err(failure)?);
     let normalizer = part::<NormalizerWrapper>(json!({"type": "Sequence", "normalizers": normalizers}));
     tokenizer.with_normalizer(normalizer).map_err(failure)?;
-    tokenizer.with_decoder(part::<DecoderWrapper>(json!({"type": "Sequence", "decoders": decoders})));
+    tokenizer.with_decoder(sentence_piece_decoder(add_prefix_space));
     Ok(tokenizer)
 }
 
@@ -145,6 +156,7 @@ fn frame(gguf: &Gguf, tokens: &[String], starts_by_default: bool) -> Result<Opti
 }
 
 pub(super) fn tokenizer(gguf: &Gguf) -> Result<Tokenizer> {
+    gguf.only("tokenizer.ggml.clean_spaces", &[false.into()])?;
     let tokens: Vec<String> = gguf.list("tokenizer.ggml.tokens")?;
     let types: Vec<i32> = gguf.list("tokenizer.ggml.token_type")?;
     let (mut tokenizer, starts) = match &gguf.get::<String>("tokenizer.ggml.model")?.unwrap_or_default()[..] {

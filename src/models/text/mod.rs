@@ -1,9 +1,11 @@
 //! Text to tokens and back.
 
 mod batch;
+mod class;
 pub(super) mod declared;
 mod gguf;
 mod guard;
+mod spaces;
 mod stream;
 mod word_pieces;
 
@@ -11,26 +13,41 @@ use std::fs;
 use std::path::Path;
 
 pub(super) use guard::{Guard, Rewrite};
+use batch::Batching;
+use class::Class;
+use declared::Table;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use stream::Stream;
 
-use super::{ModelFiles, limits};
+use super::fields::Fields;
+use super::settings::sentence::SentenceFiles;
+use super::{ModelFiles, encoder, limits};
 use crate::backend::check_room;
 use crate::error::{Error, Result};
 
 /// The least memory that the crate `tokenizers` takes for each byte of a text that it encodes, and of a file that it reads.
 const ROOM_TO_ENCODE: usize = 100;
 const ROOM_TO_READ: usize = 10;
+/// What SentencePiece writes for a space.
+const SPACE: &str = "\u{2581}";
 
 /// A model's `tokenizer.json` or `vocab.txt`, or the tokenizer in its GGUF file, run by the `tokenizers` crate.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    padding: u32,
+    batching: Batching,
+    cleans_up_spaces: bool,
 }
 
 crate::opaque::debug_as_name!([] Tokenizer);
 
 fn failure(error: tokenizers::Error) -> Error {
     Error::custom(format_args!("the tokenizer failed: {error}"))
+}
+
+/// One of the crate's parts, as `tokenizer.json` would have it.
+fn part<T: DeserializeOwned>(description: Value) -> Option<T> {
+    Some(serde_json::from_str(&description.to_string()).expect("it is a part that the crate knows"))
 }
 
 fn read(path: &Path) -> Result<String> {
@@ -60,33 +77,59 @@ pub(super) fn as_files(files: &ModelFiles) -> Result<Vec<(&'static str, Vec<u8>)
     Ok(vec![("tokenizer.json", tokenizer.into()), ("tokenizer_config.json", format!("{config:#}\n").into())])
 }
 
+/// The tokenizer as its own file has it, and its class.
+fn open(files: &ModelFiles, settings: &Table) -> Result<(tokenizers::Tokenizer, Class)> {
+    let inner = match (files.gguf(), files.first_of(&["tokenizer.json"])?) {
+        (Some(file), _) => gguf::tokenizer(file)?,
+        (None, Some(path)) => read(&path)?
+            .parse()
+            .map_err(|error| Error::file(&path, format!("it is no tokenizer: {error}")))?,
+        (None, None) => {
+            let path =
+                files.first_of(&["vocab.txt"])?.ok_or_else(|| files.error("it has no tokenizer.json"))?;
+            return Ok((word_pieces::tokenizer(&path, files, settings)?, Class::Bert));
+        }
+    };
+    let class = Class::of(files, settings)?;
+    let class = if class.fits(&inner) { class } else { Class::Generic };
+    Ok((inner, class))
+}
+
+/// transformers leaves the spaces of byte pairs alone, unless it is pressed.
+fn cleans_up_spaces(tokenizer: &tokenizers::Tokenizer, settings: &Table) -> Result<bool> {
+    let is_set = |key| Ok::<_, Error>(settings.get(key)? == Some(true));
+    let is_bpe = matches!(tokenizer.get_model(), tokenizers::ModelWrapper::BPE(_));
+    Ok(is_set("clean_up_tokenization_spaces")?
+        && (!is_bpe || is_set("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")?))
+}
+
 impl Tokenizer {
-    /// The tokenizer in `files`, with the special tokens that `tokenizer_config.json` declares. If that cannot be
-    /// fetched, it warns on stderr. It pads and truncates only where it is asked to, whatever the files say.
+    /// The tokenizer in `files`, with the class, the special tokens and the settings of `tokenizer_config.json`. If
+    /// that cannot be fetched, it warns on stderr. For an encoder, sentence-transformers' `do_lower_case` and default
+    /// prompt apply too. It pads and truncates only where it is asked to.
     ///
     /// # Errors
-    /// If there is none, or it is malformed.
+    /// If there is none, it is malformed, or it has a setting that is not implemented.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let mut inner = match (files.gguf(), files.first_of(&["tokenizer.json"])?) {
-            (Some(file), _) => gguf::tokenizer(file)?,
-            (None, Some(path)) => read(&path)?
-                .parse()
-                .map_err(|error| Error::file(&path, format!("it is no tokenizer: {error}")))?,
-            (None, None) => {
-                let path =
-                    files.first_of(&["vocab.txt"])?.ok_or_else(|| files.error("it has no tokenizer.json"))?;
-                word_pieces::tokenizer(&path, files)?
-            }
-        };
-        word_pieces::configure(&mut inner, files)?;
+        let settings = declared::settings(files)?;
+        let (mut inner, class) = open(files, &settings)?;
+        class.set_steps(&mut inner, &settings)?;
+        class::fix_mistral_regex(&mut inner, files, &settings)?;
+        let is_encoder = encoder::context_of(files.config()).is_some();
+        let sentence = if is_encoder { SentenceFiles::find(files)? } else { None };
+        if let Some(sentence) = &sentence
+            && sentence.transformer.or("do_lower_case", false)?
+        {
+            class::lower_case(&mut inner)?;
+        }
+        let roles = declared::add_to(&mut inner, files, &settings, class)?;
+        class.set_frame(&mut inner, |role| roles.get(role).cloned())?;
+
+        let mut paddings = roles.get("pad_token").map(String::as_str).into_iter().chain(["[PAD]", "<pad>"]);
+        let padding = paddings.find_map(|token| inner.token_to_id(token)).unwrap_or(0);
+        let batching = Batching::of(&inner, files, &settings, class, padding, sentence)?;
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
-        let padding = declared::add_to(&mut inner, files)?;
-        let padding = padding
-            .iter()
-            .map(String::as_str)
-            .chain(["[PAD]", "<pad>"])
-            .find_map(|token| inner.token_to_id(token));
-        Ok(Self { inner, padding: padding.unwrap_or(0) })
+        Ok(Self { cleans_up_spaces: cleans_up_spaces(&inner, &settings)?, inner, batching })
     }
 
     /// The tokens of `text` alone.
@@ -115,7 +158,8 @@ impl Tokenizer {
     /// # Errors
     /// If the tokenizer fails.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.inner.decode(tokens, true).map_err(failure)
+        let text = self.inner.decode(tokens, true).map_err(failure)?;
+        Ok(if self.cleans_up_spaces { spaces::cleaned(&text) } else { text })
     }
 
     /// The text of the `tokens` that follow `prompt`, piece by piece as they come. A character that spans tokens
@@ -126,9 +170,18 @@ impl Tokenizer {
         tokens: impl IntoIterator<Item = Result<u32>>,
     ) -> impl Iterator<Item = Result<String>> {
         let mut stream = Stream::after(prompt, &self.inner);
-        let pieces = tokens.into_iter().map(Some).chain([None]).map(move |token| match token {
-            Some(token) => stream.push(token?),
-            None => stream.finish(),
+        let mut pending = String::new();
+        let pieces = tokens.into_iter().map(Some).chain([None]).map(move |token| {
+            let is_last = token.is_none();
+            let piece = match token {
+                Some(token) => stream.push(token?)?,
+                None => stream.finish()?,
+            };
+            if !self.cleans_up_spaces {
+                return Ok(piece);
+            }
+            pending.push_str(&piece);
+            Ok(if is_last { spaces::cleaned(&pending) } else { spaces::take_settled(&mut pending) })
         });
         pieces.filter(|piece| !piece.as_ref().is_ok_and(String::is_empty))
     }

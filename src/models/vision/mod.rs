@@ -9,6 +9,7 @@ use vit::Vit;
 use super::dims::{Batch, Classes, HiddenSize};
 use super::fields::Fields;
 use super::loading::{classes, load_with_head};
+use super::settings::architectures;
 use super::{Images, ModelFiles};
 use crate::Visitor;
 use crate::network::Config;
@@ -52,7 +53,7 @@ impl Paths {
         match self.body.filter(|_| !name.starts_with(self.head)) {
             Some(body) => {
                 let within = name.strip_prefix(body).and_then(|rest| rest.strip_prefix('.')).unwrap_or(name);
-                (!within.starts_with("pooler.")).then(|| format!("{body}.{within}"))
+                (!within.starts_with("pooler.")).then(|| format!("{body}.{}", vit::stored_name(within)))
             }
             None => Some(name.to_owned()),
         }
@@ -81,7 +82,11 @@ impl ImageClassifier {
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let paths = Paths::of(config)?;
-        config.only("num_channels", &[3.into()])?;
+        let config = &match paths.body {
+            Some("vit") => architectures::VIT.apply(config)?,
+            Some(_) => architectures::RESNET.apply(config)?,
+            None => architectures::timm(config)?,
+        };
         let (body, width) = match paths.body {
             Some("vit") => Vit::new(config, rng).map(|(vit, width)| (Body::Vit(vit.into()), width))?,
             _ => Stages::new(config, rng).map(|(stages, width)| (Body::ResNet(stages.into()), width))?,

@@ -120,14 +120,9 @@ impl Outline {
         ];
         if config.get("architecture").is_ok() {
             let (has_bottlenecks, depths) = config.row("architecture", &OF_TIMM)?;
-            config.only("global_pool", &["avg".into()])?;
-            config.only("model_args", &[serde_json::json!({})])?;
             let widths = (0..4).map(|stage| if has_bottlenecks { 256 } else { 64 } << stage).collect();
             return Ok(Self { is_timm: true, has_bottlenecks, stem: 64, depths: depths.into(), widths });
         }
-        config.only("hidden_act", &["relu".into()])?;
-        config.only("downsample_in_first_stage", &[false.into()])?;
-        config.only("downsample_in_bottleneck", &[false.into()])?;
         let are_depths = |depths: &Vec<usize>| {
             !depths.contains(&0)
                 && (1..=limits::LAYERS).contains(&depths.iter().copied().fold(0, usize::saturating_add))

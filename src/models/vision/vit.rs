@@ -28,6 +28,24 @@ const NAMES: Names = Names {
     mlp_norm: "layernorm_after",
 };
 
+/// transformers 5 has other names for a block's parts in memory, and saves those if it is asked to.
+pub(super) fn stored_name(name: &str) -> String {
+    let Some((layer, part)) = name.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) else {
+        return name.to_owned();
+    };
+    let [query, key, value] = NAMES.attention.query_key_value;
+    let parts = [
+        ("attention.q_proj", query),
+        ("attention.k_proj", key),
+        ("attention.v_proj", value),
+        ("attention.o_proj", NAMES.attention.out),
+        ("mlp.fc1", NAMES.up),
+        ("mlp.fc2", NAMES.down),
+    ];
+    let part = parts.iter().fold(part.to_owned(), |part, (new, stored)| part.replace(new, stored));
+    format!("encoder.layer.{layer}.{part}")
+}
+
 #[derive(Module, Clone, Debug)]
 pub(super) struct Vit {
     #[module(rename = "embeddings.cls_token")]
@@ -54,6 +72,8 @@ impl Vit {
             query_key_value_biases: [config.or("qkv_bias", true)?; 3],
             ..Style::of(config, &NAMES, ["hidden_size", "num_attention_heads", "intermediate_size"])?
         };
+        let head_width = config.size_or("head_dim", style.head_width.get(), limits::HEAD_WIDTH)?;
+        let style = Style { head_width, ..style };
         let image: usize = config.number("image_size", Some(224), 1..=limits::IMAGE_SIDE)?;
         let side = config.checked("patch_size", Some(16), "a divisor of `image_size`", |&side| {
             image.is_multiple_of(side)

@@ -16,9 +16,10 @@ use super::dims::{Bands, Batch, Frames, HiddenSize, Vocab};
 use super::encoder::TextBatch;
 use super::fields::Fields;
 use super::language::check_length;
-use super::loading::load;
+use super::loading::{build, fill};
+use super::settings::{self, Keys, architectures, generation};
 use super::transformer::{self, Activation, AttentionNames, Block, Memory, Names, Norm, Style};
-use super::{Logits, ModelFiles, Seq, Tokens, limits, seq2seq};
+use super::{Logits, ModelFiles, Seq, Tokens, limits, seq2seq, tied};
 use crate::AttentionOptions;
 use crate::network::Config;
 use crate::nn::{Convolution, SameConv1d};
@@ -31,6 +32,13 @@ pub const SAMPLE_RATE: u32 = 16_000;
 
 /// Log-mel spectrograms, from [`Whisper::log_mel`].
 pub type Spectrograms = Tensor<shape![Batch, Bands, Frames]>;
+
+/// The one spectrogram that [`mel`] makes.
+const FEATURE_EXTRACTOR: Keys = Keys {
+    only: r#"{"sampling_rate": [16000], "n_fft": [400], "hop_length": [160], "padding_value": [0],
+        "padding_side": ["right"], "dither": [0], "feature_extractor_type": ["WhisperFeatureExtractor"]}"#,
+    ..Keys::NONE
+};
 
 const ENCODER: Names = Names {
     attention: AttentionNames {
@@ -111,11 +119,11 @@ impl Whisper {
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["whisper"])?;
-        config.only("scale_embedding", &[false.into()])?;
-        config.only("tie_word_embeddings", &[true.into()])?;
+        let config = &architectures::WHISPER.apply(config)?;
         let width = config.size("d_model", limits::WIDTH)?;
         let bands = config.size_or("num_mel_bins", 80, limits::KERNEL)?;
-        let tokens = Embedding::new_sized(config.size("vocab_size", limits::OUTPUTS)?, width, rng);
+        let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
+        let tokens = Embedding::new_sized(vocabulary, width, rng);
         let mut encoder = Stack::new(config, "encoder", &ENCODER, "max_source_positions", rng)?;
         // They are sines, and are never trained.
         encoder.embed_positions.set_frozen(true);
@@ -124,7 +132,10 @@ impl Whisper {
             halving: Convolution::new_sized(width, width, sizes![3], Size::fixed(), rng),
             encoder,
             decoder: Stack::new(config, "decoder", &DECODER, "max_target_positions", rng)?,
-            proj_out: tokens.tied_head(),
+            proj_out: match config.or("tie_word_embeddings", true)? {
+                true => tokens.tied_head(),
+                false => transformer::dense(width, vocabulary, false, rng),
+            },
             tokens,
             bands,
             prompts: Prompts::of(config, config)?,
@@ -134,13 +145,25 @@ impl Whisper {
     /// The model in `files`, with the languages and the suppressed tokens of their `generation_config.json`.
     ///
     /// # Errors
-    /// As for [`new`](Self::new), or if the files cannot be read or the weights do not fit.
+    /// As for [`new`](Self::new), if the files cannot be read or the weights do not fit, or if they ask for another
+    /// spectrogram or another decoding than the greedy one.
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        let mut model = load(files, precision, Self::new, Ok)?;
-        if let Some(path) = files.first_of(&["generation_config.json"])? {
-            model.prompts = Prompts::of(&Config::open(path)?, files.config())?;
+        let mut model = build(files, Self::new)?;
+        let config = architectures::WHISPER.apply(files.config())?;
+        let decoding =
+            files.first_of(&[generation::FILE])?.map_or_else(|| Ok(config.clone()), Config::open)?;
+        generation::check_for_whisper(&decoding)?;
+        model.prompts = Prompts::of(&decoding, &config)?;
+        if let Some(extractor) = settings::preprocessor(files, "feature_extractor")? {
+            FEATURE_EXTRACTOR.check(&extractor)?;
         }
-        Ok(model)
+        let mut weights = tied::with_prefix(&files.weights()?, "model.", &["encoder.", "decoder."])?;
+        if config.or("tie_word_embeddings", true)? {
+            let names = ["model.decoder.embed_tokens.weight", "proj_out.weight"];
+            weights = tied::untie_if_different(&mut model.proj_out, weights, names)?;
+        }
+        model.set_precision(precision)?;
+        fill(model, files, precision, |_| Ok(weights))
     }
 
     /// The samples that it hears at once, which are 30 seconds.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
 use crate::models::fields::Fields;
+use crate::models::settings::generation::end_token;
 use crate::network::Config;
 
 /// The models for English alone have fewer tokens.
@@ -67,7 +68,7 @@ impl Prompts {
         };
         Ok(Self {
             start: token("decoder_start_token_id", 50257)?,
-            end: token("eos_token_id", 50256)?,
+            end: end_token(generation, end_token(model, 50256)?)?,
             is_multilingual,
             languages: languages.into_iter().map(|(name, id)| (code(&name), id)).collect(),
             named_language: named_language.filter(|_| is_multilingual).as_deref().map(code),

@@ -1,0 +1,82 @@
+//! The keys of `generation_config.json`. Those of a text's greatest length are not read, since a request states that.
+
+use serde::Deserialize;
+
+use super::Keys;
+use crate::error::Result;
+use crate::models::Sampling;
+use crate::models::fields::Fields;
+use crate::network::Config;
+
+pub const FILE: &str = "generation_config.json";
+
+const ANY_DECODING: Keys = Keys {
+    only: r#"{"num_beams": [1], "penalty_alpha": [0], "dola_layers": [], "constraints": [], "force_words_ids": [],
+        "guidance_scale": [1], "sequence_bias": [], "bad_words_ids": [], "begin_suppress_tokens": [[]],
+        "encoder_repetition_penalty": [1], "encoder_no_repeat_ngram_size": [0], "min_length": [0],
+        "min_new_tokens": [0], "forced_bos_token_id": [], "forced_eos_token_id": [], "stop_strings": [[]],
+        "exponential_decay_length_penalty": [], "watermarking_config": [], "token_healing": [false],
+        "cache_implementation": ["dynamic", "static", "hybrid", "hybrid_chunked", "sliding_window", "paged", "offloaded",
+            "offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked", "dynamic_full"]}"#,
+    ..Keys::NONE
+};
+
+/// These count only with `do_sample`.
+const RANDOM_DECODING: Keys = Keys {
+    only: r#"{"typical_p": [1], "epsilon_cutoff": [0], "eta_cutoff": [0], "top_h": []}"#,
+    ..Keys::NONE
+};
+
+/// Whisper's decoding is always greedy, and has no second tries.
+const WHISPER: Keys = Keys {
+    only: r#"{"do_sample": [false], "repetition_penalty": [1], "no_repeat_ngram_size": [0], "no_speech_threshold": [],
+        "logprob_threshold": [], "compression_ratio_threshold": [], "condition_on_prev_tokens": [false]}"#,
+    ..Keys::NONE
+};
+
+pub fn sampling(config: &Config) -> Result<Sampling> {
+    ANY_DECODING.check(config)?;
+    let mut sampling = Sampling::greedy();
+    if config.or("do_sample", false)? {
+        RANDOM_DECODING.check(config)?;
+        let top_k = usize::try_from(config.or("top_k", 50i64)?).ok().filter(|&top_k| top_k > 0);
+        sampling = Sampling::temperature(config.or("temperature", 1.0)?)
+            .top_k(top_k.unwrap_or(usize::MAX))
+            .top_p(config.or("top_p", 1.0)?)
+            .min_p(config.or("min_p", 0.0)?);
+    }
+    let sampling = sampling
+        .repetition_penalty(config.or("repetition_penalty", 1.0)?)
+        .no_repeat_ngram_size(config.or("no_repeat_ngram_size", 0)?)
+        .suppress_tokens(config.or("suppress_tokens", Vec::new())?);
+    sampling.check().map_err(|error| config.error(error))?;
+    Ok(sampling)
+}
+
+pub fn check_for_whisper(config: &Config) -> Result<()> {
+    ANY_DECODING.check(&config.without(&["begin_suppress_tokens"]))?;
+    WHISPER.check(config)
+}
+
+/// `None` if it names none.
+pub fn end_tokens(config: &Config) -> Result<Option<Vec<u32>>> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Ends {
+        One(u32),
+        Several(Vec<u32>),
+    }
+    Ok(config.optional("eos_token_id")?.map(|ends| match ends {
+        Ends::One(token) => vec![token],
+        Ends::Several(tokens) => tokens,
+    }))
+}
+
+/// For the models that stop at one token only.
+pub fn end_token(config: &Config, default: u32) -> Result<u32> {
+    match end_tokens(config)?.as_deref() {
+        None => Ok(default),
+        Some(&[only]) => Ok(only),
+        Some(_) => Err(config.error("`eos_token_id` must be one token for this model")),
+    }
+}

@@ -1,0 +1,39 @@
+//! How a file may hold the head of a language model: not at all, as a copy of the embedding, or as its own.
+
+use crate::io::{Entry, TensorFile};
+use crate::ir::DType;
+use crate::prelude::*;
+
+/// A model that was saved without its head has no `prefix` before the names that begin with one of `parts`.
+pub(super) fn with_prefix(file: &TensorFile, prefix: &str, parts: &[&str]) -> Result<TensorFile> {
+    file.renamed(|name| {
+        let is_bare = parts.iter().any(|part| name.starts_with(part));
+        Some(if is_bare { format!("{prefix}{name}") } else { name.to_owned() })
+    })
+}
+
+pub(super) fn differ(a: &Entry, b: &Entry) -> Result<bool> {
+    if a.sizes() != b.sizes() {
+        return Ok(true);
+    }
+    // In their own type they are compared where they lie.
+    let dtype = a.dtype().filter(|_| a.dtype() == b.dtype()).unwrap_or(DType::F32);
+    let differences = a.read(dtype, true)?.ne(&b.read(dtype, true)?).cast(DType::F32).total();
+    Ok(differences.array()?.get::<f32>(0) > 0.0)
+}
+
+/// As in transformers, a tied `layer` gets weights of its own if its tensor `head` differs from `embedding`. Returns
+/// the tensors to load, without a mere copy.
+pub(super) fn untie_if_different<I: Dim, O: Dim>(
+    layer: &mut Dense<I, O>,
+    file: TensorFile,
+    [embedding, head]: [&str; 2],
+) -> Result<TensorFile> {
+    let (Some(a), Some(b)) = (file.entry(embedding), file.entry(head)) else { return Ok(file) };
+    if !differ(a, b)? {
+        return file.renamed(|name| (name != head).then(|| name.to_owned()));
+    }
+    let shape = layer.weight.slot().shape();
+    *layer = Dense::new_sized(I::size(shape[1]), O::size(shape[0]), &mut Rng::new(0)).without_bias();
+    Ok(file)
+}
