@@ -1,5 +1,6 @@
 //! An image file as a classifier's input.
 
+mod processors;
 mod recipe;
 mod resample;
 mod truncation;
@@ -15,7 +16,6 @@ use truncation::is_truncated;
 use super::{Batch, Height, Images, ModelFiles, Width};
 use crate::backend::{Bytes, check_room};
 use crate::error::{Error, Result};
-use crate::network::Config;
 use crate::{Tensor, axes, shape};
 
 /// A batch of one, prepared as the model's timm config or its `preprocessor_config.json` says: turned upright, resized,
@@ -24,13 +24,7 @@ use crate::{Tensor, axes, shape};
 /// # Errors
 /// If the file is no such image or is truncated, or the config does not say how to prepare one.
 pub fn read_image(path: impl AsRef<Path>, model: &ModelFiles) -> Result<Images> {
-    let recipe = match model.config().get("pretrained_cfg") {
-        Ok(config) => Recipe::of_timm(&config)?,
-        Err(missing) => {
-            let path = model.first_of(&["preprocessor_config.json"])?.ok_or(missing)?;
-            Recipe::of_transformers(&Config::open(path)?, model.is_of("resnet"))?
-        }
-    };
+    let recipe = Recipe::of(model)?;
     let image = upright(path.as_ref())?;
     let [rows, columns] = recipe.axes([image.height() as usize, image.width() as usize]);
     let [top, left] = [&rows, &columns].map(|axis| axis.needed.start as u32);
