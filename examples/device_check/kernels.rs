@@ -100,6 +100,30 @@ fn odd_slices(device: Device) -> Result<Vec<Output>> {
     ])
 }
 
+/// Biases that begin 4 and 16 bytes into their memory, where a library would expect 256.
+fn sliced_biases(device: Device) -> Result<Vec<Output>> {
+    let (x, w) = (normal::<f32>(&[32, 64], 0, device)?, normal::<f32>(&[64, 64], 1, device)?);
+    let all = normal::<f32>(&[80], 2, device)?;
+    let mut outputs = Vec::new();
+    for start in [0, 1, 4] {
+        let bias = all.narrow::<0, Const<64>>(start);
+        outputs.push(Output::of(&(x.matmul(&w) + &bias))?);
+        bias.eval()?;
+        outputs.push(Output::of(&(x.matmul(&w) + &bias))?);
+    }
+    Ok(outputs)
+}
+
+/// More examples than the 65,535 that a grid can have along its later axes. With small whole numbers, every sum is exact.
+fn batch_of_70000(device: Device) -> Result<Vec<Output>> {
+    let whole = |sizes: &[usize], seed| Ok::<_, Error>(normal::<f32>(sizes, seed, device)?.sign());
+    let (a, b) = (whole(&[70_000, 2, 2], 0)?, whole(&[70_000, 2, 1], 1)?);
+    let (images, filters) = (whole(&[70_000, 1, 1, 2], 2)?, whole(&[1, 1, 1, 2], 3)?);
+    let convolved = |x: &DynTensor, w: &DynTensor| x.conv2d(w, Window::<1, 0>);
+    let (of_images, of_filters) = grad((&images, &filters), |(x, w)| convolved(&x, &w).square().sum_all());
+    Output::all(&[a.matmul(&b), convolved(&images, &filters), of_images, of_filters])
+}
+
 pub fn large() -> Vec<Check> {
     vec![
         Check::new("many_blocks", many_blocks),
@@ -140,6 +164,8 @@ pub fn large() -> Vec<Check> {
         sized("bias_and_residual", [&[70, 33], &[33, 80], &[80], &[70, 80]], |[x, w, bias, residual]| {
             x.matmul(w) + bias + residual
         }),
+        Check::new("sliced_biases", sliced_biases),
+        Check::new("batch_of_70000", batch_of_70000),
         sized("residual_of_one_row", [&[1, 40], &[40, 40]], |[x, w]| {
             let x = x.matmul(w);
             (x.matmul(w) + x).matmul(w)

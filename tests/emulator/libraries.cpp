@@ -100,6 +100,11 @@ int factor_type(int result) { return result == F64 ? F64 : F32; }
 
 bool is_hungry() { return !setting("EMULATOR_HUNGRY").empty() && free_bytes() < std::stoull(setting("EMULATOR_HUNGRY")); }
 
+// Whether EMULATOR_FAILING names this step. It then leaves a trace.
+bool fails(const char* step) { return setting("EMULATOR_FAILING") == step && (trace("failure"), true); }
+
+size_t number(const char* name, size_t otherwise) { return setting(name).empty() ? otherwise : std::stoull(setting(name)); }
+
 template <class T> int create(T** to, T value = T()) {
     *to = new T(value);
     return 0;
@@ -116,6 +121,7 @@ int set(Attributes* object, int attribute, const char* value, size_t size) {
 }
 
 int contract(const Contraction& plan, const void* alpha, const void* a, const void* b, const void* beta, void* d, void* stream) {
+    if (fails("running")) return 13;
     const int type = plan.tensors[2].type;
     require(read(alpha, 0, type) == 1 && read(beta, 0, type) == 0, "factors that are not emulated");
     std::map<int32_t, int64_t> sizes, uses;
@@ -159,6 +165,7 @@ constexpr size_t NEEDED = 1000;
 
 // Computes the one of the input, the filters and the output that is `wanted` from the other two.
 int convolve(Handle* handle, std::array<Strided, 3> tensors, std::array<void*, 3> starts, int wanted, Convolution how, void* workspace, size_t bytes) {
+    if (fails("running")) return 5003;
     const Strided X = tensors[0], W = tensors[1], Y = tensors[2];
     require(X.sizes[0] == Y.sizes[0] && X.sizes[1] == W.sizes[1] * how.groups && W.sizes[0] == Y.sizes[1], "channels do not fit");
     require(X.type == W.type && X.type == Y.type, "the types of a convolution differ");
@@ -246,9 +253,12 @@ int cublasLtMatmulDescSetAttribute(Operation* object, int which, char* value, si
 int cublasLtMatrixLayoutSetAttribute(Layout* object, int which, char* value, size_t size) { return set(object, which, value, size); }
 int cublasLtMatmulPreferenceSetAttribute(Attributes* object, int which, char* value, size_t size) { return set(object, which, value, size); }
 
-int cublasLtMatmulAlgoGetHeuristic(Handle*, Operation*, Layout*, Layout*, Layout*, Layout* of_d, Attributes* preference, int, Algorithm* to, int* found) {
+int cublasLtMatmulAlgoGetHeuristic(Handle*, Operation* operation, Layout*, Layout*, Layout*, Layout* of_d, Attributes* preference, int, Algorithm* to, int* found) {
     require(of_d->matrix.type != BF16 || preference->get<uint32_t>(3, 7) == 2, "partial sums may be rounded");
     for (int operand = 0; operand < 4; operand++) to->alignments[operand] = preference->get<uint32_t>(5 + operand, 256);
+    const uint64_t bias = operation->get<uint64_t>(8, 0) | 256;
+    to->alignments[4] = bias & -bias;
+    if (fails("preparing")) return 14;
     *found = setting("EMULATOR_NO_ALGORITHMS").empty();
     return 0;
 }
@@ -259,6 +269,7 @@ int cublasLtMatmul(Handle*, Operation* operation, void* alpha, void* a, Layout* 
     for (int at = 0; at < 4; at++) require(uintptr_t(operands[at]) % algorithm->alignments[at] == 0, "an operand is misaligned");
     require_inside(workspace, workspace_bytes);
     if (is_hungry()) return trace("hungry"), 3;
+    if (fails("running")) return 13;
     const int type = factor_type(of_d->matrix.type);
     require(of_d->matrix.type == type || of_d->matrix.type == of_a->matrix.type, "a result is narrower than the operands");
     if (of_d->matrix.type == BF16) trace("bf16 result");
@@ -267,6 +278,8 @@ int cublasLtMatmul(Handle*, Operation* operation, void* alpha, void* a, Layout* 
     }
     require(operation->scale == type && (operation->compute == 70) == (type == F64), "a wrong compute type");
     const void* bias = operation->get<uint32_t>(7, 1) == 4 ? operation->get<void*>(8, nullptr) : nullptr;
+    // Some of the real kernels read it in vectors, whatever the heuristic has seen.
+    require(uintptr_t(bias) % algorithm->alignments[4] == 0 && uintptr_t(bias) % 16 == 0, "a bias is misaligned");
     require(bias != d, "a bias shares the memory of the result");
     const double factors[] = {read(alpha, 0, type), read(beta, 0, type)};
     trace(operation->compute == 77 ? "tf32 gemm" : of_a->matrix.type == BF16 ? "bf16 gemm" : "gemm");
@@ -287,6 +300,7 @@ int hipblasGemmStridedBatchedEx(Handle* handle, int how_a, int how_b, int m, int
                                 int ldc, int64_t stride_c, int batches, int compute, int) {
     require(compute == (type_c == F64 ? 7 : 2), "a wrong compute type");
     require(handle->workspace, "rocBLAS has no workspace, and would allocate one that a graph outlives");
+    if (fails("running")) return 6;
     const bool ta = how_a == 112, tb = how_b == 112;
     trace(type_a == BF16 ? "bf16 gemm" : "gemm");
     enqueue(handle->stream, std::bind(gemm, ta, tb, read(alpha, 0, factor_type(type_c)), a, Matrix{type_a, ta ? k : m, ta ? m : k, lda, batches, stride_a},
@@ -295,8 +309,9 @@ int hipblasGemmStridedBatchedEx(Handle* handle, int how_a, int how_b, int m, int
     return 0;
 }
 
+size_t cudnnGetVersion() { return number("EMULATOR_CUDNN_VERSION", 91300); }
 size_t cudnnGetCudartVersion() { return 13000; }
-int cudnnCreate(Handle** to) { return is_hungry() ? (trace("hungry"), 4004) : create(to); }
+int cudnnCreate(Handle** to) { return is_hungry() ? (trace("hungry"), 4004) : fails("preparing") ? 1002 : create(to); }
 int cudnnSetStream(Handle* handle, void* stream) { return handle->stream = stream, 0; }
 int cudnnCreateTensorDescriptor(Strided** to) { return create(to); }
 int cudnnCreateFilterDescriptor(Strided** to) { return create(to); }
@@ -323,7 +338,9 @@ int cudnnSetConvolution2dDescriptor(Convolution* to, int pad_h, int pad_w, int u
 
 int cudnnGetConvolutionForwardWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) { return *to = NEEDED, 0; }
 int cudnnGetConvolutionBackwardDataWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) { return *to = 0, 0; }
-int cudnnGetConvolutionBackwardFilterWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) { return *to = NEEDED, 0; }
+int cudnnGetConvolutionBackwardFilterWorkspaceSize(Handle*, Strided*, Strided*, Convolution*, Strided*, int, size_t* to) {
+    return *to = number("EMULATOR_CUDNN_WORKSPACE", NEEDED), 0;
+}
 
 #define PASS(name, first, second, result, which) \
     int cudnnConvolution##name(Handle* handle, float* alpha, Strided* of_##first, void* first, Strided* of_##second, void* second, \

@@ -1,6 +1,6 @@
 //! The GPU backends, on the emulator in `tests/emulator`, which stands in for the vendors' libraries.
 //!
-//! They are ignored by default, since they need g++ and OpenBLAS. They leave their kernels in `emulator/cache`.
+//! They need g++ and OpenBLAS, and leave their kernels in `emulator/cache`. The slow ones are ignored by default.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -278,6 +278,93 @@ fn libraries_that_would_go_wrong_are_not_used() {
     }
     let (output, _) = run("cuda", "neg", on("EMULATOR_OLD_DRIVER"), &all);
     assert_contains(&failure(output), &["NVRTC is of CUDA 13, and the driver of CUDA 12"]);
+}
+
+/// Runs `checks` of `device_check` with all libraries, and requires that they pass. Gives what it printed, its warnings and its calls.
+fn check_with(
+    name: &str,
+    device: &str,
+    checks: &str,
+    setting: (&str, &str),
+) -> (String, Vec<String>, BTreeMap<String, usize>) {
+    let mut command = examples::command("device_check", &["--device", device]);
+    command.args(checks.split(' ')).env(setting.0, setting.1);
+    let counted = emulate(&mut command, name, &[&NEEDED[..], &OPTIONAL].concat());
+    let output = command.output().unwrap();
+    let warnings = String::from_utf8_lossy(&output.stderr).lines().map(str::to_owned).collect();
+    (stdout(output), warnings, counted())
+}
+
+#[test]
+fn generated_kernels_match_the_reference() {
+    let checks = "gelu softmax gather scatter_add max_pool causal_attention norm_of_short_rows";
+    for (device, order) in [("cuda", ""), ("hip", "reversed")] {
+        let (printed, warnings, calls) =
+            check_with("generated", device, checks, ("EMULATOR_REVERSED", order));
+        assert_contains(&printed, &["7 of 7 checks passed"]);
+        assert_eq!(warnings, [""; 0]);
+        assert!(calls["launch"] > 50 && calls["replay"] > 5, "{calls:?}");
+    }
+}
+
+#[test]
+fn a_library_that_fails_to_run_a_product_is_replaced_by_our_kernels() {
+    let checks = "bias_and_residual residual_of_one_row many_windows";
+    let (printed, warnings, calls) = check_with("failing", "cuda", checks, ("EMULATOR_FAILING", "running"));
+    assert_contains(
+        &printed,
+        &["matrix products ran on our own kernels", "convolutions ran on our own kernels"],
+    );
+    assert!(!printed.contains("ran on cu") && calls["replay"] > 0, "{printed}");
+    assert_eq!(warnings.len(), 2, "{warnings:?}");
+    assert_contains(&warnings[0], &["without cuBLASLt", "status 13"]);
+    assert_contains(&warnings[1], &["without cuDNN", "status 5003"]);
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn device_check_passes_though_every_library_fails_to_run() {
+    for device in ["cuda", "hip"] {
+        let mut command = examples::command("device_check", &["--device", device]);
+        let counted = emulate(
+            command.env("EMULATOR_FAILING", "running"),
+            "all_failing",
+            &[&NEEDED[..], &OPTIONAL].concat(),
+        );
+        stdout(command.output().unwrap());
+        assert!(counted()["failure"] > 100 && !counted().contains_key("gemm"));
+    }
+}
+
+#[test]
+fn a_library_that_cannot_be_prepared_is_reported_once() {
+    let checks = "bias_and_residual image_batch";
+    let (_, warnings, calls) = check_with("unprepared", "cuda", checks, ("EMULATOR_FAILING", "preparing"));
+    assert!(calls["failure"] > 4 && warnings.len() == 2, "{warnings:?}");
+    assert_contains(&warnings[0], &["matrix products run more slowly", "cuBLASLt failed with the status 14"]);
+    assert_contains(&warnings[1], &["convolutions run more slowly", "cuDNN failed with the status 1002"]);
+}
+
+#[test]
+fn cublas_chooses_an_algorithm_that_suits_the_address_of_the_bias() {
+    let (_, warnings, calls) = check_with("biases", "cuda", "sliced_biases", ("EMULATOR_REVERSED", ""));
+    assert!(warnings.is_empty() && calls["bias"] > 0, "{warnings:?}");
+}
+
+#[test]
+fn cudnn_is_passed_over_for_its_version_or_its_workspace() {
+    // The setting, the warning, and whether the forward pass is still cuDNN's.
+    let cases = [
+        (("EMULATOR_CUDNN_VERSION", "8907"), "cuDNN is of version 8; put version 9", false),
+        (("EMULATOR_CUDNN_VERSION", "100000"), "cuDNN is of version 10; put version 9", false),
+        (("EMULATOR_CUDNN_WORKSPACE", "5000000000"), "cuDNN asks for a workspace of 5000 MB", true),
+    ];
+    for (setting, warning, is_used) in cases {
+        let (_, warnings, calls) = check_with("cudnn", "cuda", "image_batch", setting);
+        assert_eq!(warnings.len(), 1, "{warnings:?}");
+        assert_contains(&warnings[0], &[warning]);
+        assert_eq!(["convolution", "filter gradient"].map(|call| calls.contains_key(call)), [is_used, false]);
+    }
 }
 
 /// A library at `path` that is the emulator, apart from the functions in `source`. It may call `trace`.

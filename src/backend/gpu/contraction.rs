@@ -8,7 +8,7 @@ use super::Address;
 use super::driver::{Driver, Owned};
 use super::foreign::{Handle, WORKSPACE_BYTES, factor, functions, pointer, succeeded, type_number};
 use super::product::{Contraction, Modes, Prepared};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ir::{DType, Layout};
 
 const IDENTITY: c_int = 1;
@@ -45,7 +45,7 @@ pub(super) struct Contractor {
 unsafe impl Send for Contractor {}
 
 impl Contractor {
-    /// `None` for a version that lacks these functions, or does not support the GPU.
+    /// An error for a version that lacks these functions, or does not support the GPU.
     ///
     /// # Safety
     /// `library` is the one called `name`, the driver of `stream` is entered, and `workspace` has `WORKSPACE_BYTES`.
@@ -55,25 +55,19 @@ impl Contractor {
         computes: [usize; 2],
         stream: Handle,
         workspace: Address,
-    ) -> Option<Self> {
+    ) -> Result<Self> {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the caller's.
         unsafe {
-            let functions = Functions::load(library, &name.to_lowercase()).ok()?;
-            ((functions.Create)(&raw mut handle) == 0).then_some(Self {
-                functions,
-                name,
-                handle,
-                computes,
-                stream,
-                workspace,
-            })
+            let functions = Functions::load(library, &name.to_lowercase())?;
+            succeeded(name, (functions.Create)(&raw mut handle))?;
+            Ok(Self { functions, name, handle, computes, stream, workspace })
         }
     }
 
-    /// Whether it gets one awkward product right: with a transposed operand, a broadcast, NaN in the result's memory,
+    /// Fails unless it gets one awkward product right: with a transposed operand, a broadcast, NaN in the result's memory,
     /// and unless `only_simple`, gaps and a batch. A library may take a product and compute another without a word.
-    pub fn is_sound(self, driver: &dyn Driver, only_simple: bool) -> Result<bool> {
+    pub fn check_trial(self, driver: &dyn Driver, only_simple: bool) -> Result<()> {
         const LEN: usize = 256;
         let layout = |shape: [usize; 4], strides: [isize; 4]| Layout {
             shape: shape[..].into(),
@@ -94,9 +88,8 @@ impl Contractor {
         };
         let contraction =
             Contraction::of([&left, &right, &result], DType::F32).expect("the strides are positive");
-        let (mut prepared, Some(memory)) = (self.prepare(&contraction)?, driver.allocate(8 * LEN)?) else {
-            return Ok(false);
-        };
+        let mut prepared = self.prepare(&contraction)?;
+        let memory = driver.allocate(8 * LEN)?.ok_or(Error::OutOfMemory { bytes: 8 * LEN })?;
         let values = (0..LEN as isize).map(value).chain([f32::NAN; LEN]);
         let to = memory + 4 * LEN as u64;
         let mut got = vec![0f32; result.len()];
@@ -107,7 +100,10 @@ impl Contractor {
             driver.download(to, got.as_mut_ptr().cast(), size_of_val(&got[..]))?;
             driver.free(memory)?;
         }
-        Ok(got.into_iter().eq((0..result.len()).map(element)))
+        if !got.into_iter().eq((0..result.len()).map(element)) {
+            return Err(Error::device(format!("{} got a trial product wrong", self.name)));
+        }
+        Ok(())
     }
 
     pub fn prepare(self, contraction: &Contraction) -> Result<Box<dyn Prepared>> {

@@ -3,21 +3,23 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use super::cost::Card;
 use super::driver::{Driver, Function, Owned};
+use super::fallback::Fallback;
 use super::frame::{self, Frame, PARAMETER_BYTES};
-use super::generate::{self, Generated, KERNEL_NAME, Launch, Options, Schedule, Work};
-use super::product::Prepared;
+use super::generate::{self, Generated, Launch, Options, Schedule, Work};
+use super::product::{Prepared, Product};
 use super::profiling::{self, Times};
 use super::table::Table;
-use super::{Address, Context, Gpu, cache, lock, memory};
+use super::warning::warn_once;
+use super::{Address, Context, Gpu, cache, load_kernel, lock, memory};
 use crate::backend::device::Products;
 use crate::backend::run::{self, Bounds};
 use crate::backend::{Array, Bindings, profile};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ir::plan::{Call, Plan};
 use crate::ir::with_element;
 
@@ -27,6 +29,7 @@ const MAX_RECORDINGS: usize = 8;
 pub(crate) struct Executable {
     context: &'static Context,
     plan: Plan,
+    options: Options,
     schedule: Schedule,
     table: Table,
     bounds: Bounds,
@@ -41,16 +44,19 @@ struct Loaded {
     recordings: Vec<VecDeque<(Vec<Address>, Option<Owned>)>>,
     can_record: bool,
     products: Vec<Box<dyn Prepared>>,
+    /// For each product whose library has failed.
+    fallbacks: Vec<Option<Fallback>>,
     /// With their modules.
     functions: Vec<(Function, Owned)>,
 }
 
 impl Loaded {
     fn library(&self, launch: &Launch) -> Option<&'static str> {
-        if let Work::Library { product, .. } = launch.work {
-            Some(self.products[product].library())
-        } else {
-            None
+        match launch.work {
+            Work::Library { product, .. } if self.fallbacks[product].is_none() => {
+                Some(self.products[product].library())
+            }
+            _ => None,
         }
     }
 }
@@ -65,31 +71,32 @@ fn stages(launches: &[Launch]) -> Vec<Range<usize>> {
 impl Executable {
     pub(in crate::backend) fn new(gpu: Gpu, plan: Plan, rounding: Products) -> Result<Self> {
         let context = gpu.context();
-        let Generated { sources, products, schedule } = {
-            let driver = context.enter()?;
-            let options = Options {
-                has_tensor_cores: driver.has_tensor_cores(),
-                tf32_products: rounding == Products::TF32,
-                // Under the other two, the operands are bf16, which TF32 holds exactly.
-                tf32_convolutions: rounding != Products::F32,
-                approximates: rounding == Products::Mixed,
-            };
-            let mut offer = |product: &_, tf32| {
-                memory::with_room(&**driver, context, || driver.prepare(product, tf32)).ok()?
-            };
-            generate::generate(&plan, options, &mut offer)
+        let driver = context.enter()?;
+        let options = Options {
+            has_tensor_cores: driver.has_tensor_cores(),
+            tf32_products: rounding == Products::TF32,
+            // Under the other two, the operands are bf16, which TF32 holds exactly.
+            tf32_convolutions: rounding != Products::F32,
+            approximates: rounding == Products::Mixed,
         };
+        let mut offer = |product: &Product, tf32| {
+            memory::with_room(&**driver, context, || driver.prepare(product, tf32)).unwrap_or_else(|error| {
+                warn_once(&format!("some {} run more slowly, without their library", product.kind()), error);
+                None
+            })
+        };
+        let Generated { sources, products, schedule } = generate::generate(&plan, options, &mut offer);
+        // Other threads may use the GPU while this one compiles.
+        drop(driver);
         let binaries = cache::all_compiled(&*context.compiler, &sources)?;
         let driver = context.enter()?;
         // SAFETY: each binary is from this GPU's compiler, or from a file that has its identity and is intact.
-        let load = |binary: &Vec<u8>| unsafe {
-            let module = memory::with_room(&**driver, context, || driver.load(binary))?;
-            Ok((driver.function(&module, KERNEL_NAME)?, module))
-        };
+        let load = |binary: &Vec<u8>| unsafe { load_kernel(&**driver, context, binary) };
         let stages = stages(&schedule.launches);
         let loaded = Loaded {
             recordings: stages.iter().map(|_| VecDeque::new()).collect(),
             can_record: true,
+            fallbacks: products.iter().map(|_| None).collect(),
             products,
             functions: binaries.iter().map(load).collect::<Result<_>>()?,
         };
@@ -97,6 +104,7 @@ impl Executable {
         Ok(Self {
             context,
             plan,
+            options,
             table: Table::new(&schedule),
             schedule,
             bounds,
@@ -232,9 +240,23 @@ impl Executable {
         loaded: &mut Loaded,
         frame: &Frame,
     ) -> Result<()> {
-        launches.iter().try_for_each(|launch| {
-            memory::with_room(driver, self.context, || queue_one(launch, driver, loaded, frame))
-        })
+        for launch in launches {
+            let queued = memory::with_room(driver, self.context, || queue_one(launch, driver, loaded, frame));
+            let Err(error) = queued else { continue };
+            let (Work::Library { product, operands, formula }, Some(library)) =
+                (&launch.work, loaded.library(launch))
+            else {
+                return Err(error);
+            };
+            // A fault of the GPU itself, such as a wrong address, is not the library's.
+            driver.synchronize()?;
+            warn_once(&format!("some work runs more slowly, without {library}"), error);
+            let Generated { sources, schedule, .. } =
+                generate::fallback(formula, operands, &self.schedule.buffers, self.options);
+            loaded.fallbacks[*product] = Some(Fallback::new(self.context, driver, &sources, schedule)?);
+            queue_one(launch, driver, loaded, frame)?;
+        }
+        Ok(())
     }
 
     /// The driver is not entered meanwhile, since the kernel may use this GPU itself.
@@ -258,9 +280,7 @@ fn record(launches: &[Launch], driver: &dyn Driver, loaded: &mut Loaded, frame: 
         queued.and(driver.end_recording())
     });
     loaded.can_record = recording.is_ok();
-    static WARNING: Once = Once::new();
-    let warn = |error: &Error| eprintln!("warning: a plan runs more slowly, without a graph: {error}");
-    recording.inspect_err(|error| WARNING.call_once(|| warn(error))).ok()
+    recording.inspect_err(|error| warn_once("a plan runs more slowly, without a graph", error)).ok()
 }
 
 fn queue_one(launch: &Launch, driver: &dyn Driver, loaded: &mut Loaded, frame: &Frame) -> Result<()> {
@@ -271,8 +291,13 @@ fn queue_one(launch: &Launch, driver: &dyn Driver, loaded: &mut Loaded, frame: &
                 let mut parameters = frame.parameters + (first_parameter * PARAMETER_BYTES) as u64;
                 driver.launch(loaded.functions[source].0, grid, (&raw mut parameters).cast())
             }
-            Work::Library { product, ref operands } => loaded.products[product]
-                .run(&Vec::from_iter(operands.iter().map(|operand| frame.address(operand)))),
+            Work::Library { product, ref operands, .. } => {
+                let addresses = Vec::from_iter(operands.iter().map(|operand| frame.address(operand)));
+                match &loaded.fallbacks[product] {
+                    Some(fallback) => fallback.run(driver, &addresses),
+                    None => loaded.products[product].run(&addresses),
+                }
+            }
             Work::Host { .. } => unreachable!("a host kernel is a stage of its own"),
         }
     }

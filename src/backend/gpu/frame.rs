@@ -27,6 +27,28 @@ pub(super) fn allocate(context: &'static Context, bytes: usize) -> Result<Storag
     Memory::new(context, bytes).map(|memory| Storage::on_gpu(memory, bytes))
 }
 
+/// Queues the writing of `values`.
+///
+/// # Safety
+/// There is room for them at `to`.
+pub(super) unsafe fn set_parameters(
+    context: &Context,
+    driver: &dyn Driver,
+    values: impl ExactSizeIterator<Item = u64>,
+    to: Address,
+) -> Result<()> {
+    if values.len() > PARAMETERS_A_LAUNCH {
+        let bytes: Vec<[u8; PARAMETER_BYTES]> = values.map(u64::to_le_bytes).collect();
+        // SAFETY: the caller's.
+        return unsafe { driver.upload(bytes.as_flattened(), to) };
+    }
+    let mut parameters = Parameters { to, count: values.len() as u64, values: [0; PARAMETERS_A_LAUNCH] };
+    parameters.values.iter_mut().zip(values).for_each(|(place, value)| *place = value);
+    let grid = Grid { blocks: 1, threads: THREADS as u32, shared_bytes: 0 };
+    // SAFETY: the caller's.
+    unsafe { driver.launch(lock(&context.setter).0, grid, (&raw mut parameters).cast()) }
+}
+
 pub(super) struct Frame<'a> {
     context: &'static Context,
     schedule: &'a Schedule,
@@ -130,17 +152,8 @@ impl<'a> Frame<'a> {
             Entry::Other => self.parameter(parameter),
         };
         let all = self.table.entries.iter().zip(&self.schedule.parameters).map(value);
-        if all.len() > PARAMETERS_A_LAUNCH {
-            let bytes: Vec<[u8; PARAMETER_BYTES]> = all.map(u64::to_le_bytes).collect();
-            // SAFETY: the arena ends in room for all parameters.
-            return unsafe { driver.upload(bytes.as_flattened(), self.parameters) };
-        }
-        let mut parameters =
-            Parameters { to: self.parameters, count: all.len() as u64, values: [0; PARAMETERS_A_LAUNCH] };
-        parameters.values.iter_mut().zip(all).for_each(|(place, value)| *place = value);
-        let grid = Grid { blocks: 1, threads: THREADS as u32, shared_bytes: 0 };
-        // SAFETY: as above.
-        unsafe { driver.launch(lock(&self.context.setter).0, grid, (&raw mut parameters).cast()) }
+        // SAFETY: the arena ends in room for all parameters.
+        unsafe { set_parameters(self.context, driver, all, self.parameters) }
     }
 
     /// Waits for all that is queued, and fails if a check has.

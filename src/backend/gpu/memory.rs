@@ -34,6 +34,12 @@ fn release_spare_of(driver: &dyn Driver, context: &Context) -> Result<()> {
     spare.into_iter().try_for_each(|(_, address)| unsafe { driver.free(address) })
 }
 
+/// There are eight sizes to each doubling, so that tensors of about one size share blocks.
+fn block_size(bytes: usize) -> Option<usize> {
+    let step = (1usize << bytes.max(1).ilog2() >> 3).max(512);
+    bytes.max(1).checked_next_multiple_of(step)
+}
+
 /// A block, which is not initialized at first.
 pub(in crate::backend) struct Memory {
     context: &'static Context,
@@ -43,20 +49,28 @@ pub(in crate::backend) struct Memory {
 
 impl Memory {
     pub(super) fn new(context: &'static Context, bytes: usize) -> Result<Self> {
-        // Eight sizes to each doubling, so that tensors of about one size share blocks.
-        let step = (1usize << bytes.max(1).ilog2() >> 3).max(512);
-        let size = bytes.max(1).checked_next_multiple_of(step).ok_or(Error::OutOfMemory { bytes })?;
-        let mut spare = lock(&context.pool.0);
-        if let Some(&(_, address)) = spare.range((size, 0)..=(size, Address::MAX)).next() {
-            spare.remove(&(size, address));
-            return Ok(Self { context, address, size });
+        match Self::spare(context, bytes) {
+            Some(memory) => Ok(memory),
+            None => Self::with_driver(&**context.enter()?, context, bytes),
         }
-        drop(spare);
+    }
+
+    fn spare(context: &'static Context, bytes: usize) -> Option<Self> {
+        let size = block_size(bytes)?;
+        let mut spare = lock(&context.pool.0);
+        let &(_, address) = spare.range((size, 0)..=(size, Address::MAX)).next()?;
+        spare.remove(&(size, address));
+        Some(Self { context, address, size })
+    }
+
+    /// A new block, for a thread that has entered the driver.
+    pub(super) fn with_driver(driver: &dyn Driver, context: &'static Context, bytes: usize) -> Result<Self> {
+        let size = block_size(bytes).ok_or(Error::OutOfMemory { bytes })?;
         profile::note(|profile| profile.allocations += 1);
-        let mut address = context.enter()?.allocate(size)?;
+        let mut address = driver.allocate(size)?;
         if address.is_none() {
-            release_spare(context)?;
-            address = context.enter()?.allocate(size)?;
+            release_spare_of(driver, context)?;
+            address = driver.allocate(size)?;
         }
         Ok(Self { context, address: address.ok_or(Error::OutOfMemory { bytes })?, size })
     }

@@ -11,6 +11,7 @@ mod cuda;
 mod driver;
 mod dry;
 mod executable;
+mod fallback;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod foreign;
 mod frame;
@@ -21,6 +22,7 @@ mod memory;
 mod product;
 mod profiling;
 mod table;
+mod warning;
 
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -215,6 +217,18 @@ impl Gpu {
     pub fn release_spare(self) {
         // A GPU that has failed says so at its next use.
         let _ = memory::release_spare(self.context());
+    }
+}
+
+/// The one kernel of `binary`, with its module.
+///
+/// # Safety
+/// `binary` is from this GPU's compiler.
+unsafe fn load_kernel(driver: &dyn Driver, context: &Context, binary: &[u8]) -> Result<(Function, Owned)> {
+    // SAFETY: the caller's.
+    unsafe {
+        let module = memory::with_room(driver, context, || driver.load(binary))?;
+        Ok((driver.function(&module, generate::KERNEL_NAME)?, module))
     }
 }
 

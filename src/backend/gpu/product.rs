@@ -22,6 +22,15 @@ pub(super) enum Product {
 }
 
 impl Product {
+    /// For messages.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Gemm(_) => "matrix products",
+            Self::Convolution(_) => "convolutions",
+            Self::Contraction(_) => "strided products",
+        }
+    }
+
     pub fn operations(&self) -> f64 {
         let sizes: Vec<i64> = match self {
             Self::Gemm(gemm) => [gemm.m, gemm.n, gemm.k, gemm.batches].map(i64::from).into(),

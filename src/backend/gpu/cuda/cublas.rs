@@ -18,6 +18,7 @@ use super::toolkit::{Machine, Part};
 use crate::backend::gpu::Address;
 use crate::backend::gpu::driver::Owned;
 use crate::backend::gpu::foreign::{Handle, WORKSPACE_BYTES, factor, functions, pointer, succeeded, symbol};
+use crate::backend::gpu::generate::VECTOR_BYTES;
 use crate::backend::gpu::product::{Gemm, Prepared, Stored};
 use crate::error::{Error, Result};
 use crate::ir::DType;
@@ -156,13 +157,13 @@ impl Cublas {
                     CUBLASLT_MATMUL_DESC_EPILOGUE,
                     sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS,
                 )?;
-                // Any address will do for choosing an algorithm.
-                set(setter, &operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, self.workspace)?;
             }
             let mut matmul = Matmul { cublas: self, gemm, operation, layouts, algorithms: Vec::new() };
-            // A slice can start anywhere, so only what works at any alignment is taken on.
+            // A slice can start anywhere, so only what works at any alignment is taken on. A bias is aligned to a vector.
+            let [of_input, of_output] = [input, output].map(|dtype| dtype.size() as u32);
+            matmul.set_bias(self.workspace + VECTOR_BYTES as u64)?;
             let algorithm =
-                matmul.algorithm([input, input, output, output].map(|dtype| dtype.size() as u32))?;
+                matmul.algorithm([of_input, of_input, of_output, of_output, VECTOR_BYTES as u32])?;
             Ok(algorithm.map(|_| Box::new(matmul) as _))
         }
     }
@@ -173,12 +174,22 @@ struct Matmul {
     gemm: Gemm,
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
-    /// By the alignments of `a`, `b`, the residual and the result.
-    algorithms: Vec<([u32; 4], sys::cublasLtMatmulAlgo_t)>,
+    /// By the alignments of `a`, `b`, the residual, the result and the bias.
+    algorithms: Vec<([u32; 5], sys::cublasLtMatmulAlgo_t)>,
 }
 
 impl Matmul {
-    fn algorithm(&mut self, alignments: [u32; 4]) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
+    fn set_bias(&mut self, address: Address) -> Result<()> {
+        if !self.gemm.bias {
+            return Ok(());
+        }
+        let setter = self.cublas.functions.MatmulDescSetAttribute;
+        // SAFETY: the attribute is a pointer, which is not followed yet.
+        unsafe { set(setter, &self.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, address) }
+    }
+
+    /// The heuristic has no preference for the last alignment: it reads the address that `set_bias` was given.
+    fn algorithm(&mut self, alignments: [u32; 5]) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
         if let Some(&(_, algorithm)) = self.algorithms.iter().find(|(known, _)| *known == alignments) {
             return Ok(Some(algorithm));
         }
@@ -240,17 +251,15 @@ impl Prepared for Matmul {
 
     unsafe fn run(&mut self, operands: &[Address]) -> Result<()> {
         let &[a, b, result, residual, bias] = operands else { unreachable!("a gemm has five operands") };
-        let alignments =
-            [a, b, residual, result | bias].map(|address| 1 << (address | BEST_ALIGNMENT).trailing_zeros());
+        let alignments = [a, b, residual, result | bias, bias]
+            .map(|address| 1 << (address | BEST_ALIGNMENT).trailing_zeros());
+        self.set_bias(bias)?;
         let lacking = |gemm| Error::device(format!("cuBLASLt has no algorithm for {gemm:?}"));
         let algorithm = self.algorithm(alignments)?.ok_or_else(|| lacking(self.gemm))?;
         let Cublas { functions: f, handle, stream, workspace } = self.cublas;
         let [of_a, of_b, of_result] = self.layouts.each_ref().map(|layout| layout.raw);
         // SAFETY: the caller's, and the algorithm suits these alignments.
         unsafe {
-            if self.gemm.bias {
-                set(f.MatmulDescSetAttribute, &self.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
-            }
             check((f.Matmul)(
                 handle,
                 self.operation.raw,

@@ -20,6 +20,7 @@ use super::contraction::Contractor;
 use super::driver::{Compiler, Driver, Function, Grid, Owned};
 use super::foreign::{self, WORKSPACE_BYTES, check_number};
 use super::product::{Prepared, Product};
+use super::warning::warn_once;
 use crate::error::{Error, Result};
 
 fn check(result: CUresult) -> Result<()> {
@@ -106,18 +107,43 @@ pub(super) fn open(number: usize, count: &mut i32) -> Result<(Box<dyn Driver>, B
     }
 }
 
-/// Not through `cudarc`, which neither looks for the library under its usual name nor binds its compute descriptors.
-///
-/// # Safety
-/// As for `Contractor::new`.
-unsafe fn cutensor(stream: sys::CUstream, workspace: Address) -> Option<Contractor> {
-    let library = foreign::library(["libcutensor.so.2", "cutensor.dll"].map(String::from))?;
-    // SAFETY: the caller's. Each descriptor is an exported variable that holds a pointer.
-    unsafe {
-        let compute = |bits| {
-            Some(*foreign::symbol::<*const usize>(library, &format!("CUTENSOR_COMPUTE_DESC_{bits}F")).ok()?)
+impl Cuda {
+    /// `None` if it is not installed, or cannot be used. An error may be for lack of memory, and so is not remembered.
+    ///
+    /// The driver is entered.
+    fn cudnn(&self) -> Result<Option<cudnn::Cudnn>> {
+        if let Some(&known) = self.cudnn.get() {
+            return Ok(known);
+        }
+        let library = cudnn::library(self.machine).unwrap_or_else(|error| {
+            warn_once("convolutions run more slowly, without cuDNN", error);
+            None
+        });
+        // SAFETY: it is that library, and the driver is entered.
+        let cudnn =
+            library.map(|library| unsafe { cudnn::Cudnn::new(library, self.stream.cast()) }).transpose()?;
+        Ok(*self.cudnn.get_or_init(|| cudnn))
+    }
+
+    /// Not through `cudarc`, which neither looks for the library under its usual name nor binds its compute descriptors.
+    ///
+    /// The driver is entered.
+    fn load_cutensor(&self) -> Option<Contractor> {
+        let library = foreign::library(["libcutensor.so.2", "cutensor.dll"].map(String::from))?;
+        // SAFETY: each descriptor is an exported variable that holds a pointer.
+        let compute =
+            |name| unsafe { foreign::symbol::<*const usize>(library, name).map(|variable| *variable) };
+        let load = || {
+            let computes = [compute("CUTENSOR_COMPUTE_DESC_32F")?, compute("CUTENSOR_COMPUTE_DESC_64F")?];
+            // SAFETY: it is that library, and the workspace is this stream's.
+            let contractor = unsafe {
+                Contractor::new(library, "cuTENSOR", computes, self.stream.cast(), self.workspace)
+            }?;
+            contractor.check_trial(self, false).map(|()| contractor)
         };
-        Contractor::new(library, "cuTENSOR", [compute(32)?, compute(64)?], stream.cast(), workspace)
+        load()
+            .inspect_err(|error| warn_once("strided products run more slowly, without cuTENSOR", error))
+            .ok()
     }
 }
 
@@ -241,19 +267,11 @@ impl Driver for Cuda {
         match product {
             Product::Gemm(gemm) => self.cublas.prepare(*gemm, tf32),
             Product::Convolution(convolution) => {
-                if self.cudnn.get().is_none() {
-                    // SAFETY: the driver is entered.
-                    let _ = self.cudnn.set(unsafe { cudnn::Cudnn::new(self.machine, self.stream.cast()) }?);
-                }
-                self.cudnn.get().copied().flatten().map_or(Ok(None), |cudnn| cudnn.prepare(convolution, tf32))
+                self.cudnn()?.map_or(Ok(None), |cudnn| cudnn.prepare(convolution, tf32))
             }
             Product::Contraction(contraction) => {
-                // SAFETY: the driver is entered, and the workspace is this stream's.
-                let load = || unsafe { cutensor(self.stream, self.workspace) };
-                let sound = self
-                    .cutensor
-                    .get_or_init(|| load().filter(|library| library.is_sound(self, false).unwrap_or(false)));
-                sound.map(|library| library.prepare(contraction)).transpose()
+                let cutensor = self.cutensor.get_or_init(|| self.load_cutensor());
+                cutensor.map(|library| library.prepare(contraction)).transpose()
             }
         }
     }

@@ -5,7 +5,7 @@
 use super::in_place::copying;
 use super::matmul::Factors;
 use super::windows::pixels;
-use super::{BUSY_BLOCKS, Generator, TILE, VECTOR_BYTES};
+use super::{BUSY_BLOCKS, Formula, Generator, TILE, VECTOR_BYTES};
 use crate::backend::gpu::product::{self, Product};
 use crate::ir::plan::{Access, Accumulator, Along, Call, Loop};
 use crate::ir::{ConvPass, Convolution, DType, Reduction};
@@ -27,7 +27,8 @@ impl Generator<'_> {
         let [first, second] = [0, 1].map(|at| self.packed(&pixels(&call.inputs[at])));
         let result = pixels(&call.outputs[0]);
         let tensors = pass.roles([&first, &second, &result]);
-        if !self.by_library(product.map(Product::Convolution), &tensors) {
+        let formula = Formula::Convolution(pass, geometry.clone());
+        if !self.by_library(product.map(Product::Convolution), formula, &tensors) {
             self.implicit_product(tensors, pass, geometry);
         }
         epilogue.into_iter().for_each(|pass| self.loops(1, vec![pass.clone()]));
@@ -49,7 +50,12 @@ impl Generator<'_> {
     }
 
     /// One product for each group.
-    fn implicit_product(&mut self, [x, w, y]: [&Access; 3], pass: ConvPass, geometry: &Convolution) {
+    pub(super) fn implicit_product(
+        &mut self,
+        [x, w, y]: [&Access; 3],
+        pass: ConvPass,
+        geometry: &Convolution,
+    ) {
         let Convolution { slidings, groups } = geometry;
         let [[all_pixels, all_inputs], [windows, all_outputs]] =
             [x, y].map(|images| [0, 1].map(|axis| images.layout.shape[axis]));

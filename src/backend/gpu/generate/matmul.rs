@@ -2,7 +2,7 @@
 
 use super::elements::widened;
 use super::source::Header;
-use super::{Generator, THREADS, TILE, WIDEST};
+use super::{Formula, Generator, THREADS, TILE, VECTOR_BYTES, WIDEST};
 use crate::backend::Codec;
 use crate::backend::gpu::product::{Contraction, Gemm, Product};
 use crate::ir::plan::{Access, Action, Call, Loop};
@@ -71,29 +71,51 @@ impl Generator<'_> {
             let gemm = Gemm { output, bias: sums.bias.is_some(), residual: sums.residual.is_some(), ..gemm };
             let operands =
                 [right, left, sums.to, sums.residual.unwrap_or(sums.to), sums.bias.unwrap_or(sums.to)];
-            if self.by_library(Some(Product::Gemm(gemm)), &operands) {
+            // Some of cuBLASLt's kernels read the bias in vectors, whatever its heuristic was told.
+            let is_aligned = sums.bias.is_none_or(|bias| self.is_aligned(bias, [], VECTOR_BYTES));
+            let formula = Formula::Gemm { bias: gemm.bias, residual: gemm.residual };
+            if is_aligned && self.by_library(Some(Product::Gemm(gemm)), formula, &operands) {
                 return;
             }
         }
         self.spill(result.buffer);
         let is_plain = is_uniform && input == output;
         let contraction = Contraction::of(layouts, input).filter(|_| is_plain);
-        if !(self.by_library(gemm.map(Product::Gemm), &[right, left, result, result, result])
-            || self.by_library(contraction.map(Product::Contraction), &[left, right, result]))
+        let no_sums = Formula::Gemm { bias: false, residual: false };
+        if !(self.by_library(gemm.map(Product::Gemm), no_sums, &[right, left, result, result, result])
+            || self.by_library(
+                contraction.map(Product::Contraction),
+                Formula::Contraction,
+                &[left, right, result],
+            ))
         {
             let &[rows, cols] = result.layout.shape.last_chunk().expect("a matrix");
-            let depth = left.layout.innermost().0;
-            let factors = Factors {
-                a: self.operand(left, None, [rows, depth]),
-                b: self.operand(right, encoding, [depth, cols]),
-                result: self.matrix(result),
-                dtype: output,
-                by_rows: [left, right].map(|operand| operand.layout.innermost().1.abs() <= 1),
-                sizes: [result.layout.len() / rows / cols, rows, depth, cols],
-            };
-            self.own_product(factors);
+            let batches = result.layout.len() / rows / cols;
+            let result = self.matrix(result);
+            self.product_of([left, right], encoding, result, output, [batches, rows, cols]);
         }
         epilogue.into_iter().for_each(|pass| self.loops(1, vec![pass.clone()]));
+    }
+
+    /// A product of our own. `result` and `dtype` are as in `Factors`.
+    pub(super) fn product_of(
+        &mut self,
+        [left, right]: [&Access; 2],
+        encoding: Option<Encoding>,
+        result: String,
+        dtype: DType,
+        [batches, rows, cols]: [usize; 3],
+    ) {
+        let depth = left.layout.innermost().0;
+        let factors = Factors {
+            a: self.operand(left, None, [rows, depth]),
+            b: self.operand(right, encoding, [depth, cols]),
+            result,
+            dtype,
+            by_rows: [left, right].map(|operand| operand.layout.innermost().1.abs() <= 1),
+            sizes: [batches, rows, depth, cols],
+        };
+        self.own_product(factors);
     }
 
     /// A library's own activations are left alone: they would round differently, and might not pass NaN on.

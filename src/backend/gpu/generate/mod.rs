@@ -7,6 +7,7 @@
 mod attention;
 mod convolution;
 mod elements;
+mod fallback;
 mod in_place;
 mod indexing;
 mod launches;
@@ -24,9 +25,10 @@ mod writer;
 use std::collections::BTreeSet;
 
 pub(super) use elements::bits;
+pub(super) use fallback::fallback;
 use launches::Launches;
 use rustc_hash::{FxHashMap, FxHashSet};
-pub(super) use schedule::{Check, Launch, Parameter, STATUS_SLOTS, Schedule, Work};
+pub(super) use schedule::{Check, Formula, Launch, Parameter, STATUS_SLOTS, Schedule, Work};
 pub(super) use source::{KERNEL_NAME, PARAMETERS_A_LAUNCH, parameter_setter};
 #[cfg(all(test, any(feature = "cuda", feature = "hip")))]
 pub(super) use source::{OWN_PART, with_all_headers};
@@ -97,22 +99,8 @@ pub(super) fn generate(plan: &Plan, options: Options, offer: Offer) -> Generated
     plan.kernels.iter().flat_map(Kernel::reads).chain(&plan.outputs).for_each(|read| reads[read.buffer] += 1);
     let (kernels, copies) = in_place::without_overwrites(plan, &reads);
     let first_free = plan.arena_bytes.next_multiple_of(ALIGNMENT);
-    let mut generator = Generator {
-        options,
-        offer,
-        buffers: plan.buffers.clone(),
-        results: &plan.results,
-        reads,
-        launches: Launches::new(),
-        products: Vec::new(),
-        checks: Vec::new(),
-        aligned_inputs: BTreeSet::new(),
-        workspace: first_free,
-        arena_bytes: first_free,
-        kernel: 0,
-        written: FxHashSet::default(),
-        function: writer::Function::default(),
-    };
+    let mut generator =
+        Generator::new(options, offer, plan.buffers.clone(), &plan.results, reads, first_free);
     let mut rest = &kernels[..];
     while let [(number, kernel), later @ ..] = rest {
         if generator.workspace - first_free > FRESH_WORKSPACE_BYTES {
@@ -128,11 +116,45 @@ pub(super) fn generate(plan: &Plan, options: Options, offer: Offer) -> Generated
             }
         };
     }
-    let Generator { buffers, launches, products, checks, aligned_inputs, arena_bytes, .. } = generator;
-    let (sources, launches, parameters) = launches.finish();
-    let aligned_inputs = aligned_inputs.into_iter().collect();
-    let schedule = Schedule { copies, launches, parameters, checks, buffers, aligned_inputs, arena_bytes };
-    Generated { sources, products, schedule }
+    generator.finish(copies)
+}
+
+impl<'a> Generator<'a> {
+    /// Kernels may take the arena for themselves from `first_free` on.
+    fn new(
+        options: Options,
+        offer: Offer<'a>,
+        buffers: Vec<Buffer>,
+        results: &'a [ResultBuffer],
+        reads: Vec<usize>,
+        first_free: usize,
+    ) -> Self {
+        Self {
+            options,
+            offer,
+            buffers,
+            results,
+            reads,
+            launches: Launches::new(),
+            products: Vec::new(),
+            checks: Vec::new(),
+            aligned_inputs: BTreeSet::new(),
+            workspace: first_free,
+            arena_bytes: first_free,
+            kernel: 0,
+            written: FxHashSet::default(),
+            function: writer::Function::default(),
+        }
+    }
+
+    fn finish(self, copies: Vec<[usize; 2]>) -> Generated {
+        let Self { buffers, launches, products, checks, aligned_inputs, arena_bytes, .. } = self;
+        let (sources, launches, parameters) = launches.finish();
+        let aligned_inputs = aligned_inputs.into_iter().collect();
+        let schedule =
+            Schedule { copies, launches, parameters, checks, buffers, aligned_inputs, arena_bytes };
+        Generated { sources, products, schedule }
+    }
 }
 
 impl Generator<'_> {
@@ -172,7 +194,7 @@ impl Generator<'_> {
     }
 
     /// False if no library takes it. Otherwise that is also given the workspace that it asks for, as a last operand.
-    fn by_library(&mut self, product: Option<Product>, operands: &[&Access]) -> bool {
+    fn by_library(&mut self, product: Option<Product>, formula: Formula, operands: &[&Access]) -> bool {
         let Some(product) = product else { return false };
         let is_convolution = matches!(product, Product::Convolution(_));
         let tf32 = if is_convolution { self.options.tf32_convolutions } else { self.options.tf32_products };
@@ -188,7 +210,7 @@ impl Generator<'_> {
         operands.extend(prepared.workspace_bytes().map(|bytes| self.temporary(&[bytes], DType::U8)));
         let footprint = self.footprint(&operands);
         self.launches.add_call(
-            Work::Library { product: self.products.len(), operands },
+            Work::Library { product: self.products.len(), operands, formula: Box::new(formula) },
             &footprint,
             cost,
             self.kernel,

@@ -2,8 +2,8 @@
 
 use crate::backend::gpu::cost::Cost;
 use crate::backend::gpu::driver::Grid;
-use crate::ir::DType;
 use crate::ir::plan::{Access, Buffer, Call};
+use crate::ir::{ConvPass, Convolution, DType};
 
 /// The first parameters are no kernel's: they tell which check has failed, and on what value.
 pub(in crate::backend::gpu) const STATUS_SLOTS: usize = 2;
@@ -32,6 +32,13 @@ pub(in crate::backend::gpu) enum Check {
     Finite,
 }
 
+/// What a library computes from the operands that `Product` lists, should our own kernels have to.
+pub(in crate::backend::gpu) enum Formula {
+    Gemm { bias: bool, residual: bool },
+    Contraction,
+    Convolution(ConvPass, Convolution),
+}
+
 pub(in crate::backend::gpu) enum Work {
     /// That of one of the sources, whose parameters begin at `first_parameter`.
     Kernel {
@@ -43,6 +50,7 @@ pub(in crate::backend::gpu) enum Work {
     Library {
         product: usize,
         operands: Vec<Access>,
+        formula: Box<Formula>,
     },
     Host {
         call: Call,

@@ -16,6 +16,7 @@ use super::contraction::Contractor;
 use super::driver::{Compiler, Driver, Function, Grid, Owned};
 use super::foreign::{self, Handle, WORKSPACE_BYTES, check_number, functions, pointer};
 use super::product::{Prepared, Product};
+use super::warning::warn_once;
 use crate::error::{Error, Result};
 
 const OUT_OF_MEMORY: c_int = 2;
@@ -114,6 +115,11 @@ pub(super) fn open(number: usize, count: &mut c_int) -> Result<(Box<dyn Driver>,
             hip.allocate(WORKSPACE_BYTES)?.ok_or(Error::OutOfMemory { bytes: WORKSPACE_BYTES })?;
         if hipblas::supports(hipblas, &architecture) {
             hip.hipblas = Some(hipblas::Hipblas::new(hipblas, stream, hip.workspace)?);
+        } else {
+            warn_once(
+                "matrix products run more slowly, without hipBLAS",
+                format!("rocBLAS has no kernels for {architecture}"),
+            );
         }
         Ok((Box::new(hip), Box::new(compiler)))
     }
@@ -125,8 +131,11 @@ impl Hip {
         let library = self.rocm.hiptensor()?;
         // SAFETY: it is that library, and the workspace is large enough.
         let contractor =
-            unsafe { Contractor::new(library, "hipTensor", COMPUTES, self.stream, self.workspace) }?;
-        contractor.is_sound(self, true).ok()?.then_some(contractor)
+            unsafe { Contractor::new(library, "hipTensor", COMPUTES, self.stream, self.workspace) };
+        let tried = contractor.and_then(|contractor| contractor.check_trial(self, true).map(|()| contractor));
+        tried
+            .inspect_err(|error| warn_once("strided products run more slowly, without hipTensor", error))
+            .ok()
     }
 
     fn check(&self, status: c_int) -> Result<()> {

@@ -36,6 +36,13 @@ DEVICE void add_product(T (&sums)[M][N], Stage<T>& stage, I rows, I depth, I col
     }
 }
 
+// An element of a result, which gets what is assigned to it plus `addend`.
+template <class T, class Wide> struct SumInto {
+    T* element;
+    Wide addend;
+    DEVICE void operator=(Wide value) const { *element = value + addend; }
+};
+
 template <class T, int M, int N, class I, class To>
 DEVICE void store_tile(T (&tile)[M][N], I first_row, I rows, I first_col, I cols, To to) {
     EACH(i, M) EACH(j, N) {
