@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 pub(crate) use text::{Escaped, short_name};
 use text::{line, lines};
 
+use crate::ir::DType;
+
 /// `Result` with this library's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -27,6 +29,10 @@ pub enum Error {
     #[error("index {index} is out of range for an axis of size {size}, in the op built at {site}")]
     #[non_exhaustive]
     Index { index: i128, size: usize, site: &'static Location<'static> },
+    /// A sum or a product of integers does not fit their type.
+    #[error("a total overflows {dtype}, in the op built at {site}; `cast` the tensor to a wider type first")]
+    #[non_exhaustive]
+    Overflow { dtype: DType, site: &'static Location<'static> },
     /// A tensor has more bytes than an address can count.
     #[error("a tensor of shape {} is too large: its size in bytes overflows", short_shape(sizes))]
     #[non_exhaustive]
