@@ -16,6 +16,7 @@ mod fingerprint;
 mod listing;
 mod movement;
 mod node;
+mod overflow;
 mod random;
 mod recurrent;
 mod reduce;

@@ -51,6 +51,11 @@ impl DType {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
     }
 
+    /// Whether a whole number keeps its value in this type, or in floats is at most rounded.
+    pub(crate) fn holds(self, number: usize) -> bool {
+        self.is_float() || Scalar::Int(number as i128).cast(self).to_int() == number as i128
+    }
+
     /// The type in which this one is computed and totalled.
     pub(crate) fn wide(self) -> Self {
         match self {
@@ -103,7 +108,9 @@ pub trait Element: Sealed + Copy + PartialOrd + fmt::Debug + fmt::Display + Send
     fn from_scalar(value: Scalar) -> Self;
 }
 
-/// An element type with arithmetic: any but `bool`. Integers wrap on overflow.
+/// An element type with arithmetic: any but `bool`.
+///
+/// Integers wrap on overflow element by element. A total that does not fit one of under 64 bits is an error.
 #[diagnostic::on_unimplemented(
     message = "arithmetic needs a tensor of numbers, found a tensor of `{Self}`",
     note = "convert it with `.cast::<f32>()`"

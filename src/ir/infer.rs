@@ -190,6 +190,10 @@ impl Op {
                 ensure(x.matches_apart_from(stated?, axis) && stated?.shape[axis] <= x.shape[axis], SHAPES)?;
                 Type { shape: Dims::from_slice(stated?.shape), dtype: DType::U32 }
             }
+            Self::CheckOverflow(_) => {
+                ensure(only()?.dtype == DType::Bool, DTYPES)?;
+                only()?.owned()
+            }
             Self::RequireFinite | Self::Alias | Self::Detach | Self::Fence | Self::Recompute => {
                 only()?.owned()
             }

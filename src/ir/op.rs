@@ -3,7 +3,8 @@
 use std::panic::Location;
 
 use super::{
-    Attention, Cell, ConvPass, Convolution, Dims, Encoding, Pool, ProductTypes, Slidings, Strides, View,
+    Attention, Cell, ConvPass, Convolution, DType, Dims, Encoding, Pool, ProductTypes, Slidings, Strides,
+    View,
 };
 
 /// A line of source.
@@ -62,6 +63,8 @@ pub(crate) enum Op {
     Host,
     /// Its input, or an error if that is not finite.
     RequireFinite,
+    /// Its boolean input, or an error if that is true: a total has overflowed this type.
+    CheckOverflow(DType),
     /// Its input under a new identity.
     Alias,
     /// Its input, with no gradient.
@@ -317,7 +320,9 @@ impl Op {
         match self {
             Self::View(view) | Self::ViewAdjoint(view) => matches!(view, View::Slice { .. }),
             Self::Composite(op) => matches!(op, Composite::GatherRows | Composite::ScatterRows { .. }),
-            Self::Gather { .. } | Self::Scatter { .. } | Self::Overwrite { .. } => true,
+            Self::Gather { .. } | Self::Scatter { .. } | Self::Overwrite { .. } | Self::CheckOverflow(_) => {
+                true
+            }
             other => matches!(other, Self::Input(_) | Self::Scalar | Self::Host | Self::Recompute),
         }
     }

@@ -202,6 +202,10 @@ pub(crate) enum Routine {
         slot: usize,
     },
     RequireFinite,
+    CheckOverflow {
+        dtype: DType,
+        site: usize,
+    },
     /// It writes its softmaxes if it has a second output.
     Attention(Attention),
     AttentionGrad(Attention),
@@ -216,7 +220,11 @@ impl Routine {
         checks_rows
             || matches!(
                 self,
-                Self::Gather { .. } | Self::Scatter { .. } | Self::Host { .. } | Self::RequireFinite
+                Self::Gather { .. }
+                    | Self::Scatter { .. }
+                    | Self::Host { .. }
+                    | Self::RequireFinite
+                    | Self::CheckOverflow { .. }
             )
     }
 

@@ -104,8 +104,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         ones() where [] = Node::constant(1.0, &sizes, T::DTYPE);
         /// `value` everywhere.
         full(value: T) where [] = Node::scalar(value.to_scalar(), &sizes, T::DTYPE);
-        /// 0, 1, 2 and so on, in row-major order.
-        arange() where [T: Number] = positions(&sizes).cast(T::DTYPE);
+        /// 0, 1, 2 and so on, in row-major order. It panics if the last does not fit an integer type.
+        arange() where [T: Number] = range(&sizes, T::DTYPE);
         /// Evenly spaced numbers from `first` to `last`, both included, in row-major order.
         linspace(first: f64, last: f64) where [T: Float] = evenly_spaced(&sizes, first, last).cast(T::DTYPE);
         /// Ones on the diagonal of the last two axes, and zeros elsewhere.
@@ -143,6 +143,15 @@ fn holds(axes: &Axes, sizes: &[usize], values: usize) -> Result<()> {
 
 fn positions(sizes: &[usize]) -> Node {
     Node::iota(sizes, if i32::try_from(count(sizes)).is_ok() { DType::I32 } else { DType::I64 })
+}
+
+#[track_caller]
+fn range(sizes: &[usize], dtype: DType) -> Node {
+    let last = count(sizes).saturating_sub(1);
+    if !dtype.holds(last) {
+        super::misfit::report::<()>(raw::fail("arange", format_args!("{last} does not fit {dtype}")));
+    }
+    positions(sizes).cast(dtype)
 }
 
 /// As u64, in which a negative number wraps around.

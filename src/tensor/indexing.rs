@@ -1,6 +1,7 @@
 //! Ops that take positions from a tensor.
 //!
-//! An index outside its axis, negative ones too, is an error at evaluation that names the op's line.
+//! An index outside its axis, negative ones too, is an error at evaluation that names the op's line. So is a sum that
+//! overflows `u8`, `u32` or `i32`.
 
 use paste::paste;
 

@@ -69,8 +69,8 @@ type Sorted<S, T> = (Tensor<S, T>, Tensor<S, u32>);
 
 impl<S: Shape, T: Element> Tensor<S, T> {
     reductions! {
-        "The sum" sum() -> T where Number = Reducer::Plain(Sum), "Half-precision floats are totalled in f32; integers wrap.";
-        "The product" prod() -> T where Number = Reducer::Plain(Prod), "";
+        "The sum" sum() -> T where Number = Reducer::Plain(Sum), "Half-precision floats are totalled in f32. Evaluating it is an error if it overflows `u8`, `u32` or `i32`.";
+        "The product" prod() -> T where Number = Reducer::Plain(Prod), "Evaluating it is an error if it overflows `u8`, `u32` or `i32`.";
         "The mean" mean() -> T where Float = Reducer::Mean, "Over no elements it is NaN.";
         "The maximum" max() -> T where Number = Reducer::Plain(Max), "NaN wins, and ties split the gradient. It panics on an empty axis.";
         "The minimum" min() -> T where Number = Reducer::Plain(Min), "NaN wins, and ties split the gradient. It panics on an empty axis.";
@@ -104,14 +104,14 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Self::checked(self.raw.softmax(AXIS, true))
     }
 
-    /// The running total along an axis.
+    /// The running total along an axis. Evaluating it is an error if it overflows `u8`, `u32` or `i32`.
     #[track_caller]
     pub fn cumsum<const AXIS: isize>(&self) -> Self
     where
         S: At<AXIS>,
         T: Number,
     {
-        Self::checked(self.raw.axis("cumsum", AXIS).map(|axis| self.node().cumsum(axis)))
+        Self::checked(self.raw.cumsum(AXIS))
     }
 
     /// The running product along an axis.

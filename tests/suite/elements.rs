@@ -25,8 +25,10 @@ macro_rules! integer_tests {
                 assert_eq!((&a / &b).to_vec()?, each(|a, b| if b == 0 { 0 } else { a.wrapping_div(b) }));
                 assert_eq!((-&a).minimum(5 - &b).to_vec()?, each(|a, b| a.wrapping_neg().min((5 as $type).wrapping_sub(b))));
                 assert_eq!((a.lt(&b) ^ a.ne(7)).select(&a, a.ge(&b).cast()).to_vec()?, each(|a, b| if (a < b) ^ (a != 7) { a } else { (a >= b).into() }));
-                assert_eq!(a.sum_all().item()?, left.iter().fold(0 as $type, |sum, &x| sum.wrapping_add(x)));
-                assert_eq!(b.cumsum::<0>().to_vec()?[2], 8);
+                // Totals of 64 bits wrap, as PyTorch's do.
+                let wrapped = left.iter().fold(0 as $type, |sum, &x| sum.wrapping_add(x));
+                assert_eq!(a.sum_all().item().ok(), (<$type>::BITS == 64).then_some(wrapped));
+                assert_eq!(b.narrow::<0, Const<3>>(0).cumsum::<0>().to_vec()?, [0, 1, 8]);
                 assert_eq!((a.max_all().item()?, a.min_all().item()?, a.argmax_all().item()?), (<$type>::MAX, <$type>::MIN, 18));
                 let mut sorted = right.clone();
                 sorted.sort_unstable();
@@ -41,6 +43,69 @@ macro_rules! integer_tests {
     )*};
 }
 integer_tests!(u8_is_rusts: u8, u32_is_rusts: u32, u64_is_rusts: u64, i32_is_rusts: i32, i64_is_rusts: i64);
+
+/// Each way to total `values` gives `sum` or `product`, or where that is `None`, an error that names the type and the line.
+fn assert_totals<T: Number>(values: &[T], sum: Option<T>, product: Option<T>) {
+    let name = T::DTYPE.to_string();
+    for device in devices() {
+        let x = on(device, &vector(values));
+        let rows = x.unsqueeze::<0>().expand_sized(Sizes::any([2, values.len()]));
+        let first = DynTensor::<u32>::zeros_sized(Sizes::any([values.len()]));
+        let zero = DynTensor::<T>::zeros_sized(Sizes::any([1]));
+        let sums = [
+            x.sum_all().into_dyn(),
+            rows.sum_keep::<1>(),
+            shapewise::vmap(&rows, |row| row.sum_all()).into_dyn(),
+            x.cumsum::<0>(),
+            zero.scatter_add::<0, _>(&first, &x),
+            zero.scatter_add_rows(&first, &x),
+            zero.index_add::<0, _>(&first, &x),
+        ];
+        let products = [x.prod_all().into_dyn(), rows.prod::<1>()];
+        for (at, (total, expected)) in
+            sums.iter().map(|x| (x, sum)).chain(products.iter().map(|x| (x, product))).enumerate()
+        {
+            let last = total.to_vec().map(|totals| totals.last().copied());
+            match expected {
+                Some(_) => assert_eq!(last.unwrap(), expected, "total {at} of {values:?} on {device}"),
+                None => assert_contains(&error_message(last), &["overflows", &name, "elements.rs"]),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_total_that_overflows_a_narrow_integer_is_an_error() {
+    assert_totals(&[200u8, 55], Some(255), None);
+    assert_totals(&[200u8, 56, 0], None, Some(0));
+    assert_totals(&[15u8, 17], Some(32), Some(255));
+    // Both wrap to 0 in any integer.
+    assert_totals(&[128u8; 10], None, None);
+    assert_totals(&[u32::MAX, 1], None, Some(u32::MAX));
+    assert_totals(&[65536u32, 65536], Some(131_072), None);
+    assert_totals(&[i32::MIN, -1], None, None);
+    assert_totals(&[i32::MIN, 1], Some(i32::MIN + 1), Some(i32::MIN));
+    // On the way to 0, the product is too large even for an f64.
+    let alternating = [[i32::MAX, -i32::MAX].repeat(20), vec![0]].concat();
+    assert_totals(&alternating, Some(0), Some(0));
+}
+
+#[test]
+fn counts_do_not_wrap() -> Result<()> {
+    for device in devices() {
+        let mask = on(device, &vector(&[true; 256]));
+        assert_contains(&error_message(mask.cast::<u8>().sum_all().item()), &["overflows u8"]);
+        assert_contains(&error_message(mask.cast::<u8>().cumsum::<0>().eval()), &["overflows u8"]);
+        assert_eq!(mask.narrow::<0, Const<255>>(0).cast::<u8>().sum_all().item()?, 255);
+        // No count of so few can overflow, so nothing is spent on a check.
+        let count = mask.cast::<u32>().sum_all();
+        assert!(!count.graph_text().contains("f64"));
+        assert_eq!(count.item()?, 256);
+    }
+    assert_eq!(Tensor::<shape![256], u8>::arange().max_all().item()?, 255);
+    assert_contains(&panic_message(Tensor::<shape![257], u8>::arange), &["arange", "256 does not fit u8"]);
+    Ok(())
+}
 
 macro_rules! half_tests {
     ($($name:ident: $type:ty),*) => {$(

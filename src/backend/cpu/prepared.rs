@@ -156,6 +156,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, frame),
             Routine::Host { slot } => host::run(call, slot, frame)?,
             Routine::RequireFinite => require_finite(call, frame)?,
+            Routine::CheckOverflow { dtype, site } => check_overflow(call, dtype, site, frame)?,
             Routine::Matmul(_)
             | Routine::RoutedLinear(_)
             | Routine::Convolution(..)
@@ -185,5 +186,21 @@ unsafe fn require_finite(call: &Call, frame: &Frame) -> Result<()> {
             frame.origin::<T>(to).add(index).write(value);
         }
     });
+    Ok(())
+}
+
+/// # Safety
+/// See `Frame`.
+unsafe fn check_overflow(call: &Call, dtype: DType, site: usize, frame: &Frame) -> Result<()> {
+    let from = &call.inputs[0];
+    for index in 0..from.layout.len() {
+        // SAFETY: both accesses have a boolean `index`.
+        unsafe {
+            if *frame.origin::<bool>(from).offset(from.layout.address(index)) {
+                return Err(Error::Overflow { dtype, site: frame.args[site].site() });
+            }
+            frame.origin::<bool>(&call.outputs[0]).add(index).write(false);
+        }
+    }
     Ok(())
 }

@@ -167,6 +167,9 @@ impl<'a> Frame<'a> {
         match check.checked_sub(1).map(|check| &self.schedule.checks[check as usize]) {
             None => Ok(()),
             Some(Check::Finite) => Err(Error::NonFiniteGradients),
+            Some(&Check::Overflow { dtype, site }) => {
+                Err(Error::Overflow { dtype, site: self.bindings.args[site].site() })
+            }
             Some(&Check::Index { size, site, dtype }) => Err(Error::Index {
                 index: Scalar::decode(value, dtype).to_int(),
                 size,

@@ -6,7 +6,11 @@ use super::{Raw, fail};
 use crate::backend::{Array, try_zeros};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{DType, Dims, Reduction, count};
+use crate::ir::{DType, Dims, Reduction, Site, count};
+
+fn add_rows(base: &Node, index: &Node, rows: &Node, site: Site) -> Node {
+    base.checked_total(site, |base| base.scatter_rows(index, &rows.cast(base.dtype()), true, site))
+}
 
 impl Raw {
     #[track_caller]
@@ -28,8 +32,10 @@ impl Raw {
         let shape = [index.node.shape(), row].concat();
         rows.expands_to(op, &shape)?;
         let rows = rows.node.expand(&shape);
-        if matches!(reduce, None | Some(Reduction::Sum)) {
-            return Ok(self.node.scatter_rows(&index.node, &rows, reduce.is_some(), Location::caller()));
+        match reduce {
+            None => return Ok(self.node.scatter_rows(&index.node, &rows, false, Location::caller())),
+            Some(Reduction::Sum) => return Ok(add_rows(&self.node, &index.node, &rows, Location::caller())),
+            Some(_) => {}
         }
         let listed = [index.node.len(), count(row)];
         let table = self.node.reshape(&[self.node.shape()[0], count(row)]);
@@ -58,7 +64,13 @@ impl Raw {
         self.matches_apart_from("scatter", index, axis)?;
         values.expands_to("scatter", index.node.shape())?;
         let values = values.node.expand(index.node.shape());
-        Ok(self.node.scatter(axis, &index.node, &values, reduce, Location::caller()))
+        let site = Location::caller();
+        let scatter = |base: &Node| base.scatter(axis, &index.node, &values.cast(base.dtype()), reduce, site);
+        Ok(if reduce == Some(Reduction::Sum) {
+            self.node.checked_total(site, scatter)
+        } else {
+            scatter(&self.node)
+        })
     }
 
     /// The length of this list of indices.
@@ -82,11 +94,7 @@ impl Raw {
         let shape = self.node.resized(axis, index.listed(OP)?);
         values.expands_to(OP, &shape)?;
         let rows = values.node.expand(&shape).transpose(0, axis);
-        Ok(self
-            .node
-            .transpose(0, axis)
-            .scatter_rows(&index.node, &rows, true, Location::caller())
-            .transpose(0, axis))
+        Ok(add_rows(&self.node.transpose(0, axis), &index.node, &rows, Location::caller()).transpose(0, axis))
     }
 
     /// These indices as u32. Evaluating them is an error unless all are below `bound`.

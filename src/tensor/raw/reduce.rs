@@ -1,5 +1,7 @@
 //! Reductions and sorting.
 
+use std::panic::Location;
+
 use super::{Raw, fail};
 use crate::error::Result;
 use crate::graph::Node;
@@ -43,6 +45,9 @@ impl Raw {
             self.require(op, check::not_empty(op, Some(count)))?;
         }
         let reduced = match reducer {
+            Reducer::Plain(reduction @ (Reduction::Sum | Reduction::Prod)) if !x.can_count(count) => {
+                x.checked_total(Location::caller(), |x| x.reduce(reduction, &axes))
+            }
             Reducer::Plain(reduction) | Reducer::Logical(reduction) => x.reduce(reduction, &axes),
             Reducer::Position(reduction) => {
                 self.positions_fit(op, count)?;
@@ -56,6 +61,16 @@ impl Raw {
             Reducer::LogSumExp => x.logsumexp(&axes),
         };
         Ok(if let Over::Keeping(_) = over { reduced } else { reduced.squeeze(&axes) })
+    }
+
+    #[track_caller]
+    pub(crate) fn cumsum(&self, axis: isize) -> Result<Node> {
+        let axis = self.axis("cumsum", axis)?;
+        let x = &self.node;
+        if x.can_count(x.shape()[axis]) {
+            return Ok(x.cumsum(axis));
+        }
+        Ok(x.checked_total(Location::caller(), |x| x.cumsum(axis)))
     }
 
     #[track_caller]

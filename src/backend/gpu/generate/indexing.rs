@@ -1,10 +1,10 @@
-//! Gather, overwrite, and the check for finite values. Every index is checked before it is used.
+//! Gather, overwrite, and the checks for finite values and for overflow. Every index is checked before it is used.
 
 use super::elements::widened;
 use super::in_place::{copying, places};
 use super::{Check, Generator};
-use crate::ir::Layout;
 use crate::ir::plan::{Access, Call};
+use crate::ir::{DType, Layout};
 
 impl Generator<'_> {
     /// A statement that reports `index` and ends the thread, unless it is below `size`. What the thread leaves
@@ -43,6 +43,17 @@ impl Generator<'_> {
         if call.inputs[1].layout.len() > 0 {
             self.copy(&call.inputs[1], &places(call, axis, start));
         }
+    }
+
+    pub(super) fn check_overflow(&mut self, call: &Call, dtype: DType, site: usize) {
+        let to = &call.outputs[0];
+        let body = format!(
+            "const auto has_wrapped = {};\n{} = has_wrapped;\nif (has_wrapped) {}",
+            self.element(&call.inputs[0], "item"),
+            self.element(to, "item"),
+            self.failure(Check::Overflow { dtype, site }, "0"),
+        );
+        self.launch_each(to.layout.len(), &body);
     }
 
     pub(super) fn require_finite(&mut self, call: &Call) {

@@ -177,6 +177,7 @@ impl Generator<'_> {
             Routine::ArgSort { axis, descending } => self.argsort(call, axis, descending),
             Routine::Host { slot } => self.on_host(call, slot),
             Routine::RequireFinite => self.require_finite(call),
+            Routine::CheckOverflow { dtype, site } => self.check_overflow(call, dtype, site),
             Routine::Attention(options) => self.attention(call, options),
             Routine::AttentionGrad(options) => self.attention_gradients(call, options),
             Routine::Recurrent(_)

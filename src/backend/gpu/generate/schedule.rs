@@ -30,6 +30,7 @@ impl Parameter {
 pub(in crate::backend::gpu) enum Check {
     Index { size: usize, site: usize, dtype: DType },
     Finite,
+    Overflow { dtype: DType, site: usize },
 }
 
 /// What a library computes from the operands that `Product` lists, should our own kernels have to.
