@@ -5,8 +5,8 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use super::{Operand, map, stacked};
-use crate::graph::Node;
 use crate::graph::composite::{Results, define};
+use crate::graph::{Key, Node};
 use crate::ir::{Binary, Composite, ConvPass, Convolution, Dims, Elementwise, Op, ProductTypes, View};
 
 /// Whether `node` is random by a key that the mapped function has drawn.
@@ -30,7 +30,12 @@ pub(super) fn of(node: &Node, operands: &[Operand], size: usize) -> Results {
     smallvec![match *node.op() {
         // The positions run on through the batch, as they would without `vmap`.
         Op::Map(_) if draws_anew(node, operands) => {
-            Node::iota(&shape, node.dtype()).binary(Binary::Scramble, operands[1].example)
+            let hashed = Key::first_round(&shape, operands[1].example);
+            // An example that is large enough goes on to add offsets of its own.
+            match Key::period_offsets(node.shape()) {
+                Some(own) => hashed.sub(own),
+                None => hashed,
+            }
         }
         Op::Map(_) | Op::View(View::Expand) => build(node.op().clone(), aligned()),
         Op::Reduce(op, ref axes) => on_all(Op::Reduce(op, shifted(axes))),

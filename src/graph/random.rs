@@ -5,9 +5,13 @@ use std::f64::consts::TAU;
 
 use super::Node;
 use crate::backend::Array;
-use crate::ir::{Binary, DType, Scalar, dropout};
+use crate::ir::{Binary, DType, Scalar, count, dropout};
 
 const TWO_TO_THE_32: f64 = 4_294_967_296.0;
+
+fn offsets_at(positions: &Node) -> Node {
+    positions.div(TWO_TO_THE_32).cast(DType::U32).mul(f64::from(dropout::PERIOD_OFFSET))
+}
 
 /// 64 random bits, as two run-time scalars.
 #[derive(Clone)]
@@ -28,7 +32,21 @@ impl Key {
     }
 
     fn bits(&self, shape: &[usize]) -> Node {
-        self.0.iter().fold(Node::iota(shape, DType::U32), |x, half| x.binary(Binary::Scramble, half))
+        Self::first_round(shape, &self.0[0]).binary(Binary::Scramble, &self.0[1])
+    }
+
+    /// Each position, hashed with the first half of a key.
+    pub fn first_round(shape: &[usize], half: &Node) -> Node {
+        let hashed = Node::iota(shape, DType::U32).binary(Binary::Scramble, half);
+        match Self::period_offsets(shape) {
+            Some(offsets) => hashed.add(offsets),
+            None => hashed,
+        }
+    }
+
+    /// What the first round adds to each element, as `dropout::random_bits` does. `None` if that is 0 for all.
+    pub fn period_offsets(shape: &[usize]) -> Option<Node> {
+        (count(shape) as u64 > 1 << 32).then(|| offsets_at(&Node::iota(shape, DType::U64)))
     }
 
     /// In `[0, 1)`.
@@ -76,5 +94,20 @@ impl Key {
     /// Zeros the elements whose random bits are below `threshold`.
     pub fn drop_below(&self, threshold: &Node, x: &Node) -> Node {
         x.except_where(&self.bits(x.shape()).lt(threshold), 0.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_positions_from_two_to_the_32_on_get_an_offset() {
+        assert!(Key::period_offsets(&[1 << 16, 1 << 16]).is_none());
+        let large = Key::new(7).bits(&[1 << 16, (1 << 16) + 1]);
+        assert!(super::super::as_text(&large).contains("u64"));
+        let positions = Array::from_vec(vec![0u64, (1 << 32) - 1, 1 << 32, (2 << 32) + 5], &[4]);
+        let offsets = offsets_at(&Node::from_array(positions, None)).array().unwrap();
+        assert_eq!(offsets.to_vec::<u32>().unwrap(), [0, 0, 0x9e37_79b9, 0x3c6e_f372]);
     }
 }

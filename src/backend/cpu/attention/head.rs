@@ -7,7 +7,7 @@ use std::ops::Range;
 use crate::backend::cpu::floats::Floats;
 use crate::backend::cpu::math::{self, Scalars};
 use crate::backend::cpu::operands::Matrix;
-use crate::ir::{Attention, Binary, dropout};
+use crate::ir::{Attention, dropout};
 
 /// What takes one requires what `Frame` does, and outputs that are this task's alone.
 pub(super) struct Head {
@@ -166,10 +166,16 @@ impl Head {
     #[inline(always)]
     pub fn drop_out(&self, values: &mut [f32], [query, first]: [usize; 2]) {
         let Some(Dropout { key, threshold, scale, first: head, row }) = self.dropout else { return };
-        let start = head.wrapping_add(query.wrapping_mul(row)).wrapping_add(first) as u32;
-        for (at, value) in values.iter_mut().enumerate() {
-            let bits = Binary::scramble(Binary::scramble(start.wrapping_add(at as u32), key[0]), key[1]);
-            *value = if bits < threshold { 0.0 } else { *value * scale };
+        let start = head.wrapping_add(query.wrapping_mul(row)).wrapping_add(first) as u64;
+        let (period, within) = ((start >> 32) as u32, start as u32);
+        // The values may reach into the next period of the positions.
+        let room = (1 << 32) - u64::from(within);
+        let (early, late) = values.split_at_mut(room.min(values.len() as u64) as usize);
+        for (values, period, within) in [(early, period, within), (late, period.wrapping_add(1), 0)] {
+            for (at, value) in values.iter_mut().enumerate() {
+                let bits = dropout::random_bits(period, within.wrapping_add(at as u32), key);
+                *value = if bits < threshold { 0.0 } else { *value * scale };
+            }
         }
     }
 }

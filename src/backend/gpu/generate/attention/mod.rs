@@ -114,10 +114,10 @@ impl Generator<'_> {
         let dropout = options.dropout.map(f64::from_bits).zip(inputs.random_key).map(|(rate, halves)| {
             let [low, high] = halves.map(|half| self.element(half, "0"));
             let (threshold, boost) = (dropout::threshold(rate), number(dropout::scale(rate)));
-            format!(
-                "(u32)batch * {}u, {{{low}, {high}}}, {threshold}u, {boost}",
-                queries.wrapping_mul(keys) as u32
-            )
+            let per_head = queries.saturating_mul(keys) as u64;
+            let is_large = per_head.saturating_mul(heads.count as u64) > 1 << 32;
+            let offset = if is_large { dropout::PERIOD_OFFSET } else { 0 };
+            format!("(u64)batch * {per_head}ull, {offset}u, {{{low}, {high}}}, {threshold}u, {boost}")
         });
         format!(
             "auto mask = {mask};\nauto bias = {bias};\nauto scramble = [](u32 a, u32 b) {{ return {}; }};\n\

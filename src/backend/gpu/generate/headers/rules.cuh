@@ -9,7 +9,9 @@ struct Score {
 
 struct Dropout {
     // The position of the head's first weight among those of all heads.
-    u32 first;
+    u64 first;
+    // What each period of 2^32 positions adds between the rounds. It is 0 if all lie in the first.
+    u32 period_offset;
     u32 key[2], threshold;
     // What the others are multiplied by.
     f32 boost;
@@ -65,8 +67,9 @@ template <class I, class Mask, class Bias, class Scramble> struct Rules {
 
     DEVICE f32 dropped(f32 value, I query, I key) const {
         if (!drops) return value;
-        const u32 position = dropout.first + (u32)query * (u32)all_keys + (u32)key;
-        return scramble(scramble(position, dropout.key[0]), dropout.key[1]) < dropout.threshold ? 0.0f : value * dropout.boost;
+        const u32 within = (u32)dropout.first + (u32)query * (u32)all_keys + (u32)key;
+        const u32 period = (dropout.first + (u64)query * (u64)all_keys + (u64)key) >> 32;
+        return scramble(scramble(within, dropout.key[0]) + period * dropout.period_offset, dropout.key[1]) < dropout.threshold ? 0.0f : value * dropout.boost;
     }
 };
 
