@@ -180,8 +180,8 @@ impl Device {
 
     /// The same device, computing every convolution as plain sums of products.
     ///
-    /// Otherwise a CPU uses Winograd's transform for 3 x 3 kernels where that is faster. It rounds more, and spreads a
-    /// NaN or an infinity over a tile of 4 x 4 results: see `docs/performance.md`.
+    /// Otherwise a CPU uses Winograd's transform for 3 x 3 kernels where that is faster. It rounds a few times
+    /// more: see `docs/performance.md`.
     #[must_use]
     pub const fn without_winograd(self) -> Self {
         Self { winograd: false, ..self }

@@ -291,6 +291,63 @@ fn without_winograd_whole_numbers_are_exact_and_a_nan_stays_in_its_windows() {
 }
 
 #[test]
+fn a_nan_or_an_infinity_reaches_only_its_own_windows_in_every_pass() {
+    let along = |size, padding| Along { padding, ..Along::same(size, 3, 1) };
+    let winograd = [
+        Case::new(2, 1, [16, 17], &[along(22, 1), along(23, 1)]),
+        Case::new(1, 1, [70, 66], &[along(17, 0), along(22, 2)]),
+    ];
+    let others = [
+        Case::new(2, 1, [3, 5], &[along(6, 0), along(7, 0)]),
+        Case::new(2, 5, [1, 1], &[along(6, 0), along(7, 0)]),
+        Case::new(2, 3, [2, 2], &[along(6, 0), along(7, 0)]),
+        Case::new(2, 1, [16, 16], &[Along { stride: 2, ..along(9, 0) }; 2]),
+    ];
+    let rng = &mut Rng::new(0);
+    // The input, the weight or the result's gradient gets them.
+    let runs = winograd.iter().flat_map(|case| [0, 1, 2].map(|operand| (case, operand, true)));
+    let runs = runs.chain(others.iter().flat_map(|case| [0, 2].map(|operand| (case, operand, false))));
+    for (case, operand, is_winograd) in runs {
+        let mut tensors = case.tensors(rng);
+        let mut elements = tensors[operand].to_vec().unwrap();
+        let len = elements.len();
+        // Two corners, two neighbours of opposite signs, and anywhere.
+        let middle = rng.below(len - 1);
+        let places = [0, len - 1, middle, middle + 1, rng.below(len)];
+        for (at, odd) in
+            places.into_iter().zip([f32::INFINITY, f32::NAN, f32::INFINITY, -f32::INFINITY, f32::NAN])
+        {
+            elements[at] = odd;
+        }
+        tensors[operand] = tensor(&elements, &case.shapes()[operand]);
+        // The plain loops skip the padding, whose zeros the other two operands would turn into NaN.
+        let expected =
+            if operand == 0 { case.by_loops(&tensors) } else { case.passes::<f64>(&tensors, Device::cpu()) };
+        for device in cpus() {
+            let (got, profile) = Profile::record(|| case.passes::<f32>(&tensors, device));
+            let transformed =
+                profile.kernels().iter().filter(|kernel| kernel.name.contains("Winograd")).count();
+            assert!(transformed == if is_winograd { 3 } else { 0 } || chosen_device().is_some(), "{profile}");
+            for (pass, (got, expected)) in got.iter().zip(&expected).enumerate() {
+                let largest =
+                    expected.iter().filter(|x| x.is_finite()).fold(0.0, |most: f64, x| most.max(x.abs()));
+                let name = format!("pass {pass} of {case:?} with operand {operand} on {device}");
+                assert_near(&name, got, expected, WINOGRAD_ERROR * largest, 0.0);
+            }
+        }
+    }
+}
+
+#[test]
+fn values_that_would_overflow_winograds_transform_give_finite_results() {
+    let x = DynTensor::full_sized(Sizes::any([1, 32, 24, 24]), 2f32.powi(127));
+    let w = DynTensor::full_sized(Sizes::any([32, 32, 3, 3]), 2f32.powi(-126));
+    for device in cpus() {
+        assert_eq!(on(device, &x).conv2d(&w, Window::<1>).to_vec().unwrap(), [576.0; 32 * 22 * 22]);
+    }
+}
+
+#[test]
 fn transposed_convolution_is_the_gradient_of_the_input() {
     let rng = &mut Rng::new(4);
     for number in 0..if chosen_device().is_some() { 3 } else { 24 } {

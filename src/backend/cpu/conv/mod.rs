@@ -9,6 +9,7 @@ mod depthwise;
 mod epilogue;
 mod implicit;
 mod packing;
+mod repair;
 mod route;
 mod transforms;
 mod weight_grad;
@@ -159,15 +160,19 @@ impl Kernel {
     pub fn scratch(&self) -> Need {
         let for_route = match &self.method {
             Method::Implicit(method) => method.scratch_bytes(),
-            Method::Winograd(method) => method.scratch_bytes(),
+            Method::Winograd(method) => method.scratch_bytes(&self.problem),
             Method::Depthwise => depthwise::scratch_bytes(&self.problem),
         };
         let for_epilogue = self.epilogue.as_ref().map_or(0, Epilogue::scratch_bytes);
         Need { bytes_per_task: for_route.max(for_epilogue), tasks: self.tasks() }.or(self.packing.scratch())
     }
 
+    fn weights(&self, frame: &Frame) -> *mut f32 {
+        frame.origin::<f32>(&self.weights).wrapping_offset(self.weights.layout.offset)
+    }
+
     pub unsafe fn run(&self, frame: &Frame) {
-        let weights = frame.origin::<f32>(&self.weights).offset(self.weights.layout.offset);
+        let weights = self.weights(frame);
         let kept = self.kept_weights(frame, weights);
         let packed = kept.as_ref().map_or(frame.workspace, |storage| storage.start()).cast();
         if kept.is_none() {
@@ -218,7 +223,9 @@ impl Kernel {
                 let weights = self.packing.panels(operands.packed, next.group, next.cols.start);
                 method.run(&self.problem, operands, &place, weights.first, scratch);
             }
-            Method::Winograd(method) => method.run(&self.problem, operands, &place, scratch),
+            Method::Winograd(method) => {
+                method.run(&self.problem, operands, self.weights(frame), &place, scratch)
+            }
             Method::Depthwise => depthwise::forward(&self.problem, operands, &place, scratch),
         }
         if let Some(epilogue) = &self.epilogue {

@@ -29,7 +29,7 @@ pub(super) struct Packing {
     taps: Vec<usize>,
     is_winograd: bool,
     /// Whether the columns are the weights' inputs, as in the input's gradient. Otherwise they are the outputs.
-    is_transposed: bool,
+    pub is_transposed: bool,
     /// The same for a depthwise convolution, whose groups lie side by side and are each transposed where they are.
     transposes_groups: bool,
     isa: Isa,
@@ -149,6 +149,18 @@ impl Packing {
         let taps = self.taps.len();
         let filters = Matrix::row_major(weights, self.channels * taps);
         filters.from(block.group * self.cols + block.cols.start, block.channels.start * taps).transposed()
+    }
+
+    /// The weights of one group as they lie, for the `tap`-th of the sweep: a row for each channel.
+    pub fn weights_of_tap(&self, weights: *mut f32, tap: usize) -> Matrix<f32> {
+        let taps = self.taps.len();
+        let [row_stride, col_stride] =
+            if self.is_transposed { [self.cols * taps, taps] } else { [taps, self.channels * taps] };
+        Matrix {
+            start: weights.wrapping_add(self.taps[tap]),
+            row_stride: row_stride as isize,
+            col_stride: col_stride as isize,
+        }
     }
 
     /// # Safety

@@ -91,7 +91,7 @@ impl WeightGrad {
     fn sums_scratch(&self) -> Need {
         let bytes_per_task = match &self.method {
             Method::Implicit(method) => method.scratch_bytes(&self.problem),
-            Method::Winograd(method) => method.scratch_bytes(),
+            Method::Winograd(method) => method.scratch_bytes(&self.problem),
             Method::Depthwise => depthwise::scratch_bytes(&self.problem),
         };
         Need { bytes_per_task, tasks: self.grid().iter().product() }

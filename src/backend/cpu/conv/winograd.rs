@@ -2,12 +2,14 @@
 //!
 //! Each tile of 4 x 4 results takes 36 products for each pair of channels, where the plain sums take 144. A task
 //! transforms a few tiles, multiplies one matrix for each of the 36 points, and transforms back, all in its own cache.
+//! If a result is not finite, the task goes on to `repair` it.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::route::Problem;
 use super::transforms::{self, Transform, transform_2d};
-use super::{Cut, Operands, Place};
+use super::{Cut, Operands, Place, repair};
 use crate::backend::cpu::caches::CACHES;
 use crate::backend::cpu::chunk::{chunks, even_size, nth_chunk};
 use crate::backend::cpu::operands::{Ahead, Matrix, Product, STRIP, Sliced};
@@ -70,6 +72,25 @@ impl Tiling {
         self.batch * self.tiles[0]
     }
 
+    /// The pixels of the target that a tile has.
+    pub fn pixels_of(&self, tile: usize) -> impl Iterator<Item = usize> {
+        let [height, width] = self.target.sizes;
+        let line = tile / self.tiles[1];
+        let first_line = line / self.tiles[0] * height;
+        let across = nth_chunk(tile % self.tiles[1], TILE, width);
+        nth_chunk(line % self.tiles[0], TILE, height)
+            .flat_map(move |y| across.clone().map(move |x| (first_line + y) * width + x))
+    }
+
+    /// The pixel of the source that `tap` covers for a pixel of the target, or `None` in the padding.
+    pub fn source_pixel(&self, pixel: usize, tap: usize) -> Option<usize> {
+        let [height, width] = self.target.sizes;
+        let Grid { sizes, corner } = self.source;
+        let y = (pixel / width % height + tap / 3).checked_add_signed(corner[0])?;
+        let x = (pixel % width + tap % 3).checked_add_signed(corner[1])?;
+        (y < sizes[0] && x < sizes[1]).then(|| (pixel / width / height * sizes[0] + y) * sizes[1] + x)
+    }
+
     /// The addresses of a square of pixels from a tile's corner on, with `outside` for those that the image lacks.
     #[inline(always)]
     fn square<const N: usize>(
@@ -130,6 +151,7 @@ impl Tiling {
     }
 
     /// Transforms the rows of `products` into the first `cols` of the results of `tiles`. What lies outside goes to `spill`.
+    /// Returns whether all are finite.
     unsafe fn write_results<S: Simd<Real = f32>>(
         &self,
         tiles: Range<usize>,
@@ -137,10 +159,12 @@ impl Tiling {
         target: Matrix<f32>,
         cols: usize,
         spill: *mut f32,
-    ) {
+    ) -> bool {
+        let mut is_finite = true;
         S::enable(
             #[inline(always)]
             || {
+                let totals = Totals::<S>::new();
                 for (row, tile) in tiles.enumerate() {
                     let square = self.square::<TILE>(tile, self.target, target, spill);
                     for_each_vector::<S>(
@@ -152,13 +176,41 @@ impl Tiling {
                                 #[inline(always)]
                                 |y, x| S::load_first(from.at(y * SIDE + x, 0), lanes),
                                 #[inline(always)]
-                                |y, x, result| S::store_first(square[y][x].add(col), result, lanes),
+                                |y, x, result| {
+                                    totals.add(x, result);
+                                    S::store_first(square[y][x].add(col), result, lanes);
+                                },
                             );
                         },
                     );
                 }
+                is_finite = totals.are_finite();
             },
         );
+        is_finite
+    }
+}
+
+/// Sums of results, which are finite only if those all are. There are two, so that an addition seldom waits for the last.
+struct Totals<S: Simd>([Cell<S::Vector>; 2]);
+
+impl<S: Simd<Real = f32>> Totals<S> {
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        Self([Cell::new(S::zero()), Cell::new(S::zero())])
+    }
+
+    #[inline(always)]
+    unsafe fn add(&self, position: usize, results: S::Vector) {
+        let total = &self.0[position % 2];
+        total.set(S::add(total.get(), results));
+    }
+
+    #[inline(always)]
+    unsafe fn are_finite(&self) -> bool {
+        let mut lanes = [0.0; MOST_LANES];
+        S::store(lanes.as_mut_ptr(), S::add(self.0[0].get(), self.0[1].get()));
+        lanes.iter().all(|lane| lane.is_finite())
     }
 }
 
@@ -232,9 +284,10 @@ impl Forward {
         (method, Cut { blocks, most_pixels, cols: task_cols })
     }
 
-    pub fn scratch_bytes(&self) -> usize {
+    pub fn scratch_bytes(&self, problem: &Problem) -> usize {
         let rows = padded::<f32>(self.inputs[1]) + padded::<f32>(self.products[1]);
-        Points::bytes(self.inputs) + Points::bytes(self.products) + rows
+        (Points::bytes(self.inputs) + Points::bytes(self.products) + rows)
+            .max(repair::forward_scratch_bytes(problem))
     }
 
     fn lines(&self, block: usize) -> Range<usize> {
@@ -248,7 +301,29 @@ impl Forward {
         first_pixel(self.lines(block).start)..first_pixel(self.lines(block).end)
     }
 
-    pub unsafe fn run(&self, problem: &Problem, operands: &Operands, place: &Place, mut scratch: Scratch) {
+    /// `weights` are the tensor's own.
+    pub unsafe fn run(
+        &self,
+        problem: &Problem,
+        operands: &Operands,
+        weights: *mut f32,
+        place: &Place,
+        scratch: Scratch,
+    ) {
+        let is_finite = self.run_transformed(problem, operands, place, scratch);
+        if !is_finite {
+            repair::forward(problem, &self.tiling, operands, weights, place, scratch);
+        }
+    }
+
+    /// Returns whether all results are finite.
+    unsafe fn run_transformed(
+        &self,
+        problem: &Problem,
+        operands: &Operands,
+        place: &Place,
+        mut scratch: Scratch,
+    ) -> bool {
         let &Problem { channels, isa, kernels, .. } = problem;
         let tiling = &self.tiling;
         let inputs = Points::take(&mut scratch, self.inputs);
@@ -256,6 +331,7 @@ impl Forward {
         let zeros = take_zeros(&mut scratch, channels);
         let spill = scratch.take(self.products[1]);
         let lines = self.lines(place.block);
+        let mut is_finite = true;
         for tiles in chunks(lines.start * tiling.tiles[1]..lines.end * tiling.tiles[1], self.inputs[0]) {
             let source = (tiling.source, operands.source);
             with_simd!(isa, S => tiling.transform_tiles::<S, transforms::Input, SIDE>(tiles.clone(), source, channels, zeros, inputs));
@@ -278,9 +354,10 @@ impl Forward {
                     }
                 }
                 let target = operands.target.from(0, cols.start);
-                with_simd!(isa, S => tiling.write_results::<S>(tiles.clone(), products, target, cols.len(), spill));
+                is_finite &= with_simd!(isa, S => tiling.write_results::<S>(tiles.clone(), products, target, cols.len(), spill));
             }
         }
+        is_finite
     }
 }
 
@@ -306,8 +383,9 @@ impl WeightGrad {
         [[PASS_TILES, self.channels], [PASS_TILES, self.cols], [self.channels, self.cols]]
     }
 
-    pub fn scratch_bytes(&self) -> usize {
-        self.sizes().into_iter().map(Points::bytes).sum::<usize>() + padded::<f32>(GRADIENT_SIDE)
+    pub fn scratch_bytes(&self, problem: &Problem) -> usize {
+        let bytes = self.sizes().into_iter().map(Points::bytes).sum::<usize>() + padded::<f32>(GRADIENT_SIDE);
+        bytes.max(repair::weight_grad_scratch_bytes(problem, self.channels))
     }
 
     /// Writes the sums for `channels` over the tiles that `place` has for pixels. The operands' target is the result's
@@ -318,8 +396,23 @@ impl WeightGrad {
         operands: &Operands,
         place: &Place,
         channels: Range<usize>,
-        mut scratch: Scratch,
+        scratch: Scratch,
     ) {
+        let is_finite = self.run_transformed(problem, operands, place, channels.clone(), scratch);
+        if !is_finite {
+            repair::weight_grad(problem, &self.tiling, operands, place, channels, scratch);
+        }
+    }
+
+    /// Returns whether all sums are finite.
+    unsafe fn run_transformed(
+        &self,
+        problem: &Problem,
+        operands: &Operands,
+        place: &Place,
+        channels: Range<usize>,
+        mut scratch: Scratch,
+    ) -> bool {
         let &Problem { isa, kernels, .. } = problem;
         let tiling = &self.tiling;
         let [inputs, gradients, sums] = self.sizes().map(|sizes| Points::take(&mut scratch, sizes));
@@ -344,24 +437,29 @@ impl WeightGrad {
                 });
             }
         }
+        let mut is_finite = true;
         for cols in chunks(place.cols.clone(), kernels.panel) {
             let to = operands.packing.panels(operands.packed, 0, cols.start).first.from(channels.start, 0);
             let from = Points { first: sums.first.from(0, cols.start - place.cols.start), ..sums };
-            with_simd!(isa, S => write_taps::<S>(from, [channels.len(), cols.len()], to, problem.channels));
+            is_finite &= with_simd!(isa, S => write_taps::<S>(from, [channels.len(), cols.len()], to, problem.channels));
         }
+        is_finite
     }
 }
 
 /// Transforms `sums` into `to`, where the rows of each tap begin `tap_rows` after those of the last.
+/// Returns whether all are finite.
 unsafe fn write_taps<S: Simd<Real = f32>>(
     sums: Points,
     [rows, cols]: [usize; 2],
     to: Matrix<f32>,
     tap_rows: usize,
-) {
+) -> bool {
+    let mut is_finite = true;
     S::enable(
         #[inline(always)]
         || {
+            let totals = Totals::<S>::new();
             for row in 0..rows {
                 for col in (0..cols).step_by(S::LANES) {
                     let from = sums.across(row, col);
@@ -370,10 +468,15 @@ unsafe fn write_taps<S: Simd<Real = f32>>(
                         #[inline(always)]
                         |y, x| S::load_first(from.at(y * SIDE + x, 0), lanes),
                         #[inline(always)]
-                        |y, x, tap| S::store(to.at((y * 3 + x) * tap_rows + row, col), tap),
+                        |y, x, tap| {
+                            totals.add(x, tap);
+                            S::store(to.at((y * 3 + x) * tap_rows + row, col), tap);
+                        },
                     );
                 }
             }
+            is_finite = totals.are_finite();
         },
     );
+    is_finite
 }
