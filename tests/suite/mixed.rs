@@ -11,20 +11,45 @@ const MIXED: Device = Device::cpu().with_mixed_precision();
 /// The largest share of a value that rounding to bf16 can change.
 const ROUNDING: f64 = 1. / 256.;
 
-/// The environment chooses the unit. Where it has not, each gets a process.
+/// Each unit's setting, its name in a profile, and whether the system says that the CPU has it.
+fn units() -> [(&'static str, &'static str, bool); 4] {
+    #[cfg(target_arch = "x86_64")]
+    let [avx512, neon] = [is_x86_feature_detected!("avx512bf16"), false];
+    #[cfg(target_arch = "aarch64")]
+    let [avx512, neon] = [false, std::arch::is_aarch64_feature_detected!("bf16")];
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let [avx512, neon] = [false; 2];
+    let amx = std::fs::read_to_string("/proc/cpuinfo").is_ok_and(|flags| flags.contains(" amx_bf16"));
+    [
+        ("portable", "(bf16, widened)", true),
+        ("avx512", "(bf16 on AVX-512)", avx512),
+        ("amx", "(bf16 on AMX)", avx512 && amx),
+        ("neon", "(bf16 on NEON)", neon),
+    ]
+}
+
+/// The environment chooses the unit. Where it has not, each gets a process: one that the CPU has must run the
+/// products, and any other must be refused.
 fn on_each_unit(test: impl FnOnce(Device)) {
-    if std::env::var_os("SHAPEWISE_BF16").is_some() {
-        let x = Tensor::<shape![16, 16]>::ones().to_device(MIXED).unwrap();
-        return match x.matmul(&x).eval() {
-            Err(error) if child_path().is_some() => {
-                assert_contains(&error.to_string(), &["which this CPU cannot use"])
-            }
-            _ => test(MIXED),
-        };
+    let Ok(chosen) = std::env::var("SHAPEWISE_BF16") else {
+        for (unit, _, is_present) in units() {
+            let mut child = child("", Path::new(if is_present { "present" } else { "absent" }));
+            let output = child.env("SHAPEWISE_BF16", unit).env_remove("SHAPEWISE_ISA").output().unwrap();
+            assert!(output.status.success(), "{unit}: {}", String::from_utf8_lossy(&output.stderr));
+            assert_contains(&String::from_utf8_lossy(&output.stdout), &["1 passed"]);
+        }
+        return;
+    };
+    if child_path().is_some_and(|unit| unit == Path::new("absent")) {
+        let x = on(MIXED, &Tensor::<shape![16, 16]>::ones());
+        return assert_contains(&error_message(x.matmul(&x).eval()), &["which this CPU cannot use"]);
     }
-    for unit in ["portable", "avx512", "amx", "neon"] {
-        let output = child("", Path::new("unused")).env("SHAPEWISE_BF16", unit).output().unwrap();
-        assert!(output.status.success(), "{unit}: {}", String::from_utf8_lossy(&output.stderr));
+    let (_, name, _) = units().into_iter().find(|(unit, ..)| *unit == chosen).expect("it names a unit");
+    // A profile sees only its own thread, and a test may move to others.
+    let x = on(MIXED, &Tensor::<shape![16, 16]>::ones());
+    assert_contains(&kernels(|| x.matmul(&x).eval().unwrap()).concat(), &[name]);
+    for kernel in kernels(|| test(MIXED)) {
+        assert!(!kernel.contains("(bf16") || kernel.contains(name), "{kernel} did not run on {chosen}");
     }
 }
 
@@ -99,10 +124,10 @@ fn attention_in_both_passes_is_within_a_few_roundings() {
             };
             let got = results(device);
             let names = kernels(|| eval(&got).unwrap());
-            assert!(
-                names.iter().filter(|name| name.starts_with("attention")).all(|name| name.contains("(bf16")),
-                "{names:?}"
-            );
+            for pass in ["attention ", "attention_grad "] {
+                let ran: Vec<&String> = names.iter().filter(|name| name.starts_with(pass)).collect();
+                assert!(!ran.is_empty() && ran.iter().all(|name| name.contains("(bf16")), "{names:?}");
+            }
             for (part, (got, expected)) in got.iter().zip(&results(Device::cpu())).enumerate() {
                 // The weights, the result, the gradients of the scores, and the gradient itself are each rounded once.
                 let error = relative_error(&values(got), &values(expected));
