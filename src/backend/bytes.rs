@@ -64,6 +64,12 @@ impl Bytes {
         Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
     }
 
+    /// The part that `slice` borrows, if it lies within these bytes.
+    #[cfg(feature = "onnx")]
+    pub fn part_under(&self, slice: &[u8]) -> Option<Self> {
+        self.part(slice.as_ptr().addr().checked_sub(self.as_ptr().addr())?, slice.len())
+    }
+
     /// Lets the system take these pages out of the process, so that a file that was copied does not count twice.
     pub fn release(&self) {
         #[cfg(unix)]

@@ -124,13 +124,13 @@ impl Model {
         }
         let path = path.as_ref();
         let bytes = Bytes::of_file(path).map_err(Error::io("read", path))?;
-        let model = proto::Model::decode(prost::bytes::Bytes::from_owner(Mapped(bytes)));
+        let model = proto::Model::decode(prost::bytes::Bytes::from_owner(Mapped(bytes.clone())));
         let model = model
             .map_err(|error| Error::file(path, format!("it is no ONNX file, or is damaged: {error}")))?;
-        Self::import(&model, path, operators).map_err(|error| about(path, error))
+        Self::import(&model, path, &bytes, operators).map_err(|error| about(path, error))
     }
 
-    fn import(model: &proto::Model, path: &Path, operators: &Operators) -> Result<Self> {
+    fn import(model: &proto::Model, path: &Path, contents: &Bytes, operators: &Operators) -> Result<Self> {
         let source =
             model.graph.as_ref().ok_or_else(|| Error::custom("it is no ONNX file: it has no graph"))?;
         let opset = import::opset(model)?;
@@ -141,7 +141,7 @@ impl Model {
         let inputs = given().map(Port::new).collect::<Result<_>>()?;
         let outputs = source.outputs.iter().map(Port::new).collect::<Result<_>>()?;
 
-        let reader = tensors::Reader::new(path);
+        let reader = tensors::Reader::new(path, contents);
         let mut importer =
             Importer { reader, operators, scopes: vec![HashMap::new()], edges: 0, weights: Vec::new() };
         // So the inputs are the first edges.

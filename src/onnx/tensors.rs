@@ -81,13 +81,15 @@ pub(super) fn checked_shape<N: TryInto<usize> + Copy + std::fmt::Debug>(sizes: &
 pub(super) struct Reader<'a> {
     /// The model's file.
     model: &'a Path,
+    /// Its contents, which the tensors' raw data are parts of.
+    contents: &'a Bytes,
     /// Each file of external data, with how many of its bytes no tensor has claimed.
     files: HashMap<std::path::PathBuf, (Bytes, usize)>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(model: &'a Path) -> Self {
-        Self { model, files: HashMap::new() }
+    pub fn new(model: &'a Path, contents: &'a Bytes) -> Self {
+        Self { model, contents, files: HashMap::new() }
     }
 
     pub fn read(&mut self, tensor: &proto::Tensor) -> Result<Array> {
@@ -119,7 +121,8 @@ impl<'a> Reader<'a> {
                     tensor.raw.len()
                 )));
             }
-            let bytes = Bytes::new(try_collect(tensor.raw.iter().copied())?);
+            // As a part of the file, whose pages are let go of once they are copied.
+            let bytes = self.contents.part_under(&tensor.raw).expect("decoding copies no raw data");
             return Array::from_bytes(&bytes, ByteOrder::Little, dtype, &shape, false);
         }
         let ints = tensor.ints.iter().copied();
