@@ -5,12 +5,12 @@ use std::cell::Cell;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use shapewise::Profile;
 use shapewise::models::session::{Request, Session, SessionBatch};
 use shapewise::models::{LanguageModel, ModelFiles, Sampling, load_language_model};
 use shapewise::nn::DecodeStep;
 use shapewise::prelude::*;
 use shapewise::train::TrainStep;
+use shapewise::{InstructionSet, Profile};
 
 struct Counting;
 
@@ -505,5 +505,129 @@ fn a_fork_shares_the_cache_of_its_prompt() -> Result<()> {
         "{} bytes more",
         held_bytes() - before
     );
+    Ok(())
+}
+
+/// Runs the calling test again in a process of its own, where this gives false. No other test has left plans there.
+fn has_passed_in_a_new_process() -> bool {
+    const CHILD: &str = "SHAPEWISE_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        return false;
+    }
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap()]).env(CHILD, "1");
+    let printed = String::from_utf8(child.output().unwrap().stdout).unwrap();
+    assert!(printed.contains("1 passed"), "{printed}");
+    true
+}
+
+/// Stacks 24 images, of which a random half is flipped. So hardly two batches have one plan.
+fn augmented_batch(rng: &mut Rng) {
+    dim!(Batch);
+    let image = data(sizes![3, 8, 8]);
+    let augmented = |_| {
+        let padded = image.pad_reflect::<1, 2, 2>().pad_reflect::<2, 2, 2>();
+        let cropped = padded.narrow::<1, Const<8>>(rng.below(5)).narrow::<2, Const<8>>(rng.below(5));
+        if rng.below(2) == 0 { cropped.flip::<2>() } else { cropped }
+    };
+    Tensor::stack_all::<0, Batch>(&(0..24).map(augmented).collect::<Vec<_>>()).eval().unwrap();
+}
+
+#[test]
+fn plans_that_never_come_again_take_bounded_memory_which_a_profile_counts() {
+    if has_passed_in_a_new_process() {
+        return;
+    }
+    let rng = &mut Rng::new(0);
+    let before = HEAP_BYTES.get();
+    (0..250).for_each(|_| augmented_batch(rng));
+    let held = (HEAP_BYTES.get() - before) as usize;
+    let counted = Profile::record(|| ()).1.plan_bytes;
+    assert!(held < 20_000_000 && counted.abs_diff(held) < held / 5, "{held} bytes count as {counted}");
+}
+
+#[test]
+fn a_tensor_that_grows_on_each_step_leaves_no_trail_of_old_sizes() -> Result<()> {
+    let _turn = turn();
+    Device::cpu().release_memory();
+    let row = data(sizes![1, 256]).into_dyn();
+    let mut past = row.clone();
+    let (result, profile) = Profile::record(|| {
+        (1..800).try_for_each(|_| {
+            past = past.cat::<0, _>(&row);
+            past.eval()
+        })
+    });
+    result?;
+    // All of them are small enough to come from the heap.
+    let with_spares = HEAP_BYTES.get();
+    Device::cpu().release_memory();
+    let spare = (with_spares - HEAP_BYTES.get()) as usize;
+    assert!(spare < 2 * past.len() * size_of::<f32>(), "{spare} bytes are spare");
+    assert!(profile.allocations < 300, "{profile}");
+    Ok(())
+}
+
+#[test]
+fn packed_weights_add_less_than_a_fifth_to_a_large_model() -> Result<()> {
+    let _turn = turn();
+    let layer = |_| {
+        let weights = Tensor::<shape![1024, 1024]>::from_vec(vec![0.; 1 << 20], [1024, 1024])?;
+        Ok(Dense::from_params(Param::new(weights), None))
+    };
+    let mut layers = (0..64).map(layer).collect::<Result<Vec<_>>>()?;
+    // With a named instruction set, no product goes to a BLAS.
+    let device = InstructionSet::ALL.iter().find_map(|&set| Device::cpu_with(set).ok()).unwrap();
+    layers.to_device(device)?;
+    let x = data(sizes![5, 1024]).to_device(device)?;
+    let before = held_bytes();
+    for _ in 0..3 {
+        layers.iter().fold(x.clone(), |x, layer| layer.forward(&x)).eval()?;
+    }
+    let packed = held_bytes() - before;
+    assert!((1..(64 << 22) / 5).contains(&packed), "{packed}");
+    Ok(())
+}
+
+#[cfg(all(feature = "onnx", target_os = "linux"))]
+#[test]
+fn opening_an_onnx_file_holds_its_weights_once() -> Result<()> {
+    use std::io::Write;
+
+    /// The start of a field of protobuf that has `len` bytes.
+    fn field(number: u8, len: usize) -> Vec<u8> {
+        let mut bytes = vec![number << 3 | 2];
+        prost::encoding::encode_varint(len as u64, &mut bytes);
+        bytes
+    }
+    fn most_resident_bytes() -> usize {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
+        1024 * line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+    }
+    if has_passed_in_a_new_process() {
+        return Ok(());
+    }
+    const TENSORS: u8 = 32;
+    const BYTES: usize = 2 << 20;
+    // An initializer up to its data: the one size 2^19, the type FLOAT, and a name.
+    let start = |name: u8| {
+        let start =
+            [vec![0x08, 0x80, 0x80, 0x20, 0x10, 1], field(8, 1), vec![b'A' + name], field(9, BYTES)].concat();
+        [field(5, start.len() + BYTES), start].concat()
+    };
+    let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/weights_alone.onnx");
+    let mut file = std::fs::File::create(path).unwrap();
+    let opset = [field(8, 2), vec![0x10, 17]].concat();
+    file.write_all(&[opset, field(7, usize::from(TENSORS) * (start(0).len() + BYTES))].concat()).unwrap();
+    for name in 0..TENSORS {
+        file.write_all(&[start(name), vec![0; BYTES]].concat()).unwrap();
+    }
+    let before = most_resident_bytes();
+    shapewise::onnx::Model::open(path)?;
+    let growth = most_resident_bytes() - before;
+    std::fs::remove_file(path).unwrap();
+    let weights = usize::from(TENSORS) * BYTES;
+    assert!((weights / 2..weights * 3 / 2).contains(&growth), "{growth} bytes for {weights}");
     Ok(())
 }

@@ -33,9 +33,12 @@ impl Drop for Form {
     }
 }
 
-/// Of all that is kept.
-pub(super) fn bytes() -> usize {
-    BYTES.load(Relaxed)
+/// Memory for a new form, unless all that is kept would then take more than `limit`.
+pub(super) fn storage_within(limit: usize, bytes: usize) -> Option<Storage> {
+    if BYTES.load(Relaxed).saturating_add(bytes) > limit {
+        return None;
+    }
+    Storage::for_derived(bytes).ok()
 }
 
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::gpu::{self, Gpu, Vendor};
-use super::{Array, Executable, InstructionSet, cpu, profile, storage};
+use super::{Array, Executable, InstructionSet, Runner, cpu, profile, storage};
 use crate::compile::{autocast, compile, round_products};
 use crate::error::{Error, Result};
 use crate::ir::{Program, Target};
@@ -253,8 +253,8 @@ impl Device {
     /// `program` holds no composite that this device's target lacks.
     pub(crate) fn prepare(self, program: Program) -> Result<Executable> {
         profile::note(|profile| profile.plans_compiled += 1);
-        Ok(match self.processor {
-            Processor::Reference => Executable::Reference(program),
+        let runner = match self.processor {
+            Processor::Reference => Runner::Reference(program),
             Processor::Cpu(set) => {
                 let options = cpu::Options {
                     isa: cpu::Isa::new(set)?,
@@ -264,13 +264,14 @@ impl Device {
                     blas: set.is_none(),
                 };
                 let target = Target { bf16_kernels: options.bf16.is_some(), ..self.target() };
-                Executable::Cpu(cpu::Executable::new(compile(program, target)?, options)?)
+                Runner::Cpu(cpu::Executable::new(compile(program, target)?, options)?)
             }
             Processor::Gpu(gpu) => {
                 let plan = compile(program, self.target())?;
-                Executable::Gpu(Box::new(gpu::Executable::new(gpu, plan, self.products)?))
+                Runner::Gpu(Box::new(gpu::Executable::new(gpu, plan, self.products)?))
             }
-        })
+        };
+        Ok(Executable::new(runner))
     }
 }
 

@@ -9,6 +9,7 @@ mod device;
 mod encoding;
 mod footprint;
 mod gpu;
+mod plan_bytes;
 pub(crate) mod profile;
 mod reference;
 mod run;
@@ -24,6 +25,7 @@ pub use cpu::InstructionSet;
 pub(crate) use cpu::paged::{Pages, Span, attend_to_pages};
 pub use device::Device;
 pub(crate) use encoding::Codec;
+pub(crate) use plan_bytes::PlanBytes;
 #[cfg(feature = "pretrained")]
 pub(crate) use storage::check_room;
 pub(crate) use storage::{Array, Storage, Vacated, try_collect, try_with_capacity, try_zeros};
@@ -71,20 +73,41 @@ impl Bindings {
 }
 
 /// A program made ready for one device.
-pub(crate) enum Executable {
+pub(crate) struct Executable {
+    runner: Runner,
+    bytes: PlanBytes,
+}
+
+enum Runner {
     Reference(Program),
     Cpu(cpu::Executable),
     Gpu(Box<gpu::Executable>),
 }
 
 impl Executable {
+    fn new(runner: Runner) -> Self {
+        let held = match &runner {
+            Runner::Reference(program) => program.heap_bytes(),
+            Runner::Cpu(executable) => executable.heap_bytes(),
+            Runner::Gpu(executable) => executable.heap_bytes(),
+        };
+        Self { runner, bytes: PlanBytes::new(size_of::<Self>() + held) }
+    }
+
+    /// About how much of the host's memory it takes.
+    pub fn bytes(&self) -> usize {
+        self.bytes.get()
+    }
+
     /// Leaves the program's outputs in the bindings. After an error, every input is as it was.
     pub fn run(&self, bindings: &mut Bindings) -> Result<()> {
-        let outcome = match self {
-            Self::Reference(program) => bindings
+        let outcome = match &self.runner {
+            Runner::Reference(program) => bindings
                 .at(None, |bindings| reference::run(program, bindings).map(|all| bindings.outputs = all)),
-            Self::Cpu(executable) => bindings.at(None, |bindings| executable.run(bindings)),
-            Self::Gpu(executable) => bindings.at(Some(executable.gpu()), |bindings| executable.run(bindings)),
+            Runner::Cpu(executable) => bindings.at(None, |bindings| executable.run(bindings)),
+            Runner::Gpu(executable) => {
+                bindings.at(Some(executable.gpu()), |bindings| executable.run(bindings))
+            }
         };
         bindings.results.clear();
         bindings.spares.clear();

@@ -8,7 +8,7 @@ use std::panic::Location;
 use std::time::{Duration, Instant};
 
 use super::scaling::Scaling;
-use super::storage;
+use super::{plan_bytes, storage};
 
 thread_local! {
     /// The recordings in progress on this thread, outermost first.
@@ -36,6 +36,9 @@ pub struct Profile {
     /// The most bytes that the whole process held at once in tensors and in arenas, which have the kernels'
     /// intermediate values and each thread's scratch memory.
     pub peak_bytes: usize,
+    /// About the most bytes that the whole process held at once in compiled plans, beside `peak_bytes`. They are the
+    /// host's, on any device.
+    pub plan_bytes: usize,
     kernels: BTreeMap<(String, Option<&'static str>), KernelProfile>,
     launches: Vec<KernelProfile>,
     /// The time of the whole recording, and the part of it that threads could share or that the profile itself took.
@@ -74,8 +77,9 @@ impl Profile {
                 RECORDINGS.with_borrow_mut(Vec::pop);
             }
         }
-        RECORDINGS
-            .with_borrow_mut(|all| all.push(Self { peak_bytes: storage::live_bytes(), ..Self::default() }));
+        let plan_bytes = plan_bytes::live();
+        let peak_bytes = storage::live_bytes();
+        RECORDINGS.with_borrow_mut(|all| all.push(Self { peak_bytes, plan_bytes, ..Self::default() }));
         let _recording = Recording;
         let started = Instant::now();
         let result = work();
@@ -156,7 +160,8 @@ impl fmt::Display for Profile {
             "{:.3} ms in kernels, {plans_compiled} plans compiled, {allocations} allocations, ",
             total * 1e3
         )?;
-        write!(f, "peak memory {:.1} MB", self.peak_bytes as f64 / 1e6)
+        let [peak, plans] = [self.peak_bytes, self.plan_bytes].map(|bytes| bytes as f64 / 1e6);
+        write!(f, "peak memory {peak:.1} MB in tensors and {plans:.1} MB in plans")
     }
 }
 

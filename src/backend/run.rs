@@ -6,6 +6,7 @@ use super::gpu::Gpu;
 use super::{Array, Bindings, Storage};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Loop, Plan};
+use crate::ir::vec_bytes;
 
 /// The accesses whose bounds depend on the run, which are those of inputs and slices, with their extents.
 pub(super) struct Bounds(Vec<(Access, (isize, isize))>);
@@ -33,6 +34,10 @@ impl Bounds {
             }
         }
         Self(unchecked)
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        vec_bytes(&self.0)
     }
 
     pub fn check(&self, buffers: &[Buffer], bindings: &Bindings) {

@@ -30,6 +30,20 @@ struct Spare {
     arenas: Vec<Block>,
 }
 
+impl Spare {
+    fn remove(&mut self, at: usize) -> Option<Block> {
+        let block = self.blocks.remove(at)?;
+        self.bytes -= block.bytes;
+        Some(block)
+    }
+}
+
+/// There are 16 sizes to each doubling, so that a tensor which grows a little on each step reuses its blocks.
+fn block_size(bytes: usize) -> usize {
+    let step = (1usize << bytes.max(1).ilog2() >> 4).max(size_of::<CacheLine>());
+    bytes.checked_next_multiple_of(step).unwrap_or(bytes)
+}
+
 fn spare() -> MutexGuard<'static, Spare> {
     SPARE.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -149,7 +163,7 @@ enum Origin {
 pub(crate) struct Storage {
     block: Block,
     origin: Origin,
-    /// What was asked for. An arena's block may be larger.
+    /// What was asked for. The block may be larger.
     bytes: Counted,
     /// Whoever changes the elements must clear it.
     pub(super) derived: Derived,
@@ -162,15 +176,18 @@ impl Storage {
 
     /// Not initialized: it becomes part of an `Array` only after a kernel has filled it.
     pub(super) fn for_result(bytes: usize) -> Result<Self> {
+        let size = block_size(bytes);
         let mut spare = spare();
-        let reused = spare
-            .blocks
-            .iter()
-            .rposition(|block| block.bytes == bytes)
-            .and_then(|at| spare.blocks.remove(at));
-        spare.bytes -= reused.as_ref().map_or(0, |block| block.bytes);
+        let fitting = spare.blocks.iter().rposition(|block| block.bytes == size);
+        if let Some(block) = fitting.and_then(|at| spare.remove(at)) {
+            return Ok(Self::new(block, bytes, Origin::Result));
+        }
+        // A block that is a little smaller has probably been outgrown, as by a cache of keys, and would stay for ever.
+        let outgrown = spare.blocks.iter().position(|block| (size / 4 * 3 + 1..size).contains(&block.bytes));
+        let outgrown = outgrown.and_then(|at| spare.remove(at));
         drop(spare);
-        Ok(Self::new(reused.map_or_else(|| Block::new(bytes), Ok)?, bytes, Origin::Result))
+        drop(outgrown);
+        Ok(Self::new(Block::new(size)?, bytes, Origin::Result))
     }
 
     /// At least `bytes`, not initialized.
@@ -256,7 +273,7 @@ impl Drop for Storage {
                 spare.bytes += block.bytes;
                 spare.blocks.push_back(block);
                 while spare.bytes > most_spare || spare.blocks.len() > MAX_SPARE_BLOCKS {
-                    spare.bytes -= spare.blocks.pop_front().map_or(0, |oldest| oldest.bytes);
+                    spare.remove(0);
                 }
             }
             _ => {}

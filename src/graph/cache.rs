@@ -1,23 +1,33 @@
 //! Plans, kept under the whole structure of their programs. The least recently used make way.
+//!
+//! A plan that has been used once may never come again, as where each batch is augmented in its own way. Those get little
+//! room, and the rest much more.
 
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::expand::expand;
-use crate::backend::{Device, Executable};
+use crate::backend::{Device, Executable, PlanBytes};
 use crate::error::{Error, Result};
 use crate::ir::Program;
 
 const MAX_PLANS: usize = 256;
-/// The plans may have this many instructions together, or if that is more, `LARGEST_PLANS` times those of the largest.
-const INSTRUCTIONS: usize = 1 << 18;
-/// So many can take turns, whatever their size.
-const LARGEST_PLANS: usize = 8;
+const USED_ONCE: Limit = Limit { bytes: 16 << 20, largest_plans: 2 };
+const REUSED: Limit = Limit { bytes: 128 << 20, largest_plans: 8 };
 /// Leaves room to multiply any count by an element's size, or by a small factor, without overflow.
 const MAX_ELEMENTS: usize = isize::MAX as usize / 64;
 
 type Key = (Device, Program);
+
+/// Plans of one kind may take `bytes` together, or if that is more, `largest_plans` times what the largest does.
+struct Limit {
+    bytes: usize,
+    /// So many can take turns, whatever their size.
+    largest_plans: usize,
+}
 
 static CACHE: LazyLock<Cache<Arc<Executable>>> = LazyLock::new(Cache::new);
 
@@ -27,7 +37,7 @@ pub(super) fn executable(device: Device, program: Program) -> Result<Arc<Executa
         return Ok(executable);
     }
     let executable = Arc::new(compile(device, key.1.clone())?);
-    CACHE.insert(key, executable.clone());
+    CACHE.insert(key, executable.clone(), executable.bytes());
     Ok(executable)
 }
 
@@ -41,9 +51,24 @@ pub(super) fn compile(device: Device, program: Program) -> Result<Executable> {
 
 struct Cache<P>(Mutex<Plans<P>>);
 
+struct Entry<P> {
+    plan: P,
+    plan_bytes: usize,
+    key_bytes: PlanBytes,
+    last_used: u64,
+    is_reused: bool,
+}
+
+impl<P> Entry<P> {
+    fn bytes(&self) -> usize {
+        self.plan_bytes + self.key_bytes.get()
+    }
+}
+
 struct Plans<P> {
-    /// With the time of each plan's last use.
-    by_key: FxHashMap<Key, (P, u64)>,
+    by_key: FxHashMap<Key, Entry<P>>,
+    /// The hashes of the latest keys that have made way. A plan that is compiled for one again counts as reused.
+    evicted: VecDeque<u64>,
     clock: u64,
 }
 
@@ -53,16 +78,39 @@ impl<P> Plans<P> {
         self.clock
     }
 
-    fn is_overfull(&self) -> bool {
-        let sizes = || self.by_key.keys().map(|(_, program)| program.instrs.len());
-        let room = INSTRUCTIONS.max(LARGEST_PLANS * sizes().max().unwrap_or(0));
-        self.by_key.len() > MAX_PLANS || sizes().sum::<usize>() > room
+    /// When the plan that has to make way was last used, if any has to.
+    fn next_to_go(&self) -> Option<u64> {
+        for (is_reused, limit) in [(false, USED_ONCE), (true, REUSED)] {
+            let entries = || self.by_key.values().filter(|entry| entry.is_reused == is_reused);
+            let largest = entries().map(Entry::bytes).max().unwrap_or(0);
+            if entries().map(Entry::bytes).sum::<usize>() > limit.bytes.max(limit.largest_plans * largest) {
+                return entries().map(|entry| entry.last_used).min();
+            }
+        }
+        if self.by_key.len() > MAX_PLANS {
+            self.by_key.values().map(|entry| entry.last_used).min()
+        } else {
+            None
+        }
+    }
+
+    /// Returns the plans that have made way.
+    fn make_room(&mut self) -> Vec<Entry<P>> {
+        let mut entries = Vec::new();
+        while let Some(last_used) = self.next_to_go() {
+            for (key, entry) in self.by_key.extract_if(|_, entry| entry.last_used == last_used) {
+                self.evicted.push_front(FxBuildHasher.hash_one(&key));
+                entries.push(entry);
+            }
+        }
+        self.evicted.truncate(MAX_PLANS);
+        entries
     }
 }
 
 impl<P: Clone> Cache<P> {
     fn new() -> Self {
-        Self(Mutex::new(Plans { by_key: FxHashMap::default(), clock: 0 }))
+        Self(Mutex::new(Plans { by_key: FxHashMap::default(), evicted: VecDeque::new(), clock: 0 }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Plans<P>> {
@@ -72,65 +120,77 @@ impl<P: Clone> Cache<P> {
     fn get(&self, key: &Key) -> Option<P> {
         let mut plans = self.lock();
         let now = plans.tick();
-        let (plan, used) = plans.by_key.get_mut(key)?;
-        *used = now;
-        Some(plan.clone())
+        let entry = plans.by_key.get_mut(key)?;
+        entry.last_used = now;
+        entry.is_reused = true;
+        Some(entry.plan.clone())
     }
 
-    fn insert(&self, key: Key, plan: P) {
+    fn insert(&self, key: Key, plan: P, plan_bytes: usize) {
+        let hash = FxBuildHasher.hash_one(&key);
+        let key_bytes = PlanBytes::new(key.1.heap_bytes());
         let mut plans = self.lock();
-        let now = plans.tick();
-        let mut evicted = Vec::from_iter(plans.by_key.insert(key, (plan, now)));
-        while plans.is_overfull() {
-            let oldest = plans.by_key.values().map(|&(_, used)| used).min();
-            evicted.extend(
-                plans.by_key.extract_if(|_, &mut (_, used)| Some(used) == oldest).map(|(_, entry)| entry),
-            );
-        }
+        let last_used = plans.tick();
+        let is_reused = plans.evicted.contains(&hash);
+        let replaced = plans.by_key.insert(key, Entry { plan, plan_bytes, key_bytes, last_used, is_reused });
+        let evicted = plans.make_room();
         // Dropping a GPU's plan waits for its stream, which other threads must not do too.
         drop(plans);
-        drop(evicted);
+        drop((replaced, evicted));
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ir::{DType, Instr, Op};
 
-    fn key(number: usize, instructions: usize) -> Key {
-        let instr = Instr {
-            op: Op::Iota,
-            inputs: Default::default(),
-            shape: Default::default(),
-            dtype: DType::U32,
-            slot: None,
-            origin: Default::default(),
-        };
-        (
-            Device::reference(),
-            Program { instrs: vec![instr; instructions], outputs: vec![number], ..Program::default() },
-        )
+    fn key(number: usize) -> Key {
+        (Device::reference(), Program { outputs: vec![number], ..Program::default() })
+    }
+
+    /// Uses each plan in turn, and counts those that had to be compiled.
+    fn misses(cache: &Cache<()>, numbers: std::ops::Range<usize>, bytes: usize) -> usize {
+        let mut misses = 0;
+        for number in numbers {
+            if cache.get(&key(number)).is_none() {
+                cache.insert(key(number), (), bytes);
+                misses += 1;
+            }
+        }
+        misses
     }
 
     #[test]
     fn a_full_cache_drops_the_plan_that_has_waited_longest() {
         let cache = Cache::new();
         for number in 0..=MAX_PLANS {
-            cache.insert(key(number, 0), ());
-            assert!(cache.get(&key(0, 0)).is_some());
+            cache.insert(key(number), (), 0);
+            assert!(cache.get(&key(0)).is_some());
         }
         assert_eq!(cache.lock().by_key.len(), MAX_PLANS);
-        assert!(cache.get(&key(1, 0)).is_none() && cache.get(&key(2, 0)).is_some());
+        assert!(cache.get(&key(1)).is_none() && cache.get(&key(2)).is_some());
     }
 
     #[test]
     fn large_plans_take_turns_but_do_not_pile_up() {
         let cache = Cache::new();
-        (0..10).for_each(|number| cache.insert(key(number, INSTRUCTIONS / 4), ()));
-        let kept: Vec<usize> =
-            (0..10).filter(|&number| cache.get(&key(number, INSTRUCTIONS / 4)).is_some()).collect();
+        for number in 0..10 {
+            assert_eq!([(); 2].map(|()| misses(&cache, number..number + 1, REUSED.bytes)), [1, 0]);
+        }
+        cache.insert(key(10), (), 0);
+        let kept: Vec<usize> = (0..10).filter(|&number| cache.get(&key(number)).is_some()).collect();
         assert_eq!(kept, [2, 3, 4, 5, 6, 7, 8, 9]);
+    }
+
+    #[test]
+    fn plans_that_come_again_are_compiled_at_most_twice_and_outlast_those_that_do_not() {
+        const BYTES: usize = 2_000_000;
+        let cache = Cache::new();
+        assert_eq!(misses(&cache, 0..50, BYTES), 50);
+        misses(&cache, 0..50, BYTES);
+        assert_eq!(misses(&cache, 50..1000, BYTES), 950);
+        assert_eq!(cache.lock().by_key.len(), 50 + USED_ONCE.bytes / BYTES);
+        assert_eq!(misses(&cache, 0..50, BYTES), 0);
     }
 
     #[test]
@@ -144,6 +204,6 @@ mod tests {
             }
         }
         // The same key twice, as when two threads compile at once, and then more than fit.
-        [0].into_iter().chain(0..=MAX_PLANS).for_each(|number| PLANS.insert(key(number, 0), Plan));
+        [0].into_iter().chain(0..=MAX_PLANS).for_each(|number| PLANS.insert(key(number), Plan, 0));
     }
 }

@@ -1,6 +1,7 @@
 //! Plain data that the layers above exchange: element types, layouts, ops, programs and plans.
 
 mod attention;
+mod bytes;
 pub(crate) mod dropout;
 mod dtype;
 mod encoding;
@@ -15,6 +16,7 @@ mod target;
 mod window;
 
 pub(crate) use attention::{Attention, AttentionInputs};
+pub(crate) use bytes::vec_bytes;
 pub(crate) use dtype::{AnyAxis, Position, ProductTypes, Sealed, with_element};
 pub use dtype::{DType, Element, Float, Index, Number};
 pub(crate) use encoding::Encoding;

@@ -44,7 +44,7 @@ use super::run::{self, Bounds};
 use super::{Bindings, Storage, describe, profile};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Home, Kernel, Plan};
-use crate::ir::{Arg, Composite, ConvPass, Convolution, Costs, DType, Target};
+use crate::ir::{Arg, Composite, ConvPass, Convolution, Costs, DType, Target, vec_bytes};
 
 pub(super) const TARGET: Target = Target {
     optimize: true,
@@ -160,6 +160,13 @@ impl Executable {
         let needs = waves.iter().map(|wave| wave.scratch);
         let scratch = needs.filter(|need| need.bytes_per_task > 0).collect();
         Ok(Self { bounds: Bounds::of(&plan), plan, kernels, waves, workspace_bytes, scratch })
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        let lists = vec_bytes(&self.kernels) + vec_bytes(&self.waves) + vec_bytes(&self.scratch);
+        let kernels: usize = self.kernels.iter().map(Prepared::heap_bytes).sum();
+        let loops: usize = self.plan.kernels.iter().flat_map(Kernel::loops).map(loops::prepared_bytes).sum();
+        self.plan.heap_bytes() + self.bounds.heap_bytes() + lists + kernels + loops
     }
 
     /// All inputs lie on the host.

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::ir::plan::{Buffer, Call, Kernel, Plan, Routine};
-use crate::ir::{ConvPass, DType, Element, with_element};
+use crate::ir::{ConvPass, DType, Element, vec_bytes, with_element};
 
 pub(super) enum Prepared {
     Loops(loops::Tiled),
@@ -68,6 +68,23 @@ impl Prepared {
             }
             _ => Self::Call(call.clone(), options.isa),
         })
+    }
+
+    /// About how much it holds, apart from its loops.
+    pub fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Loops(_) => 0,
+            Self::MatmulF32(kernel) => size_of_val(&**kernel),
+            Self::MatmulF64(kernel) => size_of_val(&**kernel),
+            Self::MatmulBF16(kernel) => size_of_val(&**kernel),
+            Self::Routed(kernel) => size_of_val(&**kernel),
+            Self::Convolution(kernel) => size_of_val(&**kernel),
+            Self::WeightGrad(kernel) => size_of_val(&**kernel),
+            Self::Pool(kernel) => size_of_val(&**kernel),
+            Self::Attention(kernel) => size_of_val(&**kernel),
+            Self::Recurrent(kernel) => size_of_val(&**kernel),
+            Self::Call(call, _) => vec_bytes(&call.inputs) + vec_bytes(&call.outputs),
+        }
     }
 
     /// For the profile, where a routine has several.

@@ -21,7 +21,7 @@ use crate::backend::run::{self, Bounds};
 use crate::backend::{Array, Bindings, profile};
 use crate::error::Result;
 use crate::ir::plan::{Call, Plan};
-use crate::ir::with_element;
+use crate::ir::{vec_bytes, with_element};
 
 /// A loop's results take turns on a few addresses, and each combination needs its own recording.
 const MAX_RECORDINGS: usize = 8;
@@ -35,6 +35,8 @@ pub(crate) struct Executable {
     bounds: Bounds,
     /// Each is a host kernel, or launches that run without the host.
     stages: Vec<Range<usize>>,
+    /// Those of its kernels' binaries.
+    code_bytes: usize,
     /// Locked only while the driver is entered.
     loaded: Mutex<Option<Loaded>>,
 }
@@ -109,12 +111,21 @@ impl Executable {
             schedule,
             bounds,
             stages,
+            code_bytes: binaries.iter().map(Vec::len).sum(),
             loaded: Mutex::new(Some(loaded)),
         })
     }
 
     pub(in crate::backend) fn gpu(&self) -> Gpu {
         self.context.gpu
+    }
+
+    /// Without what the libraries hold for it.
+    pub(in crate::backend) fn heap_bytes(&self) -> usize {
+        let Schedule { launches, parameters, buffers, .. } = &self.schedule;
+        let schedule = vec_bytes(launches) + vec_bytes(parameters) + vec_bytes(buffers);
+        let table = vec_bytes(&self.table.places) + vec_bytes(&self.table.entries);
+        self.plan.heap_bytes() + self.bounds.heap_bytes() + schedule + table + self.code_bytes
     }
 
     /// All inputs lie on this GPU.

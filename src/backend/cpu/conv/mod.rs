@@ -28,9 +28,12 @@ use super::operands::Matrix;
 use super::scratch::{Need, Parts, Scratch};
 use super::sweep::{Pixels, Sweep};
 use super::{Frame, Options, team};
-use crate::backend::Storage;
+use crate::backend::{Storage, derived};
 use crate::ir::plan::{Access, Call, Loop, Plan};
 use crate::ir::{ConvPass, Convolution};
+
+/// No more weights are kept packed once all that is derived would take more.
+const MOST_KEPT_BYTES: usize = 128 << 20;
 
 /// The part of the result that a task completes.
 struct Place {
@@ -194,7 +197,7 @@ impl Kernel {
         let (slot, key) = self.kept_as.as_ref()?;
         let storage = frame.bindings.input(*slot).0;
         storage.derived.get(weights.byte_offset_from(storage.start()), key, || {
-            let packed = Storage::for_derived(self.packing.len() * size_of::<f32>()).ok()?;
+            let packed = derived::storage_within(MOST_KEPT_BYTES, self.packing.len() * size_of::<f32>())?;
             self.packing.pack(frame, weights, packed.start().cast());
             Some(packed)
         })

@@ -26,6 +26,11 @@ const MIN_SUMMED_ROWS: usize = 32;
 /// The side of a task that reads or writes across rows.
 const TRANSPOSED_SIDE: usize = 64;
 
+/// About the memory that a loop takes once it is ready to run, without the machine code that it shares with its like.
+pub(super) fn prepared_bytes(pass: &Loop) -> usize {
+    size_of::<Pass>() + pass.accesses().count() * size_of::<port::Port>() + size_of_val(&pass.steps[..])
+}
+
 /// A `Kernel::Loops`, ready to run. A task is a block of rows and a span of columns.
 pub(super) struct Tiled {
     passes: Vec<Pass>,
