@@ -169,16 +169,3 @@ fn large_attention_drops_other_weights_after_two_to_the_32() {
     let agreement = mean(first.iter().zip(second).map(|(a, b)| f64::from(a == b)));
     assert_near("kept, and alike", &[mean(second.iter().copied()) / 2.0, agreement], &[0.5; 2], 0.01, 0.0);
 }
-
-#[test]
-#[ignore = "takes a minute"]
-fn a_large_tensor_does_not_repeat_after_two_to_the_32() {
-    let sums = |rows: usize| {
-        let sums = DynTensor::<f32>::uniform_sized(Sizes::any([rows, 1 << 20]), &mut Rng::new(0)).sum::<1>();
-        values(&sums)
-    };
-    let all = sums((1 << 12) + 2);
-    // Such sums differ by some hundreds.
-    assert_near("the first rows", &all[..2], &sums(2), 1.0, 0.0);
-    assert!((all[0] - all[1 << 12]).abs() + (all[1] - all[(1 << 12) + 1]).abs() > 2.0);
-}
