@@ -151,13 +151,9 @@ impl ModelFiles {
         }
     }
 
-    /// A file that not every model has. Without the hub, one that it never had cannot be told from one that is not
-    /// cached, so that is only a warning, which says what is done `instead`.
-    pub(super) fn optional(&self, file: &str, instead: &str) -> Option<PathBuf> {
-        self.first_of(&[file]).unwrap_or_else(|error| {
-            eprintln!("warning: {instead}: {error}");
-            None
-        })
+    /// A file that not every model has. One that cannot be fetched is an error, since it may change the results.
+    pub(super) fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
+        self.first_of(&[file])
     }
 
     /// Its safetensors, in one file or in shards. Those of a GGUF file get the names and the layouts of transformers.
@@ -180,13 +176,12 @@ impl ModelFiles {
         TensorFile::open(path)
     }
 
-    /// The tokens that end a text, from `generation_config.json` or else `config.json`. If the first cannot be
-    /// fetched, it warns on stderr and takes the second.
+    /// The tokens that end a text, from `generation_config.json` or else `config.json`.
     ///
     /// # Errors
-    /// If either is malformed.
+    /// If either is malformed, or cannot be fetched.
     pub fn end_tokens(&self) -> Result<Vec<u32>> {
-        let found = self.optional(generation::FILE, "taking the end tokens from config.json");
+        let found = self.optional(generation::FILE)?;
         let found = found.map(Config::open).transpose()?;
         for config in found.iter().chain([&self.config]) {
             if let Some(tokens) = generation::end_tokens(config)? {
@@ -204,12 +199,10 @@ impl ModelFiles {
     pub fn sampling(&self) -> Result<Sampling> {
         let config = match &self.source {
             Source::Gguf(gguf) => gguf.generation_config()?,
-            Source::Files(_) => {
-                match self.optional(generation::FILE, "taking the sampling from config.json") {
-                    Some(path) => Config::open(path)?,
-                    None => self.config.clone(),
-                }
-            }
+            Source::Files(_) => match self.optional(generation::FILE)? {
+                Some(path) => Config::open(path)?,
+                None => self.config.clone(),
+            },
         };
         generation::sampling(&config)
     }

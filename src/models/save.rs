@@ -92,7 +92,7 @@ impl ModelFiles {
         }
         let mut companions = Vec::new();
         for name in COMPANIONS {
-            if let Some(path) = self.optional(name, &format!("saving no {name}")) {
+            if let Some(path) = self.optional(name)? {
                 companions.push((name, fs::read(&path).map_err(Error::io("read", &path))?));
             }
         }

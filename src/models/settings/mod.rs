@@ -64,13 +64,10 @@ impl Keys {
 /// The settings of an `image_processor` or a `feature_extractor`. transformers looks for them in
 /// `processor_config.json` first, and then in `preprocessor_config.json`.
 pub(super) fn preprocessor(files: &ModelFiles, kind: &str) -> Result<Option<Config>> {
-    if let Some(path) = files.optional("processor_config.json", "taking preprocessor_config.json")
+    if let Some(path) = files.optional("processor_config.json")?
         && let Ok(nested) = Config::open(path)?.get(kind)
     {
         return Ok(Some(nested));
     }
-    files
-        .optional("preprocessor_config.json", &format!("taking no settings of its {kind}"))
-        .map(Config::open)
-        .transpose()
+    files.optional("preprocessor_config.json")?.map(Config::open).transpose()
 }

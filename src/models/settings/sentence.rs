@@ -86,7 +86,7 @@ impl SentenceFiles {
 
     /// For a model that need not be one of sentence-transformers.
     pub fn find(files: &ModelFiles) -> Result<Option<Self>> {
-        let modules = files.optional(MODULES, "taking no settings of sentence-transformers");
+        let modules = files.optional(MODULES)?;
         modules.map(|modules| Self::open(&modules, files)).transpose()
     }
 
@@ -109,8 +109,7 @@ impl SentenceFiles {
                 ("Pooling", "1_Pooling") => (is_pooled, is_normalized) = (true, false),
                 ("Normalize", path) => {
                     if !path.is_empty()
-                        && let Some(settings) =
-                            files.optional(&format!("{path}/config.json"), "normalizing as usual")
+                        && let Some(settings) = files.optional(&format!("{path}/config.json"))?
                     {
                         NORMALIZE.check(&Config::open(settings)?)?;
                     }

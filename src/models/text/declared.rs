@@ -154,7 +154,7 @@ const MAP: &str = "special_tokens_map.json";
 
 /// Empty if there is no such file.
 fn table(files: &ModelFiles, name: &str) -> Result<Table> {
-    let path = files.optional(name, "taking the special tokens from tokenizer.json alone");
+    let path = files.optional(name)?;
     path.map_or_else(|| Ok(Table::default()), |path| Table::open(&path))
 }
 
@@ -197,15 +197,10 @@ pub(in crate::models) fn chat_template(files: &ModelFiles, name: &str) -> Result
         let key = "tokenizer.chat_template";
         return gguf.get(&if is_default { key.to_owned() } else { format!("{key}.{name}") });
     }
-    let instead = format!("taking the chat template from {CONFIG}");
-    if let Some(path) = files.optional("chat_template.jinja", &instead) {
-        let other = || {
-            files.optional(
-                &format!("additional_chat_templates/{name}.jinja"),
-                "taking the default chat template",
-            )
-        };
-        return if is_default { Some(path) } else { other() }.as_deref().map(read).transpose();
+    if let Some(path) = files.optional("chat_template.jinja")? {
+        let other = format!("additional_chat_templates/{name}.jinja");
+        let path = if is_default { Some(path) } else { files.optional(&other)? };
+        return path.as_deref().map(read).transpose();
     }
     let config = settings(files)?;
     match config.get::<Vec<Named>>("chat_template") {

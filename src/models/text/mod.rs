@@ -12,10 +12,10 @@ mod word_pieces;
 use std::fs;
 use std::path::Path;
 
-pub(super) use guard::{Guard, Rewrite};
 use batch::Batching;
 use class::Class;
 use declared::Table;
+pub(super) use guard::{Guard, Rewrite};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use stream::Stream;
