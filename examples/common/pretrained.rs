@@ -46,7 +46,7 @@ impl Model {
             } else {
                 Lora::load(path, &mut model)?;
             }
-            // In fewer bits, merging would round away much of what they have learnt.
+            // Merging would widen weights of fewer bits to f32.
             if precision == Precision::F32 {
                 Lora::merge(&mut model)?;
             }

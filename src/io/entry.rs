@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::member::Member;
+use super::safetensors::Sealed;
 use super::stored::Stored;
 use crate::backend::{Array, ByteOrder, Bytes, try_collect};
 use crate::error::{Error, Escaped, Result, short_name};
@@ -19,8 +20,7 @@ use crate::tensor::on_cpu;
 pub(super) struct Contents {
     pub entries: Vec<Entry>,
     pub metadata: BTreeMap<String, String>,
-    /// The whole of a file that ends in a checksum.
-    pub sealed: Option<Bytes>,
+    pub sealed: Option<Arc<Sealed>>,
 }
 
 impl From<Vec<Entry>> for Contents {
@@ -52,6 +52,8 @@ pub struct Entry {
     pub(super) order: ByteOrder,
     pub(super) is_column_major: bool,
     pub(super) data: Data,
+    /// The precision of the layer that it was saved from, where the file names one.
+    pub(super) precision: Option<String>,
     /// The file or the shard that holds it.
     pub(super) path: Arc<Path>,
 }
@@ -67,7 +69,7 @@ impl Entry {
         &self.shape
     }
 
-    /// The element type that holds its values exactly: `i32` for `i8` and `i16`, `u32` for `u16`, and `f32` for GGUF's blocks. `None` for
+    /// The element type that holds its values exactly: `i32` for `i8` and `i16`, `u32` for `u16`, and `f32` for quantized blocks. `None` for
     /// what cannot be read, such as strings and complex numbers.
     pub fn dtype(&self) -> Option<DType> {
         match self.stored {
@@ -83,6 +85,11 @@ impl Entry {
         if let Stored::Encoded(encoding) = self.stored { Some(encoding) } else { None }
     }
 
+    /// The precision of the layer that it was saved from, where the file names one.
+    pub(crate) fn precision(&self) -> Option<&str> {
+        self.precision.as_deref()
+    }
+
     /// The name of its element type, if that cannot be read.
     pub(crate) fn unreadable_type(&self) -> Option<&str> {
         if let Stored::Other(name) = &self.stored { Some(name) } else { None }
@@ -96,18 +103,19 @@ impl Entry {
         }
     }
 
-    /// Its blocks where they lie, if they are of `encoding` and run along its rows.
+    /// Its blocks for a model to keep, if they are of `encoding` and run along its rows.
     pub(crate) fn blocks(&self, encoding: Encoding) -> Result<Option<Node>> {
         if self.encoding() != Some(encoding) || self.is_column_major {
             return Ok(None);
         }
-        self.blocks_as(encoding, &self.shape).map(Some)
+        let share = !matches!(self.data, Data::Shared(_) | Data::Copied(_));
+        self.blocks_as(encoding, &self.shape, share).map(Some)
     }
 
-    fn blocks_as(&self, encoding: Encoding, shape: &[usize]) -> Result<Node> {
+    fn blocks_as(&self, encoding: Encoding, shape: &[usize], share: bool) -> Result<Node> {
         let (&cols, rows) = shape.split_last().expect("blocks lie along an axis");
         let shape = [rows, &[cols / encoding.values, encoding.bytes]].concat();
-        Array::from_bytes(&self.bytes()?, self.order, DType::U8, &shape, true).map(on_cpu)
+        Array::from_bytes(&self.bytes()?, self.order, DType::U8, &shape, share).map(on_cpu)
     }
 
     pub(crate) fn error(&self, problem: impl fmt::Display) -> Error {
@@ -138,7 +146,7 @@ impl Entry {
             Stored::I16 => Array::from_vec(try_collect(pairs().map(|bits| i32::from(bits as i16)))?, &shape),
             Stored::U16 => Array::from_vec(try_collect(pairs().map(u32::from))?, &shape),
             &Stored::Encoded(encoding) => {
-                Weights { node: self.blocks_as(encoding, &shape)?, encoding: Some(encoding) }
+                Weights { node: self.blocks_as(encoding, &shape, true)?, encoding: Some(encoding) }
                     .decoded()
                     .array()?
             }

@@ -30,8 +30,7 @@ pub struct TensorFile {
     entries: Vec<Entry>,
     positions: FxHashMap<String, usize>,
     metadata: BTreeMap<String, String>,
-    /// The whole of a file that ends in a checksum.
-    sealed: Option<Bytes>,
+    sealed: Option<Arc<safetensors::Sealed>>,
 }
 
 impl TensorFile {
@@ -108,8 +107,9 @@ impl TensorFile {
     /// Reads one tensor, converted to `T`. Floats may be rounded, but no value may wrap, overflow or lose a fraction.
     ///
     /// # Errors
-    /// If there is none of this name, its sizes do not fit `S`, or a value does not fit `T`.
+    /// If there is none of this name, its sizes do not fit `S`, or a value does not fit `T`; or as for [`verify`](Self::verify).
     pub fn get<S: Shape, T: Element>(&self, name: &str) -> Result<Tensor<S, T>> {
+        self.verify()?;
         let entry = self.required(name)?;
         S::AXES
             .admit(entry.sizes())
@@ -171,8 +171,13 @@ impl TensorFile {
         format.version_in(&self.metadata).is_some() && self.sealed.is_some()
     }
 
+    /// That of its format, if it is in one of this library's own.
+    pub(crate) fn own_version(&self) -> Option<u64> {
+        OwnFormat::ALL.into_iter().find_map(|format| format.version_in(&self.metadata))
+    }
+
     /// Checks the version and the checksum of a file in one of this library's own formats, such as a checkpoint.
-    /// Loading weights does so, but [`get`](Self::get) does not, since it takes reading the whole file.
+    /// Whatever reads values from it does so too. Only the first check reads the whole file.
     ///
     /// # Errors
     /// If the format is newer than this release, or the file is damaged.
@@ -180,10 +185,8 @@ impl TensorFile {
         // First, since a later format may be checked in another way.
         OwnFormat::refuse_newer(&self.metadata, &self.path)?;
         match &self.sealed {
-            Some(bytes) if !safetensors::is_intact(bytes) => {
-                Err(Error::file(&self.path, "it is damaged: its checksum does not match its contents"))
-            }
-            _ => Ok(()),
+            Some(sealed) => sealed.verify().map_err(|problem| Error::file(&self.path, problem)),
+            None => Ok(()),
         }
     }
 

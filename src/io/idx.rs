@@ -42,6 +42,7 @@ pub(super) fn read(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Entry> {
         order: ByteOrder::Big,
         is_column_major: false,
         data,
+        precision: None,
         path,
     })
 }

@@ -18,6 +18,7 @@ mod convert;
 mod detect;
 mod entry;
 mod file;
+pub(crate) mod folder;
 mod gguf;
 mod idx;
 pub(crate) mod limits;
@@ -41,7 +42,8 @@ pub use named::NamedTensors;
 pub use npy::save_npy;
 pub(crate) use own::OwnFormat;
 pub(crate) use replace::replace;
-pub(crate) use safetensors::CHECKSUM;
+pub(crate) use safetensors::{CHECKSUM, PRECISIONS};
+pub(crate) use shards::files_of_index;
 
 /// What is wrong with a file, without its name.
 type Parsed<T> = Result<T, String>;

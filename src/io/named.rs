@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::limits::{MAX_TENSORS, check_axes, check_name, check_tensors};
-use super::replace::require_values;
+use super::replace::{Partial, require_values, stage};
 use super::{OwnFormat, Parsed, replace, safetensors};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -18,6 +18,8 @@ use crate::tensor::Tensor;
 pub struct NamedTensors {
     tensors: Vec<(String, Node)>,
     metadata: BTreeMap<String, String>,
+    /// For this library's own formats, whose files get the lowest version that can hold them.
+    needs_version_2: bool,
 }
 
 crate::opaque::debug_as_name!([] NamedTensors);
@@ -46,25 +48,30 @@ impl NamedTensors {
         self.tensors.push((name, node));
     }
 
+    pub(crate) fn require_version_2(&mut self) {
+        self.needs_version_2 = true;
+    }
+
     /// Saves them as safetensors: to a temporary file, which is synced and then renamed.
     ///
     /// # Errors
     /// If two have one name, they are beyond the limits of reading, or they cannot be evaluated or written. A file
     /// that was there is then as it was.
     pub fn save_safetensors(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.write_safetensors(path.as_ref(), false)
+        self.stage_safetensors(path.as_ref(), false)?.commit()
     }
 
     pub(crate) fn save_as(self, format: OwnFormat, path: &Path) -> Result<()> {
-        self.with_metadata(format.key, format.newest.to_string()).write_safetensors(path, true)
+        let version = if self.needs_version_2 { "2" } else { "1" };
+        self.with_metadata(format.key, version).stage_safetensors(path, true)?.commit()
     }
 
-    fn write_safetensors(&self, path: &Path, with_checksum: bool) -> Result<()> {
+    pub(super) fn stage_safetensors(&self, path: &Path, with_checksum: bool) -> Result<Partial> {
         let arrays = self.arrays(path, Node::clone, with_checksum)?;
         // A claim that was copied from another file's metadata would be false here.
         let mut metadata = self.metadata.clone();
         metadata.remove(safetensors::CHECKSUM);
-        replace(path, &mut |file| safetensors::write(&arrays, &metadata, with_checksum, file))
+        stage(path, &mut |file| safetensors::write(&arrays, &metadata, with_checksum, file))
     }
 
     /// Saves them as npz, for `numpy.load`, without the metadata. `bf16` is saved as `f32`.

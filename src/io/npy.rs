@@ -82,7 +82,7 @@ impl Header {
 
     pub fn into_entry(self, name: String, data: Data, path: &Arc<Path>) -> Entry {
         let Self { stored, order, shape, is_column_major, .. } = self;
-        Entry { name, shape, stored, order, is_column_major, data, path: path.clone() }
+        Entry { name, shape, stored, order, is_column_major, data, precision: None, path: path.clone() }
     }
 }
 

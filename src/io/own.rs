@@ -13,16 +13,17 @@ pub(crate) struct OwnFormat {
 }
 
 impl OwnFormat {
-    pub const CHECKPOINT: Self = Self { key: "shapewise.checkpoint", newest: 1 };
-    pub const NETWORK: Self = Self { key: "shapewise.network", newest: 1 };
-    pub const ADAPTERS: Self = Self { key: "shapewise.adapters", newest: 1 };
+    pub const CHECKPOINT: Self = Self { key: "shapewise.checkpoint", newest: 2 };
+    pub const NETWORK: Self = Self { key: "shapewise.network", newest: 2 };
+    pub const ADAPTERS: Self = Self { key: "shapewise.adapters", newest: 2 };
+    pub(super) const ALL: [Self; 3] = [Self::CHECKPOINT, Self::NETWORK, Self::ADAPTERS];
 
     pub(super) fn version_in(self, metadata: &BTreeMap<String, String>) -> Option<u64> {
         metadata.get(self.key)?.parse().ok()
     }
 
     pub(super) fn refuse_newer(metadata: &BTreeMap<String, String>, path: &Path) -> Result<()> {
-        for format @ Self { newest, .. } in [Self::CHECKPOINT, Self::NETWORK, Self::ADAPTERS] {
+        for format @ Self { newest, .. } in Self::ALL {
             if let Some(found) = format.version_in(metadata).filter(|&found| found > newest) {
                 return Err(Error::NewerFormat { path: path.to_owned(), found, newest });
             }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::Entry;
 use super::entry::Data;
 use super::stored::Stored;
-use crate::backend::{ByteOrder, Bytes, try_with_capacity};
-use crate::error::Result;
+use crate::backend::{Array, ByteOrder, Bytes, try_with_capacity};
+use crate::error::{Error, Result};
 use crate::ir::{DType, count};
 
 impl Entry {
@@ -78,6 +78,23 @@ impl Entry {
             Ok(Bytes::new(all))
         };
         Ok(Self { shape, data: Data::Made(Arc::new(join)), ..first })
+    }
+
+    /// Under this name, with `values` in place of its own.
+    pub(crate) fn holding(&self, name: String, values: &Array) -> Result<Self> {
+        let len = values.layout().len() * values.dtype().size();
+        let mut bytes = try_with_capacity(len)?;
+        values.write_to(&mut bytes).map_err(|_| Error::OutOfMemory { bytes: len })?;
+        Ok(Self {
+            name,
+            shape: values.layout().shape.to_vec(),
+            stored: Stored::As(values.dtype()),
+            order: ByteOrder::Little,
+            is_column_major: false,
+            data: Data::Copied(Bytes::new(bytes)),
+            precision: None,
+            path: self.path.clone(),
+        })
     }
 
     /// As f32, with `change` applied to each value.

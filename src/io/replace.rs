@@ -5,14 +5,14 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::backend::Device;
 use crate::error::{Error, Result};
+use crate::graph::Node;
 
 const ENDING: &str = ".shapewise-partial";
 const MAX_LINKS: usize = 40;
 
 type Writer<'a> = &'a mut dyn FnMut(&mut BufWriter<&File>) -> io::Result<()>;
-use crate::backend::Device;
-use crate::graph::Node;
 
 /// A dry run must not put its zeros in the place of a real checkpoint.
 pub(super) fn require_values(tensor: &Node, path: &Path) -> Result<()> {
@@ -24,10 +24,15 @@ pub(super) fn require_values(tensor: &Node, path: &Path) -> Result<()> {
 
 /// Makes the folder if need be, follows a link, and keeps the old file's permissions. A read-only file is refused.
 pub(crate) fn replace(path: &Path, write: Writer) -> Result<()> {
-    replace_target(path, write).map_err(Error::io("write", path))
+    stage(path, write)?.commit()
 }
 
-fn replace_target(path: &Path, write: Writer) -> io::Result<()> {
+/// The first half of [`replace`]: writes and syncs the new file, and leaves the old one alone.
+pub(super) fn stage(path: &Path, write: Writer) -> Result<Partial> {
+    write_beside(path, write).map_err(Error::io("write", path))
+}
+
+fn write_beside(path: &Path, write: Writer) -> io::Result<Partial> {
     // Link by link, since the file at the end may not be there yet.
     let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
     let links = std::iter::successors(Some(std::path::absolute(path)?), follow);
@@ -37,13 +42,10 @@ fn replace_target(path: &Path, write: Writer) -> io::Result<()> {
     let Some(folder) = target.parent().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file)) else {
         return Err(io::Error::other("it is a folder or a device, not a file"));
     };
-    if old.as_ref().is_some_and(|old| is_read_only(&target, old)) {
-        let problem = "it is read-only; make it writable, or save under another name";
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
-    }
+    refuse_read_only(&target)?;
     fs::create_dir_all(folder)?;
     remove_abandoned(folder);
-    let partial = Partial::create(folder)?;
+    let partial = Partial::create(folder, &target)?;
     if let Some(old) = old {
         // Not every file system has them.
         let _ = partial.file.set_permissions(old.permissions());
@@ -51,27 +53,48 @@ fn replace_target(path: &Path, write: Writer) -> io::Result<()> {
     let mut buffered = BufWriter::with_capacity(1 << 16, &partial.file);
     write(&mut buffered)?;
     buffered.into_inner()?.sync_all()?;
-    fs::rename(&partial.path, &target)?;
-    // Makes the rename itself last, on the systems that can sync a folder.
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(partial)
+}
+
+/// Makes a rename or a removal of `path` last, on the systems that can sync a folder.
+pub(super) fn sync_folder_of(path: &Path) {
+    if let Some(folder) = path.parent() {
+        let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    }
+}
+
+/// Renaming over a file or removing it needs no right to write it, so that is asked here. A file that nobody may write is
+/// kept from root too.
+pub(super) fn refuse_read_only(path: &Path) -> io::Result<()> {
+    let Ok(metadata) = path.metadata() else { return Ok(()) };
+    let is_denied = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
+    if metadata.permissions().readonly() || File::options().write(true).open(path).is_err_and(is_denied) {
+        let problem = "it is read-only; make it writable, or save under another name";
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
+    }
     Ok(())
 }
 
-/// Renaming over a file needs no right to write it, so that is asked here. A file that nobody may write is kept from
-/// root too.
-fn is_read_only(path: &Path, metadata: &fs::Metadata) -> bool {
-    let is_denied = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
-    metadata.permissions().readonly() || File::options().write(true).open(path).is_err_and(is_denied)
-}
-
-/// A file that is being written. It is locked for as long as its writer lives.
-struct Partial {
+/// A file that is being written. It is locked for as long as its writer lives, and removed unless it has been renamed.
+pub(super) struct Partial {
     path: PathBuf,
     file: File,
+    /// The file that it is to replace, at the end of any links.
+    pub target: PathBuf,
 }
 
 impl Partial {
-    fn create(folder: &Path) -> io::Result<Self> {
+    pub fn commit(self) -> Result<()> {
+        self.rename(&self.target)
+    }
+
+    pub fn rename(&self, to: &Path) -> Result<()> {
+        fs::rename(&self.path, to).map_err(Error::io("write", to))?;
+        sync_folder_of(to);
+        Ok(())
+    }
+
+    fn create(folder: &Path, target: &Path) -> io::Result<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         loop {
             let path =
@@ -79,7 +102,7 @@ impl Partial {
             match File::create_new(&path) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 file => {
-                    let partial = Self { path, file: file? };
+                    let partial = Self { path, file: file?, target: target.to_owned() };
                     // Where there are no locks, `remove_abandoned` gets none either.
                     let _ = partial.file.lock();
                     // It may have been taken for abandoned just before that.

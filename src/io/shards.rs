@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::detect::{self, Format};
 use super::entry::Contents;
 use super::limits::{MAX_TENSORS, check_json, check_tensors};
-use super::safetensors;
+use super::{OwnFormat, safetensors};
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
 
@@ -33,22 +33,47 @@ impl Index {
     }
 }
 
-/// Whether the index `name` describes no model apart from the file that it is named after. Saving a model whole over
-/// its shards leaves their index behind, and some programs write an index for a single file.
-fn is_superseded(folder: &Path, name: &str) -> bool {
-    let whole = Path::new(name.trim_end_matches(".index.json"));
-    if !folder.join(whole).is_file() {
-        return false;
+fn is_within_folder(shard: &Path) -> bool {
+    shard.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+/// None if the index is missing or unreadable.
+fn listed_shards(index: &Path) -> Vec<PathBuf> {
+    let index = Bytes::of_file(index).ok().and_then(|bytes| Index::parse(&bytes, index).ok());
+    index.map_or_else(Vec::new, |index| index.shards().into_iter().map(Path::to_owned).collect())
+}
+
+/// What becomes obsolete when the model in `folder` is saved as the one file `whole`: its index, and then its shards.
+pub(crate) fn files_of_index(folder: &Path, whole: &str) -> Vec<PathBuf> {
+    let index = folder.join(format!("{whole}.index.json"));
+    let mut shards = listed_shards(&index);
+    shards
+        .retain(|shard| is_within_folder(shard) && shard.extension().is_some_and(|end| end == "safetensors"));
+    let mut files = vec![index];
+    files.extend(shards.iter().map(|shard| folder.join(shard)));
+    files.retain(|file| file.is_file() && *file != folder.join(whole));
+    files
+}
+
+/// Whether the index `name` lists only the file that it is named after, as some programs write it.
+fn lists_only_whole(folder: &Path, name: &str) -> bool {
+    listed_shards(&folder.join(name)) == [Path::new(name.trim_end_matches(".index.json"))]
+}
+
+/// Either that file is left over from an earlier save or the index is, and nothing tells which.
+fn refuse_whole_beside_missing_shards(folder: &Path, index: &str) -> Result<()> {
+    let whole = index.trim_end_matches(".index.json");
+    if whole == index || !folder.join(whole).is_file() {
+        return Ok(());
     }
-    let path = folder.join(name);
-    let Some(index) = Bytes::of_file(&path).ok().and_then(|bytes| Index::parse(&bytes, &path).ok()) else {
-        return false;
-    };
-    let shards = index.shards();
-    if shards.contains(whole) {
-        return shards.len() == 1;
-    }
-    shards.iter().any(|shard| !folder.join(shard).exists())
+    let shards = listed_shards(&folder.join(index));
+    let Some(missing) = shards.iter().find(|shard| !folder.join(shard).exists()) else { return Ok(()) };
+    let problem = format!(
+        "it holds {whole} and also {index}, but its shard {} is missing; if {whole} is the model that you mean, \
+         delete the index, and otherwise delete {whole} and fetch the shards",
+        missing.display()
+    );
+    Err(Error::file(folder, problem))
 }
 
 /// The file to open for a model's folder.
@@ -61,7 +86,7 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
     names.sort_unstable();
     let ending = |ending| names.iter().map(String::as_str).filter(move |name| name.ends_with(ending));
     let indexes: Vec<&str> = ending(".safetensors.index.json")
-        .map(|name| if is_superseded(folder, name) { name.trim_end_matches(".index.json") } else { name })
+        .map(|name| if lists_only_whole(folder, name) { name.trim_end_matches(".index.json") } else { name })
         .collect();
     // Beside an index, the other files are its shards.
     let mut found = indexes.clone();
@@ -71,6 +96,7 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
     } else if !indexes.is_empty() {
         found = indexes;
     }
+    found.iter().try_for_each(|name| refuse_whole_beside_missing_shards(folder, name))?;
     match found[..] {
         [] => Err(Error::file(folder, "it is a folder, and holds no safetensors file")),
         [name] => Ok(folder.join(name)),
@@ -83,7 +109,7 @@ pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {
     let weight_map = &index.weight_map;
     let mut entries = Vec::new();
     for name in index.shards() {
-        if !name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        if !is_within_folder(name) {
             return Err(Error::file(path, format!("its shard {} lies outside its folder", name.display())));
         }
         let shard: Arc<Path> = path.with_file_name(name).into();
@@ -92,7 +118,12 @@ pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {
             Format::Safetensors => safetensors::read(&bytes, &shard),
             _ => Err("it is listed as a shard, but is no safetensors file".to_owned()),
         });
-        let held = contents.map_err(|problem| Error::file(&shard, problem))?.entries;
+        let Contents { entries: held, metadata, sealed } =
+            contents.map_err(|problem| Error::file(&shard, problem))?;
+        OwnFormat::refuse_newer(&metadata, &shard)?;
+        if let Some(sealed) = sealed {
+            sealed.verify().map_err(|problem| Error::file(&shard, problem))?;
+        }
         entries.extend(
             held.into_iter().filter(|entry| weight_map.get(&entry.name).is_none_or(|home| home == name)),
         );

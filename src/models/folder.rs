@@ -86,7 +86,6 @@ impl ModelFiles {
         Error::file(&self.name, problem.into())
     }
 
-    #[cfg(feature = "pretrained")]
     pub(super) fn gguf(&self) -> Option<&Gguf> {
         if let Source::Gguf(gguf) = &self.source { Some(gguf) } else { None }
     }

@@ -19,6 +19,9 @@ type Features = Tensor<shape![Batch, Seq, Width]>;
 ///
 /// Its parameters have the paths and layouts of this library's layers, such as `decoder.blocks.0.attn.qkv.weight`, and
 /// not those of the files. So transformers does not read what `save_weights` writes, but [`ModelFiles::save`]'s folder.
+///
+/// A few of its features are in the hundreds, so two tables are spared coarse rounding. The positions, which are only
+/// looked up, stay f32 in any precision, and under bf16 the head is f16, which is as small and eight times as fine.
 #[derive(Module, Clone, Debug)]
 pub struct Gpt2 {
     tokens: Embedding<Vocab, Width>,
@@ -51,23 +54,17 @@ impl Gpt2 {
             .for_each(|block| (block.attn_norm, block.mlp_norm) = (norm.clone(), norm.clone()));
         decoder.norm = norm;
         let tokens = Embedding::new_sized(vocab, width, rng);
-        let head = match config.or("tie_word_embeddings", true)? {
+        let mut head = match config.or("tie_word_embeddings", true)? {
             true => tokens.tied_head(),
             false => Dense::new_sized(width, vocab, rng).without_bias(),
         };
-        Ok(Self {
-            tokens,
-            positions: LearnedPositions::new_sized(context, width, rng),
-            decoder,
-            head,
-            context,
-        })
+        head.set_precision_rule(|asked| if asked == Precision::BF16 { Precision::F16 } else { asked });
+        let mut positions = LearnedPositions::new_sized(context, width, rng);
+        positions.set_precision_rule(|_| Precision::F32);
+        Ok(Self { tokens, positions, decoder, head, context })
     }
 
     /// The model in `files`.
-    ///
-    /// A few of GPT-2's features are in the hundreds, so two tables are spared coarse rounding. The positions, which
-    /// are only looked up, stay in f32, and under bf16 the head is f16, which is as small and eight times as fine.
     ///
     /// # Errors
     /// As for [`new`](Self::new), or if the weights cannot be read or do not fit.
@@ -78,10 +75,6 @@ impl Gpt2 {
             weights = tied::untie_if_different(&mut model.head, weights, ["tokens.weight", "head.weight"])?;
         }
         model.set_precision(precision)?;
-        model.positions.set_precision(Precision::F32)?;
-        if precision == Precision::BF16 {
-            model.head.set_precision(Precision::F16)?;
-        }
         fill(model, files, precision, |_| Ok(weights))
     }
 
@@ -181,7 +174,7 @@ pub(super) fn their_name(name: &str) -> String {
 }
 
 /// The files store linear weights as `[in, out]`.
-fn is_transposed(their_name: &str) -> bool {
+pub(super) fn is_transposed(their_name: &str) -> bool {
     their_name.contains(".c_") && their_name.ends_with(".weight")
 }
 

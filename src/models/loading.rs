@@ -52,7 +52,14 @@ fn fill_parts<M: Module>(
     Ok(model)
 }
 
-/// For a classifier whose head has layers at the paths `head`, which stay f32. If `files` have new labels, the last
+/// A layer of a classifier's head. It stays f32 in any precision, so that it can be trained.
+pub(super) fn head_layer<I: Dim, O: Dim>(inputs: Size<I>, outputs: Size<O>, rng: &mut Rng) -> Dense<I, O> {
+    let mut layer = Dense::new_sized(inputs, outputs, rng);
+    layer.set_precision_rule(|_| Precision::F32);
+    layer
+}
+
+/// For a classifier whose head has layers at the paths `head`. If `files` have new labels, the last
 /// of those keeps its random weights, and so do the others unless the files have them.
 pub(super) fn load_with_head<M: Module>(
     files: &ModelFiles,
@@ -63,10 +70,8 @@ pub(super) fn load_with_head<M: Module>(
 ) -> Result<M> {
     let is_in =
         |name: &str, layers: &[&str]| name.rsplit_once('.').is_some_and(|(layer, _)| layers.contains(&layer));
-    let model = build(files, new)?;
-    let mut body = crate::module::slots(&model);
-    body.retain(|(path, _)| !is_in(path, head));
-    precision.apply_to(&body)?;
+    let mut model = build(files, new)?;
+    model.set_precision(precision)?;
 
     let is_new = |name: &str| files.has_new_labels() && is_in(name, &head[head.len() - 1..]);
     let file = files.weights()?.renamed(|name| our_name(name).filter(|name| !is_new(name)))?;

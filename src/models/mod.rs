@@ -4,6 +4,7 @@
 
 #[cfg(feature = "pretrained")]
 pub mod chat;
+mod companions;
 mod decode;
 pub mod decoder;
 pub mod dims;

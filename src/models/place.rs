@@ -17,6 +17,7 @@ pub(super) struct Place {
 impl Place {
     /// `landmark` is a file that it must have. With `update`, the cache moves on to the hub's commit.
     pub fn open(name: &Path, landmark: &str, update: bool) -> Result<Self> {
+        crate::io::folder::refuse_unfinished(name, landmark)?;
         let repository = if name.is_dir() { None } else { Some(Repository::open(name, landmark, update)?) };
         Ok(Self { name: name.to_owned(), repository })
     }

@@ -1,101 +1,146 @@
 //! A model as a folder that transformers loads.
 
-use std::fs;
-use std::io::Write;
 use std::path::Path;
 
 use serde_json::Value;
 
+use super::companions::{self, Companions};
+use super::fields::Fields;
 use super::folder::CONFIG;
-use super::{ModelFiles, decoder, gpt2};
+use super::{ModelFiles, decoder, gpt2, peft};
 use crate::Module;
 use crate::error::{Error, Result};
-use crate::io::{NamedTensors, replace};
+use crate::graph::Node;
+use crate::io::folder::Folder;
+use crate::io::{NamedTensors, files_of_index};
 use crate::ir::DType;
+use crate::module::{Held, held};
 use crate::nn::Lora;
+use crate::nn::lora::Layer;
 
-/// What goes with a model as it is.
-const COMPANIONS: [&str; 17] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "spiece.model",
-    "normalizer.json",
-    "preprocessor_config.json",
-    "modules.json",
-    "1_Pooling/config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+const WEIGHTS: &str = "model.safetensors";
+
+/// The kinds of model that are loaded with a head of one's choice, and how the names of their classes begin.
+const CLASSES: [[&str; 2]; 6] = [
+    ["bert", "Bert"],
+    ["distilbert", "DistilBert"],
+    ["roberta", "Roberta"],
+    ["xlm-roberta", "XLMRoberta"],
+    ["vit", "ViT"],
+    ["resnet", "ResNet"],
 ];
 
-pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, &mut |file| file.write_all(bytes))
+pub(super) fn json_file(value: &Value) -> Vec<u8> {
+    format!("{value:#}\n").into()
 }
 
-pub(super) fn write_json(path: &Path, value: &Value) -> Result<()> {
-    write(path, format!("{value:#}\n").as_bytes())
+/// The class in transformers of a model with these `parts`. It may have another head than `files` have.
+pub(super) fn class_of(files: &ModelFiles, parts: &[Held]) -> Option<String> {
+    let has = |path: &str| parts.iter().any(|part| part.paths[0] == path);
+    let in_files = || files.config().or("architectures", Vec::<String>::new()).ok()?.into_iter().next();
+    let Some([kind, start]) = CLASSES.iter().find(|[kind, _]| files.is_of(kind)) else { return in_files() };
+    let end = if matches!(*kind, "vit" | "resnet") {
+        "ForImageClassification"
+    } else if has("embeddings.word_embeddings.weight") {
+        "Model"
+    } else if has("bert.pooler.dense.weight")
+        || has("pre_classifier.weight")
+        || has("classifier.out_proj.weight")
+    {
+        "ForSequenceClassification"
+    } else if has("classifier.weight") {
+        "ForTokenClassification"
+    } else {
+        return in_files();
+    };
+    Some(format!("{start}{end}"))
 }
 
 impl ModelFiles {
-    /// Saves a model that was loaded from these files as a folder like theirs, with their config and tokenizer.
-    /// [`open`](Self::open) and transformers both load it.
+    /// Saves a model that was loaded from these files as a folder like theirs, with their config, tokenizer and other
+    /// settings. [`open`](Self::open) and transformers both load it. It may be the folder that they came from.
     ///
     /// Adapters are merged into what is written, and the model keeps them. Merged and quantized weights are written as f32.
     /// The tokenizer of a GGUF file is written only with the feature `pretrained`.
     ///
     /// # Errors
-    /// If the folder has files of another model that these would not replace, or a file cannot be fetched, read or
-    /// written. Each is replaced whole or not at all.
+    /// If the folder has files of another model that these would not replace, or a file cannot be fetched, read or written.
+    /// The folder is then as it was.
     pub fn save<M: Module + ?Sized>(&self, folder: impl AsRef<Path>, model: &M) -> Result<()> {
         let folder = folder.as_ref();
+        let companions = companions::read(self)?;
+        refuse_strays(folder, &companions)?;
+
         let mut weights = decoder::layout::as_theirs(Lora::merged_weights(model));
         if self.is_of("gpt2") {
             weights = weights.into_iter().map(gpt2::as_theirs).collect();
         }
-        // transformers converts the weights to the type that the config names.
-        let mut types = weights.iter().filter(|(_, node)| node.rank() > 1).map(|(_, node)| node.dtype());
-        let dtype = match types.next().filter(|&first| types.all(|other| other == first)) {
-            Some(DType::BF16) => "bfloat16",
-            Some(DType::F16) => "float16",
-            _ => "float32",
-        };
-        let config = self.config().clone().set("dtype", dtype).set("torch_dtype", dtype).parse()?;
-
-        let companions = self.companions()?;
-        let is_stray =
-            |name: &&str| companions.iter().all(|(own, _)| own != name) && folder.join(name).exists();
-        if let Some(stray) = COMPANIONS.into_iter().find(is_stray) {
-            return Err(Error::file(
-                folder,
-                format!("nothing was written: its {stray} belongs to another model"),
-            ));
+        let dtype = dtype_of(&weights, &Lora::changed(model));
+        let mut config =
+            self.config().without(&["transformers_weights"]).set("dtype", dtype).set("torch_dtype", dtype);
+        if let Some(class) = class_of(self, &held(model)) {
+            if matches!(&class[..], "BertModel" | "RobertaModel" | "XLMRobertaModel") {
+                self.add_pooler(&mut weights)?;
+            }
+            config = config.set("architectures", [class]);
         }
+        // T5 is untied by its weights alone, and this key would change the scale of its logits.
+        let is_untied =
+            |layer: &Layer| layer.weight.is_untied() || layer.is_shared && layer.adapter.is_some();
+        if !self.is_of("t5") && Layer::all(model).iter().any(is_untied) {
+            config = config.set("tie_word_embeddings", false);
+        }
+
         let mut tensors = NamedTensors::new().with_metadata("format", "pt");
         weights.into_iter().for_each(|(name, node)| tensors.push(name, node));
-        tensors.save_safetensors(folder.join("model.safetensors"))?;
-        companions.iter().try_for_each(|(name, bytes)| write(&folder.join(name), bytes))?;
-        write_json(&folder.join(CONFIG), &config)
+        let files = Folder {
+            config: (CONFIG, json_file(&config.parse()?)),
+            weights: (WEIGHTS, tensors),
+            others: companions.into_iter().collect(),
+            obsolete: files_of_index(folder, WEIGHTS),
+        };
+        files.save(folder)
     }
 
-    /// The names and the contents of its other files.
-    fn companions(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
-        #[cfg(feature = "pretrained")]
-        if self.gguf().is_some_and(|gguf| gguf.metadata.items("tokenizer.ggml.tokens").len() > 0) {
-            return super::text::as_files(self);
-        }
-        let mut companions = Vec::new();
-        for name in COMPANIONS {
-            if let Some(path) = self.optional(name)? {
-                companions.push((name, fs::read(&path).map_err(Error::io("read", &path))?));
+    /// An encoder here has no pooler, and transformers would make up a random one.
+    fn add_pooler(&self, weights: &mut Vec<(String, Node)>) -> Result<()> {
+        // A model that was built from the config alone may have no weights to take one from.
+        let Ok(file) = self.weights() else { return Ok(()) };
+        for name in ["pooler.dense.weight", "pooler.dense.bias"] {
+            if weights.iter().all(|(own, _)| own != name)
+                && let Some(entry) = file.entries().iter().find(|entry| entry.name().ends_with(name))
+            {
+                weights.push((name.to_owned(), entry.read(DType::F32, false)?));
             }
         }
-        Ok(companions)
+        Ok(())
+    }
+}
+
+/// transformers converts all weights to the type that the config names, so that must hold whatever has been trained.
+fn dtype_of(weights: &[(String, Node)], changed: &[Held]) -> &'static str {
+    let matrices = weights.iter().filter(|(_, node)| node.rank() > 1).map(|(_, node)| node.dtype());
+    let mut types = matrices.chain(changed.iter().map(|part| part.slot.node().dtype()));
+    match types.next().filter(|&first| types.all(|other| other == first)) {
+        Some(DType::BF16) => "bfloat16",
+        Some(DType::F16) => "float16",
+        _ => "float32",
+    }
+}
+
+/// They are not deleted, since nothing tells that they are of no more use.
+fn refuse_strays(folder: &Path, companions: &Companions) -> Result<()> {
+    if folder.join(peft::CONFIG).exists() {
+        let problem = format!(
+            "nothing was written: transformers would add the adapters of its {} to the model",
+            peft::CONFIG
+        );
+        return Err(Error::file(folder, problem));
+    }
+    match companions::settings_in(folder).into_iter().find(|name| !companions.contains_key(name)) {
+        Some(stray) => {
+            Err(Error::file(folder, format!("nothing was written: its {stray} belongs to another model")))
+        }
+        None => Ok(()),
     }
 }

@@ -34,6 +34,8 @@ pub(super) fn untie_if_different<I: Dim, O: Dim>(
         return file.renamed(|name| (name != head).then(|| name.to_owned()));
     }
     let shape = layer.weight.slot().shape();
+    let notes = *layer.weight.slot().precision_notes();
     *layer = Dense::new_sized(I::size(shape[1]), O::size(shape[0]), &mut Rng::new(0)).without_bias();
+    *layer.weight.slot().precision_notes() = notes;
     Ok(file)
 }

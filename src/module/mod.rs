@@ -1,8 +1,10 @@
 //! Models: structs whose parameters can be found by path, differentiated and traced.
 
 mod adapter;
+pub(crate) mod base;
 mod buffer;
 mod containers;
+mod conversion;
 mod form;
 mod grads;
 mod mode;
@@ -31,6 +33,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use adapter::{Adapter, AdapterSlot};
 pub(crate) use buffer::Blend;
 pub use buffer::Buffer;
+pub(crate) use conversion::Conversion;
 pub(crate) use form::Form;
 pub use grads::{Grads, value_and_grad, value_and_grad_with};
 pub(crate) use grads::{record as record_gradients, try_value_and_grad};
@@ -101,14 +104,31 @@ pub trait Module {
     }
 
     /// Keeps each matrix that is named `weight`, as in linear layers and embeddings, in `precision`.
-    /// In any but f32 they take less memory and time, and are frozen.
+    /// In any but f32 they take less memory and time, and are frozen. A part with a
+    /// [rule](Self::set_precision_rule) gets the precision that its rule gives.
     ///
     /// Loading converts to the precision that is set, so setting it first spares holding the whole model in f32.
     ///
     /// # Errors
-    /// If memory runs out. Some matrices may then be converted already.
+    /// If memory runs out, or a weight is too large for f16. Some matrices may then be converted already.
     fn set_precision(&mut self, precision: Precision) -> Result<()> {
         precision.apply_to(&slots(self))
+    }
+
+    /// Makes this part an exception to every later [`set_precision`](Self::set_precision), in its clones too: `rule` maps
+    /// the precision that is asked for to the one that its matrices get. Call it where the model is built.
+    ///
+    /// ```
+    /// # use shapewise::prelude::*;
+    /// let rng = &mut Rng::new(0);
+    /// let mut model = (Linear::<32, 32>::new(rng), Linear::<32, 2>::new(rng));
+    /// model.1.set_precision_rule(|_| Precision::F32);
+    /// model.set_precision(Precision::Q4_0)?;
+    /// assert!(model.0.weight.is_frozen() && !model.1.weight.is_frozen());
+    /// # Ok::<(), Error>(())
+    /// ```
+    fn set_precision_rule(&mut self, rule: fn(Precision) -> Precision) {
+        slots(self).iter().for_each(|(_, slot)| slot.precision_notes().rule = Some(rule));
     }
 
     /// Switches dropout and batch statistics on or off. A new model is in training mode.
@@ -133,7 +153,8 @@ pub trait Module {
         param::move_all(&held(self), device)
     }
 
-    /// Saves its parameters and buffers as safetensors, under their paths and in PyTorch's layouts.
+    /// Saves its parameters and buffers as safetensors, under their paths and in PyTorch's layouts. Quantized
+    /// weights are written as f32.
     ///
     /// # Errors
     /// If they cannot be evaluated or written. A file that was there is then as it was.
@@ -141,7 +162,7 @@ pub trait Module {
     where
         Self: Sized,
     {
-        weights::named(&held(self)).with_metadata("format", "pt").save_safetensors(path)
+        weights::for_pytorch(&held(self)).with_metadata("format", "pt").save_safetensors(path)
     }
 
     /// Loads its parameters and buffers from whatever [`TensorFile::open`] takes, a checkpoint too.
@@ -158,6 +179,8 @@ pub trait Module {
     /// Loads its parameters and buffers by path from an open file, whose tensors may have been
     /// [renamed](TensorFile::renamed). They are converted and copied, except that those
     /// of a GGUF file stay mapped where they need no conversion. Tied weights may have any of their paths.
+    ///
+    /// Weights that a model of this one's precision saved are never rounded: a layer that cannot hold them becomes f32.
     ///
     /// # Errors
     /// If tensors are missing, unexpected or misshapen, all of which it lists. After any error nothing has changed.
@@ -262,6 +285,7 @@ pub(crate) fn device_of<M: Module + ?Sized>(model: &M) -> Option<Device> {
 }
 
 /// A parameter or a buffer, with every path that leads to it.
+#[derive(Clone)]
 pub(crate) struct Held {
     pub paths: Vec<String>,
     pub slot: Arc<Slot>,

@@ -4,6 +4,8 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::base::Provenance;
+use super::precision::PrecisionNotes;
 use super::setting::{Change, Setting};
 use super::tie::{Handle, Ties};
 use super::watch::Watchers;
@@ -23,6 +25,8 @@ pub(crate) struct Slot {
     encoding: Mutex<Option<Encoding>>,
     frozen: Setting,
     pub(super) ties: Ties,
+    pub(super) provenance: Mutex<Provenance>,
+    pub(super) precision_notes: Mutex<PrecisionNotes>,
     /// The gradients that are being taken of models that hold it.
     pub(super) watchers: Watchers,
 }
@@ -40,13 +44,18 @@ impl Slot {
             encoding: Mutex::new(encoding),
             frozen: Setting::new(frozen.into()),
             ties: Ties::default(),
+            provenance: Mutex::default(),
+            precision_notes: Mutex::default(),
             watchers: Watchers::default(),
         })
     }
 
     /// Another slot with the same weights.
     pub(super) fn copy(&self) -> Arc<Self> {
-        Self::new(self.weights(), self.is_marked_frozen())
+        let copy = Self::new(self.weights(), self.is_marked_frozen());
+        copy.inherit_base(self);
+        *copy.precision_notes() = *self.precision_notes();
+        copy
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -232,6 +241,6 @@ pub(super) fn move_all(held: &[Held], device: Device) -> Result<()> {
     let nodes: Vec<Node> = held.iter().map(|held| held.slot.node()).collect();
     graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
     let moved = nodes.iter().map(|node| raw::to_device(node, device)).collect::<Result<Vec<_>>>()?;
-    held.iter().zip(moved).for_each(|(held, node)| *held.slot.lock() = node);
+    held.iter().zip(moved).for_each(|(held, node)| held.slot.keeping_base(|| *held.slot.lock() = node));
     Ok(())
 }

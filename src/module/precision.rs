@@ -2,14 +2,14 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use super::{Adapter, Held, Slot};
 use crate::backend::Codec;
 use crate::error::{Error, Result};
-use crate::graph::{self, Weights};
-use crate::io::TensorFile;
-use crate::ir::DType;
+use crate::graph::{self, Node, Weights};
+use crate::io::{Entry, TensorFile, first_misfit};
+use crate::ir::{DType, Encoding};
 
 /// How [`Module::set_precision`](super::Module::set_precision) keeps weight matrices. Products are still totalled in f32.
 ///
@@ -67,49 +67,116 @@ impl Precision {
         name.parse().expect("weights are kept in one of the precisions")
     }
 
+    /// That in which a file has a matrix, or f32 if that is none of them.
+    pub(super) fn of_entry(entry: &Entry) -> Self {
+        let name = entry.encoding().map(|encoding| encoding.name.to_owned());
+        let name = name.or_else(|| entry.dtype().map(|dtype| dtype.to_string()));
+        name.and_then(|name| name.parse().ok()).unwrap_or(Self::F32)
+    }
+
+    pub(super) fn encoding(self) -> Option<Encoding> {
+        Codec::named(&self.to_string()).map(|codec| codec.encoding)
+    }
+
+    /// That of the values, before any encoding.
+    pub(super) fn dtype(self) -> DType {
+        match self {
+            Self::BF16 => DType::BF16,
+            Self::F16 => DType::F16,
+            _ => DType::F32,
+        }
+    }
+
+    /// `values` in this precision. If it has blocks, they are f32, and their rows are whole blocks.
+    pub(super) fn convert(self, values: &Node) -> Weights {
+        match self.encoding() {
+            Some(encoding) => Weights::encode(values, encoding),
+            None => Weights { node: values.cast(self.dtype()), encoding: None },
+        }
+    }
+
     pub(crate) fn apply_to(self, params: &[(String, Arc<Slot>)]) -> Result<()> {
-        params.iter().filter(|(path, _)| is_base(path)).try_for_each(|(_, slot)| self.apply(slot))
+        if self == Self::Stored {
+            return Ok(());
+        }
+        for (path, slot) in params.iter().filter(|(path, _)| is_weight_matrix(path)) {
+            let rule = slot.precision_notes().rule;
+            rule.map_or(self, |rule| rule(self)).apply(path, slot)?;
+        }
+        Ok(())
     }
 
     /// Keeps each matrix as `file` has it, where that is one of the precisions.
     pub(crate) fn follow(file: &TensorFile, held: &[Held]) -> Result<()> {
-        for Held { paths, slot, .. } in held.iter().filter(|held| is_base(&held.paths[0])) {
-            let Some(entry) = paths.iter().find_map(|path| file.entry(path)) else { continue };
-            let name = entry.encoding().map(|encoding| encoding.name.to_owned());
-            let name = name.or_else(|| entry.dtype().map(|dtype| dtype.to_string()));
-            name.and_then(|name| name.parse().ok()).unwrap_or(Self::F32).apply(slot)?;
+        for Held { paths, slot, .. } in held.iter().filter(|held| is_weight_matrix(&held.paths[0])) {
+            if let Some(entry) = paths.iter().find_map(|path| file.entry(path)) {
+                Self::of_entry(entry).apply(&paths[0], slot)?;
+            }
         }
         Ok(())
     }
 
-    fn apply(self, slot: &Slot) -> Result<()> {
+    fn apply(self, path: &str, slot: &Slot) -> Result<()> {
         let old = slot.weights();
         let &[_, cols] = &old.shape()[..] else { return Ok(()) };
-        let encoding = Codec::named(&self.to_string()).map(|codec| codec.encoding);
-        if encoding.is_some_and(|encoding| !cols.is_multiple_of(encoding.values)) {
+        if self.encoding().is_some_and(|encoding| !cols.is_multiple_of(encoding.values)) {
             let has_long_blocks = matches!(self, Self::Q4K | Self::Q5K | Self::Q6K);
-            return if has_long_blocks { Self::Q8_0 } else { Self::BF16 }.apply(slot);
+            return if has_long_blocks { Self::Q8_0 } else { Self::BF16 }.apply(path, slot);
         }
         if self == Self::of(&old) || self == Self::Stored {
             return Ok(());
         }
-        let new = match (encoding, self) {
-            (Some(encoding), _) => Weights::encode(&old.decoded(), encoding).node,
-            (None, Self::BF16) => old.decoded().cast(DType::BF16),
-            (None, Self::F16) => old.decoded().cast(DType::F16),
-            (None, _) => old.decoded(),
-        };
-        let node = new.kept_once_computed();
-        // First values that loading is about to replace are never computed.
-        if old.node.is_evaluated() {
+        let values = old.decoded();
+        // First values that loading is about to replace are never computed. They are on no device yet.
+        let has_values = old.node.is_evaluated() || old.node.device().is_some();
+        if self == Self::F16
+            && has_values
+            && let Some(value) = first_misfit(&values.array()?, DType::F16)
+        {
+            return Err(Error::custom(format!("`{path}` holds {value}, which does not fit f16; take bf16")));
+        }
+        let Weights { node, encoding } = self.convert(&values);
+        let node = node.kept_once_computed();
+        if has_values {
             graph::evaluate(&[&node])?;
         }
-        slot.set_weights(Weights { node, encoding });
+        slot.keeping_base(|| slot.set_weights(Weights { node, encoding }));
+        slot.precision_notes().widened_from = None;
         Ok(())
     }
 }
 
-fn is_base(path: &str) -> bool {
+/// What a slot knows of its precision, apart from how its weights are kept now.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PrecisionNotes {
+    /// See `Module::set_precision_rule`.
+    pub rule: Option<fn(Precision) -> Precision>,
+    /// The precision that it had until it was given values which only f32 holds.
+    pub widened_from: Option<Precision>,
+}
+
+impl Slot {
+    pub(crate) fn precision_notes(&self) -> MutexGuard<'_, PrecisionNotes> {
+        self.precision_notes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes weights that have been [placed](Self::placed), in whatever precision they have.
+    pub(crate) fn replace(&self, new: Weights) {
+        let (from, to) = (Precision::of(&self.weights()), Precision::of(&new));
+        if from == to {
+            *self.lock() = new.node;
+            return;
+        }
+        self.set_weights(new);
+        self.precision_notes().widened_from = (to == Precision::F32).then_some(from);
+        if to == Precision::F32 {
+            // Its precision kept it frozen until now.
+            self.set_frozen(true);
+        }
+    }
+}
+
+fn is_weight_matrix(path: &str) -> bool {
     path.rsplit('.').next() == Some("weight") && !Adapter::NAMES.iter().any(|name| path.ends_with(name))
 }
 

@@ -84,6 +84,11 @@ impl Slot {
         slot
     }
 
+    /// Whether a second handle has ever been tied to it.
+    pub fn is_tied(&self) -> bool {
+        self.ties.is_tied.load(Relaxed)
+    }
+
     fn lineage(&self) -> Option<Lineage> {
         let mut lineage = locked(&self.ties.lineage);
         lineage.take_if(|lineage| lineage.version != self.lock().id());

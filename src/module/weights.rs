@@ -1,33 +1,64 @@
 //! A model's parameters and buffers, to and from files. Loading checks and reads all before it changes any.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::{Held, Slot};
+use super::conversion::{Conversion, same_bits};
+use super::{Held, Precision, Slot, base};
 use crate::error::{Error, Result};
-use crate::graph::Node;
-use crate::io::{Entry, NamedTensors, TensorFile};
+use crate::graph::{Node, Weights};
+use crate::io::{Entry, NamedTensors, PRECISIONS, TensorFile};
 use crate::ir::DType;
 
 /// What the names begin with of the tensors and the metadata that this library keeps beside the weights.
 pub(crate) const RESERVED: &str = "shapewise.";
 
+/// For this library's own formats: each as it is kept, quantized ones as their blocks.
 pub(crate) fn named(held: &[Held]) -> NamedTensors {
+    gather(held, |weights| weights.node)
+}
+
+/// With quantized ones as f32, since safetensors has no type for blocks that other programs would know.
+pub(crate) fn for_pytorch(held: &[Held]) -> NamedTensors {
+    gather(held, without_blocks)
+}
+
+pub(crate) fn without_blocks(weights: Weights) -> Node {
+    if weights.encoding.is_some() { weights.decoded() } else { weights.node }
+}
+
+fn gather(held: &[Held], to_store: fn(Weights) -> Node) -> NamedTensors {
     let mut tensors = NamedTensors::new();
-    for (path, weights) in held.iter().map(|held| (held.paths[0].clone(), held.slot.weights())) {
-        // Safetensors has no type for blocks.
-        tensors.push(path, if weights.encoding.is_some() { weights.decoded() } else { weights.node });
+    let mut precisions = BTreeMap::new();
+    for Held { paths, slot, .. } in held {
+        let weights = slot.weights();
+        let precision = slot.precision_notes().widened_from.unwrap_or(Precision::of(&weights));
+        if precision != Precision::F32 {
+            precisions.insert(&paths[0], precision.to_string());
+        }
+        tensors.push(paths[0].clone(), to_store(weights));
     }
-    tensors
+    if precisions.is_empty() {
+        return tensors;
+    }
+    tensors.require_version_2();
+    tensors.with_metadata(PRECISIONS, serde_json::to_string(&precisions).expect("every key is a string"))
 }
 
 pub(crate) fn load(held: Vec<Held>, file: &TensorFile) -> Result<()> {
+    load_as(held, file, Conversion::ToModel)
+}
+
+pub(crate) fn load_as(held: Vec<Held>, file: &TensorFile, conversion: Conversion) -> Result<()> {
     file.verify()?;
     let mut matching = Matching::new(file);
-    let found = matching.weights(held);
+    let found = matching.weights(held.clone());
     matching.finish(|name| name.starts_with(RESERVED))?;
-    found.read().map(Staged::commit)
+    found.read(conversion)?.commit();
+    base::establish(&held);
+    Ok(())
 }
 
 /// Pairs what is needed with what a file holds, and gathers every misfit.
@@ -87,39 +118,46 @@ impl<'a> Matching<'a> {
 pub(crate) struct Found<'a>(Vec<(Arc<Slot>, Vec<&'a Entry>)>);
 
 impl Found<'_> {
-    pub fn read(self) -> Result<Staged> {
-        let read = |(slot, entries): (Arc<Slot>, Vec<&Entry>)| {
-            if let (Some(encoding), [only]) = (slot.weights().encoding, &entries[..])
-                && let Some(blocks) = only.blocks(encoding)?
-            {
-                return slot.placed(&blocks).map(|new| (slot, new));
+    pub fn read(self, conversion: Conversion) -> Result<Staged> {
+        let mut staged = Vec::new();
+        for (slot, entries) in self.0 {
+            require_equal(&entries, Precision::of(&slot.weights()).dtype())?;
+            let new = conversion.read(entries[0], &slot)?;
+            // What the base model has already stays its own, and stays mapped if it is.
+            if slot.base_id().is_some() && same_bits(&new, &slot.weights())? {
+                continue;
             }
-            let dtype = Some(slot.node().dtype()).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
-            let mut new = entries[0].read(dtype, false)?;
-            if !new.array()?.layout().is_contiguous() {
-                // Flattening lays out by rows what was stored by columns, and rows are what decoding streams.
-                new = new.reshape(&[new.len()]).reshape(new.shape());
-            }
-            for twin in &entries[1..] {
-                let differences = twin.read(dtype, true)?.ne(&new).cast(DType::F32).total();
-                if differences.array()?.get::<f32>(0) > 0.0 {
-                    let first = entries[0].name();
-                    return Err(
-                        twin.error(format_args!("differs from `{first}`, but the model ties the two"))
-                    );
-                }
-            }
-            slot.prepared(&new).map(|new| (slot, new))
-        };
-        self.0.into_iter().map(read).collect::<Result<_>>().map(Staged)
+            let widened_from = conversion.widened_from(entries[0], &new);
+            staged.push((slot, new, widened_from));
+        }
+        Ok(Staged(staged))
     }
 }
 
-/// Values that have been read, and only wait to be put in place.
-pub(crate) struct Staged(Vec<(Arc<Slot>, Node)>);
+/// `entries` are those of one slot.
+fn require_equal(entries: &[&Entry], dtype: DType) -> Result<()> {
+    let first = entries[0];
+    for twin in &entries[1..] {
+        let differences = twin.read(dtype, true)?.ne(first.read(dtype, true)?).cast(DType::F32).total();
+        if differences.array()?.get::<f32>(0) > 0.0 {
+            return Err(
+                twin.error(format_args!("differs from `{}`, but the model ties the two", first.name()))
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Values that have been read, and only wait to be put in place. Some come with the precision that they were widened from.
+pub(crate) struct Staged(Vec<(Arc<Slot>, Weights, Option<Precision>)>);
 
 impl Staged {
     pub fn commit(self) {
-        self.0.into_iter().for_each(|(slot, node)| *slot.lock() = node);
+        for (slot, weights, widened_from) in self.0 {
+            slot.replace(weights);
+            if widened_from.is_some() {
+                slot.precision_notes().widened_from = widened_from;
+            }
+        }
     }
 }

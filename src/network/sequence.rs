@@ -12,6 +12,7 @@ use super::{Config, Registry};
 use crate::error::{Error, Result};
 use crate::io::{OwnFormat, TensorFile};
 use crate::ir::Element;
+use crate::module::Conversion;
 use crate::module::{Forward, Module, Visitor, evaluating, held, weights};
 use crate::shape::{Shape, Sizes};
 use crate::tensor::{DynTensor, Rng, Tensor, misfit, raw};
@@ -151,7 +152,7 @@ impl Network {
         let name = format!("the architecture in {}", file.path().display());
         let mut network =
             Self::new(&Config::from_source(&name, architecture, Syntax::Json)?, registry, &mut Rng::new(0))?;
-        network.load_weights_from(file)?;
+        weights::load_as(held(&network), file, Conversion::restoring(file))?;
         network.set_training(false);
         Ok(network)
     }

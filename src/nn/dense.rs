@@ -9,20 +9,30 @@ use crate::tensor::raw::Raw;
 use crate::{Forward, Module, Param, Rng, Tensor, Visitor, sizes};
 
 /// `x W^T + b` on the last axis: `[.., I] -> [.., O]`.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Dense<I: Dim, O: Dim> {
-    /// In PyTorch's layout.
+    /// In PyTorch's layout. Once a tied layer has been [untied](super::Lora::merge), this is still the tied handle, and
+    /// [`parameters`](Module::parameters) has the layer's own weights.
     pub weight: Param<Matrix<O, I>>,
     /// `None` for a layer without one.
     pub bias: Option<Param<Vector<O>>>,
     adapter: AdapterSlot,
 }
 
+impl<I: Dim, O: Dim> Clone for Dense<I, O> {
+    fn clone(&self) -> Self {
+        let weight = self.untied().as_ref().unwrap_or(&self.weight).clone();
+        Self { weight, bias: self.bias.clone(), adapter: self.adapter.clone() }
+    }
+}
+
 #[diagnostic::do_not_recommend]
 impl<I: Dim, O: Dim> Module for Dense<I, O> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        visitor.item(Item::Linear(self.weight.slot(), &self.adapter));
-        visitor.child("weight", &self.weight);
+        let untied = self.untied();
+        let weight = untied.as_ref().unwrap_or(&self.weight);
+        visitor.item(Item::Linear(weight.slot(), &self.adapter));
+        visitor.child("weight", weight);
         visitor.child("bias", &self.bias);
         self.adapter.visit(visitor);
     }
@@ -61,6 +71,10 @@ impl<I: Dim, O: Dim> Dense<I, O> {
     pub fn without_bias(self) -> Self {
         Self { bias: None, ..self }
     }
+
+    fn untied(&self) -> Option<Param<Matrix<O, I>>> {
+        self.adapter.untied_from(self.weight.slot()).map(Param::of_slot)
+    }
 }
 
 impl<S: Project<I>, I: Dim, O: Dim> Forward<Tensor<S>> for Dense<I, O> {
@@ -68,8 +82,10 @@ impl<S: Project<I>, I: Dim, O: Dim> Forward<Tensor<S>> for Dense<I, O> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Self::Output {
+        let field = self.weight.erased();
+        let weight = self.adapter.untied_from(field.slot()).map_or(field, Param::of_slot);
         let bias = self.bias.as_ref().map(Param::tensor);
-        Tensor::checked(affine(&x.raw, &self.weight.erased(), bias.map(|bias| bias.raw), &self.adapter))
+        Tensor::checked(affine(&x.raw, &weight, bias.map(|bias| bias.raw), &self.adapter))
     }
 }
 

@@ -7,7 +7,7 @@ use crate::ir::{Composite, DType};
 use crate::shape::{Dim, Prod, Project, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
-use crate::{Forward, Module, Param, Rng, Tensor, shape, sizes};
+use crate::{Forward, Module, Param, Precision, Rng, Tensor, shape, sizes};
 
 const LAYER: &str = "MixtureOfExperts";
 
@@ -17,7 +17,7 @@ const LAYER: &str = "MixtureOfExperts";
 /// A CPU multiplies only by the chosen experts. Gradients, and a GPU, do the work of all.
 #[derive(Module, Clone, Debug)]
 pub struct MixtureOfExperts<D: Dim, F: Dim, E: Dim> {
-    /// Scores the experts.
+    /// Scores the experts. It stays f32 in any precision.
     #[module(rename = "gate")]
     pub router: Dense<D, E>,
     /// The matrices of all experts lie one below the other.
@@ -58,7 +58,9 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
     ) -> Self {
         let fits = check::at_most(Some(chosen), Some(experts.get()), "# experts cannot be chosen among #");
         misfit::report(raw::require(LAYER, fits));
-        let router = Dense::new_sized(width, experts, rng).without_bias();
+        let mut router = Dense::new_sized(width, experts, rng).without_bias();
+        // A router is small, and rounding it would change which experts are chosen.
+        router.set_precision_rule(|_| Precision::F32);
         let [gate, up] =
             [(); 2].map(|()| init::as_in_pytorch(sizes![experts * hidden, width], hidden, rng).0);
         let down = init::as_in_pytorch(sizes![experts * width, hidden], width, rng).0;

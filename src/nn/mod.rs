@@ -24,7 +24,7 @@ mod general_convolution;
 mod group_norm;
 mod grouped;
 mod init;
-mod lora;
+pub(crate) mod lora;
 mod loss;
 mod norm;
 mod paged;

@@ -81,7 +81,9 @@ fn blend(averages: &[Held], current: &[Held], decay: f64) -> Result<()> {
     let mut targets = Vec::new();
     for (average, current) in averages.iter().zip(current) {
         let [old, new] = [average, current].map(|held| held.slot.node());
-        if old.dtype() == DType::F32 && new.dtype() == DType::F32 {
+        // Weights that both still have from the base model stay its own, so that saving adapters leaves them out.
+        let is_base = average.slot.base_id().is_some_and(|id| current.slot.base_id() == Some(id));
+        if old.dtype() == DType::F32 && new.dtype() == DType::F32 && !is_base {
             slots.push(&average.slot);
             targets.push(
                 old.device().map_or(Ok(new.clone()), |device| to_device(&new, device))?.then(Op::Detach),

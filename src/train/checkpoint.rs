@@ -13,7 +13,7 @@ use crate::io::limits::check_json;
 use crate::io::{Entry, OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching, RESERVED};
-use crate::module::{Held, Item, Module, Stream, for_each, held};
+use crate::module::{Conversion, Held, Item, Module, Stream, for_each, held};
 use crate::optim::state::Summary;
 use crate::optim::{Core, Optimizer, UpdateRule};
 use crate::tensor::{Rng, on_cpu};
@@ -130,8 +130,8 @@ impl Checkpoint {
 
     /// Puts the model and the optimizer back as they were, and returns the progress.
     ///
-    /// That includes the optimizer's step count, rate and schedule. Its other settings, the training mode and
-    /// what is frozen stay as the program has made them.
+    /// That includes the precision of the weights, which are never rounded, and the optimizer's step count, rate and
+    /// schedule. Its other settings, the training mode and what is frozen stay as the program has made them.
     ///
     /// # Errors
     /// If tensors are missing, unexpected or misshapen, all of which it lists, or the optimizer is of another kind.
@@ -157,7 +157,7 @@ impl Checkpoint {
             Ok([0, 1].map(|at| array.get::<i64>(at).cast_unsigned()))
         };
         let streams = streams.into_iter().map(read).collect::<Result<Vec<_>>>()?;
-        let (weights, state) = (weights.read()?, state.read()?);
+        let (weights, state) = (weights.read(Conversion::restoring(&self.file))?, state.read()?);
 
         weights.commit();
         core.restore(&self.optimizer, state);

@@ -196,8 +196,8 @@ fn a_flipped_byte_or_a_cut_anywhere_is_detected() {
 #[test]
 fn a_newer_format_and_plain_weights_are_refused() {
     let path = folder("newer").join("run");
-    NamedTensors::new().with_metadata("shapewise.checkpoint", "2").save_safetensors(&path).unwrap();
-    assert!(matches!(Checkpoint::open(&path), Err(Error::NewerFormat { found: 2, newest: 1, .. })));
+    NamedTensors::new().with_metadata("shapewise.checkpoint", "3").save_safetensors(&path).unwrap();
+    assert!(matches!(Checkpoint::open(&path), Err(Error::NewerFormat { found: 3, newest: 2, .. })));
     assert!(matches!(Run::new(0).model.load_weights(&path), Err(Error::NewerFormat { .. })));
     Run::new(0).model.save_weights(&path).unwrap();
     assert_contains(&error_message(Checkpoint::open(&path)), &["run: it is no checkpoint", "load_weights"]);

@@ -401,14 +401,14 @@ fn a_sharded_pytorch_model_gives_pytorchs_outputs() -> Result<()> {
 }
 
 #[test]
-fn a_whole_file_is_taken_over_an_index_that_was_left_behind() -> Result<()> {
+fn a_whole_file_beside_an_index_of_other_files_is_an_error() -> Result<()> {
     // The files that are there, the shards that the index lists, and the file that is opened or the refusal.
     let cases: [(&[&str], &[&str], Result<&str, &str>); 7] = [
-        (&["model"], &["a", "b"], Ok("model.safetensors")),
-        (&["model", "a"], &["a", "b"], Ok("model.safetensors")),
+        (&["model"], &["a", "b"], Err("its shard a.safetensors is missing")),
+        (&["model", "a"], &["a", "b"], Err("its shard b.safetensors is missing")),
         (&["model"], &["model"], Ok("model.safetensors")),
         (&["model", "a"], &["a"], Err("several models")),
-        (&["model"], &["model", "b"], Err("several models")),
+        (&["model"], &["model", "b"], Err("its shard b.safetensors is missing")),
         (&["a"], &["a", "b"], Err("cannot read the shard")),
         (&["adapter"], &["a", "b"], Err("cannot read the shard")),
     ];
@@ -431,7 +431,11 @@ fn a_whole_file_is_taken_over_an_index_that_was_left_behind() -> Result<()> {
     let folder = folder("stale_index");
     NamedTensors::new().with("w", &Tensor::new(1f32)).save_safetensors(folder.join("unet.safetensors"))?;
     write_index(folder.join("unet.safetensors.index.json"), &["gone"]);
-    assert_holds(&TensorFile::open(&folder)?, "w", &[], &[1.]);
+    assert_contains(
+        &error_message(TensorFile::open(&folder)),
+        &["gone.safetensors is missing", "delete the index"],
+    );
+    assert_holds(&TensorFile::open(folder.join("unet.safetensors"))?, "w", &[], &[1.]);
     Ok(())
 }
 
@@ -541,4 +545,22 @@ mod numpy {
         ];
         cases.iter().for_each(|(bytes, cause)| assert_contains(&refusal(bytes), &[cause]));
     }
+}
+
+#[test]
+fn reading_one_tensor_of_a_damaged_or_newer_file_of_ours_is_an_error() -> Result<()> {
+    for name in ["checkpoint_v1.safetensors", "network_v1.safetensors", "../models/adapters_v1.safetensors"] {
+        let mut bytes = std::fs::read(fixture_file(name)).unwrap();
+        let at = bytes.len() - 8;
+        bytes[at] ^= 1;
+        let file = TensorFile::from_bytes(name, bytes)?;
+        let first = file.entries()[0].name();
+        assert_contains(&error_message(file.get::<Any, f64>(first)), &["it is damaged"]);
+        let alone = file.renamed(|name| (name == first).then(|| "w".to_owned()))?;
+        assert_contains(&error_message(alone.only::<Any, f64>()), &["it is damaged"]);
+    }
+    let (path, newer) = (folder("newer_get").join("file"), NamedTensors::new().with("w", &Tensor::new(1f32)));
+    newer.with_metadata("shapewise.adapters", "99").save_safetensors(&path)?;
+    assert!(matches!(TensorFile::open(&path)?.get::<Any, f32>("w"), Err(Error::NewerFormat { .. })));
+    Ok(())
 }

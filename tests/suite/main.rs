@@ -1,5 +1,6 @@
 //! The tests of the public API, in one binary so that linking stays fast.
 
+mod adapters;
 mod as_written;
 mod attention;
 mod autograd;
@@ -47,6 +48,7 @@ mod model_configs;
 mod model_inputs;
 mod models;
 mod modules;
+mod narrow_weights;
 mod networks;
 #[cfg(feature = "onnx")]
 mod onnx;
@@ -61,10 +63,12 @@ mod pytorch;
 mod random;
 mod recurrent;
 mod rows;
+mod saved_folders;
 mod sessions;
 mod settings;
 #[cfg(feature = "pretrained")]
 mod settings_of_inputs;
+mod small_models;
 mod steps;
 mod threads;
 mod tracing;

@@ -103,6 +103,7 @@ pub(super) fn read(bytes: &Bytes, path: &Arc<Path>) -> Parsed<(Contents, Metadat
             order: ByteOrder::Little,
             is_column_major: false,
             data,
+            precision: None,
             path: path.clone(),
         })
     };

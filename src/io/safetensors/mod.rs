@@ -5,7 +5,7 @@ mod header;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(super) use header::METADATA;
 use safetensors::Dtype;
@@ -13,15 +13,20 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Serialize;
 
 use super::entry::{Contents, Data};
-use super::limits::MAX_JSON_BYTES as MAX_HEADER;
+use super::limits::{MAX_JSON_BYTES as MAX_HEADER, MAX_TENSORS, check_json};
 use super::stored::{Stored, check_length};
 use super::{Entry, Parsed};
-use crate::backend::{Array, ByteOrder, Bytes};
+use crate::backend::{Array, ByteOrder, Bytes, Codec};
+use crate::error::short_name;
 use crate::ir::DType;
 
 /// A key of the metadata, and the name of the last tensor: the CRC-32 of every byte before it, little-endian.
 /// A program that saves the tensors again without the metadata thereby drops the claim.
 pub(crate) const CHECKSUM: &str = "shapewise.checksum";
+
+/// A key of the metadata: JSON that gives tensors the names of their layers' precisions. One of bytes then holds the
+/// blocks of that precision, and one of f32 holds values that loading must not round to it.
+pub(crate) const PRECISIONS: &str = "shapewise.precisions";
 
 const TYPES: [(DType, Dtype); 10] = [
     (DType::F32, Dtype::F32),
@@ -46,6 +51,28 @@ fn stored(dtype: Dtype) -> Stored {
     }
 }
 
+/// The type and the shape of the matrix that bytes of `shape` stand for, as blocks of `precision`.
+fn as_blocks(name: &str, precision: &str, shape: &[usize]) -> Parsed<(Stored, Vec<usize>)> {
+    // A later release may know more of them.
+    let Some(Codec { encoding, .. }) = Codec::named(precision) else {
+        return Ok((Stored::Other(precision.to_owned()), shape.to_vec()));
+    };
+    match *shape {
+        [rows, blocks, bytes] if bytes == encoding.bytes => {
+            Ok((Stored::Encoded(*encoding), vec![rows, blocks.saturating_mul(encoding.values)]))
+        }
+        _ => {
+            Err(format!("it is damaged: `{}` of {shape:?} holds no blocks of {precision}", short_name(name)))
+        }
+    }
+}
+
+fn precisions(metadata: &BTreeMap<String, String>) -> Parsed<BTreeMap<String, String>> {
+    let Some(json) = metadata.get(PRECISIONS) else { return Ok(BTreeMap::new()) };
+    check_json(json.as_bytes(), MAX_TENSORS)?;
+    serde_json::from_str(json).map_err(|error| format!("its `{PRECISIONS}` is damaged: {error}"))
+}
+
 pub(super) fn read(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Contents> {
     let (&length, rest) = bytes.split_first_chunk().ok_or("it is truncated")?;
     let length = u64::from_le_bytes(length);
@@ -63,31 +90,58 @@ pub(super) fn read(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Contents> {
     let data_len = Metadata::new(None, tensors.clone()).map_err(|error| damaged(&error))?.data_len();
     check_length(data_len, rest.len() - header.len())?;
 
+    let mut precisions = precisions(&metadata)?;
     let entry = |(name, info): (String, TensorInfo)| {
         let (start, end) = info.data_offsets;
-        let stored = stored(info.dtype);
-        stored.bytes(&info.shape)?;
+        let precision = precisions.remove(&name);
+        let (stored, shape) = match &precision {
+            Some(precision) if info.dtype == Dtype::U8 => as_blocks(&name, precision, &info.shape)?,
+            _ => (stored(info.dtype), info.shape),
+        };
+        stored.bytes(&shape)?;
         let data =
             bytes.part(size_of::<u64>() + header.len() + start, end - start).ok_or("it is truncated")?;
         Ok(Entry {
             name,
-            shape: info.shape,
+            shape,
             stored,
             order: ByteOrder::Little,
             is_column_major: false,
             data: Data::Shared(data),
+            precision,
             path: path.clone(),
         })
     };
-    let sealed = metadata.contains_key(CHECKSUM).then(|| bytes.clone());
+    let sealed = metadata.contains_key(CHECKSUM).then(|| Arc::new(Sealed::new(bytes.clone())));
     Ok(Contents { entries: tensors.into_iter().map(entry).collect::<Parsed<_>>()?, metadata, sealed })
 }
 
-pub(super) fn is_intact(file: &Bytes) -> bool {
-    let matches = |(contents, &sum): (&[u8], &[u8; 4])| crc32fast::hash(contents) == u32::from_le_bytes(sum);
-    let is_intact = file.split_last_chunk().is_some_and(matches);
-    file.release();
-    is_intact
+/// The whole of a file that ends in a checksum.
+pub(super) struct Sealed {
+    bytes: Bytes,
+    is_intact: OnceLock<bool>,
+}
+
+impl Sealed {
+    fn new(bytes: Bytes) -> Self {
+        Self { bytes, is_intact: OnceLock::new() }
+    }
+
+    /// Only the first call reads the file.
+    pub fn verify(&self) -> Parsed<()> {
+        let is_intact = self.is_intact.get_or_init(|| {
+            let matches =
+                |(contents, &sum): (&[u8], &[u8; 4])| crc32fast::hash(contents) == u32::from_le_bytes(sum);
+            let is_intact = self.bytes.split_last_chunk().is_some_and(matches);
+            self.bytes.release();
+            is_intact
+        });
+        if *is_intact {
+            Ok(())
+        } else {
+            Err("it is damaged: its checksum does not match its contents".to_owned())
+        }
+    }
 }
 
 /// The same tensors always give the same bytes.

@@ -262,12 +262,4 @@ impl Block {
         let change = self.mlp.forward(&self.before_mlp.forward(x));
         x + self.sandwich.iter().fold(change, |change, [_, norm]| norm.forward(&change))
     }
-
-    /// A router is small, and rounding it would change which experts are chosen.
-    pub fn keep_router_exact(&mut self) -> Result<()> {
-        match &mut self.mlp {
-            FeedForward::Mixture(experts) => experts.router.set_precision(Precision::F32),
-            FeedForward::Gated { .. } => Ok(()),
-        }
-    }
 }

@@ -18,7 +18,7 @@ fn stack_of(name: &str) -> Option<(String, usize)> {
 }
 
 /// For the tensor `[experts, rows, columns]` of all experts: its stack, or the two that it holds.
-fn unfused(entry: &Entry) -> Option<Vec<Entry>> {
+pub(in crate::models) fn unfused(entry: &Entry) -> Option<Vec<Entry>> {
     let (layer, matrix) = entry.name().split_once(EXPERTS)?;
     let &[experts, rows, _] = entry.sizes() else { return None };
     let name = |matrix| format!("{layer}{EXPERTS}{matrix}.weight");

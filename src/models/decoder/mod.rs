@@ -72,7 +72,6 @@ impl CausalLm {
             model.architecture.tied_head = names.iter().any(|name| weights.entry(name).is_none());
         }
         model.set_precision(precision)?;
-        model.blocks.iter_mut().try_for_each(Block::keep_router_exact)?;
         fill(model, files, precision, |_| Ok(weights))
     }
 

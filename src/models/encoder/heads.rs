@@ -5,7 +5,7 @@ use crate::Visitor;
 use crate::models::ModelFiles;
 use crate::models::dims::{Batch, Classes, HiddenSize, Seq};
 use crate::models::fields::Fields;
-use crate::models::loading::{classes, load_with_head};
+use crate::models::loading::{classes, head_layer, load_with_head};
 use crate::models::settings::sentence::{self, SentenceFiles};
 use crate::network::Config;
 use crate::prelude::*;
@@ -77,8 +77,8 @@ impl Classifier {
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         refuse_head(config, "ForTokenClassification", "TokenClassifier")?;
         let encoder = Encoder::new(config, rng)?;
-        let hidden = Dense::new_sized(encoder.width, encoder.width, rng);
-        let scores = Dense::new_sized(encoder.width, classes(config)?, rng);
+        let hidden = head_layer(encoder.width, encoder.width, rng);
+        let scores = head_layer(encoder.width, classes(config)?, rng);
         Ok(Self { activation: Activation::of(config)?, context: encoder.context, scores, hidden, encoder })
     }
 
@@ -156,7 +156,7 @@ impl TokenClassifier {
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         refuse_head(config, "ForSequenceClassification", "Classifier")?;
         let encoder = Encoder::new(config, rng)?;
-        Ok(Self { scores: Dense::new_sized(encoder.width, classes(config)?, rng), encoder })
+        Ok(Self { scores: head_layer(encoder.width, classes(config)?, rng), encoder })
     }
 
     /// The model in `files`. After [`ModelFiles::with_new_labels`], its head is a new one.

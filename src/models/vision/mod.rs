@@ -8,7 +8,7 @@ use vit::Vit;
 
 use super::dims::{Batch, Classes, HiddenSize};
 use super::fields::Fields;
-use super::loading::{classes, load_with_head};
+use super::loading::{classes, head_layer, load_with_head};
 use super::settings::architectures;
 use super::{Images, ModelFiles};
 use crate::Visitor;
@@ -91,7 +91,7 @@ impl ImageClassifier {
             Some("vit") => Vit::new(config, rng).map(|(vit, width)| (Body::Vit(vit.into()), width))?,
             _ => Stages::new(config, rng).map(|(stages, width)| (Body::ResNet(stages.into()), width))?,
         };
-        Ok(Self { body, head: Dense::new_sized(width, classes(config)?, rng), paths })
+        Ok(Self { body, head: head_layer(width, classes(config)?, rng), paths })
     }
 
     /// The model in `files`, in evaluation mode. After [`ModelFiles::with_new_labels`], its head is a new one.
