@@ -239,7 +239,7 @@ fn adapters_that_are_not_plain_lora_are_refused_and_change_nothing() -> Result<(
         (json!({"peft_type": "IA3"}), "`peft_type` is \"IA3\""),
         (json!({"modules_to_save": ["lm_head"]}), "`modules_to_save`"),
         (json!({"init_lora_weights": "pissa"}), "`init_lora_weights` is \"pissa\""),
-        (json!({"alpha_pattern": {"(q|k)_proj": 2}}), "`(q|k)_proj`"),
+        (json!({"alpha_pattern": {"(?!k)_proj": 2}}), "`(?!k)_proj`"),
     ];
     for (changes, cause) in cases {
         let folder = changed(decoder_fixture("peft_llama"), "peft_variants", "adapter_config.json", &changes);

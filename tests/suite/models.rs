@@ -328,8 +328,8 @@ fn lora_trains_saves_and_merges_without_touching_the_base() -> Result<()> {
         &["unexpected: `model.layers.1.mlp", "misshapen: `model.layers.0.self_attn.q_proj.lora_A"],
     );
     assert_contains(
-        &error_message(Lora::new(2).on(["lm_head"]).attach(&mut unlike, &mut Rng::new(0))),
-        &["`lm_head` matches no"],
+        &error_message(Lora::new(2).on(["*_head"]).attach(&mut unlike, &mut Rng::new(0))),
+        &["`*_head` matches no"],
     );
     assert!(unlike.parameters().iter().all(|(_, param)| !param.is_frozen()));
     Ok(())
@@ -345,8 +345,7 @@ fn an_adapter_adds_its_scaled_product_to_one_layer() -> Result<()> {
     let x = Tensor::new([2f32, 1.]);
     let mut traced = trace(&x, |x| layer.forward(x))?;
     Lora::merge(&mut layer)?;
-    assert_values(&traced.call(&x)?, &[34.]);
-    layer.set_precision(Precision::F16)?;
+    assert_values(&layer.forward(&x), &[34.]);
     assert_contains(&error_message(traced.call(&x)), &["trace it again"]);
     assert_values(&layer.weight.tensor(), &[31., -28.]);
     Ok(())

@@ -449,8 +449,8 @@ fn a_saved_network_is_rebuilt_through_the_registry() -> Result<()> {
         &error_message(Network::load(folder.join("run"), &extended())),
         &["holds no architecture"],
     );
-    NamedTensors::new().with_metadata("shapewise.network", "2").save_safetensors(&path)?;
-    assert!(matches!(Network::load(&path, &extended()), Err(Error::NewerFormat { found: 2, .. })));
+    NamedTensors::new().with_metadata("shapewise.network", "3").save_safetensors(&path)?;
+    assert!(matches!(Network::load(&path, &extended()), Err(Error::NewerFormat { found: 3, .. })));
     Ok(())
 }
 
