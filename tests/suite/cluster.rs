@@ -210,6 +210,21 @@ fn ranks_whose_optimizers_or_first_weights_differ_are_refused() -> Result<()> {
 }
 
 #[test]
+fn quantized_weights_are_broadcast_as_they_are() -> Result<()> {
+    if child_path().is_none() {
+        assert_eq!(stdout(on_ranks(2, &folder("ranks_quantized"))).matches("1 passed").count(), 2);
+        return Ok(());
+    }
+    let cluster = Cluster::join()?;
+    let [mut model, mut first] =
+        [cluster.rank() as u64, 0].map(|seed| Linear::<256, 4>::new(&mut Rng::new(seed)));
+    model.set_precision(Precision::Q4K).and(first.set_precision(Precision::Q4K))?;
+    cluster.broadcast(&mut model)?;
+    assert_eq!(weights(&model), weights(&first));
+    Ok(())
+}
+
+#[test]
 fn ranks_agree_on_refusals_buffers_and_unused_weights_but_not_on_dropout() -> Result<()> {
     if child_path().is_none() {
         assert_eq!(stdout(on_ranks(2, &folder("ranks_agree"))).matches("1 passed").count(), 2);

@@ -94,11 +94,13 @@ pub(super) fn broadcast(link: &Link, parts: &Parts) -> Result<()> {
         let len = node.len() * node.dtype().size();
         let mut bytes = link.on_all_ranks(if rank == 0 { to_bytes(&node, len) } else { try_zeros(len) })?;
         link.transport.broadcast(0, &mut bytes);
-        if rank > 0 {
+        // Weights that are written no longer count as the base model's, and would be saved with its adapters.
+        let is_same_base = || held.slot.base_id().is_some() && link.or_abort(to_bytes(&node, len)) == bytes;
+        if rank > 0 && !is_same_base() {
             let array =
                 Array::from_bytes(&Bytes::new(bytes), ByteOrder::Little, node.dtype(), node.shape(), false);
             let weights =
-                link.or_abort(array.and_then(|array| held.slot.prepared(&Node::from_array(array, None))));
+                link.or_abort(array.and_then(|array| held.slot.placed(&Node::from_array(array, None))));
             *held.slot.lock() = weights;
         }
     }
