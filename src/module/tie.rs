@@ -213,15 +213,19 @@ fn row_with<'a>(
     row.iter().filter_map(|member| member.slot.upgrade()).collect()
 }
 
-/// Ties the relatives among `slots`, which are in one model. Two clones of one handle stay apart.
+/// Ties the relatives among `slots`, which are in one model, in the order in which they were cloned. Two clones of one
+/// handle stay apart.
 pub(super) fn join_relatives(slots: &[Arc<Slot>]) {
     static JOINING: Mutex<()> = Mutex::new(());
     if slots.len() < 2 {
         return;
     }
     let _joining = locked(&JOINING);
+    let mut slots: Vec<&Arc<Slot>> = slots.iter().map(Slot::current).collect();
+    slots.sort_by_key(|slot| slot.id);
+    slots.dedup_by_key(|slot| slot.id);
     let mut latest = FxHashMap::<*const Family, &Arc<Slot>>::default();
-    for slot in slots.iter().map(Slot::current) {
+    for slot in slots {
         let Some(lineage) = slot.lineage() else { continue };
         let family = Arc::as_ptr(&lineage.family);
         let has_joined = latest.get(&family).is_some_and(|earlier| join(earlier, slot, &lineage));

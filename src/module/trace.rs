@@ -22,8 +22,9 @@ const ARGUMENTS: std::ops::Range<usize> = 2..Partial::CLASSES;
 ///
 /// Each call reads the current weights of the parameters that the function used, on whichever thread, and draws new
 /// dropout masks. A call is an error once those layers have changed in another way: in precision, device, mode or
-/// adapters, or by the replacement of a part. A trace outlives a model that is dropped whole. The function's own code
-/// does not run again, so the other tensors, the numbers and the branches that it used are fixed now.
+/// adapters, or because some of them have been dropped, as by an assignment. If all have, the trace goes on with their
+/// weights. The function's own code does not run again, so the layers, other tensors, numbers and branches that it used are
+/// fixed now.
 /// It cannot read a value that depends on its inputs, nor one that depends on a model and that it goes on to use.
 ///
 /// ```

@@ -198,6 +198,10 @@ fn a_part_that_was_cloned_alone_takes_nobodys_place() -> Result<()> {
     let beside = (model.1.clone(), model.clone());
     assert_eq!(paths(&beside), ["0", "1.0"]);
     drop(beside);
+    let unzipped: (Vec<_>, Vec<_>) = (0..2).map(|_| model.clone()).unzip();
+    assert_eq!(paths(&unzipped), ["0.0", "0.1"]);
+    assert_eq!(paths(&(unzipped.0[0].tie(), unzipped.1[0].tie())), ["0"]);
+    drop(unzipped);
 
     // Without a model to go by, `set` does not guess.
     let (_last, mut copy) = (model.1.clone(), model.clone());
