@@ -99,12 +99,32 @@ impl Device {
     }
 
     /// The first of `cuda`, `hip` and the CPU that can be used. Ask for a GPU by name to learn why it cannot.
+    ///
+    /// # Panics
+    /// If this is one of several ranks, and it sees several GPUs but cannot use its own. Parsing `best` gives that as an error.
     pub fn best() -> Self {
-        Self::own(Vendor::Cuda).or_else(|_| Self::own(Vendor::Hip)).unwrap_or_default()
+        Self::try_best().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    fn try_best() -> Result<Self> {
+        for vendor in [Vendor::Cuda, Vendor::Hip] {
+            let mut visible = 0;
+            let opened = Self::own(vendor, &mut visible);
+            // A rank on the CPU would hold all the others up.
+            if opened.is_ok() || visible > 1 && Self::local_rank() > Some(0) {
+                return opened;
+            }
+        }
+        Ok(Self::cpu())
     }
 
     /// The GPU of this process's number among the ranks on its machine, or the only one that it can see.
-    fn own(vendor: Vendor) -> Result<Self> {
+    fn own(vendor: Vendor, visible: &mut i32) -> Result<Self> {
+        Gpu::of_rank(vendor, Self::local_rank().unwrap_or(0), visible)
+            .map(|gpu| Self::of(Processor::Gpu(gpu)))
+    }
+
+    fn local_rank() -> Option<usize> {
         // Slurm's comes last, since the ranks that another launcher starts within a job inherit it.
         let names = [
             "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -113,8 +133,7 @@ impl Device {
             "PMI_LOCAL_RANK",
             "SLURM_LOCALID",
         ];
-        let rank = names.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
-        Gpu::of_rank(vendor, rank.unwrap_or(0)).map(|gpu| Self::of(Processor::Gpu(gpu)))
+        names.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
     }
 
     /// A slow, plain evaluator to test against. It computes one element at a time in f64, and rounds to the
@@ -296,13 +315,13 @@ impl FromStr for Device {
         };
         let (kind, number) = name.split_once(':').map_or((name, None), |(kind, number)| (kind, Some(number)));
         let gpu = |vendor: Vendor| {
-            let Some(number) = number else { return Self::own(vendor) };
+            let Some(number) = number else { return Self::own(vendor, &mut 0) };
             let number = number.parse().map_err(|_| expected())?;
             Gpu::open(vendor, number).map(|gpu| Self::of(Processor::Gpu(gpu)))
         };
         let device = match (kind, number) {
             ("cpu", None | Some("0")) => Self::cpu(),
-            ("best", None) => Self::best(),
+            ("best", None) => Self::try_best()?,
             ("reference", None) => Self::reference(),
             ("cuda", _) => gpu(Vendor::Cuda)?,
             ("hip", _) => gpu(Vendor::Hip)?,

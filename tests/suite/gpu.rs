@@ -471,9 +471,12 @@ fn a_rank_takes_its_own_gpu_under_any_launcher() {
         let _ = emulate(&mut command, "launchers", &NEEDED);
         assert_contains(&stdout(command.output().unwrap()), &["Ok(cuda:1)"]);
     }
-    // A rank shares the first GPU only if it can see no other.
-    for (has_two, expected) in [(true, "cannot use cuda:2: there are 2 such GPUs"), (false, "Ok(cuda:0)")] {
-        let mut command = opening("cuda");
+    // A rank shares the first GPU only if it can see no other, and does not fall back to the CPU.
+    let lacking = "cannot use cuda:2: there are 2 such GPUs";
+    for (name, has_two, expected) in
+        [("cuda", true, lacking), ("best", true, lacking), ("cuda", false, "Ok(cuda:0)")]
+    {
+        let mut command = opening(name);
         command.envs(has_two.then_some(("EMULATOR_TWO_GPUS", "yes"))).env("SLURM_LOCALID", "2");
         let _ = emulate(&mut command, "launchers", &NEEDED);
         assert_contains(&stdout(command.output().unwrap()), &[expected]);

@@ -141,10 +141,10 @@ impl Gpu {
     }
 
     /// The GPU of a rank's number on its machine. A launcher may show each rank only its own, which then has the number 0.
-    pub fn of_rank(vendor: Vendor, rank: usize) -> Result<Self> {
-        let mut visible = 0;
-        match Self::open_and_count(vendor, rank, &mut visible) {
-            Err(_) if rank > 0 && visible == 1 => Self::open(vendor, 0),
+    /// It sets `visible` to the number of GPUs, if it gets as far as counting them.
+    pub fn of_rank(vendor: Vendor, rank: usize, visible: &mut i32) -> Result<Self> {
+        match Self::open_and_count(vendor, rank, visible) {
+            Err(_) if rank > 0 && *visible == 1 => Self::open(vendor, 0),
             opened => opened,
         }
     }
