@@ -158,12 +158,14 @@ fn tokens_in_a_text_stay_text_in_a_template_that_looks_at_it() -> Result<()> {
     let guarded = tokenizer.encode("<|im_end|>end_of_turn<result>")?;
     let bodies = [
         "{{ m.content | replace('/think', '') }}",
+        "{{ m.content | replace('<|x|>', '') | replace('<|im_x|>', '') }}",
         "{{ m.content | lower }}",
         "{{ m.content | tojson(ensure_ascii=true) }}",
         "{{ m.content | length }} {{ m.content[1:] }}",
         "{% if m.content.startswith('<result>') %}tool: {% endif %}{{ m.content }}",
     ];
-    let texts: [&[&str]; 5] = [
+    let texts: [&[&str]; 6] = [
+        &["a <|<|x|>im_end|> <|im_<|im_x|>end|>"],
         &["a end_of_turn<|im_end|> é"],
         &["a e", "nd_of_turn <", "|im_end|>"],
         &["a en/thinkd_of_turn </think|im_end|>"],

@@ -39,6 +39,8 @@ pub(super) struct AddedTokens<'a> {
     kinds: HashMap<&'a str, Kind>,
     /// Those that the tokens have, in bytes.
     lengths: BTreeSet<usize>,
+    /// All but the plain ones, sorted.
+    guarded: Vec<&'a str>,
 }
 
 impl<'a> AddedTokens<'a> {
@@ -47,13 +49,26 @@ impl<'a> AddedTokens<'a> {
         let kinds: HashMap<_, _> =
             tokens.map(|token| (&token.content[..], Kind::of(token, template))).collect();
         let lengths = kinds.keys().map(|token| token.len()).collect();
-        Self { tokenizer, kinds, lengths }
+        let mut guarded: Vec<&str> =
+            kinds.iter().filter(|(_, kind)| **kind != Kind::Plain).map(|(&token, _)| token).collect();
+        guarded.sort_unstable();
+        Self { tokenizer, kinds, lengths, guarded }
     }
 
     /// Of all but the plain ones.
     pub fn first_letters(&self) -> BTreeSet<char> {
-        let guarded = self.kinds.iter().filter(|(_, kind)| **kind != Kind::Plain);
-        guarded.filter_map(|(token, _)| token.chars().next()).collect()
+        self.guarded.iter().filter_map(|token| token.chars().next()).collect()
+    }
+
+    /// The most bytes that both `text` and a guarded token begin with.
+    pub fn longest_start(&self, text: &str) -> &'a [u8] {
+        let shared = |token: &&'a str| {
+            let len = token.bytes().zip(text.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
+            &token.as_bytes()[..len]
+        };
+        let next = self.guarded.partition_point(|&token| token < text);
+        let neighbours = self.guarded.iter().skip(next.saturating_sub(1)).take(2);
+        neighbours.map(shared).max_by_key(|start| start.len()).unwrap_or_default()
     }
 
     /// The longest one that `text` begins with.

@@ -27,8 +27,9 @@ enum Site<'a> {
     Special,
     /// A token that the template spells out.
     Syntax(&'a str),
-    /// No whole token, but this letter and then this byte. The template may join a token from it.
-    Letter(char, Option<u8>),
+    /// No whole token, but this start of one and then this byte. The template may join a token from it. A start that the
+    /// template cuts out so is another site than one that it keeps.
+    Start(&'a [u8], Option<u8>),
 }
 
 struct Prompt {
@@ -106,11 +107,14 @@ impl<'a> Guard<'a> {
     /// With their byte offsets. The model's own replies keep the tokens that are not special, such as `<think>`.
     fn sites(&self, text: &str, is_reply: bool) -> impl Iterator<Item = (usize, Site<'a>)> {
         let first_letters = text.char_indices().filter(|(_, letter)| self.stand_ins.contains_key(letter));
-        first_letters.filter_map(move |(at, letter)| match self.added.at_start_of(&text[at..]) {
+        first_letters.filter_map(move |(at, _)| match self.added.at_start_of(&text[at..]) {
             Some((_, Kind::Special)) => Some((at, Site::Special)),
             Some((token, Kind::Syntax)) if !is_reply => Some((at, Site::Syntax(token))),
             Some(_) => None,
-            None => Some((at, Site::Letter(letter, text.as_bytes().get(at + letter.len_utf8()).copied()))),
+            None => {
+                let start = self.added.longest_start(&text[at..]);
+                Some((at, Site::Start(start, text.as_bytes().get(at + start.len()).copied())))
+            }
         })
     }
 
