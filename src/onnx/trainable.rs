@@ -22,6 +22,8 @@ enum Activation {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {
+    /// What positions are multiplied by for a sine: a weight, unless it is just a row of frequencies.
+    Frequencies,
     /// A bias or a norm's weight, if it has only one long axis.
     Vector,
     Weight,
@@ -38,11 +40,14 @@ impl<'a> Trainable<'a> {
         let mut activations: HashMap<&str, Activation> =
             inputs.map(|name| (name, Activation::Other)).collect();
         let mut trainable = Self(HashMap::new());
+        let angles = angles(&nodes);
         for node in &nodes {
+            let gives_angles = node.outputs.iter().any(|name| angles.contains(&name[..]));
             let inputs: Vec<_> = node.inputs.iter().map(|name| activations.get(&name[..]).copied()).collect();
             for (at, name) in node.inputs.iter().enumerate().filter(|(at, _)| inputs[*at].is_none()) {
                 if let Some(role) = role(&node.operator, at, &inputs) {
-                    trainable.add(name, role);
+                    let is_product = matches!(&node.operator[..], "MatMul" | "Einsum");
+                    trainable.add(name, if is_product && gives_angles { Role::Frequencies } else { role });
                 }
             }
             if let Some(activation) = result(node, &inputs) {
@@ -72,14 +77,34 @@ impl<'a> Trainable<'a> {
     }
 
     pub fn contains(&self, name: &str, shape: &[usize], values: &[f32]) -> bool {
+        let long_axes = shape.iter().filter(|&&size| size > 1).count();
         let has_the_role = match self.0.get(name) {
+            Some(Role::Frequencies) => long_axes > 1,
             Some(Role::Weight) => true,
-            Some(Role::Vector) => shape.iter().filter(|&&size| size > 1).count() <= 1,
+            Some(Role::Vector) => long_axes <= 1,
             None => false,
         };
         // These are looked up and multiplied just as weights are, so only their values give them away.
         has_the_role && !is_mask(values) && !is_table_of_sines(shape, values)
     }
+}
+
+/// The values that are only rearranged on their way to a sine or a cosine.
+fn angles<'a>(nodes: &[&'a proto::Node]) -> HashSet<&'a str> {
+    let mut angles = HashSet::new();
+    for node in nodes.iter().rev() {
+        let takes_angles = match &node.operator[..] {
+            "Sin" | "Cos" => true,
+            "Identity" | "Cast" | "Transpose" | "Reshape" | "Squeeze" | "Unsqueeze" | "Concat" => {
+                node.outputs.iter().any(|name| angles.contains(&name[..]))
+            }
+            _ => false,
+        };
+        if takes_angles {
+            angles.extend(node.inputs.iter().map(String::as_str));
+        }
+    }
+    angles
 }
 
 /// That of the input `at`, which does not depend on the model's inputs. Neither do those for which `inputs` has `None`.

@@ -109,7 +109,7 @@ fn only_the_weights_of_layers_train_by_default() -> Result<()> {
     let before = weights(&model);
     let (_, grads) = value_and_grad(&model, loss);
     AdamW::new(0.1).step(&mut model, grads)?;
-    assert_eq!(before.len(), 19);
+    assert_eq!(before.len(), 20);
     for ((name, param), before) in model.parameters().into_iter().zip(before) {
         let is_fixed = name.starts_with("fixed");
         assert_eq!((param.is_frozen(), bits(&param.tensor()) == before), (is_fixed, is_fixed), "{name}");
