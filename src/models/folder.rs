@@ -150,6 +150,14 @@ impl ModelFiles {
         }
     }
 
+    /// The same as [`optional`](Self::optional) for a file that Python may have passed over when it filled the cache.
+    pub(super) fn find_for_certain(&self, file: &str) -> Result<Option<PathBuf>> {
+        match &self.source {
+            Source::Files(place) => place.find_for_certain(file),
+            Source::Gguf(_) => Ok(None),
+        }
+    }
+
     /// A file that not every model has. One that cannot be fetched is an error, since it may change the results.
     pub(super) fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
         self.first_of(&[file])
@@ -196,13 +204,13 @@ impl ModelFiles {
     /// # Errors
     /// If the file is malformed, or a setting is out of range or not implemented, such as `num_beams`.
     pub fn sampling(&self) -> Result<Sampling> {
-        let config = match &self.source {
-            Source::Gguf(gguf) => gguf.generation_config()?,
-            Source::Files(_) => match self.optional(generation::FILE)? {
-                Some(path) => Config::open(path)?,
-                None => self.config.clone(),
-            },
-        };
-        generation::sampling(&config)
+        if let Source::Gguf(gguf) = &self.source {
+            let sampling = generation::sampling(&gguf.generation_config()?)?;
+            return Ok(sampling.penalty_last_n(gguf.penalty_last_n()?.unwrap_or(usize::MAX)));
+        }
+        match self.optional(generation::FILE)? {
+            Some(path) => generation::sampling(&Config::open(path)?),
+            None => generation::sampling(&self.config),
+        }
     }
 }

@@ -27,11 +27,15 @@ impl Place {
     }
 
     pub fn path(&self, file: &str) -> Result<PathBuf> {
-        let found = match &self.repository {
-            Some(repository) => repository.required(file)?,
-            None => self.first_of(&[file])?,
-        };
-        found.ok_or_else(|| Error::file(&self.name, format!("it has no {file}")))
+        self.find_for_certain(file)?.ok_or_else(|| Error::file(&self.name, format!("it has no {file}")))
+    }
+
+    /// `None` only if it is known to have no such file, which may take waiting for the hub.
+    pub fn find_for_certain(&self, file: &str) -> Result<Option<PathBuf>> {
+        match &self.repository {
+            Some(repository) => repository.required(file),
+            None => self.first_of(&[file]),
+        }
     }
 
     /// The first of some files that it has.

@@ -11,6 +11,7 @@ use crate::tensor::Rng;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     repetition_penalty: f64,
+    penalty_last_n: usize,
     temperature: f64,
     top_k: usize,
     top_p: f64,
@@ -37,6 +38,7 @@ impl Sampling {
     pub fn temperature(temperature: f64) -> Self {
         Self {
             repetition_penalty: 1.0,
+            penalty_last_n: usize::MAX,
             temperature,
             top_k: usize::MAX,
             top_p: 1.0,
@@ -82,6 +84,12 @@ impl Sampling {
         Self { repetition_penalty, ..self }
     }
 
+    /// Lets the repetition penalty count only the last so many tokens, as llama.cpp's does.
+    #[must_use]
+    pub fn penalty_last_n(self, penalty_last_n: usize) -> Self {
+        Self { penalty_last_n, ..self }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let Self { repetition_penalty: penalty, temperature, top_k, top_p, min_p, .. } = *self;
         Error::check_not_negative("the temperature", temperature)?;
@@ -104,7 +112,8 @@ impl Sampling {
         self.check()?;
         let mut scores = try_collect(logits.iter().copied())?;
         let penalty = self.repetition_penalty as f32;
-        for token in earlier.iter().map(|&token| token as usize).filter(|&token| token < logits.len()) {
+        let recent = &earlier[earlier.len().saturating_sub(self.penalty_last_n)..];
+        for token in recent.iter().map(|&token| token as usize).filter(|&token| token < logits.len()) {
             scores[token] =
                 if logits[token] < 0.0 { logits[token] * penalty } else { logits[token] / penalty };
         }

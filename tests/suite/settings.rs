@@ -148,6 +148,7 @@ fn keys_that_are_not_implemented_are_refused_by_name() {
         ("encoders/whisper", "generation_config.json", json!({"num_beams": 5})),
         ("encoders/whisper", "generation_config.json", json!({"repetition_penalty": 1.2})),
         ("encoders/whisper", "generation_config.json", json!({"no_speech_threshold": 0.6})),
+        ("encoders/whisper", "generation_config.json", json!({"return_timestamps": true})),
         ("encoders/whisper", "preprocessor_config.json", json!({"sampling_rate": 8000})),
         ("encoders/whisper", "preprocessor_config.json", json!({"padding_value": 0.5})),
     ];
@@ -349,6 +350,33 @@ fn the_keys_of_a_gguf_file_mean_what_they_do_in_llama_cpp() -> Result<()> {
         (0..100)
             .all(|seed| files.sampling().unwrap().choose(&logits, &[], &mut Rng::new(seed)).unwrap() == 0)
     );
+    Ok(())
+}
+
+#[test]
+fn the_repetition_penalty_of_a_gguf_file_counts_the_last_tokens() -> Result<()> {
+    // Token 0 wins unless it is penalized, and lies 65 tokens back. llama.cpp's default is 64.
+    let earlier = [&[0][..], &[2; 64]].concat();
+    for (last_n, chosen) in [(None, 0), (Some(65), 1), (Some(-1), 1), (Some(0), 0)] {
+        let mut keys = json!({"general.sampling.penalty_repeat": 2.0});
+        if let Some(last_n) = last_n {
+            keys["general.sampling.penalty_last_n"] = last_n.into();
+        }
+        let sampling = gguf_with("qwen3", &keys)?.sampling()?;
+        assert_eq!(sampling.choose(&[3., 2., 0.], &earlier, &mut Rng::new(0))?, chosen, "{last_n:?}");
+    }
+    Ok(())
+}
+
+#[test]
+#[cfg(feature = "pretrained")]
+fn an_end_token_that_a_gguf_files_template_writes_is_one_token_whatever_its_type() -> Result<()> {
+    let keys = json!({
+        "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.merges": ["a b"],
+        "tokenizer.ggml.tokens": ["a", "b", "ab", "<|im_end|>"], "tokenizer.ggml.token_type": [1, 1, 1, 1],
+        "tokenizer.ggml.bos_token_id": 0, "tokenizer.ggml.eos_token_id": 3, "tokenizer.chat_template": "<|im_end|>",
+    });
+    assert_eq!(Tokenizer::load(&gguf_with("qwen2", &keys)?)?.encode("ab<|im_end|>")?, [2, 3]);
     Ok(())
 }
 

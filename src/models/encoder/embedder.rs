@@ -99,7 +99,7 @@ impl Embedder {
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
         let (mut pooling, mut is_normalized, mut truncate_dim) = (Pooling::Mean, false, usize::MAX);
         // Not as an optional file: a guess would give other vectors.
-        let modules = files.first_of(&[sentence::MODULES])?;
+        let modules = files.find_for_certain(sentence::MODULES)?;
         let settings = modules.map(|modules| SentenceFiles::open(&modules, files)).transpose()?;
         if let Some(settings) = &settings {
             is_normalized = settings.check_embedder(files)?;

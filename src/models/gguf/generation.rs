@@ -41,8 +41,6 @@ impl Gguf {
         }
         fields.insert("do_sample".into(), (!fields.is_empty()).into());
         if let Some(penalty) = self.get::<f64>("general.sampling.penalty_repeat")?.filter(|&it| it != 1.0) {
-            // Our penalty counts all earlier tokens.
-            self.only("general.sampling.penalty_last_n", &[(-1).into()])?;
             fields.insert("repetition_penalty".into(), penalty.into());
         }
         let suppressed = self.metadata.items("tokenizer.ggml.suppress_tokens");
@@ -50,7 +48,16 @@ impl Gguf {
         Ok(self.as_config(fields))
     }
 
-    pub(super) fn end_tokens(&self) -> Result<Vec<u32>> {
+    /// The tokens that its repetition penalty counts. `None` if it has no such penalty.
+    pub fn penalty_last_n(&self) -> Result<Option<usize>> {
+        const DEFAULT: i64 = 64;
+        let is_penalized = self.get::<f64>("general.sampling.penalty_repeat")?.is_some_and(|it| it != 1.0);
+        let last_n = self.get("general.sampling.penalty_last_n")?.unwrap_or(DEFAULT);
+        // A negative number stands for the whole context.
+        Ok(is_penalized.then(|| usize::try_from(last_n).unwrap_or(usize::MAX)))
+    }
+
+    pub(in crate::models) fn end_tokens(&self) -> Result<Vec<u32>> {
         let spellings = ROLES.iter().map(|[_, spellings]| *spellings).chain([ENDS]);
         let mut ids: BTreeMap<&str, Option<u32>> =
             spellings.flat_map(str::split_whitespace).map(|spelling| (spelling, None)).collect();

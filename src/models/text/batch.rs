@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use tokenizers::utils::truncation::truncate_encodings;
-use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams};
+use tokenizers::{Encoding, PaddingDirection, PostProcessor, TruncationDirection, TruncationParams};
 
 use super::class::Class;
 use super::declared::Table;
@@ -43,7 +43,13 @@ impl Batching {
         };
         // Only for these does padding at the start move a text to other positions.
         let counts_padding = files.is_of("bert") || files.is_of("distilbert");
-        if counts_padding && settings.get::<String>("padding_side")?.is_some_and(|side| side != "right") {
+        let pads_left = match settings.get::<String>("padding_side")? {
+            Some(side) => side != "right",
+            None => tokenizer
+                .get_padding()
+                .is_some_and(|stored| matches!(stored.direction, PaddingDirection::Left)),
+        };
+        if counts_padding && pads_left {
             return Err(settings.not_implemented("padding_side"));
         }
         let inputs: Option<Vec<String>> = settings.get("model_input_names")?;

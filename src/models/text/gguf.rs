@@ -167,7 +167,11 @@ pub(super) fn tokenizer(gguf: &Gguf) -> Result<Tokenizer> {
     };
     // Phi-3's markers swallow the white space after them, which no key of the file says.
     let is_phi3 = gguf.get::<String>("general.architecture")?.is_some_and(|name| name == "phi3") && starts;
+    // llama.cpp makes a control token of each end token. One that the template does not write may be a word, as `</s>` is.
+    let template: String = gguf.get("tokenizer.chat_template")?.unwrap_or_default();
+    let ends: Vec<&String> = gguf.end_tokens()?.iter().filter_map(|&id| tokens.get(id as usize)).collect();
     let added_token = |(token, &kind): (&String, &i32)| {
+        let kind = if ends.contains(&token) && template.contains(token) { CONTROL } else { kind };
         let strips = is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&&token[..]);
         let is_added = matches!(kind, UNKNOWN | CONTROL | USER_DEFINED);
         is_added

@@ -104,12 +104,12 @@ fn cleans_up_spaces(tokenizer: &tokenizers::Tokenizer, settings: &Table) -> Resu
 }
 
 impl Tokenizer {
-    /// The tokenizer in `files`, with the class, the special tokens and the settings of `tokenizer_config.json`. If
-    /// that cannot be fetched, it warns on stderr. For an encoder, sentence-transformers' `do_lower_case` and default
+    /// The tokenizer in `files`, with the class, the special tokens and the settings of `tokenizer_config.json`.
+    /// For an encoder, sentence-transformers' `do_lower_case` and default
     /// prompt apply too. It pads and truncates only where it is asked to.
     ///
     /// # Errors
-    /// If there is none, it is malformed, or it has a setting that is not implemented.
+    /// If there is none, a file is malformed or cannot be fetched, or it has a setting that is not implemented.
     pub fn load(files: &ModelFiles) -> Result<Self> {
         let settings = declared::settings(files)?;
         let (mut inner, class) = open(files, &settings)?;
