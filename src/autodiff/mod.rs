@@ -38,12 +38,14 @@ pub(crate) fn weighted_gradients(
 
 /// Makes `gradients` fail where there are none only because one of `outputs` was built from `variables` too early.
 pub(crate) fn fail_if_built_earlier(
+    scope: &Scope,
     outputs: &[Node],
     variables: &[Node],
     gradients: &mut [Option<Node>],
     site: Site,
 ) {
-    if gradients.iter().all(Option::is_none) && outputs.iter().any(|output| output.derives_from(variables)) {
+    let is_early = |output: &Node| !scope.contains(output) && output.derives_from(variables);
+    if gradients.iter().all(Option::is_none) && outputs.iter().any(is_early) {
         for (gradient, variable) in gradients.iter_mut().zip(variables) {
             *gradient = Some(variable.failing_like(move || Error::BuiltBeforeClosure { site }));
         }

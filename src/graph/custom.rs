@@ -1,4 +1,4 @@
-//! Nodes that carry more than an op: a user's kernel or gradient rule, or the reason that no gradient can pass.
+//! Nodes that carry more than an op: a user's kernel or gradient rule, the reason that no gradient can pass, or a loss's divisor.
 
 use std::sync::Arc;
 
@@ -16,6 +16,8 @@ pub(super) enum Attachment {
     Gradient(GradientRule),
     /// The name of what computed the value outside the graph.
     Cut(&'static str),
+    /// A loss, with its divisor if that is not the number of its elements.
+    Mean(Option<Node>),
 }
 
 impl Node {
@@ -47,7 +49,7 @@ impl Node {
     pub(super) fn host_kernel(&self) -> Option<HostKernel> {
         match self.attachment()? {
             Attachment::Kernel(kernel) => Some(kernel.clone()),
-            Attachment::Gradient(_) | Attachment::Cut(_) => None,
+            Attachment::Gradient(_) | Attachment::Cut(_) | Attachment::Mean(_) => None,
         }
     }
 

@@ -95,12 +95,23 @@ impl Recording {
     fn finish(mut self, loss: &Node, site: &'static Location<'static>) -> Grads {
         let (positions, variables) = self.watch.variables();
         let mut gradients = autodiff::gradients(&self.watch.scope, &variables, loss);
-        autodiff::fail_if_built_earlier(std::slice::from_ref(loss), &variables, &mut gradients, site);
+        autodiff::fail_if_built_earlier(
+            &self.watch.scope,
+            std::slice::from_ref(loss),
+            &variables,
+            &mut gradients,
+            site,
+        );
         for (position, gradient) in positions.into_iter().zip(gradients) {
             self.entries[position].as_mut().expect("a variable is a parameter").add(gradient);
         }
         let entries = self.entries.into_iter().flatten().collect();
-        Grads { entries, blends: self.watch.blends(loss), losses: vec![loss.clone()] }
+        Grads {
+            entries,
+            blends: self.watch.blends(loss),
+            losses: vec![loss.clone()],
+            divisors: loss.divisors(),
+        }
     }
 }
 
@@ -114,6 +125,8 @@ pub struct Grads {
     pub(crate) blends: Vec<Blend>,
     /// To be evaluated with the gradients, while the old weights are still there.
     pub(crate) losses: Vec<Node>,
+    /// What the loss is a mean over, if that is not its examples. A sum of several batches has none.
+    pub(crate) divisors: Vec<Node>,
 }
 
 #[derive(Clone)]
@@ -191,13 +204,26 @@ impl Grads {
         }
         self.blends.extend(other.blends);
         self.losses.extend(other.losses);
+        self.divisors.clear();
         Ok(())
     }
 
-    /// The gradients, and what the buffers are to move towards.
+    /// The gradients, what the buffers are to move towards, and the divisors.
     pub(crate) fn for_each_node(&mut self, visit: impl FnMut(&mut Node)) {
         let gradients = self.entries.iter_mut().filter_map(|entry| entry.gradient.as_mut());
-        gradients.chain(self.blends.iter_mut().map(|blend| &mut blend.toward)).for_each(visit);
+        let statistics = self.blends.iter_mut().map(|blend| &mut blend.toward);
+        gradients.chain(statistics).chain(&mut self.divisors).for_each(visit);
+    }
+
+    /// Makes these, of a mean over `count` things, those of a sum over them divided by `total`.
+    pub(crate) fn reweigh(&mut self, count: f64, total: f64) {
+        if count == 0.0 {
+            // The gradient of a mean of nothing may be NaN, which no weight of 0 would take out.
+            let gradients = self.entries.iter_mut().filter_map(|entry| entry.gradient.as_mut());
+            gradients.for_each(|gradient| *gradient = gradient.zeros_like());
+        } else if count != total {
+            self.scale(count / total);
+        }
     }
 
     /// Computes the losses and the gradients now, which lets go of the graphs behind them.

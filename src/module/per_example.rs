@@ -100,6 +100,7 @@ impl<N: Dim> ExampleGrads<N> {
         Grads {
             entries: self.entries.iter().map(entry).collect(),
             blends: Vec::new(),
+            divisors: Vec::new(),
             losses: vec![self.losses.clone()],
         }
     }

@@ -184,11 +184,11 @@ impl CrossEntropy {
     fn mean(&self, logits: &Raw, labels: &Raw, class_weights: Option<&Raw>) -> Result<Node> {
         let Rows { losses, counts, weights } = self.rows(logits, labels, class_weights)?;
         let count = counts.map(|counts| counts.cast(losses.dtype()).total());
-        let divisor = weights.map(|weights| weights.total()).or(count);
-        divisor.iter().for_each(super::counts::note);
-        Ok(divisor
-            .map_or_else(|| mean(&losses), |divisor| losses.total().div(divisor))
-            .cast(logits.node.dtype()))
+        let loss = match weights.map(|weights| weights.total()).or(count) {
+            Some(divisor) => losses.total().div(&divisor).into_mean(Some(divisor)),
+            None => mean(&losses),
+        };
+        Ok(loss.cast(logits.node.dtype()))
     }
 
     #[track_caller]

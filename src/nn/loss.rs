@@ -104,7 +104,7 @@ fn equal_shapes(loss: &'static str, prediction: &Raw, target: &Raw) -> Result<[N
 }
 
 pub(super) fn mean(losses: &Node) -> Node {
-    losses.mean(&losses.all_axes()).reshape(&[])
+    losses.mean(&losses.all_axes()).reshape(&[]).into_mean(None)
 }
 
 #[track_caller]

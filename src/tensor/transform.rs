@@ -23,7 +23,7 @@ pub fn eval(tensors: impl Tensors) -> Result<()> {
 ///
 /// The result is a graph like any other, so calls nest. It is zero for an input that the function does not
 /// depend on, or that holds no floats. Tensors that were built earlier are constants, and if those are all that
-/// leads to the inputs, it warns. For a model, see [`value_and_grad`](crate::value_and_grad).
+/// leads to the inputs, evaluating the result is an error. For a model, see [`value_and_grad`](crate::value_and_grad).
 ///
 /// ```
 /// # use shapewise::prelude::*;
@@ -71,7 +71,7 @@ impl Recording {
     fn pull_back(&self, outputs: &[Node], seeds: &[Node]) -> Vec<Node> {
         let seeds: Vec<(&Node, Node)> = outputs.iter().zip(seeds.iter().cloned()).collect();
         let mut gradients = autodiff::weighted_gradients(&self.scope, &self.variables, &seeds);
-        autodiff::fail_if_built_earlier(outputs, &self.inputs, &mut gradients, self.site);
+        autodiff::fail_if_built_earlier(&self.scope, outputs, &self.inputs, &mut gradients, self.site);
         let or_zeros =
             |(gradient, variable): (Option<Node>, &Node)| gradient.unwrap_or_else(|| variable.zeros_like());
         gradients.into_iter().zip(&self.variables).map(or_zeros).collect()

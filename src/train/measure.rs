@@ -2,9 +2,7 @@
 
 use super::Cluster;
 use crate::error::{Error, Result};
-use crate::graph::Node;
-use crate::ir::DType;
-use crate::nn::label_counts;
+use crate::graph::{Node, divisor_values};
 use crate::tensor::Tensor;
 
 /// Over examples or labels, so that a batch with fewer counts for less.
@@ -67,26 +65,21 @@ impl Share {
 /// A loss or a metric of one batch.
 pub(super) struct Measured {
     pub value: Tensor<()>,
-    pub label_counts: Vec<Node>,
+    pub divisors: Vec<Node>,
 }
 
 impl Measured {
-    pub fn of(measure: impl FnOnce() -> Result<Tensor<()>>) -> Result<Self> {
-        let (value, label_counts) = label_counts(measure);
-        Ok(Self { value: value?, label_counts })
+    pub fn of(value: Tensor<()>) -> Self {
+        Self { divisors: value.node().divisors(), value }
     }
 
     /// What it is a mean over: the user's count, else the labels that count in its loss, else the examples. It has
     /// several of those if it has losses with different divisors.
     fn divisors(&self, share: Share) -> Vec<f64> {
-        let mut divisors = Vec::new();
-        if let Share::Examples(1..) = share {
-            // A count within a function that is being traced has no value.
-            let read = |count: &Node| Tensor::<()>::wrap(count.cast(DType::F32)).item().ok();
-            divisors.extend(self.label_counts.iter().filter_map(read).map(f64::from));
-            divisors.dedup();
+        match share {
+            Share::Examples(examples) => divisor_values(&self.divisors, examples),
+            Share::Counted(count) => vec![count as f64],
         }
-        if divisors.is_empty() { vec![share.size() as f64] } else { divisors }
     }
 
     /// What it weighs in a logged mean.
@@ -102,7 +95,7 @@ impl Measured {
     pub fn gradient_weight(&self, share: Share) -> Result<f64> {
         match self.divisors(share)[..] {
             [first, second, ..] => Err(Error::custom(format!(
-                "the loss has a mean over {first} labels and one over {second}, so no weight for each batch gives the \
+                "the loss has one mean over {first} and another over {second}, so no weight for each batch gives the \
                  step of one large batch; say with `Trainer::count_by` what a batch weighs"
             ))),
             ref only => Ok(only[0]),

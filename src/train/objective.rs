@@ -3,9 +3,8 @@
 use super::compiled::Compiled;
 use super::measure::Measured;
 use crate::error::Result;
-use crate::ir::{DType, Site};
+use crate::ir::Site;
 use crate::module::{Grads, Module, try_value_and_grad};
-use crate::nn::label_counts;
 use crate::optim::{Optimizer, UpdateRule};
 use crate::tensor::{Rng, Tensor, Tensors};
 
@@ -28,17 +27,16 @@ impl<M: Module + ?Sized, R: UpdateRule, B, F: Fn(&M, &B) -> Result<Tensor<()>>> 
     for Rebuilt<F>
 {
     fn gradients(&mut self, model: &M, batch: &B) -> Result<(Measured, Grads)> {
-        let (built, label_counts) =
-            label_counts(|| try_value_and_grad(model, self.site, |model| (self.loss)(model, batch)));
-        built.map(|(value, grads)| (Measured { value, label_counts }, grads))
+        let (value, grads) = try_value_and_grad(model, self.site, |model| (self.loss)(model, batch))?;
+        Ok((Measured { value, divisors: grads.divisors.clone() }, grads))
     }
 }
 
-/// A loss and its counts of labels.
+/// A loss and its divisors.
 type Counted = (Tensor<()>, Vec<Tensor<()>>);
 
-fn measured((value, counts): Counted) -> Measured {
-    Measured { value, label_counts: counts.into_iter().map(|count| count.raw.node).collect() }
+fn measured((value, divisors): Counted) -> Measured {
+    Measured { value, divisors: divisors.into_iter().map(|divisor| divisor.raw.node).collect() }
 }
 
 pub(super) fn compiled<'a, M: Module + ?Sized, B: Tensors<Owned = B>>(
@@ -46,10 +44,9 @@ pub(super) fn compiled<'a, M: Module + ?Sized, B: Tensors<Owned = B>>(
     site: Site,
 ) -> Compiled<'a, M, B, Counted> {
     let function = move |model: &M, batch: &B, _: &mut Rng| {
-        let (loss, counts) = label_counts(|| loss(model, batch));
-        // One from inside `vmap` has no value.
-        let counts = counts.iter().filter(|count| !count.comes_from_an_example());
-        (loss.clone(), (loss, counts.map(|count| Tensor::wrap(count.cast(DType::F32))).collect()))
+        let loss = loss(model, batch);
+        let divisors = loss.node().divisors().into_iter().map(Tensor::wrap).collect();
+        (loss.clone(), (loss, divisors))
     };
     Compiled::new(function, Rng::new(0), site)
 }

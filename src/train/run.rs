@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Number;
 
 use super::batches::Order;
 use super::checkpoint::{from_json, to_json};
@@ -32,8 +33,8 @@ struct Note {
     order: Order,
     history: Vec<Vec<(String, u64)>>,
     loss_sum: u64,
-    /// What the batches in the sum weigh together.
-    examples: f64,
+    /// What the batches in the sum weigh together. It is written as an integer if it is one.
+    examples: Number,
 }
 
 impl Run {
@@ -46,7 +47,10 @@ impl Run {
             order,
             history,
             loss_sum: self.loss.sum.to_bits(),
-            examples: self.loss.weight,
+            examples: match Number::from_f64(self.loss.weight) {
+                Some(weight) if self.loss.weight.fract() != 0.0 => weight,
+                _ => (self.loss.weight as u64).into(),
+            },
         };
         let notes = [(NOTE.to_owned(), to_json(&note))].into();
         Progress { epoch: self.history.len(), batch: self.batch, rng: Rng::new(0), notes }
@@ -76,7 +80,8 @@ impl Run {
         for epoch in note.history {
             history.push(epoch.into_iter().map(|(name, bits)| (name, f64::from_bits(bits))));
         }
-        let loss = Mean { sum: f64::from_bits(note.loss_sum), weight: note.examples };
+        let loss =
+            Mean { sum: f64::from_bits(note.loss_sum), weight: note.examples.as_f64().unwrap_or_default() };
         Ok(Self { subject: note.subject, history, batch: progress.batch, loss })
     }
 }

@@ -335,15 +335,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             let (loss, mut grads) = objective.gradients(self.model, &batch)?;
             let weight = loss.gradient_weight(share)?;
             total_weight += weight;
-            if weight == 0.0 {
-                // That of a mean of nothing may be NaN, which no weight of 0 would take out.
-                let gradients = grads.entries.iter_mut().filter_map(|entry| entry.gradient.as_mut());
-                gradients.for_each(|gradient| *gradient = gradient.zeros_like());
-            } else if is_accumulated {
-                grads.scale(weight / divisor as f64);
-            } else if weight != share.size() as f64 {
-                grads.scale(weight / share.size() as f64);
-            }
+            grads.reweigh(weight, if is_accumulated { divisor } else { share.size() } as f64);
             match &mut sum {
                 Some(sum) => sum.eval().and_then(|()| sum.accumulate(grads))?,
                 None => sum = Some(grads),
@@ -360,12 +352,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
                 sum.scale(1.0 / total.max(1) as f64);
             }
         }
-        let mut grads = cluster.average(&*self.model, sum, total)?;
-        // That is a mean over the examples of all ranks, which suits the buffers. The loss may be one over their labels.
-        let weight_per_example = cluster.mean(total_weight / total as f64, total)?;
-        if weight_per_example > 0.0 && weight_per_example != 1.0 {
-            grads.scale(weight_per_example.recip());
-        }
+        let grads = cluster.average_by_weight(&*self.model, sum, total, total_weight)?;
         self.optimizer.step(self.model, grads)?;
         for (loss, share) in losses {
             mean.add(loss.value.item()?.into(), loss.weight(share), cluster)?;
@@ -382,9 +369,9 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
                 let batch = batch?;
                 let examples = cluster.share(batches.order.size_of(place)).len();
                 let share = Share::of(&batch, examples, self.count.as_deref())?;
-                let mut measures = vec![Measured::of(|| loss(model, &batch))?];
+                let mut measures = vec![Measured::of(loss(model, &batch)?)];
                 for (_, metric) in &self.metrics {
-                    measures.push(Measured::of(|| metric(model, &batch))?);
+                    measures.push(Measured::of(metric(model, &batch)?));
                 }
                 // In one plan, they share the forward pass.
                 eval(measures.iter().map(|measure| measure.value.clone()).collect::<Vec<_>>())?;

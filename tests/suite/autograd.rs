@@ -181,6 +181,7 @@ fn a_loss_that_was_built_before_its_closure_is_an_error_that_names_its_line() {
         }
     }
     assert_values(&grad(&z, |z| z.round().sum_all()), &[0., 0.]);
+    assert_values(&grad(&z, |z| (z.round() * &u).sum_all()), &[0., 0.]);
     assert_values(&grad(&z, |z| grad(z, |z| (z * 2.).sum_all()).sum_all()), &[0., 0.]);
 }
 

@@ -103,8 +103,12 @@ fn assert_steps_by_the_losss_own_count(cluster: &Cluster, batch_size: usize) -> 
         let (labels, weights) = (labels.clone().into_dyn(), Tensor::new([0.25f32, 1.5]).into_dyn());
         CrossEntropy::new().ignore_index(PAD).weighted_loss(&logits(bias, &labels), &labels, &weights)
     }
+    fn on_a_worker(bias: &Bias, labels: &Labels) -> Tensor<()> {
+        std::thread::scope(|scope| scope.spawn(|| loss(bias, labels)).join().unwrap())
+    }
     // The zeros have 3/4 of the labels, and 1/3 of the weight.
-    let cases: [(fn(&Bias, &Labels) -> Tensor<()>, f64); 2] = [(loss, 0.75 - 0.5), (by_class, 1. / 3. - 0.5)];
+    let cases: [(fn(&Bias, &Labels) -> Tensor<()>, f64); 3] =
+        [(loss, 0.75 - 0.5), (on_a_worker, 0.75 - 0.5), (by_class, 1. / 3. - 0.5)];
     let batches = batches(&[[0, 0, 0], [1, PAD, PAD], [PAD; 3]], batch_size);
     for (loss, moved) in cases {
         for is_compiled in [false, true] {
@@ -125,12 +129,18 @@ fn assert_steps_by_the_losss_own_count(cluster: &Cluster, batch_size: usize) -> 
 fn accumulated_batches_are_weighted_by_the_labels_that_count() -> Result<()> {
     let alone = Cluster::join()?;
     (1..=3).try_for_each(|batch_size| assert_steps_by_the_losss_own_count(&alone, batch_size))?;
-    let two_means =
-        Trainer::new(&mut Param::new(Tensor::zeros()), &mut Sgd::new(1.), &batches(&[[0, 1], [1, 1]], 1))
-            .accumulate(2)
-            .verbosity(Verbosity::Silent)
-            .fit(|bias, labels| loss(bias, labels) + loss(bias, &labels.eq(0).select(labels, PAD)));
-    assert_contains(&error_message(two_means), &["over 2 labels and one over 1", "count_by"]);
+    let others: [fn(&Bias, &Labels) -> Tensor<()>; 2] = [
+        |bias, labels| loss(bias, &labels.eq(0).select(labels, PAD)),
+        |bias, _| mse_loss(&bias.tensor(), &Tensor::new([1f32, 1.])),
+    ];
+    for other in others {
+        let two_means =
+            Trainer::new(&mut Param::new(Tensor::zeros()), &mut Sgd::new(1.), &batches(&[[0, 1], [1, 1]], 1))
+                .accumulate(2)
+                .verbosity(Verbosity::Silent)
+                .fit(|bias, labels| loss(bias, labels) + other(bias, labels));
+        assert_contains(&error_message(two_means), &["one mean over", "count_by"]);
+    }
     Ok(())
 }
 
@@ -145,6 +155,13 @@ fn the_ranks_of_a_cluster_are_weighted_by_their_counts() -> Result<()> {
     let cluster = Cluster::join()?;
     (1..=3).try_for_each(|batch_size| assert_steps_as_on_one_batch(&cluster, batch_size))?;
     (1..=3).try_for_each(|batch_size| assert_steps_by_the_losss_own_count(&cluster, batch_size))?;
+    // In a loop of one's own, each rank has one example.
+    let own = Labels::from_slice(&[[0, 0, 0], [1, PAD, PAD]][cluster.rank()], [1, 3])?;
+    let (mut bias, mut optimizer) = (Param::new(Tensor::zeros()), Sgd::new(1.));
+    let grads = cluster.average(&bias, value_and_grad(&bias, |bias| loss(bias, &own)).1, 1)?;
+    assert_values(&grads.get(&bias).unwrap(), &[-0.25, 0.25]);
+    shapewise::train::TrainStep::new(&mut bias, &mut optimizer, loss).call_on(&cluster, own, 1)?;
+    assert_values(&bias.tensor(), &[0.25, -0.25]);
     // Without `count_by` too, a share in which nothing counts is left out.
     let history =
         Trainer::new(&mut Param::new(Tensor::zeros()), &mut Sgd::new(0.), &batches(&[[0], [PAD]], 2))

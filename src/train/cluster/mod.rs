@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 
 use crate::backend::Collective;
 use crate::error::{Error, Result};
+use crate::graph::divisor_values;
 use crate::module::{Grads, Module};
 
 /// The processes that `mpirun` or `srun` has started, each of which is a rank. Without a launcher there is one rank,
@@ -114,15 +115,50 @@ impl Cluster {
     }
 
     /// The gradients of the whole batch, given this rank's of a mean over its `examples`. All ranks get the same
-    /// bits, so they clip, step and refuse a step alike. For a loss that ignores some labels, count the others.
-    /// The statistics of batch norms are averaged too.
+    /// bits, so they clip, step and refuse a step alike. A loss that is one `CrossEntropy` with an ignored label
+    /// or class weights is weighted by its own divisor instead. The statistics of batch norms are averaged too.
     ///
     /// This evaluates the gradients and their loss, which stays that of this rank's share: see [`mean`](Self::mean).
     ///
     /// # Errors
     /// If they belong to another model or to older weights, no rank has an example, evaluation fails, or another
     /// rank has left. Also if the ranks' weights differ, which a model's calls 1, 2, 4, 8 and so on check.
-    pub fn average<M: Module + ?Sized>(&self, model: &M, grads: Grads, examples: usize) -> Result<Grads> {
+    pub fn average<M: Module + ?Sized>(&self, model: &M, mut grads: Grads, examples: usize) -> Result<Grads> {
+        if self.link.is_none() {
+            return Ok(grads);
+        }
+        let weight = match divisor_values(&grads.divisors, examples)[..] {
+            [only] => only,
+            _ => examples as f64,
+        };
+        grads.reweigh(weight, examples as f64);
+        self.average_by_weight(model, grads, examples, weight)
+    }
+
+    /// The same for gradients of a sum over things that `weight` counts, which has been divided by the `examples`.
+    pub(super) fn average_by_weight<M: Module + ?Sized>(
+        &self,
+        model: &M,
+        mut grads: Grads,
+        examples: usize,
+        weight: f64,
+    ) -> Result<Grads> {
+        grads.divisors.clear();
+        // The buffers are averaged by the examples, so the gradients are too, and are then corrected.
+        let mut grads = self.average_by_examples(model, grads, examples)?;
+        let weight_per_example = self.mean(weight / examples as f64, examples)?;
+        if weight_per_example > 0.0 {
+            grads.reweigh(1.0, weight_per_example);
+        }
+        Ok(grads)
+    }
+
+    fn average_by_examples<M: Module + ?Sized>(
+        &self,
+        model: &M,
+        grads: Grads,
+        examples: usize,
+    ) -> Result<Grads> {
         let Some(link) = &self.link else { return Ok(grads) };
         let held = crate::module::held(model);
         let mut averages = self.averages.borrow_mut();
