@@ -120,7 +120,7 @@ fn batch_of_70000(device: Device) -> Result<Vec<Output>> {
     let (a, b) = (whole(&[70_000, 2, 2], 0)?, whole(&[70_000, 2, 1], 1)?);
     let (images, filters) = (whole(&[70_000, 1, 1, 2], 2)?, whole(&[1, 1, 1, 2], 3)?);
     let convolved = |x: &DynTensor, w: &DynTensor| x.conv2d(w, Window::<1, 0>);
-    let (of_images, of_filters) = grad((&images, &filters), |(x, w)| convolved(&x, &w).square().sum_all());
+    let (of_images, of_filters) = grad((&images, &filters), |(x, w)| convolved(x, w).square().sum_all());
     Output::all(&[a.matmul(&b), convolved(&images, &filters), of_images, of_filters])
 }
 

@@ -76,7 +76,7 @@ pub(super) fn keeping_ties<M>(clone: impl FnOnce() -> M) -> M {
 
 impl Slot {
     /// This slot, or the one that has taken its place.
-    pub fn current<'a>(self: &'a Arc<Self>) -> &'a Arc<Self> {
+    pub fn current(self: &Arc<Self>) -> &Arc<Self> {
         let mut slot = self;
         while let Some(next) = slot.ties.joined.get() {
             slot = next;

@@ -33,6 +33,7 @@ pub struct Case {
     pub gguf: Map<String, Value>,
     pub values: Vec<f64>,
     pub tokens: Vec<u32>,
+    #[cfg(feature = "pretrained")]
     #[serde(flatten)]
     pub others: Map<String, Value>,
 }
