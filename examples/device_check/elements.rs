@@ -127,10 +127,18 @@ fn floats<T: Float>(device: Device) -> Result<Vec<Output>> {
 fn integers<T: Index>(device: Device) -> Result<Vec<Output>> {
     let (x, table) = (edges::<T>(device)?, normal::<f32>(&[8, 3], 0, device)?);
     let mut outputs = arithmetic::<T>(device)?;
+    // Totals of 64 bits wrap, and narrower ones fail.
+    for total in [x.sum_keep::<0>(), x.prod_keep::<0>(), x.cumsum::<0>()] {
+        outputs.push(match total.eval() {
+            Err(error @ Error::Overflow { .. }) => Output::text(&error.to_string()),
+            _ => Output::of(&total)?,
+        });
+    }
+    let small = DynTensor::<u32>::from_vec(vec![3, 1, 4, 1, 5, 2], [6])?.cast::<T>().to_device(device)?;
     outputs.extend(Output::all(&[
-        x.sum_keep::<0>(),
-        x.prod_keep::<0>(),
-        x.cumsum::<0>(),
+        small.sum_keep::<0>(),
+        small.prod_keep::<0>(),
+        small.cumsum::<0>(),
         x.min_keep::<0>(),
     ])?);
     outputs.push(Output::of(&table.gather_rows(&x.narrow::<0, Const<3>>(0)))?);

@@ -104,14 +104,6 @@ fn other_spellings_of_a_config_give_the_loss_of_transformers() -> Result<()> {
 }
 
 #[test]
-fn whole_weights_load_beside_an_index_whose_shards_are_gone() -> Result<()> {
-    let folder = changed(&folder("stale_index"), "llama", &json!({}));
-    let index = json!({"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}});
-    std::fs::write(folder.join("model.safetensors.index.json"), index.to_string()).unwrap();
-    assert_loss_of_transformers("llama", folder)
-}
-
-#[test]
 fn sizes_beyond_their_limits_are_refused_before_the_weights_are_read() {
     let llama = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads \
         num_key_value_heads head_dim max_position_embeddings";

@@ -64,13 +64,14 @@ fn vmap_names_its_misuses() {
 fn what_is_drawn_inside_differs_between_examples_as_in_a_batch() {
     let x = normal(&[4, 2, 5, 6], &mut Rng::new(0));
     // Layers from one seed draw the same keys.
-    let layer = || {
-        let rng = &mut Rng::new(1);
+    let layers = [1, 1].map(|seed| {
+        let rng = &mut Rng::new(seed);
         (SelfAttention::<Const<6>, Const<2>>::new(rng).dropout(0.5, rng), Dropout::new(0.5, rng))
-    };
-    let slope = |x: &DynTensor| grad(x, |x| recompute(|| layer().forward(x)).square().sum_all());
-    assert_values(&vmap(&x, |x| layer().forward(x)), &values(&layer().forward(&x)));
-    assert_values(&vmap(&x, slope), &values(&slope(&x)));
+    });
+    let slope =
+        |at: usize, x: &DynTensor| grad(x, |x| recompute(|| layers[at].forward(x)).square().sum_all());
+    assert_values(&vmap(&x, |x| layers[0].forward(x)), &values(&layers[1].forward(&x)));
+    assert_values(&vmap(&x, |x| slope(0, x)), &values(&slope(1, &x)));
 
     let noise = vmap(Tensor::<shape![3]>::zeros(), |_| Tensor::<shape![4]>::normal(&mut Rng::new(4)));
     assert_eq!(bits(&noise), bits(&Tensor::<shape![3, 4]>::normal(&mut Rng::new(4))));
