@@ -41,6 +41,11 @@ impl Node {
         Self::host(Arc::new(move |_| Err(error())), &[], self.shape(), self.dtype())
     }
 
+    /// Whether it is from `failing_like`, which alone makes a host kernel that has neither inputs nor a value.
+    pub fn is_failing(&self) -> bool {
+        *self.op() == Op::Host && !self.is_evaluated() && self.state().inputs.is_empty()
+    }
+
     /// For a node from `cut_from`: the op that was given there.
     pub fn cut_by(&self) -> Option<&'static str> {
         if let Attachment::Cut(op) = self.attachment()? { Some(op) } else { None }

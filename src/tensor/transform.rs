@@ -116,7 +116,12 @@ pub fn jvp<X: Tensors, Y: Tensors>(
     let any_seeds = map_nodes(&outputs, Node::zeros_like);
     let (backward, gradients) =
         Recording::of(&any_seeds, site, |seeds| forward.pull_back(&nodes(&outputs), &nodes(seeds)));
-    (map_nodes(&outputs, Node::clone), filled(&outputs, backward.pull_back(&gradients, &tangents)))
+    let mut slopes = backward.pull_back(&gradients, &tangents);
+    // A gradient that fails does not depend on the seeds, so its error would be lost.
+    if let Some(failure) = gradients.iter().find(|gradient| gradient.is_failing()) {
+        slopes.iter_mut().for_each(|slope| *slope = slope.add(failure.total().cast(slope.dtype())));
+    }
+    (map_nodes(&outputs, Node::clone), filled(&outputs, slopes))
 }
 
 /// `tangents`, which must have the shapes of `inputs`.
