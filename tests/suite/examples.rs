@@ -22,6 +22,12 @@ pub fn command(example: &str, arguments: &[&str]) -> Command {
         .args((!cfg!(debug_assertions)).then_some("--release"));
     // With other features, it would be built again.
     command.args(FEATURES.into_iter().filter(|(is_on, _)| *is_on).map(|(_, flag)| flag));
+    // Build scripts watch what cargo has set for this test, and would have everything built again.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_MANIFEST_", "CARGO_PKG_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            command.env_remove(name);
+        }
+    }
     command.arg("--").args(arguments).current_dir(env!("CARGO_MANIFEST_DIR"));
     command.args(
         chosen_device().filter(|_| !arguments.contains(&"--device")).map(|name| format!("--device={name}")),
