@@ -189,9 +189,13 @@ fn generate_fetches_from_a_flaky_mirror_and_then_works_offline() {
     assert_eq!(stdout(generate("some/model", "")), stdout(generate("some/model", "1")));
     let absent = cache.join("models--some--model/.no_exist/abc/generation_config.json");
     std::fs::remove_file(absent).expect("the hub's own word is noted");
+    // Its end tokens may be others than those of config.json.
     let unsure = generate("some/model", "1");
-    assert_contains(&String::from_utf8_lossy(&unsure.stderr), &["taking the end tokens from config.json"]);
-    stdout(unsure);
+    assert!(!unsure.status.success());
+    assert_contains(
+        &String::from_utf8_lossy(&unsure.stderr),
+        &["cannot download its generation_config.json"],
+    );
     assert_contains(&failure(generate("some/other", "")), &["some/other", "404", "check the name"]);
     assert_contains(&failure(generate("./no/such/folder", "")), &["neither a model's folder nor a name"]);
 }
