@@ -2,7 +2,7 @@
 
 use super::custom::Attachment;
 use super::{Node, walk};
-use crate::ir::DType;
+use crate::ir::{DType, Op};
 
 /// Stands for the divisor of a mean over all examples, which only the training loop knows.
 const EXAMPLES: f32 = -1.0;
@@ -29,10 +29,26 @@ impl Node {
         });
         // One from inside `vmap` has no value.
         divisors.retain(|divisor| !divisor.comes_from_an_example());
-        if has_plain_mean && !divisors.is_empty() {
+        if !divisors.is_empty() && (has_plain_mean || self.reads_data_beside_its_means()) {
             divisors.push(Self::constant(EXAMPLES.into(), &[], DType::F32));
         }
         divisors.iter().map(|divisor| divisor.cast(DType::F32)).collect()
+    }
+
+    /// Whether it has a term of the user's own that depends on the batch. A penalty on the weights does not.
+    fn reads_data_beside_its_means(&self) -> bool {
+        let mut reads_data = false;
+        walk(&[self], |node, state| {
+            // Weights are read through an alias.
+            if reads_data || *node.op() == Op::Alias || matches!(node.attachment(), Some(Attachment::Mean(_)))
+            {
+                return false;
+            }
+            let is_made_from_nothing = matches!(node.op(), Op::Const(_) | Op::Scalar | Op::Iota);
+            reads_data = state.inputs.is_empty() && node.len() > 1 && !is_made_from_nothing;
+            true
+        });
+        reads_data
     }
 }
 

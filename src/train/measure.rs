@@ -95,8 +95,8 @@ impl Measured {
     pub fn gradient_weight(&self, share: Share) -> Result<f64> {
         match self.divisors(share)[..] {
             [first, second, ..] => Err(Error::custom(format!(
-                "the loss has one mean over {first} and another over {second}, so no weight for each batch gives the \
-                 step of one large batch; say with `Trainer::count_by` what a batch weighs"
+                "the loss adds a mean over {first} labels or examples to one over {second}, so no weight for each batch \
+                 gives the step of one large batch; say with `Trainer::count_by` what a batch weighs"
             ))),
             ref only => Ok(only[0]),
         }

@@ -106,9 +106,12 @@ fn assert_steps_by_the_losss_own_count(cluster: &Cluster, batch_size: usize) -> 
     fn on_a_worker(bias: &Bias, labels: &Labels) -> Tensor<()> {
         std::thread::scope(|scope| scope.spawn(|| loss(bias, labels)).join().unwrap())
     }
+    fn penalized(bias: &Bias, labels: &Labels) -> Tensor<()> {
+        loss(bias, labels) + bias.tensor().square().sum_all()
+    }
     // The zeros have 3/4 of the labels, and 1/3 of the weight.
-    let cases: [(fn(&Bias, &Labels) -> Tensor<()>, f64); 3] =
-        [(loss, 0.75 - 0.5), (on_a_worker, 0.75 - 0.5), (by_class, 1. / 3. - 0.5)];
+    let cases: [(fn(&Bias, &Labels) -> Tensor<()>, f64); 4] =
+        [(loss, 0.75 - 0.5), (on_a_worker, 0.75 - 0.5), (penalized, 0.75 - 0.5), (by_class, 1. / 3. - 0.5)];
     let batches = batches(&[[0, 0, 0], [1, PAD, PAD], [PAD; 3]], batch_size);
     for (loss, moved) in cases {
         for is_compiled in [false, true] {
@@ -129,7 +132,8 @@ fn assert_steps_by_the_losss_own_count(cluster: &Cluster, batch_size: usize) -> 
 fn accumulated_batches_are_weighted_by_the_labels_that_count() -> Result<()> {
     let alone = Cluster::join()?;
     (1..=3).try_for_each(|batch_size| assert_steps_by_the_losss_own_count(&alone, batch_size))?;
-    let others: [fn(&Bias, &Labels) -> Tensor<()>; 2] = [
+    let others: [fn(&Bias, &Labels) -> Tensor<()>; 3] = [
+        |bias, labels| logits(bias, &labels.clone().into_dyn()).square().mean_all(),
         |bias, labels| loss(bias, &labels.eq(0).select(labels, PAD)),
         |bias, _| mse_loss(&bias.tensor(), &Tensor::new([1f32, 1.])),
     ];
@@ -139,7 +143,7 @@ fn accumulated_batches_are_weighted_by_the_labels_that_count() -> Result<()> {
                 .accumulate(2)
                 .verbosity(Verbosity::Silent)
                 .fit(|bias, labels| loss(bias, labels) + other(bias, labels));
-        assert_contains(&error_message(two_means), &["one mean over", "count_by"]);
+        assert_contains(&error_message(two_means), &["adds a mean over", "count_by"]);
     }
     Ok(())
 }
