@@ -202,7 +202,9 @@ fn is_of_an_adapter(held: &Held) -> bool {
 fn bare_layers<M: Module + ?Sized>(model: &M) -> Result<Vec<Layer>> {
     let layers = Layer::all(model);
     if layers.iter().any(|layer| layer.adapter.is_some()) {
-        return Err(Error::custom("the model has LoRA adapters already; merge them first"));
+        return Err(Error::custom(
+            "the model has LoRA adapters already; merge them to build on them, or load the model anew to switch",
+        ));
     }
     Ok(layers)
 }
