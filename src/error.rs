@@ -147,8 +147,8 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Pattern { pattern: String, example: String },
-    /// The system could not read or write a file.
-    #[error("cannot {action} {}: {}", short_path(path), line(&cause.to_string()))]
+    /// The system could not read or write a file. From a `?` on an `io::Error`, which has none, the path is empty.
+    #[error("cannot {action}{}: {}", spaced(&short_path(path)), line(&cause.to_string()))]
     #[non_exhaustive]
     Io { action: &'static str, path: PathBuf, cause: std::io::Error },
     /// A file is damaged, of the wrong kind, or lacks what was asked of it.
@@ -204,6 +204,10 @@ fn short_path(path: &Path) -> String {
     line(&path.to_string_lossy())
 }
 
+fn spaced(word: &str) -> String {
+    if word.is_empty() { String::new() } else { format!(" {word}") }
+}
+
 fn short_shape(sizes: &[usize]) -> String {
     short_name(&format!("{sizes:?}"))
 }
@@ -255,6 +259,12 @@ impl Error {
         expected: &'static str,
     ) -> Result<()> {
         if ok { Ok(()) } else { Err(Self::Setting { name, expected, value }) }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::Io { action: "read or write", path: PathBuf::new(), cause }
     }
 }
 
