@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-/// Each range has the multiples of its step up to its end. The messages of both crates, and shapewise's `docs/shapes.md`, repeat them.
-const RANGES: [(usize, usize); 3] = [(1, 1025), (16, 8192), (128, 65536)];
+/// Each range has the multiples of its step up to its end. shapewise's messages and its `docs/shapes.md` repeat them.
+const RANGES: [(usize, usize); 3] = [(1, 4096), (8, 16384), (64, 65536)];
 
 /// rustc compares all impls for one struct with each other, which for `UInt` would take seconds. So a number's lowest bits
 /// choose a row, which is a struct of its own, and the others an entry of that.
@@ -23,11 +23,14 @@ fn typenum_of(number: usize) -> String {
 
 fn row(low: usize) -> String {
     let number = with_bits("High", low, ROW_BITS);
+    let ranges = RANGES.iter().filter(|&&(step, _)| low.is_multiple_of(step));
+    let last = typenum_of(ranges.map(|&(_, end)| (end - low) / ROWS).max().expect("one step is 1"));
     format!(
         "pub struct Row{low};
         type InRow{low}<High> = {number};
-        #[diagnostic::do_not_recommend]
-        impl<High> ToSize for InRow{low}<High> where Row{low}: Entry<High> {{ type Size = <Row{low} as Entry<High>>::Size; }}"
+        impl<High: IsLessOrEqual<{last}, Output: Lookup<Row{low}, High>>> ToSize for InRow{low}<High> {{
+            type Size = <High::Output as Lookup<Row{low}, High>>::Size;
+        }}"
     )
 }
 
@@ -38,10 +41,10 @@ fn entry(size: usize) -> String {
     let number = if has_a_row { format!("InRow{low}<{high}>") } else { typenum_of(size) };
     let spelling = match has_a_row {
         true => format!("impl Entry<{high}> for Row{low}"),
-        false => format!("#[diagnostic::do_not_recommend] impl ToSize for {number}"),
+        false => format!("impl ToSize for {number}"),
     };
     format!(
-        "#[diagnostic::do_not_recommend] impl ToNumber for Literal<{size}> {{ type Number = {number}; }} {spelling} {{ type Size = {literal}; }}"
+        "impl ToNumber for Literal<{size}> {{ type Number = {number}; }} {spelling} {{ type Size = {literal}; }}"
     )
 }
 

@@ -91,8 +91,9 @@ pub use shapewise_macros::Module;
 #[cfg(feature = "onnx")]
 pub use shapewise_macros::onnx;
 pub use tensor::{
-    AttentionOptions, CustomOp, DynTensor, Examples, Logical, Nested, Operand, Prefixed, Resampling, Rng,
-    Tensor, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute, vmap,
+    AttentionOptions, CustomOp, DynTensor, Examples, Logical, MergeAxes, Nested, Operand, Prefixed,
+    Resampling, Rng, Tensor, TensorOf, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute,
+    vmap,
 };
 
 /// What most programs need: `use shapewise::prelude::*;`.
@@ -100,6 +101,8 @@ pub use tensor::{
 /// The list is closed, since a new name could clash with one that a program imports by a glob of its own. Whatever
 /// else there is comes from its module.
 pub mod prelude {
+    // Its methods, under no name that could clash.
+    pub use crate::MergeAxes as _;
     pub use crate::nn::{
         AvgPool1d, AvgPool2d, BatchNorm, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Convolution1d,
         Convolution2d, CrossAttention, CrossEntropy, Decoder, DecoderBlock, Dense, Dropout, DynWindow,
@@ -127,10 +130,15 @@ pub mod __private {
     pub use shapewise_macros::{einsum, rearrange};
     pub use typenum::B0;
 
-    pub use crate::shape::simplify::{Formula, Is, Kind, Rigid};
+    pub use crate::shape::simplify::Kind;
+    pub use crate::shape::sizes::size;
     pub use crate::tensor::pattern::{borrowed, raw_of, typed_einsum, typed_rearrange};
 
     pub type Itself<T> = T;
+
+    pub mod class {
+        pub use crate::shape::class::{Formula, Nameless, NoFormula, Plain};
+    }
 }
 
 /// Compiles and runs the Rust in the README and the docs.

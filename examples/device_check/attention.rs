@@ -38,15 +38,21 @@ pub fn all() -> Vec<Check> {
     ]
 }
 
-fn options(kind: Kind, [queries, keys, ..]: Extents, device: Device) -> Result<AttentionOptions> {
-    let options = AttentionOptions::new();
+fn options(
+    kind: Kind,
+    [queries, keys, ..]: Extents,
+    device: Device,
+) -> Result<AttentionOptions<Any, Any, Any>> {
+    let options = AttentionOptions::new().into_dyn();
     Ok(match kind {
         Kind::Plain => options,
         Kind::Causal => options.causal(),
         Kind::Window => options.window(50).scale(-0.25),
-        Kind::CausalWindowAndLengths => {
-            options.causal().window(90).lengths(&Tensor::new([keys as u32 - 9, 50]).to_device(device)?)
-        }
+        Kind::CausalWindowAndLengths => options
+            .causal()
+            .window(90)
+            .lengths(&Tensor::new([keys as u32 - 9, 50]).to_device(device)?)
+            .into_dyn(),
         Kind::CapBiasAndMask => {
             let bias = normal::<f32>(&[queries, keys], 3, device)?;
             options.soft_cap(2.0).mask(&bias.lt(1.0)).bias(&bias)

@@ -95,7 +95,8 @@ fn state_space(device: Device) -> Result<Vec<Output>> {
     layers.to_device(device)?;
     let inputs = [normal(&[2, 19, 6], 1, device)?, normal(&[2, 19, 3], 2, device)?];
     Output::all(&with_gradients(inputs, |[x, b]| {
-        let (x, b): (Features<Const<6>>, Features<Const<3>>) = (x.fit(), b.fit());
+        let x: Features<Const<6>> = x.typed().expect("it was made with these sizes");
+        let b: Features<Const<3>> = b.typed().expect("it was made with these sizes");
         let x = layers.0.forward_cached(&x, &mut None);
         layers.1.forward_cached(&x, &x.softplus(), [&b, &b.sin()], &mut None).into_dyn()
     }))
@@ -154,8 +155,8 @@ fn mixed_layers(device: Device) -> Result<Vec<Output>> {
     );
     let mut rows = (Linear::<24, 1027>::new(rng), Sigmoid, Linear::<1027, 16>::new(rng));
     images.to_device(device).and_then(|()| rows.to_device(device))?;
-    let x: Tensor<shape![4, 3, 10, 10]> = normal(&[4, 3, 10, 10], 1, device)?.fit();
-    let y: Tensor<shape![2, 10, 24]> = normal(&[2, 10, 24], 2, device)?.fit();
+    let x: Tensor<shape![4, 3, 10, 10]> = normal(&[4, 3, 10, 10], 1, device)?.typed()?;
+    let y: Tensor<shape![2, 10, 24]> = normal(&[2, 10, 24], 2, device)?.typed()?;
     let (of_images, mut image_grads) =
         value_and_grad(&images, |model| model.forward(&x).square().mean_all() * 8.0);
     let (of_rows, mut row_grads) =
@@ -184,7 +185,7 @@ fn compiled_training(device: Device) -> Result<Vec<Output>> {
     });
     let mut outputs = Vec::new();
     for (seed, factor) in (0..).zip([1.0, 1.0, 1.0, f32::NAN, 1.0]) {
-        let loss = step.call((normal::<f32>(&[20, 8], seed, device)? * factor).fit::<shape![20, 8]>());
+        let loss = step.call((normal::<f32>(&[20, 8], seed, device)? * factor).typed::<shape![20, 8]>()?);
         outputs
             .push(loss.map_or_else(|error| Ok(Output::text(&error.to_string())), |loss| Output::of(&loss))?);
         outputs.push(Output::of(&step.model().0.weight.tensor())?);

@@ -17,7 +17,7 @@ type Angles = Tensor<shape![Batch, 1, 1, 1]>;
 fn embedding(angles: &Angles) -> Time {
     let frequencies = Tensor::<shape![{ TIME / 2 }]>::linspace(0.0, 6.0).exp();
     let phases = angles.reshape::<shape![Batch, 1]>() * frequencies;
-    phases.sin().cat::<1, _>(&phases.cos()).simplify()
+    phases.sin().cat::<1, _>(&phases.cos()).into()
 }
 
 pub fn loss(model: &Unet, images: &Images, rng: &mut Rng) -> Tensor<shape![]> {

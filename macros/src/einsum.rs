@@ -61,7 +61,8 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         (1..=terms.len()).map(|number| format_ident!("{prefix}{number}")).collect::<Vec<Ident>>()
     };
     let (shapes, traits, tensors) = (names("S"), names("Operand"), names("operand"));
-    let (mut items, mut bounds) = (Vec::new(), Vec::new());
+    let shape_module = quote!(#library::shape);
+    let (mut items, mut bounds, mut checks) = (Vec::new(), Vec::new(), Vec::new());
     // Each letter, or `.` for the leading axes, with its type and the operand that it was first seen in.
     let mut known: Vec<(char, TokenStream, usize)> = Vec::new();
     for (at, term) in terms.iter().enumerate() {
@@ -82,17 +83,17 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
                 known.push((letter, found, number));
                 continue;
             };
-            let (label, base) = if letter == '.' {
-                ("...".to_owned(), quote!(SameShape))
+            if letter == '.' {
+                bounds.push(quote!(#expected: #library::shape::messages::EinsumRest<#found>));
+                let axes = |shape| quote!(<#shape as #shape_module::Shape>::AXES);
+                let (expected, found) = (axes(expected), axes(&found));
+                checks.push(quote!(#shape_module::check::aligned(#expected, #found)));
             } else {
-                (letter.to_string(), quote!(Same))
-            };
-            let comparison = format_ident!("Agrees{}", bounds.len());
-            let message = format!(
-                "einsum: `{label}` is `{{Self}}` in operand {first}, but `{{Found}}` in operand {number}"
-            );
-            items.push(call.comparison(&comparison, base, &message));
-            bounds.push(quote!(#expected: #comparison<#found>));
+                bounds.push(quote!(#expected: #library::shape::messages::EinsumAxis<#found, #letter, #first, #number>));
+                let size = |dim| quote!(<#dim as #shape_module::Dim>::SIZE);
+                let (expected, found) = (size(expected), size(&found));
+                checks.push(quote!(#shape_module::check::same(#expected, #found)));
+            }
         }
     }
     let type_of =
@@ -101,6 +102,8 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         type_of('.').filter(|_| output.has_rest).unwrap_or(quote!(())),
         output.letters.iter().copied().filter_map(type_of),
     );
+    let require =
+        (!checks.is_empty()).then(|| quote!(const { #shape_module::check::require([#(#checks),*]) };));
     let invocation = call.invocation("__einsum", arguments, &[]);
     Ok(quote!({
         #(#items)*
@@ -110,6 +113,7 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         where
             #(#bounds),*
         {
+            #require
             #library::__private::typed_einsum(#pattern, &[#(#library::__private::raw_of(#tensors)),*])
         }
         #invocation

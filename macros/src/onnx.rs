@@ -131,6 +131,7 @@ impl Dims {
         dim
     }
 
+    /// Its shape and its element type, as the arguments of `Tensor`.
     fn tensor(
         &mut self,
         port: &proto::Port,
@@ -156,14 +157,14 @@ impl Dims {
                 ));
             }
         };
-        let Some(shape) = &tensor.shape else { return Ok(quote!(#library::DynTensor<#element>)) };
+        let Some(shape) = &tensor.shape else { return Ok(quote!(#library::shape::Any, #element)) };
         let axes =
             shape.axes.iter().map(|axis| match axis.size.and_then(|size| usize::try_from(size).ok()) {
                 Some(size) => proc_macro2::Literal::usize_unsuffixed(size).into_token_stream(),
                 None if axis.name.is_empty() || axis.name == "?" => quote!(#library::shape::Dyn),
                 None => self.of(&axis.name).into_token_stream(),
             });
-        Ok(quote!(#library::Tensor<#library::shape![#(#axes),*], #element>))
+        Ok(quote!(#library::shape![#(#axes),*], #element))
     }
 }
 
@@ -212,7 +213,7 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
             /// What the model gives.
             #[derive(Clone, Debug)]
             pub struct Outputs {
-                #(#[doc = concat!("`", #output_names, "`")] pub #outputs: #output_types,)*
+                #(#[doc = concat!("`", #output_names, "`")] pub #outputs: #library::Tensor<#output_types>,)*
             }
 
             /// The model, whose inputs the compiler checks.
@@ -241,8 +242,8 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
                 }
 
                 /// Builds the outputs. It fails if sizes of one name differ.
-                pub fn forward(&self, #(#inputs: &#input_types),*) -> #library::Result<Outputs> {
-                    let __outputs = self.0.forward(&[#(#inputs.clone().into()),*])?;
+                pub fn forward(&self, #(#inputs: &impl #library::TensorOf<#input_types>),*) -> #library::Result<Outputs> {
+                    let __outputs = self.0.forward(&[#(#library::TensorOf::tensor(#inputs).clone().into()),*])?;
                     ::core::result::Result::Ok(Outputs { #(#outputs: __outputs[#positions].typed()?,)* })
                 }
             }

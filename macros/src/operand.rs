@@ -1,7 +1,7 @@
 //! What `einsum!` and `rearrange!` share: their arguments, and the traits that take an operand's shape apart.
 //!
-//! Each macro expands to a local generic function whose bounds are the pattern. The bounds are local traits, so
-//! that their messages can quote it.
+//! Each macro expands to a local generic function whose bounds are the pattern. Those on an operand's
+//! rank are local traits, so that their messages can quote it.
 
 use proc_macro2::{TokenStream, TokenTree};
 use quote::{format_ident, quote, quote_spanned};
@@ -71,17 +71,6 @@ impl Call {
                 type Rest = #rest;
                 #(type #axes = #axes;)*
             }
-        }
-    }
-
-    /// A trait `name` that is the library's `base` with another message.
-    pub fn comparison(&self, name: &Ident, base: TokenStream, message: &str) -> TokenStream {
-        let library = &self.library;
-        quote! {
-            #[diagnostic::on_unimplemented(message = #message)]
-            trait #name<Found> {}
-            #[diagnostic::do_not_recommend]
-            impl<A: #library::shape::#base<B>, B> #name<B> for A {}
         }
     }
 }

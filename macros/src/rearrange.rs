@@ -102,12 +102,8 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         (0..given.len()).map(|at| (format_ident!("Given{at}"), format_ident!("size{at}"))).unzip();
     let place = |name: &String| given.iter().position(|(known, _)| known == name);
 
-    let mut items = vec![call.shape_trait(
-        &format_ident!("Input"),
-        from.groups.len(),
-        from.has_rest,
-        "rearrange: the tensor",
-    )];
+    let input =
+        call.shape_trait(&format_ident!("Input"), from.groups.len(), from.has_rest, "rearrange: the tensor");
     let (mut types, mut checks, mut bounds, mut groups) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (position, group) in from.groups.iter().enumerate() {
         let part = axis(position);
@@ -122,14 +118,9 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
                 group[0]
             ));
         } else if unknown == 0 && known.len() <= 1 {
-            let name = format_ident!("Fits{position}");
-            items.push(call.comparison(
-                &name,
-                quote!(Same),
-                &format!("rearrange: axis {position} must be `{{Self}}`, but is `{{Found}}`"),
-            ));
-            bounds.push(quote!(#known_product: #name<#whole>));
-        } else if !known.is_empty() {
+            bounds.push(quote!(#known_product: #library::shape::messages::RearrangedAxis<#whole, #position>));
+        }
+        if unknown == 0 || !known.is_empty() {
             let one_is_left = unknown == 1;
             checks.push(quote!(#shape::check::parts(<#whole as #shape::Dim>::SIZE, <#known_product as #shape::Dim>::SIZE, #one_is_left)));
         }
@@ -155,12 +146,13 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
         (!checks.is_empty()).then(|| quote!(const { #library::shape::check::require([#(#checks),*]) };));
     let arguments = given.iter().map(|(_, size)| match size {
         Expr::Lit(number) => quote!(#shape::Size::<#shape::Const<#number>>::fixed()),
-        size => quote!(#size),
+        Expr::Block(constant) => quote!(#shape::Size::<#shape::Const<#constant>>::fixed()),
+        size => quote!(#library::__private::size(#size)),
     });
     let invocation =
         call.invocation("__rearrange", std::slice::from_ref(tensor), &arguments.collect::<Vec<_>>());
     Ok(quote!({
-        #(#items)*
+        #input
         #[diagnostic::do_not_recommend]
         impl Input for #shape::Any {
             type Rest = Self;

@@ -2,9 +2,8 @@
 
 use super::Parsed;
 use crate::error::short_name;
+pub(crate) use crate::shape::sizes::MAX_AXES;
 
-/// NumPy's own limit.
-pub(crate) const MAX_AXES: usize = 64;
 /// In a file or in all shards of a model, and as many entries of metadata.
 pub(crate) const MAX_TENSORS: usize = 1_000_000;
 /// The bytes of JSON in a safetensors header, which is that format's own limit, in an index or in a config.

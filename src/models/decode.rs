@@ -1,11 +1,11 @@
 //! Sequences that are being decoded.
 
-use super::{Batch, Tokens, Vocab};
+use super::{Batch, Seq, Tokens, Vocab};
 use crate::error::Result;
 use crate::nn::{DecodeState, DecodeStep};
 use crate::shape::check;
 use crate::tensor::{misfit, raw};
-use crate::{Tensor, shape};
+use crate::{Tensor, TensorOf, shape};
 
 /// For each sequence, a score for each token that may come next.
 type Scores = Tensor<shape![Batch, Vocab]>;
@@ -76,7 +76,8 @@ impl<'a> Decode<'a> {
     ///
     /// # Panics
     /// If the sequences outgrow their capacity or the model's context.
-    pub fn feed(&mut self, tokens: &Tokens) -> Tensor<shape![Batch, Vocab]> {
+    pub fn feed(&mut self, tokens: &impl TensorOf<shape![Batch, Seq], u32>) -> Tensor<shape![Batch, Vocab]> {
+        let tokens = tokens.tensor();
         self.0.feed(tokens)
     }
 
@@ -84,7 +85,11 @@ impl<'a> Decode<'a> {
     ///
     /// # Errors
     /// As for [`DecodeStep::call`].
-    pub fn step(&mut self, tokens: &Tokens) -> Result<Tensor<shape![Batch, Vocab]>> {
+    pub fn step(
+        &mut self,
+        tokens: &impl TensorOf<shape![Batch, Seq], u32>,
+    ) -> Result<Tensor<shape![Batch, Vocab]>> {
+        let tokens = tokens.tensor();
         self.0.step(tokens)
     }
 }

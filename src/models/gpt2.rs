@@ -3,9 +3,10 @@
 use super::fields::Fields;
 use super::language::last;
 use super::loading::{build, fill};
-use super::packed::{Packed, Positions, Rows, with_width};
+use super::packed::{Packed, Positions, Rows};
 use super::settings::architectures::GPT2;
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
+use crate::TensorOf;
 use crate::graph::Node;
 use crate::io::TensorFile;
 use crate::network::Config;
@@ -87,10 +88,11 @@ impl Gpt2 {
     }
 }
 
-impl Forward<Tokens> for Gpt2 {
+impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for Gpt2 {
     type Output = Logits;
 
-    fn forward(&self, tokens: &Tokens) -> Logits {
+    fn forward(&self, tokens: &X) -> Logits {
+        let tokens = tokens.tensor();
         self.head.forward(&self.features(self.positions.forward(&self.tokens.forward(tokens)), &mut []))
     }
 }
@@ -127,11 +129,11 @@ impl Packed for Gpt2 {
 
     fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows {
         let x = self.positions.forward_each(&self.tokens.forward(tokens), &positions.indices);
-        with_width(&self.features(x, caches))
+        self.features(x, caches).rename::<2, _>()
     }
 
     fn scores(&self, features: &Rows) -> Logits {
-        self.head.forward(&with_width::<_, Width>(features))
+        self.head.forward(&features.rename::<2, Width>())
     }
 }
 

@@ -3,7 +3,8 @@
 use super::decoder::{CausalLm, Families};
 use super::fields::Fields;
 use super::packed::Packed;
-use super::{Decode, LanguageModel, Logits, ModelFiles, Tokens};
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq};
+use crate::TensorOf;
 use crate::Visitor;
 use crate::network::Config;
 use crate::prelude::*;
@@ -43,10 +44,10 @@ impl Llama {
     }
 }
 
-impl Forward<Tokens> for Llama {
+impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for Llama {
     type Output = Logits;
 
-    fn forward(&self, tokens: &Tokens) -> Logits {
+    fn forward(&self, tokens: &X) -> Logits {
         self.0.forward(tokens)
     }
 }

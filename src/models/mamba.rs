@@ -5,6 +5,7 @@ use super::language::last;
 use super::loading::{build, fill};
 use super::settings::architectures::MAMBA;
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
+use crate::TensorOf;
 use crate::Visitor;
 use crate::network::Config;
 use crate::prelude::*;
@@ -142,10 +143,11 @@ impl Mamba {
     }
 }
 
-impl Forward<Tokens> for Mamba {
+impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for Mamba {
     type Output = Logits;
 
-    fn forward(&self, tokens: &Tokens) -> Logits {
+    fn forward(&self, tokens: &X) -> Logits {
+        let tokens = tokens.tensor();
         let features = self.features(tokens, &mut vec![Memory::default(); self.blocks.len()]);
         self.lm_head.forward(&self.norm.forward(&features))
     }

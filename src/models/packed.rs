@@ -7,13 +7,6 @@ use crate::shape::Dyn;
 /// A model's features for each token.
 pub type Rows = Tensor<shape![Batch, Seq, Dyn]>;
 
-/// The same features under another name for their width.
-pub(super) fn with_width<Old: Dim, New: Dim>(
-    x: &Tensor<shape![Batch, Seq, Old]>,
-) -> Tensor<shape![Batch, Seq, New]> {
-    x.reshape_sized(sizes![x.size::<0>(), x.size::<1>(), New::size(x.size::<2>().get())])
-}
-
 /// For each token.
 #[derive(Debug)]
 pub struct Positions {

@@ -4,6 +4,7 @@ use super::fields::Fields;
 use super::loading::load;
 use super::settings::architectures::timm;
 use super::{Batch, Classes, Height, ModelFiles, Width, limits};
+use crate::TensorOf;
 use crate::Visitor;
 use crate::network::Config;
 use crate::nn::{Convolution, DownConv2d, SameConv2d};
@@ -141,17 +142,20 @@ impl ResNet {
     }
 
     /// What the classifier is given.
-    pub fn features(&self, images: &Images) -> Tensor<shape![Batch, 512]> {
-        let x = self.bn1.forward(&self.conv1.forward(images)).relu().max_pool2d::<3, 2, 1>();
+    pub fn features(
+        &self,
+        images: &impl TensorOf<shape![Batch, 3, Height, Width]>,
+    ) -> Tensor<shape![Batch, 512]> {
+        let x = self.bn1.forward(&self.conv1.forward(images.tensor())).relu().max_pool2d::<3, 2, 1>();
         let x = self.layer2.forward(&self.layer1.iter().fold(x, |x, block| block.forward(&x)));
         GlobalAvgPool2d.forward(&self.layer4.forward(&self.layer3.forward(&x)))
     }
 }
 
-impl Forward<Images> for ResNet {
+impl<X: TensorOf<shape![Batch, 3, Height, Width]>> Forward<X> for ResNet {
     type Output = Tensor<shape![Batch, Classes]>;
 
-    fn forward(&self, images: &Images) -> Self::Output {
+    fn forward(&self, images: &X) -> Self::Output {
         self.fc.forward(&self.features(images))
     }
 }

@@ -1,6 +1,6 @@
 //! T5 and Flan-T5: from a text to a text.
 
-use super::dims::{HiddenSize, Seq, Vocab};
+use super::dims::{Batch, HiddenSize, Seq, Vocab};
 use super::encoder::TextBatch;
 use super::fields::Fields;
 use super::language::{check_length, last};
@@ -8,16 +8,18 @@ use super::loading::load;
 use super::session::Request;
 use super::settings::{architectures, generation};
 use super::transformer::{
-    self, Activation, AttentionNames, Block, HeadWidth, Heads, Memory, Names, Norm, Style,
+    self, Activation, AttentionNames, Block, HeadWidth, Heads, Memory, Names, Norm, Options, Style,
 };
 use super::{Decode, Logits, ModelFiles, Tokens, limits, seq2seq, tied};
 use crate::AttentionOptions;
+use crate::TensorOf;
 use crate::io::TensorFile;
 use crate::network::Config;
 use crate::prelude::*;
+use crate::shape::Dyn;
 use crate::tensor::on_no_device;
 
-dim!(Buckets, Distances, Keys);
+dim!(Buckets, Distances);
 
 /// It has no limit of its own, but its biases take memory in the square of the length.
 const MOST_TOKENS: usize = 4096;
@@ -101,21 +103,15 @@ impl Stack {
     }
 
     /// `options` with the biases for `queries` from `start` on, and `keys` from 0 on. T5 does not scale its scores.
-    fn biased(
-        &self,
-        options: AttentionOptions,
-        start: &Tensor<(), u32>,
-        queries: Size<Seq>,
-        keys: usize,
-    ) -> AttentionOptions {
+    fn biased(&self, options: Options, start: &Tensor<(), u32>, queries: Size<Seq>, keys: usize) -> Options {
         let furthest = self.buckets.len() as i32 / 2;
         let queries = Tensor::<_, i32>::arange_sized(sizes![queries]) + start.cast::<i32>();
-        let distances = Tensor::<_, i32>::arange_sized(sizes![Keys::size(keys)]) - queries.unsqueeze::<1>();
+        let distances = Tensor::<_, i32>::arange_sized(sizes![Dyn::size(keys)]) - queries.unsqueeze::<1>();
         let buckets: Tensor<shape![Distances], u32> =
             on_no_device(self.buckets.clone(), &[self.buckets.len()]);
         let biases =
             self.biases.forward(&buckets).gather_rows(&(distances.clamp(-furthest, furthest) + furthest));
-        options.scale(1.0).bias(&biases.permute::<axes![2, 0, 1]>())
+        options.scale(1.0).bias(&biases.permute::<axes![2, 0, 1]>()).into_dyn()
     }
 }
 
@@ -249,7 +245,12 @@ impl T5 {
     /// The caches, if there are any, have room for `keys`.
     fn scores(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache], keys: usize) -> Logits {
         let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
-        let options = self.decoder.biased(AttentionOptions::new().causal(), &start, tokens.size::<1>(), keys);
+        let options = self.decoder.biased(
+            AttentionOptions::new().causal().into_dyn(),
+            &start,
+            tokens.size::<1>(),
+            keys,
+        );
         let x = transformer::decode(
             &self.decoder.blocks,
             self.shared.forward(tokens),
@@ -261,7 +262,8 @@ impl T5 {
     }
 
     /// The scores after each of the decoder's `tokens`, which begin with its start token.
-    pub fn forward(&self, sources: &TextBatch, tokens: &Tokens) -> Logits {
+    pub fn forward(&self, sources: &TextBatch, tokens: &impl TensorOf<shape![Batch, Seq], u32>) -> Logits {
+        let tokens = tokens.tensor();
         self.scores(tokens, &self.remember(sources), &mut [], tokens.size::<1>().get())
     }
 

@@ -7,10 +7,11 @@ use crate::prelude::*;
 use crate::{AttentionOptions, Visitor};
 
 dim!(pub Heads, pub HeadWidth);
-dim!(Inner, Hidden, Source);
+dim!(Hidden, Source);
 
 pub(super) type States = Tensor<shape![Batch, Seq, HiddenSize]>;
-type ByHead = Tensor<shape![Batch, Heads, Seq, HeadWidth]>;
+type Inner = Prod<Heads, HeadWidth>;
+type ByHead<Length = Seq> = Tensor<shape![Batch, Heads, Length, HeadWidth]>;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Activation {
@@ -153,10 +154,13 @@ impl Norm {
     }
 }
 
+/// Some models have a bias and some have lengths, and all share these blocks.
+pub(super) type Options = AttentionOptions<Any, Any, Any>;
+
 /// What a block's cross-attention needs of the encoder's states. It is computed once for all that is decoded from them.
 pub(super) struct Memory {
-    keys_and_values: [Tensor<shape![Batch, Heads, Source, HeadWidth]>; 2],
-    options: AttentionOptions,
+    keys_and_values: [ByHead<Source>; 2],
+    options: Options,
 }
 
 impl Memory {
@@ -175,7 +179,7 @@ struct Attention {
 
 impl Attention {
     fn new(style: &Style, rng: &mut Rng) -> Self {
-        let inner = Inner::size(style.heads.get() * style.head_width.get());
+        let inner = style.heads * style.head_width;
         Self {
             query_key_value: style
                 .query_key_value_biases
@@ -197,13 +201,11 @@ impl Attention {
 
     /// The queries, the keys or the values.
     fn project(&self, which: usize, x: &States, style: &Style) -> ByHead {
-        let by_head = sizes![x.size::<0>(), x.size::<1>(), style.heads, style.head_width];
-        self.query_key_value[which].forward(x).reshape_sized(by_head).transpose::<1, 2>()
+        self.query_key_value[which].forward(x).split_heads_sized(style.heads).into()
     }
 
     fn mix(&self, y: &ByHead) -> States {
-        let inner = Inner::size(y.size::<1>().get() * y.size::<3>().get());
-        self.out.forward(&y.transpose::<1, 2>().reshape_sized(sizes![y.size::<0>(), y.size::<2>(), inner]))
+        self.out.forward(&y.merge_heads())
     }
 }
 
@@ -252,7 +254,7 @@ impl Block {
         if self.style.is_norm_first { x + change(&norm.forward(x)) } else { norm.forward(&(x + change(x))) }
     }
 
-    fn attend(&self, x: &States, options: &AttentionOptions, cache: Option<&mut KvCache>) -> States {
+    fn attend(&self, x: &States, options: &Options, cache: Option<&mut KvCache>) -> States {
         self.residual(x, &self.attention.norm, |x| {
             let [q, k, v] = [0, 1, 2].map(|which| self.attention.project(which, x, &self.style));
             self.attention.mix(&match cache {
@@ -277,24 +279,16 @@ impl Block {
     }
 }
 
-pub(super) fn encode(blocks: &[Block], x: States, options: &AttentionOptions) -> States {
+pub(super) fn encode(blocks: &[Block], x: States, options: &Options) -> States {
     blocks.iter().fold(x, |x, block| block.feed(&block.attend(&x, options, None)))
 }
 
 /// For each of a decoder's blocks. `options` are those of the attention to `encoded`.
-pub(super) fn remember(blocks: &[Block], encoded: &States, options: &AttentionOptions) -> Vec<Memory> {
-    // The source has another length than what is decoded, so it needs another dim.
-    let of_source = |x: ByHead| {
-        x.reshape_sized(sizes![
-            x.size::<0>(),
-            x.size::<1>(),
-            Source::size(x.size::<2>().get()),
-            x.size::<3>()
-        ])
-    };
+pub(super) fn remember(blocks: &[Block], encoded: &States, options: &Options) -> Vec<Memory> {
     let memory = |block: &Block| Memory {
+        // The source has another length than what is decoded, so it needs another dim.
         keys_and_values: [1, 2]
-            .map(|which| of_source(block.cross_attention().project(which, encoded, &block.style))),
+            .map(|which| block.cross_attention().project(which, encoded, &block.style).rename::<2, Source>()),
         options: options.clone(),
     };
     blocks.iter().map(memory).collect()
@@ -304,7 +298,7 @@ pub(super) fn remember(blocks: &[Block], encoded: &States, options: &AttentionOp
 pub(super) fn decode(
     blocks: &[Block],
     mut x: States,
-    options: &AttentionOptions,
+    options: &Options,
     memories: &[Memory],
     caches: &mut [KvCache],
 ) -> States {

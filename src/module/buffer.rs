@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Op;
 use crate::shape::Shape;
-use crate::tensor::{Tensor, misfit, raw};
+use crate::tensor::{Tensor, TensorOf, misfit, raw};
 
 /// An f32 tensor that is saved, loaded and moved with its model, but has no gradient: running statistics, say.
 pub struct Buffer<S>(Param<S>);
@@ -29,7 +29,7 @@ impl<S: Shape> Buffer<S> {
     ///
     /// # Errors
     /// As for [`Param::set`].
-    pub fn set(&mut self, value: &Tensor<S>) -> Result<()> {
+    pub fn set(&mut self, value: &impl TensorOf<S>) -> Result<()> {
         self.0.set(value)
     }
 
@@ -44,7 +44,8 @@ impl<S: Shape> Buffer<S> {
     /// # Panics
     /// If `value` has other run-time sizes.
     #[track_caller]
-    pub fn blend(&self, value: &Tensor<S>, share: f64) {
+    pub fn blend(&self, value: &impl TensorOf<S>, share: f64) {
+        let value = value.tensor();
         let slot = self.0.slot();
         let own = slot.node();
         if own.shape() != value.node().shape() {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::shape::Shape;
 use crate::tensor::tensors::nodes;
-use crate::tensor::{Tensor, Tensors};
+use crate::tensor::{Tensor, TensorOf, Tensors};
 
 /// The value of `loss` for `model`, and its gradient for each parameter.
 ///
@@ -165,7 +165,8 @@ impl Grads {
     ///
     /// # Errors
     /// If the parameter is of another model, or `gradient` has other run-time sizes.
-    pub fn set<S: Shape>(&mut self, param: &Param<S>, gradient: &Tensor<S>) -> Result<()> {
+    pub fn set<S: Shape>(&mut self, param: &Param<S>, gradient: &impl TensorOf<S>) -> Result<()> {
+        let gradient = gradient.tensor();
         let shape = param.slot().shape();
         let Some(entry) = self.entries.iter_mut().find(|entry| entry.slot == param.slot().id) else {
             return Err(Error::custom(

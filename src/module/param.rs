@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::graph::{self, Node, Weights};
 use crate::ir::{DType, Dims, Encoding, Op};
 use crate::shape::{Any, Shape};
-use crate::tensor::{Tensor, raw};
+use crate::tensor::{Tensor, TensorOf, raw};
 
 /// The one place that a parameter's weights are kept in. The id of the node is their version.
 pub(crate) struct Slot {
@@ -192,7 +192,8 @@ impl<S: Shape> Param<S> {
     /// # Errors
     /// If `value` has other run-time sizes, if it is not known which clones this one is [tied](Self::tie) to, or as for
     /// [`Tensor::eval`].
-    pub fn set(&mut self, value: &Tensor<S>) -> Result<()> {
+    pub fn set(&mut self, value: &impl TensorOf<S>) -> Result<()> {
+        let value = value.tensor();
         let shape = self.slot().shape();
         if shape[..] != *value.node().shape() {
             return Err(Error::shape(

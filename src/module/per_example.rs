@@ -9,7 +9,7 @@ use crate::graph::{self, Node};
 use crate::shape::{Concat, Dim, Shape};
 use crate::tensor::vmap::map_examples;
 use crate::tensor::{misfit, raw};
-use crate::{Examples, Result, Tensor, shape};
+use crate::{Examples, Result, Tensor, TensorOf, shape};
 
 const OP: &str = "per_example_grads";
 
@@ -85,7 +85,8 @@ impl<N: Dim> ExampleGrads<N> {
     /// # Panics
     /// If there is not one weight for each example.
     #[track_caller]
-    pub fn weighted_sum(&self, weights: &Tensor<shape![N]>) -> Grads {
+    pub fn weighted_sum(&self, weights: &impl TensorOf<shape![N]>) -> Grads {
+        let weights = weights.tensor();
         let examples = self.losses.len();
         assert!(
             weights.len() == examples,

@@ -106,7 +106,7 @@ impl Network {
 
     fn run(&self, input: DynTensor) -> Result<DynTensor> {
         // A layer would take some other axis for the batch, and could mix the examples.
-        if input.sizes().len() != 1 + self.input.len() {
+        if input.node().rank() != 1 + self.input.len() {
             let problem =
                 format!("it takes a batch of examples like {:?}, but is given {}", self.input, input.raw);
             return Err(Error::shape("Network", problem));
@@ -167,7 +167,7 @@ fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
         misfit::attempt(|| evaluating(layer, |layer| layer.run(&batch))).map_err(Error::custom).flatten();
     let explain =
         |error| Error::custom(format!("{error} (given {examples} examples of {input:?} as a trial)"));
-    match output.map_err(explain)?.sizes().split_first() {
+    match output.map_err(explain)?.node().shape().split_first() {
         Some((&first, sizes)) if first == examples => check_example(sizes).map(|()| sizes.to_vec()),
         _ => Err(Error::custom(format!(
             "for examples of {input:?}, it does not keep the batch as its first axis"

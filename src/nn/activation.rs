@@ -1,6 +1,7 @@
 //! Activations as layers, for use in sequences.
 
 use super::Vector;
+use crate::shape::compare::after;
 use crate::shape::{At, Dim, HasChannels, Shape, Size, check};
 use crate::{Float, Forward, Module, Param, Tensor, sizes};
 
@@ -83,7 +84,7 @@ impl<C: Dim> PRelu<C> {
 }
 
 impl<S: HasChannels<C>, C: Dim> Forward<Tensor<S>> for PRelu<C> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: HasChannels<C> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {

@@ -3,7 +3,11 @@
 use super::{Dense, Dropout, KvCache};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::shape::{At, Const, Dim, PaddingMask, Prod, Project, Sequence, Shape, Size, check};
+use crate::shape::compare::after;
+use crate::shape::describe::Axis;
+use crate::shape::{
+    At, BiasOf, Const, Dim, LengthsOf, MaskOf, PaddingMask, Prod, Project, Sequence, Shape, Size, check,
+};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor, shape};
@@ -58,6 +62,7 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
         x: &Tensor<S>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
         misfit::report(x.raw.axis("CausalSelfAttention", -2));
         // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
         let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
@@ -67,7 +72,7 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
 }
 
 impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for CausalSelfAttention<D, H> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
@@ -123,10 +128,11 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
     /// Each position sees those at which `is_real`, of shape `[.., length]`, is true. What the padding holds has no
     /// effect on the others. PyTorch's `key_padding_mask` is the opposite of this mask.
     #[track_caller]
-    pub fn forward_masked<S, K>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
+    pub fn forward_masked<S, K: Shape>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
+        const { check::require([check::aligned(S::AXES.without_last(1), K::AXES)]) };
         let Some((cleared, mask)) = misfit::report(without_padding("SelfAttention", &x.raw, &is_real.raw))
         else {
             return x.clone();
@@ -136,13 +142,24 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
 
     /// With a scale, a bias, a window or any other options. The scores have the shape `[.., H, length, length]`.
     #[track_caller]
-    pub fn forward_with<S: Project<D> + Sequence>(
-        &self,
-        x: &Tensor<S>,
-        options: &AttentionOptions,
-    ) -> Tensor<S> {
+    pub fn forward_with<S, M, B, L>(&self, x: &Tensor<S>, options: &AttentionOptions<M, B, L>) -> Tensor<S>
+    where
+        S: Project<D> + Sequence,
+        M: Shape + MaskOf<S::Scores<H, S::Length>>,
+        B: Shape + BiasOf<S::Scores<H, S::Length>>,
+        L: Shape + LengthsOf<S::Heads<H>>,
+    {
+        const {
+            let options = [M::AXES, B::AXES, L::AXES];
+            check::require([
+                check::features(D::SIZE, S::AXES),
+                check::options(S::Scores::<H, S::Length>::AXES, options),
+            ])
+        };
         misfit::report(x.raw.axis("SelfAttention", -2));
-        let options = options.clone().or_dropout(|| self.dropout.as_ref()?.draw());
+        misfit::report(options.raw.line_up(&axes_of_scores(&x.raw, H::AXIS, &x.raw)));
+        let mut options = options.clone().into_dyn();
+        options.raw.dropout = options.raw.dropout.or_else(|| self.dropout.as_ref()?.draw());
         let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
         let [q, k, v] = parts.map(|part| part.split_heads_sized(self.heads));
         self.out.forward(&q.attention_with(&k, &v, &options).merge_heads()).fit()
@@ -150,12 +167,19 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
 }
 
 impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for SelfAttention<D, H> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
         self.forward_with(x, &AttentionOptions::new())
     }
+}
+
+/// What the types of two sequences say of the scores' axes, from the last. The layers' untyped bodies no longer know.
+pub(super) fn axes_of_scores(x: &Raw, heads: &'static Axis, memory: &Raw) -> Vec<&'static Axis> {
+    let mut axes = x.axes_of_scores(memory);
+    axes.insert(2, heads);
+    axes
 }
 
 /// A sequence with zeros for its padding, since a weight of 0 would not hide a NaN, and the mask that hides it from

@@ -4,6 +4,7 @@ use super::Vector;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, Dims, Op};
+use crate::shape::compare::after;
 use crate::shape::{Dim, HasChannels, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
@@ -107,12 +108,13 @@ impl<C: Dim> BatchNorm<C> {
 }
 
 impl<S: HasChannels<C>, C: Dim> Forward<Tensor<S>> for BatchNorm<C> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: HasChannels<C> => S)>;
 
     /// # Panics
     /// In training mode, if a channel has only one value, whose variance is unknown.
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::channels(C::SIZE, S::AXES.second().size)]) };
         Tensor::checked(self.normalize(&x.raw))
     }
 }

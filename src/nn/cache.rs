@@ -7,8 +7,9 @@ use super::paged::Paged;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Attention, AttentionInputs, DType, ProductTypes, Scalar};
-use crate::shape::{Attend, Shape, check};
-use crate::tensor::raw::{self, Raw};
+use crate::shape::describe::Axis;
+use crate::shape::{Attend, BiasOf, Shape, check};
+use crate::tensor::raw::{self, Heads, Options, Raw};
 use crate::{AttentionOptions, DynTensor, Tensor};
 
 const OP: &str = "KvCache";
@@ -23,6 +24,8 @@ pub struct KvCache {
     pub(super) len: usize,
     /// `[.., capacity, width]`, once the first positions have told their shapes.
     pub(super) stores: Option<[Node; 2]>,
+    /// What the type of the first keys said of their leading axes, from the last.
+    pub(super) leading: Vec<&'static Axis>,
     /// While it stands in for a cache in a step that is being compiled.
     pub(super) uses: Option<Arc<LengthUses>>,
     /// If it stands for the caches of sessions. It then holds nothing itself.
@@ -47,7 +50,7 @@ impl LengthUses {
 impl KvCache {
     /// With room for `capacity` positions.
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, len: 0, stores: None, uses: None, paged: None }
+        Self { capacity, len: 0, stores: None, leading: Vec::new(), uses: None, paged: None }
     }
 
     /// The positions that it holds. In a [`DecodeStep`](super::DecodeStep), use [`position`](Self::position).
@@ -85,9 +88,9 @@ impl KvCache {
     /// Adds the keys and values, and gives the queries' [`causal_attention`](Tensor::causal_attention) to all so far.
     ///
     /// # Panics
-    /// If they exceed the capacity, or their other sizes are not those of the earlier ones.
+    /// If they exceed the capacity, or their other sizes and names are not those of the earlier ones.
     #[track_caller]
-    pub fn attend<Q, K: Shape, V: Shape>(
+    pub fn attend<Q: Shape, K: Shape, V: Shape>(
         &mut self,
         queries: &Tensor<Q>,
         keys: &Tensor<K>,
@@ -96,7 +99,8 @@ impl KvCache {
     where
         Q: Attend<K, V>,
     {
-        self.attend_with(queries, keys, values, &AttentionOptions::new())
+        const { check::require([check::attention(Q::AXES, K::AXES, V::AXES)]) };
+        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], &Options::default()))
     }
 
     /// The same with a scale, a window, a soft cap, or a bias for as many keys as its capacity. It is causal whatever the options say.
@@ -104,17 +108,22 @@ impl KvCache {
     /// # Panics
     /// As [`attend`](Self::attend), or if the options have a mask, lengths or dropout.
     #[track_caller]
-    pub fn attend_with<Q, K: Shape, V: Shape>(
+    pub fn attend_with<Q: Shape, K: Shape, V: Shape, M, B, L>(
         &mut self,
         queries: &Tensor<Q>,
         keys: &Tensor<K>,
         values: &Tensor<V>,
-        options: &AttentionOptions,
+        options: &AttentionOptions<M, B, L>,
     ) -> Tensor<<Q as Attend<K, V>>::Out>
     where
+        B: Shape + BiasOf<Q::ScoresFor<B::Last>>,
         Q: Attend<K, V>,
     {
-        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], options))
+        const {
+            let scores = Q::ScoresFor::<B::Last>::AXES;
+            check::require([check::attention(Q::AXES, K::AXES, V::AXES), check::aligned(B::AXES, scores)])
+        };
+        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], &options.raw))
     }
 
     #[track_caller]
@@ -131,18 +140,31 @@ impl KvCache {
     }
 
     #[track_caller]
-    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2], options: &AttentionOptions) -> Result<Node> {
-        let batch = queries.attention_batch(news[0], news[1])?;
-        let bias = options.only_bias(OP)?;
+    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2], options: &Options) -> Result<Node> {
+        let heads = Heads::of(queries, news[0], news[1])?;
+        if options.mask.is_some() || options.lengths.is_some() || options.dropout.is_some() {
+            return raw::fail(OP, "it takes no mask, lengths or dropout");
+        }
+        let mut axes = queries.axes_of_scores(news[0]);
+        // A bias is for all the keys that there is room for, and so has a dim of its own.
+        axes[0] = &Axis::DYN;
+        options.line_up(&axes)?;
+        let bias = options.bias.as_ref();
         let plain = Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32));
         let options = Attention { causal: true, ..options.applied_to(plain)? };
+        let q = heads.split(&queries.node);
         if let Some(paged) = self.paged.as_ref().filter(|_| bias.is_none()) {
-            return paged.attend([&queries.node, &news[0].node, &news[1].node], options, &batch);
+            let [k, v] = news.map(|new| heads.split(&new.node));
+            return Ok(heads.joined(paged.attend([&q, &k, &v], options, &heads.batch())?));
         }
         let len = self.length_with(news[0].size(OP, -2)?)?;
-        let scores = [&batch[..], &[queries.size(OP, -2)?, self.capacity]].concat();
+        let scores = heads.scores(queries.size(OP, -2)?, self.capacity);
         bias.iter().try_for_each(|bias| bias.expands_to("attention's bias", &scores))?;
-        let bias = bias.map(|bias| bias.node.cast(DType::F32));
+        let bias = bias.map(|bias| heads.split(&bias.node.cast(DType::F32)));
+        if self.stores.is_none() {
+            self.leading = news[0].axes().split_off(2);
+        }
+        news[0].lines_up(OP, &[&[&Axis::DYN; 2], &self.leading[..]].concat())?;
         let shapes = news.map(|new| new.node.resized(new.node.rank() - 2, self.capacity));
         let stores = self
             .stores
@@ -159,17 +181,17 @@ impl KvCache {
         let written = written.map(|store| self.noted(store));
         self.len = len;
         let length = self.position().raw.node;
-        let [k, v] = &*self.stores.insert(written);
+        let [k, v] = self.stores.insert(written).each_ref().map(|store| heads.split(store));
         let inputs = AttentionInputs {
-            q: &queries.node,
-            k,
-            v,
+            q: &q,
+            k: &k,
+            v: &v,
             mask: None,
             lengths: Some(&length),
             bias: bias.as_ref(),
             random_key: None,
         };
-        Ok(Node::attention(inputs, options, &batch))
+        Ok(heads.joined(Node::attention(inputs, options, &heads.batch())))
     }
 }
 

@@ -7,7 +7,7 @@ use super::loss::{mean, weigh, weighted};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType, Op, Reduction, Scalar};
-use crate::shape::{At, ClassWeights, DimAt, Indexes, Labels, Without};
+use crate::shape::{At, ClassWeights, DimAt, Indexes, Labels, Shape, Without, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{Float, Tensor, shape};
@@ -18,25 +18,27 @@ use crate::{Float, Tensor, shape};
 /// out of range is an error at evaluation.
 /// [`CrossEntropy`] has label smoothing and an ignored label.
 #[track_caller]
-pub fn cross_entropy<S, L, T: Float>(
+pub fn cross_entropy<S, L: Shape, T: Float>(
     logits: &Tensor<S, T>,
     labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
 ) -> Tensor<(), T>
 where
     S: At<-1, Without: Labels<L>>,
 {
+    const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
     Tensor::checked(CrossEntropy::new().mean(&logits.raw, &labels.raw, None))
 }
 
 /// The mean of `-log_probabilities[label]`, for `[.., classes]` and labels `[..]`.
 #[track_caller]
-pub fn nll_loss<S, L, T: Float>(
+pub fn nll_loss<S, L: Shape, T: Float>(
     log_probabilities: &Tensor<S, T>,
     labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
 ) -> Tensor<(), T>
 where
     S: At<-1, Without: Labels<L>>,
 {
+    const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
     Tensor::checked(chosen(&log_probabilities.raw, &labels.raw).map(|chosen| mean(&chosen).neg()))
 }
 
@@ -51,7 +53,7 @@ pub(super) mod each {
 
     /// What [`cross_entropy`](crate::nn::cross_entropy) is the mean of. [`CrossEntropy::unreduced`] has options.
     #[track_caller]
-    pub fn cross_entropy<S, L, T: Float>(
+    pub fn cross_entropy<S, L: Shape, T: Float>(
         logits: &Tensor<S, T>,
         labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
     ) -> Tensor<Without<S, -1>, T>
@@ -63,13 +65,14 @@ pub(super) mod each {
 
     /// What [`nll_loss`](crate::nn::nll_loss) is the mean of.
     #[track_caller]
-    pub fn nll_loss<S, L, T: Float>(
+    pub fn nll_loss<S, L: Shape, T: Float>(
         log_probabilities: &Tensor<S, T>,
         labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
     ) -> Tensor<Without<S, -1>, T>
     where
         S: At<-1, Without: Labels<L>>,
     {
+        const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
         Tensor::checked(chosen(&log_probabilities.raw, &labels.raw).map(|chosen| chosen.neg()))
     }
 }
@@ -123,7 +126,7 @@ impl CrossEntropy {
 
     /// The loss, for logits `[.., classes]` and labels `[..]`.
     #[track_caller]
-    pub fn loss<S, L, T: Float>(
+    pub fn loss<S, L: Shape, T: Float>(
         &self,
         logits: &Tensor<S, T>,
         labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
@@ -131,12 +134,13 @@ impl CrossEntropy {
     where
         S: At<-1, Without: Labels<L>>,
     {
+        const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
         Tensor::checked(self.mean(&logits.raw, &labels.raw, None))
     }
 
     /// [`loss`](Self::loss) with a weight for each class. It is divided by the sum of the labels' weights, as in PyTorch.
     #[track_caller]
-    pub fn weighted_loss<S, L, W, T: Float>(
+    pub fn weighted_loss<S, L: Shape, W: Shape, T: Float>(
         &self,
         logits: &Tensor<S, T>,
         labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
@@ -146,12 +150,18 @@ impl CrossEntropy {
         S: At<-1, Without: Labels<L>>,
         shape![S::Dim]: ClassWeights<W>,
     {
+        const {
+            check::require([
+                check::aligned(S::Without::AXES, L::AXES),
+                check::aligned(<shape![S::Dim]>::AXES, W::AXES),
+            ])
+        };
         Tensor::checked(self.mean(&logits.raw, &labels.raw, Some(&class_weights.raw)))
     }
 
     /// The loss of each row, which is 0 for an ignored one.
     #[track_caller]
-    pub fn unreduced<S, L, T: Float>(
+    pub fn unreduced<S, L: Shape, T: Float>(
         &self,
         logits: &Tensor<S, T>,
         labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
@@ -159,12 +169,13 @@ impl CrossEntropy {
     where
         S: At<-1, Without: Labels<L>>,
     {
+        const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
         Tensor::checked(self.rows(&logits.raw, &labels.raw, None).map(|rows| rows.losses.cast(T::DTYPE)))
     }
 
     /// [`unreduced`](Self::unreduced) with a weight for each class.
     #[track_caller]
-    pub fn weighted_unreduced<S, L, W, T: Float>(
+    pub fn weighted_unreduced<S, L: Shape, W: Shape, T: Float>(
         &self,
         logits: &Tensor<S, T>,
         labels: &Tensor<L, impl Indexes<DimAt<S, -1>>>,
@@ -174,6 +185,12 @@ impl CrossEntropy {
         S: At<-1, Without: Labels<L>>,
         shape![S::Dim]: ClassWeights<W>,
     {
+        const {
+            check::require([
+                check::aligned(S::Without::AXES, L::AXES),
+                check::aligned(<shape![S::Dim]>::AXES, W::AXES),
+            ])
+        };
         Tensor::checked(
             self.rows(&logits.raw, &labels.raw, Some(&class_weights.raw))
                 .map(|rows| rows.losses.cast(T::DTYPE)),

@@ -3,9 +3,7 @@
 use super::{Init, Vector, init};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::shape::{
-    Const, ConvChannels, Convolve1d, Convolve2d, Dim, Shape, Size, Slide, Slide2d, Window, check,
-};
+use crate::shape::{Const, Dim, Shape, Size, Slide, Slide2d, Ungrouped1d, Ungrouped2d, Window, check};
 use crate::tensor::DynWindow;
 use crate::tensor::raw::Raw;
 use crate::{DynTensor, Forward, Module, Param, Rng, Tensor, shape, sizes};
@@ -87,10 +85,9 @@ macro_rules! convolutions {
 
         impl<S, I: Dim, O: Dim, $($kernel: Dim,)* W: $slide + Copy> Forward<Tensor<S>> for $layer<I, O, $($kernel,)* W>
         where
-            S: Shape + $rule<$filters<O, I, $($kernel),*>>,
-            S::Taken: ConvChannels<S::Given>,
+            S: $rule<$filters<O, I, $($kernel),*>>,
         {
-            type Output = Tensor<<S as $rule<$filters<O, I, $($kernel),*>>>::Out<W>>;
+            type Output = Tensor<S::Convolved<W>>;
 
             #[track_caller]
             fn forward(&self, x: &Tensor<S>) -> Self::Output {
@@ -98,6 +95,7 @@ macro_rules! convolutions {
             }
         }
 
+        #[diagnostic::do_not_recommend]
         impl<I: Dim, O: Dim, $($kernel: Dim),*> Forward<DynTensor> for $layer<I, O, $($kernel,)* DynWindow> {
             type Output = DynTensor;
 
@@ -113,8 +111,8 @@ macro_rules! convolutions {
 
 convolutions! {
     /// [`Tensor::conv1d`] with a bias: `[.., I, length] -> [.., O, windows]`, for a kernel of `K` and a [`Window`].
-    Convolution1d, Filters1d, Convolve1d, Slide, conv1d: K kernel;
+    Convolution1d, Filters1d, Ungrouped1d, Slide, conv1d: K kernel;
     /// [`Tensor::conv2d`] with a bias: `[.., I, height, width] -> [.., O, windows, windows]`, for a kernel of `Y` by
     /// `X`, and a [`Window`] or a pair of them.
-    Convolution2d, Filters2d, Convolve2d, Slide2d, conv2d: Y kernel_height, X kernel_width;
+    Convolution2d, Filters2d, Ungrouped2d, Slide2d, conv2d: Y kernel_height, X kernel_width;
 }

@@ -2,13 +2,16 @@
 
 use std::marker::PhantomData;
 
-use super::attention::without_padding;
+use super::attention::{axes_of_scores, without_padding};
 use super::{Dense, Dropout};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::shape::{At, Before, Dim, PaddingMask, Project, SameBatch, Shape, Size, check};
+use crate::shape::{
+    At, Before, BiasOf, Dim, Dyn, LengthsOf, MaskOf, PaddingMask, Project, SameBatch, Sequence, Shape, Size,
+    check,
+};
 use crate::tensor::misfit;
-use crate::tensor::raw::{self, Raw};
+use crate::tensor::raw::{self, Options, Raw};
 use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor};
 
 const LAYER: &str = "CrossAttention";
@@ -93,7 +96,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     /// Each position of `x` attends to those of `memory` at which `is_real`, of shape `[.., U]`, is true. What the
     /// padding holds has no effect. PyTorch's `key_padding_mask` is the opposite of this mask.
     #[track_caller]
-    pub fn forward_masked<S, R, K>(
+    pub fn forward_masked<S, R, K: Shape>(
         &self,
         x: &Tensor<S>,
         memory: &Tensor<R>,
@@ -113,13 +116,14 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         &self,
         memory: &Tensor<R>,
     ) -> KeysAndValues<Before<R, -2>> {
+        const { check::require([check::features(M::SIZE, R::AXES)]) };
         misfit::report(memory.raw.axis(LAYER, -2));
         self.project(memory.raw.clone(), None)
     }
 
     /// The same for [`forward_masked`](Self::forward_masked).
     #[track_caller]
-    pub fn keys_and_values_masked<R, K>(
+    pub fn keys_and_values_masked<R, K: Shape>(
         &self,
         memory: &Tensor<R>,
         is_real: &Tensor<K, bool>,
@@ -127,6 +131,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     where
         R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
     {
+        const { check::require([check::aligned(R::AXES.without_last(1), K::AXES)]) };
         match misfit::report(without_padding(LAYER, &memory.raw, &is_real.raw)) {
             Some((cleared, mask)) => self.project(memory.raw.with_node(cleared), Some(mask)),
             None => self.keys_and_values(memory),
@@ -135,26 +140,42 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
 
     /// Each position of `x` attends to the memory that `cached` was made of.
     #[track_caller]
-    pub fn forward_cached<S, P>(&self, x: &Tensor<S>, cached: &KeysAndValues<P>) -> Tensor<S>
+    pub fn forward_cached<S, P: Shape>(&self, x: &Tensor<S>, cached: &KeysAndValues<P>) -> Tensor<S>
     where
         S: Project<D> + At<-2, Before: SameBatch<P>>,
     {
-        self.forward_with(x, cached, &AttentionOptions::new())
+        const {
+            check::require([
+                check::features(D::SIZE, S::AXES),
+                check::aligned(S::AXES.without_last(2), P::AXES),
+            ])
+        };
+        DynTensor::checked(self.attend(&x.raw, cached, Options::default())).fit()
     }
 
     /// The same with a scale, a bias or any other options. The scores have the shape `[.., H, T, U]`, and the memory's
-    /// padding stays hidden.
+    /// padding stays hidden. `cached` has no `U` in its type, so that axis is checked when the op is built.
     #[track_caller]
-    pub fn forward_with<S, P>(
+    pub fn forward_with<S, P: Shape, Mask, B, L>(
         &self,
         x: &Tensor<S>,
         cached: &KeysAndValues<P>,
-        options: &AttentionOptions,
+        options: &AttentionOptions<Mask, B, L>,
     ) -> Tensor<S>
     where
-        S: Project<D> + At<-2, Before: SameBatch<P>>,
+        S: Project<D> + Sequence + At<-2, Before: SameBatch<P>>,
+        Mask: Shape + MaskOf<S::Scores<H, Mask::Last>>,
+        B: Shape + BiasOf<S::Scores<H, B::Last>>,
+        L: Shape + LengthsOf<S::Heads<H>>,
     {
-        DynTensor::checked(self.attend(&x.raw, cached, options.clone())).fit()
+        const {
+            check::require([
+                check::features(D::SIZE, S::AXES),
+                check::aligned(S::AXES.without_last(2), P::AXES),
+                check::options(S::Scores::<H, Dyn>::AXES, [Mask::AXES, B::AXES, L::AXES]),
+            ])
+        };
+        DynTensor::checked(self.attend(&x.raw, cached, options.raw.clone())).fit()
     }
 
     #[track_caller]
@@ -170,15 +191,18 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     }
 
     #[track_caller]
-    fn attend<P>(&self, x: &Raw, cached: &KeysAndValues<P>, options: AttentionOptions) -> Result<Node> {
+    fn attend<P>(&self, x: &Raw, cached: &KeysAndValues<P>, mut options: Options) -> Result<Node> {
         let KeysAndValues { memory, keys, values, mask, .. } = cached;
         if x.node.shape()[..x.axis(LAYER, -2)?] != memory.node.shape()[..memory.axis(LAYER, -2)?] {
             return x.misfit(LAYER, memory, "the axes before the length must be equal");
         }
-        let options = mask
-            .iter()
-            .fold(options, AttentionOptions::and_mask)
-            .or_dropout(|| self.dropout.as_ref()?.draw());
+        options.line_up(&axes_of_scores(x, H::AXIS, memory))?;
+        if let Some(padding) = mask {
+            let own = options.mask.map(|own| DynTensor::<bool>::wrap(own.node));
+            options.mask = Some(own.map_or_else(|| padding.clone(), |own| padding & own).raw);
+        }
+        options.dropout = options.dropout.or_else(|| self.dropout.as_ref()?.draw());
+        let options: AttentionOptions = AttentionOptions::wrap(options);
         let queries = self.query.forward(&DynTensor::wrap(x.node.clone())).split_heads_sized(self.heads);
         Ok(self.out.forward(&queries.attention_with(keys, values, &options).merge_heads()).raw.node)
     }

@@ -1,6 +1,7 @@
 //! The transformer decoder, as in GPT-2.
 
 use super::{CausalSelfAttention, Dense, Dropout, KvCache, LayerNorm};
+use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw;
@@ -30,7 +31,7 @@ impl<D: Dim, F: Dim> FeedForward<D, F> {
 }
 
 impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for FeedForward<D, F> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
@@ -96,7 +97,7 @@ pub(super) const fn constant_sizes<D: Dim, H: Dim, F: Dim>() -> check::Verdict {
 }
 
 impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for DecoderBlock<D, H, F> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
@@ -152,7 +153,7 @@ impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
 }
 
 impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for Decoder<D, H, F> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {

@@ -82,6 +82,7 @@ impl<S: Project<I>, I: Dim, O: Dim> Forward<Tensor<S>> for Dense<I, O> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Self::Output {
+        const { check::require([check::features(I::SIZE, S::AXES)]) };
         let field = self.weight.erased();
         let weight = self.adapter.untied_from(field.slot()).map_or(field, Param::of_slot);
         let bias = self.bias.as_ref().map(Param::tensor);

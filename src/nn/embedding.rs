@@ -4,6 +4,7 @@ use super::{Dense, Matrix};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::DType;
+use crate::shape::compare::after;
 use crate::shape::{At, Dim, DimAt, Indexes, Project, Shape, Size, Then, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::Raw;
@@ -73,6 +74,7 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     /// If they reach past the context.
     #[track_caller]
     pub fn forward_from<S: Project<D> + At<-2>>(&self, x: &Tensor<S>, start: usize) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
         Tensor::checked(self.add_to(&x.raw, start))
     }
 
@@ -80,6 +82,7 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     /// the context are an error at evaluation.
     #[track_caller]
     pub fn forward_at<S: Project<D> + At<-2>>(&self, x: &Tensor<S>, start: &Tensor<(), u32>) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
         let length = x.raw.has_features(LAYER, self.weight.slot().shape()[1]).and(x.raw.size(LAYER, -2));
         let Some(length) = misfit::report(length) else { return x.clone() };
         Tensor::wrap(x.node().add(self.weight.rows(&Node::iota(&[length], DType::U32).add(start.node()))))
@@ -106,7 +109,7 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
 }
 
 impl<S: Project<D> + At<-2>, Context: Dim, D: Dim> Forward<Tensor<S>> for LearnedPositions<Context, D> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {

@@ -3,7 +3,8 @@
 use super::attention::without_padding;
 use super::decoder::constant_sizes;
 use super::{Dropout, FeedForward, LayerNorm, SelfAttention};
-use crate::shape::{At, Dim, PaddingMask, Project, Sequence, Size, check};
+use crate::shape::compare::after;
+use crate::shape::{At, BiasOf, Dim, LengthsOf, MaskOf, PaddingMask, Project, Sequence, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::{AttentionOptions, Forward, Module, Rng, Tensor};
 
@@ -58,10 +59,11 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
 
     /// As [`SelfAttention::forward_masked`].
     #[track_caller]
-    pub fn forward_masked<S, K>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
+    pub fn forward_masked<S, K: Shape>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
+        const { check::require([check::aligned(S::AXES.without_last(1), K::AXES)]) };
         let Some((cleared, mask)) = misfit::report(without_padding("EncoderBlock", &x.raw, &is_real.raw))
         else {
             return x.clone();
@@ -71,11 +73,13 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
 
     /// As [`SelfAttention::forward_with`].
     #[track_caller]
-    pub fn forward_with<S: Project<D> + Sequence>(
-        &self,
-        x: &Tensor<S>,
-        options: &AttentionOptions,
-    ) -> Tensor<S> {
+    pub fn forward_with<S, M, B, L>(&self, x: &Tensor<S>, options: &AttentionOptions<M, B, L>) -> Tensor<S>
+    where
+        S: Project<D> + Sequence,
+        M: Shape + MaskOf<S::Scores<H, S::Length>>,
+        B: Shape + BiasOf<S::Scores<H, S::Length>>,
+        L: Shape + LengthsOf<S::Heads<H>>,
+    {
         if self.is_norm_first {
             let x = x + self.dropout.forward(&self.attn.forward_with(&self.attn_norm.forward(x), options));
             &x + self.dropout.forward(&self.mlp.forward(&self.mlp_norm.forward(&x)))
@@ -87,7 +91,7 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
 }
 
 impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for EncoderBlock<D, H, F> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {

@@ -4,6 +4,7 @@ use super::{Dense, Matrix, init};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType};
+use crate::shape::compare::after;
 use crate::shape::{Dim, Prod, Project, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
@@ -97,7 +98,7 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
 }
 
 impl<S: Project<D>, D: Dim, F: Dim, E: Dim> Forward<Tensor<S>> for MixtureOfExperts<D, F, E> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {

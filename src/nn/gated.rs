@@ -1,6 +1,7 @@
 //! The gated MLP of Llama.
 
 use super::Dense;
+use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Size, check};
 use crate::{Forward, Module, Rng, Tensor};
 
@@ -36,7 +37,7 @@ impl<D: Dim, F: Dim> SwiGlu<D, F> {
 }
 
 impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for SwiGlu<D, F> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {

@@ -134,11 +134,18 @@ fn weight_sizes(rules: &[Rule], channels: [usize; 2], kernel: &[usize], groups: 
 }
 
 /// The first objection to a layer's input.
-const fn fits(rules: &[Rule], input: &Axes, kernel: &Axes, output: &Axes) -> check::Verdict {
-    match check::sweep_rules(rules, kernel, true) {
-        None => check::sweep(rules, input, kernel, output),
-        objection => objection,
-    }
+const fn fits(
+    rules: &[Rule],
+    channels: Option<usize>,
+    input: &Axes,
+    kernel: &Axes,
+    output: &Axes,
+) -> check::Verdict {
+    check::first([
+        check::sweep_rules(rules, kernel, true),
+        check::channels(channels, input.before(kernel.listed().0).size),
+        check::sweep(rules, input, kernel, output),
+    ])
 }
 
 impl<S, I: Dim, O: Dim, K: Shape, W: Sweep, G: Dim> Forward<Tensor<S>> for Convolution<I, O, K, W, G>
@@ -149,7 +156,7 @@ where
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Self::Output {
-        const { check::require([fits(W::RULES, S::AXES, K::AXES, <Convolved<S, I, O, K, W>>::AXES)]) };
+        const { check::require([fits(W::RULES, I::SIZE, S::AXES, K::AXES, <Convolved<S, I, O, K, W>>::AXES)]) };
         let weight = self.weight.tensor().raw;
         let bias = self.bias.as_ref().map(|bias| bias.tensor().raw);
         Tensor::checked(convolve(&x.raw, &weight, bias, W::RULES, self.groups.get()))

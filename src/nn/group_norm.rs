@@ -4,6 +4,7 @@ use super::Vector;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Dims, count};
+use crate::shape::compare::after;
 use crate::shape::{Dim, HasChannels, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
@@ -58,10 +59,11 @@ impl<G: Dim, C: Dim> GroupNorm<G, C> {
 }
 
 impl<S: HasChannels<C>, G: Dim, C: Dim> Forward<Tensor<S>> for GroupNorm<G, C> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: HasChannels<C> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::channels(C::SIZE, S::AXES.second().size)]) };
         let affine = [&self.weight, &self.bias].map(|param| param.tensor().raw.node);
         Tensor::checked(in_groups(&x.raw, self.groups.get(), affine, self.eps))
     }
@@ -134,11 +136,11 @@ const fn has_positions(rank: Option<usize>) -> check::Verdict {
 }
 
 impl<S: HasChannels<C>, C: Dim> Forward<Tensor<S>> for InstanceNorm<C> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: HasChannels<C> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        const { check::require([has_positions(S::AXES.rank())]) };
+        const { check::require([has_positions(S::AXES.rank()), check::channels(C::SIZE, S::AXES.second().size)]) };
         let affine =
             [&self.weight, &self.bias].map(|param| param.as_ref().map(|param| param.tensor().raw.node));
         Tensor::checked(by_channel(&x.raw, self.channels.get(), affine, self.eps))

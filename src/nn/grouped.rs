@@ -1,12 +1,10 @@
 //! Grouped-query attention.
 
 use super::{Dense, KvCache, Rotation};
-use crate::error::Result;
-use crate::graph::Node;
 use crate::shape::{Dim, Prod, Project, Sequence, Size, check};
 use crate::tensor::misfit;
-use crate::tensor::raw::{self, Raw};
-use crate::{DynTensor, Forward, Module, Rng, Tensor};
+use crate::tensor::raw;
+use crate::{Forward, Module, Rng, Tensor};
 
 /// Causal self-attention in which `H` query heads share `K` key heads, each `E` wide: `[.., length, D]` in and out.
 ///
@@ -25,11 +23,8 @@ pub struct GroupedQueryAttention<D: Dim, H: Dim, K: Dim, E: Dim> {
     /// Mixes the heads.
     #[module(rename = "o_proj")]
     pub out: Dense<Prod<H, E>, D>,
-    sizes: (Size<H>, Size<K>, Size<E>),
-}
-
-const fn groups(heads: Option<usize>, key_heads: Option<usize>) -> check::Verdict {
-    check::divides(heads, key_heads, "# query heads do not split among # key heads")
+    heads: Size<H>,
+    key_heads: Size<K>,
 }
 
 impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
@@ -38,7 +33,7 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
         const {
             check::require([
                 check::all_constant("new", <crate::shape![D, H, K, E] as crate::shape::Shape>::AXES),
-                groups(H::SIZE, K::SIZE),
+                check::key_heads(H::SIZE, K::SIZE),
             ])
         };
         Self::new_sized(Size::constant(), Size::constant(), Size::constant(), Size::constant(), rng)
@@ -58,13 +53,13 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
     ) -> Self {
         misfit::report(raw::require(
             "GroupedQueryAttention",
-            groups(Some(heads.get()), Some(key_heads.get())),
+            check::key_heads(Some(heads.get()), Some(key_heads.get())),
         ));
         let query = Dense::new_sized(width, heads * head_width, rng).without_bias();
         let [key, value] =
             [(); 2].map(|()| Dense::new_sized(width, key_heads * head_width, rng).without_bias());
         let out = Dense::new_sized(heads * head_width, width, rng).without_bias();
-        Self { query, key, value, out, sizes: (heads, key_heads, head_width) }
+        Self { query, key, value, out, heads, key_heads }
     }
 
     /// `rotation` is for the positions of `x`. With a cache, `x` continues the sequence that it holds.
@@ -81,34 +76,16 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
     where
         S: Project<D> + Sequence,
     {
-        DynTensor::checked(self.attend(&x.raw, rotation, cache)).fit()
-    }
-
-    #[track_caller]
-    fn attend(&self, x: &Raw, rotation: Option<&Rotation<E>>, cache: Option<&mut KvCache>) -> Result<Node> {
-        const LAYER: &str = "GroupedQueryAttention";
-        let length = x.axis(LAYER, -2)?;
-        let x = DynTensor::wrap(x.node.clone());
-        let heads = self.sizes.0.get();
-        let key_heads = self.sizes.1.get();
-        let width = self.sizes.2.get();
-        // To `[.., key heads, group, length, width]`, so that a key head broadcasts over its group.
-        let order: Vec<usize> = (0..length).chain([length + 1, length + 2, length, length + 3]).collect();
-        let split = |x: DynTensor, group: usize, rotation: Option<&Rotation<E>>| -> Result<DynTensor> {
-            x.raw.has_features(LAYER, key_heads * group * width)?;
-            let x =
-                DynTensor::<f32>::wrap(x.node().regroup(length + 1..length + 2, &[key_heads, group, width]));
-            let turned =
-                rotation.map_or_else(|| Ok(x.node().clone()), |rotation| rotation.turn(&x.raw, -4))?;
-            Ok(DynTensor::wrap(turned.permute(&order)))
-        };
-        let q = self.query.forward(&x);
-        let k = self.key.forward(&x);
-        let v = self.value.forward(&x);
-        let [q, k, v] = [split(q, heads / key_heads, rotation)?, split(k, 1, rotation)?, split(v, 1, None)?];
-        let by_head = KvCache::attend_through(cache, &q, &k, &v).raw;
-        let order: Vec<isize> = (0..length as isize).chain([-2, -4, -3, -1]).collect();
-        let merged = by_head.permute(&order)?.regroup(length + 1..length + 4, &[heads * width]);
-        Ok(self.out.forward(&DynTensor::wrap(merged)).raw.node)
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
+        misfit::report(x.raw.axis("GroupedQueryAttention", -2));
+        // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
+        let x = x.clone().into_dyn();
+        let mut q = self.query.forward(&x).split_heads_sized(self.heads);
+        let mut k = self.key.forward(&x).split_heads_sized(self.key_heads);
+        let v = self.value.forward(&x).split_heads_sized(self.key_heads);
+        if let Some(rotation) = rotation {
+            (q, k) = (rotation.forward(&q), rotation.forward(&k));
+        }
+        self.out.forward(&KvCache::attend_through(cache, &q, &k, &v).merge_heads()).fit()
     }
 }

@@ -3,74 +3,149 @@
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, Op};
-use crate::shape::{At, ExpandsTo, Shape, Targets, Without};
+use crate::shape::{At, ExpandsTo, Shape, Targets, Without, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{Float, Tensor};
 
-/// Each loss, and in the module `each` its form without the mean. That has the shape `$out`, and needs `$bound`.
-macro_rules! losses {
-    ($($(#[$doc:meta])* $name:ident($x:ident, $y:ident $(, $setting:ident)?) -> $out:ty where $bound:path = $each:expr;)*) => {
-        $(
-            $(#[$doc])*
-            #[track_caller]
-            pub fn $name<S, R, T: Float>($x: &Tensor<S, T>, $y: &Tensor<R, T> $(, $setting: f64)?) -> Tensor<(), T>
-            where
-                S: Shape + Targets<R>,
-            {
-                let Some([$x, $y]) = &misfit::report(equal_shapes(stringify!($name), &$x.raw, &$y.raw)) else {
-                    return Tensor::stand_in();
-                };
-                Tensor::wrap(mean(&$each).cast(T::DTYPE))
-            }
-        )*
-
-        pub(super) mod each {
-            use super::*;
-
-            $(
-                #[doc = concat!("What [`", stringify!($name), "`](crate::nn::", stringify!($name), ") is the mean of.")]
-                #[track_caller]
-                pub fn $name<S, R, T: Float>($x: &Tensor<S, T>, $y: &Tensor<R, T> $(, $setting: f64)?) -> Tensor<$out, T>
-                where
-                    S: $bound + Targets<R>,
-                {
-                    let Some([$x, $y]) = &misfit::report(equal_shapes(stringify!($name), &$x.raw, &$y.raw)) else {
-                        return Tensor::stand_in();
-                    };
-                    Tensor::wrap($each.cast(T::DTYPE))
-                }
-            )*
-        }
-    };
+/// The mean of `(prediction - target)^2`.
+#[track_caller]
+pub fn mse_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
+    prediction: &Tensor<S, T>,
+    target: &Tensor<R, T>,
+) -> Tensor<(), T> {
+    Loss::Squared.mean(prediction, target)
 }
 
-losses! {
-    /// The mean of `(prediction - target)^2`.
-    mse_loss(prediction, target) -> S where Shape = prediction.sub(target).square();
-    /// The mean of `|prediction - target|`.
-    l1_loss(prediction, target) -> S where Shape = prediction.sub(target).abs();
-    /// The mean of half the squared error up to `delta`, and of a straight line from there on.
-    ///
-    /// # Panics
-    /// If `delta` is not above 0.
-    huber_loss(prediction, target, delta) -> S where Shape = huber(&prediction.sub(target).abs(), delta);
-    /// The mean of `-(target log(p) + (1 - target) log(1 - p))`, with no logarithm below -100, as in PyTorch.
-    ///
-    /// A probability outside `[0, 1]` gives NaN. Prefer [`binary_cross_entropy_with_logits`], which never saturates.
-    binary_cross_entropy(probabilities, target) -> S where Shape =
-        weigh(target, &floored_log(probabilities), &floored_log(&probabilities.rsub(1.0))).neg();
-    /// [`binary_cross_entropy`] of `sigmoid(logits)`, accurate for logits of any size, infinite ones too.
-    binary_cross_entropy_with_logits(logits, target) -> S where Shape = weigh(target, &softplus(&logits.neg()), &softplus(logits));
-    /// The Kullback-Leibler divergence `sum(target (log(target) - log_probabilities))` along the last axis, as a mean
-    /// over the others. A target of 0 adds nothing. For a matrix, PyTorch's `kl_div(reduction="batchmean")`.
-    kl_div_loss(log_probabilities, target) -> Without<S, -1> where At<-1> = divergence(log_probabilities, target);
+/// The mean of `|prediction - target|`.
+#[track_caller]
+pub fn l1_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
+    prediction: &Tensor<S, T>,
+    target: &Tensor<R, T>,
+) -> Tensor<(), T> {
+    Loss::Absolute.mean(prediction, target)
+}
+
+/// The mean of half the squared error up to `delta`, and of a straight line from there on.
+///
+/// # Panics
+/// If `delta` is not above 0.
+#[track_caller]
+pub fn huber_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
+    prediction: &Tensor<S, T>,
+    target: &Tensor<R, T>,
+    delta: f64,
+) -> Tensor<(), T> {
+    Loss::Huber { delta }.mean(prediction, target)
+}
+
+/// The mean of `-(target log(p) + (1 - target) log(1 - p))`, with no logarithm below -100, as in PyTorch.
+///
+/// A probability outside `[0, 1]` gives NaN. Prefer [`binary_cross_entropy_with_logits`], which never saturates.
+#[track_caller]
+pub fn binary_cross_entropy<S: Shape + Targets<R>, R: Shape, T: Float>(
+    probabilities: &Tensor<S, T>,
+    target: &Tensor<R, T>,
+) -> Tensor<(), T> {
+    Loss::Binary.mean(probabilities, target)
+}
+
+/// [`binary_cross_entropy`] of `sigmoid(logits)`, accurate for logits of any size, infinite ones too.
+#[track_caller]
+pub fn binary_cross_entropy_with_logits<S: Shape + Targets<R>, R: Shape, T: Float>(
+    logits: &Tensor<S, T>,
+    target: &Tensor<R, T>,
+) -> Tensor<(), T> {
+    Loss::BinaryWithLogits.mean(logits, target)
+}
+
+/// The Kullback-Leibler divergence `sum(target (log(target) - log_probabilities))` along the last axis, as a mean
+/// over the others. A target of 0 adds nothing. For a matrix, PyTorch's `kl_div(reduction="batchmean")`.
+#[track_caller]
+pub fn kl_div_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
+    log_probabilities: &Tensor<S, T>,
+    target: &Tensor<R, T>,
+) -> Tensor<(), T> {
+    Loss::Divergence.mean(log_probabilities, target)
+}
+
+pub(super) mod each {
+    use super::*;
+
+    macro_rules! unreduced {
+        ($($name:ident($x:ident $(, $setting:ident)?) -> $out:ty where $bound:path = $loss:expr;)*) => {$(
+            #[doc = concat!("What [`", stringify!($name), "`](crate::nn::", stringify!($name), ") is the mean of.")]
+            #[track_caller]
+            pub fn $name<S: $bound + Targets<R>, R: Shape, T: Float>($x: &Tensor<S, T>, target: &Tensor<R, T> $(, $setting: f64)?) -> Tensor<$out, T> {
+                Tensor::checked($loss.each($x, target).map(|losses| losses.cast(T::DTYPE)))
+            }
+        )*};
+    }
+    unreduced! {
+        mse_loss(prediction) -> S where Shape = Loss::Squared;
+        l1_loss(prediction) -> S where Shape = Loss::Absolute;
+        huber_loss(prediction, delta) -> S where Shape = Loss::Huber { delta };
+        binary_cross_entropy(probabilities) -> S where Shape = Loss::Binary;
+        binary_cross_entropy_with_logits(logits) -> S where Shape = Loss::BinaryWithLogits;
+        kl_div_loss(log_probabilities) -> Without<S, -1> where At<-1> = Loss::Divergence;
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Loss {
+    Squared,
+    Absolute,
+    Huber { delta: f64 },
+    Binary,
+    BinaryWithLogits,
+    Divergence,
+}
+
+impl Loss {
+    #[track_caller]
+    fn mean<S: Shape, R: Shape, T: Float>(
+        self,
+        prediction: &Tensor<S, T>,
+        target: &Tensor<R, T>,
+    ) -> Tensor<(), T> {
+        Tensor::checked(self.each(prediction, target).map(|losses| mean(&losses).cast(T::DTYPE)))
+    }
+
+    #[track_caller]
+    fn each<S: Shape, R: Shape, T>(self, prediction: &Tensor<S, T>, target: &Tensor<R, T>) -> Result<Node> {
+        const { check::require([check::aligned(S::AXES, R::AXES)]) };
+        self.build(&prediction.raw, &target.raw)
+    }
+
+    #[track_caller]
+    fn build(self, prediction: &Raw, target: &Raw) -> Result<Node> {
+        let [x, y] = &equal_shapes(self.name(), prediction, target)?;
+        Ok(match self {
+            Self::Squared => x.sub(y).square(),
+            Self::Absolute => x.sub(y).abs(),
+            Self::Huber { delta } => huber(&x.sub(y).abs(), delta)?,
+            Self::Binary => weigh(y, &floored_log(x), &floored_log(&x.rsub(1.0))).neg(),
+            Self::BinaryWithLogits => weigh(y, &softplus(&x.neg()), &softplus(x)),
+            Self::Divergence => divergence(x, y),
+        })
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Squared => "mse_loss",
+            Self::Absolute => "l1_loss",
+            Self::Huber { .. } => "huber_loss",
+            Self::Binary => "binary_cross_entropy",
+            Self::BinaryWithLogits => "binary_cross_entropy_with_logits",
+            Self::Divergence => "kl_div_loss",
+        }
+    }
 }
 
 /// [`binary_cross_entropy_with_logits`] in which a target of 1 counts `positive_weights` times, which broadcast to the
 /// logits. PyTorch's `pos_weight`.
 #[track_caller]
-pub fn weighted_binary_cross_entropy_with_logits<S, R, W, T: Float>(
+pub fn weighted_binary_cross_entropy_with_logits<S, R: Shape, W, T: Float>(
     logits: &Tensor<S, T>,
     target: &Tensor<R, T>,
     positive_weights: &Tensor<W, T>,
@@ -79,6 +154,7 @@ where
     S: Shape + Targets<R>,
     W: Shape + ExpandsTo<S>,
 {
+    const { check::require([check::aligned(S::AXES, R::AXES), check::aligned(W::AXES, S::AXES)]) };
     const LOSS: &str = "weighted_binary_cross_entropy_with_logits";
     let fits = positive_weights.raw.expands_to(LOSS, logits.node().shape());
     let Some([logits, target]) =
@@ -108,12 +184,12 @@ pub(super) fn mean(losses: &Node) -> Node {
 }
 
 #[track_caller]
-fn huber(distance: &Node, delta: f64) -> Node {
+fn huber(distance: &Node, delta: f64) -> Result<Node> {
     if delta <= 0.0 || delta.is_nan() {
-        misfit::report::<()>(raw::fail("huber_loss", format_args!("delta must be above 0, but is {delta}")));
+        return raw::fail("huber_loss", format_args!("delta must be above 0, but is {delta}"));
     }
     let near = distance.min(distance.number(delta));
-    near.mul(distance.sub(near.mul(0.5)))
+    Ok(near.mul(distance.sub(near.mul(0.5))))
 }
 
 /// A term with the weight 0 adds nothing even if it is infinite, where the product would be NaN.

@@ -58,7 +58,7 @@ pub use loss::*;
 pub use norm::{LayerNorm, RmsNorm};
 pub(crate) use paged::PageTable;
 pub use pool::*;
-pub use recurrent::{Bidirectional, Directions, Forwards, Gru, Lstm, RecurrentState};
+pub use recurrent::{Bidirectional, Directions, Forwards, Gru, Lstm, Optional, RecurrentState};
 pub use rotary::{Pairing, Rotary, Rotation};
 pub use state_space::{CausalConv1d, SelectiveScan};
 

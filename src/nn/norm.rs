@@ -1,6 +1,7 @@
 //! Normalization along the last axis.
 
 use super::Vector;
+use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Size, check};
 use crate::tensor::misfit;
 use crate::{Forward, Module, Param, Tensor, sizes};
@@ -41,10 +42,11 @@ impl<D: Dim> LayerNorm<D> {
 }
 
 impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
         let weight = self.weight.tensor();
         let bias = self.bias.tensor();
         if misfit::report(x.raw.has_features("LayerNorm", weight.len())).is_none() {
@@ -98,10 +100,11 @@ impl<D: Dim> RmsNorm<D> {
 }
 
 impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
         let weight = self.weight.tensor();
         if misfit::report(x.raw.has_features("RmsNorm", weight.len())).is_none() {
             return x.clone();

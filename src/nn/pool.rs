@@ -93,7 +93,7 @@ impl<S: At<-2>, T: Float> Forward<Tensor<S, T>> for GlobalAvgPool2d {
     }
 }
 
-/// [`Tensor::flatten`] as a layer: `[N, ..] -> [N, O]`.
+/// [`Tensor::flatten_from`] the second axis, as a layer: `[N, ..] -> [N, O]`.
 #[derive(Module, Clone, Copy, Debug)]
 pub struct Flatten<O: Dim>(PhantomData<O>);
 
@@ -110,6 +110,6 @@ impl<S: At<1>, T: Element, O: Dim> Forward<Tensor<S, T>> for Flatten<O> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
-        x.flatten()
+        x.flatten_from::<1, O>()
     }
 }

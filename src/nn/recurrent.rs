@@ -63,6 +63,23 @@ impl<S: Shape> RecurrentState<S> {
 /// The state for inputs of the shape `S`.
 type StateFor<S, H> = RecurrentState<Then<Before<S, -2>, H>>;
 
+/// An `Option<&X>`. As the type of an argument, it gives a wrong shape a message of ours.
+#[diagnostic::on_unimplemented(
+    message = "expected `None` or a reference to `{X}`, found `{Self}`",
+    note = "for an input `[.., length, I]`, lengths are `[..]`, and a state's tensors are `[.., H]`"
+)]
+pub trait Optional<X> {
+    /// The option.
+    fn get(&self) -> Option<&X>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<X> Optional<X> for Option<&X> {
+    fn get(&self) -> Option<&X> {
+        *self
+    }
+}
+
 macro_rules! layers {
     ($($(#[$doc:meta])* $layer:ident;)*) => {$(
         $(#[$doc])*
@@ -117,9 +134,11 @@ macro_rules! layers {
             pub fn run<S: Project<I> + At<-2>>(
                 &self,
                 x: &Tensor<S>,
-                state: Option<&StateFor<S, H>>,
-                lengths: Option<&Tensor<Before<S, -2>, u32>>,
+                state: impl Optional<StateFor<S, H>>,
+                lengths: impl Optional<Tensor<Before<S, -2>, u32>>,
             ) -> (Tensor<S::Projected<D::Width<H>>>, StateFor<S, H>) {
+                const { check::require([check::features(I::SIZE, S::AXES)]) };
+                let (state, lengths) = (state.get(), lengths.get());
                 let raw = |tensors: &[Tensor<_>]| tensors.iter().map(|tensor| tensor.raw.clone()).collect();
                 let typed = |nodes: Vec<Node>| nodes.into_iter().map(Tensor::wrap).collect();
                 let state = state.map(|state| [raw(&state.hidden), raw(&state.cell)]);

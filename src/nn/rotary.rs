@@ -7,7 +7,9 @@ use crate::backend::{Array, try_zeros};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Dims};
-use crate::shape::{At, Dim, Project, Sequence, Size, check};
+use crate::shape::compare::after;
+use crate::shape::describe::Axis;
+use crate::shape::{At, Dim, Project, Sequence, Size, Sum, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{Forward, Module, Tensor, Visitor};
@@ -87,7 +89,7 @@ impl<D: Dim> Rotary<D> {
                 [failing.clone(), failing]
             }
         };
-        Rotation { cosines, sines, is_split, marker: PhantomData }
+        Rotation { cosines, sines, is_split, positions: &Axis::DYN, marker: PhantomData }
     }
 
     /// The same from a start that is a tensor, such as a cache's [`position`](super::KvCache::position).
@@ -131,6 +133,8 @@ pub struct Rotation<D> {
     /// Negative for the first member.
     sines: Node,
     is_split: bool,
+    /// The dim that its angles had, if they came from a tensor.
+    positions: &'static Axis,
     marker: PhantomData<D>,
 }
 
@@ -138,9 +142,21 @@ crate::opaque::debug_as_name!([D] Rotation<D>);
 
 impl<D> Rotation<D> {
     /// From an angle for each position and each pair of features, for positions or frequencies of one's own.
+    ///
+    /// Other than `D / 2` pairs fail the build. If `L` is a name, turning a tensor along another name panics.
     #[track_caller]
-    pub fn by_angles<L: Dim, Pairs: Dim>(angles: &Tensor<crate::shape![L, Pairs]>, pairing: Pairing) -> Self {
-        Self::of(angles.node(), pairing)
+    pub fn by_angles<L: Dim, Pairs: Dim>(angles: &Tensor<crate::shape![L, Pairs]>, pairing: Pairing) -> Self
+    where
+        D: Dim,
+    {
+        const {
+            check::require([check::equal(
+                D::SIZE,
+                Sum::<Pairs, Pairs>::SIZE,
+                "the rotation is for # features, but its angles turn #",
+            )])
+        };
+        Self { positions: L::AXIS, ..Self::of(angles.node(), pairing) }
     }
 
     /// One that also multiplies by `factor`, as YaRN's does.
@@ -156,6 +172,7 @@ impl<D> Rotation<D> {
     where
         D: Dim,
     {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
         Tensor::checked(self.turn(&x.raw, AXIS))
     }
 
@@ -165,12 +182,18 @@ impl<D> Rotation<D> {
         let (members, by_member) = if is_split { (1, [2, 1]) } else { (2, [1, 2]) };
         let angles = angles.unsqueeze(members);
         let sines = angles.sin().mul(table(vec![-1.0, 1.0], &by_member));
-        Self { cosines: angles.cos().expand(sines.shape()), sines, is_split, marker: PhantomData }
+        Self {
+            cosines: angles.cos().expand(sines.shape()),
+            sines,
+            is_split,
+            positions: &Axis::DYN,
+            marker: PhantomData,
+        }
     }
 
     /// `x` has its positions along `axis` and its features last.
     #[track_caller]
-    pub(super) fn turn(&self, x: &Raw, axis: isize) -> Result<Node> {
+    fn turn(&self, x: &Raw, axis: isize) -> Result<Node> {
         const LAYER: &str = "Rotation";
         let (&[len, a, b], rank) = (self.cosines.shape(), x.node.rank()) else {
             unreachable!("tables have three axes")
@@ -181,6 +204,9 @@ impl<D> Rotation<D> {
         )?;
         x.has_features(LAYER, a * b)?;
         let between: Dims = (x.axis(LAYER, axis)? + 2..rank).map(|_| 1).collect();
+        let mut axes = vec![&Axis::DYN; rank - 1 - x.axis(LAYER, axis)?];
+        axes.push(self.positions);
+        x.lines_up(LAYER, &axes)?;
         let [cosines, sines] = [&self.cosines, &self.sines].map(|table| table.regroup(1..1, &between));
         let pairs = x.node.regroup(rank - 1..rank, &[a, b]);
         let partners = pairs.flip(if self.is_split { rank - 1 } else { rank });
@@ -189,10 +215,11 @@ impl<D> Rotation<D> {
 }
 
 impl<S: Project<D> + Sequence, D: Dim> Forward<Tensor<S>> for Rotation<D> {
-    type Output = Tensor<S>;
+    type Output = Tensor<after!(S: Project<D> => S)>;
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
         Tensor::checked(self.turn(&x.raw, -2))
     }
 }

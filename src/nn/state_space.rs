@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Op;
 use crate::shape::describe::Settings;
-use crate::shape::{Dim, Dyn, One, Shape, Size, check};
+use crate::shape::{Dim, Dyn, One, Project, ScanInput, Shape, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{Module, Param, Rng, Tensor, autodiff, shape, sizes};
@@ -37,13 +37,17 @@ impl<C: Dim, K: Dim> CausalConv1d<C, K> {
 
     /// `past` holds the `K - 1` inputs before `x`, or `None` for zeros, and is replaced by the last ones now.
     #[track_caller]
-    pub fn forward_cached<P: Shape, L: Dim>(
+    pub fn forward_cached<P: Shape, L: Dim, W: Dim>(
         &self,
-        x: &Tensor<shape![..P, L, C]>,
+        x: &Tensor<shape![..P, L, W]>,
         past: &mut Option<Tensor<shape![..P, Dyn, C]>>,
-    ) -> Tensor<shape![..P, L, C]> {
+    ) -> Tensor<shape![..P, L, C]>
+    where
+        shape![W]: Project<C>,
+    {
+        const { check::require([check::features(C::SIZE, <shape![W]>::AXES)]) };
         let results = convolve(&x.raw, past.as_ref().map(|past| &past.raw), self.weight.tensor().node());
-        let Some((y, last)) = misfit::report(results) else { return x.clone() };
+        let Some((y, last)) = misfit::report(results) else { return Tensor::stand_in() };
         *past = Some(Tensor::wrap(last));
         Tensor::wrap(self.bias.iter().fold(y, |y, bias| y.add(bias.tensor().node())))
     }
@@ -114,17 +118,29 @@ impl<C: Dim, N: Dim> SelectiveScan<C, N> {
     /// `state` is that before `x`, or `None` for zeros, and is replaced by that after it. The states in between are
     /// held for 64 positions at a time, in the backward pass too.
     #[track_caller]
-    pub fn forward_cached<P: Shape, L: Dim>(
+    pub fn forward_cached<P: Shape, L: Dim, W: Dim, Steps: Shape, ByState: Shape>(
         &self,
-        x: &Tensor<shape![..P, L, C]>,
-        steps: &Tensor<shape![..P, L, C]>,
-        [b, c]: [&Tensor<shape![..P, L, N]>; 2],
+        x: &Tensor<shape![..P, L, W]>,
+        steps: &Tensor<Steps>,
+        [b, c]: [&Tensor<ByState>; 2],
         state: &mut Option<Tensor<shape![..P, C, N]>>,
-    ) -> Tensor<shape![..P, L, C]> {
+    ) -> Tensor<shape![..P, L, C]>
+    where
+        shape![W]: Project<C>,
+        shape![..P, L, C]: ScanInput<Steps>,
+        shape![..P, L, N]: ScanInput<ByState>,
+    {
+        const {
+            check::require([
+                check::features(C::SIZE, <shape![W]>::AXES),
+                check::aligned(<shape![..P, L, C]>::AXES, Steps::AXES),
+                check::aligned(<shape![..P, L, N]>::AXES, ByState::AXES),
+            ])
+        };
         let rates = (-self.a_log.tensor().exp()).raw;
         let results =
             scan([&x.raw, &steps.raw, &b.raw, &c.raw], &rates.node, state.as_ref().map(|state| &state.raw));
-        let Some((y, last)) = misfit::report(results) else { return x.clone() };
+        let Some((y, last)) = misfit::report(results) else { return Tensor::stand_in() };
         *state = Some(Tensor::wrap(last));
         Tensor::wrap(y.add(x.node().mul(self.d.tensor().node())))
     }

@@ -91,6 +91,85 @@ pub const fn at_most(a: Size, b: Size, text: &str) -> Verdict {
     unless(a <= b, text, &[Number(a), Number(b)])
 }
 
+// The type checker lets a formula pass for any constant if it works out to a number beyond its table. So every op that
+// compares axes makes one of the checks from here to `options`.
+
+pub const fn same(a: Size, b: Size) -> Verdict {
+    equal(a, b, "expected an axis of #, found an axis of #")
+}
+
+pub const fn features(width: Size, input: &Axes) -> Verdict {
+    equal(width, input.before(0).size, "this layer takes # features, but its input has #")
+}
+
+pub const fn channels(channels: Size, found: Size) -> Verdict {
+    equal(channels, found, "this layer takes # channels, but its input has #")
+}
+
+/// Lined up from the right, constant axes must be equal. A 1 is left to the type checker, which knows if it stretches.
+pub const fn aligned(a: &Axes, b: &Axes) -> Verdict {
+    let (Axes::More(before, axis), Axes::More(others, other)) = (a, b) else { return None };
+    match (axis.size, other.size) {
+        (Some(size), Some(found)) if size != found && !axis.stretches() && !other.stretches() => unless(
+            false,
+            "the shapes do not fit: an axis of # meets one of #",
+            &[Number(size), Number(found)],
+        ),
+        _ => aligned(before, others),
+    }
+}
+
+pub const fn matmul(a: &Axes, b: &Axes) -> Verdict {
+    let rows = b.before(if matches!(b.rank(), Some(1)) { 0 } else { 1 });
+    match equal(
+        a.before(0).size,
+        rows.size,
+        "cannot multiply matrices: the left has # columns, the right has # rows",
+    ) {
+        None => aligned(a.without_last(2), b.without_last(2)),
+        objection => objection,
+    }
+}
+
+pub const fn key_heads(heads: Size, key_heads: Size) -> Verdict {
+    divides(heads, key_heads, "# query heads do not split among # key heads")
+}
+
+/// Of queries `[.., heads, T, D]`, keys `[.., key heads, U, D]` and values `[.., key heads, U, E]`.
+pub const fn attention(queries: &Axes, keys: &Axes, values: &Axes) -> Verdict {
+    let (heads, shared) = (queries.before(2), keys.before(2));
+    let is_misplaced = !heads.is(shared) && (keys.has_name(heads) || queries.has_name(shared));
+    first([
+        equal(queries.before(0).size, keys.before(0).size, "the queries are # wide, but the keys are # wide"),
+        aligned(keys.without_last(1), values.without_last(1)),
+        aligned(queries.without_last(3), keys.without_last(3)),
+        aligned(queries.without_last(3), values.without_last(3)),
+        if heads.stretches() { None } else { key_heads(heads.size, shared.size) },
+        if heads.stretches() { None } else { key_heads(heads.size, values.before(2).size) },
+        unless(
+            !is_misplaced || heads.stretches() || shared.stretches(),
+            "the leading axes of the queries # and of the keys # do not line up",
+            &[Shape(queries), Shape(keys)],
+        ),
+    ])
+}
+
+/// Of attention's scores, and its mask, bias and lengths.
+pub const fn options(scores: &Axes, [mask, bias, lengths]: [&Axes; 3]) -> Verdict {
+    first([aligned(mask, scores), aligned(bias, scores), aligned(lengths, scores.without_last(2))])
+}
+
+pub const fn first<const N: usize>(verdicts: [Verdict; N]) -> Verdict {
+    let mut at = 0;
+    while at < N {
+        if verdicts[at].is_some() {
+            return verdicts[at];
+        }
+        at += 1;
+    }
+    None
+}
+
 pub const fn heads(width: Size, heads: Size) -> Verdict {
     divides(width, heads, "a width of # does not split into # heads")
 }

@@ -146,6 +146,10 @@ impl Axis {
         matches!(self.form, Form::One | Form::Dyn)
     }
 
+    pub const fn is_named(&self) -> bool {
+        matches!(self.form, Form::Named { .. })
+    }
+
     /// Whether the two must have one size.
     pub const fn is(&self, other: &Self) -> bool {
         match (self.size, other.size, self.form, other.form) {
@@ -228,6 +232,28 @@ impl Axes {
             Self::More(rest, _) => rest.before(later - 1),
             _ => &Axis::DYN,
         }
+    }
+
+    /// The axis of the channels.
+    pub const fn second(&self) -> &'static Axis {
+        match self.rank() {
+            Some(rank @ 2..) => self.before(rank - 2),
+            _ => &Axis::DYN,
+        }
+    }
+
+    /// All but the last `count` axes.
+    pub const fn without_last(&self, count: usize) -> &Self {
+        match self {
+            Self::More(before, _) if count > 0 => before.without_last(count - 1),
+            _ => self,
+        }
+    }
+
+    /// Whether `axis` is a name, and one of these.
+    pub const fn has_name(&self, axis: &Axis) -> bool {
+        let Self::More(before, last) = self else { return false };
+        axis.is_named() && (last.is(axis) || before.has_name(axis))
     }
 
     /// The number of elements in the axes from `first` on, if it is constant.

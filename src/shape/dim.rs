@@ -4,27 +4,42 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::check;
+use super::class::{self, Class};
 use super::describe::{Axis, Form, Operator, Part};
+use super::{Channels, ConvChannels, Features, InnerAxes, Same, ShareKeys, Stretch, check};
 
 /// One axis: a [`Const`], [`One`], a name made by [`dim!`](crate::dim!), or arithmetic on those.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a dim",
     note = "use `Const<N>`, or declare a run-time dim with `dim!`"
 )]
-pub trait Dim: Copy + fmt::Debug + 'static + Stretch<Self, Out = Self> + Stretch<One, Out = Self> {
+pub trait Dim:
+    Copy
+    + fmt::Debug
+    + 'static
+    + Stretch<Self, Out = Self>
+    + Stretch<One, Out = Self>
+    + Same<Self>
+    + InnerAxes<Self>
+    + Features<Self>
+    + Channels<Self>
+    + ConvChannels<Self>
+    + ShareKeys<Self, Out = Self>
+    + ShareKeys<One, Out = Self>
+{
     #[doc(hidden)]
     const AXIS: &'static Axis;
     /// `None` where the size is known only at run time.
     const SIZE: Option<usize> = Self::AXIS.size;
     #[doc(hidden)]
+    type Class: Class;
+    /// The operands of a sum, a product or a quotient. Any other dim is its own.
+    #[doc(hidden)]
+    type Left: Dim;
+    #[doc(hidden)]
+    type Right: Dim;
+    #[doc(hidden)]
     type Doubled: Dim;
-    /// `D` over this dim: for `One`, `D` itself.
-    #[doc(hidden)]
-    type Dividing<D: Dim>: Dim;
-    /// This dim, unless it is `Dyn`.
-    #[doc(hidden)]
-    type Or<D: Dim>: Dim;
 
     /// This dim with a size, for an op or a layer that introduces it.
     ///
@@ -41,32 +56,6 @@ pub trait Dim: Copy + fmt::Debug + 'static + Stretch<Self, Out = Self> + Stretch
     }
 }
 
-/// Broadcasting of two axes: they are the same, they work out to the same, or one of them is [`One`].
-#[diagnostic::on_unimplemented(
-    message = "cannot broadcast an axis of `{Self}` with an axis of `{Rhs}`",
-    label = "axes line up from the right, and only a literal `1` stretches",
-    note = "`SameConv2d`, `DownConv2d` and `Upsample2d` keep, halve and double a generic size; `.respell()` handles the rest"
-)]
-pub trait Stretch<Rhs> {
-    /// The axis of the result.
-    type Out: Dim;
-}
-
-/// Equality of dims. `Const<1>` and [`One`] are equal, though only `One` stretches.
-#[diagnostic::on_unimplemented(
-    message = "expected an axis of `{Self}`, found an axis of `{Found}`",
-    note = "if a dim is a formula, such as `Sum<..>` or `Windows<..>`, work it out first with `.simplify()`"
-)]
-pub trait Same<Found> {}
-#[diagnostic::do_not_recommend]
-impl<D: Dim> Same<D> for D {}
-#[diagnostic::do_not_recommend]
-impl Same<One> for Const<1> {}
-#[diagnostic::do_not_recommend]
-impl Same<Const<1>> for One {}
-#[diagnostic::do_not_recommend]
-impl Same<Dyn> for One {}
-
 /// Declares dims whose sizes are known only at run time.
 ///
 /// Two names never match, whatever their sizes. Tensors that meet in an op must agree on the size of a name.
@@ -79,35 +68,25 @@ impl Same<Dyn> for One {}
 /// ```
 #[macro_export]
 macro_rules! dim {
-    // Where it and a `$kind` of dim work out to the same, broadcasting gives `$out`: the left one, unless that is a formula.
-    (@impl [$($generics:tt)*] $dim:ty = $axis:expr, $rhs:ident: $kind:ident => $out:ty $(, doubled: $doubled:ty)? $(, or: $or:ident)?) => {
+    (@impl [$($generics:tt)*] $dim:ty: $class:ident = $axis:expr $(, operands: $left:ty, $right:ty)? $(, doubled: $doubled:ty)?) => {
         impl<$($generics)*> $crate::shape::Dim for $dim {
             const AXIS: &'static $crate::shape::describe::Axis = &$axis;
+            type Class = $crate::__private::class::$class;
+            type Left = $crate::dim!(@first $($left,)? Self,);
+            type Right = $crate::dim!(@first $($right,)? Self,);
             type Doubled = $crate::dim!(@first $($doubled,)? $crate::shape::Prod<Self, $crate::shape::Const<2>>,);
-            type Dividing<__Whole: $crate::shape::Dim> = $crate::shape::Quot<__Whole, Self>;
-            type Or<__Other: $crate::shape::Dim> = $crate::dim!(@first $($or,)? Self,);
         }
         #[diagnostic::do_not_recommend]
-        impl<__Beside, $($generics)*> $crate::__private::Rigid<__Beside> for $dim {
-            type Dim = Self;
-        }
-        impl<$rhs: $crate::__private::$kind<Self>, $($generics)*> $crate::shape::Stretch<$rhs> for $dim
-        where
-            dyn $crate::__private::Is<Self>: $crate::__private::Is<$rhs::Dim>,
-        {
-            type Out = $out;
-        }
-        #[diagnostic::do_not_recommend]
-        impl<$($generics)*> $crate::shape::Stretch<$crate::shape::One> for $dim {
-            type Out = Self;
-        }
+        impl<$($generics)*> $crate::shape::HeadCount for $dim {}
     };
     (@first $first:ty, $($rest:ty,)*) => { $first };
     ($($(#[$attribute:meta])* $visibility:vis $name:ident),+ $(,)?) => {$(
         $(#[$attribute])*
         #[derive(Clone, Copy, Debug)]
         $visibility struct $name;
-        $crate::dim!(@impl [] $name = $crate::shape::describe::Axis::named(stringify!($name), module_path!()), __Rhs: Rigid => Self);
+        $crate::dim!(@impl [] $name: Plain = $crate::shape::describe::Axis::named(stringify!($name), module_path!()));
+        #[diagnostic::do_not_recommend]
+        impl $crate::__private::class::NoFormula for $name {}
         impl $crate::__private::Kind for $name {
             type IsConstant = $crate::__private::B0;
         }
@@ -124,54 +103,42 @@ pub struct One;
 
 impl Dim for One {
     const AXIS: &'static Axis = &Axis { size: Some(1), form: Form::One };
+    type Class = class::Unit;
+    type Left = Self;
+    type Right = Self;
     type Doubled = Const<2>;
-    type Dividing<D: Dim> = D;
-    type Or<D: Dim> = Self;
-}
-
-#[diagnostic::do_not_recommend]
-impl<D: Dim> Stretch<D> for One {
-    type Out = D;
 }
 
 /// An axis of constant size.
 #[derive(Clone, Copy, Debug)]
 pub struct Const<const N: usize>;
-dim!(@impl [const N: usize] Const<N> = Axis::constant(N), Rhs: Formula => Self);
-
-// Apart from the formulas, so that one constant can be inferred from the other.
-#[diagnostic::do_not_recommend]
-impl<const N: usize> Stretch<Self> for Const<N> {
-    type Out = Self;
-}
+dim!(@impl [const N: usize] Const<N>: Plain = Axis::constant(N));
 
 /// An axis of a [`DynTensor`](crate::DynTensor): any size, and no name.
 #[derive(Clone, Copy, Debug)]
 pub struct Dyn;
-dim!(@impl [] Dyn = Axis::DYN, Rhs: Rigid => Self, or: __Other);
+dim!(@impl [] Dyn: Nameless = Axis::DYN);
 
-/// The length of the slice `START..END` with a step. [`simplify`](crate::Tensor::simplify) works it out.
+/// The length of the slice `START..END` with a step.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<const START: usize, const END: usize, const STEP: usize>;
-dim!(@impl [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP> =
-    Axis::constant(if STEP == 0 { 0 } else { END.saturating_sub(START).div_ceil(STEP) }), Rhs: Rigid => Rhs::Dim);
+dim!(@impl [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP>: Formula =
+    Axis::constant(if STEP == 0 { 0 } else { END.saturating_sub(START).div_ceil(STEP) }));
 
-/// Half of `D`, rounded up: what a layer that downsamples gives. [`simplify`](crate::Tensor::simplify) works it out.
+/// Half of `D`, rounded up: what a layer that downsamples gives.
 #[derive(Clone, Copy, Debug)]
 pub struct Half<D>(PhantomData<D>);
-dim!(@impl [D: Dim] Half<D> = Axis::arithmetic(Operator::QuotUp, D::AXIS, Const::<2>::AXIS), Rhs: Rigid => Rhs::Dim, doubled: D);
+dim!(@impl [D: Dim] Half<D>: Formula = Axis::arithmetic(Operator::QuotUp, D::AXIS, Const::<2>::AXIS), doubled: D);
 
 /// What a layer that upsamples gives: `D` for a [`Half<D>`], and for any other dim its [`Prod`] with 2.
 pub type Twice<D> = <D as Dim>::Doubled;
 
 macro_rules! arithmetic {
-    ($($(#[$doc:meta])* $name:ident, $operator:ident, $method:ident;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident, $operator:ident, $method:ident, $by_number:ty;)*) => {$(
         $(#[$doc])*
-        ///
-        /// [`simplify`](crate::Tensor::simplify) works it out.
         #[derive(Clone, Copy, Debug)]
         pub struct $name<A, B>(PhantomData<(A, B)>);
-        dim!(@impl [A: Dim, B: Dim] $name<A, B> = Axis::arithmetic(Operator::$name, A::AXIS, B::AXIS), Rhs: Rigid => Rhs::Dim);
+        dim!(@impl [A: Dim, B: Dim] $name<A, B>: Formula = Axis::arithmetic(Operator::$name, A::AXIS, B::AXIS), operands: A, B);
 
         impl<A: Dim, B: Dim> $operator<Size<B>> for Size<A> {
             type Output = Size<$name<A, B>>;
@@ -181,11 +148,11 @@ macro_rules! arithmetic {
             }
         }
 
-        /// No type can hold the number, so the result has no name. A `Size::<Const<N>>::fixed()` keeps one.
+        /// No type can hold the number. `times`, `plus` and `over` take one that a type can.
         impl<A: Dim> $operator<usize> for Size<A> {
-            type Output = Size<Dyn>;
+            type Output = Size<$by_number>;
 
-            fn $method(self, other: usize) -> Size<Dyn> {
+            fn $method(self, other: usize) -> Self::Output {
                 Size(Operator::$name.apply(self.0, other), PhantomData)
             }
         }
@@ -201,11 +168,11 @@ macro_rules! arithmetic {
 }
 arithmetic! {
     /// The dim `A + B`.
-    Sum, Add, add;
+    Sum, Add, add, Dyn;
     /// The dim `A * B`.
-    Prod, Mul, mul;
+    Prod, Mul, mul, Dyn;
     /// The dim `A / B`.
-    Quot, Div, div;
+    Quot, Div, div, Quot<A, Dyn>;
 }
 
 /// The size of the dim `D`, as a value: from `D::size(768)` or [`x.size::<-1>()`](crate::Tensor::size).

@@ -3,17 +3,12 @@
 use std::marker::PhantomData;
 use std::ops::{Add, Div, Mul, Sub};
 
-use shapewise_sizes::{Literal, ToNumber, ToSize, Unit};
+use shapewise_sizes::{Beyond, Literal, ToNumber, ToSize, Unit};
 use typenum::{Max, Maximum, Min, U1};
 
 use super::{Const, Dim, Half, One, Prod, Quot, Slide, Span, Sum, Transposed, Windows};
 
 /// A constant dim, or a formula in such.
-#[diagnostic::on_unimplemented(
-    message = "cannot compute with the size `{Self}`, which is generic or outside the table of sizes",
-    note = "the table has 0 to 1025, and the multiples of 16 to 8192 and of 128 to 65536",
-    note = "write `.respell::<shape![..]>()`, which the build checks"
-)]
 pub trait Evaluate {
     type Number;
 }
@@ -25,31 +20,30 @@ where
     type Number = <Literal<N> as ToNumber>::Number;
 }
 
-/// A number that the table has a dim for.
-#[diagnostic::on_unimplemented(
-    message = "a dim works out to a number that is outside the table of sizes",
-    label = "the type checker cannot name the result",
-    note = "the table has 0 to 1025, and the multiples of 16 to 8192 and of 128 to 65536",
-    note = "write `.respell::<shape![..]>()`, which the build checks"
-)]
+/// Any number.
 pub trait Spell {
-    type Dim: Dim;
+    /// Its dim, or `Otherwise` if the table has none.
+    type Dim<Otherwise: Dim>: Dim;
 }
 
 impl<Number: ToSize<Size: ToDim>> Spell for Number {
-    type Dim = <Number::Size as ToDim>::Dim;
+    type Dim<Otherwise: Dim> = <Number::Size as ToDim>::Dim<Otherwise>;
 }
 
 pub trait ToDim {
-    type Dim: Dim;
+    type Dim<Otherwise: Dim>: Dim;
 }
 
 impl<const N: usize> ToDim for Literal<N> {
-    type Dim = Const<N>;
+    type Dim<Otherwise: Dim> = Const<N>;
 }
 
 impl ToDim for Unit {
-    type Dim = One;
+    type Dim<Otherwise: Dim> = One;
+}
+
+impl ToDim for Beyond {
+    type Dim<Otherwise: Dim> = Otherwise;
 }
 
 pub type NumberOf<A> = <A as Evaluate>::Number;

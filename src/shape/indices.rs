@@ -5,8 +5,8 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::evaluate::Spell;
-use super::rules::comparison;
-use super::{Any, Const, Dim, Dyn, Ranked, Same, SameShape, Shape};
+use super::messages::Indexed;
+use super::{Any, Const, Dim, Dyn, Ranked, Shape};
 use crate::ir::{AnyAxis, DType, Element, Position, Scalar, Sealed};
 
 /// An element that is a position along an axis `D`, and so can pick from no other.
@@ -96,21 +96,11 @@ impl<D: Dim> Position for Idx<D> {
     type Of = D;
 }
 
-/// The axis that indices are positions of, and the one that they are used on.
-#[diagnostic::on_unimplemented(
-    message = "these are indices into an axis of `{Self}`, and cannot pick from an axis of `{Found}`",
-    note = "if a dim is a formula, `.simplify()` the tensor before its positions are taken"
-)]
+/// The axis that indices are positions of, if they can be used on an axis `Found`.
 pub trait IndexedAxis<Found> {}
 #[diagnostic::do_not_recommend]
 impl<D> IndexedAxis<D> for AnyAxis {}
-#[diagnostic::do_not_recommend]
-impl<A: Dim<Or<D>: Same<D::Or<A>>>, D: Dim> IndexedAxis<D> for A {}
-
-comparison! {
-    /// The axes of a list of indices after its first, and none.
-    FurtherAxes: SameShape, "the index must have one axis, but has the further axes `{Self}`"
-}
+impl<A: Dim + Indexed<D>, D> IndexedAxis<D> for A {}
 
 /// A shape whose positions can be written as rows of numbers.
 #[diagnostic::on_unimplemented(message = "the number of axes of `{Self}` is not known at compile time")]
@@ -129,7 +119,7 @@ impl<P: Shape, D: Dim> Coordinates for (P, D)
 where
     Self: Ranked<Rank: Spell>,
 {
-    type Count = <<Self as Ranked>::Rank as Spell>::Dim;
+    type Count = <<Self as Ranked>::Rank as Spell>::Dim<Dyn>;
 }
 
 #[diagnostic::do_not_recommend]

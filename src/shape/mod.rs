@@ -4,9 +4,14 @@
 //! The other traits here are each the rule of some op, and appear in its signature and its errors. They may be
 //! named in bounds. Only this library and its macros implement them, so they may gain items.
 
+mod align;
+mod attention;
 mod axis;
 #[doc(hidden)]
 pub mod check;
+#[allow(missing_debug_implementations, reason = "its types have no values")]
+pub(crate) mod class;
+pub(crate) mod compare;
 #[doc(hidden)]
 #[allow(missing_debug_implementations, reason = "it is no part of the API")]
 pub mod describe;
@@ -14,26 +19,38 @@ mod dim;
 mod equivalence;
 #[allow(missing_debug_implementations, reason = "its types are formulas, and have no values")]
 mod evaluate;
+mod formulas;
 mod indices;
+pub mod messages;
 mod rules;
 pub(crate) mod simplify;
-mod sizes;
+pub(crate) mod sizes;
 mod sweep;
 mod window;
 
 use generic_array::ArrayLength;
 
+use align::Resembles;
+pub use align::{Both, Broadcast, SameShape};
+pub use attention::{Attend, HeadCount, LeadingAxes, ShareKeys};
 pub use axis::{At, Ax, AxisList, Before, DimAt, Insert, Over, Permutes, Pick, Swap, With, Without};
+pub use compare::Stretch;
 use describe::Axes;
-pub use dim::{Const, Dim, Dyn, Half, One, Prod, Quot, Same, Size, Span, Stretch, Sum, Twice};
-pub use indices::{Coordinates, FurtherAxes, Idx, IndexedAxis, Indexes};
+pub use dim::{Const, Dim, Dyn, Half, One, Prod, Quot, Size, Span, Sum, Twice};
+pub use indices::{Coordinates, Idx, IndexedAxis, Indexes};
+pub use messages::{
+    BiasOf, Channels, ClassWeights, ConvChannels, ExpandsTo, Features, FurtherAxes, IndexAxes, InnerAxes,
+    Joins, KeyCount, KeyWidth, Labels, LengthsOf, MappedAxis, MaskOf, PaddingMask, Same, SameBatch,
+    ScanInput, Targets,
+};
 pub use rules::*;
 pub use simplify::{Simplify, SimplifyShape};
 pub use sizes::{SizeList, Sizes};
 pub(crate) use sweep::Rule;
 pub use sweep::{ConvInput, Doubling, Halving, SamePadding, Sweep, Sweeps, Transpose};
 pub use window::{
-    Ceil, ConvChannels, Convolve1d, Convolve2d, Padded, Pool2d, Slide, Slide2d, Transposed, Window, Windows,
+    Ceil, Convolve1d, Convolve2d, Padded, Pool2d, Slide, Slide2d, Transposed, Ungrouped1d, Ungrouped2d,
+    Window, Windows,
 };
 
 /// The axes of a tensor: a left-nested tuple of [`Dim`]s, written with [`shape!`](crate::shape!), or [`Any`].
@@ -44,7 +61,17 @@ pub use window::{
     note = "write one as `shape![Batch, 784]`"
 )]
 pub trait Shape:
-    Sized + 'static + Broadcast<Self, Out = Self> + Broadcast<(), Out = Self> + SameShape<Self>
+    Sized
+    + 'static
+    + Broadcast<Self, Out = Self>
+    + Broadcast<(), Out = Self>
+    + Broadcast<Any, Out = Any>
+    + LeadingAxes<Self, Out = Self>
+    + LeadingAxes<(), Out = Self>
+    + SameShape<Self>
+    + SameShape<Any>
+    + Resembles<Self>
+    + Resembles<Any>
 {
     #[doc(hidden)]
     const AXES: &'static Axes;
@@ -54,6 +81,9 @@ pub trait Shape:
     type Following<Earlier: Shape>: Shape;
     #[doc(hidden)]
     type FirstOr<Next: Dim>: Dim;
+    /// Without axes, the `1` that broadcasting supplies.
+    #[doc(hidden)]
+    type Last: Dim;
 }
 
 impl Shape for () {
@@ -61,6 +91,7 @@ impl Shape for () {
     type Like<R: Shape> = R;
     type Following<Earlier: Shape> = Earlier;
     type FirstOr<Next: Dim> = Next;
+    type Last = One;
 }
 
 impl<P: Shape, D: Dim> Shape for (P, D) {
@@ -68,6 +99,7 @@ impl<P: Shape, D: Dim> Shape for (P, D) {
     type Like<R: Shape> = R;
     type Following<Earlier: Shape> = Then<P::Following<Earlier>, D>;
     type FirstOr<Next: Dim> = P::FirstOr<D>;
+    type Last = D;
 }
 
 /// The shape that is known only at run time, where NumPy's rules apply. See [`DynTensor`](crate::DynTensor).
@@ -79,6 +111,7 @@ impl Shape for Any {
     type Like<R: Shape> = Self;
     type Following<Earlier: Shape> = Self;
     type FirstOr<Next: Dim> = Dyn;
+    type Last = Dyn;
 }
 
 /// A shape whose number of axes the compiler knows, up to 32.

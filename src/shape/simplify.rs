@@ -1,27 +1,24 @@
-//! Working out arithmetic dims, and comparing dims by what they work out to.
+//! Working out arithmetic dims.
 
 use typenum::{B0, B1, Bit, UInt, UTerm};
 
 use super::evaluate::{Evaluate, NumberOf, Spell};
-use super::{
-    Any, Const, Dim, Dyn, Half, One, Prod, Quot, Same, Shape, Slide, Span, Sum, Transposed, Windows,
-};
+use super::{Any, Const, Dim, Dyn, Half, One, Prod, Quot, Shape, Slide, Span, Sum, Transposed, Windows};
 
 /// A dim whose arithmetic the type checker can work out.
 #[diagnostic::on_unimplemented(
     message = "cannot work out the size `{Self}`: a part of it is generic, or is outside the table of sizes",
-    note = "the table has 0 to 1025, and the multiples of 16 to 8192 and of 128 to 65536",
-    note = "write `.respell::<shape![..]>()`, which the build checks; to pass over a generic axis, `.simplify_axis::<AXIS>()`"
+    note = "ops and layers take a formula as it is; to return one as its constant, write `.into()`"
 )]
 pub trait Simplify {
-    /// A number if it is constant. Otherwise the same formula, or the size that a window keeps or halves.
+    /// A number if it is constant and the table has it. Otherwise the same formula, or the size that a window keeps or halves.
     type Out: Dim;
 }
 
 /// A shape all of whose dims the type checker can work out.
 #[diagnostic::on_unimplemented(
     message = "cannot work out the generic axes `{Self}`",
-    note = "write `.simplify_axis::<AXIS>()` for each axis that needs it"
+    note = "ops and layers take a formula as it is; to return one as its constant, write `.into()`"
 )]
 pub trait SimplifyShape {
     /// The shape afterwards.
@@ -61,7 +58,7 @@ impl Logic for B1 {
     type And<Other: Logic> = Other;
 }
 
-type BothConstant<A, B> = <<A as Kind>::IsConstant as Logic>::And<<B as Kind>::IsConstant>;
+pub type BothConstant<A, B> = <<A as Kind>::IsConstant as Logic>::And<<B as Kind>::IsConstant>;
 
 macro_rules! plain_dims {
     ($([$($generics:tt)*] $dim:ty: $is_constant:ty;)*) => {$(
@@ -85,8 +82,8 @@ pub trait Reduce<IsConstant> {
     type Out: Dim;
 }
 
-impl<D: Evaluate<Number: Spell>> Reduce<B1> for D {
-    type Out = <D::Number as Spell>::Dim;
+impl<D: Dim + Evaluate<Number: Spell>> Reduce<B1> for D {
+    type Out = <D::Number as Spell>::Dim<D>;
 }
 
 macro_rules! arithmetic_dims {
@@ -164,65 +161,3 @@ strides! {
     [] typenum::U3 = Otherwise;
     [High, A, B, C] UInt<UInt<UInt<High, A>, B>, C> = Otherwise;
 }
-
-/// Any dim but [`One`]. `Beside` is a type of the crate that asks, so that it can tell that `One` is not among them.
-#[diagnostic::on_unimplemented(
-    message = "cannot broadcast an axis of `{Beside}` with the generic axis `{Self}`",
-    label = "generic code has to use one dim for both",
-    note = "`SameConv2d`, `DownConv2d` and `Upsample2d` keep, halve and double a generic size; `.respell()` handles the rest"
-)]
-pub trait Rigid<Beside> {
-    /// Itself. Bounds that go through this add no second error to the one above.
-    type Dim: Dim;
-}
-
-/// The same for a formula, which is all that a constant must be worked out against.
-#[diagnostic::on_unimplemented(
-    message = "cannot broadcast an axis of `{Beside}` with an axis of `{Self}`",
-    label = "axes line up from the right, and only a literal `1` stretches",
-    note = "`.unsqueeze()` adds such an axis; a `Linear<N, 1>` gives a `Const<1>`, and a `Dense<Const<N>, One>` the `1`"
-)]
-pub trait Formula<Beside> {
-    /// Itself.
-    type Dim: Dim;
-}
-
-macro_rules! formulas {
-    ($([$($generics:tt)*] $dim:ty;)*) => {$(
-        #[diagnostic::do_not_recommend]
-        impl<Beside, $($generics)*> Formula<Beside> for $dim {
-            type Dim = Self;
-        }
-    )*};
-}
-formulas! {
-    [A: Dim, B: Dim] Sum<A, B>;
-    [A: Dim, B: Dim] Prod<A, B>;
-    [A: Dim, B: Dim] Quot<A, B>;
-    [D: Dim] Half<D>;
-    [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP>;
-    [D: Dim, K: Dim, W: Slide] Windows<D, K, W>;
-    [D: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA>;
-}
-
-/// `dyn Is<A>: Is<B>` holds by the compiler's own impl if `A` is `B`, so also in generic code. Only otherwise does it
-/// take the impl below, and work both out.
-pub trait Is<Found> {}
-
-impl<T: ?Sized + Holds<Dim: Simplify<Out: Broadcasts<B::Out>>>, B: Simplify> Is<B> for T {}
-
-pub trait Holds {
-    type Dim;
-}
-
-impl<A> Holds for dyn Is<A> + '_ {
-    type Dim = A;
-}
-
-#[diagnostic::on_unimplemented(
-    message = "cannot broadcast an axis of `{Self}` with an axis of `{Found}`",
-    label = "axes line up from the right, and only a literal `1` stretches"
-)]
-pub trait Broadcasts<Found> {}
-#[diagnostic::do_not_recommend]
-impl<A: Same<B>, B> Broadcasts<B> for A {}

@@ -11,11 +11,18 @@ use super::{Any, Dim, Ranked, Shape, Size, check};
 use crate::error::{Error, Result};
 use crate::ir::Dims;
 
-/// Sizes that are known to fit the shape `S`: from [`sizes!`](crate::sizes!), [`Tensor::sizes`](crate::Tensor::sizes)
-/// or [`Sizes::new`]. It dereferences to a slice.
-pub struct Sizes<S>(Dims, PhantomData<fn() -> S>);
+/// As in NumPy. A limit is what lets [`Sizes`] be `Copy`.
+pub(crate) const MAX_AXES: usize = 64;
 
-/// The [`Sizes`] of a shape, from one [`Size`] or one number for each axis. `..sizes` first continues others.
+/// Sizes that are known to fit the shape `S`: from [`sizes!`](crate::sizes!), [`Tensor::sizes`](crate::Tensor::sizes)
+/// or [`Sizes::new`]. It dereferences to a slice, of up to 64 sizes.
+pub struct Sizes<S> {
+    sizes: [usize; MAX_AXES],
+    rank: usize,
+    shape: PhantomData<fn() -> S>,
+}
+
+/// The [`Sizes`] of a shape, from one [`Size`], number or `{ CONSTANT }` for each axis. `..sizes` first continues others.
 ///
 /// ```
 /// # use shapewise::prelude::*;
@@ -30,36 +37,81 @@ macro_rules! sizes {
     (@ $done:expr; $size:literal $(, $($rest:tt)*)?) => {
         $crate::sizes!(@ $done; $crate::shape::Size::<$crate::shape::Const<$size>>::fixed() $(, $($rest)*)?)
     };
-    (@ $done:expr; $size:expr $(, $($rest:tt)*)?) => { $crate::sizes!(@ $done.then($size); $($($rest)*)?) };
+    (@ $done:expr; { $size:expr } $(, $($rest:tt)*)?) => {
+        $crate::sizes!(@ $done; $crate::shape::Size::<$crate::shape::Const<{ $size }>>::fixed() $(, $($rest)*)?)
+    };
+    (@ $done:expr; $size:expr $(, $($rest:tt)*)?) => { $crate::sizes!(@ $done.then($crate::__private::size($size)); $($($rest)*)?) };
     (.. $prefix:expr $(, $($rest:tt)*)?) => { $crate::sizes!(@ $prefix; $($($rest)*)?) };
     ($($sizes:tt)*) => { $crate::sizes!(@ $crate::shape::Sizes::<()>::default(); $($sizes)*) };
+}
+
+/// What a macro takes as the size of an axis `D`.
+#[diagnostic::on_unimplemented(
+    message = "expected a `Size`, found `{Self}`",
+    note = "put a constant in braces, as in `{{ WIDTH }}`, and give any other number a dim, as in `Width::size(width)`"
+)]
+pub trait SizeOf<D> {
+    fn size(self) -> Size<D>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<D> SizeOf<D> for Size<D> {
+    fn size(self) -> Self {
+        self
+    }
+}
+
+#[doc(hidden)]
+pub fn size<D>(size: impl SizeOf<D>) -> Size<D> {
+    size.size()
 }
 
 impl<S: Shape> Sizes<S> {
     /// From plain numbers, one for every axis.
     ///
     /// # Errors
-    /// If one differs from a constant axis, or from another axis of the same name.
+    /// If one differs from a constant axis, or from another axis of the same name, or there are more than 64.
     pub fn new(sizes: impl SizeList<S>) -> Result<Self> {
+        check_rank(sizes.as_ref().len())?;
         S::AXES.admit(sizes.as_ref()).map_err(|problem| Error::shape("sizes", problem))?;
         Ok(Self::trusted(sizes.as_ref()))
     }
 
     /// With one more axis at the end.
+    #[track_caller]
     pub fn then<D: Dim>(mut self, size: Size<D>) -> Sizes<(S, D)> {
-        self.0.push(size.get());
-        Sizes(self.0, PhantomData)
+        require_rank(self.rank + 1);
+        self.sizes[self.rank] = size.get();
+        Sizes { sizes: self.sizes, rank: self.rank + 1, shape: PhantomData }
     }
 
+    #[track_caller]
     pub(crate) fn trusted(sizes: &[usize]) -> Self {
-        Self(Dims::from_slice(sizes), PhantomData)
+        require_rank(sizes.len());
+        let mut all = Self { sizes: [0; MAX_AXES], rank: sizes.len(), shape: PhantomData };
+        all.sizes[..sizes.len()].copy_from_slice(sizes);
+        all
     }
 
     /// For callers that have checked, in their own words, that the shape is constant.
     pub(crate) fn constant() -> Self {
         let sizes = (0..S::AXES.listed().0).rev().map(|later| S::AXES.before(later).size.unwrap_or(0));
-        Self(sizes.collect(), PhantomData)
+        Self::trusted(&sizes.collect::<Dims>())
     }
+}
+
+#[track_caller]
+fn require_rank(rank: usize) {
+    if let Err(error) = check_rank(rank) {
+        panic!("{error}");
+    }
+}
+
+fn check_rank(rank: usize) -> Result<()> {
+    if rank > MAX_AXES {
+        return Err(Error::shape("sizes", format!("a shape has {rank} axes, and the limit is {MAX_AXES}")));
+    }
+    Ok(())
 }
 
 impl<S: Ranked> Sizes<S> {
@@ -78,6 +130,10 @@ impl<S: Ranked> Sizes<S> {
 
 impl Sizes<Any> {
     /// The sizes of a [`DynTensor`](crate::DynTensor).
+    ///
+    /// # Panics
+    /// If there are more than 64.
+    #[track_caller]
     pub fn any(sizes: impl AsRef<[usize]>) -> Self {
         Self::trusted(sizes.as_ref())
     }
@@ -93,7 +149,7 @@ impl<S> Deref for Sizes<S> {
     type Target = [usize];
 
     fn deref(&self) -> &[usize] {
-        &self.0
+        &self.sizes[..self.rank]
     }
 }
 
@@ -105,13 +161,15 @@ impl<S> AsRef<[usize]> for Sizes<S> {
 
 impl<S> Clone for Sizes<S> {
     fn clone(&self) -> Self {
-        Self(self.0.clone(), PhantomData)
+        *self
     }
 }
 
+impl<S> Copy for Sizes<S> {}
+
 impl<S> PartialEq for Sizes<S> {
     fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
+        **self == **other
     }
 }
 
@@ -119,7 +177,7 @@ impl<S> Eq for Sizes<S> {}
 
 impl<S> fmt::Debug for Sizes<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        (**self).fmt(f)
     }
 }
 

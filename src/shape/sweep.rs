@@ -3,8 +3,10 @@
 
 use std::fmt::Debug;
 
+use super::class::IfOne;
+use super::compare::after;
 use super::describe::Settings;
-use super::{Any, ConvChannels, Dim, Half, Shape, Slide, Transposed, Twice, Windows};
+use super::{Any, ConvChannels, Dim, Half, Quot, Shape, Slide, Transposed, Twice, Windows};
 use crate::shape;
 
 /// Pads so that a size stays as it is, with any kernel. PyTorch's `padding="same"`.
@@ -76,7 +78,7 @@ macro_rules! sweeps {
             const RULES: &'static [Rule] = &[$rule];
             type Out<D: Dim, K: Dim> = $out;
             type Earlier = Self;
-            type Filters<I: Dim, O: Dim, G: Dim> = shape![$whole, G::Dividing<$grouped>];
+            type Filters<I: Dim, O: Dim, G: Dim> = shape![$whole, IfOne<G, $grouped, Quot<$grouped, G>>];
         }
     )*};
 }
@@ -142,7 +144,7 @@ pub trait ConvInput<I>: Shape {
 }
 
 impl<P: Shape, C: Dim, I: ConvChannels<C>> ConvInput<I> for (P, C) {
-    type With<O: Dim> = (P, O);
+    type With<O: Dim> = after!(I: ConvChannels<C> => (P, O));
 }
 
 #[diagnostic::do_not_recommend]

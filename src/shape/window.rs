@@ -2,10 +2,10 @@
 
 use std::marker::PhantomData;
 
+use super::compare::after;
 use super::describe::{Axis, Operator, Settings};
 use super::evaluate::{Equal, Least, Minus, QuotUp};
-use super::rules::comparison;
-use super::{Any, Const, Dim, Dyn, One, Prod, Quot, Same, Shape, Sum, Undecided};
+use super::{Any, Const, ConvChannels, Dim, Dyn, One, Prod, Quot, Shape, Sum, Undecided};
 use crate::{dim, shape};
 
 /// How a kernel moves along an axis: `Window::<2, 1>` has a stride of 2 and a padding of 1.
@@ -93,28 +93,19 @@ impl<A: Slide, B: Slide> Slide2d for (A, B) {
 }
 
 /// The number of places that a kernel `K` takes along `D` with the [`Window`] `W`.
-///
-/// [`simplify`](crate::Tensor::simplify) works it out.
 #[derive(Clone, Copy, Debug)]
 pub struct Windows<D, K, W>(PhantomData<(D, K, W)>);
-dim!(@impl [D: Dim, K: Dim, W: Slide] Windows<D, K, W> =
-    Axis::arithmetic(Operator::Windows(W::SETTINGS), D::AXIS, K::AXIS), Rhs: Rigid => Rhs::Dim);
+dim!(@impl [D: Dim, K: Dim, W: Slide] Windows<D, K, W>: Formula =
+    Axis::arithmetic(Operator::Windows(W::SETTINGS), D::AXIS, K::AXIS));
 
 /// What a transposed convolution makes of `D`, with a kernel `K`, the [`Window`] `W` and an output padding of `EXTRA`.
-///
-/// [`simplify`](crate::Tensor::simplify) works it out.
 #[derive(Clone, Copy, Debug)]
 pub struct Transposed<D, K, W, const EXTRA: usize>(PhantomData<(D, K, W)>);
-dim!(@impl [D: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA> =
-    Axis::arithmetic(Operator::Transposed(W::SETTINGS, EXTRA), D::AXIS, K::AXIS), Rhs: Rigid => Rhs::Dim);
-
-comparison! {
-    /// The channels that a convolution's weight takes, and those of its input.
-    ConvChannels: Same, "the convolution takes `{Self}` channels, but its input has `{Found}`"
-}
+dim!(@impl [D: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA>: Formula =
+    Axis::arithmetic(Operator::Transposed(W::SETTINGS, EXTRA), D::AXIS, K::AXIS));
 
 macro_rules! convolution {
-    ($(#[$doc:meta])* $name:ident, $slide:ident, $message:literal, $($size:ident $kernel:ident $along:ty),*) => {
+    ($(#[$doc:meta])* $name:ident, $whole:ident, $slide:ident, $message:literal, $($size:ident $kernel:ident $along:ty),*) => {
         $(#[$doc])*
         #[diagnostic::on_unimplemented(message = $message)]
         pub trait $name<Weight> {
@@ -131,6 +122,16 @@ macro_rules! convolution {
             type Taken = I;
             type Out<W: $slide> = shape![..P, O, $(Windows<$size, $kernel, $along>),*];
         }
+
+        #[doc = concat!("A [`", stringify!($name), "`] input that has the channels of the weight, as it must without groups.")]
+        pub trait $whole<Weight>: Shape {
+            /// The shape of the result.
+            type Convolved<W: $slide>: Shape;
+        }
+        impl<S: Shape + $name<R, Taken: ConvChannels<S::Given>>, R> $whole<R> for S {
+            type Convolved<W: $slide> = after!(S::Taken: ConvChannels<S::Given> => <S as $name<R>>::Out<W>);
+        }
+
         convolution!(@any $name, $slide, [S] Any, S);
         convolution!(@any $name, $slide, [P, D] (P, D), Any);
         convolution!(@any $name, $slide, [P, D] (P, D), Undecided);
@@ -146,11 +147,11 @@ macro_rules! convolution {
 }
 convolution! {
     /// An input `[.., in, length]` for a weight `[out, in, kernel]`.
-    Convolve1d, Slide, "conv1d takes `[.., in, length]` and a weight `[out, in, kernel]`, found `{Self}` and `{Weight}`", L K W
+    Convolve1d, Ungrouped1d, Slide, "conv1d takes `[.., in, length]` and a weight `[out, in, kernel]`, found `{Self}` and `{Weight}`", L K W
 }
 convolution! {
     /// An input `[.., in, height, width]` for a weight `[out, in, kernel height, kernel width]`.
-    Convolve2d, Slide2d, "conv2d takes `[.., in, height, width]` and a weight `[out, in, kh, kw]`, found `{Self}` and `{Weight}`",
+    Convolve2d, Ungrouped2d, Slide2d, "conv2d takes `[.., in, height, width]` and a weight `[out, in, kh, kw]`, found `{Self}` and `{Weight}`",
     Y KY W::Down, X KX W::Across
 }
 

@@ -11,7 +11,8 @@ use super::Tensor;
 use super::raw::Raw;
 use crate::graph::Node;
 use crate::ir::{Binary, Element, Float, Number, Scalar};
-use crate::shape::{Both, Broadcast, ExpandsTo, Shape};
+use crate::shape::compare::{Boxed, Unboxed};
+use crate::shape::{Both, Broadcast, ExpandsTo, Shape, check};
 
 /// What can stand beside a tensor of `T`: another, a reference to one, or one `T`.
 #[diagnostic::on_unimplemented(
@@ -24,7 +25,7 @@ pub trait Operand<T> {
     /// The shape of a result, beside a tensor of the shape `S`. For a number that is `S` itself, so inference can go
     /// back from the result, as `Param::new(Tensor::normal(rng) * 0.02)` needs.
     #[doc(hidden)]
-    type Beside<S: Shape + Broadcast<Self::Shape>>: Boxed<Shape = Both<S, Self::Shape>>
+    type Beside<S: Shape + Broadcast<Self::Shape>>: Boxed<Type = Both<S, Self::Shape>>
     where
         Self: Sized;
     #[doc(hidden)]
@@ -33,15 +34,6 @@ pub trait Operand<T> {
     fn number(&self) -> Option<Scalar> {
         None
     }
-}
-
-/// A shape in a wrapper, which the compiler can take off while it does not yet know the shape.
-pub trait Boxed {
-    type Shape;
-}
-
-impl<S> Boxed for PhantomData<S> {
-    type Shape = S;
 }
 
 #[diagnostic::do_not_recommend]
@@ -85,10 +77,11 @@ macro_rules! operator {
     };
     (@left $bound:ident, $operator:ident, $method:ident, $primitive:ident, $left:ty) => {
         impl<S: Shape + Broadcast<R::Shape>, T: $bound, R: Operand<T>> ops::$operator<R> for $left {
-            type Output = Tensor<<R::Beside<S> as Boxed>::Shape, T>;
+            type Output = Tensor<Unboxed<R::Beside<S>>, T>;
 
             #[track_caller]
             fn $method(self, other: R) -> Self::Output {
+                const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
                 Tensor::checked(self.raw.binary(stringify!($method), Binary::$primitive, &other.raw(), false))
             }
         }
@@ -152,6 +145,7 @@ macro_rules! binary_methods {
         where
             S: Broadcast<R::Shape>,
         {
+            const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
             Tensor::checked(self.raw.binary(stringify!($name), Binary::$primitive, &other.raw(), !stringify!($($swapped)?).is_empty()))
         }
     )*};
@@ -184,6 +178,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<R::Shape>,
         T: Float,
     {
+        const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
         Tensor::checked(match exponent.number() {
             Some(Scalar::Float(2.0)) => Ok(self.node().square()),
             _ => self.raw.binary("pow", Binary::Pow, &exponent.raw(), false),
@@ -198,6 +193,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<R::Shape>,
         T: Number,
     {
+        const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
         Tensor::checked(self.raw.remainder(&divisor.raw()))
     }
 
@@ -208,6 +204,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<R::Shape>,
         T: Float,
     {
+        const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
         Tensor::checked(self.raw.binary("atan2", Binary::Atan2, &x.raw(), false))
     }
 
@@ -222,7 +219,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
 
     /// `value` where `mask` is true, and this tensor elsewhere. The mask broadcasts to this shape.
     #[track_caller]
-    pub fn masked_fill<M: ExpandsTo<S>>(&self, mask: &Tensor<M, bool>, value: T) -> Self {
+    pub fn masked_fill<M: Shape + ExpandsTo<S>>(&self, mask: &Tensor<M, bool>, value: T) -> Self {
+        const { check::require([check::aligned(M::AXES, S::AXES)]) };
         Self::checked(self.raw.masked_fill(&mask.raw, &Operand::<T>::raw(&value)))
     }
 
@@ -239,6 +237,10 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<A::Shape>,
         Both<S, A::Shape>: Broadcast<B::Shape>,
     {
+        const {
+            let (mask, yes, no) = (S::AXES, A::Shape::AXES, B::Shape::AXES);
+            check::require([check::aligned(mask, yes), check::aligned(mask, no), check::aligned(yes, no)])
+        };
         Tensor::checked(self.raw.select(&yes.raw(), &no.raw()))
     }
 }

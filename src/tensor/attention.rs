@@ -1,10 +1,12 @@
-//! The options of attention.
+//! Attention, and its options.
 
-use super::raw::{self, Raw};
-use super::{DynTensor, Rng, Tensor};
-use crate::error::Result;
-use crate::graph::Key;
-use crate::ir::{Attention, Float};
+use std::marker::PhantomData;
+
+use super::raw::Options;
+use super::{Rng, Tensor};
+use crate::ir::{Element, Float};
+use crate::shape::compare::after;
+use crate::shape::{Any, Attend, BiasOf, LengthsOf, MaskOf, Shape, check};
 
 /// Options for [`Tensor::attention_with`], which gives `softmax(cap(scale q k^T) + bias) v` over the keys that each of
 /// `T` queries sees of `U`. The last query goes with the last key.
@@ -18,126 +20,207 @@ use crate::ir::{Attention, Float};
 /// # Ok::<(), Error>(())
 /// ```
 ///
+/// Its type has the shapes of its mask, its bias and its lengths, which the compiler checks against the scores'. Where
+/// one variable must hold options with and without them, use [`into_dyn`](Self::into_dyn).
+///
 /// Setting an option again replaces it, so add two biases, or join two masks, beforehand.
 ///
 /// No `T x U` scores are held under any of them, except for the gradient of a bias. Each new value of a number here compiles a plan.
-#[derive(Clone, Default)]
-pub struct AttentionOptions {
-    causal: bool,
-    scale: Option<f64>,
-    window: Option<usize>,
-    soft_cap: Option<f64>,
-    pub(super) mask: Option<Raw>,
-    pub(super) lengths: Option<Raw>,
-    is_padded: bool,
-    pub(super) bias: Option<Raw>,
-    pub(super) dropout: Option<(f64, Key)>,
+pub struct AttentionOptions<Mask = (), Bias = (), Lengths = ()> {
+    pub(crate) raw: Options,
+    shapes: PhantomData<fn() -> (Mask, Bias, Lengths)>,
 }
 
-crate::opaque::debug_as_name!([] AttentionOptions);
+crate::opaque::debug_as_name!([M, B, L] AttentionOptions<M, B, L>);
+
+impl<M, B, L> Clone for AttentionOptions<M, B, L> {
+    fn clone(&self) -> Self {
+        Self::wrap(self.raw.clone())
+    }
+}
+
+impl Default for AttentionOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
 
 impl AttentionOptions {
     /// Those of plain [`attention`](Tensor::attention).
     pub fn new() -> Self {
-        Self::default()
+        Self::wrap(Options::default())
+    }
+}
+
+impl<M, B, L> AttentionOptions<M, B, L> {
+    pub(crate) fn wrap(raw: Options) -> Self {
+        Self { raw, shapes: PhantomData }
     }
 
     /// No query sees a key after its own.
     #[must_use]
     pub fn causal(self) -> Self {
-        Self { causal: true, ..self }
+        Self::wrap(Options { causal: true, ..self.raw })
     }
 
     /// A finite factor for the scores, in place of `1 / sqrt(width)`.
     #[must_use]
     pub fn scale(self, scale: f64) -> Self {
-        Self { scale: Some(scale), ..self }
+        Self::wrap(Options { scale: Some(scale), ..self.raw })
     }
 
     /// A query sees only the keys that are less than `window` from its own. That must be at least 1.
     #[must_use]
     pub fn window(self, window: usize) -> Self {
-        Self { window: Some(window), ..self }
+        Self::wrap(Options { window: Some(window), ..self.raw })
     }
 
     /// Turns each scaled score into `cap * tanh(score / cap)`, for a finite `cap` above 0.
     #[must_use]
     pub fn soft_cap(self, cap: f64) -> Self {
-        Self { soft_cap: Some(cap), ..self }
+        Self::wrap(Options { soft_cap: Some(cap), ..self.raw })
     }
 
     /// A query sees only the keys where `mask`, which broadcasts to `[.., T, U]`, is true.
     #[must_use]
-    pub fn mask<S>(self, mask: &Tensor<S, bool>) -> Self {
-        Self { mask: Some(mask.raw.clone()), ..self }
+    pub fn mask<S>(self, mask: &Tensor<S, bool>) -> AttentionOptions<S, B, L> {
+        AttentionOptions::wrap(Options { mask: Some(mask.raw.clone()), ..self.raw })
     }
 
     /// Only the first so many keys count, and the last query goes with the last of those. `lengths` broadcasts to the
     /// leading axes, so for `[batch, heads, T, D]` it is `[batch, 1]`.
     #[must_use]
-    pub fn lengths<S>(self, lengths: &Tensor<S, u32>) -> Self {
-        Self { lengths: Some(lengths.raw.clone()), ..self }
+    pub fn lengths<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S> {
+        AttentionOptions::wrap(Options { lengths: Some(lengths.raw.clone()), ..self.raw })
     }
 
     /// For sequences that attend to themselves both ways. The padding after their `lengths` gives zeros, and costs no work.
-    pub(crate) fn padded<S>(lengths: &Tensor<S, u32>) -> Self {
-        Self { is_padded: true, ..Self::new().lengths(lengths) }
+    pub(crate) fn padded<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S> {
+        Self::wrap(Options { is_padded: true, ..self.raw }).lengths(lengths)
     }
 
     /// Adds `bias`, which broadcasts to `[.., T, U]`, to the scores. It gets a gradient.
     #[must_use]
-    pub fn bias<S, T: Float>(self, bias: &Tensor<S, T>) -> Self {
-        Self { bias: Some(bias.raw.clone()), ..self }
+    pub fn bias<S, T: Float>(self, bias: &Tensor<S, T>) -> AttentionOptions<M, S, L> {
+        AttentionOptions::wrap(Options { bias: Some(bias.raw.clone()), ..self.raw })
     }
 
     /// Zeros this share of the softmax's weights, and scales up the rest. Which ones is drawn from `rng` now.
     /// It knows no training mode: leave it out in evaluation.
     #[must_use]
     pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
-        Self { dropout: Some((rate, rng.key())), ..self }
+        Self::wrap(Options { dropout: Some((rate, rng.key())), ..self.raw })
     }
 
-    /// With `mask` as well as their own.
+    /// The same options under one type, whatever tensors they hold. Those are then checked when the op is built: their
+    /// sizes, and that no named dim lies along another.
+    pub fn into_dyn(self) -> AttentionOptions<Any, Any, Any> {
+        AttentionOptions::wrap(self.raw)
+    }
+}
+
+impl<S: Shape, T: Element> Tensor<S, T> {
+    /// `softmax(q k^T / sqrt(D)) v` with these queries: `[.., T, D]`, `[.., U, D]`, `[.., U, E] -> [.., T, E]`.
+    ///
+    /// The axis before the length counts heads. Keys and values may have fewer, if they divide the queries': each then
+    /// serves a run of query heads, and is not copied. Other leading axes broadcast. Apart from f64, neither this nor
+    /// its gradient ever holds the `T x U` scores. PyTorch's `scaled_dot_product_attention` with `enable_gqa`.
     #[track_caller]
-    pub(crate) fn and_mask(self, mask: &DynTensor<bool>) -> Self {
-        let both = self.mask.iter().fold(mask.clone(), |mask, own| mask & DynTensor::wrap(own.node.clone()));
-        self.mask(&both)
+    pub fn attention<K: Shape, V: Shape>(
+        &self,
+        keys: &Tensor<K, T>,
+        values: &Tensor<V, T>,
+    ) -> Tensor<<S as Attend<K, V>>::Out, T>
+    where
+        S: Attend<K, V>,
+        T: Float,
+    {
+        const { check::require([check::attention(S::AXES, K::AXES, V::AXES)]) };
+        Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &Options::default()))
     }
 
-    /// With a layer's dropout, unless these have their own.
-    pub(crate) fn or_dropout(self, draw: impl FnOnce() -> Option<(f64, Key)>) -> Self {
-        Self { dropout: self.dropout.or_else(draw), ..self }
+    /// [`attention`](Self::attention) in which no query sees a later key. The last query goes with the last key.
+    #[track_caller]
+    pub fn causal_attention<K: Shape, V: Shape>(
+        &self,
+        keys: &Tensor<K, T>,
+        values: &Tensor<V, T>,
+    ) -> Tensor<<S as Attend<K, V>>::Out, T>
+    where
+        S: Attend<K, V>,
+        T: Float,
+    {
+        const { check::require([check::attention(S::AXES, K::AXES, V::AXES)]) };
+        Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &AttentionOptions::new().causal().raw))
     }
 
-    /// The bias, for an `op` that takes no other tensors.
-    pub(crate) fn only_bias(&self, op: &'static str) -> Result<Option<&Raw>> {
-        if self.mask.is_some() || self.lengths.is_some() || self.dropout.is_some() {
-            return raw::fail(op, "it takes no mask, lengths or dropout");
-        }
-        Ok(self.bias.as_ref())
+    /// [`attention`](Self::attention) to the keys where `mask`, which broadcasts to `[.., T, U]`, is true.
+    ///
+    /// A query that sees no key gets zeros. Hidden keys and values must still be finite.
+    #[track_caller]
+    pub fn masked_attention<K: Shape, V: Shape, M: Shape + MaskOf<S::Scores>>(
+        &self,
+        keys: &Tensor<K, T>,
+        values: &Tensor<V, T>,
+        mask: &Tensor<M, bool>,
+    ) -> Tensor<after!(M: MaskOf<S::Scores> => <S as Attend<K, V>>::Out), T>
+    where
+        S: Attend<K, V>,
+        T: Float,
+    {
+        const {
+            check::require([
+                check::attention(S::AXES, K::AXES, V::AXES),
+                check::aligned(M::AXES, S::Scores::AXES),
+            ])
+        };
+        Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &AttentionOptions::new().mask(mask).raw))
     }
 
-    pub(crate) fn applied_to(&self, plain: Attention) -> Result<Attention> {
-        const OP: &str = "attention";
-        if let Some(scale) = self.scale.filter(|scale| !scale.is_finite()) {
-            return raw::fail(OP, format_args!("the scale must be finite, but is {scale}"));
-        }
-        if let Some(cap) = self.soft_cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
-            return raw::fail(OP, format_args!("the soft cap must be finite and above 0, but is {cap}"));
-        }
-        if self.window == Some(0) {
-            return raw::fail(OP, "the window must be at least 1");
-        }
-        let rate = self.dropout.as_ref().map(|&(rate, _)| rate);
-        rate.into_iter().try_for_each(|rate| raw::require_share(OP, "the rate of dropout", rate))?;
-        Ok(Attention {
-            scale: self.scale.map_or(plain.scale, f64::to_bits),
-            causal: self.causal,
-            is_padded: self.is_padded,
-            window: self.window,
-            soft_cap: self.soft_cap.map(f64::to_bits),
-            dropout: rate.map(f64::to_bits),
-            ..plain
-        })
+    /// [`attention_with`](Self::attention_with) these options and a `bias`.
+    #[track_caller]
+    pub fn biased_attention<K: Shape, V: Shape, B: Shape + BiasOf<S::Scores>>(
+        &self,
+        keys: &Tensor<K, T>,
+        values: &Tensor<V, T>,
+        bias: &Tensor<B, T>,
+        options: &AttentionOptions<
+            impl Shape + MaskOf<S::Scores>,
+            impl Shape,
+            impl Shape + LengthsOf<S::Leading>,
+        >,
+    ) -> Tensor<<S as Attend<K, V>>::Out, T>
+    where
+        S: Attend<K, V>,
+        T: Float,
+    {
+        self.attention_with(keys, values, &options.clone().bias(bias))
+    }
+
+    /// [`attention`](Self::attention) with any [`AttentionOptions`].
+    ///
+    /// # Panics
+    /// If an option is out of its range.
+    #[track_caller]
+    pub fn attention_with<K: Shape, V: Shape, M, B, L>(
+        &self,
+        keys: &Tensor<K, T>,
+        values: &Tensor<V, T>,
+        options: &AttentionOptions<M, B, L>,
+    ) -> Tensor<after!(M: MaskOf<S::Scores> => <S as Attend<K, V>>::Out), T>
+    where
+        M: Shape + MaskOf<S::Scores>,
+        B: Shape + BiasOf<S::Scores>,
+        L: Shape + LengthsOf<S::Leading>,
+        S: Attend<K, V>,
+        T: Float,
+    {
+        const {
+            check::require([
+                check::attention(S::AXES, K::AXES, V::AXES),
+                check::options(S::Scores::AXES, [M::AXES, B::AXES, L::AXES]),
+            ])
+        };
+        Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &options.raw))
     }
 }

@@ -3,13 +3,22 @@
 //! An index outside its axis, negative ones too, is an error at evaluation that names the op's line. So is a sum that
 //! overflows `u8`, `u32` or `i32`.
 
+use std::borrow::Cow;
+
 use paste::paste;
 
+use super::raw::Raw;
 use super::{Operand, Tensor};
 use crate::ir::{DType, Element, Number, Reduction};
 use crate::shape::{
     At, Dim, DimAt, ExpandsTo, First, FurtherAxes, IndexAxes, Indexes, Rows, Shape, Size, Then, With, check,
 };
+
+/// An operand that is to broadcast to the shape `To`.
+fn expanding<To: Shape, T, V: Operand<T>>(values: &V) -> Cow<'_, Raw> {
+    const { check::require([check::aligned(V::Shape::AXES, To::AXES)]) };
+    values.raw()
+}
 
 /// Each way to combine what is scattered with what is there, by elements and by rows.
 macro_rules! scatters {
@@ -25,7 +34,8 @@ macro_rules! scatters {
             S: At<AXIS, Without: IndexAxes<R::Without>>,
             T: Number,
         {
-            Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), Some(Reduction::$reduction)))
+            const { check::require([check::aligned(S::Without::AXES, R::Without::AXES)]) };
+            Self::checked(self.raw.scatter(AXIS, &index.raw, &expanding::<R, _, _>(&values), Some(Reduction::$reduction)))
         }
 
         #[doc = concat!("[`scatter_rows`](Self::scatter_rows), ", $what, " what is there. ", $note)]
@@ -39,7 +49,7 @@ macro_rules! scatters {
             S: Rows<R>,
             T: Number,
         {
-            Self::checked(self.raw.scatter_rows(stringify!([<$name _rows>]), &index.raw, &rows.raw(), Some(Reduction::$reduction)))
+            Self::checked(self.raw.scatter_rows(stringify!([<$name _rows>]), &index.raw, &expanding::<<S as Rows<R>>::Out, _, _>(&rows), Some(Reduction::$reduction)))
         }
     )*}};
 }
@@ -67,7 +77,12 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: Rows<R>,
     {
-        Self::checked(self.raw.scatter_rows("scatter_rows", &index.raw, &rows.raw(), None))
+        Self::checked(self.raw.scatter_rows(
+            "scatter_rows",
+            &index.raw,
+            &expanding::<<S as Rows<R>>::Out, _, _>(&rows),
+            None,
+        ))
     }
 
     /// For axis 1, `out[i][j] = self[i][index[i][j]]`. The other axes must be equal.
@@ -79,6 +94,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
+        const { check::require([check::aligned(S::Without::AXES, R::Without::AXES)]) };
         Tensor::checked(self.raw.gather(AXIS, &index.raw))
     }
 
@@ -94,7 +110,8 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
-        Self::checked(self.raw.scatter(AXIS, &index.raw, &values.raw(), None))
+        const { check::require([check::aligned(S::Without::AXES, R::Without::AXES)]) };
+        Self::checked(self.raw.scatter(AXIS, &index.raw, &expanding::<R, _, _>(&values), None))
     }
 
     scatters! {
@@ -127,7 +144,11 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
         T: Number,
     {
-        Self::checked(self.raw.index_add(AXIS, &index.raw, &values.raw()))
+        Self::checked(self.raw.index_add(
+            AXIS,
+            &index.raw,
+            &expanding::<With<S, AXIS, R::Dim>, _, _>(&values),
+        ))
     }
 
     /// A new last axis of `C` classes, with a 1 at each index.

@@ -10,6 +10,7 @@ mod elementwise;
 mod gradcheck;
 mod indexing;
 mod linear;
+mod merge;
 pub(crate) mod misfit;
 mod movement;
 mod padding;
@@ -20,6 +21,7 @@ pub(crate) mod raw;
 mod reduce;
 pub(crate) mod resize;
 mod rng;
+mod spelling;
 pub(crate) mod tensors;
 mod transform;
 pub(crate) mod vmap;
@@ -34,10 +36,12 @@ pub use create::Nested;
 pub(crate) use create::{on_cpu, on_no_device};
 pub use custom::CustomOp;
 pub use gradcheck::gradcheck;
+pub use merge::MergeAxes;
 pub use pattern::einsum;
 use raw::Raw;
 pub use resize::Resampling;
 pub use rng::Rng;
+pub use spelling::TensorOf;
 pub use tensors::{Prefixed, Tensors};
 pub use transform::{eval, grad, hvp, jacobian, jvp, recompute};
 pub use vmap::{Examples, vmap};
@@ -47,7 +51,7 @@ use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::ir::{DType, Element, Op};
-use crate::shape::{Any, At, Dim, DimAt, Shape, Single, Size, Sizes};
+use crate::shape::{Any, At, Dim, DimAt, Shape, Single, Size, Sizes, check};
 
 /// An immutable array of shape `S` and element type `T`. Cloning it copies nothing.
 ///
@@ -101,6 +105,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     }
 
     /// The sizes of all axes, as the constructors that end in `_sized` take them. PyTorch's `shape`.
+    #[track_caller]
     pub fn sizes(&self) -> Sizes<S> {
         Sizes::trusted(self.node().shape())
     }
@@ -157,6 +162,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: Single,
     {
+        const { check::require([check::same(Some(1), S::AXES.count_from(0))]) };
         if self.len() != 1 {
             return Err(Error::shape("item", format!("needs one element, but the shape is {}", self.raw)));
         }

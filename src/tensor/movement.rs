@@ -3,14 +3,15 @@
 use super::raw::Raw;
 use super::{Tensor, misfit};
 use crate::ir::Element;
+use crate::shape::compare::after;
 use crate::shape::{
-    At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, MergeHeads, One, Permutes, Quot, Shape,
-    Simplify, SimplifyShape, Size, Sizes, Span, SplitHeads, Squeezable, Sum, Swap, Then, With, Without,
-    check,
+    At, Before, Const, Dim, DimAt, ExpandsTo, Insert, Joins, One, Permutes, Quot, Shape, Size, Sizes, Span,
+    SplitHeads, Squeezable, Sum, Swap, Then, With, Without, check,
 };
 
 type Inserted<S, const AXIS: isize, D> = <S as Insert<AXIS>>::Out<D>;
-type Joined<S, R, const AXIS: isize> = With<S, AXIS, Sum<DimAt<S, AXIS>, DimAt<R, AXIS>>>;
+type Joined<S, R, const AXIS: isize> =
+    after!(Without<S, AXIS>: Joins<Without<R, AXIS>> => With<S, AXIS, Sum<DimAt<S, AXIS>, DimAt<R, AXIS>>>);
 type Chunk<S, const AXIS: isize, const N: usize> = With<S, AXIS, Quot<DimAt<S, AXIS>, Const<N>>>;
 type Pair<S, const AXIS: isize, A, B, T> = (Tensor<With<S, AXIS, A>, T>, Tensor<With<S, AXIS, B>, T>);
 
@@ -41,63 +42,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Tensor::checked(self.raw.reshape_sized(&sizes, R::AXES))
     }
 
-    /// The same tensor with the arithmetic in its shape worked out: `Quot<192, 6>` as `32`, or the output of a padded
-    /// convolution as its input. It is free, and a mistake then shows in the editor, with numbers.
-    ///
-    /// ```
-    /// # use shapewise::prelude::*;
-    /// let (state, action) = (Tensor::<shape![5, 8]>::zeros(), Tensor::<shape![5, 4]>::zeros());
-    /// Linear::<12, 1>::new(&mut Rng::new(0)).forward(&state.cat::<1, _>(&action).simplify());
-    /// ```
-    #[track_caller]
-    pub fn simplify<R: Shape>(&self) -> Tensor<R, T>
-    where
-        S: SimplifyShape<Out = R>,
-    {
-        Tensor::wrap(self.node().clone())
-    }
-
-    /// [`simplify`](Self::simplify) for one axis, where others are generic.
-    #[track_caller]
-    pub fn simplify_axis<const AXIS: isize>(&self) -> Tensor<With<S, AXIS, <S::Dim as Simplify>::Out>, T>
-    where
-        S: At<AXIS, Dim: Simplify>,
-    {
-        Tensor::wrap(self.node().clone())
-    }
-
-    /// The same sizes, spelt as `R`, for formulas that [`simplify`](Self::simplify) cannot work out: generic ones, or
-    /// `Prod<Quot<D, H>, H>` as `D`.
-    ///
-    /// The build fails unless each axis keeps its size, so no named dim is renamed or moved. Divisions are taken to
-    /// leave no remainder.
-    #[track_caller]
-    pub fn respell<R: Shape>(&self) -> Tensor<R, T> {
-        const { check::require([check::respell(S::AXES, R::AXES)]) };
-        Tensor::checked(Raw::fitted("respell", self.node().clone(), R::AXES))
-    }
-
-    /// The same sizes, under any names `R`. Prefer [`simplify`](Self::simplify) and [`respell`](Self::respell), which
-    /// check more.
-    ///
-    /// Constant axes are checked at build or at run time. A named dim takes whatever size is in its place.
-    #[track_caller]
-    pub fn fit<R: Shape>(&self) -> Tensor<R, T> {
-        const { check::require([check::fit(S::AXES, R::AXES)]) };
-        Tensor::checked(Raw::fitted("fit", self.node().clone(), R::AXES))
-    }
-
-    /// Merges all axes after the first: `[N, ..] -> [N, O]`. `O` is inferred from what takes the result, then checked.
-    #[track_caller]
-    pub fn flatten<O: Dim>(&self) -> Tensor<Then<Before<S, 1>, O>, T>
-    where
-        S: At<1>,
-    {
-        const { check::require([check::flatten(S::AXES.count_from(1), O::SIZE)]) };
-        Tensor::checked(self.raw.flatten(1, O::AXIS))
-    }
-
-    /// Merges the axes from `AXIS` on into `O`.
+    /// Merges the axes from `AXIS` on into `O`, which may be a name. A constant is checked at build.
     #[track_caller]
     pub fn flatten_from<const AXIS: isize, O: Dim>(&self) -> Tensor<Then<Before<S, AXIS>, O>, T>
     where
@@ -137,6 +82,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Dim: Squeezable>,
     {
+        const { check::require([check::same(Some(1), DimAt::<S, AXIS>::SIZE)]) };
         Tensor::checked(self.raw.squeeze(AXIS))
     }
 
@@ -165,6 +111,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: ExpandsTo<R>,
     {
+        const { check::require([check::aligned(S::AXES, R::AXES)]) };
         Tensor::checked(self.raw.expand(&sizes))
     }
 
@@ -255,6 +202,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: Joins<R::Without>>,
     {
+        const { check::require([check::aligned(Without::<S, AXIS>::AXES, R::Without::AXES)]) };
         Tensor::checked(Raw::cat(&[&self.raw, &other.raw], AXIS, Sum::<S::Dim, R::Dim>::AXIS))
     }
 
@@ -351,14 +299,5 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: SplitHeads<H>,
     {
         Tensor::checked(self.raw.split_heads(heads.get()))
-    }
-
-    /// Undoes [`split_heads`](Self::split_heads).
-    #[track_caller]
-    pub fn merge_heads<R: Shape>(&self) -> Tensor<R, T>
-    where
-        S: MergeHeads<Out = R>,
-    {
-        Tensor::checked(self.raw.merge_heads())
     }
 }

@@ -31,13 +31,13 @@ macro_rules! einsum {
 /// Reorders, splits and merges axes by name: `rearrange!("b t (h d) -> b h t d", &x, h = 6)`.
 ///
 /// Parentheses group axes, `1` is an axis of size 1, and a leading `...` stands for any axes. To split an axis,
-/// give the size of all its parts but one, each as a number or a [`Size`](crate::shape::Size). The last part is a
+/// give the size of all its parts but one, each as a number, a `{ CONSTANT }` or a [`Size`](crate::shape::Size). The last part is a
 /// [`Quot`](crate::shape::Quot), and merged axes are a [`Prod`](crate::shape::Prod).
 ///
 /// ```
 /// # use shapewise::prelude::*;
 /// let x = Tensor::<shape![2, 5, 12]>::zeros();
-/// let _: Tensor<shape![2, 3, 5, 4]> = rearrange!("b t (h d) -> b h t d", &x, h = 3).simplify();
+/// let _: Tensor<shape![2, 3, 5, 4]> = rearrange!("b t (h d) -> b h t d", &x, h = 3).into();
 /// ```
 #[macro_export]
 macro_rules! rearrange {

@@ -5,7 +5,7 @@ use super::{Tensor, raw};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Element;
-use crate::shape::{At, Dim, MappedAxis};
+use crate::shape::{At, Dim, MappedAxis, check};
 use crate::{batching, shape};
 
 /// Tensors with one first axis, which numbers examples: a tensor, or references, tuples, arrays and vectors of them.
@@ -64,6 +64,7 @@ macro_rules! tuple_of_examples {
             type Example = (A::Example, $($type::Example,)*);
 
             fn example(&self, nodes: &mut Nodes) -> Self::Example {
+                const { check::require([$(check::same(A::Batch::SIZE, $type::Batch::SIZE)),*]) };
                 (self.0.example(nodes), $(self.$position.example(nodes),)*)
             }
         }

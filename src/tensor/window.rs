@@ -6,8 +6,8 @@ use super::{Tensor, raw};
 use crate::ir::{Element, Float, Pool};
 use crate::shape::describe::Settings;
 use crate::shape::{
-    At, Const, ConvChannels, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Sizes, Slide, Slide2d,
-    Sweep, Sweeps, Window, Windows, With, check,
+    At, Const, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Sizes, Slide, Slide2d, Sweep, Sweeps,
+    Ungrouped1d, Ungrouped2d, Window, Windows, With, check,
 };
 
 /// A [`Window`] that is known only at run time. A layer with one takes and gives [`DynTensor`](crate::DynTensor)s.
@@ -39,17 +39,20 @@ const fn size<S: Shape>(later: usize) -> Option<usize> {
 }
 
 macro_rules! convolutions {
-    ($($(#[$doc:meta])* $name:ident, $rule:ident, $slide:ident, $axes:literal: $($later:literal $along:ty),*;)*) => { paste! {$(
+    ($($(#[$doc:meta])* $name:ident, $whole:ident, $rule:ident, $slide:ident, $axes:literal: $($later:literal $along:ty),*;)*) => { paste! {$(
         $(#[$doc])*
         ///
         /// Unequal channels are a type error, and a kernel that does not fit fails the build.
         #[track_caller]
-        pub fn $name<R: Shape, W: $slide>(&self, weight: &Tensor<R, T>, _window: W) -> Tensor<<S as $rule<R>>::Out<W>, T>
+        pub fn $name<R: Shape, W: $slide>(&self, weight: &Tensor<R, T>, _window: W) -> Tensor<S::Convolved<W>, T>
         where
-            S: $rule<R, Taken: ConvChannels<<S as $rule<R>>::Given>>,
+            S: $whole<R>,
             T: Float,
         {
-            const { check::require([$(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*]) };
+            const { check::require([
+                check::channels(size::<R>($axes), size::<S>($axes)),
+                $(check::window(size::<S>($later), size::<R>($later), <$along>::SETTINGS)),*
+            ]) };
             Tensor::checked(self.raw.convolve(stringify!($name), &weight.raw, &[$(<$along>::SETTINGS),*], 1))
         }
 
@@ -120,7 +123,7 @@ macro_rules! pools {
         /// ```
         /// # use shapewise::{prelude::*, shape::Ceil};
         /// let x = Tensor::<shape![16, 6, 8]>::zeros();
-        #[doc = concat!("let _: Tensor<shape![16, 3, 4]> = x.", stringify!($name), "_pool(sizes![3, 3], Ceil(Window::<2>)).simplify();")]
+        #[doc = concat!("let _: Tensor<shape![16, 3, 4]> = x.", stringify!($name), "_pool(sizes![3, 3], Ceil(Window::<2>)).into();")]
         /// ```
         #[track_caller]
         pub fn [<$name _pool>]<K: Shape, W: Sweep>(&self, kernel: Sizes<K>, _window: W) -> Tensor<S::Swept<S::Leading, W>, T>
@@ -179,16 +182,16 @@ macro_rules! pools {
 impl<S: Shape, T: Element> Tensor<S, T> {
     convolutions! {
         /// Slides a weight `[out, in, kernel]` along `[.., in, length]`, padded with zeros.
-        conv1d, Convolve1d, Slide, 1: 0 W;
+        conv1d, Ungrouped1d, Convolve1d, Slide, 1: 0 W;
         /// Slides a weight `[out, in, kernel height, kernel width]` over `[.., in, height, width]`, padded with zeros.
         ///
         /// ```
         /// # use shapewise::prelude::*;
         /// let images = Tensor::<shape![8, 3, 32, 32]>::zeros();
         /// let filters = Tensor::<shape![16, 3, 3, 3]>::zeros();
-        /// let _: Tensor<shape![8, 16, 16, 16]> = images.conv2d(&filters, Window::<2, 1>).simplify();
+        /// let _: Tensor<shape![8, 16, 16, 16]> = images.conv2d(&filters, Window::<2, 1>).into();
         /// ```
-        conv2d, Convolve2d, Slide2d, 2: 1 W::Down, 0 W::Across;
+        conv2d, Ungrouped2d, Convolve2d, Slide2d, 2: 1 W::Down, 0 W::Across;
     }
 
     pools! {

@@ -58,7 +58,7 @@ fn a_vision_transformer_learns_which_half_is_brighter() -> Result<()> {
 fn an_lstm_from_chunks_is_the_layer() -> Result<()> {
     type State = Tensor<shape![Batch, 5]>;
     fn step(gates: &Linear<8, 20>, x: &Tensor<shape![Batch, 3]>, (h, c): (State, State)) -> (State, State) {
-        let [i, f, g, o] = gates.forward(&x.cat::<1, _>(&h).simplify()).chunk::<1, 4>();
+        let [i, f, g, o] = gates.forward(&x.cat::<1, _>(&h)).chunk::<1, 4>();
         let c = f.sigmoid() * c + i.sigmoid() * g.tanh();
         (o.sigmoid() * c.tanh(), c)
     }
@@ -102,7 +102,7 @@ fn constant_arithmetic_needs_no_shape_spelt_out() {
     let b = b.slice::<1, 1, 8, 2>();
     is::<shape![Batch, 4]>(b.simplify());
     is::<shape![Batch, 12]>((a.cat::<1, _>(&b) + b.cat::<1, _>(&a)).simplify());
-    is::<shape![Batch, 2]>(Linear::<12, 2>::new(rng).forward(&a.cat::<1, _>(&b).simplify()));
+    is::<shape![Batch, 2]>(Linear::<12, 2>::new(rng).forward(&a.cat::<1, _>(&b)));
     is::<shape![Batch, 27]>(a.repeat::<1, 3>().pad_reflect::<1, 1, 2>().simplify());
 
     let sequence = Tensor::<_>::zeros_sized(sizes![batch, Seq::size(3), 384]);
@@ -169,9 +169,13 @@ fn respell_keeps_generic_sizes_and_checks_divisions() {
 fn sizes_have_arithmetic_with_numbers() {
     let width = Width::size(6);
     let hidden: Size<Prod<Width, Const<4>>> = width.times::<4>();
-    let loose: [Size<Dyn>; 5] = [width + 1, width - 1, 2 * width, width * 3, width / 4];
-    assert_eq!([hidden.get(), width.plus::<1>().get(), width.over::<2>().get()], [24, 7, 3]);
-    assert_eq!(loose.map(Size::get), [7, 5, 12, 18, 1]);
+    let loose: [Size<Dyn>; 4] = [width + 1, width - 1, 2 * width, width * 3];
+    let quarter: Size<Quot<Width, Dyn>> = width / 4;
+    assert_eq!(
+        [hidden.get(), width.plus::<1>().get(), width.over::<2>().get(), quarter.get()],
+        [24, 7, 3, 1]
+    );
+    assert_eq!(loose.map(Size::get), [7, 5, 12, 18]);
 }
 
 #[test]
@@ -196,11 +200,13 @@ fn indices_that_know_their_axis_pick_like_any_others() -> Result<()> {
 }
 
 #[test]
-fn a_constant_is_inferred_from_the_one_that_it_broadcasts_with() {
+fn a_constant_is_inferred_from_the_one_that_it_meets() {
     fn positions<const N: usize>() -> Tensor<shape![{ N }]> {
         Tensor::arange()
     }
     let x = Tensor::<shape![2, 3]>::ones();
     assert_values(&(positions() * (&x + positions())), &[0., 2., 6., 0., 2., 6.]);
     is::<shape![2, 3]>(&x + Linear::<3, _>::new(&mut Rng::new(0)).forward(&x));
+    is::<shape![2, 5]>(Linear::<_, 5>::new(&mut Rng::new(0)).forward(&x));
+    assert_values(&x.matmul(&positions()), &[3., 3.]);
 }

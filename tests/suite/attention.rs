@@ -47,7 +47,7 @@ impl Case {
     fn by_kernel(&self, [q, k, v, bias]: &[DynTensor; 4]) -> DynTensor {
         let [queries, keys, ..] = self.sizes;
         let mask: Vec<bool> = (0..queries * keys).map(|at| Self::is_unmasked(at / keys, at % keys)).collect();
-        let mut options = AttentionOptions::new();
+        let mut options = AttentionOptions::new().into_dyn();
         options = self.scale.into_iter().fold(options, AttentionOptions::scale);
         options = self.window.into_iter().fold(options, AttentionOptions::window);
         options = self.soft_cap.into_iter().fold(options, AttentionOptions::soft_cap);
@@ -203,14 +203,14 @@ fn a_step_runs_one_kernel_for_each_pass_under_all_options() {
 #[test]
 fn options_out_of_range_name_themselves() {
     let x = Tensor::<shape![3, 4]>::ones();
-    let options = AttentionOptions::new;
+    let options = || AttentionOptions::new().into_dyn();
     let cases = [
         (options().scale(f64::NAN), "scale"),
         (options().soft_cap(0.0), "soft cap"),
         (options().window(0), "window"),
         (options().dropout(1.5, &mut Rng::new(0)), "dropout"),
-        (options().bias(&x), "[3, 4] to [3, 3]"),
-        (options().lengths(&Tensor::new([1u32, 2])), "[2] to []"),
+        (options().bias(&x).into_dyn(), "[3, 4] to [3, 3]"),
+        (options().lengths(&Tensor::new([1u32, 2])).into_dyn(), "[2] to []"),
     ];
     for (options, part) in cases {
         assert_contains(&panic_message(|| x.attention_with(&x, &x, &options)), &["attention", part]);

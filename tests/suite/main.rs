@@ -4,6 +4,7 @@ mod adapters;
 mod as_written;
 mod attention;
 mod autograd;
+mod by_value;
 #[path = "../../examples/device_check/catalog.rs"]
 mod catalog;
 #[cfg(feature = "pretrained")]
@@ -28,6 +29,7 @@ mod files;
 mod gguf;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
+mod grouped_keys;
 #[cfg(feature = "pretrained")]
 mod hub;
 mod image_layouts;

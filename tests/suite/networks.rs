@@ -65,7 +65,7 @@ fn every_standard_layer_is_the_typed_one() -> Result<()> {
         ("max_pool2d", "kernel = 2", image, |x, _| x.max_pool2d::<2, 2, 0>()),
         ("avg_pool2d", "kernel = 2\nstride = 1", image, |x, _| x.avg_pool2d::<2, 1, 0>()),
         ("global_avg_pool2d", "", image, |x, _| GlobalAvgPool2d.forward(x)),
-        ("flatten", "", image, |x, _| x.flatten::<C<48>>()),
+        ("flatten", "", image, |x, _| x.flatten_from::<1, C<48>>()),
         ("reshape", "sizes = [3, 8]", sequence, |x, _| x.reshape_sized(Sizes::any([3, 3, 8]))),
         ("layer_norm", "eps = 0.5", sequence, |x, _| LayerNorm::<C<6>>::new().eps(0.5).forward(x)),
         ("rms_norm", "", sequence, |x, _| RmsNorm::<C<6>>::new().forward(x)),

@@ -1,7 +1,7 @@
 use shapewise::prelude::*;
 
-pub fn mistake(layer: &Linear<12, 4>, state: &Tensor<shape![8]>, action: &Tensor<shape![4]>) {
-    layer.forward(&state.cat::<0, _>(action));
+pub fn mistake<B: Dim>(layer: &Linear<16, 4>, x: &Tensor<shape![B, 30]>) {
+    layer.forward(&x.chunk::<-1, 2>()[0]);
 }
 
 fn main() {}

@@ -1,6 +1,6 @@
 use shapewise::prelude::*;
 
-pub fn mistake(x: &Tensor<shape![6, 10, 32]>) {
+pub fn mistake(x: &Tensor<shape![10, 32]>) {
     x.merge_heads();
 }
 

@@ -10,11 +10,12 @@ use crate::prelude::*;
 use crate::{AttentionOptions, Visitor};
 
 dim!(pub Width, pub Turned);
-dim!(Queries, Keys, KeyHeads, Group, HeadWidth, Unturned, Hidden, Experts);
+dim!(Heads, KeyHeads, HeadWidth, Unturned, Hidden, Experts);
 
 pub(super) type Features = Tensor<shape![Batch, Seq, Width]>;
-/// The query heads that share a key head are a group.
-type Heads<G> = Tensor<shape![Batch, Seq, KeyHeads, G, HeadWidth]>;
+type Queries = Prod<Heads, HeadWidth>;
+type Keys = Prod<KeyHeads, HeadWidth>;
+type ByHead<H> = Tensor<shape![Batch, Seq, H, HeadWidth]>;
 
 pub(super) fn norm<D: Dim>(architecture: &Architecture, width: usize) -> RmsNorm<D> {
     let norm = RmsNorm::new_sized(D::size(width)).eps(architecture.norm_eps);
@@ -34,7 +35,7 @@ struct Attention {
     /// Of the queries and of the keys.
     norms: [Option<RmsNorm<HeadWidth>>; 2],
     options: AttentionOptions,
-    sizes: (Size<KeyHeads>, Size<Group>, Size<HeadWidth>),
+    sizes: (Size<Heads>, Size<KeyHeads>, Size<HeadWidth>),
     turned: usize,
 }
 
@@ -54,10 +55,10 @@ impl Module for Attention {
 
 impl Attention {
     fn new(architecture: &Architecture, layer: &Layer, rng: &mut Rng) -> Self {
-        let &Architecture { heads, key_heads, head_width, .. } = architecture;
+        let (heads, key_heads) = (Heads::size(architecture.heads), KeyHeads::size(architecture.key_heads));
+        let head_width = HeadWidth::size(architecture.head_width);
         let width = Width::size(architecture.width);
-        let queries = Queries::size(heads * head_width);
-        let keys = Keys::size(key_heads * head_width);
+        let (queries, keys) = (heads * head_width, key_heads * head_width);
         let qkv = |has_bias, rng: &mut Rng| match architecture.fused_projections {
             true => Qkv::Fused { qkv_proj: dense(width, queries + (keys + keys), has_bias, rng) },
             false => Qkv::Apart {
@@ -78,28 +79,28 @@ impl Attention {
         Self {
             qkv,
             out,
-            norms: [(); 2].map(|()| architecture.head_norms.then(|| norm(architecture, head_width))),
+            norms: [(); 2].map(|()| architecture.head_norms.then(|| norm(architecture, head_width.get()))),
             options,
-            sizes: (KeyHeads::size(key_heads), Group::size(heads / key_heads), HeadWidth::size(head_width)),
+            sizes: (heads, key_heads, head_width),
             turned: layer.rope.as_ref().map_or(0, super::Rope::width),
         }
     }
 
-    fn positioned<G: Dim>(
+    fn positioned<H: Dim>(
         &self,
-        x: Heads<G>,
+        x: ByHead<H>,
         norm: &Option<RmsNorm<HeadWidth>>,
         rotation: Option<&Rotation<Turned>>,
-    ) -> Heads<G> {
+    ) -> ByHead<H> {
         let x = norm.iter().fold(x, |x, norm| norm.forward(&x));
         let Some(rotation) = rotation else { return x };
         let rest = Unturned::size(self.sizes.2.get() - self.turned);
         let (turned, unturned) = x.split_sized::<-1, _, _>(Turned::size(self.turned), rest);
         let turned = rotation.along::<1, _>(&turned);
         if rest.get() == 0 {
-            turned.reshape_sized(x.sizes())
+            turned.rename::<-1, HeadWidth>()
         } else {
-            turned.cat::<-1, _>(&unturned).reshape_sized(x.sizes())
+            turned.cat::<-1, _>(&unturned).rename::<-1, HeadWidth>()
         }
     }
 
@@ -109,10 +110,8 @@ impl Attention {
         rotation: Option<&Rotation<Turned>>,
         cache: Option<&mut KvCache>,
     ) -> Features {
-        let (batch, seq) = (x.size::<0>(), x.size::<1>());
-        let (key_heads, group, head_width) = self.sizes;
-        let keys = Keys::size(key_heads.get() * head_width.get());
-        let queries = Queries::size(group.get() * keys.get());
+        let (heads, key_heads, head_width) = self.sizes;
+        let (queries, keys) = (heads * head_width, key_heads * head_width);
         let (q, (k, v)) = match &self.qkv {
             Qkv::Apart { q_proj, k_proj, v_proj } => {
                 (q_proj.forward(x), (k_proj.forward(x), v_proj.forward(x)))
@@ -122,18 +121,15 @@ impl Attention {
                 (q, others.split_sized::<-1, _, _>(keys, keys))
             }
         };
-        let q = q.reshape_sized(sizes![batch, seq, key_heads, group, head_width]);
-        let [k, v] =
-            [k, v].map(|x| x.reshape_sized(sizes![batch, seq, key_heads, head_width]).unsqueeze::<3>());
-        let q = self.positioned(q, &self.norms[0], rotation).permute::<axes![0, 2, 3, 1, 4]>();
-        let [k, v] =
-            [self.positioned(k, &self.norms[1], rotation), v].map(|x| x.permute::<axes![0, 2, 3, 1, 4]>());
+        let q = rearrange!("b t (h e) -> b t h e", &q, h = heads, e = head_width);
+        let [k, v] = [k, v].map(|x| rearrange!("b t (h e) -> b t h e", &x, h = key_heads, e = head_width));
+        let q = self.positioned(q, &self.norms[0], rotation).transpose::<1, 2>();
+        let [k, v] = [self.positioned(k, &self.norms[1], rotation), v].map(|x| x.transpose::<1, 2>());
         let by_head = match cache {
             Some(cache) => cache.attend_with(&q, &k, &v, &self.options),
             None => q.attention_with(&k, &v, &self.options),
         };
-        self.out
-            .forward(&by_head.permute::<axes![0, 3, 1, 2, 4]>().reshape_sized(sizes![batch, seq, queries]))
+        self.out.forward(&by_head.merge_heads())
     }
 }
 

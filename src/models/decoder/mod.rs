@@ -14,8 +14,9 @@ pub use rope::Rope;
 
 use super::language::last;
 use super::loading::{build, fill};
-use super::packed::{Packed, Positions, Rows, with_width};
-use super::{Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
+use super::packed::{Packed, Positions, Rows};
+use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
+use crate::TensorOf;
 use crate::prelude::*;
 use crate::shape::check;
 use crate::tensor::{misfit, raw};
@@ -113,10 +114,11 @@ impl CausalLm {
     }
 }
 
-impl Forward<Tokens> for CausalLm {
+impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for CausalLm {
     type Output = Logits;
 
-    fn forward(&self, tokens: &Tokens) -> Logits {
+    fn forward(&self, tokens: &X) -> Logits {
+        let tokens = tokens.tensor();
         let len = tokens.size::<1>();
         let fits =
             check::at_most(Some(len.get()), Some(self.context()), "# tokens do not fit a context of #");
@@ -160,11 +162,11 @@ impl Packed for CausalLm {
     }
 
     fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows {
-        with_width(&self.body(tokens, positions, caches))
+        self.body(tokens, positions, caches).rename::<2, _>()
     }
 
     fn scores(&self, features: &Rows) -> Logits {
-        self.head(&with_width(features))
+        self.head(&features.rename::<2, _>())
     }
 
     fn threshold(&self) -> Option<usize> {

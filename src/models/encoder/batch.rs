@@ -2,6 +2,7 @@
 
 use crate::AttentionOptions;
 use crate::backend::try_zeros;
+use crate::models::transformer::Options;
 use crate::models::{Batch, Seq, Tokens};
 use crate::prelude::*;
 use crate::tensor::on_no_device;
@@ -64,12 +65,12 @@ impl TextBatch {
     }
 
     /// Of the texts to themselves. It spends no work on the padding.
-    pub(in crate::models) fn self_attention(&self) -> AttentionOptions {
-        AttentionOptions::padded(&self.lengths.unsqueeze::<1>())
+    pub(in crate::models) fn self_attention(&self) -> Options {
+        AttentionOptions::new().padded(&self.lengths.unsqueeze::<1>()).into_dyn()
     }
 
     /// Of other sequences to the texts.
-    pub(in crate::models) fn cross_attention(&self) -> AttentionOptions {
-        AttentionOptions::new().lengths(&self.lengths.unsqueeze::<1>())
+    pub(in crate::models) fn cross_attention(&self) -> Options {
+        AttentionOptions::new().lengths(&self.lengths.unsqueeze::<1>()).into_dyn()
     }
 }

@@ -6,11 +6,12 @@ mod vit;
 use resnet::Stages;
 use vit::Vit;
 
-use super::dims::{Batch, Classes, HiddenSize};
+use super::ModelFiles;
+use super::dims::{Batch, Classes, Height, HiddenSize, Width};
 use super::fields::Fields;
 use super::loading::{classes, head_layer, load_with_head};
 use super::settings::architectures;
-use super::{Images, ModelFiles};
+use crate::TensorOf;
 use crate::Visitor;
 use crate::network::Config;
 use crate::prelude::*;
@@ -108,19 +109,22 @@ impl ImageClassifier {
     /// # Panics
     /// If the images are not of the size that a ViT was made for.
     #[track_caller]
-    pub fn features(&self, images: &Images) -> Tensor<shape![Batch, HiddenSize]> {
+    pub fn features(
+        &self,
+        images: &impl TensorOf<shape![Batch, 3, Height, Width]>,
+    ) -> Tensor<shape![Batch, HiddenSize]> {
         match &self.body {
-            Body::Vit(vit) => vit.forward(images),
-            Body::ResNet(stages) => stages.forward(images),
+            Body::Vit(vit) => vit.forward(images.tensor()),
+            Body::ResNet(stages) => stages.forward(images.tensor()),
         }
     }
 }
 
-impl Forward<Images> for ImageClassifier {
+impl<X: TensorOf<shape![Batch, 3, Height, Width]>> Forward<X> for ImageClassifier {
     type Output = Tensor<shape![Batch, Classes]>;
 
     #[track_caller]
-    fn forward(&self, images: &Images) -> Self::Output {
+    fn forward(&self, images: &X) -> Self::Output {
         self.head.forward(&self.features(images))
     }
 }

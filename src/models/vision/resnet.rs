@@ -14,13 +14,9 @@ dim!(Inputs);
 
 type Maps<C = HiddenSize> = Tensor<shape![Batch, C, Height, Width]>;
 
-/// Under the usual names for its axes, whatever has become of their sizes.
-fn maps<C: Dim, H: Dim, W: Dim, To: Dim>(
-    x: &Tensor<shape![Batch, C, H, W]>,
-    channels: fn(usize) -> Size<To>,
-) -> Maps<To> {
-    let sizes = x.sizes();
-    x.reshape_sized(sizes![x.size::<0>(), channels(sizes[1]), Height::size(sizes[2]), Width::size(sizes[3])])
+/// Under the usual names for its height and width, whatever has become of them.
+fn maps<H: Dim, W: Dim>(x: &Tensor<shape![Batch, HiddenSize, H, W]>) -> Maps {
+    x.rename::<2, Height>().rename::<3, Width>()
 }
 
 fn convolution<const K: usize, W: Sweep>(
@@ -75,13 +71,13 @@ impl Unit {
     }
 
     fn forward<C: Dim>(&self, x: &Maps<C>) -> Maps {
-        let x = maps(x, Inputs::size);
+        let x = x.rename::<1, Inputs>();
         self.norm.forward(&match &self.filters {
             Filters::Point(layer) => layer.forward(&x),
             Filters::Square(layer) => layer.forward(&x),
-            Filters::DownPoint(layer) => maps(&layer.forward(&x), HiddenSize::size),
-            Filters::DownSquare(layer) => maps(&layer.forward(&x), HiddenSize::size),
-            Filters::Stem(layer) => maps(&layer.forward(&x), HiddenSize::size),
+            Filters::DownPoint(layer) => maps(&layer.forward(&x)),
+            Filters::DownSquare(layer) => maps(&layer.forward(&x)),
+            Filters::Stem(layer) => maps(&layer.forward(&x)),
         })
     }
 }
@@ -229,7 +225,7 @@ impl Stages {
     }
 
     pub fn forward(&self, images: &Images) -> Tensor<shape![Batch, HiddenSize]> {
-        let x = maps(&self.stem.forward(images).relu().max_pool2d::<3, 2, 1>(), HiddenSize::size);
+        let x = maps(&self.stem.forward(images).relu().max_pool2d::<3, 2, 1>());
         GlobalAvgPool2d.forward(&self.blocks.iter().fold(x, |x, block| block.forward(x)))
     }
 }

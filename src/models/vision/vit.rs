@@ -121,7 +121,7 @@ impl Vit {
             width
         ]);
         let x = Tensor::cat_all::<1, Seq>(&[class_token, patches]) + self.positions.tensor().at::<0>(0);
-        let x = transformer::encode(&self.blocks, x, &AttentionOptions::new());
+        let x = transformer::encode(&self.blocks, x, &AttentionOptions::new().into_dyn());
         self.layernorm.forward(&x.narrow_sized::<1, _>(0, Seq::size(1))).at::<1>(0)
     }
 }

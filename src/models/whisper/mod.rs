@@ -21,6 +21,7 @@ use super::settings::{self, Keys, architectures, generation};
 use super::transformer::{self, Activation, AttentionNames, Block, Memory, Names, Norm, Style};
 use super::{Logits, ModelFiles, Seq, Tokens, limits, seq2seq, tied};
 use crate::AttentionOptions;
+use crate::TensorOf;
 use crate::network::Config;
 use crate::nn::{Convolution, SameConv1d};
 use crate::prelude::*;
@@ -188,8 +189,8 @@ impl Whisper {
 
     fn remember(&self, spectrograms: &Spectrograms) -> Vec<Memory> {
         let x = self.halving.forward(&self.first.forward(spectrograms).gelu()).gelu().transpose::<1, 2>();
-        let x = x.reshape_sized(sizes![x.size::<0>(), Seq::size(x.size::<1>().get()), x.size::<2>()]);
-        let all = AttentionOptions::new();
+        let x = x.rename::<1, Seq>();
+        let all = AttentionOptions::new().into_dyn();
         let encoded =
             transformer::encode(&self.encoder.layers, self.encoder.embed_positions.forward(&x), &all);
         transformer::remember(&self.decoder.layers, &self.encoder.layer_norm.forward(&encoded), &all)
@@ -198,14 +199,23 @@ impl Whisper {
     fn scores(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache]) -> Logits {
         let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
         let x = self.decoder.embed_positions.forward_at(&self.tokens.forward(tokens), &start);
-        let x =
-            transformer::decode(&self.decoder.layers, x, &AttentionOptions::new().causal(), memories, caches);
+        let x = transformer::decode(
+            &self.decoder.layers,
+            x,
+            &AttentionOptions::new().causal().into_dyn(),
+            memories,
+            caches,
+        );
         self.proj_out.forward(&self.decoder.layer_norm.forward(&x))
     }
 
     /// The scores after each of the decoder's `tokens`, which begin with its start token.
-    pub fn forward(&self, spectrograms: &Spectrograms, tokens: &Tokens) -> Logits {
-        self.scores(tokens, &self.remember(spectrograms), &mut [])
+    pub fn forward(
+        &self,
+        spectrograms: &impl TensorOf<shape![Batch, Bands, Frames]>,
+        tokens: &impl TensorOf<shape![Batch, Seq], u32>,
+    ) -> Logits {
+        self.scores(tokens.tensor(), &self.remember(spectrograms.tensor()), &mut [])
     }
 
     /// What [`loss`](Self::loss) takes for the tokens of some texts alone, as `Tokenizer::encode` gives them. As in
@@ -229,7 +239,11 @@ impl Whisper {
     }
 
     /// The mean cross-entropy of the tokens of [`targets`](Self::targets), without their padding.
-    pub fn loss(&self, spectrograms: &Spectrograms, targets: &TextBatch) -> Tensor<()> {
+    pub fn loss(
+        &self,
+        spectrograms: &impl TensorOf<shape![Batch, Bands, Frames]>,
+        targets: &TextBatch,
+    ) -> Tensor<()> {
         seq2seq::loss(targets, self.prompts.start, |tokens| self.forward(spectrograms, tokens))
     }
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Binary, DType, Reduction, Unary};
 use crate::onnx::call::{Call, fail};
-use crate::{AttentionOptions, DynTensor};
+use crate::tensor::raw::Options;
 
 /// `[batch, heads, length, width]`, from that or from `[batch, length, heads * width]`.
 fn by_head(call: &Call, at: usize, heads: &str) -> Result<Node> {
@@ -84,19 +84,14 @@ pub(super) fn attention(call: &Call) -> Result<Outputs> {
     require(are_grouped, format_args!("{heads} query heads do not split among {key_heads} key heads"))?;
     let dtype = q.dtype().wide();
     let q = q.cast(dtype);
-    let [k, v] = [&keys, &values].map(|x| x.cast(dtype).repeat(1, heads / key_heads, true));
+    let [k, v] = [&keys, &values].map(|x| x.cast(dtype));
 
     let scale = call.number("scale", (q.shape()[3] as f64).sqrt().recip())?;
     let cap = Some(call.number("softcap", 0.0)?).filter(|&cap| cap > 0.0);
-    let products = checked::matmul(&q, &k.t())?.mul(scale);
+    let products = checked::matmul(&q, &k.repeat(1, heads / key_heads, true).t())?.mul(scale);
     let bias = bias(call, &products)?;
-    let mut options = cap.into_iter().fold(AttentionOptions::new().scale(scale), AttentionOptions::soft_cap);
-    if let Some(bias) = &bias {
-        options = match dtype {
-            DType::F32 => options.bias(&DynTensor::<f32>::wrap(bias.clone())),
-            _ => options.bias(&DynTensor::<f64>::wrap(bias.clone())),
-        };
-    }
+    let options =
+        Options { scale: Some(scale), soft_cap: cap, bias: bias.as_ref().map(raw), ..Options::default() };
     let y = like(&raw(&q).attention(&raw(&k), &raw(&v), &options)?, call.node(0)?);
     if !call.wants(3) {
         return all([y, keys, values]);

@@ -12,7 +12,7 @@ use crate::graph::Node;
 use crate::ir::{Binary, DType};
 use crate::onnx::call::Call;
 use crate::onnx::value::{Edge, Origin, Scores};
-use crate::{AttentionOptions, DynTensor};
+use crate::tensor::raw::Options;
 
 /// `x` times the matrix `right` or its transpose. Weights are multiplied in the precision that they are kept in.
 fn product(x: &Node, right: &Edge, is_transposed: bool) -> Result<Node> {
@@ -27,12 +27,12 @@ fn product(x: &Node, right: &Edge, is_transposed: bool) -> Result<Node> {
 
 /// The product of an attention's softmax and its values, if our own attention can take them.
 fn attended(scores: &Scores, values: &Node) -> Option<Node> {
-    let mut options = AttentionOptions::new().scale(scores.scale);
-    if let Some(bias) = &scores.bias {
-        options = options.bias(&DynTensor::<f32>::wrap(bias.clone()));
-    }
+    let options =
+        Options { scale: Some(scores.scale), bias: scores.bias.as_ref().map(raw), ..Options::default() };
     let keys = scores.transposed_keys.t();
-    let fits = values.dtype() == DType::F32 && values.rank() == scores.queries.rank();
+    // Attention would take fewer heads of values, where a product only broadcasts.
+    let broadcasts = raw(&scores.queries).broadcasts("MatMul", &raw(values), 2).is_ok();
+    let fits = values.dtype() == DType::F32 && values.rank() == scores.queries.rank() && broadcasts;
     fits.then(|| raw(&scores.queries).attention(&raw(&keys), &raw(values), &options).ok())?
 }
 

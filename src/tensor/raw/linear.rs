@@ -1,11 +1,10 @@
-//! Products and attention.
+//! Products, and what layers take.
 
 use super::Raw;
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Attention, AttentionInputs, Dims, ProductTypes, broadcast_shapes};
+use crate::ir::Dims;
 use crate::shape::check;
-use crate::tensor::AttentionOptions;
 
 impl Raw {
     #[track_caller]
@@ -56,56 +55,4 @@ impl Raw {
             check::equal(Some(channels), Some(found), "the layer takes # channels, but its input has #"),
         )
     }
-
-    /// What the leading axes of these queries, and of keys and values that must fit them, broadcast to.
-    #[track_caller]
-    pub(crate) fn attention_batch(&self, keys: &Self, values: &Self) -> Result<Dims> {
-        const OP: &str = "attention";
-        let batch = broadcast_of(self, keys, values)?;
-        if self.size(OP, -1)? != keys.size(OP, -1)? {
-            return self.misfit(OP, keys, "queries and keys must be equally wide");
-        }
-        if keys.size(OP, -2)? != values.size(OP, -2)? {
-            return keys.misfit(OP, values, "there must be as many keys as values");
-        }
-        Ok(batch)
-    }
-
-    /// `options` has the mask, the lengths, the bias and the random key, if there are any.
-    #[track_caller]
-    pub(crate) fn attention(&self, keys: &Self, values: &Self, options: &AttentionOptions) -> Result<Node> {
-        const OP: &str = "attention";
-        let batch = self.attention_batch(keys, values)?;
-        let scores = [&batch[..], &[self.size(OP, -2)?, keys.size(OP, -2)?]].concat();
-        options.mask.iter().try_for_each(|mask| mask.expands_to(OP, &scores))?;
-        options.bias.iter().try_for_each(|bias| bias.expands_to("attention's bias", &scores))?;
-        options.lengths.iter().try_for_each(|lengths| lengths.expands_to("attention's lengths", &batch))?;
-        let dtype = self.node.dtype();
-        let bias = options.bias.as_ref().map(|bias| bias.node.cast(dtype.wide()));
-        let lengths = options.lengths.as_ref().map(|lengths| &lengths.node);
-        let lengths = lengths.map(|lengths| lengths.regroup(lengths.rank()..lengths.rank(), &[1, 1]));
-        let inputs = AttentionInputs {
-            q: &self.node,
-            k: &keys.node,
-            v: &values.node,
-            mask: options.mask.as_ref().map(|mask| &mask.node),
-            lengths: lengths.as_ref(),
-            bias: bias.as_ref(),
-            random_key: options.dropout.as_ref().map(|(_, key)| key.0.each_ref()),
-        };
-        let plain = Attention::plain(self.size(OP, -1)?, ProductTypes::of(dtype));
-        Ok(Node::attention(inputs, options.applied_to(plain)?, &batch))
-    }
-}
-
-/// What the axes before the last two broadcast to.
-#[track_caller]
-fn broadcast_of(queries: &Raw, keys: &Raw, values: &Raw) -> Result<Dims> {
-    queries.broadcasts_with_both("attention", keys, values, 2)?;
-    let mut batch = Dims::new();
-    for x in [queries, keys, values] {
-        batch = broadcast_shapes(&batch, &x.node.shape()[..x.axis("attention", -2)?])
-            .expect("they have been checked");
-    }
-    Ok(batch)
 }

@@ -2,6 +2,7 @@
 //!
 //! They take axes and windows as values, and return a misfit as an error that names the op and the shapes.
 
+mod attention;
 mod indexing;
 mod linear;
 mod movement;
@@ -10,6 +11,7 @@ mod window;
 
 use std::fmt;
 
+pub(crate) use attention::{Heads, Options};
 pub(crate) use reduce::{Over, Reducer};
 pub(crate) use window::settings;
 
@@ -83,6 +85,11 @@ impl Raw {
         self.axes.backwards().zip(self.node.shape().iter().rev().copied())
     }
 
+    /// What the type says of each axis, from the last.
+    pub(crate) fn axes(&self) -> Vec<&'static Axis> {
+        self.axes.backwards().take(self.node.rank()).collect()
+    }
+
     /// Whether a tensor of the same type may have another size on its first axis alone.
     pub(crate) fn can_vary_in_rows(&self) -> bool {
         let other = |&rows: &usize| self.node.resized(0, rows + 1);
@@ -122,6 +129,29 @@ impl Raw {
                     op,
                     other,
                     format_args!("{axis} is {size} in one and {found} in the other"),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if a named dim lies along another of `axes`, which start from the last, whatever their sizes. It stands in
+    /// for the type checker where a value has outlived its type.
+    ///
+    /// A name may lie along a constant, as `Batch` may along a 1, unless the other side has that name elsewhere.
+    pub(crate) fn lines_up(&self, op: &'static str, axes: &[&'static Axis]) -> Result<()> {
+        let own = self.axes();
+        let strays = |name: &Axis, along: &Axis, others: &[&Axis]| {
+            let is_elsewhere = along.size.is_some() && others.iter().any(|other| other.is(name));
+            name.is_named() && !along.stretches() && (along.is_named() || is_elsewhere)
+        };
+        for (axis, other) in own.iter().zip(axes) {
+            if !axis.is(other) && (strays(axis, other, axes) || strays(other, axis, &own)) {
+                let names: Vec<String> = axes.iter().rev().map(ToString::to_string).collect();
+                let problem = format_args!("{axis} lies along {other}");
+                return fail(
+                    op,
+                    format_args!("the shape {self} does not line up with [{}]: {problem}", names.join(", ")),
                 );
             }
         }
@@ -194,22 +224,10 @@ impl Raw {
 
     #[track_caller]
     pub(crate) fn select(&self, yes: &Self, no: &Self) -> Result<Node> {
-        self.broadcasts_with_both("select", yes, no, 0)?;
+        self.broadcasts("select", yes, 0)?;
+        self.broadcasts("select", no, 0)?;
+        yes.broadcasts("select", no, 0)?;
         Ok(self.node.select(&yes.node, &no.node))
-    }
-
-    /// Fails unless all three broadcast.
-    pub(crate) fn broadcasts_with_both(
-        &self,
-        op: &'static str,
-        a: &Self,
-        b: &Self,
-        skipped: usize,
-    ) -> Result<()> {
-        self.broadcasts(op, a, skipped)?;
-        self.broadcasts(op, b, skipped)?;
-        a.broadcasts(op, b, skipped)?;
-        Ok(())
     }
 
     /// The node, once its sizes are known to fit `axes`.

@@ -73,6 +73,13 @@ impl Raw {
         Ok(self.node.regroup(from..self.node.rank(), &[features]))
     }
 
+    /// `axes` are this tensor's with `name` in the place of `axis`.
+    pub(crate) fn renamed(&self, axis: isize, name: &Axis, axes: &Axes) -> Result<Node> {
+        let size = Some(self.size("rename", axis)?);
+        self.require("rename", check::equal(size, name.size, "the axis has size #, not #"))?;
+        Self::fitted("rename", self.node.clone(), axes)
+    }
+
     #[track_caller]
     pub(crate) fn permute(&self, order: &[isize]) -> Result<Node> {
         if order.len() != self.node.rank() {
