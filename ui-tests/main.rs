@@ -1,6 +1,8 @@
 //! Each mistake must fail to compile, and on one compiler its message is pinned.
 //! `TRYBUILD=overwrite cargo test --test ui` rewrites the pins.
 
+mod chains;
+
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -22,7 +24,7 @@ fn is_pinned_compiler() -> bool {
 }
 
 /// Runs the calling test again, in a process with the settings that trybuild takes from the environment. False in that process.
-fn run_in_a_child() -> bool {
+fn run_in_a_child(writes_messages: bool) -> bool {
     const CHILD: &str = "SHAPEWISE_TEST_CHILD";
     if std::env::var_os(CHILD).is_some() {
         return false;
@@ -31,7 +33,7 @@ fn run_in_a_child() -> bool {
     command.args(["--exact", std::thread::current().name().unwrap()]).env(CHILD, "yes");
     // The library is built once more for the cases, and they compute next to nothing.
     command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false");
-    if !is_pinned_compiler() {
+    if writes_messages {
         command.env("TRYBUILD", "overwrite");
     }
     assert!(command.status().unwrap().success());
@@ -69,7 +71,7 @@ fn assert_none_compiles(folder: &str, passes: Option<&str>) {
 #[test]
 #[cfg(feature = "onnx")]
 fn wrong_inputs_of_an_onnx_model_do_not_compile() {
-    if run_in_a_child() {
+    if run_in_a_child(!is_pinned_compiler()) {
         return;
     }
     // The macro reads from the crate's folder, and the cases' crate is one that trybuild makes.
@@ -83,7 +85,7 @@ fn wrong_inputs_of_an_onnx_model_do_not_compile() {
 
 #[test]
 fn mistakes_do_not_compile() {
-    if run_in_a_child() {
+    if run_in_a_child(!is_pinned_compiler()) {
         return;
     }
     assert_none_compiles("ui-tests/check", None);
@@ -100,5 +102,21 @@ fn each_mistake_gets_one_error_that_points_at_the_users_line() {
         let is_double = ["broadcast_swapped.rs", "residual_padding_named.rs"].contains(&name);
         assert_eq!(errors, if is_double { 2 } else { 1 }, "{name}");
         assert!(message.lines().any(|line| line.contains("--> ui-tests") && line.contains(name)), "{name}");
+        // Only a signature of the user's own leaves the message to the compiler.
+        let is_users_signature = ["return_type.rs", "return_formula.rs"].contains(&name);
+        assert_eq!(message.contains("mismatched types"), is_users_signature, "{name}");
     }
+}
+
+#[test]
+fn the_median_error_of_the_type_checker_has_at_most_14_lines() {
+    let messages = cases("ui-tests/check")
+        .into_iter()
+        .map(|case| std::fs::read_to_string(case.with_extension("stderr")).unwrap());
+    let mut lengths: Vec<usize> = messages
+        .filter(|message| message.starts_with("error["))
+        .map(|message| message.lines().count())
+        .collect();
+    lengths.sort_unstable();
+    assert!(lengths[lengths.len() / 2] <= 14, "{lengths:?}");
 }
