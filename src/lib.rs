@@ -137,7 +137,7 @@ pub mod __private {
     pub type Itself<T> = T;
 
     pub mod class {
-        pub use crate::shape::class::{Formula, Nameless, NoFormula, Plain};
+        pub use crate::shape::class::{Formula, Nameless, Plain};
     }
 }
 

@@ -87,7 +87,7 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
                 bounds.push(quote!(#expected: #library::shape::messages::EinsumRest<#found>));
                 let axes = |shape| quote!(<#shape as #shape_module::Shape>::AXES);
                 let (expected, found) = (axes(expected), axes(&found));
-                checks.push(quote!(#shape_module::check::aligned(#expected, #found)));
+                checks.push(quote!(#shape_module::check::same_shape(#expected, #found)));
             } else {
                 bounds.push(quote!(#expected: #library::shape::messages::EinsumAxis<#found, #letter, #first, #number>));
                 let size = |dim| quote!(<#dim as #shape_module::Dim>::SIZE);

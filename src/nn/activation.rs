@@ -88,6 +88,7 @@ impl<S: HasChannels<C>, C: Dim> Forward<Tensor<S>> for PRelu<C> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::channels(C::SIZE, S::AXES.second().size)]) };
         let slopes = self.weight.tensor();
         let fits = x.raw.has_channels("PRelu", slopes.len());
         Tensor::checked(fits.map(|()| x.node().leaky_relu(&x.node().per_channel(slopes.node()))))

@@ -67,7 +67,7 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
         // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
         let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
         let [q, k, v] = parts.map(|part| part.split_heads_sized(self.heads));
-        self.out.forward(&KvCache::attend_through(cache, &q, &k, &v).merge_heads()).fit()
+        self.out.forward(&KvCache::attend_through(cache, &x.raw, [&q, &k, &v]).merge_heads()).fit()
     }
 }
 
@@ -132,7 +132,7 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
-        const { check::require([check::aligned(S::AXES.without_last(1), K::AXES)]) };
+        const { check::require([check::same_shape(S::AXES.without_last(1), K::AXES)]) };
         let Some((cleared, mask)) = misfit::report(without_padding("SelfAttention", &x.raw, &is_real.raw))
         else {
             return x.clone();

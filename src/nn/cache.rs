@@ -9,6 +9,7 @@ use crate::graph::Node;
 use crate::ir::{Attention, AttentionInputs, DType, ProductTypes, Scalar};
 use crate::shape::describe::Axis;
 use crate::shape::{Attend, BiasOf, Shape, check};
+use crate::tensor::misfit;
 use crate::tensor::raw::{self, Heads, Options, Raw};
 use crate::{AttentionOptions, DynTensor, Tensor};
 
@@ -106,9 +107,9 @@ impl KvCache {
     /// The same with a scale, a window, a soft cap, or a bias for as many keys as its capacity. It is causal whatever the options say.
     ///
     /// # Panics
-    /// As [`attend`](Self::attend), or if the options have a mask, lengths or dropout.
+    /// As [`attend`](Self::attend), or if the options have dropout. A mask or lengths fail the build, or in untyped options panic too.
     #[track_caller]
-    pub fn attend_with<Q: Shape, K: Shape, V: Shape, M, B, L>(
+    pub fn attend_with<Q: Shape, K: Shape, V: Shape, M: Shape, B, L: Shape>(
         &mut self,
         queries: &Tensor<Q>,
         keys: &Tensor<K>,
@@ -121,22 +122,37 @@ impl KvCache {
     {
         const {
             let scores = Q::ScoresFor::<B::Last>::AXES;
-            check::require([check::attention(Q::AXES, K::AXES, V::AXES), check::aligned(B::AXES, scores)])
+            check::require([
+                check::attention(Q::AXES, K::AXES, V::AXES),
+                check::expands(B::AXES, scores),
+                check::unless(
+                    M::AXES.listed().0 + L::AXES.listed().0 == 0,
+                    "a `KvCache` takes no mask or lengths",
+                    &[],
+                ),
+            ])
         };
         Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], &options.raw))
     }
 
+    /// For a layer with the input `x`, which still has the names that its untyped heads have lost.
     #[track_caller]
-    pub(super) fn attend_through(
-        cache: Option<&mut Self>,
-        q: &DynTensor,
-        k: &DynTensor,
-        v: &DynTensor,
-    ) -> DynTensor {
-        match cache {
-            Some(cache) => cache.attend(q, k, v),
-            None => q.causal_attention(k, v),
+    pub(super) fn attend_through(cache: Option<&mut Self>, x: &Raw, [q, k, v]: [&DynTensor; 3]) -> DynTensor {
+        let Some(cache) = cache else { return q.causal_attention(k, v) };
+        misfit::report(cache.check_names(x));
+        cache.attend(q, k, v)
+    }
+
+    /// Fails if the axes before the length have other names than in the first tensor that had any.
+    fn check_names(&mut self, x: &Raw) -> Result<()> {
+        let leading = x.axes().into_iter().skip(2);
+        if !leading.clone().any(Axis::is_named) {
+            return Ok(());
         }
+        if self.leading.is_empty() {
+            self.leading = leading.collect();
+        }
+        x.lines_up(OP, &[&[&Axis::DYN; 2], &self.leading[..]].concat())
     }
 
     #[track_caller]
@@ -161,10 +177,7 @@ impl KvCache {
         let scores = heads.scores(queries.size(OP, -2)?, self.capacity);
         bias.iter().try_for_each(|bias| bias.expands_to("attention's bias", &scores))?;
         let bias = bias.map(|bias| heads.split(&bias.node.cast(DType::F32)));
-        if self.stores.is_none() {
-            self.leading = news[0].axes().split_off(2);
-        }
-        news[0].lines_up(OP, &[&[&Axis::DYN; 2], &self.leading[..]].concat())?;
+        self.check_names(news[0])?;
         let shapes = news.map(|new| new.node.resized(new.node.rank() - 2, self.capacity));
         let stores = self
             .stores

@@ -25,7 +25,7 @@ pub fn cross_entropy<S, L: Shape, T: Float>(
 where
     S: At<-1, Without: Labels<L>>,
 {
-    const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
+    const { check::require([check::same_shape(S::Without::AXES, L::AXES)]) };
     Tensor::checked(CrossEntropy::new().mean(&logits.raw, &labels.raw, None))
 }
 
@@ -38,7 +38,7 @@ pub fn nll_loss<S, L: Shape, T: Float>(
 where
     S: At<-1, Without: Labels<L>>,
 {
-    const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
+    const { check::require([check::same_shape(S::Without::AXES, L::AXES)]) };
     Tensor::checked(chosen(&log_probabilities.raw, &labels.raw).map(|chosen| mean(&chosen).neg()))
 }
 
@@ -72,7 +72,7 @@ pub(super) mod each {
     where
         S: At<-1, Without: Labels<L>>,
     {
-        const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
+        const { check::require([check::same_shape(S::Without::AXES, L::AXES)]) };
         Tensor::checked(chosen(&log_probabilities.raw, &labels.raw).map(|chosen| chosen.neg()))
     }
 }
@@ -134,7 +134,7 @@ impl CrossEntropy {
     where
         S: At<-1, Without: Labels<L>>,
     {
-        const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
+        const { check::require([check::same_shape(S::Without::AXES, L::AXES)]) };
         Tensor::checked(self.mean(&logits.raw, &labels.raw, None))
     }
 
@@ -152,8 +152,8 @@ impl CrossEntropy {
     {
         const {
             check::require([
-                check::aligned(S::Without::AXES, L::AXES),
-                check::aligned(<shape![S::Dim]>::AXES, W::AXES),
+                check::same_shape(S::Without::AXES, L::AXES),
+                check::same_shape(<shape![S::Dim]>::AXES, W::AXES),
             ])
         };
         Tensor::checked(self.mean(&logits.raw, &labels.raw, Some(&class_weights.raw)))
@@ -169,7 +169,7 @@ impl CrossEntropy {
     where
         S: At<-1, Without: Labels<L>>,
     {
-        const { check::require([check::aligned(S::Without::AXES, L::AXES)]) };
+        const { check::require([check::same_shape(S::Without::AXES, L::AXES)]) };
         Tensor::checked(self.rows(&logits.raw, &labels.raw, None).map(|rows| rows.losses.cast(T::DTYPE)))
     }
 
@@ -187,8 +187,8 @@ impl CrossEntropy {
     {
         const {
             check::require([
-                check::aligned(S::Without::AXES, L::AXES),
-                check::aligned(<shape![S::Dim]>::AXES, W::AXES),
+                check::same_shape(S::Without::AXES, L::AXES),
+                check::same_shape(<shape![S::Dim]>::AXES, W::AXES),
             ])
         };
         Tensor::checked(

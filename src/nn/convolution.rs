@@ -3,6 +3,7 @@
 use super::{Init, Vector, init};
 use crate::error::Result;
 use crate::graph::Node;
+use crate::shape::describe::Settings;
 use crate::shape::{Const, Dim, Shape, Size, Slide, Slide2d, Ungrouped1d, Ungrouped2d, Window, check};
 use crate::tensor::DynWindow;
 use crate::tensor::raw::Raw;
@@ -30,7 +31,7 @@ pub type Conv2d<
 > = Convolution2d<Const<I>, Const<O>, Const<KERNEL>, Const<KERNEL>, Window<STRIDE, PADDING>>;
 
 macro_rules! convolutions {
-    ($($(#[$doc:meta])* $layer:ident, $filters:ident, $rule:ident, $slide:ident, $op:ident: $($kernel:ident $size:ident),*;)*) => {$(
+    ($($(#[$doc:meta])* $layer:ident, $filters:ident, $rule:ident, $slide:ident, $op:ident: $($kernel:ident $size:ident $later:literal $along:ty),*;)*) => {$(
         $(#[$doc])*
         #[derive(Module, Clone, Debug)]
         pub struct $layer<I: Dim, O: Dim, $($kernel: Dim,)* W = Window> {
@@ -72,8 +73,9 @@ macro_rules! convolutions {
             }
 
             #[track_caller]
-            fn add_bias(&self, y: &Raw) -> Result<Node> {
-                let Some(bias) = &self.bias else { return Ok(y.node.clone()) };
+            fn convolve(&self, x: &Raw, settings: &[Settings]) -> Result<Node> {
+                let y = DynTensor::<f32>::wrap(x.convolve(stringify!($op), &self.weight.tensor().raw, settings, 1)?).raw;
+                let Some(bias) = &self.bias else { return Ok(y.node) };
                 let bias = bias.tensor().raw;
                 let positions = [$(stringify!($size)),*].map(|_| 1);
                 if y.size(stringify!($op), -1 - positions.len() as isize)? != bias.node.len() {
@@ -91,7 +93,13 @@ macro_rules! convolutions {
 
             #[track_caller]
             fn forward(&self, x: &Tensor<S>) -> Self::Output {
-                Tensor::checked(self.add_bias(&x.$op(&self.weight.tensor(), self.window).raw))
+                const {
+                    check::require([
+                        check::channels(I::SIZE, S::AXES.before([$($later),*].len()).size),
+                        $(check::window(S::AXES.before($later).size, $kernel::SIZE, <$along>::SETTINGS)),*
+                    ])
+                };
+                Tensor::checked(self.convolve(&x.raw, &[$(<$along>::SETTINGS),*]))
             }
         }
 
@@ -101,9 +109,7 @@ macro_rules! convolutions {
 
             #[track_caller]
             fn forward(&self, x: &DynTensor) -> DynTensor {
-                let settings = [$(stringify!($size)),*].map(|_| self.window.0);
-                let y = x.raw.convolve(stringify!($op), &self.weight.tensor().raw, &settings, 1);
-                Tensor::checked(self.add_bias(&DynTensor::<f32>::checked(y).raw))
+                Tensor::checked(self.convolve(&x.raw, &[$($later),*].map(|_| self.window.0)))
             }
         }
     )*};
@@ -111,8 +117,8 @@ macro_rules! convolutions {
 
 convolutions! {
     /// [`Tensor::conv1d`] with a bias: `[.., I, length] -> [.., O, windows]`, for a kernel of `K` and a [`Window`].
-    Convolution1d, Filters1d, Ungrouped1d, Slide, conv1d: K kernel;
+    Convolution1d, Filters1d, Ungrouped1d, Slide, conv1d: K kernel 0 W;
     /// [`Tensor::conv2d`] with a bias: `[.., I, height, width] -> [.., O, windows, windows]`, for a kernel of `Y` by
     /// `X`, and a [`Window`] or a pair of them.
-    Convolution2d, Filters2d, Ungrouped2d, Slide2d, conv2d: Y kernel_height, X kernel_width;
+    Convolution2d, Filters2d, Ungrouped2d, Slide2d, conv2d: Y kernel_height 1 W::Down, X kernel_width 0 W::Across;
 }

@@ -131,7 +131,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     where
         R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
     {
-        const { check::require([check::aligned(R::AXES.without_last(1), K::AXES)]) };
+        const { check::require([check::same_shape(R::AXES.without_last(1), K::AXES)]) };
         match misfit::report(without_padding(LAYER, &memory.raw, &is_real.raw)) {
             Some((cleared, mask)) => self.project(memory.raw.with_node(cleared), Some(mask)),
             None => self.keys_and_values(memory),
@@ -147,7 +147,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         const {
             check::require([
                 check::features(D::SIZE, S::AXES),
-                check::aligned(S::AXES.without_last(2), P::AXES),
+                check::same_shape(S::AXES.without_last(2), P::AXES),
             ])
         };
         DynTensor::checked(self.attend(&x.raw, cached, Options::default())).fit()
@@ -171,7 +171,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         const {
             check::require([
                 check::features(D::SIZE, S::AXES),
-                check::aligned(S::AXES.without_last(2), P::AXES),
+                check::same_shape(S::AXES.without_last(2), P::AXES),
                 check::options(S::Scores::<H, Dyn>::AXES, [Mask::AXES, B::AXES, L::AXES]),
             ])
         };

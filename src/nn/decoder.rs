@@ -35,7 +35,8 @@ impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for FeedForward<D, F> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        self.down.forward(&self.up.forward(x).gelu_tanh().into_dyn()).fit()
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
+        self.down.forward(&self.up.forward(&x.clone().into_dyn()).gelu_tanh()).fit()
     }
 }
 

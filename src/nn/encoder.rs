@@ -63,7 +63,7 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
-        const { check::require([check::aligned(S::AXES.without_last(1), K::AXES)]) };
+        const { check::require([check::same_shape(S::AXES.without_last(1), K::AXES)]) };
         let Some((cleared, mask)) = misfit::report(without_padding("EncoderBlock", &x.raw, &is_real.raw))
         else {
             return x.clone();

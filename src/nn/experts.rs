@@ -102,6 +102,7 @@ impl<S: Project<D>, D: Dim, F: Dim, E: Dim> Forward<Tensor<S>> for MixtureOfExpe
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        Tensor::checked(self.mix(&x.raw, self.router.forward(x).node()))
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
+        Tensor::checked(self.mix(&x.raw, self.router.forward(&x.clone().into_dyn()).node()))
     }
 }

@@ -41,8 +41,10 @@ impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for SwiGlu<D, F> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        let gate = self.gate.forward(x);
-        let up = self.up.forward(x);
-        self.down.forward(&(gate.silu() * up).into_dyn()).fit()
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
+        let x = x.clone().into_dyn();
+        let gate = self.gate.forward(&x);
+        let up = self.up.forward(&x);
+        self.down.forward(&(gate.silu() * up)).fit()
     }
 }

@@ -1,6 +1,6 @@
 //! Grouped-query attention.
 
-use super::{Dense, KvCache, Rotation};
+use super::{Dense, KvCache, Optional, Rotation};
 use crate::shape::{Dim, Prod, Project, Sequence, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw;
@@ -70,7 +70,7 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
     pub fn forward_cached<S>(
         &self,
         x: &Tensor<S>,
-        rotation: Option<&Rotation<E>>,
+        rotation: impl Optional<Rotation<E>>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S>
     where
@@ -79,13 +79,14 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
         misfit::report(x.raw.axis("GroupedQueryAttention", -2));
         // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
-        let x = x.clone().into_dyn();
+        let (input, x) = (&x.raw, x.clone().into_dyn());
         let mut q = self.query.forward(&x).split_heads_sized(self.heads);
         let mut k = self.key.forward(&x).split_heads_sized(self.key_heads);
         let v = self.value.forward(&x).split_heads_sized(self.key_heads);
-        if let Some(rotation) = rotation {
+        if let Some(rotation) = rotation.get() {
+            misfit::report(rotation.check_names(input, -2));
             (q, k) = (rotation.forward(&q), rotation.forward(&k));
         }
-        self.out.forward(&KvCache::attend_through(cache, &q, &k, &v).merge_heads()).fit()
+        self.out.forward(&KvCache::attend_through(cache, input, [&q, &k, &v]).merge_heads()).fit()
     }
 }

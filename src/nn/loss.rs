@@ -14,7 +14,8 @@ pub fn mse_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
     prediction: &Tensor<S, T>,
     target: &Tensor<R, T>,
 ) -> Tensor<(), T> {
-    Loss::Squared.mean(prediction, target)
+    const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+    Tensor::checked(Loss::Squared.mean(&prediction.raw, &target.raw))
 }
 
 /// The mean of `|prediction - target|`.
@@ -23,7 +24,8 @@ pub fn l1_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
     prediction: &Tensor<S, T>,
     target: &Tensor<R, T>,
 ) -> Tensor<(), T> {
-    Loss::Absolute.mean(prediction, target)
+    const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+    Tensor::checked(Loss::Absolute.mean(&prediction.raw, &target.raw))
 }
 
 /// The mean of half the squared error up to `delta`, and of a straight line from there on.
@@ -36,7 +38,8 @@ pub fn huber_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
     target: &Tensor<R, T>,
     delta: f64,
 ) -> Tensor<(), T> {
-    Loss::Huber { delta }.mean(prediction, target)
+    const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+    Tensor::checked(Loss::Huber { delta }.mean(&prediction.raw, &target.raw))
 }
 
 /// The mean of `-(target log(p) + (1 - target) log(1 - p))`, with no logarithm below -100, as in PyTorch.
@@ -47,7 +50,8 @@ pub fn binary_cross_entropy<S: Shape + Targets<R>, R: Shape, T: Float>(
     probabilities: &Tensor<S, T>,
     target: &Tensor<R, T>,
 ) -> Tensor<(), T> {
-    Loss::Binary.mean(probabilities, target)
+    const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+    Tensor::checked(Loss::Binary.mean(&probabilities.raw, &target.raw))
 }
 
 /// [`binary_cross_entropy`] of `sigmoid(logits)`, accurate for logits of any size, infinite ones too.
@@ -56,7 +60,8 @@ pub fn binary_cross_entropy_with_logits<S: Shape + Targets<R>, R: Shape, T: Floa
     logits: &Tensor<S, T>,
     target: &Tensor<R, T>,
 ) -> Tensor<(), T> {
-    Loss::BinaryWithLogits.mean(logits, target)
+    const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+    Tensor::checked(Loss::BinaryWithLogits.mean(&logits.raw, &target.raw))
 }
 
 /// The Kullback-Leibler divergence `sum(target (log(target) - log_probabilities))` along the last axis, as a mean
@@ -66,7 +71,8 @@ pub fn kl_div_loss<S: Shape + Targets<R>, R: Shape, T: Float>(
     log_probabilities: &Tensor<S, T>,
     target: &Tensor<R, T>,
 ) -> Tensor<(), T> {
-    Loss::Divergence.mean(log_probabilities, target)
+    const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+    Tensor::checked(Loss::Divergence.mean(&log_probabilities.raw, &target.raw))
 }
 
 pub(super) mod each {
@@ -77,7 +83,8 @@ pub(super) mod each {
             #[doc = concat!("What [`", stringify!($name), "`](crate::nn::", stringify!($name), ") is the mean of.")]
             #[track_caller]
             pub fn $name<S: $bound + Targets<R>, R: Shape, T: Float>($x: &Tensor<S, T>, target: &Tensor<R, T> $(, $setting: f64)?) -> Tensor<$out, T> {
-                Tensor::checked($loss.each($x, target).map(|losses| losses.cast(T::DTYPE)))
+                const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+                Tensor::checked($loss.each(&$x.raw, &target.raw).map(|losses| losses.cast(T::DTYPE)))
             }
         )*};
     }
@@ -103,22 +110,13 @@ enum Loss {
 
 impl Loss {
     #[track_caller]
-    fn mean<S: Shape, R: Shape, T: Float>(
-        self,
-        prediction: &Tensor<S, T>,
-        target: &Tensor<R, T>,
-    ) -> Tensor<(), T> {
-        Tensor::checked(self.each(prediction, target).map(|losses| mean(&losses).cast(T::DTYPE)))
+    fn mean(self, prediction: &Raw, target: &Raw) -> Result<Node> {
+        Ok(mean(&self.each(prediction, target)?).cast(prediction.node.dtype()))
     }
 
+    /// In the type that they are computed in.
     #[track_caller]
-    fn each<S: Shape, R: Shape, T>(self, prediction: &Tensor<S, T>, target: &Tensor<R, T>) -> Result<Node> {
-        const { check::require([check::aligned(S::AXES, R::AXES)]) };
-        self.build(&prediction.raw, &target.raw)
-    }
-
-    #[track_caller]
-    fn build(self, prediction: &Raw, target: &Raw) -> Result<Node> {
+    fn each(self, prediction: &Raw, target: &Raw) -> Result<Node> {
         let [x, y] = &equal_shapes(self.name(), prediction, target)?;
         Ok(match self {
             Self::Squared => x.sub(y).square(),
@@ -154,7 +152,7 @@ where
     S: Shape + Targets<R>,
     W: Shape + ExpandsTo<S>,
 {
-    const { check::require([check::aligned(S::AXES, R::AXES), check::aligned(W::AXES, S::AXES)]) };
+    const { check::require([check::same_shape(S::AXES, R::AXES), check::expands(W::AXES, S::AXES)]) };
     const LOSS: &str = "weighted_binary_cross_entropy_with_logits";
     let fits = positive_weights.raw.expands_to(LOSS, logits.node().shape());
     let Some([logits, target]) =

@@ -2,6 +2,8 @@
 
 use std::marker::PhantomData;
 
+use crate::ir::Pool;
+use crate::shape::describe::Settings;
 use crate::shape::{
     At, Before, Const, Dim, DimAt, Pool2d, Shape, Sizes, Sweep, Sweeps, Then, Window, Windows, With, check,
 };
@@ -9,7 +11,7 @@ use crate::tensor::resize::{Plane, Upsampled, upsample};
 use crate::{Element, Float, Forward, Module, Resampling, Tensor};
 
 macro_rules! pools {
-    ($($layer:ident: $bound:path = $method:ident -> $output:ty;)*) => {$(
+    ($($layer:ident: $bound:path = $method:ident($pool:ident, $axes:literal) -> $output:ty;)*) => {$(
         #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
         #[derive(Module, Clone, Copy, Debug, Default)]
         pub struct $layer<const KERNEL: usize, const STRIDE: usize = KERNEL, const PADDING: usize = 0>;
@@ -21,17 +23,26 @@ macro_rules! pools {
 
             #[track_caller]
             fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
-                x.$method::<KERNEL, STRIDE, PADDING>()
+                const {
+                    let settings = Settings::new(STRIDE, PADDING, 1);
+                    check::require([
+                        check::window(S::AXES.before($axes - 1).size, Some(KERNEL), settings),
+                        check::window(S::AXES.before(0).size, Some(KERNEL), settings),
+                        check::pool_padding(KERNEL, settings),
+                    ])
+                };
+                let settings = [Settings::new(STRIDE, PADDING, 1); $axes];
+                Tensor::checked(x.raw.pool(stringify!($method), Pool::$pool, &[KERNEL; $axes], &settings))
             }
         }
     )*};
 }
 
 pools! {
-    MaxPool1d: At<-1> = max_pool1d -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
-    AvgPool1d: At<-1> = avg_pool1d -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
-    MaxPool2d: Pool2d = max_pool2d -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
-    AvgPool2d: Pool2d = avg_pool2d -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
+    MaxPool1d: At<-1> = max_pool1d(Max, 1) -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
+    AvgPool1d: At<-1> = avg_pool1d(Average, 1) -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
+    MaxPool2d: Pool2d = max_pool2d(Max, 2) -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
+    AvgPool2d: Pool2d = avg_pool2d(Average, 2) -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
 }
 
 macro_rules! general_pools {
@@ -110,6 +121,7 @@ impl<S: At<1>, T: Element, O: Dim> Forward<Tensor<S, T>> for Flatten<O> {
 
     #[track_caller]
     fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
-        x.flatten_from::<1, O>()
+        const { check::require([check::flatten(S::AXES.count_from(1), O::SIZE)]) };
+        Tensor::checked(x.raw.flatten(1, O::AXIS))
     }
 }

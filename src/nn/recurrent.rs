@@ -64,10 +64,7 @@ impl<S: Shape> RecurrentState<S> {
 type StateFor<S, H> = RecurrentState<Then<Before<S, -2>, H>>;
 
 /// An `Option<&X>`. As the type of an argument, it gives a wrong shape a message of ours.
-#[diagnostic::on_unimplemented(
-    message = "expected `None` or a reference to `{X}`, found `{Self}`",
-    note = "for an input `[.., length, I]`, lengths are `[..]`, and a state's tensors are `[.., H]`"
-)]
+#[diagnostic::on_unimplemented(message = "expected `None` or a reference to `{X}`, found `{Self}`")]
 pub trait Optional<X> {
     /// The option.
     fn get(&self) -> Option<&X>;

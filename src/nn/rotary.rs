@@ -14,6 +14,7 @@ use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
 use crate::{Forward, Module, Tensor, Visitor};
 
+const LAYER: &str = "Rotation";
 /// Of a head. Real ones have some hundreds of features.
 const MAX_WIDTH: usize = 1 << 20;
 
@@ -191,10 +192,16 @@ impl<D> Rotation<D> {
         }
     }
 
+    /// Fails if `axis` has another name than the angles' positions.
+    pub(super) fn check_names(&self, x: &Raw, axis: isize) -> Result<()> {
+        let mut axes = vec![&Axis::DYN; x.node.rank().saturating_sub(1 + x.axis(LAYER, axis)?)];
+        axes.push(self.positions);
+        x.lines_up(LAYER, &axes)
+    }
+
     /// `x` has its positions along `axis` and its features last.
     #[track_caller]
     fn turn(&self, x: &Raw, axis: isize) -> Result<Node> {
-        const LAYER: &str = "Rotation";
         let (&[len, a, b], rank) = (self.cosines.shape(), x.node.rank()) else {
             unreachable!("tables have three axes")
         };
@@ -204,9 +211,7 @@ impl<D> Rotation<D> {
         )?;
         x.has_features(LAYER, a * b)?;
         let between: Dims = (x.axis(LAYER, axis)? + 2..rank).map(|_| 1).collect();
-        let mut axes = vec![&Axis::DYN; rank - 1 - x.axis(LAYER, axis)?];
-        axes.push(self.positions);
-        x.lines_up(LAYER, &axes)?;
+        self.check_names(x, axis)?;
         let [cosines, sines] = [&self.cosines, &self.sines].map(|table| table.regroup(1..1, &between));
         let pairs = x.node.regroup(rank - 1..rank, &[a, b]);
         let partners = pairs.flip(if self.is_split { rank - 1 } else { rank });

@@ -133,8 +133,8 @@ impl<C: Dim, N: Dim> SelectiveScan<C, N> {
         const {
             check::require([
                 check::features(C::SIZE, <shape![W]>::AXES),
-                check::aligned(<shape![..P, L, C]>::AXES, Steps::AXES),
-                check::aligned(<shape![..P, L, N]>::AXES, ByState::AXES),
+                check::same_shape(<shape![..P, L, C]>::AXES, Steps::AXES),
+                check::same_shape(<shape![..P, L, N]>::AXES, ByState::AXES),
             ])
         };
         let rates = (-self.a_log.tensor().exp()).raw;

@@ -3,6 +3,7 @@
 use super::class::{Formula, Plain, Unit};
 use super::compare::NamesAgree;
 use super::formulas::{self, spellings, with_spellings};
+use super::messages::Expands;
 use super::{Any, Const, Dim, One, Same, Shape, Simplify, Stretch};
 
 /// A shape that expands to `To` if its formulas work out as they must.
@@ -77,4 +78,7 @@ pub type Both<A, B> = <A as Broadcast<B>>::Out;
 
 /// A shape that expands to `To`, by the values of its formulas.
 pub trait StretchesTo<To> {}
-impl<S, To: Broadcast<S, Out: SameShape<To>>> StretchesTo<To> for S {}
+impl<S> StretchesTo<S> for () {}
+impl<S> StretchesTo<S> for Any {}
+impl<P, A> StretchesTo<Any> for (P, A) {}
+impl<P: StretchesTo<Q>, Q, A: Expands<B>, B> StretchesTo<(Q, B)> for (P, A) {}

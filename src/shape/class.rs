@@ -35,7 +35,8 @@ pub type IfOne<D, Then, Else> = <<D as Dim>::Class as Class>::IfOne<Then, Else>;
 pub type IfDyn<D, Then, Else> = <<D as Dim>::Class as Class>::IfDyn<Then, Else>;
 pub type IfFormula<D, Then, Else> = <<D as Dim>::Class as Class>::IfFormula<Then, Else>;
 
-/// As a trait, because impls that must not overlap can differ in a bound, but not in an associated type.
+/// A constant, a `1` or a name.
+// A trait, because impls that must not overlap can differ in a bound, but not in an associated type.
 #[diagnostic::on_unimplemented(
     message = "`into` gives a constant or a name, and `{Self}` is generic or a formula",
     note = "write `.respell()`, which the build checks"

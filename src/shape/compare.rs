@@ -10,8 +10,8 @@ use std::marker::PhantomData;
 use typenum::{B0, B1};
 
 use super::class::{IfFormula, IfOne};
-use super::formulas::Equivalent;
 use super::messages::{BroadcastAre, BroadcastSpelt};
+use super::named::Equivalent;
 use super::simplify::{BothConstant, Kind};
 use super::{Const, Dim};
 
@@ -62,7 +62,7 @@ macro_rules! comparison {
             [<$name Known>] [$($generics)*] [$($argument),*] [A: Simplify, B: Simplify] => (A::Out, B::Out),
             $($message)*,
             note = "a generic dim equals only itself, and the type checker computes only with the sizes of its table",
-            note = "if the two are one size, write `.respell::<shape![..]>()`, which the build checks"
+            note = "if the two are one size, with any names in one order, write `.respell::<shape![..]>()`, which the build checks"
         }
         step! {
             /// Their values have the same names, if they have any.

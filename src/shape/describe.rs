@@ -146,8 +146,23 @@ impl Axis {
         matches!(self.form, Form::One | Form::Dyn)
     }
 
+    /// Whether it is a name, or a formula in names and constants.
     pub const fn is_named(&self) -> bool {
-        matches!(self.form, Form::Named { .. })
+        self.size.is_none() && !self.has_dyn()
+    }
+
+    const fn divides_by(&self, divisor: &Self) -> bool {
+        let Form::Arithmetic(operator, a, b) = self.form else { return false };
+        (matches!(operator, Operator::Quot) && b.is(divisor))
+            || a.divides_by(divisor)
+            || b.divides_by(divisor)
+    }
+
+    const fn has_dyn(&self) -> bool {
+        match self.form {
+            Form::Arithmetic(_, a, b) => a.has_dyn() || b.has_dyn(),
+            _ => matches!(self.form, Form::Dyn),
+        }
     }
 
     /// Whether the two must have one size.
@@ -240,6 +255,11 @@ impl Axes {
             Some(rank @ 2..) => self.before(rank - 2),
             _ => &Axis::DYN,
         }
+    }
+
+    /// Whether these are `[.., heads, length, width]` with a width that `split_heads` gave, or a formula in one.
+    pub const fn was_split(&self) -> bool {
+        self.before(0).divides_by(self.before(2))
     }
 
     /// All but the last `count` axes.

@@ -86,7 +86,7 @@ macro_rules! dim {
         $visibility struct $name;
         $crate::dim!(@impl [] $name: Plain = $crate::shape::describe::Axis::named(stringify!($name), module_path!()));
         #[diagnostic::do_not_recommend]
-        impl $crate::__private::class::NoFormula for $name {}
+        impl $crate::shape::NoFormula for $name {}
         impl $crate::__private::Kind for $name {
             type IsConstant = $crate::__private::B0;
         }
@@ -129,6 +129,12 @@ dim!(@impl [const START: usize, const END: usize, const STEP: usize] Span<START,
 #[derive(Clone, Copy, Debug)]
 pub struct Half<D>(PhantomData<D>);
 dim!(@impl [D: Dim] Half<D>: Formula = Axis::arithmetic(Operator::QuotUp, D::AXIS, Const::<2>::AXIS), doubled: D);
+
+/// The product `D` of flattened axes, where the type checker cannot work it out. It passes for any dim, and is compared
+/// at build, or if it has names, when the op is built.
+#[derive(Clone, Copy, Debug)]
+pub struct Flat<D>(PhantomData<D>);
+dim!(@impl [D: Dim] Flat<D>: Formula = *D::AXIS, operands: D, D);
 
 /// What a layer that upsamples gives: `D` for a [`Half<D>`], and for any other dim its [`Prod`] with 2.
 pub type Twice<D> = <D as Dim>::Doubled;

@@ -41,7 +41,10 @@ const fn size(axis: &Axis, seed: u32) -> Option<u128> {
             Some(DIVISORS * (1 + hash(hash(seed, module), name) as u128 % 4093))
         }
         (_, Form::Arithmetic(operator, a, b)) => {
-            let (Some(a), Some(b)) = (size(a, seed), size(b, seed)) else { return None };
+            // As in `named.rs`, the number in `size / 2` is taken for the usual one.
+            let b =
+                if let (Operator::Quot, Form::Dyn) = (operator, b.form) { Some(2) } else { size(b, seed) };
+            let (Some(a), Some(b)) = (size(a, seed), b) else { return None };
             // Two different products would saturate to the same number.
             Some(if let Operator::Prod = operator {
                 a.wrapping_mul(b)

@@ -1,12 +1,9 @@
-//! The formulas in named or generic dims that the type checker knows to be equal.
+//! The spellings of one dim that the type checker knows as they stand, and so in generic code too.
 //!
-//! Divisions are taken to leave no remainder. Where one does, the op's check of its run-time sizes says so.
+//! Divisions are taken to leave no remainder. Where one does, the sizes differ, and an op that meets both panics.
 
-use typenum::{B0, B1};
-
-use super::class::{IfDyn, IfFormula, NoFormula};
-use super::simplify::Kind;
-use super::{Const, Dim, Dyn, Half, One, Prod, Quot, Same, Slide, Sum, Transposed, Windows, formulas};
+use super::class::IfFormula;
+use super::{Const, Dim, Dyn, Prod, Quot, Sum};
 
 pub type Left<D> = <D as Dim>::Left;
 pub type Right<D> = <D as Dim>::Right;
@@ -26,14 +23,26 @@ pub type HalfOfTwo<X> = Quot<Sum<X, X>, Const<2>>;
 pub type TwoHalves<X> = Sum<Quot<X, Const<2>>, Quot<X, Const<2>>>;
 /// `H * (X / H)`: heads that were merged again.
 pub type Merged<X, F> = Prod<Left<F>, Quot<X, Left<F>>>;
-/// `X * 1 * 1`: channels that were pooled and flattened.
-pub type Pooled<X> = Prod<Prod<X, One>, One>;
+/// `(X / N) * N`: windows that were merged again.
+pub type Tiled<X, F> = Prod<Quot<X, Right<F>>, Right<F>>;
+/// `X / N`, which is `X` if that is a quotient.
+pub type Quotient<X> = Quot<Left<X>, Right<X>>;
+/// The same with a number that is in no type, as from `size / 2`.
+pub type OverNumber<X> = Quot<Left<X>, Dyn>;
+/// Any product that the type checker could not work out. The build compares it.
+pub type Flat<F> = super::Flat<Left<F>>;
 /// `H * E`, which is `X` if that is a product.
 pub type Product<X> = Prod<Left<X>, Right<X>>;
 /// `H * ((K * E) / K)` for that product: query heads that were merged, with the width of the key heads.
 pub type MergedGroups<X, F> = Prod<Left<X>, Head<Right<X>, Right<F>>>;
+/// `E * H` for that product.
+pub type Commuted<X> = Prod<Right<X>, Left<X>>;
+/// `H * ((E * K) / K)` for a product `E * H`.
+pub type CommutedGroups<X, F> = Prod<Right<X>, Chunk<Left<X>, Right<F>>>;
 /// The `X` of a [`Head`].
 pub type Width<F> = Right<Left<F>>;
+/// The `X` of a [`Chunk`].
+pub type Multiple<F> = Left<Left<F>>;
 
 /// Calls a macro with its `arguments`, and the pairs that `A` and `B` can be if they are two spellings of one dim.
 ///
@@ -48,9 +57,12 @@ macro_rules! with_spellings {
             (A, formulas::HalfOfTwo<A>) (formulas::HalfOfTwo<B>, B)
             (A, formulas::TwoHalves<A>) (formulas::TwoHalves<B>, B)
             (A, formulas::Merged<A, B>) (formulas::Merged<B, A>, B)
-            (A, formulas::Pooled<A>) (formulas::Pooled<B>, B)
+            (A, formulas::Tiled<A, B>) (formulas::Tiled<B, A>, B)
+            (A, formulas::Flat<B>) (formulas::Flat<A>, B)
+            (formulas::Quotient<A>, formulas::OverNumber<A>) (formulas::OverNumber<B>, formulas::Quotient<B>)
             (formulas::Product<A>, formulas::MergedGroups<A, B>) (formulas::MergedGroups<B, A>, formulas::Product<B>)
             (formulas::Head<formulas::Width<A>, A>, formulas::Head<formulas::Width<A>, B>)
+            (formulas::Chunk<formulas::Multiple<A>, A>, formulas::Chunk<formulas::Multiple<A>, B>)
         }
     };
 }
@@ -62,76 +74,3 @@ macro_rules! spellings {
     };
 }
 pub(super) use {spellings, with_spellings};
-
-/// Two dims that have been worked out and are equal, though one has a name in it.
-pub trait Equivalent<Other> {}
-impl<A: Dim, B: Dim> Equivalent<B> for A where dyn EquivalentSpelt<A, B>: EquivalentAre<A, B> {}
-
-with_spellings!(spellings, EquivalentSpelt: EquivalentAre(A, A));
-pub trait EquivalentAre<A, B> {}
-impl<T: ?Sized, A: Congruent<B>, B> EquivalentAre<A, B> for T {}
-
-/// Formulas that are equal part by part. Names can be taken apart, so these reach to any depth.
-pub trait Congruent<Other> {}
-
-macro_rules! congruent {
-    ($([$($generics:tt)*] $a:ty, $b:ty;)*) => {$(
-        impl<$($generics)*> Congruent<$b> for $a {}
-    )*};
-}
-congruent! {
-    [A: Same<C>, C] Half<A>, Half<C>;
-    [A: Same<C>, K: Same<L>, C, L, W: Slide] Windows<A, K, W>, Windows<C, L, W>;
-    [A: Same<C>, K: Same<L>, C, L, W: Slide, const EXTRA: usize] Transposed<A, K, W, EXTRA>, Transposed<C, L, W, EXTRA>;
-    // What takes a formula back to a name.
-    [H: Same<K>, E: Same<X>, K, X: NoFormula] Quot<Prod<H, E>, K>, X;
-    [H: Same<K>, E: Same<X>, K, X: NoFormula] X, Quot<Prod<H, E>, K>;
-    [H: Same<K>, D: Same<X>, K, X: NoFormula] Prod<H, Quot<D, K>>, X;
-    [H: Same<K>, D: Same<X>, K, X: NoFormula] X, Prod<H, Quot<D, K>>;
-    [A: Same<X>, B: Same<X>, X: NoFormula] Sum<Quot<A, Const<2>>, Quot<B, Const<2>>>, X;
-    [A: Same<X>, B: Same<X>, X: NoFormula] X, Sum<Quot<A, Const<2>>, Quot<B, Const<2>>>;
-}
-
-/// A divisor of `Dyn`, as in `size / 2`, passes for any other.
-impl<A: Same<C>, B: Dim, C, D: Dim> Congruent<Quot<C, D>> for Quot<A, B> where
-    IfDyn<B, D, B>: Same<IfDyn<D, B, D>>
-{
-}
-
-/// A constant may stand on either side. Names keep their order, which is that of the elements.
-impl<A, B, C, D> Congruent<Sum<C, D>> for Sum<A, B> where (A, B): SameOperands<(C, D)> {}
-impl<A, B, C, D> Congruent<Prod<C, D>> for Prod<A, B> where (A, B): SameOperands<(C, D)> {}
-impl<A: Same<B>, B, C, D> Congruent<Prod<C, D>> for Sum<A, B> where (A, Const<2>): SameOperands<(C, D)> {}
-impl<A: Same<B>, B, C, D> Congruent<Sum<A, B>> for Prod<C, D> where (A, Const<2>): SameOperands<(C, D)> {}
-
-pub trait SameOperands<Other> {}
-impl<X: ConstantLast, Y: ConstantLast> SameOperands<Y> for X
-where
-    X::First: Same<Y::First>,
-    X::Last: Same<Y::Last>,
-{
-}
-
-/// Two operands, with a constant after the other.
-pub trait ConstantLast {
-    type First;
-    type Last;
-}
-
-impl<A: Kind<IsConstant: Swap>, B> ConstantLast for (A, B) {
-    type First = <A::IsConstant as Swap>::First<A, B>;
-    type Last = <A::IsConstant as Swap>::First<B, A>;
-}
-
-/// Whether two types change places.
-pub trait Swap {
-    type First<A, B>;
-}
-
-impl Swap for B0 {
-    type First<A, B> = A;
-}
-
-impl Swap for B1 {
-    type First<A, B> = B;
-}

@@ -15,15 +15,20 @@ comparison! {
     /// Equality of dims, by their values. `Const<1>` and [`One`] are equal, though only `One` stretches.
     Same, "expected an axis of {A}, found an axis of {B}"
 }
-// No other spellings pass here: beside a generic dim, the result's would depend on whether that is `One`.
+// No formula passes here for a bare generic dim: the result's dim would depend on whether that is `One`.
 comparison! {
     @pairs Broadcast [] []
     [
         message = "cannot broadcast an axis of {A} with an axis of {B}",
         label = "axes line up from the right, and only a literal `1` stretches",
-        note = "`.unsqueeze()` adds such an axis; a `Linear<N, 1>` gives a `Const<1>`, and a `Dense<Const<N>, One>` the `1`"
+        note = "`.unsqueeze()` adds such a `1`; a layer's one output is a `Const<1>`, which `.respell::<shape![..]>()` makes one"
     ]
     (formulas::Formula<A>, A) (One, B) (A, One)
+    (formulas::Quotient<A>, formulas::OverNumber<A>) (formulas::OverNumber<B>, formulas::Quotient<B>)
+}
+comparison! {
+    /// An axis that broadcasts to another without changing it.
+    Expands, or [(A, A), (One, B)], "cannot expand an axis of {A} to one of {B}"
 }
 shape_comparison! {
     /// A shape that broadcasts to another without changing it.
@@ -66,7 +71,10 @@ shape_comparison! {
 
 comparison! {
     /// The width that a layer takes, and the width that it is given.
-    Features, "this layer takes {A} features, but its input has {B}"
+    Features,
+    // A layer's weights give its features their meaning, so their factors may come in either order.
+    or [(formulas::Product<A>, formulas::Commuted<A>), (formulas::Product<A>, formulas::CommutedGroups<A, B>)],
+    "this layer takes {A} features, but its input has {B}"
 }
 comparison! {
     /// The channels that a layer takes, and those of its input.

@@ -16,12 +16,14 @@ pub(crate) mod compare;
 #[allow(missing_debug_implementations, reason = "it is no part of the API")]
 pub mod describe;
 mod dim;
-mod equivalence;
+pub(crate) mod equivalence;
 #[allow(missing_debug_implementations, reason = "its types are formulas, and have no values")]
 mod evaluate;
 mod formulas;
 mod indices;
 pub mod messages;
+#[allow(missing_debug_implementations, reason = "its type has no values")]
+mod named;
 mod rules;
 pub(crate) mod simplify;
 pub(crate) mod sizes;
@@ -30,13 +32,14 @@ mod window;
 
 use generic_array::ArrayLength;
 
-use align::Resembles;
 pub use align::{Both, Broadcast, SameShape};
+use align::{Resembles, StretchesTo};
 pub use attention::{Attend, HeadCount, LeadingAxes, ShareKeys};
 pub use axis::{At, Ax, AxisList, Before, DimAt, Insert, Over, Permutes, Pick, Swap, With, Without};
+pub use class::NoFormula;
 pub use compare::Stretch;
 use describe::Axes;
-pub use dim::{Const, Dim, Dyn, Half, One, Prod, Quot, Size, Span, Sum, Twice};
+pub use dim::{Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Size, Span, Sum, Twice};
 pub use indices::{Coordinates, Idx, IndexedAxis, Indexes};
 pub use messages::{
     BiasOf, Channels, ClassWeights, ConvChannels, ExpandsTo, Features, FurtherAxes, IndexAxes, InnerAxes,
@@ -65,11 +68,12 @@ pub trait Shape:
     + 'static
     + Broadcast<Self, Out = Self>
     + Broadcast<(), Out = Self>
-    + Broadcast<Any, Out = Any>
     + LeadingAxes<Self, Out = Self>
     + LeadingAxes<(), Out = Self>
     + SameShape<Self>
     + SameShape<Any>
+    + StretchesTo<Self>
+    + StretchesTo<Any>
     + Resembles<Self>
     + Resembles<Any>
 {

@@ -3,7 +3,9 @@
 use typenum::{B0, B1, Bit, UInt, UTerm};
 
 use super::evaluate::{Evaluate, NumberOf, Spell};
-use super::{Any, Const, Dim, Dyn, Half, One, Prod, Quot, Shape, Slide, Span, Sum, Transposed, Windows};
+use super::{
+    Any, Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Shape, Slide, Span, Sum, Transposed, Windows,
+};
 
 /// A dim whose arithmetic the type checker can work out.
 #[diagnostic::on_unimplemented(
@@ -75,6 +77,8 @@ plain_dims! {
     [const N: usize] Const<N>: B1;
     [] One: B1;
     [] Dyn: B0;
+    // As a constant beyond the table is.
+    [D: Dim] Flat<D>: B1;
 }
 
 /// How an arithmetic dim is simplified, given whether it is constant.

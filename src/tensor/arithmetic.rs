@@ -81,7 +81,7 @@ macro_rules! operator {
 
             #[track_caller]
             fn $method(self, other: R) -> Self::Output {
-                const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
+                const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
                 Tensor::checked(self.raw.binary(stringify!($method), Binary::$primitive, &other.raw(), false))
             }
         }
@@ -145,7 +145,7 @@ macro_rules! binary_methods {
         where
             S: Broadcast<R::Shape>,
         {
-            const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
+            const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
             Tensor::checked(self.raw.binary(stringify!($name), Binary::$primitive, &other.raw(), !stringify!($($swapped)?).is_empty()))
         }
     )*};
@@ -178,7 +178,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<R::Shape>,
         T: Float,
     {
-        const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
+        const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
         Tensor::checked(match exponent.number() {
             Some(Scalar::Float(2.0)) => Ok(self.node().square()),
             _ => self.raw.binary("pow", Binary::Pow, &exponent.raw(), false),
@@ -193,7 +193,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<R::Shape>,
         T: Number,
     {
-        const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
+        const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
         Tensor::checked(self.raw.remainder(&divisor.raw()))
     }
 
@@ -204,7 +204,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: Broadcast<R::Shape>,
         T: Float,
     {
-        const { check::require([check::aligned(S::AXES, R::Shape::AXES)]) };
+        const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
         Tensor::checked(self.raw.binary("atan2", Binary::Atan2, &x.raw(), false))
     }
 
@@ -220,7 +220,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// `value` where `mask` is true, and this tensor elsewhere. The mask broadcasts to this shape.
     #[track_caller]
     pub fn masked_fill<M: Shape + ExpandsTo<S>>(&self, mask: &Tensor<M, bool>, value: T) -> Self {
-        const { check::require([check::aligned(M::AXES, S::AXES)]) };
+        const { check::require([check::expands(M::AXES, S::AXES)]) };
         Self::checked(self.raw.masked_fill(&mask.raw, &Operand::<T>::raw(&value)))
     }
 
@@ -239,7 +239,11 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     {
         const {
             let (mask, yes, no) = (S::AXES, A::Shape::AXES, B::Shape::AXES);
-            check::require([check::aligned(mask, yes), check::aligned(mask, no), check::aligned(yes, no)])
+            check::require([
+                check::broadcast(mask, yes),
+                check::broadcast(mask, no),
+                check::broadcast(yes, no),
+            ])
         };
         Tensor::checked(self.raw.select(&yes.raw(), &no.raw()))
     }

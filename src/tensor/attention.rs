@@ -171,7 +171,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         const {
             check::require([
                 check::attention(S::AXES, K::AXES, V::AXES),
-                check::aligned(M::AXES, S::Scores::AXES),
+                check::expands(M::AXES, S::Scores::AXES),
             ])
         };
         Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &AttentionOptions::new().mask(mask).raw))

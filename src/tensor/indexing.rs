@@ -16,7 +16,7 @@ use crate::shape::{
 
 /// An operand that is to broadcast to the shape `To`.
 fn expanding<To: Shape, T, V: Operand<T>>(values: &V) -> Cow<'_, Raw> {
-    const { check::require([check::aligned(V::Shape::AXES, To::AXES)]) };
+    const { check::require([check::expands(V::Shape::AXES, To::AXES)]) };
     values.raw()
 }
 
@@ -34,7 +34,7 @@ macro_rules! scatters {
             S: At<AXIS, Without: IndexAxes<R::Without>>,
             T: Number,
         {
-            const { check::require([check::aligned(S::Without::AXES, R::Without::AXES)]) };
+            const { check::require([check::same_shape(S::Without::AXES, R::Without::AXES)]) };
             Self::checked(self.raw.scatter(AXIS, &index.raw, &expanding::<R, _, _>(&values), Some(Reduction::$reduction)))
         }
 
@@ -94,7 +94,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
-        const { check::require([check::aligned(S::Without::AXES, R::Without::AXES)]) };
+        const { check::require([check::same_shape(S::Without::AXES, R::Without::AXES)]) };
         Tensor::checked(self.raw.gather(AXIS, &index.raw))
     }
 
@@ -110,7 +110,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: IndexAxes<R::Without>>,
     {
-        const { check::require([check::aligned(S::Without::AXES, R::Without::AXES)]) };
+        const { check::require([check::same_shape(S::Without::AXES, R::Without::AXES)]) };
         Self::checked(self.raw.scatter(AXIS, &index.raw, &expanding::<R, _, _>(&values), None))
     }
 

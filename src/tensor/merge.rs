@@ -4,14 +4,15 @@
 //! can: it takes one of `Tensor`'s own if that applies, and otherwise the trait's.
 
 use super::Tensor;
+use super::raw::Raw;
 use crate::ir::Element;
 use crate::shape;
-use crate::shape::{Any, Dim, Flattens, MergeHeads, Quot, Shape, Simplify};
+use crate::shape::{Any, Dim, Flat, Flattens, MergeHeads, Quot, Shape, Simplify};
 
 impl<S: Flattens<Product: Simplify>, T: Element> Tensor<S, T> {
     /// Merges all axes after the first, and works out their product: `[N, 32, 13, 13] -> [N, 5408]`.
     ///
-    /// Where one of them is generic, this is [`MergeAxes::flatten`].
+    /// Where one of them is generic or outside the table of sizes, this is [`MergeAxes::flatten`].
     #[track_caller]
     pub fn flatten<O: Dim>(&self) -> Tensor<S::With<O>, T>
     where
@@ -27,7 +28,12 @@ impl<P: Shape, H: Dim, L: Dim, D: Dim, T: Element> Tensor<shape![..P, H, L, Quot
     /// For heads of any other width, this is [`MergeAxes::merge_heads`].
     #[track_caller]
     pub fn merge_heads(&self) -> Tensor<shape![..P, L, D], T> {
-        Tensor::checked(self.raw.merge_heads())
+        // A quotient that left a remainder does not come back to `D`.
+        Tensor::checked(
+            self.raw
+                .merge_heads()
+                .and_then(|node| Raw::fitted("merge_heads", node, <shape![..P, L, D]>::AXES)),
+        )
     }
 }
 
@@ -41,8 +47,8 @@ impl<T: Element> Tensor<Any, T> {
 
 /// Merging axes whose product stays a formula, which ops and layers take for its value. The prelude brings these in.
 pub trait MergeAxes<S, T> {
-    /// Merges all axes after the first: `[N, C, H, W] -> [N, C * H * W]`.
-    fn flatten(&self) -> Tensor<S::With<S::Product>, T>
+    /// Merges all axes after the first: `[N, C, H, W] -> [N, Flat<C * H * W>]`.
+    fn flatten(&self) -> Tensor<S::With<Flat<S::Product>>, T>
     where
         S: Flattens;
 
@@ -54,7 +60,7 @@ pub trait MergeAxes<S, T> {
 
 impl<S: Shape, T: Element> MergeAxes<S, T> for Tensor<S, T> {
     #[track_caller]
-    fn flatten(&self) -> Tensor<S::With<S::Product>, T>
+    fn flatten(&self) -> Tensor<S::With<Flat<S::Product>>, T>
     where
         S: Flattens,
     {

@@ -111,7 +111,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: ExpandsTo<R>,
     {
-        const { check::require([check::aligned(S::AXES, R::AXES)]) };
+        const { check::require([check::expands(S::AXES, R::AXES)]) };
         Tensor::checked(self.raw.expand(&sizes))
     }
 
@@ -202,7 +202,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS, Without: Joins<R::Without>>,
     {
-        const { check::require([check::aligned(Without::<S, AXIS>::AXES, R::Without::AXES)]) };
+        const { check::require([check::same_shape(Without::<S, AXIS>::AXES, R::Without::AXES)]) };
         Tensor::checked(Raw::cat(&[&self.raw, &other.raw], AXIS, Sum::<S::Dim, R::Dim>::AXIS))
     }
 

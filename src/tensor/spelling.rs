@@ -1,13 +1,15 @@
 //! The same tensor under another type. None of this costs anything when the program runs.
 
+use std::ops::Deref;
+
 use super::Tensor;
 use super::raw::Raw;
 use crate::ir::Element;
 use crate::shape;
 use crate::shape::class::NoFormula;
 use crate::shape::{
-    At, Dim, Half, Prod, Quot, Same, SameShape, Shape, Simplify, SimplifyShape, Slide, Span, Sum, Transposed,
-    Windows, With, check,
+    At, Dim, Flat, Half, Prod, Quot, Same, SameShape, Shape, Simplify, SimplifyShape, Slide, Span, Sum,
+    Transposed, Windows, With, check,
 };
 
 impl<S: Shape, T: Element> Tensor<S, T> {
@@ -105,6 +107,7 @@ conversions! {
     [A: Dim, B: Dim] Prod<A, B>;
     [A: Dim, B: Dim] Quot<A, B>;
     [A: Dim] Half<A>;
+    [A: Dim] Flat<A>;
     [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP>;
     [A: Dim, K: Dim, W: Slide] Windows<A, K, W>;
     [A: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<A, K, W, EXTRA>;
@@ -114,7 +117,7 @@ conversions! {
 /// any other tensor has an error that shows both shapes in its first line, in place of "mismatched types".
 #[diagnostic::on_unimplemented(
     message = "expected a tensor of the shape `{S}` and of `{T}`, found `{Self}`",
-    note = "`.respell()` works formulas out, `.rename()` gives an axis another name, and `.permute()` reorders axes"
+    note = "this takes the exact type: `.rename::<AXIS, _>()` gives an axis the dim that is wanted, if it has that size"
 )]
 pub trait TensorOf<S, T = f32> {
     /// The tensor.
@@ -129,8 +132,8 @@ impl<S, T> TensorOf<S, T> for Tensor<S, T> {
 }
 
 #[diagnostic::do_not_recommend]
-impl<S, T, X: TensorOf<S, T>> TensorOf<S, T> for &X {
+impl<S, T, X: Deref<Target: TensorOf<S, T>>> TensorOf<S, T> for X {
     fn tensor(&self) -> &Tensor<S, T> {
-        X::tensor(self)
+        X::Target::tensor(self)
     }
 }

@@ -1,6 +1,6 @@
 //! Right shapes that are spelt as formulas, which must compile as they stand.
 
-use shapewise::nn::{Bidirectional, Lstm};
+use shapewise::nn::{Bidirectional, ConvTranspose1d, Lstm};
 use shapewise::prelude::*;
 use shapewise::shape::{Dyn, HeadCount};
 
@@ -176,6 +176,72 @@ fn a_constant_may_stand_on_either_side_of_a_name() {
     let both_ways =
         Lstm::<_, _, Bidirectional>::new_sized(width, width, 1, rng).forward(&ones(sizes![seq, width]));
     assert_eq!(*Dense::new_sized(width.times::<2>(), width, rng).forward(&both_ways).sizes(), [3, 2]);
+}
+
+#[test]
+fn constant_arithmetic_around_a_name_is_worked_out() {
+    let (rng, seq) = (&mut Rng::new(0), Seq::size(28));
+    let x = ones(sizes![batch(), 2, seq]);
+    let causal = Conv1d::<2, 2, 4>::new(rng).forward(&x.pad::<-1, 3, 0>(0.));
+    assert_eq!(*(causal + &x).sizes(), [2, 2, 28]);
+    let pooled = x.max_pool1d::<2, 2, 0>().max_pool1d::<2, 2, 0>();
+    let restored = ConvTranspose1d::<2, 2, 4, 4>::new(rng).forward(&pooled);
+    assert_eq!(*restored.cat::<1, _>(&x).sizes(), [2, 4, 28]);
+
+    let images = ones(sizes![batch(), 56, 56, 3]);
+    let windows = rearrange!("b (h y) (w x) c -> (b h w) (y x) c", &images, y = 7, x = 7);
+    let merged = rearrange!("(b h w) (y x) c -> b (h y) (w x) c", &windows, h = 8, w = 8, y = 7);
+    assert_values(&(merged - &images).abs().sum_all(), &[0.]);
+    let tiles = rearrange!("b c (n t) -> b c n t", &x, t = 7);
+    let _: Tensor<shape![Batch, 2, Seq]> = rearrange!("b c n t -> b c (n t)", &tiles).into();
+}
+
+#[test]
+fn rope_by_hand_and_heads_of_a_derived_width_need_no_cast() {
+    let (rng, width, heads, key_heads) =
+        (&mut Rng::new(0), Width::size(8), Heads::size(2), KeyHeads::size(1));
+    let x = ones(sizes![Seq::size(3), width]);
+    let q = x.split_heads_sized(heads);
+    let k =
+        Dense::new_sized(width, key_heads * (width / heads), rng).forward(&x).split_heads_sized(key_heads);
+    let half = ones(sizes![q.size::<-1>() / 2]);
+    let both = half.cat::<0, _>(&half);
+    let [a, b] = k.chunk::<-1, 2>();
+    let k = &k * &both + (-b * &half).cat::<-1, _>(&a) * &both;
+    let y = (q * &both).attention(&k, &k).merge_heads();
+    assert_eq!(*Dense::new_sized(width, width, rng).forward(&y).sizes(), [3, 8]);
+}
+
+#[test]
+fn a_layer_takes_its_factors_in_either_order() {
+    fn check<H: Dim + HeadCount, K: Dim, E: Dim>(heads: Size<H>, key_heads: Size<K>, width: Size<E>) {
+        let q = ones(sizes![3, width * heads]).split_heads_sized(heads);
+        let k = ones(sizes![3, width * key_heads]).split_heads_sized(key_heads);
+        let out = Dense::new_sized(width * heads, width, &mut Rng::new(0));
+        assert_eq!(*out.forward(&q.attention(&k, &k).merge_heads()).sizes(), [3, 5]);
+        assert_eq!(*out.forward(&ones(sizes![heads * width])).sizes(), [5]);
+    }
+    check(Heads::size(4), KeyHeads::size(2), HeadWidth::size(5));
+}
+
+#[test]
+fn a_flattened_size_that_cannot_be_worked_out_reaches_its_layer() {
+    fn any_channels<const C: usize, const FEATURES: usize>(
+        x: &Tensor<shape![2, { C }, 4, 4]>,
+    ) -> Tensor<shape![2, 3]> {
+        Linear::<FEATURES, 3>::new(&mut Rng::new(0)).forward(&x.flatten())
+    }
+    assert_eq!(*any_channels::<5, 80>(&Tensor::ones()).sizes(), [2, 3]);
+    let rng = &mut Rng::new(0);
+    let sound = Conv1d::<1, 2, 9, 9>::new(rng).forward(&ones(sizes![batch(), 1, 22050]));
+    assert_eq!(*Linear::<4900, 3>::new(rng).forward(&sound.flatten()).sizes(), [2, 3]);
+    let _: Tensor<shape![Batch, 4900]> = sound.flatten().into();
+}
+
+#[test]
+fn heads_that_left_a_remainder_do_not_merge_to_their_dividend() {
+    let uneven = ones(sizes![2, 3, Size::<Const<11>>::fixed().over::<2>()]);
+    assert_contains(&panic_message(|| uneven.merge_heads()), &["merge_heads", "must be 11"]);
 }
 
 #[test]

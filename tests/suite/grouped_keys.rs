@@ -61,19 +61,19 @@ fn shared_keys_are_one_kernel_and_can_be_mapped_and_cached() {
 
 #[test]
 fn key_heads_must_divide_the_heads_and_one_query_head_broadcasts() {
-    let keys = |heads| Tensor::<_>::ones_sized(sizes![KeyHeads::size(heads), 5, 8]);
-    let q = Tensor::<_>::ones_sized(sizes![Heads::size(6), 3, 8]);
+    let keys = |heads| Tensor::<_>::ones_sized(sizes![1, KeyHeads::size(heads), 5, 8]);
+    let q = Tensor::<_>::ones_sized(sizes![1, Heads::size(6), 3, 8]);
     for heads in [1, 2, 6] {
-        let y: Tensor<shape![Heads, 3, 8]> = q.attention(&keys(heads), &keys(heads));
+        let y: Tensor<shape![1, Heads, 3, 8]> = q.attention(&keys(heads), &keys(heads));
         assert_values(&y, &[1.; 144]);
     }
     for heads in [0, 4, 12] {
         let message = panic_message(|| q.attention(&keys(heads), &keys(heads)));
         assert_contains(&message, &[&format!("6 query heads do not split among {heads} key heads")]);
     }
-    let pooled: Tensor<shape![KeyHeads, 3, 8]> =
+    let pooled: Tensor<shape![1, KeyHeads, 3, 8]> =
         Tensor::<shape![1, 3, 8]>::ones().attention(&keys(4), &keys(4));
-    assert_eq!(*pooled.sizes(), [4, 3, 8]);
+    assert_eq!(*pooled.sizes(), [1, 4, 3, 8]);
 }
 
 #[test]
@@ -132,6 +132,49 @@ fn a_cache_and_a_rotation_remember_their_names() {
         Rotation::<Const<4>>::by_angles(&Tensor::zeros_sized(sizes![Seq::size(2), 2]), Pairing::HalfSplit);
     assert_values(&rotation.forward(&x), &[1.; 32]);
     assert_contains(&panic_message(|| rotation.along::<1, _>(&x)), &["Rotation", "Heads lies along Seq"]);
+}
+
+#[test]
+fn formulas_keys_and_layers_have_names_too() {
+    let (batch, seq, rng) = (Batch::size(2), Seq::size(2), &mut Rng::new(0));
+    let by_heads = Tensor::<_>::ones_sized(sizes![batch, Heads::size(2), seq, 4]);
+    let mask = AttentionOptions::new().mask(&Tensor::ones_sized(sizes![batch, seq, seq])).into_dyn();
+    let one_head = by_heads.mean_keep::<1>();
+    assert_contains(
+        &panic_message(|| one_head.attention_with(&by_heads, &by_heads, &mask)),
+        &["Batch lies along Heads"],
+    );
+    let windows = batch * Source::size(1);
+    let q = Tensor::<_>::ones_sized(sizes![windows, Heads::size(2), seq, 4]);
+    let mask = AttentionOptions::new().mask(&Tensor::ones_sized(sizes![windows, seq, seq])).into_dyn();
+    assert_contains(
+        &panic_message(|| q.attention_with(&q, &q, &mask)),
+        &["(Batch * Source) lies along Heads"],
+    );
+
+    let x = Tensor::<_>::ones_sized(sizes![batch, seq, 4]);
+    let layer = GroupedQueryAttention::<Const<4>, Const<2>, One, Const<2>>::new(rng);
+    let rotation = Rotation::by_angles(&Tensor::zeros_sized(sizes![Source::size(2), 1]), Pairing::HalfSplit);
+    assert_contains(
+        &panic_message(|| layer.forward_cached(&x, Some(&rotation), None)),
+        &["Seq lies along Source"],
+    );
+    let mut cache = KvCache::new(8);
+    layer.forward_cached(&x, None, Some(&mut cache));
+    let other = x.rename::<0, Source>();
+    assert_contains(
+        &panic_message(|| layer.forward_cached(&other, None, Some(&mut cache))),
+        &["Source lies along Batch"],
+    );
+}
+
+#[test]
+fn untyped_keys_that_lack_their_heads_only_broadcast() {
+    let [q, k] = [&[2, 4, 5, 8][..], &[2, 5, 8]].map(|sizes| normal(sizes, &mut Rng::new(0)));
+    assert_contains(
+        &panic_message(|| q.attention(&k, &k)),
+        &["an axis of 4 does not broadcast with one of 2"],
+    );
 }
 
 #[test]

@@ -83,11 +83,15 @@ impl Heads {
         if keys.size(OP, -2)? != values.size(OP, -2)? {
             return keys.misfit(OP, values, "there must be as many keys as values");
         }
-        let mut key_heads = None;
+        let (mut key_heads, have_one_rank) = (None, own.len() == shared.len());
         if let (Some(&heads), Some(fewer)) = (own.last(), shared.last_mut())
             && heads != *fewer
             && !(heads == 1 && queries.axes.before(2).stretches())
         {
+            if !have_one_rank {
+                queries.broadcasts(OP, keys, 2)?;
+                queries.broadcasts(OP, values, 2)?;
+            }
             if let Some(problem) = check::key_heads(Some(heads), Some(*fewer)) {
                 return queries.misfit(OP, keys, problem.as_str());
             }
@@ -137,8 +141,12 @@ impl Raw {
     pub(crate) fn axes_of_scores(&self, keys: &Self) -> Vec<&'static Axis> {
         let leading = (2..self.node.rank().max(keys.node.rank())).map(|later| {
             let own = self.axes.before(later);
-            // The key heads may be fewer, so they say nothing of the heads.
-            if own.stretches() && later > 2 { keys.axes.before(later) } else { own }
+            // Beside untyped queries the key heads may be fewer, and so say nothing of the heads.
+            if own.stretches() && (later > 2 || own.size.is_some() || self.node.rank() < 3) {
+                keys.axes.before(later)
+            } else {
+                own
+            }
         });
         [keys.axes.before(1), self.axes.before(1)].into_iter().chain(leading).collect()
     }

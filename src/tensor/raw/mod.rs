@@ -21,6 +21,7 @@ use crate::graph::Node;
 use crate::ir::{Binary, Dims};
 use crate::shape::check::Verdict;
 use crate::shape::describe::{Axes, Axis};
+use crate::shape::equivalence::are_one_axis;
 
 /// A node, with what its type says of each axis.
 #[derive(Clone)]
@@ -146,7 +147,10 @@ impl Raw {
             name.is_named() && !along.stretches() && (along.is_named() || is_elsewhere)
         };
         for (axis, other) in own.iter().zip(axes) {
-            if !axis.is(other) && (strays(axis, other, axes) || strays(other, axis, &own)) {
+            if (strays(axis, other, axes) || strays(other, axis, &own))
+                && !axis.is(other)
+                && !are_one_axis(axis, other)
+            {
                 let names: Vec<String> = axes.iter().rev().map(ToString::to_string).collect();
                 let problem = format_args!("{axis} lies along {other}");
                 return fail(
