@@ -86,7 +86,7 @@ fn unet([batch, side]: [usize; 2], setup: Setup) -> Result<Run> {
     let rng = &mut Rng::new(0);
     dim!(Side);
     let sizes = sizes![Batch::size(batch), 1, Side::size(side), Side::size(side)];
-    let images = Tensor::normal_sized(sizes.clone(), rng).to_device(setup.device)?;
+    let images = Tensor::normal_sized(sizes, rng).to_device(setup.device)?;
     let noise = Tensor::normal_sized(sizes, rng).to_device(setup.device)?;
     let time =
         Tensor::normal_sized(sizes![Batch::size(batch), Size::fixed()], rng).to_device(setup.device)?;

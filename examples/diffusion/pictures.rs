@@ -24,8 +24,7 @@ pub fn read(dir: &Path) -> Result<Images, Failure> {
 /// Diamonds, discs and squares of random sizes in random places, of which half are hollow.
 pub fn draw(count: usize, rng: &mut Rng) -> Images {
     let each = sizes![Batch::size(count), 1, 1, 1];
-    let mut between =
-        |low: f32, high: f32| Tensor::<_>::uniform_sized(each.clone(), rng) * (high - low) + low;
+    let mut between = |low: f32, high: f32| Tensor::<_>::uniform_sized(each, rng) * (high - low) + low;
     let pixels = Tensor::<shape![{ SIDE }]>::arange();
     let down = (pixels.unsqueeze::<1>() - between(11.0, 16.0)).abs();
     let across = (pixels - between(11.0, 16.0)).abs();
