@@ -91,14 +91,14 @@ impl KvCache {
     /// # Panics
     /// If they exceed the capacity, or their other sizes and names are not those of the earlier ones.
     #[track_caller]
-    pub fn attend<Q: Shape, K: Shape, V: Shape>(
+    pub fn attend<Q, K: Shape, V: Shape>(
         &mut self,
         queries: &Tensor<Q>,
         keys: &Tensor<K>,
         values: &Tensor<V>,
     ) -> Tensor<<Q as Attend<K, V>>::Out>
     where
-        Q: Attend<K, V>,
+        Q: Shape + Attend<K, V>,
     {
         const { check::require([check::attention(Q::AXES, K::AXES, V::AXES)]) };
         Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], &Options::default()))
@@ -109,7 +109,7 @@ impl KvCache {
     /// # Panics
     /// As [`attend`](Self::attend), or if the options have dropout. A mask or lengths fail the build, or in untyped options panic too.
     #[track_caller]
-    pub fn attend_with<Q: Shape, K: Shape, V: Shape, M: Shape, B, L: Shape>(
+    pub fn attend_with<Q, K: Shape, V: Shape, M: Shape, B, L: Shape>(
         &mut self,
         queries: &Tensor<Q>,
         keys: &Tensor<K>,
@@ -118,7 +118,7 @@ impl KvCache {
     ) -> Tensor<<Q as Attend<K, V>>::Out>
     where
         B: Shape + BiasOf<Q::ScoresFor<B::Last>>,
-        Q: Attend<K, V>,
+        Q: Shape + Attend<K, V>,
     {
         const {
             let scores = Q::ScoresFor::<B::Last>::AXES;

@@ -44,15 +44,10 @@ macro_rules! comparison {
         pub trait [<$name Are>]<A, B, $($generics)*> {}
         /// The pairs that are equal without being worked out.
         pub trait [<$name Spelt>]<A: Dim, B: Dim, $($generics)*>: $([<$name Are>]<$a, $b, $($same)*> +)* {}
-        impl<T: ?Sized, A, B, $($generics)*> [<$name Are>]<A, B, $($argument),*> for T where
-            (): [<$name Known>]<A, B, $($argument,)* Then: [<$name Values>]<$($argument),*>>
-        {
-        }
-        /// A pair that has been worked out, and is equal.
-        pub trait [<$name Values>]<$($generics)*> {}
-        impl<A, B, const M: usize, const N: usize, $($generics)*> [<$name Values>]<$($argument),*> for (A, B)
+        impl<T: ?Sized, A, B, X, Y, const M: usize, const N: usize, $($generics)*> [<$name Are>]<A, B, $($argument),*> for T
         where
-            (): [<$name Names>]<A, B, $($argument,)* Then = (Const<M>, Const<N>)>,
+            (): [<$name Known>]<A, B, $($argument,)* Then = (X, Y)>,
+            (): [<$name Names>]<X, Y, $($argument,)* Then = (Const<M>, Const<N>)>,
             (): [<$name Sizes>]<M, N, $($argument),*>,
         {
         }
