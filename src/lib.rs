@@ -47,7 +47,7 @@
 //!
 //! Whatever these pages hide is no part of the API, and a trait that requires hidden items is not for others to implement.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 #![warn(missing_debug_implementations)]
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
@@ -55,14 +55,9 @@
 extern crate self as shapewise;
 
 mod autodiff;
-#[allow(unsafe_code)]
-mod backend;
 mod batching;
-mod compile;
-mod error;
 mod graph;
 pub mod io;
-mod ir;
 pub mod models;
 mod module;
 pub mod network;
@@ -87,6 +82,7 @@ pub use module::{
 // The compiler's messages use the shortest path to a type, and are full of this one.
 #[doc(hidden)]
 pub use shape::Const;
+use shapewise_backend::{backend, error, ir};
 pub use shapewise_macros::Module;
 #[cfg(feature = "onnx")]
 pub use shapewise_macros::onnx;

@@ -30,7 +30,7 @@ pub(crate) fn weighted_gradients(
     if let Some(op) = cut {
         return variables
             .iter()
-            .map(|variable| Some(variable.failing_like(move || Error::NoGradient { op })))
+            .map(|variable| Some(variable.failing_like(move || Error::no_gradient(op))))
             .collect();
     }
     pull_back_along(&visits, seeds, variables)
@@ -47,7 +47,7 @@ pub(crate) fn fail_if_built_earlier(
     let is_early = |output: &Node| !scope.contains(output) && output.derives_from(variables);
     if gradients.iter().all(Option::is_none) && outputs.iter().any(is_early) {
         for (gradient, variable) in gradients.iter_mut().zip(variables) {
-            *gradient = Some(variable.failing_like(move || Error::BuiltBeforeClosure { site }));
+            *gradient = Some(variable.failing_like(move || Error::built_before_closure(site)));
         }
     }
 }
@@ -126,7 +126,7 @@ fn pull_back_along(visits: &[Visit], seeds: &[(&Node, Node)], variables: &[Node]
                 // Its formula was given detached inputs, so it has captured some other tensor.
                 let formula = visit.inputs[0] as usize;
                 if is_active[formula] {
-                    sums[formula].add(d_result.failing_like(|| Error::NoGradient { op: CAPTURED }));
+                    sums[formula].add(d_result.failing_like(|| Error::no_gradient(CAPTURED)));
                 }
             }
             // Straight to the tuple's inputs, so that one op can give all their gradients.

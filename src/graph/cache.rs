@@ -44,7 +44,7 @@ pub(super) fn executable(device: Device, program: Program) -> Result<Arc<Executa
 pub(super) fn compile(device: Device, program: Program) -> Result<Executable> {
     let expanded = expand(device.rounded(program.verified("capture"))?, device.target());
     if let Some(instr) = expanded.instrs.iter().find(|instr| instr.len() > MAX_ELEMENTS) {
-        return Err(Error::TooLarge { sizes: instr.shape.to_vec() });
+        return Err(Error::too_large(instr.shape.to_vec()));
     }
     device.prepare(expanded)
 }

@@ -69,8 +69,8 @@ impl Capture {
 
     pub fn require_values(&self) -> Result<()> {
         match (self.has_lost_a_value, self.is_missing_a_value) {
-            (true, _) => Err(Error::Lost),
-            (_, true) => Err(Error::NoValue),
+            (true, _) => Err(Error::lost()),
+            (_, true) => Err(Error::no_value()),
             _ => Ok(()),
         }
     }

@@ -171,6 +171,6 @@ impl Scopes {
         let is_taken_here = |scope: &Arc<Shared>| {
             scope.follows == Follows::Gradients && scope.thread == thread::current().id()
         };
-        if self.open().any(is_taken_here) { Err(Error::NoGradient { op }) } else { Ok(()) }
+        if self.open().any(is_taken_here) { Err(Error::no_gradient(op)) } else { Ok(()) }
     }
 }

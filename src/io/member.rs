@@ -27,7 +27,7 @@ impl Member {
         let most = file.size().saturating_add(1);
         let mut bytes = Vec::new();
         file.take(most).read_to_end(&mut bytes).map_err(|error| match error.kind() {
-            io::ErrorKind::OutOfMemory => Error::OutOfMemory { bytes: self.len },
+            io::ErrorKind::OutOfMemory => Error::out_of_memory(self.len),
             _ => damaged(format!("cannot be unpacked: {error}")),
         })?;
         Bytes::new(bytes).part(self.start, self.len).ok_or_else(|| damaged("is truncated".to_owned()))

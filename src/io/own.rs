@@ -25,7 +25,7 @@ impl OwnFormat {
     pub(super) fn refuse_newer(metadata: &BTreeMap<String, String>, path: &Path) -> Result<()> {
         for format @ Self { newest, .. } in Self::ALL {
             if let Some(found) = format.version_in(metadata).filter(|&found| found > newest) {
-                return Err(Error::NewerFormat { path: path.to_owned(), found, newest });
+                return Err(Error::newer_format(path.to_owned(), found, newest));
             }
         }
         Ok(())

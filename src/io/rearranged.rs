@@ -84,7 +84,7 @@ impl Entry {
     pub(crate) fn holding(&self, name: String, values: &Array) -> Result<Self> {
         let len = values.layout().len() * values.dtype().size();
         let mut bytes = try_with_capacity(len)?;
-        values.write_to(&mut bytes).map_err(|_| Error::OutOfMemory { bytes: len })?;
+        values.write_to(&mut bytes).map_err(|_| Error::out_of_memory(len))?;
         Ok(Self {
             name,
             shape: values.layout().shape.to_vec(),

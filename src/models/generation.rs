@@ -93,7 +93,7 @@ impl<'a> Generation<'a> {
         match chosen {
             Choice::Among(logits) => self.sampling.choose(&logits, &self.tokens, &mut self.rng),
             Choice::Made { token, score } if score.is_finite() => Ok(token),
-            Choice::Made { score, .. } => Err(Error::NonFiniteLogits { highest: score }),
+            Choice::Made { score, .. } => Err(Error::non_finite_logits(score)),
         }
     }
 }

@@ -51,8 +51,8 @@ pub trait LanguageModel: Module + Forward<Tokens, Output = Logits> + Send + Sync
 /// `unseen` of the tokens never go into the model.
 pub(super) fn check_length(tokens: usize, least: usize, context: usize, unseen: usize) -> Result<()> {
     match tokens {
-        _ if tokens < least => Err(Error::TextTooShort { tokens, least }),
-        _ if tokens - unseen > context => Err(Error::TextTooLong { tokens, context }),
+        _ if tokens < least => Err(Error::text_too_short(tokens, least)),
+        _ if tokens - unseen > context => Err(Error::text_too_long(tokens, context)),
         _ => Ok(()),
     }
 }

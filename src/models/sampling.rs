@@ -120,7 +120,7 @@ impl Sampling {
         self.ban(&mut scores, earlier);
         let peak = highest(&scores);
         if !peak.is_finite() {
-            return Err(Error::NonFiniteLogits { highest: peak });
+            return Err(Error::non_finite_logits(peak));
         }
         if self.temperature == 0.0 {
             return Ok(scores.iter().position(|&score| score == peak).unwrap_or(0) as u32);

@@ -146,10 +146,8 @@ impl Entry {
     /// Fails unless the parameter was found, at the version that the gradient belongs to.
     pub fn check(&self, version: Option<u64>) -> Result<()> {
         match version {
-            None => Err(Error::ForeignGradients { path: self.path.clone() }),
-            Some(version) if version != self.version => {
-                Err(Error::StaleGradients { path: self.path.clone() })
-            }
+            None => Err(Error::foreign_gradients(self.path.clone())),
+            Some(version) if version != self.version => Err(Error::stale_gradients(self.path.clone())),
             Some(_) => Ok(()),
         }
     }

@@ -9,9 +9,7 @@ pub(crate) fn check_patterns<'a>(
 ) -> Result<()> {
     Error::check_setting("the number of patterns", 0.0, !patterns.is_empty(), "at least 1")?;
     match patterns.iter().find(|pattern| !paths.clone().any(|path| matches(pattern, path))) {
-        Some(pattern) => {
-            Err(Error::Pattern { pattern: pattern.clone(), example: paths.take(1).cloned().collect() })
-        }
+        Some(pattern) => Err(Error::pattern(pattern.clone(), paths.take(1).cloned().collect())),
         None => Ok(()),
     }
 }

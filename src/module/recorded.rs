@@ -65,8 +65,7 @@ impl<T> Draft<T> {
         let arguments = map_nodes(example, |node| node.placeholder_in(scopes.clone()));
         let (mut ports, details) = build(&arguments, &scopes)?;
         let reads = tracer.reads_behind(&ports.outputs).ok().filter(|_| !tracer.scope().was_read());
-        let Reads { weights: mut reads, keys, settings } =
-            reads.ok_or(Error::NotCompilable { problem: READS })?;
+        let Reads { weights: mut reads, keys, settings } = reads.ok_or(Error::not_compilable(READS))?;
         let (first_input, first_number) = (ports.inputs.len(), ports.numbers.len());
         ports.inputs.extend(nodes(&arguments));
         let mut known: FxHashSet<u64> = ports.inputs.iter().map(Node::id).collect();
@@ -74,7 +73,7 @@ impl<T> Draft<T> {
         // Threads may have read them in any order.
         reads.sort_by_key(|(slot, _)| slot.id);
         for (slot, read) in reads {
-            let node = read.aliased().ok_or(Error::NotCompilable { problem: READS })?;
+            let node = read.aliased().ok_or(Error::not_compilable(READS))?;
             if known.insert(node.id()) {
                 let form = Form::of_slot(&slot);
                 weights.push((slot, form));
@@ -100,7 +99,7 @@ impl Recorded {
         let first = Draft::new(example, build)?.identity(start)?;
         let draft = Draft::new(example, build)?;
         if draft.identity(start)? != first {
-            return Err(Error::NotCompilable { problem: CHANGES });
+            return Err(Error::not_compilable(CHANGES));
         }
         // Later runs will find what the first has cached, as the second did.
         let identity = draft.identity(draft.start)?;

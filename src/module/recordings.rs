@@ -99,7 +99,7 @@ impl<Y: Tensors<Owned = Y>, T> Recordings<Y, T> {
         }
         let outcome = match current.recorded.is_current(arguments, build) {
             Ok(true) => return Ok(()),
-            Ok(false) => Err(Error::NotCompilable { problem: IS_STALE }),
+            Ok(false) => Err(Error::not_compilable(IS_STALE)),
             Err(error) => Err(error),
         };
         self.all.clear();

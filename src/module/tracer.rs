@@ -128,7 +128,7 @@ impl Tracer {
         let (visits, _) = walk(&outputs.iter().collect::<Vec<_>>(), |node, _| is_traced(node));
         let nodes = || visits.iter().map(|visit| &visit.node);
         if nodes().any(|node| is_traced(node) && node.is_evaluated()) {
-            return Err(Error::NoValue);
+            return Err(Error::no_value());
         }
         let is_used =
             |key: &Key| visits.binary_search_by_key(&key.0[0].id(), |visit| visit.node.id()).is_ok();

@@ -110,7 +110,7 @@ impl<'a> Matching<'a> {
         if missing.is_empty() && unexpected.is_empty() && misshapen.is_empty() {
             return Ok(());
         }
-        Err(Error::Mismatch { path: file.path().to_owned(), missing, unexpected, misshapen })
+        Err(Error::mismatch(file.path().to_owned(), missing, unexpected, misshapen))
     }
 }
 

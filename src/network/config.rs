@@ -230,9 +230,7 @@ impl Config {
     /// `error` about this config: with its place, unless it has a closer one, and after `subject`.
     pub(super) fn blame(&self, subject: impl fmt::Display, error: Error) -> Error {
         match error {
-            Error::Config { place, problem } => {
-                Error::Config { place, problem: format!("{subject}: {problem}") }
-            }
+            Error::Config { place, problem, .. } => Error::config(place, format!("{subject}: {problem}")),
             other => self.error(format_args!("{subject}: {other}")),
         }
     }
@@ -248,7 +246,7 @@ impl Config {
         if !path.is_empty() {
             place += &format!(", at `{}`", path.iter().map(step).collect::<String>().trim_start_matches('.'));
         }
-        Error::Config { place, problem: problem.to_string() }
+        Error::config(place, problem.to_string())
     }
 }
 

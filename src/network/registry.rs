@@ -78,7 +78,7 @@ impl<P> Table<P> {
     /// If the name is taken.
     pub fn add(&mut self, name: &str, plugin: impl Into<P>) -> Result<()> {
         if self.plugins.contains_key(name) {
-            return Err(Error::NameTaken { kind: self.kind, name: name.to_owned() });
+            return Err(Error::name_taken(self.kind, name.to_owned()));
         }
         self.replace(name, plugin);
         Ok(())
@@ -101,7 +101,7 @@ impl<P> Table<P> {
             let mut known: Vec<&str> = self.names().collect();
             known.sort_by(|a, b| likeness(b).total_cmp(&likeness(a)));
             let closest = known.into_iter().take(3).map(String::from).collect();
-            Error::UnknownName { kind: self.kind, name: name.to_owned(), closest }
+            Error::unknown_name(self.kind, name.to_owned(), closest)
         })
     }
 

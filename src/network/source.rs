@@ -43,7 +43,7 @@ impl Source {
             }
             Syntax::Toml => Ok(()),
         };
-        checked.map_err(|problem| Error::Config { place: name.to_owned(), problem })?;
+        checked.map_err(|problem| Error::config(name.to_owned(), problem))?;
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         Ok(Self { name: name.to_owned(), text, syntax })
     }
@@ -71,7 +71,7 @@ impl Source {
                 }
             },
         };
-        Err(Error::Config { place, problem })
+        Err(Error::config(place, problem))
     }
 
     /// Where the value at `path` stands, or as much of the path as there is.

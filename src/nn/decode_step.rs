@@ -156,7 +156,7 @@ fn record<S: DecodeState, X, Y: Tensors>(
     let lengths = replace_parts(&mut state, &mut ports, scopes);
     let results = try_build(function, &mut state, inputs)?;
     if lengths.iter().any(|(uses, _)| uses.was_read.load(Relaxed)) {
-        return Err(Error::NotCompilable { problem: READS_LENGTH });
+        return Err(Error::not_compilable(READS_LENGTH));
     }
     ports.outputs = nodes(&results);
     let device = ports.outputs.iter().find_map(Node::device).unwrap_or_default();

@@ -85,7 +85,7 @@ impl<D: Dim> Rotary<D> {
             Ok(tables) => tables.map(|values| table(values, &shape)),
             Err(_) => {
                 let bytes = len.saturating_mul(2 * pairs * size_of::<f32>());
-                let fail = Arc::new(move |_| Err(Error::OutOfMemory { bytes }));
+                let fail = Arc::new(move |_| Err(Error::out_of_memory(bytes)));
                 let failing = Node::host(fail, &[], &[], DType::F32).expand(&shape);
                 [failing.clone(), failing]
             }

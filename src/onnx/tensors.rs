@@ -137,6 +137,7 @@ impl<'a> Reader<'a> {
             DType::U32 => listed(tensor.unsigned.iter().map(|&value| value as u32), &shape),
             DType::U8 => listed(ints.map(|value| value as u8), &shape),
             DType::Bool => listed(ints.map(|value| value != 0), &shape),
+            other => Err(Error::custom(format_args!("a list of {other} is not implemented"))),
         }
     }
 

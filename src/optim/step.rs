@@ -97,7 +97,7 @@ impl Core {
         }
         let any_trains = held.iter().zip(*is_frozen).any(|(held, is_frozen)| !held.is_buffer && !is_frozen);
         if any_trains && gradients.is_empty() && grads.blends.is_empty() {
-            return Err(Error::NothingToTrain);
+            return Err(Error::nothing_to_train());
         }
 
         // Every update depends on the check, so no plan can write a weight before it has passed.

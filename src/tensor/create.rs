@@ -7,12 +7,11 @@ use super::{Rng, Tensor};
 use crate::backend::{Array, Device, try_collect};
 use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::ir::{DType, Element, Float, Index, Number, Scalar, count};
+use crate::ir::{DType, Element, Float, Index, NestedArrays, Number, Scalar, count};
 use crate::shape::describe::Axes;
 use crate::shape::{At, Const, Literal, Shape, SizeList, Sizes, check};
 
 /// An element, or arrays of them nested to any depth.
-#[diagnostic::on_unimplemented(message = "`{Self}` is neither an element nor nested arrays of elements")]
 pub trait Nested {
     /// What the innermost arrays hold.
     type Element: Element;
@@ -22,25 +21,29 @@ pub trait Nested {
     fn append_to(self, values: &mut Vec<Self::Element>);
 }
 
-impl<T: Element> Nested for T {
-    type Element = T;
-    type After<P: Shape> = P;
+impl<A: NestedArrays<Lengths: Lengths>> Nested for A {
+    type Element = A::Element;
+    type After<P: Shape> = <A::Lengths as Lengths>::After<P>;
 
-    fn append_to(self, values: &mut Vec<T>) {
-        values.push(self);
+    fn append_to(self, values: &mut Vec<A::Element>) {
+        NestedArrays::append_to(self, values);
     }
 }
 
-impl<A: Nested, const N: usize> Nested for [A; N]
+/// Nested arrays of `()`.
+pub trait Lengths {
+    type After<P: Shape>: Shape;
+}
+
+impl Lengths for () {
+    type After<P: Shape> = P;
+}
+
+impl<A: Lengths, const N: usize> Lengths for [A; N]
 where
     Const<N>: Literal,
 {
-    type Element = A::Element;
     type After<P: Shape> = A::After<(P, <Const<N> as Literal>::Dim)>;
-
-    fn append_to(self, values: &mut Vec<A::Element>) {
-        self.into_iter().for_each(|inner| inner.append_to(values));
-    }
 }
 
 /// Each constructor for a constant shape, and for run-time sizes.
@@ -132,7 +135,7 @@ pub(crate) fn on_no_device<S: Shape, T: Element>(values: Vec<T>, sizes: &[usize]
 fn holds(axes: &Axes, sizes: &[usize], values: usize) -> Result<()> {
     axes.admit(sizes).map_err(|problem| Error::shape("from_vec", problem))?;
     match count(sizes) {
-        usize::MAX => Err(Error::TooLarge { sizes: sizes.to_vec() }),
+        usize::MAX => Err(Error::too_large(sizes.to_vec())),
         needed if needed != values => Err(Error::shape(
             "from_vec",
             format!("the shape {sizes:?} takes {needed} values, but there are {values}"),

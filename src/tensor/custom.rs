@@ -119,7 +119,7 @@ where
 }
 
 fn failure(name: &str, problem: String) -> Error {
-    Error::Op { name: name.to_owned(), problem }
+    Error::op(name.to_owned(), problem)
 }
 
 fn checked<T>(name: &str, outcome: Result<Result<Vec<T>>, String>, shape: &[usize]) -> Result<Vec<T>> {

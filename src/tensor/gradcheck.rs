@@ -116,7 +116,7 @@ fn compare(
             let is_near =
                 (gradient - estimate).abs() <= tolerance * (estimate.abs() + largest / 10.0) + noise;
             if !is_near || !estimate.is_finite() {
-                return Err(Error::WrongGradient { input, element, gradient, estimate });
+                return Err(Error::wrong_gradient(input, element, gradient, estimate));
             }
         }
     }

@@ -188,9 +188,7 @@ impl<D: Dataset> Batches<D> {
             match &shuffled {
                 None => self.data.batch(&try_collect(places)?, rng),
                 Some(Ok(examples)) => self.data.batch(&examples[places], rng),
-                Some(Err(_)) => {
-                    Err(Error::OutOfMemory { bytes: order.examples.saturating_mul(size_of::<usize>()) })
-                }
+                Some(Err(_)) => Err(Error::out_of_memory(order.examples.saturating_mul(size_of::<usize>()))),
             }
         })
     }

@@ -61,9 +61,7 @@ impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'
             let (_, results, grads) =
                 record_gradients(model, self.site, |model| (self.function)(model, batch, &mut rng));
             if versions() != before {
-                return Err(Error::NotCompilable {
-                    problem: "sets a parameter or a buffer; use `Buffer::blend`",
-                });
+                return Err(Error::not_compilable("sets a parameter or a buffer; use `Buffer::blend`"));
             }
             let mut ports = Ports { outputs: nodes(&results), ..Ports::default() };
             let rest = finish(&self.held, grads, &mut ports, scopes)?;

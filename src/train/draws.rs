@@ -35,7 +35,7 @@ impl Draws {
         while rng != *end {
             let bits = Key::halves(rng.next_u64()).map(Some);
             let mut numbers = Vec::new();
-            for pair in keys.get(&bits).ok_or(Error::NotCompilable { problem: DRAWS_A_NUMBER })? {
+            for pair in keys.get(&bits).ok_or(Error::not_compilable(DRAWS_A_NUMBER))? {
                 numbers.push(ports.numbers.len());
                 ports.numbers.extend(pair.iter().copied().cloned());
             }

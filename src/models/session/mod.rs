@@ -106,10 +106,10 @@ impl Session {
         check_length(start + tokens.len(), 0, model.context(), 0)?;
         let vocabulary = model.vocabulary().unwrap_or(usize::MAX);
         if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(Error::UnknownToken { token, vocabulary });
+            return Err(Error::unknown_token(token, vocabulary));
         }
         let room = self.sequence.tokens.try_reserve(tokens.len());
-        room.map_err(|_| Error::OutOfMemory { bytes: size_of_val(tokens) })?;
+        room.map_err(|_| Error::out_of_memory(size_of_val(tokens)))?;
         self.rewind(start);
         self.sequence.tokens.extend(tokens);
         Ok(())

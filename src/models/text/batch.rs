@@ -146,7 +146,7 @@ impl Tokenizer {
                 [&mut first].into_iter().chain(&mut second).for_each(|kept| drop(kept.take_overflowing()));
             }
             Limit::AtMost(context) | Limit::TruncateTo(context) => {
-                return Err(Error::TextTooLong { tokens, context });
+                return Err(Error::text_too_long(tokens, context));
             }
         }
         self.inner.post_process(first, second, true).map_err(failure)

@@ -125,7 +125,7 @@ impl Lbfgs {
             set(&trained, &weights)?;
             let (value, mut grads) = try_value_and_grad(&*model, site, |model| Ok(loss(model)))?;
             if !trained.is_empty() && grads.entries.iter().all(|entry| entry.gradient.is_none()) {
-                return Err(Error::NothingToTrain);
+                return Err(Error::nothing_to_train());
             }
             grads.eval()?;
             let entries =
@@ -224,7 +224,7 @@ impl Point {
     }
 
     fn finite(self) -> Result<Self> {
-        if self.is_finite() { Ok(self) } else { Err(Error::NonFiniteGradients) }
+        if self.is_finite() { Ok(self) } else { Err(Error::non_finite_gradients()) }
     }
 }
 

@@ -51,7 +51,7 @@ fn differences(first: &str, other: &str, rank: usize) -> String {
 fn to_bytes(node: &Node, len: usize) -> Result<Vec<u8>> {
     let mut bytes = try_with_capacity(len)?;
     // A vector takes any bytes, so only the dense copy of a view can fail.
-    node.array()?.write_to(&mut bytes).map_err(|_| Error::OutOfMemory { bytes: len })?;
+    node.array()?.write_to(&mut bytes).map_err(|_| Error::out_of_memory(len))?;
     Ok(bytes)
 }
 
