@@ -1,4 +1,4 @@
-//! The same tensor under another type. None of this costs anything when the program runs.
+//! The same tensor under another type. No element is read or copied.
 
 use std::ops::Deref;
 
