@@ -91,10 +91,7 @@ impl<D: Dim, H: Dim, F: Dim> DecoderBlock<D, H, F> {
 }
 
 pub(super) const fn constant_sizes<D: Dim, H: Dim, F: Dim>() -> check::Verdict {
-    match check::all_constant("new", <shape![D, H, F]>::AXES) {
-        None => check::heads(D::SIZE, H::SIZE),
-        objection => objection,
-    }
+    check::first([check::all_constant("new", <shape![D, H, F]>::AXES), check::heads(D::SIZE, H::SIZE)])
 }
 
 impl<S: Project<D> + Sequence, D: Dim, H: Dim, F: Dim> Forward<Tensor<S>> for DecoderBlock<D, H, F> {

@@ -23,14 +23,7 @@ macro_rules! pools {
 
             #[track_caller]
             fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
-                const {
-                    let settings = Settings::new(STRIDE, PADDING, 1);
-                    check::require([
-                        check::window(S::AXES.before($axes - 1).size, Some(KERNEL), settings),
-                        check::window(S::AXES.before(0).size, Some(KERNEL), settings),
-                        check::pool_padding(KERNEL, settings),
-                    ])
-                };
+                const { check::require([check::pool(S::AXES, $axes, KERNEL, Settings::new(STRIDE, PADDING, 1))]) };
                 let settings = [Settings::new(STRIDE, PADDING, 1); $axes];
                 Tensor::checked(x.raw.pool(stringify!($method), Pool::$pool, &[KERNEL; $axes], &settings))
             }

@@ -198,6 +198,15 @@ pub const fn pool_padding(kernel: usize, Settings { before, after, .. }: Setting
     )
 }
 
+/// The same window along each of the last `axes` axes, of which there are 1 or 2.
+pub const fn pool(input: &Axes, axes: usize, kernel: usize, settings: Settings) -> Verdict {
+    first([
+        window(input.before(axes - 1).size, Some(kernel), settings),
+        window(input.before(0).size, Some(kernel), settings),
+        pool_padding(kernel, settings),
+    ])
+}
+
 pub const fn output_padding(extra: usize, Settings { stride, dilation, .. }: Settings) -> Verdict {
     unless(
         extra < stride || extra < dilation,
@@ -262,10 +271,10 @@ pub const fn doubled(size: Size, expected: Size) -> Verdict {
 
 /// The same for the last two axes.
 pub const fn upsample(input: &Axes, output: &Axes) -> Verdict {
-    match doubled(input.before(1).size, output.before(1).size) {
-        None => doubled(input.before(0).size, output.before(0).size),
-        objection => objection,
-    }
+    first([
+        doubled(input.before(1).size, output.before(1).size),
+        doubled(input.before(0).size, output.before(0).size),
+    ])
 }
 
 pub const fn conv_groups(channels: Size, per_group: Size, outputs: Size, groups: Size) -> Verdict {

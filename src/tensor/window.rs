@@ -99,7 +99,7 @@ macro_rules! pools {
             S: At<-1>,
             T: Float,
         {
-            const { check::require([check::window(size::<S>(0), Some(KERNEL), Settings::new(STRIDE, PADDING, 1)), check::pool_padding(KERNEL, Settings::new(STRIDE, PADDING, 1))]) };
+            const { check::require([check::pool(S::AXES, 1, KERNEL, Settings::new(STRIDE, PADDING, 1))]) };
             Tensor::checked(self.raw.pool(stringify!([<$name _pool1d>]), Pool::$pool, &[KERNEL], &[Settings::new(STRIDE, PADDING, 1)]))
         }
 
@@ -110,11 +110,7 @@ macro_rules! pools {
             S: Pool2d,
             T: Float,
         {
-            const { check::require([
-                check::window(size::<S>(1), Some(KERNEL), Settings::new(STRIDE, PADDING, 1)),
-                check::window(size::<S>(0), Some(KERNEL), Settings::new(STRIDE, PADDING, 1)),
-                check::pool_padding(KERNEL, Settings::new(STRIDE, PADDING, 1))
-            ]) };
+            const { check::require([check::pool(S::AXES, 2, KERNEL, Settings::new(STRIDE, PADDING, 1))]) };
             Tensor::checked(self.raw.pool(stringify!([<$name _pool2d>]), Pool::$pool, &[KERNEL; 2], &[Settings::new(STRIDE, PADDING, 1); 2]))
         }
 

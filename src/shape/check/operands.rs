@@ -44,14 +44,14 @@ const fn aligned(a: &Axes, b: &Axes, may_stretch: [bool; 2]) -> Verdict {
 
 pub const fn matmul(a: &Axes, b: &Axes) -> Verdict {
     let rows = b.before(if matches!(b.rank(), Some(1)) { 0 } else { 1 });
-    match equal(
-        a.before(0).size,
-        rows.size,
-        "cannot multiply matrices: the left has # columns, the right has # rows",
-    ) {
-        None => broadcast(a.without_last(2), b.without_last(2)),
-        objection => objection,
-    }
+    first([
+        equal(
+            a.before(0).size,
+            rows.size,
+            "cannot multiply matrices: the left has # columns, the right has # rows",
+        ),
+        broadcast(a.without_last(2), b.without_last(2)),
+    ])
 }
 
 pub const fn key_heads(heads: Size, key_heads: Size) -> Verdict {
