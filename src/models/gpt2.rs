@@ -3,13 +3,14 @@
 use super::fields::Fields;
 use super::language::last;
 use super::loading::{build, fill};
-use super::packed::{Packed, Positions, Rows};
+use super::packed::{Packed, Rows};
 use super::settings::architectures::GPT2;
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
 use crate::TensorOf;
 use crate::graph::Node;
 use crate::io::TensorFile;
 use crate::network::Config;
+use crate::nn::Positions;
 use crate::prelude::*;
 
 dim!(Width, Heads, Hidden, Context);
@@ -128,7 +129,7 @@ impl Packed for Gpt2 {
     }
 
     fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows {
-        let x = self.positions.forward_each(&self.tokens.forward(tokens), &positions.indices);
+        let x = self.positions.forward_each(&self.tokens.forward(tokens), positions);
         self.features(x, caches).rename::<2, _>()
     }
 

@@ -1,30 +1,12 @@
 //! A forward pass over the tokens of several sequences at once, which lie one after the other.
 
 use super::{Batch, Logits, Seq, Tokens};
+use crate::nn::Positions;
 use crate::prelude::*;
 use crate::shape::Dyn;
 
 /// A model's features for each token.
 pub type Rows = Tensor<shape![Batch, Seq, Dyn]>;
-
-/// For each token.
-#[derive(Debug)]
-pub struct Positions {
-    /// Its place in its own sequence.
-    pub indices: Tensor<shape![Seq], u32>,
-    /// The length of that sequence, on which some ropes depend.
-    pub lengths: Tensor<shape![Seq], u32>,
-}
-
-impl Positions {
-    /// The last `len` of one sequence.
-    pub(super) fn following(start: &Tensor<(), u32>, len: Size<Seq>) -> Self {
-        Self {
-            indices: Tensor::arange_sized(sizes![len]) + start,
-            lengths: (start + len.get() as u32).expand_sized(sizes![len]),
-        }
-    }
-}
 
 /// A transformer whose tokens meet only in its caches, which keep the sequences apart.
 pub trait Packed {

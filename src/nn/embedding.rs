@@ -1,6 +1,6 @@
 //! Tables of vectors, for tokens and for positions.
 
-use super::{Dense, Matrix};
+use super::{Dense, Matrix, Positions};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::DType;
@@ -8,7 +8,7 @@ use crate::shape::compare::after;
 use crate::shape::{At, Dim, DimAt, Indexes, Project, Shape, Size, Then, check};
 use crate::tensor::misfit;
 use crate::tensor::raw::Raw;
-use crate::{Forward, Module, Param, Rng, Tensor, sizes};
+use crate::{Forward, Module, Param, Rng, Tensor, shape, sizes};
 
 /// A vector of `D` for each of `V` ids: `[..] -> [.., D]`. An id out of range is an error at evaluation.
 #[derive(Module, Clone, Debug)]
@@ -88,14 +88,23 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
         Tensor::wrap(x.node().add(self.weight.rows(&Node::iota(&[length], DType::U32).add(start.node()))))
     }
 
-    /// With each position's own place, for sequences that lie one after the other.
+    /// The same with a position for each token of a batch.
+    ///
+    /// # Panics
+    /// If the positions are for other sizes.
     #[track_caller]
-    pub(crate) fn forward_each<S, L>(&self, x: &Tensor<S>, positions: &Tensor<L, u32>) -> Tensor<S>
+    pub fn forward_each<B: Dim, L: Dim, W: Dim>(
+        &self,
+        x: &Tensor<shape![B, L, W]>,
+        positions: &Positions,
+    ) -> Tensor<shape![B, L, W]>
     where
-        S: Shape,
-        L: Shape,
+        shape![W]: Project<D>,
     {
-        Tensor::wrap(x.node().add(self.weight.rows(positions.node())))
+        const { check::require([check::features(D::SIZE, <shape![W]>::AXES)]) };
+        let fits = x.raw.has_features(LAYER, self.weight.slot().shape()[1]);
+        let fits = fits.and_then(|()| positions.require_for(LAYER, &x.raw, 1));
+        Tensor::checked(fits.map(|()| x.node().add(self.weight.rows(&positions.indices))))
     }
 
     #[track_caller]

@@ -14,9 +14,10 @@ pub use rope::Rope;
 
 use super::language::last;
 use super::loading::{build, fill};
-use super::packed::{Packed, Positions, Rows};
+use super::packed::{Packed, Rows};
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
 use crate::TensorOf;
+use crate::nn::Positions;
 use crate::prelude::*;
 use crate::shape::check;
 use crate::tensor::{misfit, raw};
@@ -123,7 +124,7 @@ impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for CausalLm {
         let fits =
             check::at_most(Some(len.get()), Some(self.context()), "# tokens do not fit a context of #");
         misfit::report(raw::require("forward", fits));
-        self.head(&self.body(tokens, &Positions::following(&Tensor::zeros(), len), &mut []))
+        self.head(&self.body(tokens, &Positions::new(len.get()), &mut []))
     }
 }
 
@@ -133,11 +134,9 @@ impl LanguageModel for CausalLm {
         Decode::compiled(caches, self.context(), move |caches, tokens| {
             let len = tokens.size::<1>();
             let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
-            let mut positions = Positions::following(&start, len);
+            let mut positions = Positions::following(&start, len.get());
             // A cache cannot be turned again, so all positions turn as they will once it is full.
-            if self.threshold().is_some() {
-                positions.lengths = Tensor::full_sized(sizes![len], capacity.min(self.context()) as u32);
-            }
+            positions.final_length = Some(capacity.min(self.context()));
             let x = self.body(tokens, &positions, caches);
             last(&self.head(&x.narrow_sized::<1, _>(len.get().saturating_sub(1), Seq::size(1))))
         })

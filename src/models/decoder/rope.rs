@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::block::Turned;
 use crate::models::Seq;
 use crate::models::fields::Fields;
-use crate::models::packed::Positions;
 use crate::network::Config;
+use crate::nn::Positions;
 use crate::prelude::*;
 use crate::tensor::on_no_device;
 
@@ -215,12 +215,19 @@ impl Rope {
     }
 
     pub(super) fn at(&self, positions: &Positions) -> Rotation<Turned> {
-        let column = |numbers: &Tensor<shape![Seq], u32>| numbers.cast::<f32>().unsqueeze::<1>();
+        let column = |numbers: &crate::graph::Node| {
+            Tensor::<shape![Seq], u32>::wrap(numbers.expand(positions.indices.shape()).squeeze(&[0]))
+                .cast::<f32>()
+                .unsqueeze::<1>()
+        };
         let usual = table(self.frequencies.iter().copied());
         let angles = match self.by_length {
             ByLength::Fixed => column(&positions.indices) * usual,
             ByLength::Long { ref frequencies, original } => {
-                let is_long = column(&positions.lengths).gt(original as f32);
+                let lengths = column(&positions.lengths);
+                let lengths =
+                    positions.final_length.map_or(lengths.clone(), |len| lengths * 0.0 + len as f32);
+                let is_long = lengths.gt(original as f32);
                 column(&positions.indices) * is_long.select(table(frequencies.iter().copied()), usual)
             }
             ByLength::Dynamic { factor, original } => {

@@ -7,9 +7,9 @@ use super::sequence::Sequence;
 use crate::Tensor;
 use crate::backend::{Array, Pages, Span, try_zeros};
 use crate::error::Result;
-use crate::models::packed::{Packed, Positions, Rows};
+use crate::models::packed::{Packed, Rows};
 use crate::models::{LanguageModel, Logits, Seq, Tokens};
-use crate::nn::{DecodeStep, KvCache, PageTable};
+use crate::nn::{DecodeStep, KvCache, PageTable, Positions};
 use crate::tensor::on_no_device;
 
 /// The numbers of rows that have a plan. A step is padded to the next.
@@ -43,7 +43,7 @@ impl Runner {
         let caches = table.caches(packed(model).caches(), model.device());
         let [for_features, for_scores] = [model.clone(), model.clone()];
         let features = DecodeStep::new(move |_, (tokens, indices, lengths): &(Tokens, Numbers, Numbers)| {
-            let positions = Positions { indices: indices.clone(), lengths: lengths.clone() };
+            let positions = Positions::of(indices.node().unsqueeze(0), lengths.node().unsqueeze(0));
             packed(&for_features).features(tokens, &positions, &mut caches.clone())
         });
         let scores = DecodeStep::new(move |_, features: &Rows| packed(&for_scores).scores(features));

@@ -3,7 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::paged::Paged;
+mod paged;
+
+pub(crate) use paged::PageTable;
+use paged::Paged;
+
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Attention, AttentionInputs, DType, ProductTypes, Scalar};
@@ -30,7 +34,7 @@ pub struct KvCache {
     /// While it stands in for a cache in a step that is being compiled.
     pub(super) uses: Option<Arc<LengthUses>>,
     /// If it stands for the caches of sessions. It then holds nothing itself.
-    pub(super) paged: Option<Paged>,
+    paged: Option<Paged>,
 }
 
 /// What has been done with the length of a cache.

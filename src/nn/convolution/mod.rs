@@ -1,5 +1,9 @@
 //! Convolution layers.
 
+mod general;
+
+pub use general::*;
+
 use super::{Init, Vector, init};
 use crate::error::Result;
 use crate::graph::Node;

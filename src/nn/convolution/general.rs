@@ -2,9 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::{Init, Vector, init};
 use crate::error::Result;
 use crate::graph::Node;
+use crate::nn::{Init, Vector, init};
 use crate::shape::describe::Axes;
 use crate::shape::{
     Concat, Const, ConvInput, Dim, Doubling, Halving, One, Rule, SamePadding, Shape, Size, Sizes,

@@ -1,0 +1,1 @@
+//! What the release stored opens, and gives the same outputs.

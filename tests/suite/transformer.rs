@@ -1,0 +1,1 @@
+//! The attention layer and the block, against PyTorch and transformers.
