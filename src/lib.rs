@@ -58,6 +58,7 @@ mod autodiff;
 mod batching;
 mod graph;
 pub mod io;
+mod memory;
 pub mod models;
 mod module;
 pub mod network;
