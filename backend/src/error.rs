@@ -191,6 +191,42 @@ pub enum Error {
     #[error("the token {token} is not in the model's vocabulary of {vocabulary}")]
     #[non_exhaustive]
     UnknownToken { token: u32, vocabulary: usize },
+    /// A KV cache has no room for this many positions.
+    #[error("KvCache: {tokens} positions do not fit a capacity of {capacity}")]
+    #[non_exhaustive]
+    CacheFull { tokens: usize, capacity: usize },
+    /// A session was given to the batch of another model.
+    #[error("the session is of another model than the batch")]
+    #[non_exhaustive]
+    WrongModel,
+    /// A model's function panicked, or had a shape error, while a step was built from it.
+    #[error("{}", lines(message))]
+    #[non_exhaustive]
+    ModelFailed { message: String },
+    /// An architecture, an option or an element type that this release does not implement.
+    #[error("{}", lines(message))]
+    #[non_exhaustive]
+    Unsupported { message: String },
+    /// A model cannot take this text, audio or label, whatever its shape.
+    #[error("{}", lines(message))]
+    #[non_exhaustive]
+    InvalidInput { message: String },
+    /// A chat template does not parse, or refuses a conversation.
+    #[error("the chat template failed: {}", lines(message))]
+    #[non_exhaustive]
+    ChatTemplate { message: String },
+    /// A tokenizer cannot be built, or cannot encode or decode what it was given.
+    #[error("the tokenizer failed: {}", lines(message))]
+    #[non_exhaustive]
+    Tokenizer { message: String },
+    /// A speech model does not know the language of this code.
+    #[error("the model has no language `{}`, only {}", short_name(code), line(&known.join(", ")))]
+    #[non_exhaustive]
+    UnknownLanguage { code: String, known: Vec<String> },
+    /// LoRA adapters cannot be attached, merged or saved as the model is now.
+    #[error("{}", lines(message))]
+    #[non_exhaustive]
+    Adapters { message: String },
 }
 
 fn suggest(closest: &[String]) -> String {

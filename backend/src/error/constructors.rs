@@ -1,5 +1,6 @@
 //! Constructors for the layers above. A variant may gain fields, so only this crate can write one out.
 
+use std::fmt::Display;
 use std::panic::Location;
 use std::path::PathBuf;
 
@@ -20,6 +21,7 @@ macro_rules! constructors {
 
 constructors! {
     BuiltBeforeClosure { site: &'static Location<'static> }
+    CacheFull { tokens: usize, capacity: usize }
     Config { place: String, problem: String }
     ForeignGradients { path: String }
     Lost {}
@@ -39,7 +41,25 @@ constructors! {
     TextTooLong { tokens: usize, context: usize }
     TextTooShort { tokens: usize, least: usize }
     TooLarge { sizes: Vec<usize> }
+    UnknownLanguage { code: String, known: Vec<String> }
     UnknownName { kind: &'static str, name: String, closest: Vec<String> }
     UnknownToken { token: u32, vocabulary: usize }
     WrongGradient { input: usize, element: usize, gradient: f64, estimate: f64 }
+    WrongModel {}
 }
+
+/// For the variants that hold only a message.
+macro_rules! from_messages {
+    ($($variant:ident)*) => { paste::paste! {
+        #[doc(hidden)]
+        impl Error {
+            $(
+                pub fn [<$variant:snake>](message: impl Display) -> Self {
+                    Self::$variant { message: message.to_string() }
+                }
+            )*
+        }
+    }};
+}
+
+from_messages!(Adapters ChatTemplate InvalidInput ModelFailed Tokenizer Unsupported);
