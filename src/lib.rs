@@ -56,6 +56,7 @@ extern crate self as shapewise;
 
 mod autodiff;
 mod batching;
+mod decoding;
 mod graph;
 pub mod io;
 mod memory;
