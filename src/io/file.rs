@@ -155,7 +155,11 @@ impl TensorFile {
         self.with_entries(self.entries.iter().filter_map(edit).collect())
     }
 
-    pub(crate) fn with_entries(&self, entries: Vec<Entry>) -> Result<Self> {
+    /// The same file with other tensors: its own or another file's, which [`Entry`]'s methods may have rearranged.
+    ///
+    /// # Errors
+    /// If two have one name.
+    pub fn with_entries(&self, entries: Vec<Entry>) -> Result<Self> {
         let contents = Contents { entries, metadata: self.metadata.clone(), sealed: self.sealed.clone() };
         Self::new(contents, self.path.clone())
     }

@@ -9,11 +9,23 @@ use super::{OwnFormat, Parsed, replace, safetensors};
 use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
-use crate::ir::Element;
+use crate::ir::{DType, Element};
 use crate::shape::Shape;
 use crate::tensor::Tensor;
 
 /// Tensors of any shapes and element types, to be saved in one file. Views are saved as their values.
+///
+/// Its methods put a model's weights into another program's layout, as those of [`TensorFile`](super::TensorFile) read
+/// them from one. None of them computes or copies anything.
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// let model = [Linear::<4, 6>::new(&mut Rng::new(0))];
+/// let for_keras = Lora::merged_weights(&model)
+///     .transposed(|name| name.ends_with(".weight"))
+///     .renamed(|name| Some(name.replace("weight", "kernel")));
+/// assert_eq!(for_keras.list().next(), Some(("0.kernel", &[4, 6][..], shapewise::DType::F32)));
+/// ```
 #[derive(Clone, Default)]
 pub struct NamedTensors {
     tensors: Vec<(String, Node)>,
@@ -42,6 +54,69 @@ impl NamedTensors {
     pub fn with_metadata(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
         self.metadata.insert(key.into(), value.into());
         self
+    }
+
+    /// The name, the sizes and the element type of each, in the order in which they were added.
+    pub fn list(&self) -> impl Iterator<Item = (&str, &[usize], DType)> {
+        self.tensors.iter().map(|(name, node)| (&name[..], node.shape(), node.dtype()))
+    }
+
+    /// One of them, [cast](Tensor::cast) to `T`.
+    ///
+    /// # Errors
+    /// If there is none of this name, or its sizes do not fit `S`.
+    pub fn get<S: Shape, T: Element>(&self, name: &str) -> Result<Tensor<S, T>> {
+        let Some((_, node)) = self.tensors.iter().find(|(own, _)| own == name) else {
+            return Err(Error::custom(format_args!("there is no tensor `{name}`")));
+        };
+        S::AXES
+            .admit(node.shape())
+            .map_err(|problem| Error::shape("get", format!("the tensor `{name}` does not fit: {problem}")))?;
+        Ok(Tensor::wrap(node.cast(T::DTYPE)))
+    }
+
+    /// With each tensor under the name that `rename` gives it, and without those that get `None`.
+    #[must_use]
+    pub fn renamed(self, mut rename: impl FnMut(&str) -> Option<String>) -> Self {
+        let tensors = self.tensors.into_iter().filter_map(|(name, node)| Some((rename(&name)?, node)));
+        Self { tensors: tensors.collect(), ..self }
+    }
+
+    /// With the axes reversed in each tensor whose name is chosen.
+    #[must_use]
+    pub fn transposed(mut self, mut is_chosen: impl FnMut(&str) -> bool) -> Self {
+        for (name, node) in &mut self.tensors {
+            if is_chosen(name) {
+                *node = node.permute(&(0..node.rank()).rev().collect::<Vec<_>>());
+            }
+        }
+        self
+    }
+
+    /// With each tensor for which `parts` gives names cut along its first axis into as many equal parts: for a fused
+    /// projection, or a stack of experts.
+    ///
+    /// # Errors
+    /// If a tensor does not divide into its parts.
+    pub fn chunked(self, mut parts: impl FnMut(&str) -> Option<Vec<String>>) -> Result<Self> {
+        let mut tensors = Vec::new();
+        for (name, node) in self.tensors {
+            let Some(names) = parts(&name) else {
+                tensors.push((name, node));
+                continue;
+            };
+            let (shape, count) = (node.shape(), names.len());
+            let Some(rows) = shape.first().filter(|rows| count > 0 && rows.is_multiple_of(count)) else {
+                let problem =
+                    format!("the tensor `{name}` of the shape {shape:?} does not divide into {count} parts");
+                return Err(Error::shape("chunked", problem));
+            };
+            let len = rows / count;
+            for (at, name) in names.into_iter().enumerate() {
+                tensors.push((name, node.narrow(0, at * len, len)));
+            }
+        }
+        Ok(Self { tensors, ..self })
     }
 
     pub(crate) fn push(&mut self, name: String, node: Node) {
