@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use common::{Failure, Interruption, at_least_one, keep_earlier, positive, read_text, step_bar};
+use common::{Failure, Interruption, at_least_one, keep_earlier, positive, read_text, share, step_bar};
 use shapewise::models::*;
 use shapewise::prelude::*;
 
@@ -38,6 +38,9 @@ struct Options {
     /// The rank of each adapter
     #[arg(long, default_value_t = 8, value_parser = at_least_one)]
     rank: usize,
+    /// The share of each adapter's input that dropout zeros
+    #[arg(long, default_value_t = 0.0, value_parser = share)]
+    dropout: f64,
     /// Windows in each step
     #[arg(long, default_value_t = 1, value_parser = at_least_one)]
     batch_size: usize,
@@ -56,7 +59,7 @@ struct Options {
     /// Steps between lines of training loss
     #[arg(long, default_value_t = 10, value_parser = at_least_one)]
     log_interval: usize,
-    /// Decides the adapters' first weights and the windows
+    /// Decides the adapters' first weights, their dropout and the windows
     #[arg(long, default_value_t = 0)]
     seed: u64,
     #[command(flatten)]
@@ -85,7 +88,7 @@ fn run(options: &Options) -> Result<ExitCode, Failure> {
         load_language_model(&files, common::pretrained::precision(options.weights, &options.model))?;
     let rng = &mut Rng::new(options.seed);
     let (window, base) = (window.min(model.context()), model.parameter_count());
-    Lora::new(options.rank).attach(&mut model, rng)?;
+    Lora::new(options.rank).dropout(options.dropout).attach(&mut model, rng)?;
     model.to_device(options.on.device)?;
     keep_earlier(&options.output)?;
     Lora::save(&options.output, &model)?;
@@ -93,7 +96,7 @@ fn run(options: &Options) -> Result<ExitCode, Failure> {
     let (interruption, bar) = (Interruption::catch()?, step_bar(0, options.steps)?);
     let report = |line: String| bar.suspend(|| writeln!(io::stdout(), "{line}"));
     report(format!("parameters {base} frozen, {} trained", model.parameter_count() - base))?;
-    report(format!("step 0 validation loss {:.6}", validate(&*model, &held_out, window, options)?))?;
+    report(format!("step 0 validation loss {:.6}", validate(&mut *model, &held_out, window, options)?))?;
     let mut optimizer = AdamW::new(options.learning_rate).clip_norm(1.0);
     for step in 1..=options.steps {
         let windows = (0..options.batch_size)
@@ -122,23 +125,30 @@ fn run(options: &Options) -> Result<ExitCode, Failure> {
         if validates {
             report(format!(
                 "step {step} validation loss {:.6}",
-                validate(&*model, &held_out, window, options)?
+                validate(&mut *model, &held_out, window, options)?
             ))?;
         }
         bar.inc(1);
     }
-    options.peft.iter().try_for_each(|folder| peft::save(folder, &model, &files))?;
-    options.merged.iter().try_for_each(|folder| files.save(folder, &model))?;
+    if let Some(folder) = &options.peft {
+        peft::save(folder, &model, &files)?;
+    }
+    if let Some(folder) = &options.merged {
+        files.save(folder, &model)?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-/// The mean loss of windows that are spread evenly over the held-out tokens.
-fn validate(model: &dyn LanguageModel, tokens: &[u32], window: usize, options: &Options) -> Result<f32> {
+/// The mean loss of windows that are spread evenly over the held-out tokens, without dropout. It leaves the model in
+/// training mode.
+fn validate(model: &mut dyn LanguageModel, tokens: &[u32], window: usize, options: &Options) -> Result<f32> {
+    model.set_training(false);
     let windows = tokens.chunks_exact(window).step_by((tokens.len() / window).div_ceil(options.eval_windows));
     let losses = windows
         .map(|tokens| {
             model.loss(&Tokens::from_slice(tokens, [1, window])?.to_device(options.on.device)?)?.item()
         })
         .collect::<Result<Vec<_>>>()?;
+    model.set_training(true);
     Ok(losses.iter().sum::<f32>() / losses.len() as f32)
 }

@@ -4,20 +4,25 @@
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use super::Entry;
 use super::entry::Data;
 use super::stored::Stored;
+use super::{Entry, TensorFile};
 use crate::backend::{Array, ByteOrder, Bytes, try_with_capacity};
 use crate::error::{Error, Result};
-use crate::ir::{DType, count};
+use crate::ir::{DType, Element, count};
+use crate::shape::Shape;
+use crate::tensor::Tensor;
 
 impl Entry {
-    pub(crate) fn named(self, name: String) -> Self {
-        Self { name, ..self }
+    /// Under another name, for [`TensorFile::with_entries`].
+    #[must_use]
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
     }
 
-    /// As a matrix: all axes but the last become one.
-    pub(crate) fn flattened(self) -> Self {
+    /// As a matrix: all axes but the last become one. A tensor that is stored by columns stays as it is.
+    #[must_use]
+    pub fn flattened(self) -> Self {
         let Some((&cols, rows)) = self.shape.split_last().filter(|_| !self.is_column_major) else {
             return self;
         };
@@ -32,19 +37,32 @@ impl Entry {
         self.selected(self.shape.first().copied().unwrap_or(0), source)
     }
 
-    /// The same with `len` rows, which need not be all.
-    pub(crate) fn selected(
+    /// With `len` rows along the first axis, of which the row `i` is the row `source(i)` of this one. Quantized rows
+    /// stay so. Reading it is an error if a row is out of range, or this one is stored by columns.
+    #[must_use]
+    pub fn selected(
         &self,
         len: usize,
         source: impl Fn(usize) -> usize + Send + Sync + RefUnwindSafe + 'static,
     ) -> Self {
         let old = self.clone();
         let reorder = move || {
-            let bytes = old.bytes()?;
-            let row_bytes = bytes.len().checked_div(old.shape.first().copied().unwrap_or(0)).unwrap_or(0);
-            let mut new = try_with_capacity(len * row_bytes)?;
-            for row in 0..len {
-                new.extend_from_slice(&bytes[source(row) * row_bytes..][..row_bytes]);
+            let is_by_rows = match old.shape.len() {
+                0 => false,
+                1 => old.encoding().is_none(),
+                _ => !old.is_column_major,
+            };
+            if !is_by_rows {
+                return Err(old.error("is not stored by rows, so none can be selected"));
+            }
+            let (bytes, rows) = (old.bytes()?, old.shape[0]);
+            let row_bytes = bytes.len().checked_div(rows).unwrap_or(0);
+            let mut new = try_with_capacity(len.saturating_mul(row_bytes))?;
+            for row in (0..len).map(&source) {
+                if row >= rows {
+                    return Err(old.error(format_args!("has {rows} rows, and so no row {row}")));
+                }
+                new.extend_from_slice(&bytes[row * row_bytes..][..row_bytes]);
             }
             bytes.release();
             Ok(Bytes::new(new))
@@ -56,11 +74,16 @@ impl Entry {
         Self { shape, data: Data::Made(Arc::new(reorder)), ..self.clone() }
     }
 
-    /// Matrices of one shape and type, one below the other.
-    pub(crate) fn stacked(parts: Vec<Self>) -> Result<Self> {
-        let first = parts[0].clone();
+    /// Matrices of one shape and type, one below the other, under the name of the first. Quantized ones stay so.
+    ///
+    /// # Errors
+    /// If there are none, they differ, or one is stored by columns.
+    pub fn stacked(parts: Vec<Self>) -> Result<Self> {
+        let Some(first) = parts.first().cloned() else {
+            return Err(Error::shape("stacked", "there are no tensors to stack"));
+        };
         let is_unlike = |part: &&Self| {
-            (&part.shape, &part.stored) != (&first.shape, &first.stored)
+            (&part.shape, &part.stored, part.order) != (&first.shape, &first.stored, first.order)
                 || part.shape.len() != 2
                 || part.is_column_major
         };
@@ -80,21 +103,18 @@ impl Entry {
         Ok(Self { shape, data: Data::Made(Arc::new(join)), ..first })
     }
 
-    /// Under this name, with `values` in place of its own.
-    pub(crate) fn holding(&self, name: String, values: &Array) -> Result<Self> {
-        let len = values.layout().len() * values.dtype().size();
-        let mut bytes = try_with_capacity(len)?;
-        values.write_to(&mut bytes).map_err(|_| Error::out_of_memory(len))?;
-        Ok(Self {
-            name,
-            shape: values.layout().shape.to_vec(),
-            stored: Stored::As(values.dtype()),
-            order: ByteOrder::Little,
-            is_column_major: false,
-            data: Data::Copied(Bytes::new(bytes)),
-            precision: None,
-            path: self.path.clone(),
-        })
+    /// Whether it has other sizes or other values than `other`.
+    ///
+    /// # Errors
+    /// If either cannot be read.
+    pub fn differs_from(&self, other: &Self) -> Result<bool> {
+        if self.sizes() != other.sizes() {
+            return Ok(true);
+        }
+        // In their own type they are compared where they lie.
+        let dtype = self.dtype().filter(|_| self.dtype() == other.dtype()).unwrap_or(DType::F32);
+        let differences = self.read(dtype, true)?.ne(&other.read(dtype, true)?).cast(DType::F32).total();
+        Ok(differences.array()?.get::<f32>(0) > 0.0)
     }
 
     /// As f32, with `change` applied to each value.
@@ -113,5 +133,34 @@ impl Entry {
             data: Data::Made(Arc::new(apply)),
             ..self.clone()
         }
+    }
+}
+
+impl TensorFile {
+    /// The same file with one more tensor, which takes the place of any that has its name. The file on disk stays as it is.
+    ///
+    /// # Errors
+    /// As for [`Tensor::eval`].
+    pub fn with<S: Shape, T: Element>(&self, name: impl Into<String>, tensor: &Tensor<S, T>) -> Result<Self> {
+        self.with_values(name.into(), &tensor.node().array()?)
+    }
+
+    fn with_values(&self, name: String, values: &Array) -> Result<Self> {
+        let len = values.layout().len().saturating_mul(values.dtype().size());
+        let mut bytes = try_with_capacity(len)?;
+        values.write_to(&mut bytes).map_err(|_| Error::out_of_memory(len))?;
+        let mut entries: Vec<Entry> =
+            self.entries().iter().filter(|entry| entry.name != name).cloned().collect();
+        entries.push(Entry {
+            name,
+            shape: values.layout().shape.to_vec(),
+            stored: Stored::As(values.dtype()),
+            order: ByteOrder::Little,
+            is_column_major: false,
+            data: Data::Copied(Bytes::new(bytes)),
+            precision: None,
+            path: self.path().into(),
+        });
+        self.with_entries(entries)
     }
 }

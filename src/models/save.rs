@@ -1,5 +1,6 @@
 //! A model as a folder that transformers loads.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::Value;
@@ -8,15 +9,13 @@ use super::companions::{self, Companions};
 use super::fields::Fields;
 use super::folder::CONFIG;
 use super::{ModelFiles, decoder, gpt2, peft};
-use crate::Module;
 use crate::error::{Error, Result};
-use crate::graph::Node;
 use crate::io::folder::Folder;
 use crate::io::{NamedTensors, files_of_index};
-use crate::ir::DType;
-use crate::module::{Held, held};
 use crate::nn::Lora;
-use crate::nn::lora::Layer;
+use crate::nn::lora::{Layer, Part};
+use crate::shape::Any;
+use crate::{DType, DynTensor, Module};
 
 const WEIGHTS: &str = "model.safetensors";
 
@@ -35,7 +34,7 @@ pub(super) fn json_file(value: &Value) -> Vec<u8> {
 }
 
 /// The class in transformers of a model with these `parts`. It may have another head than `files` have.
-pub(super) fn class_of(files: &ModelFiles, parts: &[Held]) -> Option<String> {
+pub(super) fn class_of(files: &ModelFiles, parts: &[Part]) -> Option<String> {
     let has = |path: &str| parts.iter().any(|part| part.paths[0] == path);
     let in_files = || files.config().or("architectures", Vec::<String>::new()).ok()?.into_iter().next();
     let Some([kind, start]) = CLASSES.iter().find(|[kind, _]| files.is_of(kind)) else { return in_files() };
@@ -71,31 +70,29 @@ impl ModelFiles {
         let companions = companions::read(self)?;
         refuse_strays(folder, &companions)?;
 
-        let mut weights = decoder::layout::as_theirs(Lora::merged_weights(model));
+        let (weights, parts) = (Lora::merged_weights(model), Part::all(model));
+        let dtype = dtype_of(&weights, &parts);
+        let mut weights = decoder::layout::as_theirs(weights)?;
         if self.is_of("gpt2") {
-            weights = weights.into_iter().map(gpt2::as_theirs).collect();
+            weights = weights.renamed(|name| Some(gpt2::their_name(name))).transposed(gpt2::is_transposed);
         }
-        let dtype = dtype_of(&weights, &Lora::changed(model));
         let mut config =
             self.config().without(&["transformers_weights"]).set("dtype", dtype).set("torch_dtype", dtype);
-        if let Some(class) = class_of(self, &held(model)) {
+        if let Some(class) = class_of(self, &parts) {
             if matches!(&class[..], "BertModel" | "RobertaModel" | "XLMRobertaModel") {
-                self.add_pooler(&mut weights)?;
+                weights = self.with_pooler(weights)?;
             }
             config = config.set("architectures", [class]);
         }
         // T5 is untied by its weights alone, and this key would change the scale of its logits.
-        let is_untied =
-            |layer: &Layer| layer.weight.is_untied() || layer.is_shared && layer.adapter.is_some();
+        let is_untied = |layer: &Layer| layer.is_untied || layer.is_shared && layer.adapter.is_some();
         if !self.is_of("t5") && Layer::all(model).iter().any(is_untied) {
             config = config.set("tie_word_embeddings", false);
         }
 
-        let mut tensors = NamedTensors::new().with_metadata("format", "pt");
-        weights.into_iter().for_each(|(name, node)| tensors.push(name, node));
         let files = Folder {
             config: (CONFIG, json_file(&config.parse()?)),
-            weights: (WEIGHTS, tensors),
+            weights: (WEIGHTS, weights.with_metadata("format", "pt")),
             others: companions.into_iter().collect(),
             obsolete: files_of_index(folder, WEIGHTS),
         };
@@ -103,25 +100,33 @@ impl ModelFiles {
     }
 
     /// An encoder here has no pooler, and transformers would make up a random one.
-    fn add_pooler(&self, weights: &mut Vec<(String, Node)>) -> Result<()> {
+    fn with_pooler(&self, mut weights: NamedTensors) -> Result<NamedTensors> {
         // A model that was built from the config alone may have no weights to take one from.
-        let Ok(file) = self.weights() else { return Ok(()) };
+        let Ok(file) = self.weights() else { return Ok(weights) };
         for name in ["pooler.dense.weight", "pooler.dense.bias"] {
-            if weights.iter().all(|(own, _)| own != name)
+            if weights.list().all(|(own, ..)| own != name)
                 && let Some(entry) = file.entries().iter().find(|entry| entry.name().ends_with(name))
             {
-                weights.push((name.to_owned(), entry.read(DType::F32, false)?));
+                // A copy, since the file may be replaced while this is saved.
+                let values = file.get::<Any, f32>(entry.name())?.to_vec()?;
+                weights = weights.with(name, &DynTensor::from_vec(values, entry.sizes())?);
             }
         }
-        Ok(())
+        Ok(weights)
     }
 }
 
 /// transformers converts all weights to the type that the config names, so that must hold whatever has been trained.
-fn dtype_of(weights: &[(String, Node)], changed: &[Held]) -> &'static str {
-    let matrices = weights.iter().filter(|(_, node)| node.rank() > 1).map(|(_, node)| node.dtype());
-    let mut types = matrices.chain(changed.iter().map(|part| part.slot.node().dtype()));
-    match types.next().filter(|&first| types.all(|other| other == first)) {
+fn dtype_of(weights: &NamedTensors, parts: &[Part]) -> &'static str {
+    let changed: BTreeSet<&str> = parts
+        .iter()
+        .filter(|part| part.is_changed)
+        .flat_map(|part| &part.paths)
+        .map(String::as_str)
+        .collect();
+    let deciding = weights.list().filter(|(name, sizes, _)| sizes.len() > 1 || changed.contains(name));
+    let types: Vec<DType> = deciding.map(|(.., dtype)| dtype).collect();
+    match types.first().filter(|&first| types.iter().all(|other| other == first)) {
         Some(DType::BF16) => "bfloat16",
         Some(DType::F16) => "float16",
         _ => "float32",

@@ -1,7 +1,6 @@
 //! How a file may hold the head of a language model: not at all, as a copy of the embedding, or as its own.
 
 use crate::io::{Entry, TensorFile};
-use crate::ir::DType;
 use crate::prelude::*;
 
 /// A model that was saved without its head has no `prefix` before the names that begin with one of `parts`.
@@ -13,13 +12,7 @@ pub(super) fn with_prefix(file: &TensorFile, prefix: &str, parts: &[&str]) -> Re
 }
 
 pub(super) fn differ(a: &Entry, b: &Entry) -> Result<bool> {
-    if a.sizes() != b.sizes() {
-        return Ok(true);
-    }
-    // In their own type they are compared where they lie.
-    let dtype = a.dtype().filter(|_| a.dtype() == b.dtype()).unwrap_or(DType::F32);
-    let differences = a.read(dtype, true)?.ne(&b.read(dtype, true)?).cast(DType::F32).total();
-    Ok(differences.array()?.get::<f32>(0) > 0.0)
+    a.differs_from(b)
 }
 
 /// As in transformers, a tied `layer` gets weights of its own if its tensor `head` differs from `embedding`. Returns
@@ -30,12 +23,9 @@ pub(super) fn untie_if_different<I: Dim, O: Dim>(
     [embedding, head]: [&str; 2],
 ) -> Result<TensorFile> {
     let (Some(a), Some(b)) = (file.entry(embedding), file.entry(head)) else { return Ok(file) };
-    if !differ(a, b)? {
+    if !a.differs_from(b)? {
         return file.renamed(|name| (name != head).then(|| name.to_owned()));
     }
-    let shape = layer.weight.slot().shape();
-    let notes = *layer.weight.slot().precision_notes();
-    *layer = Dense::new_sized(I::size(shape[1]), O::size(shape[0]), &mut Rng::new(0)).without_bias();
-    *layer.weight.slot().precision_notes() = notes;
+    layer.weight = layer.weight.duplicate();
     Ok(file)
 }

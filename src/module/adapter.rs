@@ -3,9 +3,10 @@
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::setting::{Change, Setting};
-use super::{Module, Param, Slot, Visitor};
+use super::{Mode, Module, Param, Slot, Stream, Visitor};
 use crate::graph::Node;
 use crate::shape::Any;
+use crate::tensor::Rng;
 
 /// Adds `scale * up * down` to a layer's weights.
 #[derive(Clone, Debug)]
@@ -15,11 +16,23 @@ pub(crate) struct Adapter {
     /// `[out, rank]`
     pub up: Param<Any>,
     pub scale: f64,
+    /// The share of its input that is dropped in training. Without any there is no stream, and so none in a checkpoint.
+    dropout: Option<(f64, Stream)>,
 }
 
 impl Adapter {
     /// The paths of `down` and `up` within their layer, as in PEFT.
     pub const NAMES: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
+
+    /// It draws on `rng` only if it has dropout.
+    pub fn new([down, up]: [Param<Any>; 2], scale: f64, dropout: f64, rng: &mut Rng) -> Self {
+        let dropout = if dropout > 0.0 { Some((dropout, Stream::new(rng))) } else { None };
+        Self { down, up, scale, dropout }
+    }
+
+    pub fn dropout(&self) -> f64 {
+        self.dropout.as_ref().map_or(0.0, |&(rate, _)| rate)
+    }
 }
 
 #[derive(Default)]
@@ -28,6 +41,8 @@ pub(crate) struct AdapterSlot {
     /// The tied weights that a layer has left, and its own. A walk over a model cannot replace the layer's field.
     untied: RwLock<Option<(Arc<Slot>, Arc<Slot>)>>,
     revision: Setting,
+    /// The layer's and not the adapter's, so that an adapter starts in the mode of the model that gets it.
+    mode: Mode,
 }
 
 crate::opaque::debug_as_name!([] AdapterSlot);
@@ -61,23 +76,33 @@ impl AdapterSlot {
     /// What it adds to the layer's output.
     #[track_caller]
     pub fn correction(&self, x: &Node) -> Option<Node> {
-        self.with(|Adapter { down, up, scale }| up.project(&down.project(x).mul(x.number(*scale))))
+        self.with(|Adapter { down, up, scale, dropout }| {
+            let x = match dropout {
+                Some((rate, stream)) if self.mode.is_training() => stream.key().dropout(x, *rate),
+                _ => x.clone(),
+            };
+            up.project(&down.project(&x).mul(x.number(*scale)))
+        })
     }
 }
 
 /// Without untied weights, which a layer's clone has in its field.
 impl Clone for AdapterSlot {
     fn clone(&self) -> Self {
-        Self { adapter: RwLock::new(self.with(Adapter::clone)), ..Self::default() }
+        Self { adapter: RwLock::new(self.with(Adapter::clone)), mode: self.mode.clone(), ..Self::default() }
     }
 }
 
 #[diagnostic::do_not_recommend]
 impl Module for AdapterSlot {
     fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.mode.visit(visitor);
         self.with(|adapter| {
             visitor.child(Adapter::NAMES[0], &adapter.down);
             visitor.child(Adapter::NAMES[1], &adapter.up);
+            if let Some((_, stream)) = &adapter.dropout {
+                visitor.child("lora_dropout.stream", stream);
+            }
         });
     }
 }

@@ -96,8 +96,10 @@ fn affine(x: &Raw, weight: &Param<Any>, bias: Option<Raw>, adapter: &AdapterSlot
     x.has_features("Dense", shape[1])?;
     // First, so that adding it can be the epilogue of the large product.
     let correction = adapter.correction(&x.node);
-    let product =
-        correction.into_iter().fold(weight.project(&x.node), |product, correction| product.add(correction));
+    let mut product = weight.project(&x.node);
+    if let Some(correction) = correction {
+        product = product.add(correction);
+    }
     let Some(bias) = bias else { return Ok(product) };
     bias.require(
         "Dense",

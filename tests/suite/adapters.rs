@@ -222,6 +222,7 @@ fn settings_that_peft_would_follow_to_other_results_are_refused_by_name() -> Res
         ("exclude_modules", json!(["down_proj"])),
         ("layers_to_transform", json!([1])),
         ("r", json!(4)),
+        ("lora_dropout", json!(1.5)),
         ("alpha_pattern", json!({"(?!q)_proj": 2})),
     ];
     for (key, value) in cases {
@@ -282,6 +283,111 @@ fn a_merge_into_a_tied_layer_leaves_the_other_uses_of_its_weights_alone() -> Res
             model.parameters().into_iter().map(|(path, _)| path).collect::<Vec<_>>(),
             ["0.weight", "1.weight"]
         );
+    }
+    Ok(())
+}
+
+/// Its frozen weights, `A` and `B` are each the identity, so that it gives `x + 3 dropout(x)`.
+fn identities(rate: f64) -> Result<Linear<16, 16>> {
+    let mut layer = Linear::new(&mut Rng::new(0)).without_bias();
+    Lora::new(16).alpha(48.).dropout(rate).attach(&mut layer, &mut Rng::new(1))?;
+    let identity: Vec<f32> = (0..256).map(|at| f32::from(at % 17 == 0)).collect();
+    for (_, mut param) in layer.parameters() {
+        param.set(&tensor(&identity, &[16, 16]))?;
+    }
+    Ok(layer)
+}
+
+fn on_ones(layer: &Linear<16, 16>) -> Vec<f64> {
+    values(&layer.forward(&Tensor::<shape![256, 16]>::ones()))
+}
+
+#[test]
+fn dropout_acts_on_the_adapters_input_in_training_mode_only() -> Result<()> {
+    let mut layer = identities(0.25)?;
+    let first = on_ones(&layer);
+    // A dropped input leaves the frozen path's 1, and a kept one is scaled by 4 / 3.
+    let dropped = first.iter().filter(|&&y| y == 1.).count();
+    assert!(first.iter().all(|&y| y == 1. || (y - 5.).abs() < 1e-5));
+    assert!(dropped.abs_diff(1024) < 110, "{dropped} of 4096 is over four deviations from a quarter");
+    assert_ne!(on_ones(&layer), first);
+
+    // Were the output dropped instead, an `A` that sums its input would give only 1 and 65.
+    layer.parameters()[1].1.set(&tensor(&[1.; 256], &[16, 16]))?;
+    for row in on_ones(&layer).chunks(16) {
+        let kept = (row[0] - 1.) / 4.;
+        assert!(row.iter().all(|&y| y == row[0]) && (kept - kept.round()).abs() < 1e-4, "{row:?}");
+    }
+    layer.set_training(false);
+    assert_eq!(on_ones(&layer), [49.; 4096]);
+    assert_eq!(on_ones(&layer.clone()), [49.; 4096]);
+    assert_contains(&error_message(identities(1.5)), &["dropout", "between 0 and 1", "1.5"]);
+    Ok(())
+}
+
+#[test]
+fn the_gradient_sees_the_mask_of_the_forward_pass() -> Result<()> {
+    let layer = identities(0.5)?;
+    let (loss, grads) =
+        value_and_grad(&layer, |layer| layer.forward(&Tensor::<shape![64, 16]>::ones()).sum_all());
+    // The adapter's share of the loss is linear in `A`, which is the identity.
+    let of_down = values(&grads.get(&layer.parameters()[1].1).unwrap());
+    assert_eq!(of_down.iter().step_by(17).sum::<f64>(), values(&loss)[0] - 1024.);
+    Ok(())
+}
+
+#[test]
+fn dropout_goes_on_in_a_compiled_step_and_from_a_checkpoint() -> Result<()> {
+    let build = |seed| -> Result<_> {
+        let mut model = (Linear::<6, 8>::new(&mut Rng::new(0)), Linear::<8, 2>::new(&mut Rng::new(1)));
+        Lora::new(2).dropout(0.4).attach(&mut model, &mut Rng::new(seed))?;
+        Ok((model, AdamW::new(0.05)))
+    };
+    type Model = (Linear<6, 8>, Linear<8, 2>);
+    let loss = |model: &Model, x: &Tensor<shape![5, 6]>| model.forward(x).square().mean_all();
+    let (x, path) = (Tensor::normal(&mut Rng::new(2)), folder("lora_dropout").join("checkpoint"));
+
+    let (mut model, mut optimizer) = build(3)?;
+    for step in 1..=6 {
+        let (_, grads) = value_and_grad(&model, |model| loss(model, &x));
+        optimizer.step(&mut model, grads)?;
+        if step == 2 {
+            Checkpoint::save(&path, &model, &optimizer, &Progress::new(Rng::new(0)))?;
+        }
+    }
+    assert!(TensorFile::open(&path)?.entry("shapewise.random.1.lora_dropout.stream").is_some());
+
+    let (mut resumed, mut optimizer) = build(4)?;
+    Checkpoint::open(&path)?.restore(&mut resumed, &mut optimizer)?;
+    let mut step = shapewise::train::TrainStep::new(&mut resumed, &mut optimizer, loss);
+    for _ in 0..4 {
+        step.call(x.clone())?;
+    }
+    drop(step);
+    assert_eq!(weights(&resumed), weights(&model));
+    Ok(())
+}
+
+#[test]
+fn both_files_carry_the_rate_and_a_loaded_model_stays_in_its_mode() -> Result<()> {
+    let (files, saved) = (open("models/llama")?, folder("saved_dropout"));
+    let mut model = Model::load(&files, "", Precision::F32)?;
+    Lora::new(2).dropout(0.25).attach(model.module(), &mut Rng::new(0))?;
+    perturb(model.module(), &[]);
+    Lora::save(saved.join("ours"), model.module())?;
+    peft::save(saved.join("peft"), model.module(), &files)?;
+    assert_eq!(TensorFile::open(saved.join("ours"))?.metadata()["shapewise.adapters"], "1");
+
+    let [mut ours, mut theirs] = [(); 2].map(|()| Model::load(&files, "", Precision::F32).unwrap());
+    Lora::load(saved.join("ours"), ours.module())?;
+    peft::load(saved.join("peft"), theirs.module(), &files)?;
+    for mut again in [ours, theirs] {
+        assert_eq!(again.output(), model.output());
+        again.module().set_training(true);
+        assert_ne!(again.output(), model.output());
+        peft::save(saved.join("again"), again.module(), &files)?;
+        let config = shapewise::network::Config::open(saved.join("again/adapter_config.json"))?;
+        assert_eq!(config.get("lora_dropout")?.parse::<f64>()?, 0.25);
     }
     Ok(())
 }

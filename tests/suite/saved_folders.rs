@@ -237,3 +237,54 @@ fn transformers_and_peft_load_what_is_saved() -> Result<()> {
     assert!(python.arg(fixture("make_adapters.py")).arg("--check").arg(all).status().unwrap().success());
     Ok(())
 }
+
+#[test]
+fn a_model_of_ones_own_goes_to_another_layout_and_back() -> Result<()> {
+    use shapewise::DType;
+    use shapewise::io::Entry;
+    let path = folder("own_layout").join("weights");
+    let mut layer = Linear::<2, 4>::new(&mut Rng::new(0));
+    layer.weight.set(&Tensor::new([[0f32, 1.], [2., 3.], [4., 5.], [6., 7.]]))?;
+    layer.set_precision(Precision::BF16)?;
+    let halves = |name: &str| (name == "weight").then(|| vec!["k".to_owned(), "v".to_owned()]);
+    let theirs = Lora::merged_weights(&layer)
+        .renamed(|name| (name != "bias").then(|| name.to_owned()))
+        .chunked(halves)?;
+    assert_eq!(
+        theirs.list().collect::<Vec<_>>(),
+        [("k", &[2, 2][..], DType::BF16), ("v", &[2, 2], DType::BF16)]
+    );
+    assert_eq!(
+        theirs.clone().transposed(|name| name == "v").get::<shape![2, 2], f32>("v")?.to_vec()?,
+        [4., 6., 5., 7.]
+    );
+    theirs.save_safetensors(&path)?;
+
+    let file = TensorFile::open(&path)?;
+    let [k, v] = ["k", "v"].map(|name| file.entry(name).unwrap().clone());
+    assert!(k.differs_from(&v)? && !k.differs_from(&k)?);
+    let reversed = Entry::stacked(vec![k.clone(), v])?.selected(4, |row| 3 - row).named("weight");
+    layer.load_weights_from(
+        &file.with_entries(vec![reversed])?.with("bias", &Tensor::new([1f32, 2., 3., 4.]))?,
+    )?;
+    assert_values(&layer.forward(&Tensor::new([1f32, 0.])), &[7., 6., 5., 4.]);
+
+    let beyond = file.with_entries(vec![k.selected(1, |_| 2)])?;
+    let by_columns =
+        file.with_entries(vec![file.transposed(|_| true).entries()[0].selected(1, |_| 0).named("k")])?;
+    let failures = [
+        (error_message(beyond.get::<Any, f32>("k")), "no row 2"),
+        (error_message(by_columns.get::<Any, f32>("k")), "not stored by rows"),
+        (error_message(Entry::stacked(Vec::new())), "no tensors"),
+        (error_message(theirs.get::<Any, f32>("q")), "no tensor `q`"),
+        (error_message(theirs.get::<shape![4], f32>("k")), "does not fit"),
+        (
+            error_message(theirs.chunked(|name| Some(vec![name.to_owned(); 3]))),
+            "does not divide into 3 parts",
+        ),
+    ];
+    for (message, cause) in failures {
+        assert_contains(&message, &[cause]);
+    }
+    Ok(())
+}

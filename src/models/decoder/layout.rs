@@ -4,8 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::Result;
-use crate::graph::Node;
-use crate::io::{Entry, TensorFile};
+use crate::io::{Entry, NamedTensors, TensorFile};
 use crate::models::tied::with_prefix;
 
 const EXPERTS: &str = ".experts.";
@@ -43,7 +42,9 @@ pub(super) fn as_ours(file: TensorFile) -> Result<TensorFile> {
     // Older files hold the rotary frequencies, which follow from the config.
     for entry in file.entries().iter().filter(|entry| !entry.name().ends_with(".inv_freq")) {
         match stack_of(entry.name()) {
-            Some((stack, expert)) => _ = stacks.entry(stack).or_default().insert(expert, entry.clone()),
+            Some((stack, expert)) => {
+                stacks.entry(stack).or_default().insert(expert, entry.clone());
+            }
             None => entries.extend(unfused(entry).unwrap_or_else(|| vec![entry.clone()])),
         }
     }
@@ -59,19 +60,15 @@ pub(super) fn as_ours(file: TensorFile) -> Result<TensorFile> {
 }
 
 /// Cuts the stacks apart. A layer's router tells how many experts it has.
-pub(in crate::models) fn as_theirs(tensors: Vec<(String, Node)>) -> Vec<(String, Node)> {
-    let routers: BTreeMap<String, usize> = tensors
-        .iter()
-        .filter_map(|(name, node)| Some((name.strip_suffix(".gate.weight")?.to_owned(), node.shape()[0])))
-        .collect();
-    let parts = |(name, node): (String, Node)| match name.split_once(EXPERTS) {
-        Some((layer, matrix)) if routers.contains_key(layer) => {
-            let rows = node.shape()[0] / routers[layer];
-            let part =
-                |expert| (format!("{layer}{EXPERTS}{expert}.{matrix}"), node.narrow(0, expert * rows, rows));
-            (0..routers[layer]).map(part).collect()
+pub(in crate::models) fn as_theirs(tensors: NamedTensors) -> Result<NamedTensors> {
+    let mut experts = BTreeMap::new();
+    for (name, sizes, _) in tensors.list() {
+        if let (Some(layer), &[count, _]) = (name.strip_suffix(".gate.weight"), sizes) {
+            experts.insert(layer.to_owned(), count);
         }
-        _ => vec![(name, node)],
-    };
-    tensors.into_iter().flat_map(parts).collect()
+    }
+    tensors.chunked(|name| {
+        let (layer, matrix) = name.split_once(EXPERTS)?;
+        Some((0..*experts.get(layer)?).map(|expert| format!("{layer}{EXPERTS}{expert}.{matrix}")).collect())
+    })
 }

@@ -17,22 +17,23 @@ use crate::Module;
 use crate::error::Result;
 use crate::io::TensorFile;
 use crate::io::folder::Folder;
-use crate::module::{Adapter, Conversion, Held, held};
+use crate::module::{Adapter, Conversion};
 use crate::network::Config;
 use crate::nn::Lora;
-use crate::nn::lora::{Layer, Saved};
+use crate::nn::lora::{Layer, Part, Saved};
 
 pub(super) const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Saves the adapters of a model that was loaded from `base`, for `PeftModel.from_pretrained`, with all else that
-/// [`Lora::save`] would. A new head and other trained layers become `modules_to_save`.
+/// [`Lora::save`] would. A new head and other trained layers become `modules_to_save`. PEFT has one
+/// `lora_dropout` for all adapters, so it gets that of the first.
 ///
 /// # Errors
 /// If the model has none, or a file cannot be written. The folder is then as it was.
 pub fn save<M: Module + ?Sized>(folder: impl AsRef<Path>, model: &M, base: &ModelFiles) -> Result<()> {
     let layers = Lora::layers_to_save(model, folder.as_ref())?;
-    let (config, tensors) = writing::contents(base, &layers, &held(model), &Lora::changed(model));
+    let (config, tensors) = writing::contents(base, model, &layers)?;
     let files = Folder {
         config: (CONFIG, json_file(&config)),
         weights: (WEIGHTS, tensors),
@@ -44,7 +45,7 @@ pub fn save<M: Module + ?Sized>(folder: impl AsRef<Path>, model: &M, base: &Mode
 
 /// Freezes a model that was loaded from `base`, and adds the adapters in a folder, or under a name on the hub. The
 /// `modules_to_save` and biases that come with them are loaded without rounding, and thawed. An adapter on an embedding
-/// is merged into it.
+/// is merged into it. The others apply their `lora_dropout` while the model is in training mode.
 ///
 /// # Errors
 /// If they are not plain LoRA, do not fit the model, or the model has adapters already. Then nothing has changed.
@@ -59,7 +60,7 @@ pub fn load<M: Module + ?Sized>(
     let scales = scales_of(&theirs, Adapter::NAMES[0], base, &settings)?;
     let table_scales = scales_of(&theirs, embeddings::NAMES[0], base, &settings)?;
 
-    let (file, parts) = (names::as_ours(base, &theirs)?, held(model));
+    let (file, parts) = (names::as_ours(base, &theirs)?, Part::all(model));
     let whole = modules_to_save(base, &settings, &parts, &file)?;
     let mut trainable = whole.clone();
     if settings.trains_biases {
@@ -74,8 +75,9 @@ pub fn load<M: Module + ?Sized>(
     }
     let untied = tied_layers(model, &parts, &leave_tie);
     let file = without_base_weights(&file, &parts, &whole)?;
-    let file = embeddings::merged(&file, &table_scales, &parts)?;
-    Saved { file, scales, trainable, untied, conversion: Conversion::Lossless }.load_into(model)
+    let file = embeddings::merged(file, &table_scales, model, &parts)?;
+    let dropouts = scales.keys().map(|layer| (layer.clone(), settings.dropout)).collect();
+    Saved { file, scales, dropouts, trainable, untied, conversion: Conversion::Lossless }.load_into(model)
 }
 
 /// By our path of its layer, the scale of each adapter whose first matrix has the name `down`.
@@ -97,11 +99,11 @@ fn scales_of(
 }
 
 /// The linear layers in the ties that any of `paths` belongs to.
-fn tied_layers<M: Module + ?Sized>(model: &M, parts: &[Held], paths: &BTreeSet<String>) -> BTreeSet<String> {
+fn tied_layers<M: Module + ?Sized>(model: &M, parts: &[Part], paths: &BTreeSet<String>) -> BTreeSet<String> {
     let ties = parts.iter().filter(|part| part.paths.iter().any(|path| paths.contains(path)));
-    let ties: BTreeSet<u64> = ties.map(|part| part.slot.id).collect();
+    let tied: BTreeSet<&String> = ties.flat_map(|part| &part.paths).collect();
     let layers =
-        Layer::all(model).into_iter().filter(|layer| layer.is_shared && ties.contains(&layer.weight.id));
+        Layer::all(model).into_iter().filter(|layer| layer.is_shared && tied.contains(&layer.name("weight")));
     layers.map(|layer| layer.path).collect()
 }
 
@@ -109,7 +111,7 @@ fn tied_layers<M: Module + ?Sized>(model: &M, parts: &[Held], paths: &BTreeSet<S
 fn modules_to_save(
     base: &ModelFiles,
     settings: &Settings,
-    parts: &[Held],
+    parts: &[Part],
     file: &TensorFile,
 ) -> Result<BTreeSet<String>> {
     let mut whole = BTreeSet::new();
@@ -129,11 +131,13 @@ fn modules_to_save(
 }
 
 /// PEFT also saves the weights below an adapter on the head. Where they are the base model's, a quantized one keeps its own.
-fn without_base_weights(file: &TensorFile, parts: &[Held], whole: &BTreeSet<String>) -> Result<TensorFile> {
+fn without_base_weights(file: &TensorFile, parts: &[Part], whole: &BTreeSet<String>) -> Result<TensorFile> {
     let mut unchanged = BTreeSet::new();
-    for Held { paths, slot, .. } in parts.iter().filter(|part| part.slot.base_id().is_some()) {
-        for entry in paths.iter().filter(|path| !whole.contains(*path)).filter_map(|path| file.entry(path)) {
-            if entry.sizes().len() == 2 && Conversion::gives_the_same(entry, slot)? {
+    for part in parts {
+        for entry in
+            part.paths.iter().filter(|path| !whole.contains(*path)).filter_map(|path| file.entry(path))
+        {
+            if entry.sizes().len() == 2 && part.has_base_values_of(entry)? {
                 unchanged.insert(entry.name());
             }
         }

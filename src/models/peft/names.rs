@@ -1,13 +1,11 @@
 //! PEFT names a tensor after its place in a running model of transformers, which is not always that in the model's files.
 
-use std::collections::BTreeMap;
-
+use crate::DynTensor;
 use crate::error::Result;
-use crate::graph::Node;
-use crate::io::{Entry, TensorFile};
-use crate::ir::DType;
+use crate::io::{Entry, NamedTensors, TensorFile};
 use crate::models::decoder::layout::unfused;
 use crate::models::{ModelFiles, gpt2};
+use crate::shape::Any;
 
 pub(super) const PREFIX: &str = "base_model.model.";
 
@@ -37,7 +35,11 @@ pub(super) fn their_name(base: &ModelFiles, name: &str) -> String {
     if base.is_of("gpt2") {
         gpt2::their_name(name)
     } else if base.is_of("vit") {
-        VIT.iter().fold(name.to_owned(), |name, [ours, theirs]| name.replacen(ours, theirs, 1))
+        let mut name = name.to_owned();
+        for [ours, theirs] in VIT {
+            name = name.replacen(ours, theirs, 1);
+        }
+        name
     } else {
         name.to_owned()
     }
@@ -47,7 +49,11 @@ fn our_name(base: &ModelFiles, name: &str) -> String {
     if base.is_of("gpt2") {
         gpt2::our_name(name)
     } else if base.is_of("vit") {
-        VIT.iter().fold(name.to_owned(), |name, [ours, theirs]| name.replacen(theirs, ours, 1))
+        let mut name = name.to_owned();
+        for [ours, theirs] in VIT {
+            name = name.replacen(theirs, ours, 1);
+        }
+        name
     } else {
         name.to_owned()
     }
@@ -72,15 +78,16 @@ pub(super) fn mixture_of(name: &str) -> Option<&str> {
 }
 
 /// The experts of the layer at `path`, as transformers holds them. `tensors` are all of the model's.
-pub(super) fn their_experts(path: &str, tensors: &BTreeMap<&str, Node>) -> Option<[(String, Node); 2]> {
-    let [gate, up, down] = EXPERTS.map(|ending| tensors.get(&format!("{path}{ending}")[..]));
+pub(super) fn their_experts(path: &str, tensors: &NamedTensors) -> Result<[(String, DynTensor); 2]> {
+    let [gate, up, down] = EXPERTS.map(|ending| tensors.get::<Any, f32>(&format!("{path}{ending}")));
     let (gate, up, down) = (gate?, up?, down?);
-    let (width, hidden) = (gate.shape()[1], down.shape()[1]);
-    let experts = gate.shape()[0].checked_div(hidden)?;
-    let halves = [gate, up].map(|half| half.cast(DType::F32).reshape(&[experts, hidden, width]));
-    Some([
-        (format!("{path}{GATE_UP}"), Node::concat(&halves.each_ref(), 1)),
-        (format!("{path}{DOWN}"), down.reshape(&[experts, width, hidden])),
+    let (width, hidden) = (gate.size::<-1>().get(), down.size::<-1>().get());
+    let experts = gate.size::<0>().get() / hidden.max(1);
+    let by_expert = [experts, hidden, width];
+    let gate_up = DynTensor::try_cat(&[&gate.try_reshape(&by_expert)?, &up.try_reshape(&by_expert)?], 1)?;
+    Ok([
+        (format!("{path}{GATE_UP}"), gate_up),
+        (format!("{path}{DOWN}"), down.try_reshape(&[experts, width, hidden])?),
     ])
 }
 

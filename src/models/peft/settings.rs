@@ -90,6 +90,7 @@ pub(super) struct Settings {
     /// The first that matches a path captures the number of its block.
     block_numbers: Vec<Regex>,
     modules_to_save: Vec<String>,
+    pub dropout: f64,
     pub trains_biases: bool,
     pub keeps_ties: bool,
 }
@@ -115,6 +116,7 @@ impl Settings {
         Ok(Self {
             rank: config.number("r", Some(8), 1..=usize::MAX)?,
             alpha: config.number("lora_alpha", Some(8.0), 0.0..=1e30)?,
+            dropout: config.number("lora_dropout", Some(0.0), 0.0..=1.0)?,
             ranks: by_layer(&config, "rank_pattern")?,
             alphas: by_layer(&config, "alpha_pattern")?,
             is_rank_stabilized: config.or("use_rslora", false)?,

@@ -8,13 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::names::{self, PREFIX};
-use crate::graph::Node;
 use crate::io::NamedTensors;
-use crate::ir::DType;
 use crate::models::ModelFiles;
 use crate::models::save::class_of;
-use crate::module::{Adapter, Held, weights};
-use crate::nn::lora::Layer;
+use crate::module::Adapter;
+use crate::nn::lora::{AdapterSettings, Layer, Part};
+use crate::prelude::*;
 
 /// How the name of a class in transformers ends, and PEFT's name for its task.
 const TASKS: [[&str; 2]; 5] = [
@@ -27,80 +26,85 @@ const TASKS: [[&str; 2]; 5] = [
 /// For the tasks that end in `_CLS`, PEFT takes these for modules to save whatever the config says.
 const HEADS: [&str; 2] = ["classifier", "pre_classifier"];
 
-/// An adapter as it is written, under the path that its layer has here.
+const SMALLEST: AdapterSettings = AdapterSettings { rank: 1, scale: 1.0, dropout: 0.0 };
+
+/// An adapter that is written, under the path that its layer has here.
 struct Target<'a> {
-    path: &'a str,
-    down: Node,
-    up: Node,
-    scale: f64,
+    layer: &'a Layer,
+    settings: AdapterSettings,
 }
 
-impl Target<'_> {
-    fn rank(&self) -> usize {
-        self.down.shape()[0]
-    }
-
-    fn alpha(&self) -> f64 {
-        self.scale * self.rank() as f64
-    }
-}
-
-/// The config and the tensors. `parts` are all of the model's, and `changed` those that differ from the base.
-pub(super) fn contents(
+/// The config and the tensors. `layers` are all of the model's.
+pub(super) fn contents<M: Module + ?Sized>(
     base: &ModelFiles,
+    model: &M,
     layers: &[Layer],
-    parts: &[Held],
-    changed: &[Held],
-) -> (Value, NamedTensors) {
-    let class = class_of(base, parts).unwrap_or_default();
+) -> Result<(Value, NamedTensors)> {
+    let parts = Part::all(model);
+    let class = class_of(base, &parts).unwrap_or_default();
     let task = TASKS.iter().find(|[ending, _]| class.ends_with(ending)).map(|[_, task]| *task);
-    let whole = modules_to_save(base, task, layers, parts, changed);
+    let whole = modules_to_save(base, task, layers, &parts);
     let targets = targets(layers, &whole);
+    let changed = parts.iter().filter(|part| part.is_changed).flat_map(|part| &part.paths);
+    let loose: BTreeSet<&str> = changed.map(String::as_str).filter(|name| !is_within(&whole, name)).collect();
 
-    let mut tensors = NamedTensors::new().with_metadata("format", "pt");
-    let mut push = |name: &str, node: Node| {
-        let name = names::their_name(base, name);
-        let node = if names::is_transposed(base, &name) { node.t() } else { node };
-        tensors.push(format!("{PREFIX}{name}"), node);
-    };
-    for target in &targets {
-        for (name, matrix) in Adapter::NAMES.iter().zip([&target.down, &target.up]) {
-            push(&format!("{}.{name}", target.path), matrix.clone());
-        }
-    }
-    let values = values(layers, parts, &whole);
-    for (name, node) in values.iter().filter(|(name, _)| is_within(&whole, name)) {
-        push(name, node.clone());
-        // PEFT needs all of a module's state.
-        if let Some(norm) = name.strip_suffix("running_mean") {
-            push(&format!("{norm}num_batches_tracked"), Node::constant(0.0, &[], DType::I64));
-        }
-    }
-    let mut has_biases = false;
-    let mut mixtures = BTreeSet::new();
-    for name in changed.iter().flat_map(|part| &part.paths).filter(|name| !is_within(&whole, name)) {
-        let (module, role) = split(name);
-        has_biases |= role == "bias";
-        if let Some(mixture) = names::mixture_of(name) {
-            mixtures.insert(mixture);
-        } else if targets.iter().any(|target| target.path == module) {
-            push(&format!("{module}.base_layer.{role}"), values[&name[..]].clone());
-        } else {
-            push(name, values[&name[..]].clone());
-        }
-    }
-    for (name, node) in mixtures.into_iter().filter_map(|path| names::their_experts(path, &values)).flatten()
-    {
-        push(&name, node);
-    }
+    let values = Lora::weights_merging(model, |name| is_within(&whole, name));
+    let tensors = tensors(values, &targets, &whole, &loose)?
+        .renamed(|name| Some(format!("{PREFIX}{}", names::their_name(base, name))))
+        .transposed(|name| names::is_transposed(base, name))
+        .with_metadata("format", "pt");
 
     let mut config = config(base, &targets);
     config["task_type"] = task.into();
+    let has_biases = loose.iter().any(|name| split(name).1 == "bias");
     config["bias"] = if has_biases { "all" } else { "none" }.into();
     if !whole.is_empty() {
         config["modules_to_save"] = whole.iter().map(|module| names::their_layer(base, module)).collect();
     }
-    (config, tensors)
+    Ok((config, tensors))
+}
+
+/// What PEFT needs of the model's `values`, still under our paths. `loose` has changed outside the modules to save.
+fn tensors(
+    values: NamedTensors,
+    targets: &[Target],
+    whole: &BTreeSet<&str>,
+    loose: &BTreeSet<&str>,
+) -> Result<NamedTensors> {
+    let adapted: BTreeSet<&str> = targets.iter().map(|target| &target.layer.path[..]).collect();
+    let mut tensors = values.clone().renamed(|name| {
+        let (module, role) = split(name);
+        if Adapter::NAMES.iter().any(|ending| name.ends_with(ending)) {
+            // Those within the modules to save have been merged.
+            (!is_within(whole, name)).then(|| name.to_owned())
+        } else if is_within(whole, name) {
+            Some(name.to_owned())
+        } else if !loose.contains(name) || names::mixture_of(name).is_some() {
+            None
+        } else if adapted.contains(module) {
+            Some(format!("{module}.base_layer.{role}"))
+        } else {
+            Some(name.to_owned())
+        }
+    });
+    for Target { layer, settings } in targets.iter().filter(|target| target.layer.adapter.is_none()) {
+        for (name, sizes) in Adapter::NAMES.into_iter().zip(layer.adapter_sizes(settings.rank)) {
+            tensors = tensors.with(layer.name(name), &DynTensor::<f32>::zeros_sized(Sizes::any(sizes)));
+        }
+    }
+    // PEFT needs all of a module's state.
+    for (name, ..) in values.list().filter(|(name, ..)| is_within(whole, name)) {
+        if let Some(norm) = name.strip_suffix("running_mean") {
+            tensors = tensors.with(format!("{norm}num_batches_tracked"), &Tensor::<(), i64>::zeros());
+        }
+    }
+    let mixtures: BTreeSet<&str> = loose.iter().filter_map(|name| names::mixture_of(name)).collect();
+    for mixture in mixtures {
+        for (name, experts) in names::their_experts(mixture, &values)? {
+            tensors = tensors.with(name, &experts);
+        }
+    }
+    Ok(tensors)
 }
 
 /// The path of a tensor's module, and its name in that.
@@ -122,9 +126,9 @@ fn modules_to_save<'a>(
     base: &ModelFiles,
     task: Option<&str>,
     layers: &'a [Layer],
-    parts: &'a [Held],
-    changed: &'a [Held],
+    parts: &'a [Part],
 ) -> BTreeSet<&'a str> {
+    let changed: Vec<&Part> = parts.iter().filter(|part| part.is_changed).collect();
     let all = || parts.iter().flat_map(|part| &part.paths);
     let mut whole = BTreeSet::new();
     if task.is_some_and(|task| task.ends_with("_CLS")) {
@@ -134,7 +138,7 @@ fn modules_to_save<'a>(
     let is_t5_table = |name: &str| base.is_of("t5") && name == "shared.weight";
     let has_new_t5_table = changed.iter().any(|part| part.paths.len() == 1 && is_t5_table(&part.paths[0]));
     for layer in layers {
-        let must_leave_tie = layer.weight.is_untied() || has_new_t5_table && layer.path == "lm_head";
+        let must_leave_tie = layer.is_untied || has_new_t5_table && layer.path == "lm_head";
         if must_leave_tie || layer.adapter.is_some() && !can_be_adapted(base, &layer.path) {
             whole.insert(&layer.path[..]);
         }
@@ -160,50 +164,29 @@ fn can_be_adapted(base: &ModelFiles, path: &str) -> bool {
 
 /// The adapters outside the modules to save.
 fn targets<'a>(layers: &'a [Layer], whole: &BTreeSet<&str>) -> Vec<Target<'a>> {
-    let mut outside = layers.iter().filter(|layer| !is_within(whole, &layer.name("weight")));
-    let target = |layer: &'a Layer| {
-        let Adapter { down, up, scale } = layer.adapter.as_ref()?;
-        Some(Target { path: &layer.path, down: down.slot().node(), up: up.slot().node(), scale: *scale })
-    };
-    let mut targets: Vec<Target> = outside.clone().filter_map(target).collect();
+    let outside: Vec<&Layer> =
+        layers.iter().filter(|layer| !is_within(whole, &layer.name("weight"))).collect();
+    let mut targets: Vec<Target> =
+        outside.iter().filter_map(|layer| Some(Target { layer, settings: layer.adapter? })).collect();
     // PEFT needs at least one, so it gets one that adds nothing.
     if targets.is_empty()
-        && let Some(Layer { path, weight, .. }) = outside.next()
+        && let Some(layer) = outside.first()
     {
-        let zeros = |shape: [usize; 2]| Node::constant(0.0, &shape, DType::F32);
-        let shape = weight.shape();
-        targets.push(Target { path, down: zeros([1, shape[1]]), up: zeros([shape[0], 1]), scale: 1.0 });
+        targets.push(Target { layer, settings: SMALLEST });
     }
     targets
 }
 
-/// All of the model's tensors but its adapters'. Those adapters that lie within the modules to save are merged.
-fn values<'a>(layers: &[Layer], parts: &'a [Held], whole: &BTreeSet<&str>) -> BTreeMap<&'a str, Node> {
-    let mut values = BTreeMap::new();
-    for Held { paths, slot, .. } in parts {
-        let node = weights::without_blocks(slot.weights());
-        values.extend(paths.iter().map(|path| (&path[..], node.clone())));
-    }
-    values.retain(|name, _| !Adapter::NAMES.iter().any(|ending| name.ends_with(ending)));
-    for layer in layers.iter().filter(|layer| layer.adapter.is_some()) {
-        let name = layer.name("weight");
-        if let Some(node) = values.get_mut(&name[..]).filter(|_| is_within(whole, &name)) {
-            *node = layer.merged();
-        }
-    }
-    values
-}
-
 fn config(base: &ModelFiles, targets: &[Target]) -> Value {
-    let (rank, alpha) = targets.first().map_or((1, 1.0), |first| (first.rank(), first.alpha()));
+    let first = targets.first().map_or(SMALLEST, |first| first.settings);
     let (mut modules, mut ranks, mut alphas) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
-    for target in targets {
-        let path = names::their_layer(base, target.path);
-        if target.rank() != rank {
-            ranks.insert(path.clone(), target.rank());
+    for Target { layer, settings } in targets {
+        let path = names::their_layer(base, &layer.path);
+        if settings.rank != first.rank {
+            ranks.insert(path.clone(), settings.rank);
         }
-        if target.alpha() != alpha {
-            alphas.insert(path.clone(), target.alpha());
+        if settings.alpha() != first.alpha() {
+            alphas.insert(path.clone(), settings.alpha());
         }
         modules.push(path);
     }
@@ -211,8 +194,9 @@ fn config(base: &ModelFiles, targets: &[Target]) -> Value {
         "peft_type": "LORA",
         "base_model_name_or_path": base.name().to_string_lossy(),
         "target_modules": modules,
-        "r": rank,
-        "lora_alpha": alpha,
+        "r": first.rank,
+        "lora_alpha": first.alpha(),
+        "lora_dropout": first.dropout,
         "rank_pattern": ranks,
         "alpha_pattern": alphas,
         "fan_in_fan_out": base.is_of("gpt2"),

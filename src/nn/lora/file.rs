@@ -6,17 +6,19 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Layer, Lora, bare_layers, install, is_of_an_adapter, shapes};
+use super::outline::is_changed;
+use super::{Layer, Lora, bare_layers, check_dropout, install, is_of_an_adapter};
 use crate::error::{Error, Result};
 use crate::io::limits::{MAX_TENSORS, check_json};
 use crate::io::{CHECKSUM, Entry, OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching};
 use crate::module::{Adapter, Conversion, Held, Item, for_each, held};
-use crate::{Module, Param, Tensor};
+use crate::{Module, Param, Rng, Tensor};
 
 /// The keys of the metadata that hold the fields of [`Saved`] as JSON.
 const SCALES: &str = "shapewise.scales";
+const DROPOUTS: &str = "shapewise.dropouts";
 const TRAINABLE: &str = "shapewise.trainable";
 const UNTIED: &str = "shapewise.untied";
 
@@ -30,11 +32,16 @@ impl Lora {
     /// If the model has none, or the file cannot be written. One that was there is then as it was.
     pub fn save<M: Module + ?Sized>(path: impl AsRef<Path>, model: &M) -> Result<()> {
         let layers = Self::layers_to_save(model, path.as_ref())?;
-        let scales: BTreeMap<_, _> =
-            layers.iter().filter_map(|layer| Some((&layer.path, layer.adapter.as_ref()?.scale))).collect();
-        let untied: Vec<_> =
-            layers.iter().filter(|layer| layer.weight.is_untied()).map(|layer| &layer.path).collect();
-        let changed = Self::changed(model);
+        let (mut scales, mut dropouts) = (BTreeMap::new(), BTreeMap::new());
+        for layer in &layers {
+            let Some(adapter) = layer.adapter else { continue };
+            scales.insert(&layer.path, adapter.scale);
+            if adapter.dropout > 0.0 {
+                dropouts.insert(&layer.path, adapter.dropout);
+            }
+        }
+        let untied: Vec<_> = layers.iter().filter(|layer| layer.is_untied).map(|layer| &layer.path).collect();
+        let changed: Vec<Held> = held(model).into_iter().filter(is_changed).collect();
         let trainable = changed.iter().filter(|held| !held.is_buffer && !held.slot.is_frozen());
         let trainable: Vec<_> = trainable.map(|held| &held.paths[0]).collect();
 
@@ -42,6 +49,10 @@ impl Lora {
         parts.retain(is_of_an_adapter);
         parts.extend_from_slice(&changed);
         let mut tensors = weights::named(&parts).with_metadata(SCALES, to_json(&scales));
+        // A release that passes over this key gives the same outputs in evaluation, so the version stays.
+        if !dropouts.is_empty() {
+            tensors = tensors.with_metadata(DROPOUTS, to_json(&dropouts));
+        }
         if !changed.is_empty() || !untied.is_empty() {
             tensors =
                 tensors.with_metadata(TRAINABLE, to_json(&trainable)).with_metadata(UNTIED, to_json(&untied));
@@ -51,7 +62,7 @@ impl Lora {
     }
 
     /// Freezes the model, and puts in the adapters and all else that [`save`](Self::save) wrote. Nothing is rounded, and
-    /// what was being trained is thawed.
+    /// what was being trained is thawed. The adapters have their [dropout](Self::dropout) again, in the model's own mode.
     ///
     /// # Errors
     /// If the file is unreadable or damaged, does not fit the model, or the model has adapters already. Then
@@ -62,8 +73,13 @@ impl Lora {
         if !file.is(OwnFormat::ADAPTERS) || !file.metadata().contains_key(SCALES) {
             return Err(Error::file(file.path(), "it is no file of adapters that `Lora::save` wrote"));
         }
+        let dropouts: BTreeMap<String, f64> = from_json(&file, DROPOUTS)?;
+        for &rate in dropouts.values() {
+            check_dropout(rate).map_err(|problem| Error::file(file.path(), problem.to_string()))?;
+        }
         let saved = Saved {
             scales: from_json(&file, SCALES)?,
+            dropouts,
             trainable: from_json(&file, TRAINABLE)?,
             untied: from_json(&file, UNTIED)?,
             conversion: Conversion::restoring(&file),
@@ -105,6 +121,8 @@ pub(crate) struct Saved {
     pub file: TensorFile,
     /// That of each adapter, by the path of its layer.
     pub scales: BTreeMap<String, f64>,
+    /// The rate of each adapter that has dropout.
+    pub dropouts: BTreeMap<String, f64>,
     /// Those of the other parameters that are thawed.
     pub trainable: BTreeSet<String>,
     /// The layers that get weights of their own in place of tied ones.
@@ -132,13 +150,16 @@ impl Saved {
         let others = matching.weights(parts.clone());
         matching.finish(|name| name == CHECKSUM)?;
         let mut adapters = BTreeMap::new();
+        // The file has no random state. A checkpoint does, for a run that is to go on bit for bit.
+        let rng = &mut Rng::new(0);
         for (layer, entries) in found {
             let device = layer.weight.node().device().unwrap_or_default();
             let read = |entry: &Entry| {
                 Tensor::wrap(entry.read(DType::F32, false)?).to_device(device).map(Param::new)
             };
-            let adapter =
-                Adapter { down: read(entries[0])?, up: read(entries[1])?, scale: self.scales[&layer.path] };
+            let matrices = [read(entries[0])?, read(entries[1])?];
+            let dropout = self.dropouts.get(&layer.path).copied().unwrap_or(0.0);
+            let adapter = Adapter::new(matrices, self.scales[&layer.path], dropout, rng);
             adapters.insert(layer.path.clone(), adapter);
         }
         let others = others.read(self.conversion)?;
@@ -162,7 +183,7 @@ impl Saved {
         let rank = self.file.entry(&names[0]).and_then(|down| down.sizes().first().copied()).unwrap_or(0);
         names
             .iter()
-            .zip(shapes(&layer.weight, rank))
+            .zip(layer.adapter_sizes(rank))
             .filter_map(|(name, shape)| matching.need(name, &shape))
             .collect()
     }

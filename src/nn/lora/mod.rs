@@ -1,15 +1,18 @@
 //! Low-rank adaptation.
 
 mod file;
+mod outline;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub(crate) use file::Saved;
+pub(crate) use outline::{AdapterSettings, Layer, Part};
 
 use super::Init;
 use crate::error::{Error, Result};
 use crate::graph::{Node, Weights};
+use crate::io::NamedTensors;
 use crate::module::{
     Adapter, AdapterSlot, Held, Item, Slot, base, check_patterns, for_each, held, matches, weights,
 };
@@ -35,19 +38,28 @@ use crate::{Module, Param, Rng, Tensor};
 pub struct Lora {
     rank: usize,
     alpha: f64,
+    dropout: f64,
     patterns: Vec<String>,
 }
 
 impl Lora {
     /// Adapters of this rank, with an alpha of twice that, on every linear layer whose weights are not tied.
     pub fn new(rank: usize) -> Self {
-        Self { rank, alpha: 2.0 * rank as f64, patterns: vec!["*".to_owned()] }
+        Self { rank, alpha: 2.0 * rank as f64, dropout: 0.0, patterns: vec!["*".to_owned()] }
     }
 
     /// An adapter's output is scaled by `alpha / rank`.
     #[must_use]
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
+    }
+
+    /// In training mode, drops this share of each adapter's input, as PEFT's `lora_dropout` does. The frozen weights get
+    /// all of it. A pretrained model is loaded in evaluation mode, so call [`set_training`](Module::set_training).
+    #[must_use]
+    #[doc(alias = "lora_dropout")]
+    pub fn dropout(self, rate: f64) -> Self {
+        Self { dropout: rate, ..self }
     }
 
     /// Only on the layers whose paths match, as for a [`ParamGroup`](crate::optim::ParamGroup): `["*.q_proj"]`. A
@@ -65,26 +77,21 @@ impl Lora {
     pub fn attach<M: Module + ?Sized>(&self, model: &mut M, rng: &mut Rng) -> Result<()> {
         Error::check_setting("the rank", self.rank as f64, self.rank > 0, "at least 1")?;
         Error::check_not_negative("alpha", self.alpha)?;
+        check_dropout(self.dropout)?;
         let mut layers = bare_layers(model)?;
         layers.retain(|layer| !layer.is_shared || self.patterns.contains(&layer.path));
         check_patterns(&self.patterns, layers.iter().map(|layer| &layer.path))?;
-        let chosen = layers
-            .into_iter()
-            .filter(|layer| self.patterns.iter().any(|pattern| matches(pattern, &layer.path)));
-        let adapter = |Layer { path, weight, .. }| {
-            let [down, up] = shapes(&weight, self.rank);
+        layers.retain(|layer| self.patterns.iter().any(|pattern| matches(pattern, &layer.path)));
+        let mut adapters = BTreeMap::new();
+        for layer in layers {
+            let [down, up] = layer.adapter_sizes(self.rank);
             // A sixth of He's variance is that of PyTorch's linear layers.
             let down = Param::new(Init::HeUniform.tensor(Sizes::any(down), rng) / 6f32.sqrt());
-            (
-                path,
-                Adapter {
-                    down,
-                    up: Param::new(Tensor::zeros_sized(Sizes::any(up))),
-                    scale: self.alpha / self.rank as f64,
-                },
-            )
-        };
-        install(model, chosen.map(adapter).collect());
+            let up = Param::new(Tensor::zeros_sized(Sizes::any(up)));
+            let scale = self.alpha / self.rank as f64;
+            adapters.insert(layer.path, Adapter::new([down, up], scale, self.dropout, rng));
+        }
+        install(model, adapters);
         Ok(())
     }
 
@@ -107,76 +114,62 @@ impl Lora {
         outcome
     }
 
-    /// The model's parameters and buffers by path, without blocks, as they would be after a merge.
-    pub(crate) fn merged_weights<M: Module + ?Sized>(model: &M) -> Vec<(String, Node)> {
-        let mut merged = BTreeMap::new();
-        for layer in Layer::all(model).iter().filter(|layer| layer.adapter.is_some()) {
-            merged.insert(layer.name("weight"), layer.merged());
-        }
-        let mut tensors = Vec::new();
+    /// The parameters and buffers as they would be after a [`merge`](Self::merge), to be saved in another program's
+    /// layout. The model keeps its adapters, and need not have any.
+    ///
+    /// Merged and quantized weights are f32. Tied weights come once, under their first path. Nothing is computed yet.
+    pub fn merged_weights<M: Module + ?Sized>(model: &M) -> NamedTensors {
+        let mut merged = merged_layers(model, |_| true);
+        let mut tensors = NamedTensors::new();
         for Held { paths, slot, .. } in held(model).into_iter().filter(|held| !is_of_an_adapter(held)) {
             if let Some(path) = paths.iter().find(|path| !merged.contains_key(*path)) {
-                tensors.push((path.clone(), weights::without_blocks(slot.weights())));
+                tensors.push(path.clone(), weights::without_blocks(slot.weights()));
             }
-            tensors.extend(paths.iter().filter_map(|path| merged.remove_entry(path)));
+            for (path, sum) in paths.iter().filter_map(|path| merged.remove_entry(path)) {
+                tensors.push(path, sum);
+            }
         }
         tensors
     }
 
-    /// The parameters and buffers that the base model lacks or has other values for, apart from the adapters.
-    pub(crate) fn changed<M: Module + ?Sized>(model: &M) -> Vec<Held> {
-        let mut changed = held(model);
-        changed.retain(|held| held.slot.base_id().is_none() && !is_of_an_adapter(held));
-        changed
-    }
-}
-
-/// A linear layer of a model.
-pub(crate) struct Layer {
-    pub path: String,
-    pub weight: Arc<Slot>,
-    pub adapter: Option<Adapter>,
-    /// Whether its weights have another path in this model.
-    pub is_shared: bool,
-    /// Whether they have any other use, which may lie outside the part that was walked.
-    is_tied: bool,
-}
-
-impl Layer {
-    pub fn all<M: Module + ?Sized>(model: &M) -> Vec<Self> {
-        let shared: BTreeSet<u64> =
-            held(model).iter().filter(|held| held.paths.len() > 1).map(|held| held.slot.id).collect();
-        let mut layers = Vec::new();
-        for_each(model, |path, item| {
-            if let Item::Linear(weight, slot) = item {
-                let is_shared = shared.contains(&weight.id);
-                layers.push(Self {
-                    path: path.to_owned(),
-                    weight: weight.clone(),
-                    adapter: slot.with(Adapter::clone),
-                    is_shared,
-                    is_tied: weight.is_tied() || is_shared,
-                });
+    /// Every parameter and buffer under each of its paths, the adapters' too. The weights whose paths are chosen have
+    /// their adapters merged in.
+    pub(crate) fn weights_merging<M: Module + ?Sized>(
+        model: &M,
+        is_chosen: impl Fn(&str) -> bool,
+    ) -> NamedTensors {
+        let mut merged = merged_layers(model, is_chosen);
+        let mut tensors = NamedTensors::new();
+        for Held { paths, slot, .. } in held(model) {
+            for path in paths {
+                let values = merged.remove(&path).unwrap_or_else(|| weights::without_blocks(slot.weights()));
+                tensors.push(path, values);
             }
-        });
-        layers
-    }
-
-    /// The path of one of its parts.
-    pub fn name(&self, part: &str) -> String {
-        if self.path.is_empty() { part.to_owned() } else { format!("{}.{part}", self.path) }
-    }
-
-    /// Its weights with its adapter added, as f32.
-    pub fn merged(&self) -> Node {
-        match &self.adapter {
-            Some(adapter) => merged(&self.weight, adapter),
-            None => self.weight.weights().decoded(),
         }
+        tensors
     }
 }
 
-fn merged(weight: &Slot, Adapter { down, up, scale }: &Adapter) -> Node {
+fn check_dropout(rate: f64) -> Result<()> {
+    Error::check_setting("the adapters' dropout", rate, (0.0..=1.0).contains(&rate), "between 0 and 1")
+}
+
+/// By the path of its weights, the merged weights of each chosen layer that has an adapter.
+fn merged_layers<M: Module + ?Sized>(model: &M, is_chosen: impl Fn(&str) -> bool) -> BTreeMap<String, Node> {
+    let mut sums = BTreeMap::new();
+    for_each(model, |path, item| {
+        let Item::Linear(weight, slot) = item else { return };
+        let name = outline::path_within(path, "weight");
+        if is_chosen(&name)
+            && let Some(sum) = slot.with(|adapter| merged(weight, adapter))
+        {
+            sums.insert(name, sum);
+        }
+    });
+    sums
+}
+
+fn merged(weight: &Slot, Adapter { down, up, scale, .. }: &Adapter) -> Node {
     let change = up.tensor().matmul(&down.tensor()) * *scale as f32;
     weight.weights().decoded().add(change.node())
 }
@@ -207,11 +200,6 @@ fn bare_layers<M: Module + ?Sized>(model: &M) -> Result<Vec<Layer>> {
         ));
     }
     Ok(layers)
-}
-
-fn shapes(weight: &Slot, rank: usize) -> [[usize; 2]; 2] {
-    let shape = weight.shape();
-    [[rank, shape[1]], [shape[0], rank]]
 }
 
 fn install<M: Module + ?Sized>(model: &mut M, mut adapters: BTreeMap<String, Adapter>) {
