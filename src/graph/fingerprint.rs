@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use rustc_hash::FxHashMap;
 
 use super::node::Value;
+use super::replay::number_node;
 use super::{Node, Ports, walk};
 use crate::error::{Error, Result};
 use crate::ir::{Arg, Op};
@@ -15,8 +16,7 @@ use crate::ir::{Arg, Op};
 /// no replay computes it again. Newer data counts by its contents.
 pub(crate) fn fingerprint(ports: &Ports, start: u64) -> Result<u64> {
     let inputs: FxHashMap<u64, usize> = ports.inputs.iter().map(Node::id).zip(0..).collect();
-    let number = |node: &Node| node.aliased().unwrap_or_else(|| node.clone()).id();
-    let mut numbers: Vec<u64> = ports.numbers.iter().map(number).collect();
+    let mut numbers: Vec<u64> = ports.numbers.iter().map(|number| number_node(number).id()).collect();
     numbers.sort_unstable();
     let (visits, outputs) = walk(&ports.outputs.iter().collect::<Vec<_>>(), |node, state| {
         node.id() > start && !inputs.contains_key(&node.id()) && matches!(state.value, Value::Pending)

@@ -4,7 +4,6 @@
 use std::f64::consts::TAU;
 
 use super::Node;
-use crate::backend::Array;
 use crate::ir::{Binary, DType, Scalar, count, dropout};
 
 const TWO_TO_THE_32: f64 = 4_294_967_296.0;
@@ -20,11 +19,6 @@ pub(crate) struct Key(pub [Node; 2]);
 impl Key {
     pub fn new(bits: u64) -> Self {
         Self(Self::halves(bits).map(|half| Node::scalar(Scalar::Int(half.into()), &[], DType::U32)))
-    }
-
-    /// The same key as data, which needs no evaluation.
-    pub fn evaluated(bits: u64) -> Self {
-        Self(Self::halves(bits).map(|half| Node::from_array(Array::from_vec(vec![half], &[]), None)))
     }
 
     pub fn halves(bits: u64) -> [u32; 2] {

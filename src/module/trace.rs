@@ -1,22 +1,15 @@
 //! Functions whose graph is built once and run many times.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
 
-use super::Slot;
-use super::form::Form;
-use super::setting::Settings;
-use super::stream::Source;
-use super::tracer::{Reads, Tracer, open_scopes};
+use super::recording::{Mismatch, Recorder, Recording};
+use super::tracer::open_scopes;
 use crate::error::{Error, Result};
-use crate::graph::{Key, Node, Partial, Scopes};
+use crate::graph::{Node, Ports, Replay, Scopes, evaluate};
 use crate::tensor::Tensors;
-use crate::tensor::tensors::{map_nodes, nodes};
+use crate::tensor::tensors::{filled, map_nodes, nodes};
 
-/// The classes of inputs that change together. Each argument has one of its own, as far as they last.
-const WEIGHTS: usize = 0;
-const KEYS: usize = 1;
-const ARGUMENTS: std::ops::Range<usize> = 2..Partial::CLASSES;
+const OP: &str = "a traced function";
 
 /// Builds the graph of `function` once, for inputs like `example`, so that [`Traced::call`] need not.
 ///
@@ -43,11 +36,11 @@ pub fn trace<X: Tensors, Y: Tensors>(
     example: X,
     function: impl FnOnce(&X::Owned) -> Y,
 ) -> Result<Traced<X::Owned, Y::Owned>> {
-    let arguments = map_nodes(&example, Node::placeholder);
-    let tracer = Tracer::start();
+    let (recorder, arguments) = Recorder::start(&example);
     let outputs = function(&arguments);
-    let results = nodes(&outputs);
-    let recording = Recording::new(nodes(&arguments), tracer.reads_behind(&results)?, &results)?;
+    let ports = Ports { outputs: nodes(&outputs), ..Ports::default() };
+    let results = ports.outputs.len();
+    let recording = recorder.finish(ports, results)?.into_partial()?;
     Ok(Traced { recording, outputs: map_nodes(&outputs, Node::placeholder), marker: PhantomData })
 }
 
@@ -69,85 +62,59 @@ impl<X, Y: Tensors<Owned = Y>> Traced<X, Y> {
     /// If an input has other run-time sizes or another device than the example's, if the model has changed in more
     /// than its values, if a gradient would have to pass through the call, or as for [`Tensor::eval`](crate::Tensor::eval).
     pub fn call(&mut self, inputs: impl Tensors<Owned = X>) -> Result<Y> {
-        let mut results = self.recording.call(nodes(&inputs))?.into_iter();
-        Ok(map_nodes(&self.outputs, |_| results.next().expect("there is a result for each output")))
+        let arguments = nodes(&inputs);
+        check(&self.recording, self.recording.mismatch(&inputs), &arguments)?;
+        let scopes = evaluate_inputs(&self.recording, arguments)?;
+        let results = self.recording.call(&inputs, Replay::run)?;
+        let cut = |result: &Node| Ok(Node::cut_from(&scopes, OP, result.resident()?, result.device()));
+        Ok(filled(&self.outputs, results.iter().map(cut).collect::<Result<Vec<_>>>()?))
     }
 }
 
-struct Recording {
-    replay: Partial,
-    arguments: Vec<Node>,
-    weights: Vec<(Arc<Slot>, Form)>,
-    settings: Settings,
-    keys: Vec<Arc<Source>>,
-}
-
-impl Recording {
-    fn new(arguments: Vec<Node>, reads: Reads, outputs: &[Node]) -> Result<Self> {
-        let mut inputs: Vec<(&Node, usize)> = arguments.iter().zip(ARGUMENTS.cycle()).collect();
-        inputs.extend(reads.weights.iter().map(|(_, node)| (node, WEIGHTS)));
-        inputs.extend(reads.keys.iter().flat_map(|draw| &draw.key.0).map(|half| (half, KEYS)));
-        let replay = Partial::new(&inputs, KEYS, outputs)?;
-        let weights =
-            reads.weights.into_iter().map(|(slot, _)| (slot.clone(), Form::of_slot(&slot))).collect();
-        Ok(Self {
-            replay,
-            arguments,
-            weights,
-            settings: reads.settings,
-            keys: reads.keys.into_iter().map(|draw| draw.source).collect(),
-        })
-    }
-
-    fn call(&mut self, mut inputs: Vec<Node>) -> Result<Vec<Node>> {
-        if inputs.len() != self.arguments.len() {
-            return Err(Error::shape(
-                "call",
-                format!("it was traced with {} inputs, but is given {}", self.arguments.len(), inputs.len()),
-            ));
-        }
-        for (number, (input, traced)) in (1..).zip(inputs.iter().zip(&self.arguments)) {
-            if input.shape() != traced.shape() {
-                let shape = input.shape();
-                let traced = traced.shape();
-                return Err(Error::shape(
+/// A trace cannot run its function again, so what would make a step record anew is an error.
+fn check(recording: &Recording, mismatch: Option<Mismatch>, arguments: &[Node]) -> Result<()> {
+    let changed = |what: &str| Error::shape("call", format!("{what} since it was traced; trace it again"));
+    let forms = recording.arguments();
+    Err(match mismatch {
+        None | Some(Mismatch::Orphaned) => return Ok(()),
+        Some(Mismatch::ArgumentCount) => Error::shape(
+            "call",
+            format!("it was traced with {} inputs, but is given {}", forms.len(), arguments.len()),
+        ),
+        Some(Mismatch::Argument(at)) => {
+            let (number, shape, traced) = (at + 1, arguments[at].shape(), forms[at].shape());
+            match arguments[at].device() {
+                Some(device) if shape == traced => Error::device(format!(
+                    "input {number} is on {device}, but the function was traced on {}",
+                    recording.device()
+                )),
+                _ => Error::shape(
                     "call",
                     format!("input {number} has the shape {shape:?}, but was traced with {traced:?}"),
-                ));
-            }
-            if let Some(device) = input.device().filter(|&device| device != self.replay.device()) {
-                return Err(Error::device(format!(
-                    "input {number} is on {device}, but the function was traced on {}",
-                    self.replay.device()
-                )));
+                ),
             }
         }
-        let changed =
-            |what: &str| Error::shape("call", format!("{what} since it was traced; trace it again"));
-        if let Some(change) = self.settings.change().filter(|_| !self.settings.all_are_dropped()) {
-            return Err(changed(change.describe()));
+        Some(Mismatch::Setting(change)) => changed(change.describe()),
+        Some(Mismatch::WeightsMoved(device)) => {
+            Error::device(format!("the weights have moved to {device}; trace it again"))
         }
-        for (slot, form) in &self.weights {
-            let weights = slot.current().node();
-            if let Some(device) = weights.device().filter(|&device| device != self.replay.device()) {
-                return Err(Error::device(format!("the weights have moved to {device}; trace it again")));
-            }
-            if !form.admits_slot(slot.current(), self.replay.device()) {
-                return Err(changed("the precision of the weights has changed"));
-            }
-            inputs.push(weights);
-        }
-        const OP: &str = "a traced function";
-        // Those of a read of each of the weights, and those of the arguments.
-        let mut scopes =
-            if self.weights.is_empty() && self.keys.is_empty() { Scopes::default() } else { open_scopes() };
-        for slot in self.weights.iter().map(|(slot, _)| slot.current()) {
-            scopes.add(&slot.watchers.scopes_of(&slot.lock()));
-        }
-        inputs.iter().for_each(|input| scopes.add(input.scopes()));
-        scopes.refuse_to_cut(OP)?;
-        inputs.extend(self.keys.iter().flat_map(|source| Key::evaluated(source.draw()).0));
-        let outputs = self.replay.call(&inputs.iter().collect::<Vec<_>>())?;
-        Ok(outputs.into_iter().map(|(array, device)| Node::cut_from(&scopes, OP, array, device)).collect())
+        Some(Mismatch::Precision) => changed("the precision of the weights has changed"),
+    })
+}
+
+/// Evaluates the arguments and the weights in one plan. Gives the scopes that the results belong to: those of the
+/// arguments, and those of a read of each of the weights.
+fn evaluate_inputs(recording: &Recording, mut inputs: Vec<Node>) -> Result<Scopes> {
+    let mut scopes = if recording.uses_a_model() { open_scopes() } else { Scopes::default() };
+    for slot in recording.weights() {
+        let weights = slot.lock();
+        scopes.add(&slot.watchers.scopes_of(&weights));
+        inputs.push(weights.clone());
     }
+    for input in &inputs {
+        scopes.add(input.scopes());
+    }
+    scopes.refuse_to_cut(OP)?;
+    evaluate(&inputs.iter().collect::<Vec<_>>())?;
+    Ok(scopes)
 }

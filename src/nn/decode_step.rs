@@ -72,9 +72,9 @@ fn for_each_count(state: &mut impl DecodeState, mut visit: impl FnMut(usize)) {
     for_each_part(state, |part| match part {
         Part::Tensor(_) => {}
         Part::Cache(cache) => {
-            [cache.capacity, cache.is_empty().into(), cache.stores.is_some().into()]
-                .into_iter()
-                .for_each(&mut visit);
+            visit(cache.capacity);
+            visit(cache.is_empty().into());
+            visit(cache.stores.is_some().into());
         }
         Part::Count(count) => visit(count),
     });
@@ -111,8 +111,8 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
     /// Evaluates one step. One that changes the sizes in the state, as the first with a cache does, is built anew.
     ///
     /// # Errors
-    /// If the closure cannot be compiled or panics, as for sizes that do not fit; if a cache is full; or as for
-    /// [`Tensor::eval`](crate::Tensor::eval). The state is then as it was.
+    /// [`Error::ModelFailed`] if the closure panics, as for sizes that do not fit, and [`Error::CacheFull`] if a cache has no room;
+    /// if the closure cannot be compiled; or as for [`Tensor::eval`](crate::Tensor::eval). The state is then as it was.
     pub fn call(&mut self, state: &mut S, inputs: impl Tensors<Owned = X>) -> Result<Y> {
         let is_known = self.graphs.choose(&inputs, |details, device| details.outline.admits(state, device));
         let mut build = |inputs: &X, scopes: &Scopes| record(&*self.function, state.clone(), inputs, scopes);
@@ -123,8 +123,8 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
             return self.evaluate(state, &map_nodes(&inputs, Node::clone));
         }
         self.graphs.check(&inputs, &mut build)?;
-        self.graphs.call(&inputs, |replay, details, first_output| {
-            run(replay, state, details.caches.as_deref().unwrap_or_default(), first_output)
+        self.graphs.call(&inputs, |replay, details| {
+            run(replay, state, details.caches.as_deref().unwrap_or_default())
         })
     }
 
@@ -139,9 +139,22 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
     }
 }
 
-/// A full cache is then an error, whether or not these sizes have come up before.
-fn try_build<S, X, Y>(function: &dyn Fn(&mut S, &X) -> Y, state: &mut S, inputs: &X) -> Result<Y> {
-    misfit::attempt(|| function(state, inputs)).map_err(Error::custom)
+/// Calls the closure, whose panics and shape errors become errors.
+fn try_build<S: DecodeState, X, Y>(
+    function: &dyn Fn(&mut S, &X) -> Y,
+    state: &mut S,
+    inputs: &X,
+) -> Result<Y> {
+    misfit::attempt(|| function(state, inputs))
+        .map_err(|message| as_full_cache(&message, state).unwrap_or_else(|| Error::model_failed(message)))
+}
+
+/// A full cache is the same error whether a step is built or replayed. `KvCache::attend` can only report a message.
+fn as_full_cache(message: &str, state: &mut impl DecodeState) -> Option<Error> {
+    let tokens = message.split(' ').find_map(|word| word.parse().ok())?;
+    let mut candidates = Vec::new();
+    for_each_cache(state, |cache| candidates.push(Error::cache_full(tokens, cache.capacity)));
+    candidates.into_iter().find(|error| error.to_string() == message)
 }
 
 /// Builds the graph of one step, on stand-ins for the parts of `state`.
@@ -150,7 +163,7 @@ fn record<S: DecodeState, X, Y: Tensors>(
     mut state: S,
     inputs: &X,
     scopes: &Scopes,
-) -> Result<(Ports, (Y, Details))> {
+) -> Result<(Ports, Y, Details)> {
     let outline = Outline::of(&mut state);
     let mut ports = Ports::default();
     let lengths = replace_parts(&mut state, &mut ports, scopes);
@@ -162,7 +175,7 @@ fn record<S: DecodeState, X, Y: Tensors>(
     let device = ports.outputs.iter().find_map(Node::device).unwrap_or_default();
     let is_steady = outline.admits(&mut state, device);
     let caches = add_state(&mut state, &lengths, &mut ports).filter(|_| is_steady);
-    Ok((ports, (results, Details { outline, caches })))
+    Ok((ports, results, Details { outline, caches }))
 }
 
 /// Makes each tensor an input, and gives what each cache notes of its length, with that length.
@@ -186,59 +199,50 @@ fn add_state(
     lengths: &[(Arc<LengthUses>, usize)],
     ports: &mut Ports,
 ) -> Option<Vec<Advance>> {
-    let first_output = ports.outputs.len();
-    for_each_node(state, |node| ports.outputs.push(node.clone()));
-    ports.donations = (first_output..ports.outputs.len()).zip(0..ports.inputs.len()).collect();
+    let mut input = 0;
+    for_each_node(state, |node| {
+        if input < ports.inputs.len() {
+            ports.replace(input, node.clone());
+        } else {
+            // The state has grown, so this graph is never replayed.
+            ports.outputs.push(node.clone());
+        }
+        input += 1;
+    });
     let mut lengths = lengths.iter();
     let mut advances = Vec::new();
     for_each_cache(state, |cache| {
-        let own =
-            lengths.next().filter(|(uses, _)| cache.uses.as_ref().is_some_and(|own| Arc::ptr_eq(own, uses)));
-        advances.push(own.map(|(uses, start)| {
-            let (nodes, lengths): (Vec<Node>, Vec<usize>) = uses.take_nodes().into_iter().unzip();
-            ports.numbers.extend(nodes);
-            Advance { numbers: lengths.iter().map(|len| len - start).collect(), end: cache.len - start }
-        }));
+        let is_own = |uses: &Arc<LengthUses>| cache.uses.as_ref().is_some_and(|own| Arc::ptr_eq(own, uses));
+        let Some((uses, start)) = lengths.next().filter(|(uses, _)| is_own(uses)) else {
+            return advances.push(None);
+        };
+        let mut numbers = Vec::new();
+        for (node, len) in uses.take_nodes() {
+            ports.numbers.push(node);
+            numbers.push(len - start);
+        }
+        advances.push(Some(Advance { numbers, end: cache.len - start }));
     });
     advances.into_iter().collect()
 }
 
-/// The new state is the outputs from `first_output` on.
-fn run(
-    replay: &mut Replay,
-    state: &mut impl DecodeState,
-    caches: &[Advance],
-    first_output: usize,
-) -> Result<()> {
+/// Sets the lengths of the caches, and updates the state.
+fn run(replay: &mut Replay, state: &mut impl DecodeState, caches: &[Advance]) -> Result<()> {
     let mut outcome = Ok(());
-    let mut numbers = 0..;
+    let mut number = 0;
     with_advances(state, caches, |cache, advance| {
-        for (&more, number) in advance.numbers.iter().zip(&mut numbers) {
+        for &more in &advance.numbers {
             match cache.length_with(more) {
                 Ok(len) => replay.set_number(number, len as u64),
-                Err(error) => outcome = Err(error),
+                Err(_) => outcome = Err(Error::cache_full(cache.len + more, cache.capacity)),
             }
-        }
-    });
-    enumerate_nodes(state, |input, node| {
-        if outcome.is_ok() {
-            outcome = node.scopes().refuse_to_cut("a compiled step").and_then(|()| replay.bind(input, node));
+            number += 1;
         }
     });
     outcome?;
-    enumerate_nodes(state, |input, node| replay.lend(Some(input), node));
-    replay.run().inspect_err(|_| enumerate_nodes(state, |input, node| replay.take_back(input, node)))?;
-    enumerate_nodes(state, |at, node| replay.deliver(first_output + at, node));
+    replay.update(&mut |visit| for_each_node(state, visit))?;
     with_advances(state, caches, |cache, advance| cache.len += advance.end);
     Ok(())
-}
-
-fn enumerate_nodes(state: &mut impl DecodeState, mut visit: impl FnMut(usize, &mut Node)) {
-    let mut at = 0;
-    for_each_node(state, |node| {
-        visit(at, node);
-        at += 1;
-    });
 }
 
 fn with_advances(

@@ -4,6 +4,7 @@
 //! clipping, and state that checkpoints save. [`Sgd`], [`Adam`], [`AdamW`] and [`RmsProp`] are such.
 
 mod adam;
+mod commit;
 mod ema;
 mod formula;
 mod group;

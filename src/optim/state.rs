@@ -92,6 +92,11 @@ impl Found<'_> {
 }
 
 impl Core {
+    /// The state of a parameter that has one.
+    pub(super) fn state_mut(&mut self, param: &Held) -> &mut State {
+        self.states.get_mut(&param.slot.id).expect("a parameter that is trained has a state")
+    }
+
     /// Adds the state of the parameters in `held` to `tensors`.
     pub fn save(&self, rule: &dyn UpdateRule, held: &[Held], tensors: &mut NamedTensors) -> Result<Summary> {
         // JSON has no NaN, so settings that a step would refuse could not be read back.

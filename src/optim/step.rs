@@ -1,19 +1,20 @@
-//! One step: the checks, clipping, and committing all or nothing.
+//! The graph of one step: the checks, clipping, and the rule's update of each parameter.
 
+use super::commit::{Commit, Target};
 use super::formula::{Numbers, Terms, number};
 use super::state::State;
 use super::{Core, ParamGroup, Step, UpdateRule};
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::graph::{self, Node};
+use crate::graph::Node;
 use crate::ir::Op;
 use crate::module::{Blend, Grads, Held};
 use crate::tensor::DynTensor;
 use crate::tensor::raw::to_device;
 
 /// A model's parameters and buffers, as a step finds them.
-pub(super) struct Subject<'a> {
-    /// By slot, which is one order on every thread, since two models may share parameters.
+pub(super) struct Snapshot<'a> {
+    /// Sorted by slot.
     pub held: &'a [Held],
     pub values: Vec<&'a Node>,
     pub is_frozen: &'a [bool],
@@ -26,13 +27,27 @@ pub(super) struct Update {
     pub others: Vec<Node>,
 }
 
+impl Update {
+    pub fn targets(&self) -> Vec<Target> {
+        self.changes
+            .iter()
+            .map(|change| Target { at: change.at, is_trained: change.state.is_some() })
+            .collect()
+    }
+}
+
 /// What is to become of one parameter or buffer.
 pub(super) struct Change {
     pub at: usize,
     pub value: Node,
     /// `None` for a buffer.
-    pub state: Option<State>,
-    /// Those of the rule's formula.
+    pub state: Option<StateChange>,
+}
+
+pub(super) struct StateChange {
+    pub old: State,
+    pub new: Vec<Node>,
+    /// The run-time numbers of the rule's formula.
     pub numbers: Numbers<Node>,
 }
 
@@ -48,41 +63,34 @@ impl Core {
         self.check(rule, &held)?;
         held.sort_unstable_by_key(|held| held.slot.id);
         let is_frozen: Vec<bool> = held.iter().map(|held| held.slot.is_frozen()).collect();
-        let mut values: Vec<_> = held.iter().map(|held| held.slot.lock()).collect();
-        let subject = Subject {
+        let mut commit = Commit::lock(self, &held);
+        let Commit { core, values, .. } = &mut commit;
+        let snapshot = Snapshot {
             held: &held,
             values: values.iter().map(|value| &**value).collect(),
             is_frozen: &is_frozen,
         };
-        let Update { changes, others } = self.build(rule, &subject, grads, |at, device| {
-            self.state_on(rule, held[at].slot.id, values[at].shape(), device)
+        let update = core.build(rule, &snapshot, grads, |at, device| {
+            core.state_on(rule, held[at].slot.id, values[at].shape(), device)
         })?;
 
-        let (mut outputs, mut donations): (Vec<&Node>, _) = (others.iter().collect(), Vec::new());
-        for Change { at, value, state, .. } in &changes {
-            let old_state = self.states.get(&held[*at].slot.id).into_iter().flat_map(|state| &state.tensors);
-            let new_state = state.iter().flat_map(|state| &state.tensors);
-            let pairs = [(&*values[*at], value)].into_iter().chain(old_state.zip(new_state.clone()));
-            // What a rule hands back unchanged is still needed.
-            let replaced = (outputs.len()..).zip(pairs).filter(|(_, (_, new))| !new.is_evaluated());
-            donations.extend(replaced.map(|(output, (old, _))| (output, old)));
-            outputs.extend([value].into_iter().chain(new_state));
+        let targets = update.targets();
+        let mut new = Vec::new();
+        for Change { at, value, state } in update.changes {
+            new.push(value);
+            if let Some(state) = state {
+                core.states.insert(held[at].slot.id, state.old);
+                new.extend(state.new);
+            }
         }
-        graph::evaluate_donating(&outputs, &donations)?;
-
-        for Change { at, value, state, .. } in changes {
-            *values[at] = value;
-            self.states.extend(state.map(|state| (held[at].slot.id, state)));
-        }
-        self.steps += 1;
-        Ok(())
+        commit.evaluate(&targets, new, &update.others)
     }
 
     /// `state_of` gives the state of the parameter at a position, for a gradient on a device.
     pub(super) fn build(
         &self,
         rule: &dyn UpdateRule,
-        Subject { held, values, is_frozen }: &Subject,
+        Snapshot { held, values, is_frozen }: &Snapshot,
         mut grads: Grads,
         mut state_of: impl FnMut(usize, Option<Device>) -> Result<State>,
     ) -> Result<Update> {
@@ -91,9 +99,11 @@ impl Core {
         for entry in grads.entries {
             let at = position(entry.slot);
             entry.check(at.map(|at| values[at].id()))?;
-            let trainable = at.filter(|&at| !is_frozen[at]);
-            gradients
-                .extend(trainable.zip(entry.gradient).map(|(at, gradient)| (at, gradient.then(Op::Detach))));
+            if let (Some(at), Some(gradient)) = (at, entry.gradient)
+                && !is_frozen[at]
+            {
+                gradients.push((at, gradient.then(Op::Detach)));
+            }
         }
         let any_trains = held.iter().zip(*is_frozen).any(|(held, is_frozen)| !held.is_buffer && !is_frozen);
         if any_trains && gradients.is_empty() && grads.blends.is_empty() {
@@ -105,20 +115,22 @@ impl Core {
         let mut changes = Vec::with_capacity(gradients.len());
         for (at, gradient) in gradients {
             let mut gradient = gradient.mul(&factor);
-            if let Some(most) = self.max_value {
-                gradient = gradient.min(number(most)).max(number(-most));
+            if let Some(limit) = self.max_value {
+                gradient = gradient.min(number(limit)).max(number(-limit));
             }
             let state = state_of(at, gradient.device())?;
             changes.push(self.update(rule, (at, &held[at]), values[at], gradient, state)?);
         }
-        // No buffer's update depends on it.
-        grads.losses.extend((!grads.blends.is_empty()).then_some(factor));
+        // No buffer's update depends on the check, so it is an output of its own.
+        if !grads.blends.is_empty() {
+            grads.losses.push(factor);
+        }
         for (at, blend) in grads.blends.into_iter().filter_map(|blend| Some((position(blend.slot)?, blend))) {
             match changes.iter_mut().find(|change| change.at == at) {
                 Some(change) => change.value = blend.applied_to(&change.value),
                 None => {
                     let value = blend.applied_to(values[at]);
-                    changes.push(Change { at, value, state: None, numbers: Numbers::new() });
+                    changes.push(Change { at, value, state: None });
                 }
             }
         }
@@ -140,7 +152,9 @@ impl Core {
             self.learning_rate * self.schedule.factor(self.steps),
         )?;
         for (name, limit) in [("the clipping norm", self.max_norm), ("the clipping value", self.max_value)] {
-            limit.map_or(Ok(()), |limit| Error::check_setting(name, limit, limit > 0.0, "above 0"))?;
+            if let Some(limit) = limit {
+                Error::check_setting(name, limit, limit > 0.0, "above 0")?;
+            }
         }
         Ok(())
     }
@@ -238,7 +252,7 @@ impl Core {
         }
         // Gradients tell parameters apart by their nodes, so a rule must not give two the same one.
         let value = if new.node().is_shared() { new.node().then(Op::Detach) } else { new.raw.node };
-        let tensors = state.into_iter().map(|tensor| tensor.raw.node).collect();
-        Ok(Change { at, value, state: Some(State { steps: step.count, tensors }), numbers })
+        let new = state.into_iter().map(|tensor| tensor.raw.node).collect();
+        Ok(Change { at, value, state: Some(StateChange { old, new, numbers }) })
     }
 }

@@ -18,8 +18,7 @@ pub(super) struct Compiled<'a, M: ?Sized, X, Y> {
     closure: Closure<'a, M, X, Y>,
     pub rng: Rng,
     whole: Recordings<Y, Details<RecordedUpdate>>,
-    /// With gradients and blends that have no values, in the order of the outputs that follow the results.
-    gradients: Recordings<Y, Details<Grads>>,
+    gradients: Recordings<Y, Details<GradientOutputs>>,
 }
 
 struct Closure<'a, M: ?Sized, X, Y> {
@@ -27,6 +26,13 @@ struct Closure<'a, M: ?Sized, X, Y> {
     site: Site,
     /// The model's parameters and buffers, by slot.
     held: Vec<Held>,
+}
+
+/// The outputs of a replay that follow its results.
+struct GradientOutputs {
+    first: usize,
+    /// With placeholders for the gradients and the blends, in the order of the outputs.
+    template: Grads,
 }
 
 struct Details<T> {
@@ -67,7 +73,7 @@ impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'
             let rest = finish(&self.held, grads, &mut ports, scopes)?;
             let draws = Draws::find(seed, &rng, &mut ports)?;
             let forms = self.held.iter().map(|held| Form::of_slot(&held.slot)).collect();
-            Ok((ports, (results, Details { forms, draws, rest })))
+            Ok((ports, results, Details { forms, draws, rest }))
         };
         if !is_known {
             graphs.record(batch, &mut build)?;
@@ -104,7 +110,7 @@ impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compi
         self.closure.prepare(&mut self.whole, model, batch, |held, grads, ports, scopes| {
             RecordedUpdate::new((core, rule), held, grads, ports, scopes)
         })?;
-        self.whole.call(batch, |replay, Details { draws, rest: update, .. }, _| {
+        self.whole.call(batch, |replay, Details { draws, rest: update, .. }| {
             draws.bind(replay, &mut self.rng);
             update.run((core, rule), &self.closure.held, replay)
         })
@@ -114,19 +120,25 @@ impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compi
     pub fn gradients(&mut self, model: &M, batch: &impl Tensors<Owned = X>) -> Result<(Y, Grads)> {
         self.closure.prepare(&mut self.gradients, model, batch, |_, mut grads, ports, _| {
             grads.losses.clear();
-            grads.for_each_node(|node| ports.outputs.push(std::mem::replace(node, node.placeholder())));
-            Ok(grads)
+            let first = ports.outputs.len();
+            grads.for_each_node(|node| {
+                ports.outputs.push(node.clone());
+                *node = node.placeholder();
+            });
+            Ok(GradientOutputs { first, template: grads })
         })?;
         let held = &self.closure.held;
-        let mut grads = self.gradients.details().rest.clone();
+        let mut grads = self.gradients.details().rest.template.clone();
         // Before the weights are bound, so that a step on another thread in between makes these stale.
         for entry in &mut grads.entries {
-            let at = held.binary_search_by_key(&entry.slot, |held| held.slot.id);
-            entry.version = at.map_or(entry.version, |at| held[at].slot.lock().id());
+            if let Ok(at) = held.binary_search_by_key(&entry.slot, |held| held.slot.id) {
+                entry.version = held[at].slot.lock().id();
+            }
         }
-        let results = self.gradients.call(batch, |replay, details, mut output| {
+        let results = self.gradients.call(batch, |replay, details| {
             details.draws.bind(replay, &mut self.rng);
             replay.run()?;
+            let mut output = details.rest.first;
             grads.for_each_node(|node| {
                 replay.deliver(output, node);
                 output += 1;

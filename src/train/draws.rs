@@ -5,7 +5,6 @@ use rustc_hash::FxHashMap;
 use crate::error::{Error, Result};
 use crate::graph::{Key, Node, Ports, Replay, walk};
 use crate::ir::{DType, Op};
-use crate::module::set_key;
 use crate::tensor::Rng;
 
 const DRAWS_A_NUMBER: &str = "takes from its `Rng` a plain number, which would stay as it is now, or a tensor that it does \
@@ -48,7 +47,9 @@ impl Draws {
     pub fn bind(&self, replay: &mut Replay, rng: &mut Rng) {
         for numbers in &self.0 {
             let bits = rng.next_u64();
-            numbers.iter().for_each(|&first| set_key(replay, first, bits));
+            for &first in numbers {
+                replay.set_key(first, bits);
+            }
         }
     }
 }

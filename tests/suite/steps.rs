@@ -430,14 +430,32 @@ fn a_full_cache_and_a_closure_that_reads_its_length_are_errors() -> Result<()> {
         DecodeStep::new(|cache: &mut KvCache, x: &Features| attention.forward_cached(x, Some(cache)));
     let mut cache = KvCache::new(5);
     (0..2).try_for_each(|turn| step.call(&mut cache, features(2, turn)).map(drop))?;
-    assert_contains(&error_message(step.call(&mut cache, features(2, 2))), &["6", "5"]);
+    let replayed = step.call(&mut cache, features(2, 2));
+    assert!(matches!(replayed, Err(Error::CacheFull { tokens: 6, capacity: 5, .. })), "{replayed:?}");
     step.call(&mut cache, features(1, 3))?;
     assert_eq!(cache.len(), 5);
-    assert_contains(&error_message(step.call(&mut cache, features(3, 4))), &["8", "5"]);
+    let built = step.call(&mut cache, features(3, 4));
+    assert!(matches!(built, Err(Error::CacheFull { tokens: 8, capacity: 5, .. })), "{built:?}");
 
     let mut step = DecodeStep::new(|cache: &mut KvCache, x: &Features| x * cache.len() as f32);
     assert_contains(&error_message(step.call(&mut cache, features(1, 0))), &["`len`", "`position`"]);
     Ok(())
+}
+
+#[test]
+fn a_shape_error_or_a_panic_of_the_closure_is_a_failure_of_the_model() {
+    let mut step = DecodeStep::new(|sum: &mut DynTensor, x: &DynTensor| {
+        assert!(x.len() < 4, "too long");
+        *sum = &*sum + x;
+        sum.clone()
+    });
+    let mut sum = vector(&[1f32, 2.]);
+    for (x, cause) in [(vector(&[1f32; 3]), "[3]"), (vector(&[1f32; 4]), "too long")] {
+        let outcome = step.call(&mut sum, x);
+        assert!(matches!(outcome, Err(Error::ModelFailed { .. })), "{outcome:?}");
+        assert_contains(&error_message(outcome), &[cause]);
+    }
+    assert_values(&sum, &[1., 2.]);
 }
 
 #[test]

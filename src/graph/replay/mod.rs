@@ -1,7 +1,7 @@
 //! Runs a captured graph again, on new inputs and with new numbers.
 //!
-//! The inputs, the outputs and whatever is kept between runs each have a place. A run computes the places that are
-//! empty from the others. It allocates nothing once it has a plan for their strides.
+//! A replay stores the values of its inputs, of its outputs, and of whatever it keeps between runs. A run computes the
+//! missing ones from the others. It allocates nothing once it has a plan for their strides.
 
 mod partial;
 mod state;
@@ -13,10 +13,10 @@ use rustc_hash::FxHashSet;
 
 use super::capture::Capture;
 use super::node::Ready;
-use super::{Node, cache, sites};
+use super::{Key, Node, cache, sites};
 use crate::backend::{Array, Bindings, Device, Executable, Vacated};
 use crate::error::Result;
-use crate::ir::{Arg, Instr, Op, Program, Strides};
+use crate::ir::{Arg, DType, Instr, Op, Program, Scalar, Strides};
 
 const MAX_VARIANTS: usize = 64;
 
@@ -28,27 +28,48 @@ pub(crate) struct Ports {
     /// Nodes whose run-time argument is set for each run, or aliases of such.
     pub numbers: Vec<Node>,
     pub outputs: Vec<Node>,
-    /// `(output, input)`: the output may overwrite the input, if that is lent.
-    pub donations: Vec<(usize, usize)>,
+    /// `(output, input)` for each tensor that [`Replay::update`] replaces. The input is donated to the output.
+    pub state: Vec<(usize, usize)>,
 }
 
-struct Place {
+impl Ports {
+    /// Adds a tensor to the state: `new` is what an update makes of this input.
+    pub fn replace(&mut self, input: usize, new: Node) {
+        self.state.push((self.outputs.len(), input));
+        self.outputs.push(new);
+    }
+}
+
+/// The node that holds the run-time argument of one of [`Ports::numbers`].
+pub(super) fn number_node(number: &Node) -> Node {
+    number.aliased().unwrap_or_else(|| number.clone())
+}
+
+/// The value of an instruction that is an input or an output of a run.
+struct StoredValue {
     instr: usize,
     slot: usize,
-    /// The bindings have its storage.
+    /// `None` while it is missing. The bindings have its storage.
     array: Option<Vacated>,
-    /// The place whose memory it may take.
+    /// The stored value whose memory it may take.
     donor: Option<usize>,
 }
 
-impl Place {
+impl StoredValue {
     fn strides(&self) -> Option<&Strides> {
         self.array.as_ref().map(|array| &array.layout().strides)
+    }
+
+    fn store(&mut self, array: Option<Array>, bindings: &mut Bindings) {
+        let offset = array.as_ref().map_or(0, |array| array.layout().offset as u64);
+        bindings.args[self.slot] = Arg::Bits(offset);
+        bindings.inputs[self.slot] = array.as_ref().map(|array| array.storage().clone());
+        self.array = array.map(Array::vacate);
     }
 }
 
 struct Variant {
-    /// Of each place. It computes those that have none.
+    /// The strides of each stored value. It computes those that have none.
     strides: Vec<Option<Strides>>,
     executable: Arc<Executable>,
 }
@@ -57,65 +78,70 @@ pub(crate) struct Replay {
     program: Program,
     bindings: Bindings,
     device: Option<Device>,
-    places: Vec<Place>,
-    /// The place of each input, and the slot of each number, if the graph uses it.
+    values: Vec<StoredValue>,
+    /// The stored value of each input, and the slot of each number, if the graph uses it.
     inputs: Vec<Option<usize>>,
     numbers: Vec<Option<usize>>,
-    /// The place of each output, and its device.
+    /// The stored value of each output, and its device.
     outputs: Vec<(usize, Option<Device>)>,
+    /// As in `Ports`.
+    state: Vec<(usize, usize)>,
+    /// `None` if every run computes the whole graph.
+    partial: Option<Partial>,
     /// The one that was used last comes first.
     variants: Vec<Variant>,
     compile: fn(Device, Program) -> Result<Arc<Executable>>,
-    /// Those that lent values have left empty.
+    /// The boxes that lent values have left empty.
     #[allow(clippy::vec_box, reason = "it is the boxes that are to be used again")]
     boxes: Vec<Box<Ready>>,
 }
 
 impl Replay {
-    /// It keeps nothing in between, so its program is the one that evaluating the outputs would run.
+    /// It keeps nothing between calls, so its program is the one that evaluating the outputs would run.
     pub fn new(ports: &Ports) -> Result<Self> {
         let capture = capture(ports)?;
         let is_kept = vec![false; capture.visits.len()];
         Ok(Self::keeping(capture, ports, is_kept, cache::executable))
     }
 
-    /// The instructions that are marked get a place too.
+    /// It also stores the values of the instructions that are marked.
     fn keeping(
         capture: Capture,
         ports: &Ports,
-        mut has_place: Vec<bool>,
+        mut is_stored: Vec<bool>,
         compile: fn(Device, Program) -> Result<Arc<Executable>>,
     ) -> Self {
         let Capture { visits, program, mut bindings, .. } = capture;
         bindings.sites = sites(&visits);
         let position = |node: &Node| visits.binary_search_by_key(&node.id(), |visit| visit.node.id()).ok();
-        ports.inputs.iter().chain(&ports.outputs).filter_map(position).for_each(|at| has_place[at] = true);
-        let new_place = |instr| {
+        for at in ports.inputs.iter().chain(&ports.outputs).filter_map(position) {
+            is_stored[at] = true;
+        }
+        let mut values = Vec::new();
+        for instr in (0..visits.len()).filter(|&at| is_stored[at]) {
             let slot = bindings.push(Arg::Bits(0), None) as usize;
-            Place { instr, slot, array: None, donor: None }
-        };
-        let mut places: Vec<Place> = (0..visits.len()).filter(|&at| has_place[at]).map(new_place).collect();
-        let place = |node: &Node| places.binary_search_by_key(&position(node)?, |place| place.instr).ok();
-        let inputs: Vec<_> = ports.inputs.iter().map(place).collect();
-        let output = |node: &Node| (place(node).expect("an output has a place"), node.device());
+            values.push(StoredValue { instr, slot, array: None, donor: None });
+        }
+        let value = |node: &Node| values.binary_search_by_key(&position(node)?, |value| value.instr).ok();
+        let inputs: Vec<_> = ports.inputs.iter().map(value).collect();
+        let output = |node: &Node| (value(node).expect("an output is stored"), node.device());
         let outputs: Vec<_> = ports.outputs.iter().map(output).collect();
         // No plan knows of an input that is passed on as it is, so any would overwrite it.
-        let given_out: FxHashSet<usize> = outputs.iter().map(|&(place, _)| place).collect();
-        for &(output, input) in &ports.donations {
-            places[outputs[output].0].donor = inputs[input].filter(|donor| !given_out.contains(donor));
+        let given_out: FxHashSet<usize> = outputs.iter().map(|&(value, _)| value).collect();
+        for &(output, input) in &ports.state {
+            values[outputs[output].0].donor = inputs[input].filter(|donor| !given_out.contains(donor));
         }
-        let slot = |node: &Node| {
-            let number = position(&node.aliased().unwrap_or_else(|| node.clone()))?;
-            Some(program.instrs[number].slot())
-        };
+        let slot = |number: &Node| Some(program.instrs[position(&number_node(number))?].slot());
         Self {
             device: ports.outputs.iter().find_map(Node::device),
             numbers: ports.numbers.iter().map(slot).collect(),
             program,
             bindings,
-            places,
+            values,
             inputs,
             outputs,
+            state: ports.state.clone(),
+            partial: None,
             variants: Vec::new(),
             compile,
             boxes: Vec::new(),
@@ -126,10 +152,14 @@ impl Replay {
         self.device.unwrap_or_default()
     }
 
-    /// `node` has the shape and the type of that input, and is evaluated if need be.
+    /// `node` has the shape and the type of that input, and is evaluated if need be. No gradient can pass through a replay.
     pub fn bind(&mut self, input: usize, node: &Node) -> Result<()> {
-        if let Some(place) = self.inputs[input] {
-            self.hold(place, Some(node.resident()?));
+        node.scopes().refuse_to_cut("a compiled step")?;
+        if let Some(value) = self.inputs[input] {
+            self.values[value].store(Some(node.resident()?), &mut self.bindings);
+        }
+        if let Some(partial) = &mut self.partial {
+            partial.note_binding(input, node);
         }
         Ok(())
     }
@@ -141,45 +171,37 @@ impl Replay {
         }
     }
 
+    /// Makes `bits` the random key whose halves are the numbers `first` and the next.
+    pub fn set_key(&mut self, first: usize, bits: u64) {
+        for (number, half) in (first..).zip(Key::halves(bits)) {
+            self.set_number(number, Scalar::Int(half.into()).encode(DType::U32));
+        }
+    }
+
     /// All inputs are bound. After an error they are as they were.
     pub fn run(&mut self) -> Result<()> {
-        if self.places.iter().all(|place| place.array.is_some()) {
+        self.drop_outdated_values();
+        if self.values.iter().all(|value| value.array.is_some()) {
             return Ok(());
         }
         self.choose_variant()?;
         self.variants[0].executable.run(&mut self.bindings)?;
-        // Each empty place has one, in order.
-        for place in (0..self.places.len()).rev() {
-            if self.places[place].array.is_none() {
-                let array = self.bindings.outputs.pop();
-                self.hold(place, array);
-            }
+        // The run has an output for each missing value, in order.
+        for value in self.values.iter_mut().rev().filter(|value| value.array.is_none()) {
+            let array = self.bindings.outputs.pop();
+            value.store(array, &mut self.bindings);
         }
         Ok(())
     }
 
-    /// The value of an output after a run, and its device.
-    pub fn output(&self, output: usize) -> (Array, Option<Device>) {
-        let (place, device) = self.outputs[output];
-        (self.array(place).expect("a run fills every place"), device)
-    }
-
-    fn array(&self, place: usize) -> Option<Array> {
-        let Place { slot, array, .. } = &self.places[place];
+    fn array(&self, value: usize) -> Option<Array> {
+        let StoredValue { slot, array, .. } = &self.values[value];
         Some(array.clone()?.refill(self.bindings.inputs[*slot].clone()?))
     }
 
-    fn hold(&mut self, place: usize, array: Option<Array>) {
-        let place = &mut self.places[place];
-        let offset = array.as_ref().map_or(0, |array| array.layout().offset as u64);
-        self.bindings.args[place.slot] = Arg::Bits(offset);
-        self.bindings.inputs[place.slot] = array.as_ref().map(|array| array.storage().clone());
-        place.array = array.map(Array::vacate);
-    }
-
-    /// Puts first the variant for the places as they are.
+    /// Puts first the variant for the stored values as they are.
     fn choose_variant(&mut self) -> Result<()> {
-        let strides = || self.places.iter().map(Place::strides);
+        let strides = || self.values.iter().map(StoredValue::strides);
         let fits = |variant: &Variant| variant.strides.iter().map(Option::as_ref).eq(strides());
         if let Some(at) = self.variants.iter().position(fits) {
             self.variants[..=at].rotate_right(1);
@@ -192,19 +214,20 @@ impl Replay {
         Ok(())
     }
 
-    /// The program that computes the empty places from the others.
+    /// The program that computes the missing values from the others.
     fn remaining_program(&self) -> Program {
         let mut program = Program { instrs: self.program.instrs.clone(), ..Program::default() };
-        for place in &self.places {
-            let Some(strides) = place.strides() else {
-                let donation = |donor: usize| (program.outputs.len(), self.places[donor].slot);
-                program.donations.extend(place.donor.map(donation));
-                program.outputs.push(place.instr);
+        for value in &self.values {
+            let Some(strides) = value.strides() else {
+                if let Some(donor) = value.donor {
+                    program.donations.push((program.outputs.len(), self.values[donor].slot));
+                }
+                program.outputs.push(value.instr);
                 continue;
             };
-            let instr = &mut program.instrs[place.instr];
+            let instr = &mut program.instrs[value.instr];
             let op = Op::Input(strides.clone());
-            *instr = Instr { op, inputs: Default::default(), slot: Some(place.slot as u32), ..instr.clone() };
+            *instr = Instr { op, inputs: Default::default(), slot: Some(value.slot as u32), ..instr.clone() };
         }
         program.without_dead_code()
     }

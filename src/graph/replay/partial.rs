@@ -1,79 +1,97 @@
-//! A replay of only the part of a graph that its changed inputs lead to.
+//! Lets a replay run only the part of its graph that changed inputs lead to.
 //!
-//! Inputs come in classes that change together. Between calls it keeps the outputs, and each value that
+//! Inputs come in classes that change together. Between calls the replay keeps the outputs, and each value that
 //! depends on fewer classes than something that reads it: those are what a partial run can start from.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Ports, Replay, capture};
-use crate::backend::{Array, Device};
+use super::{Ports, Replay, capture, number_node};
 use crate::error::Result;
-use crate::graph::{Node, cache, evaluate};
+use crate::graph::{Node, cache};
 use crate::ir::Op;
 
-/// A set of classes.
+/// A set of classes, as bits.
 type Classes = u64;
 
+const WEIGHTS: Classes = 1 << 0;
+/// They change on every call.
+const NUMBERS: Classes = 1 << 1;
+/// Each argument has a bit of its own, as far as they last.
+const ARGUMENT_BITS: Range<u32> = 2..Classes::BITS;
+
+/// What has changed since a replay's last run, and which of its values depend on that.
 pub(crate) struct Partial {
-    replay: Replay,
-    /// What each instruction depends on.
-    classes: Vec<Classes>,
-    /// For each input: its class, and the node that it last was.
-    inputs: Vec<(usize, u64)>,
+    /// What each stored value is computed from. For an input that is nothing.
+    dependencies: Vec<Classes>,
+    inputs: Vec<Input>,
+    changed: Classes,
+}
+
+struct Input {
+    class: Classes,
+    /// The id of the node that it was last bound to.
+    node: u64,
 }
 
 impl Partial {
-    pub const CLASSES: usize = Classes::BITS as usize;
+    /// A partial replay. The inputs before `first_weight` change one by one, and the others together.
+    pub fn replay(ports: &Ports, first_weight: usize) -> Result<Replay> {
+        let arguments = ARGUMENT_BITS.cycle().take(first_weight).map(|bit| 1 << bit);
+        let mut input_classes: Vec<Classes> = arguments.collect();
+        input_classes.resize(ports.inputs.len(), WEIGHTS);
+        let mut class_of: FxHashMap<u64, Classes> =
+            ports.inputs.iter().map(Node::id).zip(input_classes.iter().copied()).collect();
+        class_of.extend(ports.numbers.iter().map(|number| (number_node(number).id(), NUMBERS)));
 
-    pub fn device(&self) -> Device {
-        self.replay.device()
-    }
-
-    /// `inputs` are distinct nodes, each with its class. Those of the class `volatile` change on every call.
-    pub fn new(inputs: &[(&Node, usize)], volatile: usize, outputs: &[Node]) -> Result<Self> {
-        let class_of: FxHashMap<u64, usize> =
-            inputs.iter().map(|(node, class)| (node.id(), *class)).collect();
-        let nodes = inputs.iter().map(|&(node, _)| node.clone()).collect();
-        let ports = Ports { inputs: nodes, outputs: outputs.to_vec(), ..Ports::default() };
-        let capture = capture(&ports)?;
+        let capture = capture(ports)?;
         let mut classes = Vec::<Classes>::new();
         let mut is_free = Vec::<bool>::new();
         let mut is_kept = vec![false; capture.visits.len()];
         for (at, (visit, instr)) in capture.visits.iter().zip(&capture.program.instrs).enumerate() {
-            let own = class_of.get(&visit.node.id()).map_or(0, |class| 1 << class);
+            let own = class_of.get(&visit.node.id()).copied().unwrap_or(0);
             classes.push(instr.inputs().fold(own, |all, input| all | classes[input]));
             let moves_nothing =
                 instr.inputs.is_empty() || matches!(instr.op, Op::View(_)) || instr.op.is_identity();
             is_free.push(moves_nothing && instr.inputs().all(|input| is_free[input]));
-            for input in
-                instr.inputs().filter(|&input| !is_free[input] && classes[input] & 1 << volatile == 0)
-            {
-                is_kept[input] |= classes[input] != classes[at];
+            for input in instr.inputs() {
+                let is_worth_keeping = !is_free[input] && classes[input] & NUMBERS == 0;
+                is_kept[input] |= is_worth_keeping && classes[input] != classes[at];
             }
         }
+
         // Its many variants would crowd the plan cache.
         let compile = |device, program| cache::compile(device, program).map(Arc::new);
-        let replay = Replay::keeping(capture, &ports, is_kept, compile);
-        Ok(Self { replay, classes, inputs: inputs.iter().map(|&(_, class)| (class, 0)).collect() })
+        let mut replay = Replay::keeping(capture, ports, is_kept, compile);
+        let mut dependencies: Vec<Classes> = replay.values.iter().map(|value| classes[value.instr]).collect();
+        for &input in replay.inputs.iter().flatten() {
+            dependencies[input] = 0;
+        }
+        let inputs = input_classes.into_iter().map(|class| Input { class, node: 0 }).collect();
+        replay.partial = Some(Self { dependencies, inputs, changed: 0 });
+        Ok(replay)
     }
 
-    /// The value and the device of each output. `inputs` have the shapes and types of those that it was made with.
-    pub fn call(&mut self, inputs: &[&Node]) -> Result<Vec<(Array, Option<Device>)>> {
-        evaluate(inputs)?;
-        let changed = inputs.iter().zip(&self.inputs).filter(|(node, (_, last))| node.id() != *last);
-        let changed = changed.fold(0, |all: Classes, (_, (class, _))| all | 1 << class);
-        for place in 0..self.replay.places.len() {
-            if self.classes[self.replay.places[place].instr] & changed != 0 {
-                self.replay.hold(place, None);
+    pub(super) fn note_binding(&mut self, input: usize, node: &Node) {
+        let input = &mut self.inputs[input];
+        if input.node != node.id() {
+            input.node = node.id();
+            self.changed |= input.class;
+        }
+    }
+}
+
+impl Replay {
+    /// Empties the stored values that depend on what has changed since the last run.
+    pub(super) fn drop_outdated_values(&mut self) {
+        let Some(partial) = &mut self.partial else { return };
+        for (value, dependencies) in self.values.iter_mut().zip(&partial.dependencies) {
+            if dependencies & (partial.changed | NUMBERS) != 0 {
+                value.store(None, &mut self.bindings);
             }
         }
-        for (at, node) in inputs.iter().enumerate() {
-            self.replay.bind(at, node)?;
-            self.inputs[at].1 = node.id();
-        }
-        self.replay.run()?;
-        Ok((0..self.replay.outputs.len()).map(|output| self.replay.output(output)).collect())
+        partial.changed = 0;
     }
 }

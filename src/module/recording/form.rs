@@ -1,9 +1,9 @@
 //! What a graph that is built once requires of a tensor that it is bound to later.
 
-use super::Slot;
 use crate::backend::Device;
 use crate::graph::{Node, Weights};
 use crate::ir::{DType, Dims, Encoding};
+use crate::module::Slot;
 
 /// The shape, the type and for quantized weights the encoding that a graph is built for.
 pub(crate) struct Form {
@@ -20,6 +20,10 @@ impl Form {
     pub fn of_slot(slot: &Slot) -> Self {
         let Weights { node, encoding } = slot.weights();
         Self { encoding, ..Self::of(&node) }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
     }
 
     /// Whether `node` can stand where one of this form stood, in a graph that runs on `device`.
