@@ -89,7 +89,7 @@ pub use shapewise_macros::Module;
 #[cfg(feature = "onnx")]
 pub use shapewise_macros::onnx;
 pub use tensor::{
-    AttentionOptions, CustomOp, DynTensor, Examples, Logical, MergeAxes, Nested, Operand, Prefixed,
+    AttentionOptions, Bitwise, CustomOp, DynTensor, Examples, Logical, MergeAxes, Nested, Operand, Prefixed,
     Resampling, Rng, Tensor, TensorOf, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute,
     vmap,
 };

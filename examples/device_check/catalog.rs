@@ -22,6 +22,10 @@ fn positive<T: Float>(x: &DynTensor<T>) -> DynTensor<T> {
     x * x + n::<T>(0.5)
 }
 
+fn whole<T: Float>(x: &DynTensor<T>) -> DynTensor<i32> {
+    (x * n::<T>(4.0)).cast()
+}
+
 /// Indices below `bound`, with repeats, on no device of their own.
 fn indices(sizes: &[usize], bound: usize) -> DynTensor<i64> {
     let (i, bound) = (DynTensor::<i64>::arange_sized(Sizes::any(sizes)), bound as i64);
@@ -65,6 +69,11 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         sin = a.sin(),
         cos = a.cos(),
         tanh = a.tanh(),
+        tan = a.sin().tan(),
+        inverse_trigonometry = (a.sin() * n::<T>(0.9)).asin() + (b.sin() * n::<T>(0.9)).acos() * a.atan(),
+        hyperbolic = a.sinh() + b.cosh() * n::<T>(0.5),
+        inverse_hyperbolic = a.asinh() + (positive(b) + n::<T>(0.6)).acosh() * (a.sin() * n::<T>(0.9)).atanh(),
+        logaddexp = a.logaddexp(b.sum_keep::<1>()),
         erf = a.erf(),
         sigmoid = a.sigmoid(),
         relu = a.relu(),
@@ -80,7 +89,10 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         soft_activations = a.mish() + b.log_sigmoid() * a.softsign(),
         glu = a.cat::<1, _>(b).glu::<1>(),
         floor = a.floor() * b,
+        ceil = a.ceil() * b,
         round = a.round() * b,
+        bitwise = (((whole(a) & whole(b)) | !whole(b)) ^ whole(&-a)).cast::<T>() * b,
+        shifts = ((whole(a) << (whole(b).abs() % 3)) + (whole(b) >> (whole(a).abs() % 3))).cast::<T>() * b,
         minimum = a.minimum(b),
         maximum = a.maximum(b),
         clamp = a.clamp(n(-0.5), n(1.0)),
@@ -105,6 +117,7 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         log_softmax = a.log_softmax::<-1>() + b.log_softmax::<1>(),
         cumsum = a.cumsum::<1>() + b.cumsum::<2>(),
         cumprod = a.tanh().cumprod::<1>() + b.sin().relu().cumprod::<2>(),
+        logcumsumexp = a.logcumsumexp::<1>() + b.logcumsumexp::<2>(),
         sort = a.sort::<1>().0 + b.sort_descending::<2>().0,
         argsort = a.sort::<2>().1.cast::<T>() * b,
         reshape = a.transpose::<0, 2>().reshape_sized(Sizes::any([size(a, 0), size(a, 1) * size(a, 2)])),
@@ -149,6 +162,8 @@ pub fn catalog<T: Float>() -> Vec<Case<T>> {
         pad_edge = a.pad_edge::<1, 2, 1>().pad_edge::<2, 0, 3>(),
         resize_nearest = a.upsample2d(Resampling::Nearest).resize2d::<Const<5>, Const<17>>(Resampling::Nearest),
         resize_bilinear = a.resize2d::<Const<7>, Const<4>>(Resampling::Bilinear) * b.resize2d::<Const<7>, Const<4>>(Resampling::BilinearCorners),
+        resize_bicubic = a.resize2d::<Const<7>, Const<4>>(Resampling::Bicubic) * b.resize2d::<Const<7>, Const<4>>(Resampling::BicubicCorners),
+        resize_antialiased = a.resize2d::<Const<7>, Const<2>>(Resampling::BilinearAntialiased) * b.resize2d::<Const<7>, Const<2>>(Resampling::BicubicAntialiased),
         one_hot = indices(&a.sizes()[..2], size(a, 2)).one_hot_sized(a.size::<2>()).cast::<T>() * a,
         cross_entropy = cross_entropy(a, &indices(&a.sizes()[..2], size(a, 2))),
         masked_attention = a.masked_attention(b, a, &indices(&[size(a, 1), size(a, 1)], 3).gt(0)),

@@ -6,6 +6,10 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use super::Node;
 use crate::ir::{Arg, Binary, Composite, DType, Dims, Elementwise, Op, Scalar, Unary};
 
+/// The defaults of [`Node::selu`].
+pub(crate) const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+pub(crate) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+
 /// A node, or a number that becomes a constant of the other operand's type.
 pub(crate) trait Operand {
     fn beside(&self, other: &Node) -> Cow<'_, Node>;
@@ -99,6 +103,21 @@ impl Node {
         self.abs().lt(f64::INFINITY)
     }
 
+    pub fn ceil(&self) -> Self {
+        self.neg().unary(Unary::Floor).neg()
+    }
+
+    /// `log(e^self + e^other)`, without overflow.
+    #[track_caller]
+    pub fn logaddexp(&self, other: &Self) -> Self {
+        // Selections, since a maximum and a minimum would lose the second derivative at a tie.
+        let is_lower = self.lt(other);
+        let (high, low) = (is_lower.select(other, self), is_lower.select(self, other));
+        // The difference of two equal infinities would be NaN.
+        let gap = low.sub(&high).except_where(&low.eq(&high).min(high.is_finite().not()), 0.0);
+        high.add(gap.exp().log1p())
+    }
+
     /// This node where `condition` holds, and `otherwise` elsewhere.
     #[track_caller]
     pub fn only_where(&self, condition: &Self, otherwise: impl Operand) -> Self {
@@ -177,6 +196,26 @@ impl Node {
 
     pub fn hardsigmoid(&self) -> Self {
         self.add(3.0).relu6().div(6.0)
+    }
+
+    pub fn hardswish(&self) -> Self {
+        self.mul(self.hardsigmoid())
+    }
+
+    pub fn softsign(&self) -> Self {
+        self.div(self.abs().add(1.0))
+    }
+
+    pub fn mish(&self) -> Self {
+        self.mul(self.composite(Composite::Softplus).unary(Unary::Tanh))
+    }
+
+    pub fn celu(&self, alpha: f64) -> Self {
+        self.elu(alpha, alpha.recip())
+    }
+
+    pub fn selu(&self, alpha: f64, scale: f64) -> Self {
+        self.elu(alpha, 1.0).mul(scale)
     }
 
     /// Up to 0 it is `alpha (e^(rate x) - 1)`.

@@ -3,9 +3,11 @@
 //! Ops here take shapes that fit, by NumPy's rules, and `Op::infer` holds them to that. The checks that explain a misfit are in `tensor`.
 
 pub(crate) mod attention;
+mod bits;
 mod cache;
 mod capture;
 pub(crate) mod composite;
+mod cumulative;
 mod custom;
 mod donate;
 mod einsum;
@@ -23,14 +25,18 @@ mod recurrent;
 mod reduce;
 mod replay;
 mod resize;
+mod rotary;
 mod scan;
 mod scope;
 mod sources;
+mod trigonometry;
 mod walk;
 mod weights;
 mod window;
 
+pub(crate) use bits::BitOp;
 pub(crate) use einsum::{Term, einsum};
+pub(crate) use elementwise::{SELU_ALPHA, SELU_SCALE};
 pub(crate) use eval::{evaluate, evaluate_donating};
 pub(crate) use fingerprint::fingerprint;
 pub(crate) use listing::{as_dot, as_text};
@@ -38,6 +44,7 @@ pub(crate) use means::divisor_values;
 pub(crate) use node::Node;
 pub(crate) use random::Key;
 pub(crate) use replay::{Partial, Ports, Replay};
+pub(crate) use resize::{Filter, Kernel};
 pub(crate) use scope::{Follows, Scope, Scopes};
 pub(crate) use walk::{Visit, sites, walk};
 pub(crate) use weights::Weights;

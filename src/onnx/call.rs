@@ -9,17 +9,23 @@ use super::value::{Edge, Value};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::Dims;
+use crate::tensor::raw;
 
 pub(super) fn fail<T>(problem: impl Display) -> Result<T> {
     Err(Error::custom(problem))
 }
 
+/// One that does not fit is out of range all the same.
+pub(super) fn as_axis(index: i64) -> isize {
+    index.try_into().unwrap_or(isize::MAX)
+}
+
 /// One of `len` places, of which a negative number counts from the end.
 pub(super) fn position(index: i64, len: usize) -> Result<usize> {
-    let place = usize::try_from(if index < 0 { index.saturating_add(len as i64) } else { index }).ok();
-    place
-        .filter(|&place| place < len)
-        .map_or_else(|| fail(format_args!("{index} is out of range for {len} axes or places")), Ok)
+    match raw::position(as_axis(index), len) {
+        Some(place) => Ok(place),
+        None => fail(format_args!("{index} is out of range for {len} axes or places")),
+    }
 }
 
 /// The same for several, none of which may come twice.

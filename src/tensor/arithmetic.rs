@@ -5,12 +5,11 @@ use std::marker::PhantomData;
 use std::ops;
 
 use half::{bf16, f16};
-use paste::paste;
 
 use super::Tensor;
 use super::raw::Raw;
-use crate::graph::Node;
-use crate::ir::{Binary, Element, Float, Number, Scalar};
+use crate::graph::{BitOp, Node};
+use crate::ir::{Binary, Element, Float, Index, Number, Scalar};
 use crate::shape::compare::{Boxed, Unboxed};
 use crate::shape::{Both, Broadcast, ExpandsTo, Shape, check};
 
@@ -67,72 +66,89 @@ tensor_operand!(Tensor<S, T>, &Tensor<S, T>);
 
 /// One operator, for a tensor and a reference to one on the left, and for each type of number there.
 macro_rules! operator {
-    ($bound:ident: $operator:ident $method:ident $primitive:ident, $($number:ty)*) => {
-        operator!(@left $bound, $operator, $method, $primitive, Tensor<S, T>);
-        operator!(@left $bound, $operator, $method, $primitive, &Tensor<S, T>);
+    ($bound:ident: $operator:ident $method:ident = $apply:ident($primitive:expr), $($number:ty)*) => {
+        operator!(@left $bound, $operator, $method, $apply, $primitive, Tensor<S, T>);
+        operator!(@left $bound, $operator, $method, $apply, $primitive, &Tensor<S, T>);
         $(
-            operator!(@right $operator, $method, $primitive, $number, Tensor<S, $number>);
-            operator!(@right $operator, $method, $primitive, $number, &Tensor<S, $number>);
+            operator!(@right $operator, $method, $apply, $primitive, $number, Tensor<S, $number>);
+            operator!(@right $operator, $method, $apply, $primitive, $number, &Tensor<S, $number>);
         )*
     };
-    (@left $bound:ident, $operator:ident, $method:ident, $primitive:ident, $left:ty) => {
+    (@left $bound:ident, $operator:ident, $method:ident, $apply:ident, $primitive:expr, $left:ty) => {
         impl<S: Shape + Broadcast<R::Shape>, T: $bound, R: Operand<T>> ops::$operator<R> for $left {
             type Output = Tensor<Unboxed<R::Beside<S>>, T>;
 
             #[track_caller]
             fn $method(self, other: R) -> Self::Output {
                 const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
-                Tensor::checked(self.raw.binary(stringify!($method), Binary::$primitive, &other.raw(), false))
+                Tensor::checked(self.raw.$apply(stringify!($method), $primitive, &other.raw(), false))
             }
         }
     };
-    (@right $operator:ident, $method:ident, $primitive:ident, $number:ty, $right:ty) => {
+    (@right $operator:ident, $method:ident, $apply:ident, $primitive:expr, $number:ty, $right:ty) => {
         #[diagnostic::do_not_recommend]
         impl<S: Shape> ops::$operator<$right> for $number {
             type Output = Tensor<S, $number>;
 
             fn $method(self, other: $right) -> Self::Output {
-                Tensor::checked(other.raw.binary(stringify!($method), Binary::$primitive, &Operand::<$number>::raw(&self), true))
+                Tensor::checked(other.raw.$apply(stringify!($method), $primitive, &Operand::<$number>::raw(&self), true))
             }
         }
     };
 }
 
-/// `bool` alone, as a bound for the macro above.
+/// An element type with `&`, `|`, `^` and `!`: `bool`, or an integer.
+#[diagnostic::on_unimplemented(
+    message = "expected a tensor of `bool` or of integers, found a tensor of `{Self}`",
+    note = "compare it first, as in `x.ne(0.0)`"
+)]
+pub trait Bitwise: Element {}
+
+macro_rules! bitwise {
+    ($($type:ty)*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl Bitwise for $type {}
+    )*};
+}
+bitwise!(bool i64 i32 u64 u32 u8);
+
+/// `bool` alone, as a bound.
 #[diagnostic::on_unimplemented(
     message = "expected a tensor of `bool`, found a tensor of `{Self}`",
     note = "compare it first, as in `x.ne(0.0)`"
 )]
-pub trait Logical: Element {}
+pub trait Logical: Bitwise {}
 #[diagnostic::do_not_recommend]
 impl Logical for bool {}
 
-operator!(Number: Add add Add, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
-operator!(Number: Sub sub Sub, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
-operator!(Number: Mul mul Mul, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
-operator!(Number: Div div Div, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
-operator!(Number: Rem rem Rem, f32 f64 f16 bf16 i64 i32 u64 u32 u8);
-operator!(Logical: BitAnd bitand Min,);
-operator!(Logical: BitOr bitor Max,);
-operator!(Logical: BitXor bitxor Ne,);
+operator!(Number: Add add = binary(Binary::Add), f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Sub sub = binary(Binary::Sub), f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Mul mul = binary(Binary::Mul), f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Div div = binary(Binary::Div), f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Number: Rem rem = binary(Binary::Rem), f32 f64 f16 bf16 i64 i32 u64 u32 u8);
+operator!(Bitwise: BitAnd bitand = bitwise(BitOp::And), i64 i32 u64 u32 u8);
+operator!(Bitwise: BitOr bitor = bitwise(BitOp::Or), i64 i32 u64 u32 u8);
+operator!(Bitwise: BitXor bitxor = bitwise(BitOp::Xor), i64 i32 u64 u32 u8);
+operator!(Index: Shl shl = bitwise(BitOp::ShiftLeft), i64 i32 u64 u32 u8);
+operator!(Index: Shr shr = bitwise(BitOp::ShiftRight), i64 i32 u64 u32 u8);
 
 macro_rules! prefix_operator {
-    ($($bound:ident: $operator:ident for $type:ty;)*) => { paste! {$(
+    ($($bound:ident: $operator:ident $method:ident = $formula:ident for $type:ty;)*) => {$(
         impl<S: Shape, T: $bound> ops::$operator for $type {
             type Output = Tensor<S, T>;
 
             #[track_caller]
-            fn [<$operator:lower>](self) -> Tensor<S, T> {
-                Tensor::wrap(self.node().[<$operator:lower>]())
+            fn $method(self) -> Tensor<S, T> {
+                Tensor::wrap(self.node().$formula())
             }
         }
-    )*}};
+    )*};
 }
 prefix_operator! {
-    Number: Neg for Tensor<S, T>;
-    Number: Neg for &Tensor<S, T>;
-    Logical: Not for Tensor<S, T>;
-    Logical: Not for &Tensor<S, T>;
+    Number: Neg neg = neg for Tensor<S, T>;
+    Number: Neg neg = neg for &Tensor<S, T>;
+    Bitwise: Not not = bitwise_not for Tensor<S, T>;
+    Bitwise: Not not = bitwise_not for &Tensor<S, T>;
 }
 
 macro_rules! binary_methods {
@@ -206,6 +222,17 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     {
         const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
         Tensor::checked(self.raw.binary("atan2", Binary::Atan2, &x.raw(), false))
+    }
+
+    /// `log(e^self + e^other)`, without overflow. `other` is a tensor or a number, and the two broadcast.
+    #[track_caller]
+    pub fn logaddexp<R: Operand<T>>(&self, other: R) -> Tensor<Both<S, R::Shape>, T>
+    where
+        S: Broadcast<R::Shape>,
+        T: Float,
+    {
+        const { check::require([check::broadcast(S::AXES, R::Shape::AXES)]) };
+        Tensor::checked(self.raw.logaddexp(&other.raw()))
     }
 
     /// Each element, held between `low` and `high`. NaN stays NaN.

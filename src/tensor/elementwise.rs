@@ -1,12 +1,9 @@
 //! Functions and activations of one tensor.
 
 use super::Tensor;
-use crate::graph::Node;
+use crate::graph::{Node, SELU_ALPHA, SELU_SCALE};
 use crate::ir::{Composite, Element, Float, Number, Unary};
 use crate::shape::{At, Const, Dim, DimAt, Quot, Shape, With, check};
-
-const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
-const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
 
 macro_rules! functions {
     ($bound:ident, $x:ident: $($(#[$doc:meta])* $name:ident $(($setting:ident))? = $formula:expr;)*) => {$(
@@ -49,12 +46,32 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         sin = x.sin();
         /// The cosine.
         cos = x.cos();
+        /// The tangent.
+        tan = x.in_wide_type(Node::tan);
+        /// The inverse sine, from -π/2 to π/2. Beyond -1 and 1 it is NaN.
+        asin = x.in_wide_type(Node::asin);
+        /// The inverse cosine, from 0 to π. Beyond -1 and 1 it is NaN.
+        acos = x.in_wide_type(Node::acos);
+        /// The inverse tangent, from -π/2 to π/2.
+        atan = x.in_wide_type(Node::atan);
+        /// The hyperbolic sine.
+        sinh = x.in_wide_type(Node::sinh);
+        /// The hyperbolic cosine.
+        cosh = x.in_wide_type(Node::cosh);
         /// The hyperbolic tangent.
         tanh = x.unary(Unary::Tanh);
+        /// The inverse hyperbolic sine.
+        asinh = x.in_wide_type(Node::asinh);
+        /// The inverse hyperbolic cosine. Below 1 it is NaN.
+        acosh = x.in_wide_type(Node::acosh);
+        /// The inverse hyperbolic tangent. Beyond -1 and 1 it is NaN.
+        atanh = x.in_wide_type(Node::atanh);
         /// The error function.
         erf = x.erf();
         /// Rounds down.
         floor = x.unary(Unary::Floor);
+        /// Rounds up.
+        ceil = x.ceil();
         /// Rounds to the nearest whole number, and a half to the even one.
         round = x.unary(Unary::Round);
         /// `1 / (1 + e^-x)`
@@ -76,19 +93,19 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         /// `x` above 0, and `alpha (e^x - 1)` elsewhere. PyTorch's default `alpha` is 1.
         elu(alpha) = x.in_wide_type(|x| x.elu(alpha, 1.0));
         /// `x` above 0, and `alpha (e^(x / alpha) - 1)` elsewhere.
-        celu(alpha) = x.in_wide_type(|x| x.elu(alpha, alpha.recip()));
+        celu(alpha) = x.in_wide_type(|x| x.celu(alpha));
         /// The scaled [`elu`](Self::elu) that keeps a mean of 0 and a variance of 1.
-        selu = x.in_wide_type(|x| x.elu(SELU_ALPHA, 1.0).mul(SELU_SCALE));
+        selu = x.in_wide_type(|x| x.selu(SELU_ALPHA, SELU_SCALE));
         /// `x tanh(softplus(x))`
-        mish = x.in_wide_type(|x| x.mul(x.composite(Composite::Softplus).unary(Unary::Tanh)));
+        mish = x.in_wide_type(Node::mish);
         /// `relu6(x + 3) / 6`
         hardsigmoid = x.in_wide_type(Node::hardsigmoid);
         /// `x * hardsigmoid(x)`
-        hardswish = x.in_wide_type(|x| x.mul(x.hardsigmoid()));
+        hardswish = x.in_wide_type(Node::hardswish);
         /// `log(sigmoid(x))`, accurate where the sigmoid would round to 0.
         log_sigmoid = x.neg().composite(Composite::Softplus).neg();
         /// `x / (1 + |x|)`
-        softsign = x.in_wide_type(|x| x.div(x.abs().add(1.0)));
+        softsign = x.in_wide_type(Node::softsign);
     }
 
     /// The first half of an axis times the sigmoid of the second. An odd size fails the build.
@@ -106,6 +123,16 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Tensor::checked(halves.map(|(axis, half)| self.node().in_wide_type(|x| gated(x, axis, half))))
     }
 
+    /// `log(cumsum(exp(x)))` along an axis, without overflow.
+    #[track_caller]
+    pub fn logcumsumexp<const AXIS: isize>(&self) -> Self
+    where
+        S: At<AXIS>,
+        T: Float,
+    {
+        Self::checked(self.raw.axis("logcumsumexp", AXIS).map(|axis| self.node().logcumsumexp(axis)))
+    }
+
     /// Whether each element is NaN.
     #[track_caller]
     pub fn is_nan(&self) -> Tensor<S, bool>
@@ -113,6 +140,16 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         T: Float,
     {
         Tensor::wrap(self.node().is_nan())
+    }
+
+    /// Whether each element is infinity or minus infinity.
+    #[track_caller]
+    #[doc(alias = "isinf")]
+    pub fn is_infinite(&self) -> Tensor<S, bool>
+    where
+        T: Float,
+    {
+        Tensor::wrap(self.node().abs().eq(f64::INFINITY))
     }
 
     /// Whether each element is neither NaN nor infinite.

@@ -30,7 +30,7 @@ mod window;
 use std::marker::PhantomData;
 use std::panic::Location;
 
-pub use arithmetic::{Logical, Operand};
+pub use arithmetic::{Bitwise, Logical, Operand};
 pub use attention::AttentionOptions;
 pub use create::Nested;
 pub(crate) use create::{on_cpu, on_no_device};

@@ -5,12 +5,12 @@ use std::panic::Location;
 use super::Tensor;
 use super::raw::{self, Raw};
 use crate::error::Result;
-use crate::graph::Node;
-use crate::ir::Float;
+use crate::graph::{Filter, Kernel, Node};
+use crate::ir::{DType, Float, Site};
 use crate::shape;
 use crate::shape::{Dim, Doubling, One, Pool2d, Shape, Size, Sweeps, check};
 
-/// How new pixels are made from old ones. Neither way smooths an image before it shrinks it.
+/// How new pixels are made from old ones. Only the antialiased ways smooth an image as they shrink it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Resampling {
@@ -21,6 +21,14 @@ pub enum Resampling {
     Bilinear,
     /// The same with `align_corners=True`: the pixels in the corners keep their values.
     BilinearCorners,
+    /// Each is a weighted sum of sixteen, and may overshoot them. PyTorch's `mode="bicubic"`.
+    Bicubic,
+    /// The same with `align_corners=True`.
+    BicubicCorners,
+    /// `Bilinear` over as many more pixels as the image shrinks. PyTorch's `antialias=True`, which follows Pillow.
+    BilinearAntialiased,
+    /// The same for `Bicubic`.
+    BicubicAntialiased,
 }
 
 /// Two axes of positions.
@@ -82,9 +90,35 @@ fn resize(images: &Raw, sizes: [usize; 2], resampling: Resampling) -> Result<Nod
         return raw::fail(OP, problem);
     }
     let site = Location::caller();
-    let along = |x: Node, (axis, len): (usize, usize)| match resampling {
-        Resampling::Nearest => x.resize_nearest(axis, len, site),
-        _ => x.resize_linear(axis, len, resampling == Resampling::BilinearCorners, site),
+    let rows = resize_axis(&images.node.widened(), height, sizes[0], resampling, site);
+    Ok(resize_axis(&rows, height + 1, sizes[1], resampling, site).cast(images.node.dtype()))
+}
+
+/// The places on the old axis are computed as PyTorch computes them, so that they are rounded alike.
+fn resize_axis(x: &Node, axis: usize, len: usize, resampling: Resampling, site: Site) -> Node {
+    use Resampling::*;
+    let size = x.shape()[axis];
+    if len == size {
+        return x.clone();
+    }
+    let positions = Node::iota(&[len], DType::U32);
+    let kernel = match resampling {
+        Nearest if len.is_multiple_of(size) => return x.repeat(axis, len / size, true),
+        Nearest => {
+            let places = positions.cast(DType::F32).mul(f64::from(size as f32 / len as f32));
+            return x.sample_nearest(axis, &places, site);
+        }
+        Bilinear | BilinearCorners | BilinearAntialiased => Kernel::Linear,
+        Bicubic | BicubicCorners => Kernel::Cubic(-0.75),
+        BicubicAntialiased => Kernel::Cubic(-0.5),
     };
-    Ok(images.node.in_wide_type(|x| (height..).zip(sizes).fold(x.clone(), along)))
+    let (positions, step) = (positions.cast(x.dtype()), size as f64 / len as f64);
+    let sources = match resampling {
+        BilinearCorners | BicubicCorners => positions.mul((size - 1) as f64 / (len - 1).max(1) as f64),
+        Bilinear => positions.add(0.5).mul(step).sub(0.5).max(0.0),
+        _ => positions.add(0.5).mul(step).sub(0.5),
+    };
+    let is_antialiased = matches!(resampling, BilinearAntialiased | BicubicAntialiased);
+    let stretch = if is_antialiased { step.max(1.0) } else { 1.0 };
+    x.interpolate(axis, &sources, Filter { kernel, stretch, excludes_outside: is_antialiased }, site)
 }

@@ -170,7 +170,7 @@ fn inputs_that_do_not_fit_are_errors() {
     let cases: [(Vec<Value>, &str); 3] = [
         (vec![two.clone().into()], "takes 2 inputs"),
         (vec![two.clone().into(), two.cast::<i64>().into()], "`z f32 [m]`, but is given i64 [2]"),
-        (vec![two.into(), three.into()], "at the Add `y`: the shapes [2] and [3] do not broadcast"),
+        (vec![two.into(), three.into()], "at the Add `y`: broadcast: the shapes [2] and [3] do not fit"),
     ];
     for (inputs, cause) in cases {
         assert_contains(&error_message(model.forward(&inputs)), &["misfit.onnx", cause]);

@@ -5,7 +5,7 @@ use super::checked::{self, all, concat, indices, one, places, raw, require, resh
 use super::movement::padded;
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Binary, DType, Reduction, Unary};
+use crate::ir::{DType, Reduction, Unary};
 use crate::onnx::call::{Call, fail};
 use crate::tensor::raw::Options;
 
@@ -14,18 +14,15 @@ fn by_head(call: &Call, at: usize, heads: &str) -> Result<Node> {
     let x = call.real(at)?;
     match *x.shape() {
         [_, _, _, _] => Ok(x.clone()),
-        [batch, len, width] => {
-            let heads = call.count(heads, None)?;
-            Ok(reshape(x, &[batch, len, heads, width / heads])?.transpose(1, 2))
-        }
+        [_, _, _] => raw(x).split_heads(call.count(heads, None)?),
         _ => fail(format_args!("its input {at} must have 3 or 4 axes")),
     }
 }
 
 /// Undoes that, for a result that is to be like `x`.
-fn like(y: &Node, x: &Node) -> Node {
+fn like(y: &Node, x: &Node) -> Result<Node> {
     let y = y.cast(x.dtype());
-    if x.rank() == 4 { y } else { y.transpose(1, 2).regroup(2..4, &[y.shape()[1] * y.shape()[3]]) }
+    if x.rank() == 4 { Ok(y) } else { raw(&y).merge_heads() }
 }
 
 /// What is added to `scores`, which is minus infinity for a key that a query must not see.
@@ -65,10 +62,10 @@ fn bias(call: &Call, scores: &Node) -> Result<Option<Node>> {
         window("right_window_size")?.map(|size| distance.neg().le(size)),
         lengths.map(|lengths| key.lt(lengths)),
     ];
-    Ok(conditions
-        .into_iter()
-        .flatten()
-        .fold(bias, |bias, is_seen| Some(is_seen.select(bias.as_ref().unwrap_or(&nothing), &hidden))))
+    for is_seen in conditions.into_iter().flatten() {
+        bias = Some(is_seen.select(bias.as_ref().unwrap_or(&nothing), &hidden));
+    }
+    Ok(bias)
 }
 
 pub(super) fn attention(call: &Call) -> Result<Outputs> {
@@ -79,25 +76,25 @@ pub(super) fn attention(call: &Call) -> Result<Outputs> {
     };
     let (keys, values) = (with_past(1)?, with_past(2)?);
     same_type(&q, &keys)?;
-    let (heads, key_heads) = (q.shape()[1], keys.shape()[1]);
-    let are_grouped = key_heads > 0 && heads.is_multiple_of(key_heads) && values.shape()[1] == key_heads;
-    require(are_grouped, format_args!("{heads} query heads do not split among {key_heads} key heads"))?;
+    let (heads, kv_heads) = (q.shape()[1], keys.shape()[1]);
+    let are_grouped = kv_heads > 0 && heads.is_multiple_of(kv_heads) && values.shape()[1] == kv_heads;
+    require(are_grouped, format_args!("{heads} query heads do not split among {kv_heads} key heads"))?;
     let dtype = q.dtype().wide();
     let q = q.cast(dtype);
     let [k, v] = [&keys, &values].map(|x| x.cast(dtype));
 
     let scale = call.number("scale", (q.shape()[3] as f64).sqrt().recip())?;
     let cap = Some(call.number("softcap", 0.0)?).filter(|&cap| cap > 0.0);
-    let products = checked::matmul(&q, &k.repeat(1, heads / key_heads, true).t())?.mul(scale);
+    let products = checked::matmul(&q, &k.repeat(1, heads / kv_heads, true).t())?.mul(scale);
     let bias = bias(call, &products)?;
     let options =
         Options { scale: Some(scale), soft_cap: cap, bias: bias.as_ref().map(raw), ..Options::default() };
-    let y = like(&raw(&q).attention(&raw(&k), &raw(&v), &options)?, call.node(0)?);
+    let y = like(&raw(&q).attention(&raw(&k), &raw(&v), &options)?, call.node(0)?)?;
     if !call.wants(3) {
         return all([y, keys, values]);
     }
     let capped = cap.map_or_else(|| products.clone(), |cap| products.div(cap).unary(Unary::Tanh).mul(cap));
-    let biased = bias.iter().fold(capped.clone(), |scores, bias| scores.add(bias));
+    let biased = bias.map_or_else(|| capped.clone(), |bias| capped.add(bias));
     let shown = match call.int("qk_matmul_output_mode")?.unwrap_or(0) {
         0 => products,
         1 => capped,
@@ -131,15 +128,13 @@ pub(super) fn rotary(call: &Call) -> Result<Outputs> {
         require(table.rank() == 3, "it needs cosines and sines for each position of each sequence")?;
         checked::beside(&table.unsqueeze(1), &x.narrow(3, 0, turned / 2))
     };
-    let (cosines, sines) = (table(1)?, table(2)?);
-    let (pairs, members) =
-        if call.flag("interleaved", false)? { ([turned / 2, 2], 4) } else { ([2, turned / 2], 3) };
-    let pairs = x.narrow(3, 0, turned).regroup(3..4, &pairs);
-    let [a, b] = [0, 1].map(|member| pairs.narrow(members, member, 1).squeeze(&[members]));
-    let member = |op, first: &Node, second: &Node| {
-        first.mul(&cosines).binary(op, &second.mul(&sines)).unsqueeze(members)
-    };
-    let y = Node::concat(&[&member(Binary::Sub, &a, &b), &member(Binary::Add, &b, &a)], members)
-        .regroup(3..5, &[turned]);
-    one(like(&Node::concat(&[&y, &x.narrow(3, turned, width - turned)], 3), call.node(0)?))
+    let is_split = !call.flag("interleaved", false)?;
+    let members = if is_split { 3 } else { 4 };
+    let (cosines, sines) = (table(1)?.unsqueeze(members), table(2)?.unsqueeze(members));
+    let y = x.narrow(3, 0, turned).rotate_pairs(
+        &cosines,
+        &Node::concat(&[&sines.neg(), &sines], members),
+        is_split,
+    );
+    one(like(&Node::concat(&[&y, &x.narrow(3, turned, width - turned)], 3), call.node(0)?)?)
 }

@@ -1,4 +1,4 @@
-//! The graph's ops with errors for what a file can get wrong, where they themselves would panic.
+//! The checks of `tensor::raw`, with those that only a file needs: of element types, and of the limits on sizes.
 
 use std::panic::Location;
 
@@ -7,10 +7,10 @@ use smallvec::smallvec;
 use super::Outputs;
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Binary, DType, Dims, broadcast_shapes, count};
+use crate::ir::{Binary, DType, Dims, broadcast_shapes};
 use crate::onnx::call::fail;
 use crate::onnx::tensors::checked_shape;
-use crate::shape::{Any, Shape};
+use crate::shape::{Any, Dim, Dyn, Shape};
 use crate::tensor::raw::Raw;
 
 pub(super) fn one(node: Node) -> Result<Outputs> {
@@ -33,16 +33,22 @@ pub(super) fn same_type(a: &Node, b: &Node) -> Result<()> {
     require(a.dtype() == b.dtype(), format_args!("its operands are {} and {}", a.dtype(), b.dtype()))
 }
 
-pub(super) fn joint_shape(a: &[usize], b: &[usize]) -> Result<Dims> {
-    broadcast_shapes(a, b).map_or_else(
-        || fail(format_args!("the shapes {a:?} and {b:?} do not broadcast")),
-        |shape| checked_shape(&shape),
-    )
+/// The shape that the operands broadcast to, apart from their last `skipped` axes.
+pub(super) fn joint_shape(operands: &[&Node], skipped: usize) -> Result<Dims> {
+    let mut shape = Dims::new();
+    for (at, operand) in operands.iter().enumerate() {
+        for earlier in &operands[..at] {
+            raw(earlier).broadcasts("broadcast", &raw(operand), skipped)?;
+        }
+        let leading = &operand.shape()[..operand.rank().saturating_sub(skipped)];
+        shape = broadcast_shapes(&shape, leading).expect("each pair of them broadcasts");
+    }
+    checked_shape(&shape)
 }
 
 pub(super) fn binary(op: Binary, a: &Node, b: &Node) -> Result<Node> {
     same_type(a, b)?;
-    joint_shape(a.shape(), b.shape())?;
+    joint_shape(&[a, b], 0)?;
     Ok(a.binary(op, b))
 }
 
@@ -52,11 +58,7 @@ pub(super) fn beside(x: &Node, like: &Node) -> Result<Node> {
 }
 
 pub(super) fn reshape(x: &Node, shape: &[usize]) -> Result<Node> {
-    require(
-        count(&checked_shape(shape)?) == x.len(),
-        format_args!("the shape {:?} cannot become {shape:?}", x.shape()),
-    )?;
-    Ok(x.reshape(shape))
+    raw(x).reshape_sized(&checked_shape(shape)?, Any::AXES)
 }
 
 pub(super) fn expand(x: &Node, shape: &[usize]) -> Result<Node> {
@@ -66,11 +68,7 @@ pub(super) fn expand(x: &Node, shape: &[usize]) -> Result<Node> {
 pub(super) fn concat(pieces: &[&Node], axis: usize) -> Result<Node> {
     pieces.iter().try_for_each(|piece| same_type(pieces[0], piece))?;
     let pieces: Vec<Raw> = pieces.iter().map(|piece| raw(piece)).collect();
-    let joined = Raw::cat(
-        &pieces.iter().collect::<Vec<_>>(),
-        axis as isize,
-        <crate::shape::Dyn as crate::shape::Dim>::AXIS,
-    )?;
+    let joined = Raw::cat(&pieces.iter().collect::<Vec<_>>(), axis as isize, Dyn::AXIS)?;
     checked_shape(joined.shape()).map(|_| joined)
 }
 
@@ -91,8 +89,7 @@ pub(super) fn exact_product(operands: &[&Node], product: impl Fn(&[Node]) -> Res
 
 pub(super) fn matmul(a: &Node, b: &Node) -> Result<Node> {
     same_type(a, b)?;
-    let leading = |x: &Node| Dims::from_slice(&x.shape()[..x.rank().saturating_sub(2)]);
-    let mut shape = joint_shape(&leading(a), &leading(b))?;
+    let mut shape = joint_shape(&[a, b], 2)?;
     shape.extend(a.shape().iter().rev().nth(1).into_iter().chain(b.shape().last()).copied());
     checked_shape(&shape)?;
     exact_product(&[a, b], |factors| raw(&factors[0]).matmul(&raw(&factors[1])))
@@ -100,11 +97,11 @@ pub(super) fn matmul(a: &Node, b: &Node) -> Result<Node> {
 
 /// A vector for each channel, in a shape that broadcasts along the axis 1 of `x`.
 pub(super) fn by_channel(vector: &Node, x: &Node) -> Result<Node> {
-    let fits = vector.rank() == 1 && x.shape().get(1) == Some(&vector.len());
     require(
-        fits,
-        format_args!("the shape {:?} is no vector for the channels of {:?}", vector.shape(), x.shape()),
+        vector.rank() == 1,
+        format_args!("the shape {:?} is no vector for the channels", vector.shape()),
     )?;
+    raw(x).has_channels("channels", vector.len())?;
     Ok(x.per_channel(&vector.cast(x.dtype())))
 }
 

@@ -1,6 +1,5 @@
 //! Operators that work element by element.
 
-use std::f64::consts::LN_2;
 use std::rc::Rc;
 
 use smallvec::smallvec;
@@ -9,7 +8,7 @@ use super::Outputs;
 use super::checked::{beside, binary, joint_shape, one, require, same_type};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Binary, Composite, DType, Unary};
+use crate::ir::{Binary, Composite, DType};
 use crate::onnx::call::Call;
 use crate::onnx::tensors::element_type;
 use crate::onnx::value::{Edge, Origin, Scores};
@@ -30,7 +29,7 @@ fn numbers<'a>(call: &Call<'a>) -> Result<[&'a Node; 2]> {
     let (a, b) = (call.node(0)?, call.node(1)?);
     require(a.dtype() != DType::Bool, "it is not implemented for bool")?;
     same_type(a, b)?;
-    joint_shape(a.shape(), b.shape()).map(|_| [a, b])
+    joint_shape(&[a, b], 0).map(|_| [a, b])
 }
 
 /// It follows the scores of an attention through their scale and their bias.
@@ -75,7 +74,7 @@ pub(super) fn combined(call: &Call, op: Binary) -> Result<Node> {
 
 pub(super) fn power(call: &Call) -> Result<Outputs> {
     let (base, exponent) = (call.node(0)?, call.node(1)?);
-    let shape = joint_shape(base.shape(), exponent.shape())?;
+    let shape = joint_shape(&[base, exponent], 0)?;
     let wide = base.cast(if base.dtype().is_float() { base.dtype().wide() } else { DType::F64 });
     let power = match call.edge(1)?.number() {
         Some(2.0) => wide.square().expand(&shape),
@@ -94,7 +93,7 @@ pub(super) fn select(call: &Call) -> Result<Outputs> {
     let (condition, yes, no) = (call.node(0)?, call.node(1)?, call.node(2)?);
     require(condition.dtype() == DType::Bool, "its condition must be of booleans")?;
     same_type(yes, no)?;
-    joint_shape(&joint_shape(condition.shape(), yes.shape())?, no.shape())?;
+    joint_shape(&[condition, yes, no], 0)?;
     let mut result = Edge::from(condition.select(yes, no));
     // PyTorch gives zeros to the rows that see no key, as our attention does.
     if let (Origin::Unattended(tested), Origin::Attended(scores)) =
@@ -180,44 +179,4 @@ pub(super) fn dropout(call: &Call) -> Result<Outputs> {
     require(!drops, "`training_mode` is not implemented")?;
     let x = call.edge(0)?;
     Ok(smallvec![x.clone(), Node::constant(1.0, x.shape(), DType::Bool).into()])
-}
-
-pub(super) fn atan(x: &Node) -> Node {
-    x.binary(Binary::Atan2, &Node::constant(1.0, &[], x.dtype()))
-}
-
-/// The other side of a right triangle with the side `x` and a hypotenuse of 1.
-fn cathetus(x: &Node) -> Node {
-    x.rsub(1.0).mul(x.add(1.0)).sqrt()
-}
-
-pub(super) fn asin(x: &Node) -> Node {
-    x.binary(Binary::Atan2, &cathetus(x))
-}
-
-pub(super) fn acos(x: &Node) -> Node {
-    cathetus(x).binary(Binary::Atan2, x)
-}
-
-pub(super) fn sinh(x: &Node) -> Node {
-    x.composite(Composite::Expm1).sub(x.neg().composite(Composite::Expm1)).mul(0.5)
-}
-
-/// Past this, a square plus or minus 1 is that square in f64, and further on it would overflow f32.
-const LARGE: f64 = 1e9;
-
-pub(super) fn asinh(x: &Node) -> Node {
-    let size = x.abs();
-    let near = size.add(size.square().div(size.square().add(1.0).sqrt().add(1.0))).log1p();
-    let magnitude = near.except_where(&size.gt(LARGE), size.log().add(LN_2));
-    magnitude.except_where(&x.lt(0.0), magnitude.neg())
-}
-
-pub(super) fn acosh(x: &Node) -> Node {
-    let excess = x.sub(1.0);
-    excess.add(excess.sqrt().mul(x.add(1.0).sqrt())).log1p().except_where(&x.gt(LARGE), x.log().add(LN_2))
-}
-
-pub(super) fn ceil(x: &Node) -> Node {
-    x.neg().unary(Unary::Floor).neg()
 }

@@ -26,7 +26,7 @@ use smallvec::{SmallVec, smallvec};
 use super::call::Call;
 use super::value::Edge;
 use crate::error::Result;
-use crate::graph::Node;
+use crate::graph::{BitOp, Node, SELU_ALPHA, SELU_SCALE};
 use crate::ir::{Binary, Composite, Reduction, Unary};
 
 pub(super) type Outputs = SmallVec<[Edge; 1]>;
@@ -95,20 +95,20 @@ operators! { call:
     "Log1p" => real(call, Node::log1p),
     "Erf" => real(call, Node::erf),
     "Floor" => real(call, |x| x.unary(Unary::Floor)),
-    "Ceil" => real(call, elementwise::ceil),
+    "Ceil" => real(call, Node::ceil),
     "Round" => real(call, |x| x.unary(Unary::Round)),
     "Sin" => real(call, Node::sin),
     "Cos" => real(call, Node::cos),
-    "Tan" => real(call, |x| x.sin().div(x.cos())),
-    "Asin" => real(call, elementwise::asin),
-    "Acos" => real(call, elementwise::acos),
-    "Atan" => real(call, elementwise::atan),
-    "Sinh" => real(call, elementwise::sinh),
-    "Cosh" => real(call, |x| x.exp().add(x.neg().exp()).mul(0.5)),
+    "Tan" => real(call, Node::tan),
+    "Asin" => real(call, Node::asin),
+    "Acos" => real(call, Node::acos),
+    "Atan" => real(call, Node::atan),
+    "Sinh" => real(call, Node::sinh),
+    "Cosh" => real(call, Node::cosh),
     "Tanh" => real(call, |x| x.unary(Unary::Tanh)),
-    "Asinh" => real(call, elementwise::asinh),
-    "Acosh" => real(call, elementwise::acosh),
-    "Atanh" => real(call, |x| x.log1p().sub(x.neg().log1p()).mul(0.5)),
+    "Asinh" => real(call, Node::asinh),
+    "Acosh" => real(call, Node::acosh),
+    "Atanh" => real(call, Node::atanh),
     "IsNaN" => elementwise::is_nan(call),
     "IsInf" ["detect_negative detect_positive"] => elementwise::is_inf(call),
     "Cast" ["to saturate round_mode"] => elementwise::cast(call),
@@ -119,17 +119,17 @@ operators! { call:
 
     "Sigmoid" => real(call, |x| x.composite(Composite::Sigmoid)),
     "Softplus" => real(call, |x| x.composite(Composite::Softplus)),
-    "Softsign" => real(call, |x| x.div(x.abs().add(1.0))),
-    "Mish" => real(call, |x| x.mul(x.composite(Composite::Softplus).unary(Unary::Tanh))),
+    "Softsign" => real(call, Node::softsign),
+    "Mish" => real(call, Node::mish),
     "Gelu" ["approximate"] => one(elementwise::gelu(call, &call.real(0)?.widened())?.cast(call.node(0)?.dtype())),
     "Swish" ["alpha"] => one(elementwise::swish(call, &call.real(0)?.widened())?.cast(call.node(0)?.dtype())),
     "GeGLU" ["approximate"] => elementwise::gated(call, elementwise::gelu),
     "SwiGLU" ["alpha"] => elementwise::gated(call, elementwise::swish),
     "Elu" ["alpha"] => call.number("alpha", 1.0).and_then(|alpha| real(call, |x| x.elu(alpha, 1.0))),
-    "Celu" ["alpha"] => call.number("alpha", 1.0).and_then(|alpha| real(call, |x| x.elu(alpha, alpha.recip()))),
+    "Celu" ["alpha"] => call.number("alpha", 1.0).and_then(|alpha| real(call, |x| x.celu(alpha))),
     "Selu" ["alpha gamma"] => {
-        let (alpha, gamma) = (call.number("alpha", 1.673_263_242_354_377)?, call.number("gamma", 1.050_700_987_355_48)?);
-        real(call, |x| x.elu(alpha, 1.0).mul(gamma))
+        let (alpha, gamma) = (call.number("alpha", SELU_ALPHA)?, call.number("gamma", SELU_SCALE)?);
+        real(call, |x| x.selu(alpha, gamma))
     },
     "LeakyRelu" ["alpha"] => {
         call.number("alpha", 0.01).and_then(|slope| real(call, |x| x.leaky_relu(&Node::constant(slope, &[], x.dtype()))))
@@ -140,7 +140,7 @@ operators! { call:
         let (slope, offset) = (call.number("alpha", 0.2)?, call.number("beta", 0.5)?);
         real(call, |x| elementwise::hard_sigmoid(x, slope, offset))
     },
-    "HardSwish" => real(call, |x| x.mul(x.hardsigmoid())),
+    "HardSwish" => real(call, Node::hardswish),
     "Shrink" ["bias lambd"] since 9 => elementwise::shrink(call),
 
     "Add" => arithmetic(call, Binary::Add),
@@ -164,9 +164,9 @@ operators! { call:
     "Xor" since 7 => logical(call, Binary::Ne),
     "Where" => elementwise::select(call),
     "BitwiseNot" => bits::not(call),
-    "BitwiseAnd" => bits::bitwise(call, Binary::Min),
-    "BitwiseOr" => bits::bitwise(call, Binary::Max),
-    "BitwiseXor" => bits::bitwise(call, Binary::Ne),
+    "BitwiseAnd" => bits::bitwise(call, BitOp::And),
+    "BitwiseOr" => bits::bitwise(call, BitOp::Or),
+    "BitwiseXor" => bits::bitwise(call, BitOp::Xor),
     "BitShift" ["direction"] => bits::shift(call),
 
     "Constant" ["value value_float value_floats value_int value_ints"] => create::constant(call),

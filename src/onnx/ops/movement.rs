@@ -1,12 +1,12 @@
 //! Operators that rearrange elements.
 
 use super::Outputs;
-use super::checked::{self, all, concat, expand, joint_shape, one, pick, require};
-use crate::backend::try_collect;
+use super::checked::{self, all, concat, expand, joint_shape, one, pick, raw, require};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Dims, count};
-use crate::onnx::call::{Call, fail, position, positions};
+use crate::memory::try_collect;
+use crate::onnx::call::{Call, as_axis, position, positions};
 use crate::onnx::tensors::checked_shape;
 
 pub(in crate::onnx) fn reshaped(call: &Call) -> Result<Dims> {
@@ -63,16 +63,17 @@ pub(super) fn flatten(call: &Call) -> Result<Outputs> {
 
 pub(super) fn transpose(call: &Call) -> Result<Outputs> {
     let x = call.node(0)?;
-    let order = call
-        .ints("perm")?
-        .map_or_else(|| Ok((0..x.rank()).rev().collect()), |order| positions(order, x.rank()))?;
-    require(order.len() == x.rank(), format_args!("{order:?} is no order for the axes of {:?}", x.shape()))?;
-    one(x.permute(&order))
+    let order: Vec<isize> = match call.ints("perm")? {
+        Some(order) => order.iter().map(|&axis| as_axis(axis)).collect(),
+        None => (0..x.rank() as isize).rev().collect(),
+    };
+    one(raw(x).permute(&order)?)
 }
 
 pub(super) fn broadcast(call: &Call) -> Result<Outputs> {
     let x = call.node(0)?;
-    one(expand(x, &joint_shape(x.shape(), &checked_shape(&call.list(1)?)?)?)?)
+    let target = Node::constant(0.0, &checked_shape(&call.list(1)?)?, x.dtype());
+    one(expand(x, &joint_shape(&[x, &target], 0)?)?)
 }
 
 pub(super) fn join(call: &Call) -> Result<Outputs> {
@@ -95,11 +96,12 @@ pub(super) fn split(call: &Call) -> Result<Outputs> {
         total == whole && sizes.len() == parts,
         format_args!("an axis of {whole} does not split into those {parts} parts"),
     )?;
-    let mut end = 0;
-    all(sizes.into_iter().map(|len| {
-        end += len;
-        x.narrow(axis, end - len, len)
-    }))
+    let (mut pieces, mut start) = (Vec::new(), 0);
+    for len in sizes {
+        pieces.push(x.narrow(axis, start, len));
+        start += len;
+    }
+    all(pieces)
 }
 
 /// What a slice takes of one axis.
@@ -162,6 +164,13 @@ pub(super) fn padded(x: &Node, axis: usize, margins: [i64; 2], mode: &str, value
     if len == size || mode == "constant" {
         return Ok(if len == size { x } else { x.pad(axis, before, after, value) });
     }
+    if mode == "edge" {
+        return raw(&x).pad_edge(axis as isize, before, after);
+    }
+    if mode == "reflect" && before.max(after) < size {
+        return raw(&x).pad_reflect(axis as isize, before, after);
+    }
+    // These go round the axis, perhaps more than once.
     require(
         size > 0 && size <= u32::MAX as usize,
         format_args!("an axis of {size} cannot be padded from its own elements"),
@@ -170,7 +179,6 @@ pub(super) fn padded(x: &Node, axis: usize, margins: [i64; 2], mode: &str, value
     let source = |at: usize| {
         let place = at as i64 - before as i64;
         match mode {
-            "edge" => place.clamp(0, size - 1),
             "wrap" => place.rem_euclid(size),
             _ => size - 1 - (place.rem_euclid((2 * size - 2).max(1)) - (size - 1)).abs(),
         }
@@ -230,9 +238,6 @@ pub(super) fn space_to_depth(call: &Call) -> Result<Outputs> {
 
 pub(super) fn triangle(call: &Call) -> Result<Outputs> {
     let x = call.node(0)?;
-    if x.rank() < 2 {
-        return fail("it takes matrices");
-    }
-    let reach = (x.shape()[x.rank() - 2] + x.shape()[x.rank() - 1]) as i64;
+    let reach = (raw(x).size("triangle", -2)? + raw(x).size("triangle", -1)?) as i64;
     one(x.triangle(!call.flag("upper", true)?, call.one_int(1, Some(0))?.clamp(-reach, reach) as isize))
 }

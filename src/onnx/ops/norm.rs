@@ -1,12 +1,13 @@
 //! Normalizations.
 
 use super::Outputs;
-use super::checked::{all, beside, by_channel, one, require, reshape};
+use super::checked::{all, beside, by_channel, one, raw, require, reshape};
 use super::movement::zero;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType, Dims, Op};
 use crate::onnx::call::{Call, positions};
+use crate::shape::check;
 
 fn inverse_deviation(variance: &Node, eps: f64) -> Node {
     variance.add(eps).sqrt().recip()
@@ -61,9 +62,9 @@ pub(super) fn batch(call: &Call) -> Result<Outputs> {
 /// Without a number of `groups`, each channel is its own.
 pub(super) fn group(call: &Call, groups: Option<usize>) -> Result<Outputs> {
     let x = call.real(0)?.widened();
-    require(x.rank() > 1, "its input has no channels")?;
-    let channels = x.shape()[1];
+    let channels = raw(&x).size("norm", 1)?;
     let groups = groups.unwrap_or(channels).max(1);
+    raw(&x).require("norm", check::groups(Some(channels), Some(groups)))?;
     let grouped = reshape(&x, &[&[x.shape()[0], groups, channels / groups], &x.shape()[2..]].concat())?;
     let y = grouped.standardize(&grouped.all_axes()[2..], call.number("epsilon", 1e-5)?).reshape(x.shape());
     // Before opset 21 they are given for each group.

@@ -92,18 +92,6 @@ pub(super) fn hardmax(call: &Call) -> Result<Outputs> {
     Ok(smallvec![along_axis(call, first_highest)?])
 }
 
-/// Each element moved `by` steps on along `axis`, with `first` before them.
-fn delayed(x: &Node, axis: usize, by: usize, first: f64) -> Node {
-    let len = x.shape()[axis];
-    x.pad(axis, by, 0, &Node::constant(first, &[], x.dtype())).narrow(axis, 0, len)
-}
-
-/// In as many passes as the axis has bits, for a `combine` with the neutral element `identity`.
-fn scan(x: &Node, axis: usize, identity: f64, combine: impl Fn(&Node, &Node) -> Node) -> Node {
-    let distances = (0..usize::BITS).map(|bit| 1 << bit).take_while(|&distance| distance < x.shape()[axis]);
-    distances.fold(x.clone(), |x, distance| combine(&delayed(&x, axis, distance, identity), &x))
-}
-
 pub(super) fn cumulative(call: &Call, op: Binary) -> Result<Outputs> {
     let x = call.node(0)?;
     require(x.dtype() != DType::Bool, "it is not implemented for bool")?;
@@ -113,19 +101,18 @@ pub(super) fn cumulative(call: &Call, op: Binary) -> Result<Outputs> {
     let identity = if op == Binary::Add { 0.0 } else { 1.0 };
     let mut terms = turned(x.widened());
     if call.flag("exclusive", false)? {
-        terms = delayed(&terms, axis, 1, identity);
+        terms = terms.delayed_by(axis, 1, identity);
     }
-    let totals =
-        if op == Binary::Add { terms.cumsum(axis) } else { scan(&terms, axis, identity, |a, b| a.mul(b)) };
+    let totals = match op {
+        Binary::Add => terms.cumsum(axis),
+        _ if terms.dtype().is_float() => terms.cumprod(axis),
+        _ => terms.prefix_scan(axis, identity, |a, b| a.mul(b)),
+    };
     one(turned(totals).cast(x.dtype()))
 }
 
 pub(super) fn log_cum_sum_exp(call: &Call) -> Result<Outputs> {
     let x = call.real(0)?;
     let axis = call.axis("axis", 0, x.rank())?;
-    let log_add_exp = |a: &Node, b: &Node| {
-        let (high, low) = (a.max(b), a.min(b));
-        high.add(low.sub(&high).exp().log1p()).only_where(&high.is_finite(), &high)
-    };
-    one(x.in_wide_type(|x| scan(x, axis, f64::NEG_INFINITY, log_add_exp)))
+    one(x.logcumsumexp(axis))
 }

@@ -1,11 +1,14 @@
-//! Resizing, one axis at a time: each element is a weighted sum of a few, whose places and weights are found here.
+//! Resize's ways to lay the new axes over the old ones. The graph interpolates.
+
+use std::panic::Location;
 
 use super::Outputs;
-use super::checked::{one, pick, require};
-use crate::backend::{Array, try_collect};
+use super::checked::{one, require};
+use crate::backend::Array;
 use crate::error::Result;
-use crate::graph::Node;
-use crate::ir::{DType, Dims};
+use crate::graph::{Filter, Kernel, Node};
+use crate::ir::{DType, Unary};
+use crate::memory::try_collect;
 use crate::onnx::call::{Call, fail, positions};
 use crate::onnx::tensors::checked_shape;
 
@@ -34,10 +37,6 @@ impl Axis {
             "half_pixel_symmetric" => by_centers + old / 2.0 * (1.0 - new / (self.scale * old)),
             _ => by_centers,
         }
-    }
-
-    fn clamped(self, place: f64) -> u32 {
-        place.clamp(0.0, self.old as f64 - 1.0) as u32
     }
 }
 
@@ -89,13 +88,12 @@ fn axes(call: &Call, x: &Node) -> Result<Vec<(usize, Axis)>> {
     Ok(axes)
 }
 
-/// Values for the places along `axis`, in a shape that broadcasts to that of `x`.
-fn along(values: Vec<f64>, sizes: &[usize], x: &Node, axis: usize) -> Node {
-    let shape: Dims = sizes.iter().copied().chain((axis + sizes.len()..x.rank()).map(|_| 1)).collect();
-    Node::from_array(Array::from_vec(values, &shape), None)
+fn vector(values: Vec<f64>) -> Node {
+    let len = values.len();
+    Node::from_array(Array::from_vec(values, &[len]), None)
 }
 
-fn nearest(call: &Call, x: &Node, axis: usize, along: Axis, sources: &[f64]) -> Result<Node> {
+fn nearest(call: &Call, x: &Node, axis: usize, sources: &[f64]) -> Result<Node> {
     let round: fn(f64) -> f64 =
         match call.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])? {
             "round_prefer_floor" => |place| (place - 0.5).ceil(),
@@ -104,11 +102,9 @@ fn nearest(call: &Call, x: &Node, axis: usize, along: Axis, sources: &[f64]) -> 
             _ => f64::ceil,
         };
     // In f32, which takes away the error of a scale such as a third.
-    Ok(pick(
-        x,
-        axis,
-        try_collect(sources.iter().map(|&place| along.clamped(round(f64::from(place as f32)))))?,
-    ))
+    let places = try_collect(sources.iter().map(|&place| round(f64::from(place as f32)) as u32))?;
+    let places = Node::from_array(Array::from_vec(places, &[sources.len()]), None);
+    Ok(x.sample_nearest(axis, &places, Location::caller()))
 }
 
 fn interpolated(
@@ -116,38 +112,15 @@ fn interpolated(
     x: &Node,
     axis: usize,
     sizes: Axis,
-    sources: &[f64],
-    is_cubic: bool,
+    sources: &Node,
+    kernel: Kernel,
 ) -> Result<Node> {
-    let sharpness = call.number("cubic_coeff_a", -0.75)?;
-    let filter = |distance: f64| match distance.abs() {
-        far if !is_cubic => (1.0 - far).max(0.0),
-        far @ ..=1.0 => ((sharpness + 2.0) * far - sharpness - 3.0) * far * far + 1.0,
-        far @ ..2.0 => (((far - 5.0) * far + 8.0) * far - 4.0) * sharpness,
-        _ => 0.0,
-    };
-    // Against aliasing, the filter widens as the axis shrinks.
-    let squeeze =
-        if call.flag("antialias", false)? { sizes.scale.clamp(1.0 / sizes.old as f64, 1.0) } else { 1.0 };
-    let radius = (if is_cubic { 2.0 } else { 1.0 } / squeeze).ceil();
-    let taps = 2 * radius as usize;
-    let excludes = call.flag("exclude_outside", false)?;
-    let place = |at: usize| sources[at / taps].floor() - radius + 1.0 + (at % taps) as f64;
-    let weight = |at: usize| match excludes && !(0.0..sizes.old as f64).contains(&place(at)) {
-        true => 0.0,
-        false => filter((place(at) - sources[at / taps]) * squeeze),
-    };
-    let len = checked_shape(&x.resized(axis, sizes.new.saturating_mul(taps)))?[axis];
-    let mut weights = try_collect((0..len).map(weight))?;
-    for row in weights.chunks_mut(taps) {
-        let total: f64 = row.iter().sum();
-        row.iter_mut().for_each(|weight| *weight /= total);
-    }
+    let stretch =
+        if call.flag("antialias", false)? { sizes.scale.recip().clamp(1.0, sizes.old as f64) } else { 1.0 };
+    let filter = Filter { kernel, stretch, excludes_outside: call.flag("exclude_outside", false)? };
+    checked_shape(&x.resized(axis, sizes.new.saturating_mul(filter.taps())))?;
     let real = if x.dtype().is_float() { x.widened() } else { x.cast(DType::F64) };
-    let points = pick(&real, axis, try_collect((0..len).map(|at| sizes.clamped(place(at))))?)
-        .regroup(axis..axis + 1, &[sizes.new, taps]);
-    let terms = points.mul(along(weights, &[sizes.new, taps], &points, axis).cast(real.dtype()));
-    Ok(terms.sum(&[axis + 1]).squeeze(&[axis + 1]))
+    Ok(real.interpolate(axis, &sources.cast(real.dtype()), filter, Location::caller()))
 }
 
 pub(super) fn resize(call: &Call) -> Result<Outputs> {
@@ -162,22 +135,29 @@ pub(super) fn resize(call: &Call) -> Result<Outputs> {
     ];
     let x = call.node(0)?;
     let mapping = call.choice("coordinate_transformation_mode", &MAPPINGS)?;
-    let mode = call.choice("mode", &["nearest", "linear", "cubic"])?;
+    let kernel = match call.choice("mode", &["nearest", "linear", "cubic"])? {
+        "linear" => Some(Kernel::Linear),
+        "cubic" => Some(Kernel::Cubic(call.number("cubic_coeff_a", -0.75)?)),
+        _ => None,
+    };
     let mut y = x.clone();
     let mut outside = Vec::new();
     for (axis, sizes) in axes(call, x)? {
-        let sources = try_collect((0..sizes.new).map(|at| sizes.source(at, mapping)))?;
-        y = match mode {
-            "nearest" => nearest(call, &y, axis, sizes, &sources)?,
-            _ => interpolated(call, &y, axis, sizes, &sources, mode == "cubic")?,
+        let places = try_collect((0..sizes.new).map(|at| sizes.source(at, mapping)))?;
+        let sources = vector(try_collect(places.iter().copied())?);
+        y = match kernel {
+            Some(kernel) => interpolated(call, &y, axis, sizes, &sources, kernel)?,
+            None => nearest(call, &y, axis, &places)?,
         };
         if mapping == "tf_crop_and_resize" {
-            let sources = along(sources, &[sizes.new], x, axis);
-            outside.push(sources.lt(0.0).max(sources.gt(sizes.old as f64 - 1.0)));
+            let is_outside = sources.lt(0.0).max(sources.gt(sizes.old as f64 - 1.0));
+            outside.push(is_outside.regroup(1..1, &vec![1; x.rank() - 1 - axis]));
         }
     }
     let filler = call.number("extrapolation_value", 0.0)?;
-    let y = outside.iter().fold(y, |y, is_outside| y.except_where(is_outside, filler));
+    for is_outside in outside {
+        y = y.except_where(&is_outside, filler);
+    }
     let is_rounded = y.dtype().is_float() && !x.dtype().is_float();
-    one(if is_rounded { y.unary(crate::ir::Unary::Round) } else { y }.cast(x.dtype()))
+    one(if is_rounded { y.unary(Unary::Round) } else { y }.cast(x.dtype()))
 }

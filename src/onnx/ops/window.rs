@@ -7,7 +7,7 @@ use super::movement::{padded, zero};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, Dims, Pool, Reduction, count};
-use crate::onnx::call::{Call, fail};
+use crate::onnx::call::Call;
 use crate::onnx::tensors::checked_shape;
 use crate::shape::describe::Settings;
 
@@ -241,8 +241,6 @@ pub(super) fn max_pool(call: &Call) -> Result<Outputs> {
 /// `formula` is given the axes of positions.
 pub(super) fn global_pool(call: &Call, formula: impl FnOnce(&Node, &[usize]) -> Node) -> Result<Outputs> {
     let x = call.real(0)?;
-    if x.rank() < 2 {
-        return fail("its input has no channels");
-    }
+    raw(x).axis("pool", 1)?;
     one(x.in_wide_type(|x| formula(x, &x.all_axes()[2..])))
 }

@@ -17,7 +17,7 @@ pub(crate) use window::settings;
 
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::graph::Node;
+use crate::graph::{BitOp, Node};
 use crate::ir::{Binary, Dims};
 use crate::shape::check::Verdict;
 use crate::shape::describe::{Axes, Axis};
@@ -49,7 +49,7 @@ pub(crate) fn require_share(op: &'static str, name: &str, value: f64) -> Result<
 }
 
 /// The position of `axis` among `rank`, which may count from the end.
-fn position(axis: isize, rank: usize) -> Option<usize> {
+pub(crate) fn position(axis: isize, rank: usize) -> Option<usize> {
     rank.checked_add_signed(axis).filter(|_| axis < 0).or(usize::try_from(axis).ok()).filter(|&at| at < rank)
 }
 
@@ -212,6 +212,20 @@ impl Raw {
         } else {
             self.node.binary(primitive, &other.node)
         })
+    }
+
+    /// `swapped` puts `other` on the left.
+    #[track_caller]
+    pub(crate) fn bitwise(&self, op: &'static str, bits: BitOp, other: &Self, swapped: bool) -> Result<Node> {
+        self.broadcasts(op, other, 0)?;
+        let (left, right) = if swapped { (other, self) } else { (self, other) };
+        Ok(left.node.bitwise(bits, &right.node))
+    }
+
+    #[track_caller]
+    pub(crate) fn logaddexp(&self, other: &Self) -> Result<Node> {
+        self.broadcasts("logaddexp", other, 0)?;
+        Ok(self.node.in_wide_type(|x| x.logaddexp(&other.node.widened())))
     }
 
     #[track_caller]
