@@ -2,71 +2,102 @@
 
 use std::marker::PhantomData;
 
+use crate::error::Result;
+use crate::graph::Node;
 use crate::ir::Pool;
 use crate::shape::describe::Settings;
 use crate::shape::{
     At, Before, Const, Dim, DimAt, Pool2d, Shape, Sizes, Sweep, Sweeps, Then, Window, Windows, With, check,
 };
+use crate::tensor::raw::{self, Raw};
 use crate::tensor::resize::{Plane, Upsampled, upsample};
-use crate::{Element, Float, Forward, Module, Resampling, Tensor};
+use crate::{Element, Float, Forward, Module, Resampling, Tensor, shape};
 
-macro_rules! pools {
-    ($($layer:ident: $bound:path = $method:ident($pool:ident, $axes:literal) -> $output:ty;)*) => {$(
-        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
+/// The pooling layer, for a kernel of the shape `K` and a window `W`. Write [`MaxPool`] or [`AvgPool`].
+#[derive(Module, Clone, Copy, Debug)]
+pub struct PoolLayer<K: Shape, W, const IS_MAX: bool> {
+    #[module(skip)]
+    kernel: Sizes<K>,
+    #[module(skip)]
+    window: W,
+}
+
+/// [`Tensor::max_pool`] as a layer, for a kernel of the shape `K` and a window `W`.
+pub type MaxPool<K, W> = PoolLayer<K, W, true>;
+/// [`Tensor::avg_pool`] as a layer, for a kernel of the shape `K` and a window `W`.
+pub type AvgPool<K, W> = PoolLayer<K, W, false>;
+
+impl<K: Shape, W: Sweep, const IS_MAX: bool> PoolLayer<K, W, IS_MAX> {
+    /// For a constant kernel. It has no parameters.
+    #[allow(clippy::new_without_default, reason = "layers are made in one way")]
+    pub fn new() -> Self {
+        const {
+            let is_constant = K::AXES.count_from(0).is_some();
+            check::require([check::unless(
+                is_constant,
+                "a pooling layer needs a constant kernel, or `new_sized`",
+                &[],
+            )])
+        };
+        Self::new_sized(Sizes::constant(), W::default())
+    }
+
+    /// [`new`](Self::new) with a kernel or a [window](super::DynWindow) that is known only at run time.
+    pub fn new_sized(kernel: Sizes<K>, window: W) -> Self {
+        Self { kernel, window }
+    }
+
+    fn pool(&self, op: &'static str, x: &Raw) -> Result<Node> {
+        let pool = if IS_MAX { Pool::Max } else { Pool::Average };
+        x.pool(op, pool, &self.kernel, &raw::settings(&self.window.rules(), &self.kernel))
+    }
+}
+
+impl<S: Sweeps<K>, T: Float, K: Shape, W: Sweep, const IS_MAX: bool> Forward<Tensor<S, T>>
+    for PoolLayer<K, W, IS_MAX>
+{
+    type Output = Tensor<S::Swept<S::Leading, W>, T>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
+        const {
+            check::require([
+                check::sweep_rules(W::RULES, K::AXES, false),
+                check::sweep(W::RULES, S::AXES, K::AXES, S::AXES),
+            ])
+        };
+        Tensor::checked(self.pool(if IS_MAX { "max_pool" } else { "avg_pool" }, &x.raw))
+    }
+}
+
+/// Unit structs, because `MaxPool2d::<2>` is written as a value, which an alias cannot be.
+macro_rules! presets {
+    ($($preset:ident = $layer:ident<$kernel:ty>, $method:ident, $axes:literal: $bound:path => $output:ty;)*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer: a [`", stringify!($layer), "`] of constant sizes.")]
         #[derive(Module, Clone, Copy, Debug, Default)]
-        pub struct $layer<const KERNEL: usize, const STRIDE: usize = KERNEL, const PADDING: usize = 0>;
+        pub struct $preset<const KERNEL: usize, const STRIDE: usize = KERNEL, const PADDING: usize = 0>;
 
         impl<S: $bound, T: Float, const KERNEL: usize, const STRIDE: usize, const PADDING: usize> Forward<Tensor<S, T>>
-            for $layer<KERNEL, STRIDE, PADDING>
+            for $preset<KERNEL, STRIDE, PADDING>
         {
             type Output = Tensor<$output, T>;
 
             #[track_caller]
             fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
                 const { check::require([check::pool(S::AXES, $axes, KERNEL, Settings::new(STRIDE, PADDING, 1))]) };
-                let settings = [Settings::new(STRIDE, PADDING, 1); $axes];
-                Tensor::checked(x.raw.pool(stringify!($method), Pool::$pool, &[KERNEL; $axes], &settings))
+                Tensor::checked($layer::<$kernel, Window<STRIDE, PADDING>>::new().pool(stringify!($method), &x.raw))
             }
         }
     )*};
 }
 
-pools! {
-    MaxPool1d: At<-1> = max_pool1d(Max, 1) -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
-    AvgPool1d: At<-1> = avg_pool1d(Average, 1) -> With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, Window<STRIDE, PADDING>>>;
-    MaxPool2d: Pool2d = max_pool2d(Max, 2) -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
-    AvgPool2d: Pool2d = avg_pool2d(Average, 2) -> S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
-}
+type Pooled1d<S, const KERNEL: usize, W> = With<S, -1, Windows<DimAt<S, -1>, Const<KERNEL>, W>>;
 
-macro_rules! general_pools {
-    ($($layer:ident = $method:ident;)*) => {$(
-        #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer, for a kernel of the constant shape `K` and a window `W`.")]
-        #[derive(Module, Clone, Copy, Debug)]
-        pub struct $layer<K, W>(PhantomData<(K, W)>);
-
-        impl<K: Shape, W: Sweep> $layer<K, W> {
-            /// It has no parameters.
-            #[allow(clippy::new_without_default, reason = "layers are made in one way")]
-            pub fn new() -> Self {
-                const { check::require([check::unless(K::AXES.count_from(0).is_some(), "a pooling layer needs a constant kernel", &[])]) };
-                Self(PhantomData)
-            }
-        }
-
-        impl<S: Sweeps<K>, T: Float, K: Shape, W: Sweep + Default> Forward<Tensor<S, T>> for $layer<K, W> {
-            type Output = Tensor<S::Swept<S::Leading, W>, T>;
-
-            #[track_caller]
-            fn forward(&self, x: &Tensor<S, T>) -> Self::Output {
-                x.$method(Sizes::<K>::constant(), W::default())
-            }
-        }
-    )*};
-}
-
-general_pools! {
-    MaxPool = max_pool;
-    AvgPool = avg_pool;
+presets! {
+    MaxPool1d = MaxPool<shape![{ KERNEL }]>, max_pool1d, 1: At<-1> => Pooled1d<S, KERNEL, Window<STRIDE, PADDING>>;
+    AvgPool1d = AvgPool<shape![{ KERNEL }]>, avg_pool1d, 1: At<-1> => Pooled1d<S, KERNEL, Window<STRIDE, PADDING>>;
+    MaxPool2d = MaxPool<shape![{ KERNEL }, { KERNEL }]>, max_pool2d, 2: Pool2d => S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
+    AvgPool2d = AvgPool<shape![{ KERNEL }, { KERNEL }]>, avg_pool2d, 2: Pool2d => S::Pooled<Const<KERNEL>, Window<STRIDE, PADDING>>;
 }
 
 /// [`Tensor::upsample2d`] as a layer.

@@ -1,6 +1,7 @@
 //! The shapes of convolution and pooling with a kernel of 1 to 3 axes, and the windows whose types say that they keep,
 //! halve or double a size.
 
+use std::borrow::Cow;
 use std::fmt::Debug;
 
 use super::class::IfOne;
@@ -53,14 +54,14 @@ impl Rule {
     }
 }
 
-/// How a kernel moves: a [`Slide`], [`SamePadding`], [`Halving`], [`Doubling`] or a [`Transpose`] for all of its axes, or
-/// a tuple with one for each.
+/// How a kernel moves: a [`Slide`], [`SamePadding`], [`Halving`], [`Doubling`], a [`Transpose`] or a
+/// [`DynWindow`](crate::nn::DynWindow) for all of its axes, or a tuple with one for each.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a window",
     note = "use a `Window`, `Padded`, `Ceil`, `SamePadding`, `Halving`, `Doubling` or `Transpose`, or a tuple of them"
 )]
-pub trait Sweep: Copy + Debug + 'static {
-    /// From the last axis. One alone serves all.
+pub trait Sweep: Copy + Default + Debug + 'static {
+    /// What the build checks, from the last axis. One alone serves all.
     #[doc(hidden)]
     const RULES: &'static [Rule];
     /// What a kernel of `K` makes of a last axis of `D`.
@@ -69,6 +70,12 @@ pub trait Sweep: Copy + Debug + 'static {
     type Earlier: Sweep;
     /// The first two axes of a convolution's weight, as in PyTorch, from `I` to `O` channels in `G` groups.
     type Filters<I: Dim, O: Dim, G: Dim>: Shape;
+
+    /// What runs: `RULES`, with the values of any window that is chosen at run time.
+    #[doc(hidden)]
+    fn rules(&self) -> Cow<'static, [Rule]> {
+        Cow::Borrowed(Self::RULES)
+    }
 }
 
 macro_rules! sweeps {
@@ -97,6 +104,10 @@ impl<A: Sweep, B: Sweep> Sweep for (A, B) {
     type Out<D: Dim, K: Dim> = B::Out<D, K>;
     type Earlier = A;
     type Filters<I: Dim, O: Dim, G: Dim> = B::Filters<I, O, G>;
+
+    fn rules(&self) -> Cow<'static, [Rule]> {
+        vec![self.1.rules()[0], self.0.rules()[0]].into()
+    }
 }
 
 #[diagnostic::do_not_recommend]
@@ -105,6 +116,10 @@ impl<A: Sweep, B: Sweep, C: Sweep> Sweep for (A, B, C) {
     type Out<D: Dim, K: Dim> = C::Out<D, K>;
     type Earlier = (A, B);
     type Filters<I: Dim, O: Dim, G: Dim> = C::Filters<I, O, G>;
+
+    fn rules(&self) -> Cow<'static, [Rule]> {
+        vec![self.2.rules()[0], self.1.rules()[0], self.0.rules()[0]].into()
+    }
 }
 
 /// A shape with at least as many axes as the kernel `K`, which moves along its last ones.

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::compare::after;
 use super::describe::{Axis, Operator, Settings};
 use super::evaluate::{Equal, Least, Minus, QuotUp};
-use super::{Any, Const, ConvChannels, Dim, Dyn, One, Prod, Quot, Shape, Sum, Undecided};
+use super::{Any, Const, ConvChannels, Dim, Dyn, One, Prod, Quot, Shape, Sum, Sweep, Undecided};
 use crate::{dim, shape};
 
 /// How a kernel moves along an axis: `Window::<2, 1>` has a stride of 2 and a padding of 1.
@@ -21,7 +21,7 @@ pub struct Padded<const STRIDE: usize, const BEFORE: usize, const AFTER: usize, 
 pub struct Ceil<W>(pub W);
 
 /// A [`Window`], a [`Padded`] one, or the [`Ceil`] of either.
-pub trait Slide: Copy + std::fmt::Debug + 'static {
+pub trait Slide: Copy + Default + std::fmt::Debug + 'static {
     #[doc(hidden)]
     const SETTINGS: Settings;
     /// `Settings::windows`, as a formula for the type checker.
@@ -75,7 +75,7 @@ impl<W: Slide> Slide for Ceil<W> {
 }
 
 /// A [`Window`] for both axes of an image, or a pair with one for each.
-pub trait Slide2d {
+pub trait Slide2d: Sweep {
     /// Along the height.
     type Down: Slide;
     /// Along the width.

@@ -1,16 +1,18 @@
 //! Convolution and pooling. Output sizes are computed in the type, as [`Windows`].
 
+use std::borrow::Cow;
+
 use paste::paste;
 
 use super::{Tensor, raw};
 use crate::ir::{Element, Float, Pool};
 use crate::shape::describe::Settings;
 use crate::shape::{
-    At, Const, Convolve1d, Convolve2d, Dim, DimAt, Pool2d, Shape, Size, Sizes, Slide, Slide2d, Sweep, Sweeps,
-    Ungrouped1d, Ungrouped2d, Window, Windows, With, check,
+    At, Const, Convolve1d, Convolve2d, Dim, DimAt, Dyn, Pool2d, Rule, SamePadding, Shape, Size, Sizes, Slide,
+    Slide2d, Sweep, Sweeps, Ungrouped1d, Ungrouped2d, Window, Windows, With, check,
 };
 
-/// A [`Window`] that is known only at run time. A layer with one takes and gives [`DynTensor`](crate::DynTensor)s.
+/// A [`Window`] that is known only at run time. The axes that it moves along become [`Dyn`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DynWindow(pub(crate) Settings);
 
@@ -30,6 +32,26 @@ impl DynWindow {
     #[must_use]
     pub fn ceil(self) -> Self {
         Self(Settings { ceil: true, ..self.0 })
+    }
+}
+
+/// A stride of 1, with no padding and no dilation.
+impl Default for DynWindow {
+    fn default() -> Self {
+        Self::new(1, 0, 1)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Sweep for DynWindow {
+    // The build cannot know the padding, so it checks a window that fits any size.
+    const RULES: &'static [Rule] = <SamePadding>::RULES;
+    type Out<D: Dim, K: Dim> = Dyn;
+    type Earlier = Self;
+    type Filters<I: Dim, O: Dim, G: Dim> = <Window as Sweep>::Filters<I, O, G>;
+
+    fn rules(&self) -> Cow<'static, [Rule]> {
+        vec![Rule::Window(self.0)].into()
     }
 }
 
@@ -122,13 +144,13 @@ macro_rules! pools {
         #[doc = concat!("let _: Tensor<shape![16, 3, 4]> = x.", stringify!($name), "_pool(sizes![3, 3], Ceil(Window::<2>)).into();")]
         /// ```
         #[track_caller]
-        pub fn [<$name _pool>]<K: Shape, W: Sweep>(&self, kernel: Sizes<K>, _window: W) -> Tensor<S::Swept<S::Leading, W>, T>
+        pub fn [<$name _pool>]<K: Shape, W: Sweep>(&self, kernel: Sizes<K>, window: W) -> Tensor<S::Swept<S::Leading, W>, T>
         where
             S: Sweeps<K>,
             T: Float,
         {
             const { check::require([check::sweep_rules(W::RULES, K::AXES, false), check::sweep(W::RULES, S::AXES, K::AXES, S::AXES)]) };
-            Tensor::checked(self.raw.pool(stringify!([<$name _pool>]), Pool::$pool, &kernel, &raw::settings(W::RULES, &kernel)))
+            Tensor::checked(self.raw.pool(stringify!([<$name _pool>]), Pool::$pool, &kernel, &raw::settings(&window.rules(), &kernel)))
         }
 
         #[doc = concat!("The ", $what, " of each of `L` windows that cover the last axis.")]
