@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::panic::RefUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -39,7 +38,7 @@ pub(super) enum Data {
     Mapped(Bytes),
     Zipped(Member),
     /// From other tensors.
-    Made(Arc<dyn Fn() -> Result<Bytes> + Send + Sync + RefUnwindSafe>),
+    Made(Arc<dyn Fn() -> Result<Bytes> + Send + Sync>),
 }
 
 /// A tensor in a [`TensorFile`](super::TensorFile). It prints like `name f32 [2, 3]`, with any control characters

@@ -1,7 +1,6 @@
 //! Tensors that are made of others in a file, for formats that lay a model out in another way than we do. Rows move as
 //! they are stored, so quantized ones stay so, and only once they are read.
 
-use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use super::entry::Data;
@@ -30,10 +29,7 @@ impl Entry {
     }
 
     /// Its row `i` is the row `source(i)` of this one, along the first axis.
-    pub(crate) fn reordered(
-        &self,
-        source: impl Fn(usize) -> usize + Send + Sync + RefUnwindSafe + 'static,
-    ) -> Self {
+    pub(crate) fn reordered(&self, source: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
         self.selected(self.shape.first().copied().unwrap_or(0), source)
     }
 
@@ -43,7 +39,7 @@ impl Entry {
     pub fn selected(
         &self,
         len: usize,
-        source: impl Fn(usize) -> usize + Send + Sync + RefUnwindSafe + 'static,
+        source: impl Fn(usize) -> usize + Send + Sync + 'static,
     ) -> Self {
         let old = self.clone();
         let reorder = move || {

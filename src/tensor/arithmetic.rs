@@ -24,9 +24,7 @@ pub trait Operand<T> {
     /// The shape of a result, beside a tensor of the shape `S`. For a number that is `S` itself, so inference can go
     /// back from the result, as `Param::new(Tensor::normal(rng) * 0.02)` needs.
     #[doc(hidden)]
-    type Beside<S: Shape + Broadcast<Self::Shape>>: Boxed<Type = Both<S, Self::Shape>>
-    where
-        Self: Sized;
+    type Beside<S: Shape + Broadcast<Self::Shape>>: Boxed<Type = Both<S, Self::Shape>>;
     #[doc(hidden)]
     fn raw(&self) -> Cow<'_, Raw>;
     #[doc(hidden)]

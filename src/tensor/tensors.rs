@@ -12,48 +12,23 @@ use crate::shape::{Concat, Shape};
 )]
 pub trait Tensors {
     /// The same without the references.
-    type Owned: Tensors<Owned = Self::Owned> + Prefix;
+    type Owned: Tensors<Owned = Self::Owned>;
+    /// The same with the axes `P` in front of each tensor's own.
+    #[doc(hidden)]
+    type Prefixed<P: Shape>: Tensors<Owned = Self::Prefixed<P>>;
     #[doc(hidden)]
     fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned;
+    /// With the next of `nodes` in the place of each tensor.
+    #[doc(hidden)]
+    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P>;
 }
 
 /// The tensors `X`, each with the axes `P` in front of its own.
-pub type Prefixed<P, X> = <<X as Tensors>::Owned as Prefix>::Out<P>;
-
-/// Apart from `Tensors`, which could otherwise not be a `dyn`.
-pub trait Prefix {
-    type Out<P: Shape>: Tensors<Owned = Self::Out<P>>;
-    /// With the next of `nodes` in the place of each tensor.
-    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Out<P>;
-}
-
-impl<S: Shape, T: Element> Prefix for Tensor<S, T> {
-    type Out<P: Shape> = Tensor<Concat<P, S>, T>;
-
-    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Out<P> {
-        nodes.next()
-    }
-}
-
-impl<X: Prefix, const N: usize> Prefix for [X; N] {
-    type Out<P: Shape> = [X::Out<P>; N];
-
-    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Out<P> {
-        self.each_ref().map(|item| item.prefixed(nodes))
-    }
-}
-
-impl<X: Prefix> Prefix for Vec<X> {
-    type Out<P: Shape> = Vec<X::Out<P>>;
-
-    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Out<P> {
-        self.iter().map(|item| item.prefixed(nodes)).collect()
-    }
-}
+pub type Prefixed<P, X> = <X as Tensors>::Prefixed<P>;
 
 /// The arrangement of `template`, with `nodes` in place of its own, which have further axes in front.
 pub(super) fn prefixed<P: Shape, X: Tensors>(template: &X, nodes: Vec<Node>) -> Prefixed<P, X> {
-    map_nodes(template, Node::clone).prefixed(&mut Nodes::new(nodes))
+    template.prefixed(&mut Nodes::new(nodes))
 }
 
 /// Nodes that are to become tensors, in order.
@@ -97,41 +72,66 @@ pub(crate) fn nodes(tensors: &impl Tensors) -> Vec<Node> {
 
 impl<S: Shape, T: Element> Tensors for Tensor<S, T> {
     type Owned = Self;
+    type Prefixed<P: Shape> = Tensor<Concat<P, S>, T>;
 
     fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self {
         Self::wrap(change(&self.raw).node)
+    }
+
+    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P> {
+        nodes.next()
     }
 }
 
 impl<X: Tensors + ?Sized> Tensors for &X {
     type Owned = X::Owned;
+    type Prefixed<P: Shape> = X::Prefixed<P>;
 
     fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> X::Owned {
         X::map_raw(self, change)
+    }
+
+    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P> {
+        X::prefixed(self, nodes)
     }
 }
 
 impl<X: Tensors, const N: usize> Tensors for [X; N] {
     type Owned = [X::Owned; N];
+    type Prefixed<P: Shape> = [X::Prefixed<P>; N];
 
     fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
         self.each_ref().map(|item| item.map_raw(change))
+    }
+
+    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P> {
+        self.each_ref().map(|item| item.prefixed(nodes))
     }
 }
 
 impl<X: Tensors> Tensors for [X] {
     type Owned = Vec<X::Owned>;
+    type Prefixed<P: Shape> = Vec<X::Prefixed<P>>;
 
     fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
         self.iter().map(|item| item.map_raw(change)).collect()
+    }
+
+    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P> {
+        self.iter().map(|item| item.prefixed(nodes)).collect()
     }
 }
 
 impl<X: Tensors> Tensors for Vec<X> {
     type Owned = Vec<X::Owned>;
+    type Prefixed<P: Shape> = Vec<X::Prefixed<P>>;
 
     fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
         self[..].map_raw(change)
+    }
+
+    fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P> {
+        self[..].prefixed(nodes)
     }
 }
 
@@ -153,16 +153,13 @@ macro_rules! tuple_of_tensors {
         #[diagnostic::do_not_recommend]
         impl<$($type: Tensors),*> Tensors for ($($type,)*) {
             type Owned = ($($type::Owned,)*);
+            type Prefixed<P: Shape> = ($($type::Prefixed<P>,)*);
 
             fn map_raw(&self, change: &mut dyn FnMut(&Raw) -> Raw) -> Self::Owned {
                 ($(self.$position.map_raw(change),)*)
             }
-        }
 
-        impl<$($type: Prefix),*> Prefix for ($($type,)*) {
-            type Out<P: Shape> = ($($type::Out<P>,)*);
-
-            fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Out<P> {
+            fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P> {
                 ($(self.$position.prefixed(nodes),)*)
             }
         }
