@@ -1,4 +1,4 @@
-//! Tensors in files: safetensors, NumPy's npy and npz, IDX, and GGUF.
+//! Tensors in files: safetensors, NumPy's npy and npz, IDX, and GGUF. Settings in JSON or TOML are a [`Config`].
 //!
 //! A file's format is told from its contents, never from its name. A file is replaced whole or not at all.
 //!
@@ -14,6 +14,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
+mod config;
 mod convert;
 mod detect;
 mod entry;
@@ -33,6 +34,7 @@ mod safetensors;
 mod shards;
 mod stored;
 
+pub use config::Config;
 pub(crate) use convert::first_misfit;
 pub use entry::Entry;
 pub use file::TensorFile;
@@ -44,6 +46,9 @@ pub(crate) use own::OwnFormat;
 pub(crate) use replace::replace;
 pub(crate) use safetensors::{CHECKSUM, PRECISIONS};
 pub(crate) use shards::files_of_index;
+
+#[cfg(feature = "pretrained")]
+pub(crate) use crate::backend::Bytes;
 
 /// What is wrong with a file, without its name.
 type Parsed<T> = Result<T, String>;

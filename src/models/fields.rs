@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::limits;
 use super::settings::architectures::EVERY_MODEL;
 use crate::error::{Error, Result};
-use crate::network::Config;
+use crate::io::Config;
 use crate::shape::{Dim, Size};
 
 pub(super) trait Fields {

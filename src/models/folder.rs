@@ -9,8 +9,8 @@ use super::gguf::Gguf;
 use super::place::Place;
 use super::settings::generation;
 use crate::error::{Error, Result};
+use crate::io::Config;
 use crate::io::TensorFile;
-use crate::network::Config;
 
 pub(super) const CONFIG: &str = "config.json";
 

@@ -18,7 +18,6 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-mod config;
 mod layer;
 mod limits;
 mod loss;
@@ -26,11 +25,9 @@ mod op;
 mod optimizer;
 mod registry;
 mod sequence;
-mod source;
 mod standard;
 mod training;
 
-pub use config::Config;
 pub use layer::{LayerContext, LayerPlugin};
 pub use loss::LossPlugin;
 pub use op::{OpPlugin, Operands};
@@ -38,3 +35,16 @@ pub use optimizer::{DynOptimizer, OptimizerPlugin};
 pub use registry::{Registry, Table};
 pub use sequence::Network;
 pub use training::Training;
+
+use crate::error::Error;
+pub use crate::io::Config;
+
+/// Adds to an error about an unknown field those that were split off before parsing.
+fn also_known(mut error: Error, fields: &[&str]) -> Error {
+    if let Error::Config { problem, .. } = &mut error
+        && problem.starts_with("unknown field")
+    {
+        *problem += &format!("; there are also `{}`", fields.join("`, `"));
+    }
+    error
+}

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Config;
-use super::config::also_known;
+use super::{Config, also_known};
 use crate::error::Result;
 use crate::optim::{Optimizer, ParamGroup, Schedule, UpdateRule};
 

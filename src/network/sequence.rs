@@ -7,7 +7,6 @@ use serde::Deserialize;
 
 use super::layer::{Layer, LayerContext};
 use super::limits::{MAX_LAYERS, MAX_PARAMETERS, check_example, check_layers};
-use super::source::Syntax;
 use super::{Config, Registry};
 use crate::error::{Error, Result};
 use crate::io::{OwnFormat, TensorFile};
@@ -151,7 +150,7 @@ impl Network {
         };
         let name = format!("the architecture in {}", file.path().display());
         let mut network =
-            Self::new(&Config::from_source(&name, architecture, Syntax::Json)?, registry, &mut Rng::new(0))?;
+            Self::new(&Config::from_named_json(&name, architecture)?, registry, &mut Rng::new(0))?;
         weights::load_as(held(&network), file, Conversion::restoring(file))?;
         network.set_training(false);
         Ok(network)

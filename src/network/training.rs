@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::config::also_known;
-use super::{Config, Network, Registry};
+use super::{Config, Network, Registry, also_known};
 use crate::error::{Error, Result};
 use crate::ir::Element;
 use crate::module::{Module, evaluating};

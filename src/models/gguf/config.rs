@@ -4,9 +4,9 @@ use serde_json::{Map, Value, json};
 
 use super::Gguf;
 use crate::error::{Result, short_name};
+use crate::io::Config;
 use crate::models::decoder::{FULL, SLIDING};
 use crate::models::limits;
-use crate::network::Config;
 
 /// GGUF's name for each, its `model_type`, and its class in transformers.
 const ARCHITECTURES: [[&str; 3]; 8] = [

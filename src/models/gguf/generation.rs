@@ -6,7 +6,7 @@ use serde_json::Map;
 
 use super::Gguf;
 use crate::error::Result;
-use crate::network::Config;
+use crate::io::Config;
 
 /// Keys after `general.sampling.`, and the fields of `generation_config.json` that they are.
 const SAMPLING: [[&str; 2]; 4] =

@@ -12,8 +12,8 @@ use serde_json::{Map, Value};
 
 use super::fields::Fields;
 use crate::error::{Error, Result};
+use crate::io::Config;
 use crate::io::{GgufMetadata, TensorFile};
-use crate::network::Config;
 
 #[derive(Clone, Debug)]
 pub(super) struct Gguf {

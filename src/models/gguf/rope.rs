@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::Gguf;
+use crate::DType;
 use crate::error::Result;
-use crate::ir::DType;
 use crate::models::limits;
 
 /// llama.cpp's converter writes these for YaRN, and they mean what they did in the config.

@@ -14,8 +14,9 @@ use resample::resample;
 use truncation::is_truncated;
 
 use super::{Batch, Height, Images, ModelFiles, Width};
-use crate::backend::{Bytes, check_room};
 use crate::error::{Error, Result};
+use crate::io::Bytes;
+use crate::memory::check_room;
 use crate::{Tensor, axes, shape};
 
 /// A batch of one, prepared as the model's timm config or its `preprocessor_config.json` says: turned upright, resized,

@@ -1,10 +1,10 @@
 //! The image processors of transformers that a recipe can stand for.
 
 use crate::error::Result;
+use crate::io::Config;
 use crate::models::ModelFiles;
 use crate::models::fields::Fields;
 use crate::models::settings::Keys;
-use crate::network::Config;
 
 /// Pillow's numbers for bilinear and bicubic are 2 and 3.
 const EVERY_PROCESSOR: Keys = Keys {

@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::processors;
 use super::resample::{Axis, Filter};
 use crate::error::Result;
+use crate::io::Config;
 use crate::models::fields::Fields;
 use crate::models::settings::{self, Keys};
 use crate::models::{ModelFiles, limits};
-use crate::network::Config;
 
 const TIMM: Keys = Keys {
     defaults: r#"{"input_size": [3, 224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}"#,

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use crate::backend::try_zeros;
 use crate::error::Result;
+use crate::memory::try_zeros;
 
 /// The bits of a weight after its point.
 const PRECISION: u32 = 22;

@@ -4,9 +4,9 @@ use serde::Deserialize;
 
 use super::Keys;
 use crate::error::Result;
+use crate::io::Config;
 use crate::models::Sampling;
 use crate::models::fields::Fields;
-use crate::network::Config;
 
 pub const FILE: &str = "generation_config.json";
 

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use super::ModelFiles;
 use super::fields::Fields;
 use crate::error::Result;
-use crate::network::Config;
+use crate::io::Config;
 
 /// What the library that wrote a kind of file does with its keys.
 #[derive(Debug)]

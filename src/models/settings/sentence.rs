@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use super::Keys;
 use crate::error::{Result, short_name};
+use crate::io::Config;
 use crate::models::ModelFiles;
 use crate::models::fields::Fields;
-use crate::network::Config;
 
 pub const MODULES: &str = "modules.json";
 const MODEL: &str = "config_sentence_transformers.json";

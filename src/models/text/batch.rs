@@ -7,8 +7,8 @@ use tokenizers::{Encoding, PaddingDirection, PostProcessor, TruncationDirection,
 use super::class::Class;
 use super::declared::Table;
 use super::{ROOM_TO_ENCODE, Tokenizer, failure};
-use crate::backend::check_room;
 use crate::error::{Error, Result};
+use crate::memory::check_room;
 use crate::models::ModelFiles;
 use crate::models::encoder::batch::padded;
 use crate::models::encoder::{self, Limit, TextBatch};

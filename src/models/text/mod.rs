@@ -23,8 +23,8 @@ use stream::Stream;
 use super::fields::Fields;
 use super::settings::sentence::SentenceFiles;
 use super::{ModelFiles, encoder, limits};
-use crate::backend::check_room;
 use crate::error::{Error, Result};
+use crate::memory::check_room;
 
 /// The least memory that the crate `tokenizers` takes for each byte of a text that it encodes, and of a file that it reads.
 const ROOM_TO_ENCODE: usize = 100;

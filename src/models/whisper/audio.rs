@@ -8,8 +8,9 @@ use rubato::{Fft, FixedSync, Resampler};
 
 use super::SAMPLE_RATE;
 use super::wav::Wav;
-use crate::backend::{Bytes, check_room, try_with_capacity};
 use crate::error::{Error, Result};
+use crate::io::Bytes;
+use crate::memory::{check_room, try_with_capacity};
 
 const RATES: RangeInclusive<u32> = 4_000..=768_000;
 

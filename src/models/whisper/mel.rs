@@ -3,7 +3,7 @@
 use std::f64::consts::{LN_10, TAU};
 
 use super::{SAMPLE_RATE, Spectrograms};
-use crate::backend::try_zeros;
+use crate::memory::try_zeros;
 use crate::models::dims::{Bands, Batch, Frames};
 use crate::prelude::*;
 use crate::tensor::on_no_device;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
+use crate::io::Config;
 use crate::models::fields::Fields;
 use crate::models::settings::generation::end_token;
-use crate::network::Config;
 
 /// The models for English alone have fewer tokens.
 const MULTILINGUAL_VOCABULARY: usize = 51_865;

@@ -6,8 +6,8 @@ use tokenizers::{
     AddedToken, Model, NormalizedString, OffsetReferential, OffsetType, PreTokenizer, Tokenizer,
 };
 
-use crate::backend::check_room;
 use crate::error::{Error, Result};
+use crate::memory::check_room;
 use crate::models::text::{ROOM_TO_ENCODE, failure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

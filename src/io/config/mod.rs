@@ -1,5 +1,7 @@
 //! Settings from code, JSON or TOML, that know where they came from.
 
+mod source;
+
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
@@ -11,13 +13,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
 
-use super::source::{Key, Source, Syntax};
 use crate::error::{Error, Result};
 use crate::io::limits::MAX_JSON_BYTES;
+use source::{Key, Source, Syntax};
 
 const TYPE: &str = "type";
 
-/// A tree of settings: a network, a layer, an optimizer, or a file that holds several.
+/// A tree of settings: a model's `config.json`, a network, a layer, an optimizer, or a file that holds several.
 ///
 /// A component is a table with its registered name under `type`, or that name alone. Errors give the line and the
 /// column in the file.
@@ -52,7 +54,7 @@ impl Config {
         Self::in_code(Value::Null).set(TYPE, name)
     }
 
-    /// A [`Network`](super::Network) of `layers`, for examples of the sizes `input`, which leave out the batch.
+    /// A [`Network`](crate::network::Network) of `layers`, for examples of the sizes `input`, which leave out the batch.
     pub fn network(input: impl AsRef<[usize]>, layers: impl IntoIterator<Item = Self>) -> Self {
         Self::in_code(Value::Null).set("input", input.as_ref()).set("layers", Vec::from_iter(layers))
     }
@@ -106,7 +108,12 @@ impl Config {
     /// # Errors
     /// If it is malformed.
     pub fn from_json(text: &str) -> Result<Self> {
-        Self::from_source("config", text, Syntax::Json)
+        Self::from_named_json("config", text)
+    }
+
+    /// From JSON that errors call `name`.
+    pub(crate) fn from_named_json(name: &str, text: &str) -> Result<Self> {
+        Self::from_source(name, text, Syntax::Json)
     }
 
     /// From TOML.
@@ -117,7 +124,7 @@ impl Config {
         Self::from_source("config", text, Syntax::Toml)
     }
 
-    pub(super) fn from_source(name: &str, text: &str, syntax: Syntax) -> Result<Self> {
+    fn from_source(name: &str, text: &str, syntax: Syntax) -> Result<Self> {
         let source = Source::new(name, text, syntax)?;
         let config = Self { value: source.parse()?, source: Some(Arc::new(source)), path: Vec::new() };
         // TOML has no null, so that is what has become of `nan` or `inf`, and it would pass for an absent setting.
@@ -177,13 +184,13 @@ impl Config {
     }
 
     /// The items of a list, and nothing for anything else.
-    pub(super) fn items(&self) -> impl Iterator<Item = Self> {
+    pub(crate) fn items(&self) -> impl Iterator<Item = Self> {
         let items = self.value.as_array().into_iter().flatten().enumerate();
         items.map(|(at, item)| self.inner(Key::Position(at), item.clone()))
     }
 
     /// The name of a component, and its settings.
-    pub(super) fn component(&self) -> Result<(String, Self)> {
+    pub(crate) fn component(&self) -> Result<(String, Self)> {
         let mut fields = self.fields();
         match fields.remove(TYPE) {
             Some(Value::String(name)) => Ok((name, Self { value: fields.into(), ..self.clone() })),
@@ -193,7 +200,7 @@ impl Config {
     }
 
     /// Those of its fields that are listed, and the others.
-    pub(super) fn split(&self, listed: &[&str]) -> [Self; 2] {
+    pub(crate) fn split(&self, listed: &[&str]) -> [Self; 2] {
         let (ours, others): (Map<_, _>, _) =
             self.fields().into_iter().partition(|(field, _)| listed.contains(&&field[..]));
         [ours, others].map(|fields| Self { value: fields.into(), ..self.clone() })
@@ -228,7 +235,7 @@ impl Config {
     }
 
     /// `error` about this config: with its place, unless it has a closer one, and after `subject`.
-    pub(super) fn blame(&self, subject: impl fmt::Display, error: Error) -> Error {
+    pub(crate) fn blame(&self, subject: impl fmt::Display, error: Error) -> Error {
         match error {
             Error::Config { place, problem, .. } => Error::config(place, format!("{subject}: {problem}")),
             other => self.error(format_args!("{subject}: {other}")),
@@ -248,16 +255,6 @@ impl Config {
         }
         Error::config(place, problem.to_string())
     }
-}
-
-/// Adds to an error about an unknown field those that were split off before parsing.
-pub(super) fn also_known(mut error: Error, fields: &[&str]) -> Error {
-    if let Error::Config { problem, .. } = &mut error
-        && problem.starts_with("unknown field")
-    {
-        *problem += &format!("; there are also `{}`", fields.join("`, `"));
-    }
-    error
 }
 
 /// The path of the first null.
