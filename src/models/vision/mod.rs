@@ -1,19 +1,18 @@
 //! Image classifiers: ViT, and ResNets of any depth.
 
-mod resnet;
 mod vit;
 
-use resnet::Stages;
 use vit::Vit;
 
 use super::ModelFiles;
 use super::dims::{Batch, Classes, Height, HiddenSize, Width};
 use super::fields::Fields;
 use super::loading::{classes, head_layer, load_with_head};
+use super::resnet::Stages;
 use super::settings::architectures;
 use crate::TensorOf;
 use crate::Visitor;
-use crate::network::Config;
+use crate::io::Config;
 use crate::prelude::*;
 
 #[derive(Clone, Debug)]
