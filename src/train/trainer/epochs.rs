@@ -1,0 +1,100 @@
+//! A run from its start to its end: epochs, batches, and when to log and save.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+
+use indicatif::ProgressBar;
+
+use super::{Measure, Minimized, Trainer, shares};
+use crate::error::Result;
+use crate::module::{Module, device_of};
+use crate::optim::UpdateRule;
+use crate::train::log::Log;
+use crate::train::measure::Mean;
+use crate::train::run::Run;
+use crate::train::{Cluster, Dataset, History};
+
+impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
+    /// `loss` is that of `objective`, for validation.
+    pub(super) fn minimize(
+        mut self,
+        objective: &mut Minimized<M, R, D>,
+        loss: &Measure<M, D>,
+    ) -> Result<History> {
+        self.check()?;
+        let alone = Cluster::alone();
+        let cluster = self.cluster.unwrap_or(&alone);
+        if cluster.rank() > 0 {
+            self.log = Log::silent();
+        }
+        // This also waits for rank 0, which may still be saving the end of an earlier run.
+        cluster.require_same("data and settings", self.describe())?;
+        let mut run = self.resume()?;
+        let rule = self.optimizer.rule.formula().map_or(String::new(), |rule| format!(" by {rule:?}"));
+        cluster.require_same("checkpoint and optimizer", format_args!("{:?}{rule}", self.optimizer))?;
+        cluster.broadcast(self.model)?;
+        // Now, so that a path that cannot be written shows before any work is at stake.
+        self.save(&run)?;
+        self.log.write(&run.history)?;
+        let trained = self.train(&mut run, objective, loss, cluster);
+        // After an error too, since the chart may show its cause.
+        let drawn = self.log.draw(&run.history);
+        trained.and(drawn).map(|()| run.history)
+    }
+
+    /// The epochs that are left.
+    fn train(
+        &mut self,
+        run: &mut Run,
+        objective: &mut Minimized<M, R, D>,
+        loss: &Measure<M, D>,
+        cluster: &Cluster,
+    ) -> Result<()> {
+        let per_epoch = self.batches.len();
+        let done = run.history.len().saturating_mul(per_epoch).saturating_add(run.batch);
+        let bar = self.log.bar(self.epochs.saturating_mul(per_epoch), done);
+        while run.history.len() < self.epochs && self.train_epoch(run, objective, &bar, cluster)? {
+            let mut measures =
+                vec![("loss", run.loss.mean()), ("learning_rate", self.optimizer.scheduled_rate())];
+            let validated = self.validate(loss, cluster)?;
+            let names = ["validation_loss"].into_iter().chain(self.metrics.iter().map(|(name, _)| &name[..]));
+            measures.extend(names.zip(validated));
+            self.log.announce(run.history.len() + 1, &measures, &bar);
+            run.history.push(measures);
+            (run.batch, run.loss) = (0, Mean::default());
+            if let Err(error) = self.log.write(&run.history) {
+                return self.save(run).and(Err(error));
+            }
+        }
+        // A rule of the user's may have settings that differ between the ranks.
+        self.save(run).and(cluster.require_same_weights(&*self.model))
+    }
+
+    /// Whether it reached the end of the epoch.
+    fn train_epoch(
+        &mut self,
+        run: &mut Run,
+        objective: &mut Minimized<M, R, D>,
+        bar: &ProgressBar,
+        cluster: &Cluster,
+    ) -> Result<bool> {
+        let all = self.batches;
+        let mut batches = shares(all, run.history.len(), run.batch, cluster, device_of(self.model));
+        while run.batch < all.len() {
+            if cluster.any(self.stop.is_some_and(|flag| flag.load(Relaxed)))? {
+                return Ok(false);
+            }
+            let taken = self.accumulated.min(all.len() - run.batch);
+            let has_stepped =
+                self.step(run.batch..run.batch + taken, &mut batches, objective, &mut run.loss, cluster)?;
+            run.batch += taken;
+            bar.set_message(format!("epoch {}, loss {:.4}", run.history.len() + 1, run.loss.mean()));
+            bar.inc(taken as u64);
+            let is_due = |&(_, every): &(PathBuf, u64)| self.optimizer.steps().is_multiple_of(every);
+            if has_stepped && self.checkpoint.as_ref().is_some_and(is_due) {
+                self.save(run)?;
+            }
+        }
+        Ok(true)
+    }
+}
