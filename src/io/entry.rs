@@ -192,8 +192,9 @@ impl fmt::Debug for Entry {
 /// The name of a file's only tensor: the file's own, without the extensions of its format.
 pub(super) fn name_after(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    [".gz", ".npy", ".idx"]
-        .iter()
-        .fold(&name[..], |name, end| name.strip_suffix(end).unwrap_or(name))
-        .to_owned()
+    let mut stem = &name[..];
+    for extension in [".gz", ".npy", ".idx"] {
+        stem = stem.strip_suffix(extension).unwrap_or(stem);
+    }
+    stem.to_owned()
 }

@@ -36,9 +36,9 @@ pub(super) fn check_name(name: &str) -> Parsed<()> {
     Ok(())
 }
 
-/// Fails if the lists and tables of `json` hold more than `most` values in all. To be called before parsing, which
+/// Fails if the lists and tables of `json` hold more than `limit` values in all. To be called before parsing, which
 /// takes many times the text's memory, and aborts if there is none.
-pub(crate) fn check_json(json: &[u8], most: usize) -> Parsed<()> {
+pub(crate) fn check_json(json: &[u8], limit: usize) -> Parsed<()> {
     if json.len() > MAX_JSON_BYTES {
         return Err(format!("it has more than {MAX_JSON_BYTES} bytes, which is the limit"));
     }
@@ -53,8 +53,8 @@ pub(crate) fn check_json(json: &[u8], most: usize) -> Parsed<()> {
             b',' | b'[' | b'{' if !is_in_string => values += 1,
             _ => {}
         }
-        if values > most {
-            return Err(format!("it has more than {most} values, which is the limit"));
+        if values > limit {
+            return Err(format!("it has more than {limit} values, which is the limit"));
         }
     }
     Ok(())

@@ -24,9 +24,9 @@ impl Member {
         let file =
             archive.by_index(self.index).map_err(|error| damaged(format!("cannot be unpacked: {error}")))?;
         // Reading past the end is what checks the checksum.
-        let most = file.size().saturating_add(1);
+        let limit = file.size().saturating_add(1);
         let mut bytes = Vec::new();
-        file.take(most).read_to_end(&mut bytes).map_err(|error| match error.kind() {
+        file.take(limit).read_to_end(&mut bytes).map_err(|error| match error.kind() {
             io::ErrorKind::OutOfMemory => Error::out_of_memory(self.len),
             _ => damaged(format!("cannot be unpacked: {error}")),
         })?;

@@ -48,8 +48,8 @@ impl Stored {
             Self::Other(_) => 0,
         };
         // The other axes of an empty tensor still make its strides.
-        let most = shape.iter().try_fold(size, |bytes, &axis| bytes.checked_mul(axis.max(1)));
-        match most.filter(|&bytes| isize::try_from(bytes).is_ok()) {
+        let largest = shape.iter().try_fold(size, |bytes, &axis| bytes.checked_mul(axis.max(1)));
+        match largest.filter(|&bytes| isize::try_from(bytes).is_ok()) {
             None => Err(format!("its header claims a tensor of shape {shape:?}, which no file can hold")),
             Some(_) if shape.contains(&0) => Ok(0),
             Some(bytes) => Ok(bytes),

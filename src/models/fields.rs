@@ -59,12 +59,12 @@ pub(super) trait Fields {
         self.optional::<T>(field)?.map(|_| self.number(field, None, range)).transpose()
     }
 
-    fn size<D: Dim>(&self, field: &str, most: usize) -> Result<Size<D>> {
-        self.number(field, None, 1..=most).map(D::size)
+    fn size<D: Dim>(&self, field: &str, limit: usize) -> Result<Size<D>> {
+        self.number(field, None, 1..=limit).map(D::size)
     }
 
-    fn size_or<D: Dim>(&self, field: &str, default: usize, most: usize) -> Result<Size<D>> {
-        self.number(field, Some(default), 1..=most).map(D::size)
+    fn size_or<D: Dim>(&self, field: &str, default: usize, limit: usize) -> Result<Size<D>> {
+        self.number(field, Some(default), 1..=limit).map(D::size)
     }
 
     fn layers(&self, field: &str) -> Result<usize> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::Sampling;
 use super::fields::Fields;
 use super::gguf::Gguf;
-use super::place::Place;
+use super::place::FileStore;
 use super::settings::generation;
 use crate::error::{Error, Result};
 use crate::io::Config;
@@ -26,7 +26,7 @@ pub struct ModelFiles {
 
 #[derive(Clone, Debug)]
 enum Source {
-    Files(Place),
+    Files(FileStore),
     Gguf(Box<Gguf>),
 }
 
@@ -66,13 +66,13 @@ impl ModelFiles {
             name.is_file() || !name.exists() && name.extension().is_some_and(|extension| extension == "gguf");
         let source = match gguf_on_the_hub(name) {
             Some((model, file)) => {
-                Source::Gguf(Gguf::open(&Place::open(&model, file, update)?.path(file)?)?.into())
+                Source::Gguf(Gguf::open(&FileStore::open(&model, file, update)?.path(file)?)?.into())
             }
             None if is_gguf => Source::Gguf(Gguf::open(name)?.into()),
-            None => Source::Files(Place::open(name, CONFIG, update)?),
+            None => Source::Files(FileStore::open(name, CONFIG, update)?),
         };
         let config = match &source {
-            Source::Files(place) => Config::open(place.path(CONFIG)?)?,
+            Source::Files(store) => Config::open(store.path(CONFIG)?)?,
             Source::Gguf(gguf) => gguf.config()?,
         };
         Ok(Self { name: name.to_owned(), source, config, has_new_labels: false })
@@ -137,7 +137,7 @@ impl ModelFiles {
     /// If it has no such file, or the download fails.
     pub fn path(&self, file: &str) -> Result<PathBuf> {
         match &self.source {
-            Source::Files(place) => place.path(file),
+            Source::Files(store) => store.path(file),
             Source::Gguf(_) => Err(self.error(format!("it has no {file}"))),
         }
     }
@@ -145,7 +145,7 @@ impl ModelFiles {
     /// The first of some files that it has.
     pub(super) fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
         match &self.source {
-            Source::Files(place) => place.first_of(files),
+            Source::Files(store) => store.first_of(files),
             Source::Gguf(_) => Ok(None),
         }
     }
@@ -153,7 +153,7 @@ impl ModelFiles {
     /// The same as [`optional`](Self::optional) for a file that Python may have passed over when it filled the cache.
     pub(super) fn find_for_certain(&self, file: &str) -> Result<Option<PathBuf>> {
         match &self.source {
-            Source::Files(place) => place.find_for_certain(file),
+            Source::Files(store) => store.find_for_certain(file),
             Source::Gguf(_) => Ok(None),
         }
     }
@@ -170,7 +170,7 @@ impl ModelFiles {
     pub fn weights(&self) -> Result<TensorFile> {
         match &self.source {
             Source::Gguf(gguf) => return gguf.weights(),
-            Source::Files(place) if place.is_folder() => return TensorFile::open(&self.name),
+            Source::Files(store) if store.is_folder() => return TensorFile::open(&self.name),
             Source::Files(_) => {}
         }
         let Some(path) = self.first_of(&["model.safetensors", "model.safetensors.index.json"])? else {

@@ -1,4 +1,4 @@
-//! A folder, or a repository on the hub.
+//! Where a model's files are: a folder, or a repository on the hub.
 
 use std::path::{Path, PathBuf};
 
@@ -7,14 +7,16 @@ use super::hub::Repository;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]
-pub(super) struct Place {
+pub(super) struct FileStore {
     /// The folder, or the name on the hub.
     name: PathBuf,
     /// `None` for a folder.
     repository: Option<Repository>,
 }
 
-impl Place {
+pub(super) use FileStore as Place;
+
+impl FileStore {
     /// `landmark` is a file that it must have. With `update`, the cache moves on to the hub's commit.
     pub fn open(name: &Path, landmark: &str, update: bool) -> Result<Self> {
         crate::io::folder::refuse_unfinished(name, landmark)?;
@@ -54,8 +56,8 @@ enum Repository {}
 
 #[cfg(not(feature = "pretrained"))]
 impl Repository {
-    fn open(place: &Path, _landmark: &str, _update: bool) -> Result<Self> {
-        Err(Error::file(place, "it is no folder, and a name on the hub needs the feature `pretrained`"))
+    fn open(name: &Path, _landmark: &str, _update: bool) -> Result<Self> {
+        Err(Error::file(name, "it is no folder, and a name on the hub needs the feature `pretrained`"))
     }
 
     fn required(&self, _file: &str) -> Result<Option<PathBuf>> {

@@ -8,9 +8,9 @@ pub(super) const MAX_DECODER_LAYERS: usize = 2000;
 /// Parameters and buffers. It bounds what layers hold that have layers of their own.
 pub(super) const MAX_PARAMETERS: usize = 50_000;
 
-pub(super) fn check_layers(layers: usize, most: usize) -> Result<()> {
-    if layers > most {
-        return Err(Error::custom(format!("there are {layers} layers, and the limit is {most}")));
+pub(super) fn check_layers(layers: usize, limit: usize) -> Result<()> {
+    if layers > limit {
+        return Err(Error::custom(format!("there are {layers} layers, and the limit is {limit}")));
     }
     Ok(())
 }

@@ -51,11 +51,20 @@ impl OptimizerPlugin {
         let Common { learning_rate, weight_decay, clip_norm, clip_value, schedule, groups } =
             common.parse()?;
         let mut optimizer = Optimizer::with_rule(rule, learning_rate).schedule(schedule);
-        optimizer = weight_decay.into_iter().fold(optimizer, Optimizer::weight_decay);
-        optimizer = clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm);
-        optimizer = clip_value.into_iter().fold(optimizer, Optimizer::clip_value);
+        if let Some(weight_decay) = weight_decay {
+            optimizer = optimizer.weight_decay(weight_decay);
+        }
+        if let Some(clip_norm) = clip_norm {
+            optimizer = optimizer.clip_norm(clip_norm);
+        }
+        if let Some(clip_value) = clip_value {
+            optimizer = optimizer.clip_value(clip_value);
+        }
         // The groups need the model, and are checked at the first step.
         optimizer.core.check(&optimizer.rule, &[])?;
-        Ok(groups.into_iter().fold(optimizer, Optimizer::group))
+        for group in groups {
+            optimizer = optimizer.group(group);
+        }
+        Ok(optimizer)
     }
 }

@@ -110,10 +110,13 @@ impl Network {
                 format!("it takes a batch of examples like {:?}, but is given {}", self.input, input.raw);
             return Err(Error::shape("Network", problem));
         }
-        self.layers.iter().enumerate().try_fold(input, |x, (position, (name, layer))| {
+        let mut x = input;
+        for (position, (name, layer)) in self.layers.iter().enumerate() {
             let output = misfit::attempt(|| layer.run(&x)).map_err(Error::custom).flatten();
-            output.map_err(|error| Error::shape("Network", format!("layer {position} (`{name}`): {error}")))
-        })
+            x = output
+                .map_err(|error| Error::shape("Network", format!("layer {position} (`{name}`): {error}")))?;
+        }
+        Ok(x)
     }
 
     /// Saves the config, the parameters and the buffers in one safetensors file, with a checksum.
@@ -177,7 +180,9 @@ fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
 #[diagnostic::do_not_recommend]
 impl Module for Network {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        self.layers.iter().enumerate().for_each(|(position, (_, layer))| visitor.child(position, &**layer));
+        for (position, (_, layer)) in self.layers.iter().enumerate() {
+            visitor.child(position, &**layer);
+        }
     }
 }
 

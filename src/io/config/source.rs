@@ -164,10 +164,11 @@ impl<'de> de::Visitor<'de> for UniqueFields {
 
     fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self, A::Error> {
         let mut names = BTreeSet::<String>::new();
-        while let Some(name) = fields.next_key()? {
-            if let Some(name) = names.replace(name) {
+        while let Some(name) = fields.next_key::<String>()? {
+            if names.contains(&name) {
                 return Err(de::Error::custom(format_args!("the field `{name}` is given twice")));
             }
+            names.insert(name);
             fields.next_value::<Self>()?;
         }
         Ok(self)

@@ -49,9 +49,10 @@ impl<'de> Visitor<'de> for Header {
         let mut has_metadata = false;
         while let Some(name) = fields.next_key::<String>()? {
             if name == METADATA {
-                if std::mem::replace(&mut has_metadata, true) {
+                if has_metadata {
                     return Err(Error::duplicate_field(METADATA));
                 }
+                has_metadata = true;
                 self.metadata = fields.next_value::<Option<Metadata>>()?.unwrap_or_default().0;
                 continue;
             }

@@ -96,14 +96,14 @@ impl Gguf {
         let shared_width = size("hidden_size")
             .zip(size("num_attention_heads"))
             .and_then(|(all, heads)| all.checked_div(heads));
-        let head_width = size("head_dim").or(shared_width).unwrap_or(1);
-        let rope = self.rope(head_width, size("max_position_embeddings"))?;
-        self.refuse_the_rest(name, head_width, &rope)?;
+        let head_dim = size("head_dim").or(shared_width).unwrap_or(1);
+        let rope = self.rope(head_dim, size("max_position_embeddings"))?;
+        self.refuse_the_rest(name, head_dim, &rope)?;
         let window = self.own::<u64>("attention.sliding_window")?.filter(|&window| window > 0);
         let layers = size("num_hidden_layers").unwrap_or(0).min(limits::LAYERS as u64);
         // No key tells the scale of the largest Gemmas' attention, so their depth does.
         let is_27b = matches!((name, size("num_hidden_layers")), ("gemma2", Some(46)) | ("gemma3", Some(62)));
-        let scalar = shared_width.filter(|_| is_27b).unwrap_or(head_width);
+        let scalar = shared_width.filter(|_| is_27b).unwrap_or(head_dim);
 
         let table = self.file.entry("token_embd.weight").and_then(|table| table.sizes().first().copied());
         let vocabulary = table.unwrap_or_else(|| self.metadata.items("tokenizer.ggml.tokens").len());
@@ -137,7 +137,7 @@ impl Gguf {
             "model_type": model_type,
             "architectures": [class],
             "vocab_size": vocabulary,
-            "head_dim": head_width,
+            "head_dim": head_dim,
             "tie_word_embeddings": !has("output.weight"),
             "rope_parameters": rope,
             "bos_token_id": self.token("bos")?,
@@ -151,17 +151,17 @@ impl Gguf {
     }
 
     /// The other keys that llama.cpp reads for our architectures.
-    fn refuse_the_rest(&self, name: &str, head_width: u64, rope: &Value) -> Result<()> {
+    fn refuse_the_rest(&self, name: &str, head_dim: u64, rope: &Value) -> Result<()> {
         let only = |key: &str, implemented: &[Value]| self.only(&format!("{name}.{key}"), implemented);
         self.only("prism.hadamard.version", &[])?;
         only("attention.causal", &[true.into()])?;
         only("nextn_predict_layers", &[0.into()])?;
         only("expert_group_count", &[0.into(), 1.into()])?;
-        only("attention.value_length", &[head_width.into()])?;
+        only("attention.value_length", &[head_dim.into()])?;
         if name.starts_with("gemma") {
             for key in ["attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"]
             {
-                only(key, &[head_width.into()])?;
+                only(key, &[head_dim.into()])?;
             }
         }
         match name {

@@ -15,14 +15,14 @@ const YARN_FIELDS: [[&str; 2]; 3] = [
 ];
 
 impl Gguf {
-    pub(super) fn rope(&self, head_width: u64, context: Option<u64>) -> Result<Value> {
+    pub(super) fn rope(&self, head_dim: u64, context: Option<u64>) -> Result<Value> {
         let kind = self.own("rope.scaling.type")?.unwrap_or_else(|| "linear".to_owned());
         let factor = self.own::<f64>("rope.scaling.factor")?.or(self.own("rope.scale_linear")?);
         let factor = factor.filter(|&factor| factor != 0.0 && kind != "none").unwrap_or(1.0);
         // It multiplies a rope of any kind. `yarn_attn_factor` counts for none of our architectures.
         let gain = self.own("rope.scaling.attn_factor")?.unwrap_or(1.0);
         let original = self.own("rope.scaling.original_context_length")?.filter(|&len| len > 0).or(context);
-        let turned = self.own("rope.dimension_count")?.unwrap_or(head_width);
+        let turned = self.own("rope.dimension_count")?.unwrap_or(head_dim);
 
         // Llama 3's scaling is stored as a divisor for each frequency, which is how LongRoPE states its own.
         let fixed = self.divisors("rope_freqs.weight")?;
@@ -57,9 +57,9 @@ impl Gguf {
         if rope["rope_type"] == "yarn" || rope["rope_type"] == "longrope" {
             rope["original_max_position_embeddings"] = original.into();
         }
-        if turned != head_width {
+        if turned != head_dim {
             // Half a feature more, since the share is rounded down when it is read.
-            rope["partial_rotary_factor"] = ((turned as f64 + 0.5) / head_width as f64).into();
+            rope["partial_rotary_factor"] = ((turned as f64 + 0.5) / head_dim as f64).into();
         }
         Ok(rope)
     }

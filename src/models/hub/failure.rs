@@ -66,8 +66,10 @@ impl From<ureq::Error> for Failure {
             ureq::Error::Transport(transport) => transport,
         };
         let details = [transport.message().map(String::from), transport.source().map(ToString::to_string)];
-        let cause =
-            details.iter().flatten().fold(transport.kind().to_string(), |all, next| all + ": " + next);
+        let mut cause = transport.kind().to_string();
+        for detail in details.iter().flatten() {
+            cause = format!("{cause}: {detail}");
+        }
         match transport.kind() {
             ErrorKind::Io | ErrorKind::BadStatus => Self::Broken(cause),
             _ => Self::Unreachable(cause),

@@ -39,7 +39,7 @@ fn is_commit(revision: &str) -> bool {
 #[derive(Clone, Debug)]
 pub(super) struct Repository {
     /// As the user has written it.
-    place: PathBuf,
+    given_name: PathBuf,
     model: String,
     /// A branch, a tag or a commit.
     revision: String,
@@ -52,21 +52,21 @@ pub(super) struct Repository {
 }
 
 impl Repository {
-    /// `place` is `model` or `model@revision`. The commit is the cached one, unless there is none or `update` is set.
-    pub fn open(place: &Path, landmark: &str, update: bool) -> Result<Self> {
-        let name = place.to_str().unwrap_or_default();
+    /// `given_name` is `model` or `model@revision`. The commit is the cached one, unless there is none or `update` is set.
+    pub fn open(given_name: &Path, landmark: &str, update: bool) -> Result<Self> {
+        let name = given_name.to_str().unwrap_or_default();
         let (model, revision) = name.split_once('@').unwrap_or((name, "main"));
         if model.split('/').count() > 2
             || !is_relative_path(model)
             || !is_relative_path(revision)
             || !is_relative_path(landmark)
-            || place.exists()
+            || given_name.exists()
         {
             let problem = "it is neither a model's folder nor a name like `openai-community/gpt2`";
-            return Err(Error::file(place, problem));
+            return Err(Error::file(given_name, problem));
         }
         let mut repository = Self {
-            place: place.to_owned(),
+            given_name: given_name.to_owned(),
             model: model.to_owned(),
             revision: revision.to_owned(),
             commit: revision.to_owned(),
@@ -117,7 +117,10 @@ impl Repository {
 
     fn find(&self, files: &[&str], is_optional: bool) -> Result<Option<PathBuf>> {
         if let Some(file) = files.iter().find(|file| !is_relative_path(file)) {
-            return Err(Error::file(&self.place, format!("`{file}` is not the name of a file within it")));
+            return Err(Error::file(
+                &self.given_name,
+                format!("`{file}` is not the name of a file within it"),
+            ));
         }
         let entry = |file: &str| self.cache.entry(&self.commit, file);
         if let Some(path) = files.iter().map(|file| entry(file)).find(|path| path.exists()) {
@@ -149,7 +152,10 @@ impl Repository {
                 }),
             };
             if let Err(cause) = &answer {
-                eprintln!("warning: {} is loaded from its cached files alone: {cause}", self.place.display());
+                eprintln!(
+                    "warning: {} is loaded from its cached files alone: {cause}",
+                    self.given_name.display()
+                );
             }
             answer.is_ok()
         })
@@ -228,7 +234,7 @@ impl Repository {
     }
 
     fn error(&self, file: &str, cause: &str) -> Error {
-        Error::file(&self.place, format!("cannot download its {file}: {cause}"))
+        Error::file(&self.given_name, format!("cannot download its {file}: {cause}"))
     }
 }
 

@@ -43,8 +43,10 @@ pub(super) fn settings(config: &Config, model: &ModelFiles) -> Result<(Config, b
     }
     let usual = if model.is_of("resnet") { "ConvNext" } else { "ViT" };
     let (table, key, name) = named.unwrap_or((config, "", usual.to_owned()));
-    let endings = ["Fast", "Pil", "ImageProcessor", "FeatureExtractor"];
-    let family = endings.iter().fold(&name[..], |name, ending| name.trim_end_matches(ending));
+    let mut family = name.as_str();
+    for ending in ["Fast", "Pil", "ImageProcessor", "FeatureExtractor"] {
+        family = family.trim_end_matches(ending);
+    }
     let keys = match family {
         "ViT" => VIT,
         "DeiT" => DEIT,

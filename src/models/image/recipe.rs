@@ -114,13 +114,15 @@ impl Recipe {
             (false, true, true) => (sides(config, "crop_size", true)?.0, around(resized, 1.0)),
             (true, false, _) | (false, true, false) => return Err(config.not_implemented("size")),
         };
-        let [mean, deviation] = match config.or("do_normalize", true)? {
-            true => statistics(config, ["image_mean", "image_std"], Some([0.5; 3]))?,
-            false => [[0.0; 3], [1.0; 3]],
+        let [mean, deviation] = if config.or("do_normalize", true)? {
+            statistics(config, ["image_mean", "image_std"], Some([0.5; 3]))?
+        } else {
+            [[0.0; 3], [1.0; 3]]
         };
-        let rescale_factor = match config.or("do_rescale", true)? {
-            true => config.number("rescale_factor", Some(1.0 / 255.0), 1e-9..=1e9)?,
-            false => 1.0,
+        let rescale_factor = if config.or("do_rescale", true)? {
+            config.number("rescale_factor", Some(1.0 / 255.0), 1e-9..=1e9)?
+        } else {
+            1.0
         };
         // Pixels are always divided by 255, so another factor goes into the statistics.
         let [mean, deviation] = [mean, deviation].map(|all| all.map(|x| x / (255.0 * rescale_factor) as f32));

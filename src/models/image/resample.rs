@@ -70,10 +70,12 @@ impl Axis {
     /// From `source` pixels to `resized`, and then to `kept`. If those are more, the rest is black.
     pub fn new(source: usize, resized: f64, kept: usize, rounds_down: bool, filter: Filter) -> Self {
         let margin = (resized - kept as f64) / 2.0;
-        let first = match rounds_down {
-            true => margin.floor(),
-            false if margin < 0.0 => margin.trunc(),
-            false => margin.round_ties_even(),
+        let first = if rounds_down {
+            margin.floor()
+        } else if margin < 0.0 {
+            margin.trunc()
+        } else {
+            margin.round_ties_even()
         };
         let taps_at = |at: usize| match first + at as f64 {
             position if (0.0..resized).contains(&position) => {

@@ -125,25 +125,32 @@ impl Tokenizer {
         let Batching { truncation_side: direction, context, ref prompt, .. } = self.batching;
         let first = if prompt.is_empty() { encode(first)? } else { encode(&format!("{prompt}{first}"))? };
         let (mut first, mut second) = (first, second.map(encode).transpose()?);
-        second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
+        if let Some(second) = &mut second {
+            second.set_type_ids(vec![1; second.len()]);
+        }
         let specials =
             self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
         let tokens = specials + first.len() + second.as_ref().map_or(0, Encoding::len);
         let limit = match limit {
-            Limit::AtMost(most) | Limit::TruncateTo(most) if most > context => Limit::AtMost(context),
+            Limit::AtMost(max_tokens) | Limit::TruncateTo(max_tokens) if max_tokens > context => {
+                Limit::AtMost(context)
+            }
             _ => limit,
         };
         match limit {
-            Limit::AtMost(most) | Limit::TruncateTo(most) if tokens <= most => {}
-            Limit::TruncateTo(most) if specials < most => {
+            Limit::AtMost(max_tokens) | Limit::TruncateTo(max_tokens) if tokens <= max_tokens => {}
+            Limit::TruncateTo(max_tokens) if specials < max_tokens => {
                 let to = TruncationParams {
-                    max_length: most - specials,
+                    max_length: max_tokens - specials,
                     direction,
                     ..TruncationParams::default()
                 };
                 (first, second) = truncate_encodings(first, second, &to).map_err(failure)?;
                 // The crate keeps what it has cut off, and would frame each pair of such pieces.
-                [&mut first].into_iter().chain(&mut second).for_each(|kept| drop(kept.take_overflowing()));
+                first.take_overflowing();
+                if let Some(second) = &mut second {
+                    second.take_overflowing();
+                }
             }
             Limit::AtMost(context) | Limit::TruncateTo(context) => {
                 return Err(Error::text_too_long(tokens, context));

@@ -15,7 +15,11 @@ const JOINED: [[&str; 2]; 10] = [
 ];
 
 pub(super) fn cleaned(text: &str) -> String {
-    JOINED.iter().fold(text.to_owned(), |text, [apart, joined]| text.replace(apart, joined))
+    let mut text = text.to_owned();
+    for [apart, joined] in JOINED {
+        text = text.replace(apart, joined);
+    }
+    text
 }
 
 /// Takes from `pending` the start that no later text can change, and cleans it.
