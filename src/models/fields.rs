@@ -109,7 +109,9 @@ impl Fields for Config {
 
     fn not_implemented(&self, field: &str) -> Error {
         match self.get(field) {
-            Ok(value) => value.error(format_args!("`{field}` is {}, which is not implemented", json!(value))),
+            Ok(value) => Error::unsupported(
+                value.error(format_args!("`{field}` is {}, which is not implemented", json!(value))),
+            ),
             Err(missing) => missing,
         }
     }
@@ -119,9 +121,8 @@ impl Fields for Config {
         let kind: String = value.parse()?;
         if !known.contains(&&kind[..]) {
             let kinds = known.join("`, `");
-            return Err(
-                value.error(format_args!("the architecture `{kind}` is not supported here, only `{kinds}`"))
-            );
+            let problem = format!("the architecture `{kind}` is not supported here, only `{kinds}`");
+            return Err(Error::unsupported(value.error(problem)));
         }
         EVERY_MODEL.check(self)?;
         Ok(kind)

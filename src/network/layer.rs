@@ -33,7 +33,7 @@ impl LayerContext<'_> {
         self.input
             .last()
             .copied()
-            .ok_or_else(|| Error::custom("it needs an axis of features, but the input is [batch]"))
+            .ok_or_else(|| Error::invalid_input("it needs an axis of features, but the input is [batch]"))
     }
 }
 

@@ -10,7 +10,7 @@ pub(super) const MAX_PARAMETERS: usize = 50_000;
 
 pub(super) fn check_layers(layers: usize, limit: usize) -> Result<()> {
     if layers > limit {
-        return Err(Error::custom(format!("there are {layers} layers, and the limit is {limit}")));
+        return Err(Error::unsupported(format!("there are {layers} layers, and the limit is {limit}")));
     }
     Ok(())
 }
@@ -19,7 +19,7 @@ pub(super) fn check_layers(layers: usize, limit: usize) -> Result<()> {
 pub(super) fn check_example(sizes: &[usize]) -> Result<()> {
     if sizes.len() >= MAX_AXES {
         let problem = format!("an example has {} axes, and the limit is {}", sizes.len(), MAX_AXES - 1);
-        return Err(Error::custom(problem));
+        return Err(Error::unsupported(problem));
     }
     Ok(())
 }

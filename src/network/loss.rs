@@ -41,7 +41,7 @@ impl LossPlugin {
 
     pub(super) fn configured(&self, settings: &Config) -> Result<Self> {
         match &self.build {
-            Some(build) => misfit::attempt(|| build(settings)).map_err(Error::custom).flatten(),
+            Some(build) => misfit::attempt(|| build(settings)).map_err(Error::model_failed).flatten(),
             None => settings.parse().map(|()| self.clone()),
         }
     }

@@ -43,13 +43,13 @@ fn converted(node: &Node, dtype: DType) -> Node {
     // A cast would make a valid index of 2.5, of NaN, and in an unsigned type of -1.
     let convert = move |inputs: Vec<Array>| {
         if let Some(value) = first_misfit(&inputs[0], dtype) {
-            return Err(Error::custom(format!(
+            return Err(Error::invalid_input(format!(
                 "ids and labels must be whole numbers that fit {dtype}, but one is {value}"
             )));
         }
         let values = inputs[0].to_vec::<f32>()?;
         if let Some(value) = values.iter().find(|value| value.abs() >= FIRST_INEXACT) {
-            return Err(Error::custom(format!(
+            return Err(Error::invalid_input(format!(
                 "ids and labels pass between named components as f32, which is exact only below 2^24, but one is \
                  about {value}; use a typed model"
             )));

@@ -64,13 +64,13 @@ impl Network {
             let mut context = LayerContext { input: &network.output, rng, registry };
             let blame = |error| config.blame(format_args!("layer {position} (`{name}`)"), error);
             let built = misfit::attempt(|| plugin.0(&settings, &mut context));
-            let mut layer = built.map_err(Error::custom).flatten().map_err(blame)?;
+            let mut layer = built.map_err(Error::model_failed).flatten().map_err(blame)?;
             parameters += held(&*layer).len();
             if parameters > MAX_PARAMETERS {
                 let problem = format!(
                     "with it there are more than {MAX_PARAMETERS} parameters and buffers, which is the limit"
                 );
-                return Err(blame(Error::custom(problem)));
+                return Err(blame(Error::unsupported(problem)));
             }
             let output = try_out(&mut *layer, context.input).map_err(blame)?;
             network.output = output;
@@ -112,7 +112,7 @@ impl Network {
         }
         let mut x = input;
         for (position, (name, layer)) in self.layers.iter().enumerate() {
-            let output = misfit::attempt(|| layer.run(&x)).map_err(Error::custom).flatten();
+            let output = misfit::attempt(|| layer.run(&x)).map_err(Error::model_failed).flatten();
             x = output
                 .map_err(|error| Error::shape("Network", format!("layer {position} (`{name}`): {error}")))?;
         }
@@ -165,13 +165,14 @@ fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
     // Not 1, which would broadcast, nor a size that another axis could pass for.
     let examples = (7..).find(|size| !input.contains(size)).unwrap_or_default();
     let batch = DynTensor::zeros_sized(Sizes::any([&[examples], input].concat()));
-    let output =
-        misfit::attempt(|| evaluating(layer, |layer| layer.run(&batch))).map_err(Error::custom).flatten();
+    let output = misfit::attempt(|| evaluating(layer, |layer| layer.run(&batch)))
+        .map_err(Error::model_failed)
+        .flatten();
     let explain =
-        |error| Error::custom(format!("{error} (given {examples} examples of {input:?} as a trial)"));
+        |error| Error::model_failed(format!("{error} (given {examples} examples of {input:?} as a trial)"));
     match output.map_err(explain)?.node().shape().split_first() {
         Some((&first, sizes)) if first == examples => check_example(sizes).map(|()| sizes.to_vec()),
-        _ => Err(Error::custom(format!(
+        _ => Err(Error::model_failed(format!(
             "for examples of {input:?}, it does not keep the batch as its first axis"
         ))),
     }

@@ -94,7 +94,7 @@ impl Measured {
     /// What its gradient weighs in a step on several batches or ranks.
     pub fn gradient_weight(&self, share: Share) -> Result<f64> {
         match self.divisors(share)[..] {
-            [first, second, ..] => Err(Error::custom(format!(
+            [first, second, ..] => Err(Error::unsupported(format!(
                 "the loss adds a mean over {first} labels or examples to one over {second}, so no weight for each batch \
                  gives the step of one large batch; say with `Trainer::count_by` what a batch weighs"
             ))),

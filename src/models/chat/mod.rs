@@ -76,7 +76,7 @@ pub struct ChatTemplate {
 crate::opaque::debug_as_name!([] ChatTemplate);
 
 fn failure(error: minijinja::Error) -> Error {
-    Error::custom(format_args!("the chat template failed: {error}"))
+    Error::chat_template(error)
 }
 
 impl ChatTemplate {

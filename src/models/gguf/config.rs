@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Gguf;
-use crate::error::{Result, short_name};
+use crate::error::{Error, Result, short_name};
 use crate::io::Config;
 use crate::models::decoder::{FULL, SLIDING};
 use crate::models::limits;
@@ -52,10 +52,10 @@ impl Gguf {
         let name: String = self.get("general.architecture")?.unwrap_or_default();
         ARCHITECTURES.into_iter().find(|[known, ..]| *known == name).ok_or_else(|| {
             let known = ARCHITECTURES.map(|[name, ..]| name).join("`, `");
-            self.error(format!(
+            Error::unsupported(self.error(format!(
                 "the architecture `{}` is not supported in GGUF, only `{known}`",
                 short_name(&name)
-            ))
+            )))
         })
     }
 
@@ -63,9 +63,9 @@ impl Gguf {
     pub(super) fn own<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let key = format!("{}.{key}", self.architecture()?[0]);
         if self.metadata.items(&key).len() > 0 {
-            return Err(
-                self.error(format!("its `{key}` differs from layer to layer, which is not implemented"))
-            );
+            return Err(Error::unsupported(
+                self.error(format!("its `{key}` differs from layer to layer, which is not implemented")),
+            ));
         }
         self.get(&key)
     }
@@ -89,9 +89,9 @@ impl Gguf {
         fields.entry("num_key_value_heads").or_insert(heads);
         let size = |field: &str| fields.get(field).and_then(Value::as_u64);
         if name != "qwen3moe" && size("num_experts") > Some(0) {
-            return Err(
-                self.error(format!("a mixture of experts of the architecture `{name}` is not implemented"))
-            );
+            return Err(Error::unsupported(
+                self.error(format!("a mixture of experts of the architecture `{name}` is not implemented")),
+            ));
         }
         let shared_width = size("hidden_size")
             .zip(size("num_attention_heads"))

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Gguf;
 use crate::DType;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::models::limits;
 
 /// llama.cpp's converter writes these for YaRN, and they mean what they did in the config.
@@ -31,7 +31,9 @@ impl Gguf {
         let has_divisors = short.is_some() || long.is_some();
         let mut rope = match &kind[..] {
             "yarn" if has_divisors => {
-                return Err(self.error("YaRN beside a divisor for each frequency is not implemented"));
+                return Err(Error::unsupported(
+                    self.error("YaRN beside a divisor for each frequency is not implemented"),
+                ));
             }
             "yarn" => {
                 let gain = gain * (1.0 + 0.1 * libm::log(factor.max(1.0)));

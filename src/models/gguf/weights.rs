@@ -1,7 +1,7 @@
 //! From GGUF's tensors to those of transformers.
 
 use super::Gguf;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::io::{Entry, TensorFile};
 
 const TYPES: &str = "F32, F16, BF16, Q8_0, Q4_0, Q4_K, Q5_K and Q6_K";
@@ -43,9 +43,9 @@ impl Gguf {
     /// A tensor that is not known keeps its name, and is so reported as unexpected.
     fn as_theirs(&self, entry: &Entry) -> Result<Entry> {
         if let Some(stored) = entry.unreadable_type() {
-            return Err(
-                entry.error(format_args!("has the type {stored}, which is not implemented; {TYPES} are"))
-            );
+            return Err(Error::unsupported(
+                entry.error(format_args!("has the type {stored}, which is not implemented; {TYPES} are")),
+            ));
         }
         let [architecture, ..] = self.architecture()?;
         let is_gemma = architecture.starts_with("gemma");

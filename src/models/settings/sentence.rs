@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::Keys;
-use crate::error::{Result, short_name};
+use crate::error::{Error, Result, short_name};
 use crate::io::Config;
 use crate::models::ModelFiles;
 use crate::models::fields::Fields;
@@ -93,7 +93,9 @@ impl SentenceFiles {
     fn refuse_module<T>(&self, at: usize) -> Result<T> {
         let modules: Vec<Value> = self.modules.parse()?;
         let [kind, path] = ["type", "path"].map(|field| modules[at][field].as_str().unwrap_or_default());
-        Err(self.modules.error(format_args!("the module `{kind}` in `{path}` is not implemented")))
+        Err(Error::unsupported(
+            self.modules.error(format_args!("the module `{kind}` in `{path}` is not implemented")),
+        ))
     }
 
     /// Refuses all that an embedder does not implement. Returns whether its vectors are normalized.

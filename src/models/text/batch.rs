@@ -73,7 +73,7 @@ impl Tokenizer {
     /// If they have no such prompt, or their pooling would leave it out.
     pub fn with_prompt_name(mut self, name: &str) -> Result<Self> {
         let Some(sentence) = &self.batching.sentence else {
-            return Err(Error::custom(format_args!(
+            return Err(Error::invalid_input(format_args!(
                 "the model has no prompt `{name}`, since it has no modules.json"
             )));
         };

@@ -255,8 +255,7 @@ impl Class {
     pub fn set_frame(self, tokenizer: &mut Tokenizer, role: impl Fn(&str) -> Option<String>) -> Result<()> {
         let token = |name: &str| {
             let found = role(name).and_then(|token| Some((tokenizer.token_to_id(&token)?, token)));
-            let (id, token) =
-                found.ok_or_else(|| Error::custom(format_args!("the tokenizer has no `{name}`")))?;
+            let (id, token) = found.ok_or_else(|| Error::tokenizer(format_args!("it has no `{name}`")))?;
             Ok::<_, Error>((token, id))
         };
         let frame: Option<PostProcessorWrapper> = match self {
@@ -268,9 +267,9 @@ impl Class {
                 template
                     .try_single("$A </s>")
                     .and_then(|it| it.try_pair("$A </s> $B </s>"))
-                    .map_err(Error::custom)?;
+                    .map_err(Error::tokenizer)?;
                 template.special_tokens(vec![("</s>", token("eos_token")?.1)]);
-                Some(template.build().map_err(Error::custom)?.into())
+                Some(template.build().map_err(Error::tokenizer)?.into())
             }
             Self::GptNeoX => None,
             _ => return Ok(()),

@@ -91,7 +91,7 @@ impl Table {
     /// The refusal of the value that `field` has.
     pub fn not_implemented(&self, field: &str) -> Error {
         let value = short_name(self.fields.get(field).map_or("null", |value| value.get()));
-        Error::file(&self.path, format!("`{field}` is {value}, which is not implemented"))
+        Error::unsupported(Error::file(&self.path, format!("`{field}` is {value}, which is not implemented")))
     }
 }
 

@@ -9,7 +9,7 @@ use tokenizers::{
 };
 
 use super::{SPACE, failure, part};
-use crate::error::{Result, short_name};
+use crate::error::{Error, Result, short_name};
 use crate::models::gguf::Gguf;
 
 /// Some of the types of tokens.
@@ -70,8 +70,11 @@ fn vocabulary(tokens: &[String]) -> Vocab {
 fn byte_pairs(gguf: &Gguf, tokens: &[String]) -> Result<(Tokenizer, bool)> {
     let name: String = gguf.get("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".to_owned());
     gguf.only("tokenizer.ggml.metaspace.prepend_scheme", &["never".into()])?;
-    let words = words(&name)
-        .ok_or_else(|| gguf.error(format!("its pre-tokenizer `{}` is not implemented", short_name(&name))))?;
+    let words = words(&name).ok_or_else(|| {
+        Error::unsupported(
+            gguf.error(format!("its pre-tokenizer `{}` is not implemented", short_name(&name))),
+        )
+    })?;
     let pair =
         |merge: &String| merge.split_once(' ').map(|(left, right)| (left.to_owned(), right.to_owned()));
     let merges = gguf.list("tokenizer.ggml.merges")?.iter().map(pair).collect::<Option<Vec<_>>>();
@@ -163,7 +166,11 @@ pub(super) fn tokenizer(gguf: &Gguf) -> Result<Tokenizer> {
         "" | "none" | "no_vocab" => return Err(gguf.error("it has no tokenizer")),
         "gpt2" => byte_pairs(gguf, &tokens)?,
         "llama" => (sentence_piece(gguf, &tokens, &types)?, true),
-        other => return Err(gguf.error(format!("its tokenizer `{}` is not implemented", short_name(other)))),
+        other => {
+            return Err(Error::unsupported(
+                gguf.error(format!("its tokenizer `{}` is not implemented", short_name(other))),
+            ));
+        }
     };
     // Phi-3's markers swallow the white space after them, which no key of the file says.
     let is_phi3 = gguf.get::<String>("general.architecture")?.is_some_and(|name| name == "phi3") && starts;

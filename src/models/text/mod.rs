@@ -42,7 +42,7 @@ pub struct Tokenizer {
 crate::opaque::debug_as_name!([] Tokenizer);
 
 fn failure(error: tokenizers::Error) -> Error {
-    Error::custom(format_args!("the tokenizer failed: {error}"))
+    Error::tokenizer(error)
 }
 
 /// One of the crate's parts, as `tokenizer.json` would have it.

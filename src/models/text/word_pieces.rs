@@ -17,7 +17,9 @@ pub(super) fn tokenizer(path: &Path, files: &ModelFiles, settings: &Table) -> Re
     // Others have such a file too, and split a text in their own ways.
     if let Some(class) = Class::declared(files, settings)?.filter(|class| Class::named(class) != Class::Bert)
     {
-        return Err(files.error(format!("it has no tokenizer.json, and a `{class}` is not implemented")));
+        return Err(Error::unsupported(
+            files.error(format!("it has no tokenizer.json, and a `{class}` is not implemented")),
+        ));
     }
     let vocabulary: Vocab = read(path)?.lines().map(str::to_owned).zip(0..).collect();
     for (role, usual) in [("cls_token", "[CLS]"), ("sep_token", "[SEP]")] {

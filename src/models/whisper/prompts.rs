@@ -87,19 +87,29 @@ impl Prompts {
     /// The token of the language with that code, or of the one that the files name.
     pub fn language(&self, chosen: Option<&str>) -> Result<Option<u32>> {
         let Some(code) = chosen.or(self.named_language.as_deref()) else { return Ok(self.forced_first) };
-        let known = match self.languages.get(code) {
-            Some(&token) => return Ok(Some(token)),
-            None if !self.is_multilingual && code == "en" => return Ok(self.forced_first),
-            None if !self.is_multilingual => "en".to_owned(),
-            None if self.languages.is_empty() => {
-                "those of `lang_to_id`, which its generation_config.json lacks".to_owned()
-            }
-            None => Vec::from_iter(self.languages.keys().cloned()).join(", "),
-        };
-        Err(Error::custom(match chosen {
-            Some(_) => format!("the model has no language `{code}`, only {known}"),
-            None => format!("the model's files name the language `{code}`; give its code, one of {known}"),
-        }))
+        if let Some(&token) = self.languages.get(code) {
+            return Ok(Some(token));
+        }
+        if !self.is_multilingual {
+            return if code == "en" {
+                Ok(self.forced_first)
+            } else {
+                Err(Error::unknown_language(code.to_owned(), vec!["en".to_owned()]))
+            };
+        }
+        let known: Vec<String> = self.languages.keys().cloned().collect();
+        if known.is_empty() {
+            return Err(Error::unsupported(format_args!(
+                "the model has no language `{code}`, since its generation_config.json lacks `lang_to_id`"
+            )));
+        }
+        if chosen.is_none() {
+            return Err(Error::unsupported(format_args!(
+                "the model's files name the language `{code}`; give its code, one of {}",
+                known.join(", ")
+            )));
+        }
+        Err(Error::unknown_language(code.to_owned(), known))
     }
 
     /// From the start token on.

@@ -84,7 +84,9 @@ impl<'a> AddedTokens<'a> {
         let added = self.tokenizer.get_added_vocabulary();
         let special = |id: u32| added.get_added_tokens_decoder().get(&id).filter(|token| token.special);
         let refusal = |token: &str| {
-            Error::custom(format_args!("a message has text that the tokenizer can only read as `{token}`"))
+            Error::invalid_input(format_args!(
+                "a message has text that the tokenizer can only read as `{token}`"
+            ))
         };
 
         let text = self.broken_up(text, from_messages, separator);

@@ -53,7 +53,7 @@ impl<'a> Guard<'a> {
         let added = AddedTokens::new(&tokenizer.inner, template);
         let taken: HashSet<char> = rendered.chars().filter(|letter| PRIVATE_USE.contains(letter)).collect();
         let mut free = PRIVATE_USE.filter(|letter| !taken.contains(letter));
-        let exhausted = || Error::custom("a conversation cannot have every character for private use");
+        let exhausted = || Error::invalid_input("a conversation cannot have every character for private use");
         let separator = free.next().ok_or_else(exhausted)?;
         let mut stand_ins = HashMap::new();
         for letter in added.first_letters() {
