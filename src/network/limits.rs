@@ -4,7 +4,8 @@ use crate::error::{Error, Result};
 use crate::io::limits::MAX_AXES;
 
 pub(super) const MAX_LAYERS: usize = 10_000;
-pub(super) const MAX_DECODER_LAYERS: usize = 2000;
+/// Within one decoder, LSTM or GRU.
+pub(super) const MAX_STACKED_LAYERS: usize = 2000;
 /// Parameters and buffers. It bounds what layers hold that have layers of their own.
 pub(super) const MAX_PARAMETERS: usize = 50_000;
 

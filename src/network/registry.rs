@@ -1,6 +1,6 @@
 //! Components under names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::{Config, DynOptimizer, LayerPlugin, LossPlugin, OpPlugin, OptimizerPlugin, standard};
@@ -35,6 +35,10 @@ impl Registry {
     pub fn standard() -> Self {
         let mut registry = Self::empty();
         standard::add_all(&mut registry).expect("the built-in names are distinct");
+        registry.ops.mark_built_in();
+        registry.layers.mark_built_in();
+        registry.losses.mark_built_in();
+        registry.optimizers.mark_built_in();
         registry
     }
 
@@ -65,19 +69,25 @@ impl Registry {
 pub struct Table<P> {
     kind: &'static str,
     plugins: BTreeMap<String, P>,
+    /// The names that still stand for a standard component.
+    built_in: BTreeSet<String>,
 }
 
 impl<P> Table<P> {
     fn new(kind: &'static str) -> Self {
-        Self { kind, plugins: BTreeMap::new() }
+        Self { kind, plugins: BTreeMap::new(), built_in: BTreeSet::new() }
     }
 
-    /// Registers one.
+    fn mark_built_in(&mut self) {
+        self.built_in = self.plugins.keys().cloned().collect();
+    }
+
+    /// Registers one. It shadows a standard one of the same name, so a program keeps its own when a release adds names.
     ///
     /// # Errors
-    /// If the name is taken.
+    /// If the program has registered the name already.
     pub fn add(&mut self, name: &str, plugin: impl Into<P>) -> Result<()> {
-        if self.plugins.contains_key(name) {
+        if self.plugins.contains_key(name) && !self.built_in.contains(name) {
             return Err(Error::name_taken(self.kind, name.to_owned()));
         }
         self.replace(name, plugin);
@@ -86,6 +96,7 @@ impl<P> Table<P> {
 
     /// Registers one, and returns any that had the name.
     pub fn replace(&mut self, name: &str, plugin: impl Into<P>) -> Option<P> {
+        self.built_in.remove(name);
         self.plugins.insert(name.to_owned(), plugin.into())
     }
 

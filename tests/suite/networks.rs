@@ -1,5 +1,7 @@
 //! The registry, configs, and networks that are built from them.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use shapewise::io::NamedTensors;
 use shapewise::network::*;
@@ -52,7 +54,60 @@ fn every_standard_layer_is_the_typed_one() -> Result<()> {
     type Typed = fn(&DynTensor, &mut Rng) -> DynTensor;
     type C<const N: usize> = Const<N>;
     let (sequence, image): (&[usize], &[usize]) = (&[4, 6], &[2, 4, 6]);
-    let cases: [(&str, &str, &[usize], Typed); 31] = [
+    let volume: &[usize] = &[2, 3, 4, 5];
+    let cases: [(&str, &str, &[usize], Typed); 57] = [
+        ("conv3d", "outputs = 4\nkernel = 2\ngroups = 2", volume, |x, rng| {
+            GroupedConv3d::<2, 4, 2, 2>::new(rng).forward(x)
+        }),
+        ("conv_transpose1d", "outputs = 3\nkernel = 2", sequence, |x, rng| {
+            ConvTranspose1d::<4, 3, 2>::new(rng).forward(x)
+        }),
+        (
+            "conv_transpose2d",
+            "outputs = 3\nkernel = 3\nstride = 2\npadding = 1\noutput_padding = 1",
+            image,
+            |x, rng| ConvTranspose2d::<2, 3, 3, 2, 1, 1>::new(rng).forward(x),
+        ),
+        ("conv_transpose3d", "outputs = 1\nkernel = 2\nstride = 2", volume, |x, rng| {
+            ConvTranspose3d::<2, 1, 2, 2>::new(rng).forward(x)
+        }),
+        ("max_pool3d", "kernel = 2\nceil_mode = true", volume, |x, _| {
+            x.max_pool(sizes![2, 2, 2], Ceil(Window::<2>))
+        }),
+        ("avg_pool3d", "kernel = 2", volume, |x, _| x.avg_pool(sizes![2, 2, 2], Window::<2>)),
+        ("upsample2d", "mode = 'bilinear'", image, |x, _| x.upsample2d(Resampling::Bilinear)),
+        ("group_norm", "groups = 2\neps = 0.5", sequence, |x, _| {
+            GroupNorm::<C<2>, C<4>>::new().eps(0.5).forward(x)
+        }),
+        ("instance_norm", "affine = true", image, |x, _| InstanceNorm::<C<2>>::new().affine().forward(x)),
+        ("swiglu", "hidden = 5", sequence, |x, rng| SwiGlu::<C<6>, C<5>>::new(rng).forward(x)),
+        ("encoder_block", "heads = 2\nhidden = 5\npost_norm = true", sequence, |x, rng| {
+            EncoderBlock::<C<6>, C<2>, C<5>>::new(0., rng).post_norm().forward(x)
+        }),
+        ("lstm", "hidden = 5\nlayers = 2\ndropout = 0.5", sequence, |x, rng| {
+            Lstm::<C<6>, C<5>>::new(2, rng).dropout(0.5, rng).forward(x)
+        }),
+        ("lstm", "hidden = 5\nlayers = 2\nlast = true", sequence, |x, rng| {
+            Lstm::<C<6>, C<5>>::new(2, rng).run(x, None, None).1.hidden.remove(1)
+        }),
+        ("gru", "hidden = 5\nbidirectional = true", sequence, |x, rng| {
+            Gru::<C<6>, C<5>, Bidirectional>::new(1, rng).forward(x)
+        }),
+        ("gru", "hidden = 5\nlayers = 2\nbidirectional = true\nlast = true", sequence, |x, rng| {
+            let (_, state) = Gru::<C<6>, C<5>, Bidirectional>::new(2, rng).run(x, None, None);
+            state.hidden[2].cat::<1, _>(&state.hidden[3])
+        }),
+        ("relu6", "", sequence, |x, _| x.relu6()),
+        ("selu", "", sequence, |x, _| x.selu()),
+        ("mish", "", sequence, |x, _| x.mish()),
+        ("hardsigmoid", "", sequence, |x, _| x.hardsigmoid()),
+        ("hardswish", "", sequence, |x, _| x.hardswish()),
+        ("leaky_relu", "", sequence, |x, _| x.leaky_relu(0.01)),
+        ("leaky_relu", "slope = 0.3", sequence, |x, _| x.leaky_relu(0.3)),
+        ("elu", "", sequence, |x, _| x.elu(1.0)),
+        ("elu", "alpha = 0.5", sequence, |x, _| x.elu(0.5)),
+        ("prelu", "", image, |x, _| x.leaky_relu(0.25)),
+        ("upsample2d", "", image, |x, _| x.upsample2d(Resampling::Nearest)),
         ("linear", "outputs = 3", sequence, |x, rng| Linear::<6, 3>::new(rng).forward(x)),
         ("conv1d", "outputs = 3\nkernel = 2\nstride = 2", sequence, |x, rng| {
             Conv1d::<4, 3, 2, 2>::new(rng).forward(x)
@@ -99,7 +154,8 @@ fn every_standard_layer_is_the_typed_one() -> Result<()> {
         ("softmax", "", sequence, |x, _| x.softmax::<-1>()),
         ("log_softmax", "", sequence, |x, _| x.log_softmax::<-1>()),
     ];
-    assert_eq!(Registry::standard().layers.names().count(), cases.len());
+    let tested = BTreeSet::from_iter(cases.iter().map(|&(name, ..)| name));
+    assert_eq!(Registry::standard().layers.names().collect::<BTreeSet<_>>(), tested);
     for (name, settings, input, typed) in cases {
         let network = build(&format!("input = {input:?}\n[[layers]]\ntype = '{name}'\n{settings}"))?;
         let x = normal(&[&[3], input].concat(), &mut Rng::new(1));
@@ -162,18 +218,78 @@ fn ops_and_losses_run_by_name() -> Result<()> {
 }
 
 #[test]
+fn rmsprop_and_a_positive_weight_are_named() -> Result<()> {
+    let registry = Registry::standard();
+    let loss = registry.loss(&Config::of("binary_cross_entropy_with_logits").set("positive_weight", 3))?;
+    // At a logit of 0, a positive costs 3 ln 2 and a negative ln 2.
+    assert_values(
+        &loss.forward(&vector(&[0., 0.]), &vector(&[1., 0.]))?.into_dyn(),
+        &[2. * std::f64::consts::LN_2],
+    );
+
+    let mut optimizer =
+        registry.optimizer(&Config::of("rmsprop").set("learning_rate", 0.1).set("alpha", 0.75))?;
+    let mut weight = Param::new(Tensor::new([1f32]));
+    let (_, grads) = value_and_grad(&weight, |weight| weight.tensor().sum_all() * 4.);
+    optimizer.step(&mut weight, grads)?;
+    // The mean square is 16 / 4, so the step is 0.1 * 4 / 2.
+    assert_values(&weight.tensor().into_dyn(), &[0.8]);
+    Ok(())
+}
+
+#[test]
+fn the_settings_of_convolutions_norms_and_recurrent_layers_are_checked() {
+    let cases = [
+        (
+            "[4, 6]",
+            "type = 'conv1d', outputs = 3, kernel = 2, groups = 2",
+            "3 channels do not split into 2 groups",
+        ),
+        (
+            "[4, 6]",
+            "type = 'conv1d', outputs = 3, kernel = 2, output_padding = 1",
+            "only a transposed convolution",
+        ),
+        (
+            "[4, 6]",
+            "type = 'conv_transpose1d', outputs = 3, kernel = 2, output_padding = 1",
+            "must be below the stride",
+        ),
+        (
+            "[4, 6]",
+            "type = 'conv_transpose1d', outputs = 3, kernel = 2, stride = 0",
+            "must each be at least 1",
+        ),
+        ("[4, 6]", "type = 'conv3d', outputs = 3, kernel = 2", "[channels, depth, height, width]"),
+        ("[4, 6]", "type = 'group_norm', groups = 3", "4 channels do not split into 3 groups"),
+        ("[1, 4, 6]", "type = 'upsample2d', mode = 'cubic'", "unknown variant `cubic`"),
+        ("[4]", "type = 'lstm', hidden = 3", "[length, width]"),
+        ("[4, 6]", "type = 'gru', hidden = 3, layers = 2001", "the limit is 2000"),
+    ];
+    for (input, layer, problem) in cases {
+        assert_contains(
+            &error_message(build(&format!("input = {input}\nlayers = [{{ {layer} }}]"))),
+            &[problem],
+        );
+    }
+}
+
+#[test]
 fn a_registry_is_a_value_whose_names_are_checked() -> Result<()> {
     let (mut registry, untouched) = (Registry::standard(), Registry::standard());
     let double = OpPlugin::new(|x: &DynTensor| x * 2.);
+    let relu = |registry: &Registry| registry.ops.get("relu")?.forward(&[&vector(&[-1.])])?.item();
+    // It shadows the standard one, but not one of the program's own.
+    registry.ops.add("relu", double)?;
+    let triple = OpPlugin::new(|x: &DynTensor| x * 3.);
     assert_contains(
-        &error_message(registry.ops.add("relu", double.clone())),
+        &error_message(registry.ops.add("relu", triple.clone())),
         &["the op `relu` is registered already", "`replace`"],
     );
-    let relu = |registry: &Registry| registry.ops.get("relu")?.forward(&[&vector(&[-1.])])?.item();
-    assert_eq!(relu(&registry)?, 0.);
-    assert!(registry.ops.replace("relu", double).is_some());
-    assert_eq!((relu(&registry)?, relu(&untouched)?), (-2., 0.));
-    assert_eq!(registry.optimizers.names().collect::<Vec<_>>(), ["adam", "adamw", "sgd"]);
+    assert_eq!(relu(&registry)?, -2.);
+    assert!(registry.ops.replace("relu", triple).is_some());
+    assert_eq!((relu(&registry)?, relu(&untouched)?), (-3., 0.));
+    assert_eq!(registry.optimizers.names().collect::<Vec<_>>(), ["adam", "adamw", "rmsprop", "sgd"]);
     for (name, closest) in [("MSE", "`mse`, "), ("crossentropy", "`cross_entropy`, "), ("kl", "`kl_div`, ")] {
         assert_contains(
             &error_message(registry.losses.get(name)),

@@ -16,7 +16,7 @@ pub(super) fn add_all(ops: &mut Table<OpPlugin>) -> Result<()> {
     }
     methods! {
         of one: abs sign square exp log log1p sqrt rsqrt sin cos tanh erf floor round sigmoid relu gelu gelu_tanh silu
-            softplus is_nan is_finite detach;
+            softplus relu6 selu mish hardsigmoid hardswish is_nan is_finite detach;
         of two: pow minimum maximum eq ne lt le gt ge matmul;
         along an axis: sum prod mean max min logsumexp argmax argmin softmax log_softmax cumsum flip
     }
