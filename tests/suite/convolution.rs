@@ -502,3 +502,32 @@ fn windows_that_do_not_fit_are_errors() {
         assert_contains(&error_message(result), &[part]);
     }
 }
+
+#[test]
+fn a_window_that_is_a_value_gives_what_the_same_one_in_the_type_does() {
+    type Grouped<W> = Convolution<Const<4>, Const<6>, shape![3, 2], W, Const<2>>;
+    let x: Tensor<shape![2, 4, 7, 8]> = Tensor::normal(&mut Rng::new(1));
+    let expected = Grouped::<(Window<2, 1>, Window<3>)>::new(&mut Rng::new(0)).forward(&x);
+    let layer =
+        Grouped::<(DynWindow, Window<3>)>::new(&mut Rng::new(0)).window((DynWindow::new(2, 1, 1), Window));
+    let y = layer.forward(&x);
+    assert_eq!((&*y.sizes(), bits(&y)), (&[2, 6, 4, 3][..], bits(&expected)));
+
+    let pooled: Tensor<shape![2, 4, Dyn, Dyn]> =
+        MaxPool::new_sized(sizes![3, 3], DynWindow::new(2, 1, 1)).forward(&x);
+    assert_eq!(bits(&pooled), bits(&x.max_pool2d::<3, 2, 1>()));
+}
+
+#[test]
+fn a_layer_may_be_generic_over_its_window() {
+    #[derive(Module)]
+    struct Stem<W>(Convolution2d<Const<1>, Const<2>, Const<3>, Const<3>, W>);
+
+    fn run<W: shapewise::shape::Slide2d>(window: W) -> Vec<usize> {
+        let (one, two, three) = (Size::fixed(), Size::fixed(), Size::fixed());
+        let stem = Stem(Convolution2d::new_sized(one, two, three, three, window, &mut Rng::new(0)));
+        let _: Tensor<shape![2, { 1 }, 3, 3]> = stem.0.weight.tensor();
+        stem.0.forward(&Tensor::<shape![1, 7, 7]>::zeros()).sizes().to_vec()
+    }
+    assert_eq!(run((Window::<2>, Window::<1, 1>)), [2, 3, 7]);
+}

@@ -236,6 +236,16 @@ fn four_threads_that_share_a_model_get_the_answers_of_one() {
 }
 
 #[test]
+fn a_caller_can_tell_what_is_not_implemented_from_a_bad_config() -> Result<()> {
+    let resnet = shapewise::io::Config::of("").set("architecture", "resnet18").set("num_classes", 2);
+    let refusal = |config| ResNet::new(&config, &mut Rng::new(0)).unwrap_err();
+    assert!(matches!(refusal(resnet.clone().set("architecture", "resnet50")), Error::Unsupported { .. }));
+    assert!(matches!(refusal(resnet.clone().set("global_pool", "max")), Error::Unsupported { .. }));
+    assert!(matches!(refusal(resnet.set("num_classes", 0)), Error::Config { .. }));
+    Ok(())
+}
+
+#[test]
 fn what_is_not_implemented_is_refused_by_name() {
     let cases = [
         ("llama", r#"{"model_type": "gemma"}"#, "the architecture `gemma` is not supported"),
