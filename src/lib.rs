@@ -96,29 +96,41 @@ pub use tensor::{
 
 /// What most programs need: `use shapewise::prelude::*;`.
 ///
-/// The list is closed, since a new name could clash with one that a program imports by a glob of its own. Whatever
-/// else there is comes from its module.
+/// A release may add names. A program's own definitions and its imports by name shadow them. Words that many programs
+/// define, such as `Config` and `Network`, stay in their modules, and so do the pretrained [`models`].
 pub mod prelude {
     // Its methods, under no name that could clash.
     pub use crate::MergeAxes as _;
+    pub use crate::io::{NamedTensors, TensorFile};
     pub use crate::nn::{
-        AvgPool1d, AvgPool2d, BatchNorm, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Convolution1d,
-        Convolution2d, CrossAttention, CrossEntropy, Decoder, DecoderBlock, Dense, Dropout, DynWindow,
-        Embedding, FeedForward, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, GroupedQueryAttention, Init,
-        KvCache, LayerNorm, LearnedPositions, Linear, LogSoftmax, Lora, MaxPool1d, MaxPool2d, Pairing, Relu,
-        RmsNorm, Rotary, Rotation, SelectiveScan, Sigmoid, Silu, Softmax, Softplus, SwiGlu, Tanh,
-        binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div_loss,
-        l1_loss, mse_loss, nll_loss,
+        AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, CausalConv1d, CausalSelfAttention, Conv1d,
+        Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Convolution, Convolution1d,
+        Convolution2d, CrossAttention, CrossEntropy, DecodeStep, Decoder, DecoderBlock, Dense, DownConv2d,
+        Dropout, DynWindow, Elu, Embedding, EncoderBlock, FeedForward, Flatten, Gelu, GeluTanh,
+        GlobalAvgPool2d, GroupNorm, GroupedConv1d, GroupedConv2d, GroupedConv3d, GroupedQueryAttention, Gru,
+        Hardsigmoid, Hardswish, Init, InstanceNorm, KvCache, LayerNorm, LeakyRelu, LearnedPositions, Linear,
+        LogSoftmax, Lora, Lstm, MaxPool, MaxPool1d, MaxPool2d, Mish, MixtureOfExperts, PRelu, Pairing, Relu,
+        Relu6, RmsNorm, Rotary, Rotation, SameConv1d, SameConv2d, SelectiveScan, SelfAttention, Selu,
+        Sigmoid, Silu, Softmax, Softplus, SwiGlu, Tanh, UpConv2d, Upsample2d, binary_cross_entropy,
+        binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div_loss, l1_loss, mse_loss,
+        nll_loss, weighted_binary_cross_entropy_with_logits,
     };
     pub use crate::optim::{
-        Adam, AdamRule, AdamW, Optimizer, ParamGroup, Schedule, Sgd, SgdRule, Step, UpdateRule,
+        Adam, AdamRule, AdamW, Ema, Lbfgs, Optimizer, ParamGroup, RmsProp, RmsPropRule, Schedule, Sgd,
+        SgdRule, Step, UpdateRule,
     };
-    pub use crate::shape::{Any, Const, Dim, One, Prod, Quot, Ranked, Shape, Size, Sizes, Sum, Window};
-    pub use crate::train::{Batches, Checkpoint, Cluster, Dataset, History, Progress, Trainer, Verbosity};
+    pub use crate::shape::{
+        Any, Ceil, Const, Dim, Dyn, Half, Idx, One, Padded, Prod, Quot, Ranked, SamePadding, Shape, Size,
+        Sizes, Sum, Twice, Window,
+    };
+    pub use crate::train::{
+        Batches, Checkpoint, Cluster, Dataset, History, Progress, TrainStep, Trainer, Verbosity,
+    };
     pub use crate::{
-        Buffer, CustomOp, Device, DynTensor, Error, Forward, Grads, Mode, Module, Param, Precision, Result,
-        Rng, Tensor, axes, bf16, dim, einsum, eval, f16, grad, gradcheck, rearrange, recompute, shape, sizes,
-        trace, value_and_grad,
+        AttentionOptions, Buffer, CustomOp, DType, Device, DynTensor, Error, Forward, Grads, Mode, Module,
+        Param, Precision, Profile, Resampling, Result, Rng, Tensor, axes, bf16, dim, einsum, eval, f16, grad,
+        gradcheck, hvp, jacobian, jvp, per_example_grads, rearrange, recompute, shape, sizes, trace,
+        value_and_grad, value_and_grad_with, vmap,
     };
 }
 

@@ -36,11 +36,7 @@ impl Entry {
     /// With `len` rows along the first axis, of which the row `i` is the row `source(i)` of this one. Quantized rows
     /// stay so. Reading it is an error if a row is out of range, or this one is stored by columns.
     #[must_use]
-    pub fn selected(
-        &self,
-        len: usize,
-        source: impl Fn(usize) -> usize + Send + Sync + 'static,
-    ) -> Self {
+    pub fn selected(&self, len: usize, source: impl Fn(usize) -> usize + Send + Sync + 'static) -> Self {
         let old = self.clone();
         let reorder = move || {
             let is_by_rows = match old.shape.len() {
