@@ -64,7 +64,7 @@ struct Setup {
 struct Options {
     /// Such as tiny_lm_b16 or gemm_64x64x64 [default: the standard ones]
     names: Vec<String>,
-    /// cpu, cuda:N, hip:N, best or dry:h200; with +mixed after it for mixed precision, or +bf16 or +tf32
+    /// cpu, cuda:N, hip:N, best or dry:h200; with +mixed after it for mixed precision, or +tf32
     #[arg(long, default_value = "cpu")]
     device: Device,
     /// Prints to stderr where the time of further runs went

@@ -18,7 +18,7 @@ pub type Failure = Box<dyn std::error::Error>;
 
 #[derive(Args)]
 pub struct On {
-    /// cpu, cuda:N, hip:N or best; with +mixed after it for mixed precision, or +bf16 or +tf32
+    /// cpu, cuda:N, hip:N or best; with +mixed after it for mixed precision, or +tf32
     #[arg(long, default_value = "cpu")]
     pub device: Device,
 }

@@ -61,8 +61,8 @@ fn cached_attention(device: Device) -> Result<Vec<Output>> {
 }
 
 fn rounded_products(device: Device) -> Result<Vec<Output>> {
-    let product = |device| {
-        let (a, b) = (normal::<f32>(&[40, 48], 0, device)?, normal::<f32>(&[24, 48], 1, device)?);
+    let product = |device, round: fn(DynTensor) -> DynTensor| {
+        let (a, b) = (round(normal(&[40, 48], 0, device)?), round(normal(&[24, 48], 1, device)?));
         // Small whole numbers as the result's gradient, which so has no rounding of its own to differ in.
         let (da, db) = grad((&a, &b), |(a, b)| {
             (a.matmul(&b.t()) * DynTensor::<f32>::arange_sized(Sizes::any([24]))).sum_all()
@@ -71,8 +71,11 @@ fn rounded_products(device: Device) -> Result<Vec<Output>> {
         let convolved = images.grouped_conv2d::<Const<2>, _, _>(&filters, Window::<1, 1>);
         Output::all(&[a.matmul(&b.t()), da, db, convolved])
     };
-    let tf32 = product(device.with_tf32())?.into_iter().map(|output| output.within(2e-3));
-    Ok(product(device.with_bf16())?.into_iter().chain(tf32).collect())
+    let tf32 = product(device.with_tf32(), |x| x)?.into_iter().map(|output| output.within(2e-3));
+    // A CPU may round nothing, so the matrices are rounded beforehand. A GPU's convolution also gives bf16.
+    let mut mixed = product(device.with_mixed_precision(), |x| x.cast::<bf16>().cast())?;
+    let convolved = mixed.pop().map(|output| output.within(2e-2));
+    Ok(mixed.into_iter().chain(convolved).chain(tf32).collect())
 }
 
 /// More indices than one block sorts, into more places than one digit counts: for whole rows, and for each line by itself.

@@ -42,11 +42,8 @@ fn main() -> ExitCode {
 }
 
 fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
-    if [device.with_bf16(), device.with_tf32()].contains(device) {
-        return Err("give the device without +bf16 or +tf32: both have checks of their own".into());
-    }
-    if device.with_mixed_precision() == *device {
-        return Err("give the device without +mixed, which has checks of its own".into());
+    if [device.with_mixed_precision(), device.with_tf32()].contains(device) {
+        return Err("give the device without +mixed or +tf32: both have checks of their own".into());
     }
     let mut checks: Vec<Check> =
         [kernels::ops(), elements::all(), kernels::large(), attention::all(), models::all()]

@@ -26,7 +26,7 @@ pub fn all() -> Vec<Check> {
         Check::new("generation", generation),
         // The last bit of an f32 can decide how it rounds, so results agree only as bf16 does.
         Check::new("mixed_training", |device| {
-            training(device.with_bf16(), 2)?
+            training(device.with_mixed_precision(), 2)?
                 .iter()
                 .map(|tensor| Ok(Output::of(tensor)?.within(4e-3)))
                 .collect()

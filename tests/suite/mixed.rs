@@ -156,6 +156,22 @@ fn a_transformer_trains_as_in_f32_and_the_same_each_time() {
 }
 
 #[test]
+fn a_decoder_learns_as_in_f32() {
+    let losses = |device| -> Vec<f64> {
+        let (mut model, mut optimizer, (ids, next)) = (Gpt::new(0., 0), AdamW::new(3e-3), text(2, 20));
+        model.to_device(device).unwrap();
+        let batch = (on(device, &ids), on(device, &next));
+        let mut step = shapewise::train::TrainStep::new(&mut model, &mut optimizer, Gpt::loss);
+        (0..40).map(|_| values(&step.call(&batch).unwrap())[0]).collect()
+    };
+    on_each_unit(|device| {
+        let (mixed, exact) = (losses(device), losses(Device::cpu()));
+        assert_near("losses", &mixed, &exact, 0.02, 0.);
+        assert!(mixed != exact && mixed[39] < mixed[0] / 2.);
+    });
+}
+
+#[test]
 fn weights_sums_and_small_products_stay_in_f32() {
     on_each_unit(|device| {
         // bf16 has 8 bits, so it holds neither 257 nor 1 + 2^-12.

@@ -13,7 +13,6 @@ mod tile;
 mod value;
 
 pub(crate) use autocast::autocast;
-pub(crate) use mixed::round_products;
 
 use crate::error::Result;
 use crate::ir::plan::Plan;

@@ -16,7 +16,7 @@ use super::profiling::{self, Times};
 use super::table::Table;
 use super::warning::warn_once;
 use super::{Address, Context, Gpu, cache, load_kernel, lock, memory};
-use crate::backend::device::Products;
+use crate::backend::device::MatmulPrecision;
 use crate::backend::run::{self, Bounds};
 use crate::backend::{Array, Bindings, profile};
 use crate::error::Result;
@@ -65,21 +65,26 @@ impl Loaded {
 
 fn stages(launches: &[Launch]) -> Vec<Range<usize>> {
     let is_queued = |launch: &Launch| !matches!(launch.work, Work::Host { .. });
-    let following =
-        |start: &mut usize, stage: &[Launch]| Some(std::mem::replace(start, *start + stage.len())..*start);
-    launches.chunk_by(|a, b| is_queued(a) && is_queued(b)).scan(0, following).collect()
+    let mut stages = Vec::new();
+    let mut start = 0;
+    for stage in launches.chunk_by(|a, b| is_queued(a) && is_queued(b)) {
+        let end = start + stage.len();
+        stages.push(start..end);
+        start = end;
+    }
+    stages
 }
 
 impl Executable {
-    pub(in crate::backend) fn new(gpu: Gpu, plan: Plan, rounding: Products) -> Result<Self> {
+    pub(in crate::backend) fn new(gpu: Gpu, plan: Plan, precision: MatmulPrecision) -> Result<Self> {
         let context = gpu.context();
         let driver = context.enter()?;
         let options = Options {
             has_tensor_cores: driver.has_tensor_cores(),
-            tf32_products: rounding == Products::TF32,
-            // Under the other two, the operands are bf16, which TF32 holds exactly.
-            tf32_convolutions: rounding != Products::F32,
-            approximates: rounding == Products::Mixed,
+            tf32_products: precision == MatmulPrecision::TF32,
+            // In mixed precision the operands are bf16, which TF32 holds exactly.
+            tf32_convolutions: precision != MatmulPrecision::F32,
+            approximates: precision == MatmulPrecision::Mixed,
         };
         let mut offer = |product: &Product, tf32| {
             memory::with_room(&**driver, context, || driver.prepare(product, tf32)).unwrap_or_else(|error| {
@@ -183,7 +188,9 @@ impl Executable {
                 frame.read_status()?;
             }
         }
-        times.into_iter().for_each(|times| times.note(&self.plan, frame.bindings));
+        if let Some(times) = times {
+            times.note(&self.plan, frame.bindings);
+        }
         Ok(())
     }
 
