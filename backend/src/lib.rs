@@ -11,3 +11,4 @@ pub mod backend;
 mod compile;
 pub mod error;
 pub mod ir;
+pub mod memory;

@@ -58,7 +58,9 @@ impl Bindings {
             }
         }
         let mut swap = |bindings: &mut Self| {
-            others.iter_mut().for_each(|(slot, other)| std::mem::swap(&mut bindings.inputs[*slot], other));
+            for (slot, other) in &mut others {
+                std::mem::swap(&mut bindings.inputs[*slot], other);
+            }
         };
         swap(self);
         let result = work(self);

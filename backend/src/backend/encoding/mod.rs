@@ -11,9 +11,9 @@ use rayon::prelude::*;
 
 use super::cpu::Isa;
 use super::cpu::operands::Matrix;
-use super::try_zeros;
 use crate::error::Result;
 use crate::ir::Encoding;
+use crate::memory::try_zeros;
 
 const CODECS: [&Codec; 6] = [
     &q8::CODEC,
