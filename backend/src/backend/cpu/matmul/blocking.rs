@@ -17,15 +17,15 @@ const SHORTEST_STREAM: usize = 128;
 const LONG_STREAM: usize = 1 << 18;
 const SHORT_STREAM: usize = 1 << 14;
 /// As few as will do, where more of them cost speed.
-const FEWEST_TASKS: usize = 6;
-const MOST_ROWS: usize = 192;
+const MIN_TASKS: usize = 6;
+const MAX_ROWS: usize = 192;
 /// With more rows, packing is too small a share to repay keeping a layer's weights packed.
 pub(super) const KEPT_ROWS: usize = 256;
 /// Integer products unpack the weights again for each block of rows, and take this many columns at once.
-const MOST_INTEGER_ROWS: usize = 256;
+const MAX_INTEGER_ROWS: usize = 256;
 pub(super) const INTEGER_COLS: usize = 32;
 /// The fewest columns that make up for reading the left operand again.
-const FEWEST_COLS: usize = 32;
+const MIN_COLS: usize = 32;
 /// The least depth that makes up for writing a task's sums out and adding them.
 const SHORTEST_PART: usize = 512;
 /// The most that is packed for all threads at once.
@@ -100,14 +100,14 @@ impl Stream {
         self.cols.div_ceil(tasks).next_multiple_of(self.unit)
     }
 
-    fn most_tasks(self) -> usize {
+    fn max_tasks(self) -> usize {
         (self.depth.saturating_mul(self.cols) / SHORT_STREAM).max(1)
     }
 
     fn tasks(self, threads: usize) -> usize {
         let elements = self.depth.saturating_mul(self.cols).saturating_mul(self.batches);
         let rounds = (elements / LONG_STREAM / threads).clamp(1, TASKS / 2);
-        (threads * rounds).div_ceil(self.batches).min(self.most_tasks())
+        (threads * rounds).div_ceil(self.batches).min(self.max_tasks())
     }
 }
 
@@ -152,12 +152,12 @@ impl Blocking {
     fn dots_of_few_rows(problem: Problem) -> Self {
         let unit = if problem.is_integer { INTEGER_COLS } else { 1 };
         let stream = Stream { batches: problem.batches, depth: problem.depth, cols: problem.cols, unit };
-        let cols = stream.cols_of(stream.most_tasks());
+        let cols = stream.cols_of(stream.max_tasks());
         Self { stream: Some(stream), ..Self::in_place(problem, problem.rows, cols, Route::Dots) }
     }
 
     fn integer_dots(problem: Problem) -> Self {
-        let rows = even_size(problem.rows, MOST_INTEGER_ROWS, FEW_ROWS).min(problem.rows);
+        let rows = even_size(problem.rows, MAX_INTEGER_ROWS, FEW_ROWS).min(problem.rows);
         let across = problem.tasks().div_ceil(problem.rows.div_ceil(rows));
         Self::in_place(
             problem,
@@ -168,14 +168,19 @@ impl Blocking {
     }
 
     fn dots_of_few_cols(problem: Problem) -> Self {
-        let rows = problem.rows.div_ceil(problem.tasks()).min(MOST_ROWS);
+        let rows = problem.rows.div_ceil(problem.tasks()).min(MAX_ROWS);
         Self::in_place(problem, rows, problem.cols, Route::Dots)
     }
 
     fn row_sums<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
         let in_cache = CACHES.first / 2 / size_of::<T>() / problem.rows;
-        let most = problem.cols.div_ceil(problem.tasks()).clamp(SHORTEST_STREAM, in_cache);
-        Self::in_place(problem, problem.rows, even_size(problem.cols, most, kernels.panel), Route::RowSums)
+        let max_cols = problem.cols.div_ceil(problem.tasks()).clamp(SHORTEST_STREAM, in_cache);
+        Self::in_place(
+            problem,
+            problem.rows,
+            even_size(problem.cols, max_cols, kernels.panel),
+            Route::RowSums,
+        )
     }
 
     fn tiles<T>(problem: Problem, kernels: &Kernels<T>) -> Self {
@@ -186,7 +191,7 @@ impl Blocking {
         let may_be_kept = problem.is_weights
             && !problem.is_narrow
             && problem.rows <= KEPT_ROWS
-            && problem.cols >= TASKS / 2 * FEWEST_COLS;
+            && problem.cols >= TASKS / 2 * MIN_COLS;
         let deepest = if may_be_kept { 2 * sizes.depth } else { sizes.depth };
         let depth = even_size(problem.depth, deepest, SQUARE).min(problem.depth);
         let part = if may_be_kept { problem.depth } else { problem.part(depth, sizes.cols_at(depth)) };
@@ -226,8 +231,8 @@ impl Problem {
     }
 
     /// The depth of a task, in whole passes. It is cut only as far as tasks would otherwise be less than half their best size.
-    fn part(self, pass: usize, most_cols: usize) -> usize {
-        let tiles = self.rows.div_ceil(MOST_ROWS) * self.cols.div_ceil(most_cols);
+    fn part(self, pass: usize, max_cols: usize) -> usize {
+        let tiles = self.rows.div_ceil(MAX_ROWS) * self.cols.div_ceil(max_cols);
         let parts = (self.tasks() / (2 * tiles)).min(self.depth / SHORTEST_PART);
         if parts < 2 || self.batches > 1 || self.is_narrow {
             self.depth
@@ -239,35 +244,35 @@ impl Problem {
 
 /// The rows and the columns of a task. Cutting one side makes several tasks read the whole of the other operand, so
 /// it cuts the longer.
-fn task_size<T>(problem: Problem, tasks: usize, most_cols: usize, kernels: &Kernels<T>) -> [usize; 2] {
+fn task_size<T>(problem: Problem, tasks: usize, max_cols: usize, kernels: &Kernels<T>) -> [usize; 2] {
     let Problem { rows: m, depth: k, cols: n, .. } = problem;
     let panel = kernels.panel;
-    let tallest = even_size(m, MOST_ROWS, STRIP);
-    let widest = even_size(n, most_cols, panel);
-    let narrowest = FEWEST_COLS.min(2 * panel).max(panel);
+    let tallest = even_size(m, MAX_ROWS, STRIP);
+    let widest = even_size(n, max_cols, panel);
+    let narrowest = MIN_COLS.min(2 * panel).max(panel);
     let share_of_rows = m.div_ceil(tasks.div_ceil(n.div_ceil(widest))).next_multiple_of(STRIP);
     let cols_beside = |rows: usize| {
         let share = n.div_ceil(tasks.div_ceil(m.div_ceil(rows))).next_multiple_of(panel);
         even_size(n, share.max(narrowest).min(widest), panel)
     };
     let is_uncached = k * widest.min(n) * size_of::<T>() > CACHES.second;
-    if m >= n && n > narrowest && share_of_rows < MOST_ROWS / 4 && is_uncached {
+    if m >= n && n > narrowest && share_of_rows < MAX_ROWS / 4 && is_uncached {
         // So few rows cannot hide the wait for columns that have left the cache, so cut both.
-        let down = FEWEST_TASKS.min(tasks).div_ceil(n.div_ceil(narrowest));
-        let rows = even_size(m, m.div_ceil(down).next_multiple_of(STRIP).min(MOST_ROWS / 2), STRIP);
+        let down = MIN_TASKS.min(tasks).div_ceil(n.div_ceil(narrowest));
+        let rows = even_size(m, m.div_ceil(down).next_multiple_of(STRIP).min(MAX_ROWS / 2), STRIP);
         return [rows, cols_beside(rows)];
     }
     if m >= n {
         return [even_size(m, share_of_rows.min(tallest), STRIP), widest];
     }
     // A wide right operand is then packed by its one task, while the arithmetic hides the wait for it.
-    let rows = if m <= MOST_ROWS * 3 / 2 { m.next_multiple_of(STRIP) } else { tallest };
+    let rows = if m <= MAX_ROWS * 3 / 2 { m.next_multiple_of(STRIP) } else { tallest };
     let cols = cols_beside(rows);
     // An odd number of wide panels leaves a thread idle. Only what is shared must come in whole ones.
     let longer_half = |cols: usize| n.div_ceil(cols).div_ceil(2) * cols;
     let narrower = panel - kernels.lanes;
     let may_narrow =
-        cols == panel && tasks > 1 && problem.batches % 2 == 1 && m <= rows && narrower >= FEWEST_COLS;
+        cols == panel && tasks > 1 && problem.batches % 2 == 1 && m <= rows && narrower >= MIN_COLS;
     [rows, if may_narrow && longer_half(narrower) < longer_half(panel) { narrower } else { cols }]
 }
 

@@ -13,7 +13,7 @@ use crate::ir::plan::{Call, Plan};
 
 /// Nothing more is kept once all that is derived would take more, since the plain weights stay too. It is enough for an
 /// encoder like MiniLM, and a small share of any larger model.
-const MOST_BYTES: usize = 48 << 20;
+const MAX_BYTES: usize = 48 << 20;
 /// So few rows wait for memory. They all go through one panel, while the next is fetched.
 const STREAMED_ROWS: usize = 48;
 const TASK_PANELS: usize = 4;
@@ -75,7 +75,7 @@ impl<T: HasKernels> Matmul<T> {
         let weights = self.b.matrix::<T>(frame, 0);
         let pack = || {
             let bytes = self.kernels.panels_len(self.b.rows, self.b.cols) * size_of::<T>();
-            let packed = derived::storage_within(MOST_BYTES, bytes)?;
+            let packed = derived::storage_within(MAX_BYTES, bytes)?;
             let width = TASK_PANELS * self.kernels.panel;
             team::for_each(self.b.cols.div_ceil(width), |task| {
                 let cols = nth_chunk(task, width, self.b.cols);

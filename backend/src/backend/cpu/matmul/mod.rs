@@ -9,6 +9,7 @@ mod micro;
 mod narrow;
 mod pack;
 mod routed;
+mod routes;
 mod shared;
 mod siblings;
 mod vector;
@@ -25,7 +26,7 @@ pub(super) use siblings::{are_siblings, run_siblings};
 use super::batched::Batched;
 use super::chunk::{chunks, nth_chunk};
 use super::loops::{Pass, Tile};
-use super::operands::{Ahead, Matrix, Product, STRIP, Sliced};
+use super::operands::{Matrix, STRIP};
 use super::scratch::{Need, Parts, Scratch, padded};
 use super::{Frame, Options, team};
 use crate::backend::Storage;
@@ -34,7 +35,7 @@ use crate::ir::Encoding;
 use crate::ir::plan::{Buffer, Call, Loop};
 
 /// The part of the product that one task computes.
-struct Place {
+struct Task {
     batch: usize,
     rows: Range<usize>,
     cols: Range<usize>,
@@ -158,10 +159,12 @@ impl<T: HasKernels> Matmul<T> {
         unsafe {
             self.prepare_dots(frame);
             if self.handed_to_blas(frame) {
-                self.for_each_tile(frame, 0..batches, 0..cols, 1, |place, _, scratch| {
-                    self.finish(frame, place, scratch)
+                self.for_each_tile(frame, 0..batches, 0..cols, 1, |task, _, scratch| {
+                    self.finish(frame, task, scratch)
                 });
-            } else if let Some(kept) = (a != Source::Shared).then(|| self.kept_weights(frame)).flatten() {
+            } else if a != Source::Shared
+                && let Some(kept) = self.kept_weights(frame)
+            {
                 self.tiles(frame, 0..batches, 0..cols, Some(&kept));
             } else if a != Source::Shared && b != Source::Shared {
                 self.tiles(frame, 0..batches, 0..cols, None);
@@ -173,7 +176,9 @@ impl<T: HasKernels> Matmul<T> {
                     }
                 }
             }
-            self.epilogue.iter().for_each(|pass| pass.accumulators.finish_columns(frame));
+            if let Some(pass) = &self.epilogue {
+                pass.accumulators.finish_columns(frame);
+            }
         }
     }
 
@@ -211,51 +216,27 @@ impl<T: HasKernels> Matmul<T> {
         batches: Range<usize>,
         slab: Range<usize>,
         parts: usize,
-        job: impl Fn(Place, Option<Place>, Scratch) + Sync,
+        job: impl Fn(Task, Option<Task>, Scratch) + Sync,
     ) {
         let rows = self.blocking.rows;
         let cols = self.blocking.cols_for(team::threads);
         let down = self.c.rows.div_ceil(rows);
         let across = slab.len().div_ceil(cols);
         let tasks = batches.len() * parts * down * across;
-        let place = |task: usize| {
-            let batch = batches.start + task / (parts * down * across);
-            let tile = task % (down * across);
+        let nth_task = |index: usize| {
+            let batch = batches.start + index / (parts * down * across);
+            let tile = index % (down * across);
             let within = nth_chunk(tile % across, cols, slab.len());
-            Place {
+            Task {
                 batch,
                 rows: nth_chunk(tile / across, rows, self.c.rows),
                 cols: slab.start + within.start..slab.start + within.end,
-                ks: nth_chunk(task / (down * across) % parts, self.blocking.part, self.a.cols),
+                ks: nth_chunk(index / (down * across) % parts, self.blocking.part, self.a.cols),
             }
         };
-        frame.scratch.for_each(Need { tasks, ..self.scratch() }, |task, scratch| {
-            job(place(task), team::likely_next(task, tasks).map(place), scratch);
+        frame.scratch.for_each(Need { tasks, ..self.scratch() }, |index, scratch| {
+            job(nth_task(index), team::likely_next(index, tasks).map(nth_task), scratch);
         });
-    }
-
-    /// What a pass over a tile will pack, from the depth `first` on.
-    fn ahead(&self, frame: &Frame, place: &Place, first: usize) -> Ahead {
-        let depth = self.blocking.depth.min(self.a.cols - first);
-        match (self.blocking.a, self.blocking.b) {
-            (_, Source::InPlace) => Ahead::NOTHING,
-            (_, Source::Own) => match &self.narrow {
-                Some(narrow) => {
-                    narrow.ahead(&self.b, frame, [first, place.cols.start], depth, place.cols.len())
-                }
-                None => Ahead::of(
-                    self.b.matrix::<T>(frame, place.batch).from(first, place.cols.start),
-                    depth,
-                    place.cols.len(),
-                ),
-            },
-            (Source::Shared, _) => Ahead::NOTHING,
-            _ => Ahead::of(
-                self.a.matrix::<T>(frame, place.batch).from(place.rows.start, first),
-                place.rows.len(),
-                depth,
-            ),
-        }
     }
 
     /// Packs a block of the right operand, given its first element and its sizes. `widened` has room for a panel.
@@ -285,17 +266,17 @@ impl<T: HasKernels> Matmul<T> {
     unsafe fn tiles(&self, frame: &Frame, batches: Range<usize>, slab: Range<usize>, kept: Option<&Storage>) {
         let parts = self.parts();
         // SAFETY: each part of each tile has one task.
-        self.for_each_tile(frame, batches.clone(), slab.clone(), parts, |place, next, scratch| unsafe {
-            self.tile(frame, &place, next, slab.start, kept, scratch);
+        self.for_each_tile(frame, batches.clone(), slab.clone(), parts, |task, next, scratch| unsafe {
+            self.tile(frame, &task, next, slab.start, kept, scratch);
             if parts == 1 {
-                self.finish(frame, place, scratch);
+                self.finish(frame, task, scratch);
             }
         });
         if parts > 1 {
             // SAFETY: all parts are complete, and each tile has one task.
-            self.for_each_tile(frame, batches, slab, 1, |place, _, scratch| unsafe {
-                self.add_parts(frame, &place);
-                self.finish(frame, place, scratch);
+            self.for_each_tile(frame, batches, slab, 1, |task, _, scratch| unsafe {
+                self.add_parts(frame, &task);
+                self.finish(frame, task, scratch);
             });
         }
     }
@@ -311,7 +292,7 @@ impl<T: HasKernels> Matmul<T> {
     ///
     /// # Safety
     /// See `Frame`. All parts of this tile are complete, and no other thread works on it.
-    unsafe fn add_parts(&self, frame: &Frame, Place { batch, rows, cols, .. }: &Place) {
+    unsafe fn add_parts(&self, frame: &Frame, Task { batch, rows, cols, .. }: &Task) {
         let total = self.sums(frame, *batch, 0);
         for part in 1..self.parts() {
             let terms = self.sums(frame, *batch, part);
@@ -325,109 +306,8 @@ impl<T: HasKernels> Matmul<T> {
     }
 
     /// # Safety
-    /// As for `tiles`, and no other thread works on this tile.
-    unsafe fn tile(
-        &self,
-        frame: &Frame,
-        place: &Place,
-        next: Option<Place>,
-        slab_start: usize,
-        kept: Option<&Storage>,
-        mut scratch: Scratch,
-    ) {
-        let &Place { batch, ref rows, ref cols, ks: ref part } = place;
-        let kernels = &self.kernels;
-        let blocking = &self.blocking;
-        let a = self.a.matrix(frame, batch).from(rows.start, 0);
-        let b = self.b.matrix(frame, batch).from(0, cols.start);
-        let c = self.sums(frame, batch, part.start / blocking.part).from(rows.start, cols.start);
-        let [own_a, own_b, widened] = self.scratch_lens().map(|len| scratch.take::<T>(len));
-        for ks in chunks(part.clone(), blocking.depth) {
-            let a = a.from(0, ks.start);
-            let b = b.from(ks.start, 0);
-            let depth = ks.len();
-            let strips = Sliced::strips_of(a);
-            let panels = kernels.panels_of(b);
-            let ahead = match &next {
-                _ if ks.end < part.end => self.ahead(frame, place, ks.end),
-                Some(next) => self.ahead(frame, next, next.ks.start),
-                None => Ahead::NOTHING,
-            };
-            let mut product = Product {
-                ahead,
-                a: strips,
-                b: panels,
-                c,
-                rows: rows.len(),
-                depth,
-                cols: cols.len(),
-                accumulate: ks.start > part.start,
-            };
-            // SAFETY: the blocks lie inside the operands, the scratch memory has room for what is packed, and
-            // `Blocking` reads an operand in place only where its strides suit the kernel.
-            unsafe {
-                match blocking.route {
-                    Route::Tiles => {}
-                    Route::Dots => {
-                        let workspace = frame.workspace.wrapping_add(self.shared_a);
-                        return match &self.narrow {
-                            Some(narrow) => {
-                                narrow.dots(&self.b, frame, product, [rows.start, cols.start], workspace)
-                            }
-                            None => (kernels.dots)(&product),
-                        };
-                    }
-                    Route::RowSums => return (kernels.row_sums)(&product),
-                }
-                match blocking.a {
-                    Source::InPlace => {}
-                    Source::Shared => {
-                        product.a = self.shared_strips(frame, ks.start, depth).from(rows.start / STRIP, 0, 0)
-                    }
-                    Source::Own => {
-                        (kernels.pack_strips)(a, rows.len(), depth, own_a);
-                        product.a = Sliced::packed_strips(own_a, depth);
-                    }
-                }
-                if let Some(kept) = kept {
-                    let b = self.kept_panels(kept).from(cols.start / kernels.panel, ks.start, 0);
-                    self.multiply_by_kept(Product { b, ahead: Ahead::NOTHING, ..product });
-                    continue;
-                }
-                // In place, columns that do not fill a vector would be read past their end, so those are packed.
-                let packed_from =
-                    if blocking.b == Source::Own { 0 } else { cols.len() - cols.len() % kernels.lanes };
-                if blocking.b == Source::Shared {
-                    product.b = self.shared_panels(frame, ks.start, depth).from(
-                        (cols.start - slab_start) / kernels.panel,
-                        0,
-                        0,
-                    );
-                    (kernels.multiply)(&product);
-                    continue;
-                }
-                if packed_from > 0 {
-                    (kernels.multiply)(&Product { cols: packed_from, ..product });
-                }
-                if packed_from < cols.len() {
-                    let cols = cols.len() - packed_from;
-                    let panels = kernels.packed_panels(own_b, depth);
-                    self.pack_right(
-                        frame,
-                        batch,
-                        [ks.start, place.cols.start + packed_from],
-                        [depth, cols],
-                        [own_b, widened],
-                    );
-                    (kernels.multiply)(&Product { b: panels, c: c.from(0, packed_from), cols, ..product });
-                }
-            }
-        }
-    }
-
-    /// # Safety
     /// See `Frame`. This tile of the product is complete, and no other thread works on it.
-    unsafe fn finish(&self, frame: &Frame, Place { batch, rows, cols, .. }: Place, scratch: Scratch) {
+    unsafe fn finish(&self, frame: &Frame, Task { batch, rows, cols, .. }: Task, scratch: Scratch) {
         if let Some(pass) = &self.epilogue {
             let block = batch * self.c.rows.div_ceil(self.blocking.rows) + rows.start / self.blocking.rows;
             let first = batch * self.c.rows;

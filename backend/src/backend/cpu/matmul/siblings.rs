@@ -3,7 +3,7 @@
 //! They run as one product: the left operand is quantized once, and a task takes its share of the columns of each in turn.
 
 use super::blocking::{INTEGER_COLS, Route};
-use super::{Matmul, Narrow, Place};
+use super::{Matmul, Narrow, Task};
 use crate::backend::cpu::chunk::nth_chunk;
 use crate::backend::cpu::scratch::Need;
 use crate::backend::cpu::{Frame, team};
@@ -89,28 +89,28 @@ pub(in crate::backend::cpu) unsafe fn run_siblings<'a>(
         down = product.c.rows.div_ceil(product.blocking.rows);
         across = across.max(product.c.cols.div_ceil(product.blocking.cols_for(team::threads)));
     }
-    frame.scratch.for_each(Need { tasks: down * across, ..need }, |task, scratch| {
+    frame.scratch.for_each(Need { tasks: down * across, ..need }, |index, scratch| {
         for (product, offset) in products.clone() {
             let share = product.c.cols.div_ceil(across).next_multiple_of(INTEGER_COLS);
-            let place = Place {
+            let task = Task {
                 batch: 0,
-                rows: nth_chunk(task / across, product.blocking.rows, product.c.rows),
-                cols: nth_chunk(task % across, share, product.c.cols),
+                rows: nth_chunk(index / across, product.blocking.rows, product.c.rows),
+                cols: nth_chunk(index % across, share, product.c.cols),
                 ks: 0..product.a.cols,
             };
-            if !place.cols.is_empty() {
+            if !task.cols.is_empty() {
                 // SAFETY: each tile has one task, and what another product touches of it, the same task does.
                 // Dot products read nothing of their workspace but the prepared operand.
                 unsafe {
                     product.tile(
                         &frame_at(prepared(product) - product.shared_a),
-                        &place,
+                        &task,
                         None,
                         0,
                         None,
                         scratch,
                     );
-                    product.finish(&frame_at(offset), place, scratch);
+                    product.finish(&frame_at(offset), task, scratch);
                 }
             }
         }
