@@ -20,6 +20,7 @@ use crate::ir::{DType, Encoding};
 /// It reads and prints as `f32`, `bf16`, `f16`, `q8`, `q8_0`, `q4_0`, `q4_k`, `q5_k`, `q6_k` or `stored`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "quantization")]
 pub enum Precision {
     /// 4 bytes a weight. Only these can be trained.
     #[default]
@@ -29,7 +30,8 @@ pub enum Precision {
     /// 2 bytes, with 3 more bits of precision, up to 65504.
     F16,
     /// 8.5 bits: a byte for each, and a scale for each 32 along a row. A matrix whose rows do not divide is bf16.
-    /// In products of up to four rows, the input is first rounded to 23 bits.
+    /// In products of up to four rows, the input is first rounded to 23 bits. Its scales have the range of f32, where those of
+    /// `Q8_0` are f16.
     Q8,
     /// 8.5 bits, in blocks of 32.
     Q8_0,
@@ -61,9 +63,10 @@ impl Precision {
 
     /// It is named as its encoding is, or its element type.
     pub(crate) fn of(weights: &Weights) -> Self {
-        let name = weights
-            .encoding
-            .map_or_else(|| weights.node.dtype().to_string(), |encoding| encoding.name.to_owned());
+        let name = match weights.encoding {
+            Some(encoding) => encoding.name.to_owned(),
+            None => weights.node.dtype().to_string(),
+        };
         name.parse().expect("weights are kept in one of the precisions")
     }
 

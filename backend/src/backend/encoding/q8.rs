@@ -1,5 +1,8 @@
 //! Weights in 8 bits. A block is 32 bytes that each stand for `(byte - 128) * scale`, then the scale as a little-endian bf16.
 //!
+//! Q8_0's blocks cannot stand in for these. Their scale is an f16, which lacks the range of the values that saved models
+//! may hold, and which would round the base model of saved adapters to other weights.
+//!
 //! Dot products are taken in integers. The other operand is rounded to 23 bits, with a scale a block, and multiplied in
 //! two parts. GPT-2 magnifies the rounding of even 16 bits until decoding no longer agrees with a whole sequence, whose
 //! products are in f32.
