@@ -129,6 +129,22 @@ fn a_trace_follows_the_weights_and_masks_that_a_worker_used() -> Result<()> {
 }
 
 #[test]
+fn a_step_follows_weights_that_a_worker_has_evaluated() -> Result<()> {
+    let w = Param::new(Tensor::new(2f32));
+    let evaluated = || {
+        let weights = w.tensor();
+        weights.eval().map(|()| weights).unwrap()
+    };
+    let mut step =
+        shapewise::nn::DecodeStep::new(|_: &mut Tensor<()>, x: &Tensor<()>| x * elsewhere(evaluated));
+    let (mut state, x) = (Tensor::new(0f32), Tensor::new(3f32));
+    assert_values(&step.call(&mut state, &x)?, &[6.]);
+    w.tie().set(&Tensor::new(5.))?;
+    assert_values(&step.call(&mut state, &x)?, &[15.]);
+    Ok(())
+}
+
+#[test]
 fn a_trace_fixes_weights_that_were_read_before_it() -> Result<()> {
     let mut w = Param::new(Tensor::new(2f32));
     let earlier = w.tensor();
