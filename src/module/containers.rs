@@ -30,7 +30,9 @@ impl<M: Module> Module for Vec<M> {
 #[diagnostic::do_not_recommend]
 impl<M: Module> Module for Option<M> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
-        self.iter().for_each(|inner| inner.visit(visitor));
+        if let Some(inner) = self {
+            inner.visit(visitor);
+        }
     }
 }
 

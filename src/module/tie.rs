@@ -70,7 +70,8 @@ pub(super) fn keeping_ties<M>(clone: impl FnOnce() -> M) -> M {
             COPIES.set(self.0.take());
         }
     }
-    let _restore = Restore(COPIES.replace(Some(FxHashMap::default())));
+    let outer = COPIES.replace(Some(FxHashMap::default()));
+    let _restore = Restore(outer);
     clone()
 }
 

@@ -67,7 +67,8 @@ impl Watchers {
         for Watching { watcher, position, version } in locked(&self.0).iter_mut() {
             if let Some(version) = version {
                 scopes.add(&watcher.gradient);
-                if std::mem::replace(version, weights.id()) != weights.id() {
+                if *version != weights.id() {
+                    *version = weights.id();
                     locked(&watcher.variables).push((*position, weights.clone()));
                 }
             }

@@ -63,11 +63,12 @@ impl<const BITS: u8> Format for WithMinimum<BITS> {
     };
 
     fn encode(values: &[f32], block: &mut [u8]) {
-        let most = (1 << BITS) - 1;
+        let max_quant = (1 << BITS) - 1;
         let runs = values.as_chunks::<RUN>().0;
         let minima: [f32; 8] = std::array::from_fn(|run| -runs[run].iter().copied().fold(0.0, f32::min));
-        let scales: [f32; 8] =
-            std::array::from_fn(|run| extreme(&runs[run].map(|value| value + minima[run])) / f32::from(most));
+        let scales: [f32; 8] = std::array::from_fn(|run| {
+            extreme(&runs[run].map(|value| value + minima[run])) / f32::from(max_quant)
+        });
         block.fill(0);
         let scale_unit = put_f16(block, 0, extreme(&scales) / 63.0);
         let minimum_unit = put_f16(block, 2, extreme(&minima) / 63.0);
@@ -84,7 +85,7 @@ impl<const BITS: u8> Format for WithMinimum<BITS> {
                     value + minimum_unit * f32::from(minimum),
                     scale_unit * f32::from(scale),
                     0,
-                    most,
+                    max_quant,
                 );
                 block[Self::QUANTS + run / 2 * RUN + at] |= (quant & 15) << (run % 2 * 4);
                 block[FIFTH_BITS + at] |= quant >> 4 << run;

@@ -93,10 +93,10 @@ pub(super) fn extreme(values: &[f32]) -> f32 {
     values.iter().fold(0.0, greater)
 }
 
-/// The nearest quant up to `most`.
+/// The nearest quant up to `max_quant`.
 #[inline(always)]
-pub(super) fn nearest(value: f32, scale: f32, zero: u8, most: u8) -> u8 {
-    if scale == 0.0 { zero } else { ((value * scale.recip() + (f32::from(zero) + 0.5)) as u8).min(most) }
+pub(super) fn nearest(value: f32, scale: f32, zero: u8, max_quant: u8) -> u8 {
+    if scale == 0.0 { zero } else { ((value * scale.recip() + (f32::from(zero) + 0.5)) as u8).min(max_quant) }
 }
 
 pub(super) const fn codec<F: Format>() -> Codec {

@@ -94,7 +94,9 @@ impl Generator<'_> {
             let result = self.matrix(result);
             self.product_of([left, right], encoding, result, output, [batches, rows, cols]);
         }
-        epilogue.into_iter().for_each(|pass| self.loops(1, vec![pass.clone()]));
+        if let Some(pass) = epilogue {
+            self.loops(1, vec![pass.clone()]);
+        }
     }
 
     /// A product of our own. `result` and `dtype` are as in `Factors`.
@@ -152,17 +154,22 @@ impl Generator<'_> {
                 &Action::Load(load) => &pass.loads[load],
                 _ => return None,
             };
-            let role = match () {
-                () if load.buffer == product.buffer => &mut own,
-                () if step.dtype != stored => return None,
-                // First, since what is as large as the result may share its memory, as only a residual can.
-                () if load.layout.is_contiguous() => &mut residual,
-                () if load.layout.axes().eq(each_row.axes()) => &mut bias,
-                () => return None,
+            let role = if load.buffer == product.buffer {
+                &mut own
+            } else if step.dtype != stored {
+                return None;
+            } else if load.layout.is_contiguous() {
+                // Before the bias, since what is as large as the result may share its memory, as only a residual can.
+                &mut residual
+            } else if load.layout.axes().eq(each_row.axes()) {
+                &mut bias
+            } else {
+                return None;
             };
-            if role.replace(load).is_some() {
+            if role.is_some() {
                 return None;
             }
+            *role = Some(load);
         }
         own.map(|_| Sums { bias, residual, to })
     }

@@ -122,10 +122,14 @@ impl Generator<'_> {
                 let _ = writeln!(body, "{} = sums[{at}][row];", self.element(result, "first"));
             }
         }
-        body.extend(fused.map(|pass| self.statements(pass, 1, &mut registers, &[])));
+        if let Some(pass) = fused {
+            body += &self.statements(pass, 1, &mut registers, &[]);
+        }
         self.function.operations += 2.0 * (products.len() * rows * cols) as f64 * depth as f64;
         self.launch_teams(cols, team, &(body + "}\n}"));
-        epilogue.into_iter().filter(|_| fused.is_none()).for_each(|pass| self.loops(1, vec![pass.clone()]));
+        if let (Some(pass), None) = (epilogue, fused) {
+            self.loops(1, vec![pass.clone()]);
+        }
         true
     }
 }
