@@ -94,6 +94,7 @@ impl Key {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::Array;
 
     #[test]
     fn only_positions_from_two_to_the_32_on_get_an_offset() {
