@@ -67,7 +67,7 @@ impl NamedTensors {
     /// If there is none of this name, or its sizes do not fit `S`.
     pub fn get<S: Shape, T: Element>(&self, name: &str) -> Result<Tensor<S, T>> {
         let Some((_, node)) = self.tensors.iter().find(|(own, _)| own == name) else {
-            return Err(Error::custom(format_args!("there is no tensor `{name}`")));
+            return Err(Error::invalid_input(format_args!("there is no tensor `{name}`")));
         };
         S::AXES
             .admit(node.shape())
