@@ -131,7 +131,8 @@ impl Checkpoint {
     /// Puts the model and the optimizer back as they were, and returns the progress.
     ///
     /// That includes the precision of the weights, which are never rounded, and the optimizer's step count, rate and
-    /// schedule. Its other settings, the training mode and what is frozen stay as the program has made them.
+    /// schedule. Its other settings, the training mode and what is frozen stay as the program has made them, and so
+    /// does the seed of a dropout layer that the checkpoint does not have.
     ///
     /// # Errors
     /// If tensors are missing, unexpected or misshapen, all of which it lists, or the optimizer is of another kind.
@@ -148,8 +149,10 @@ impl Checkpoint {
         let mut matching = Matching::new(&self.file);
         let state = self.optimizer.find(rule, &parts.held, &self.file, &mut matching)?;
         let weights = matching.weights(parts.held);
-        let streams: Vec<&Entry> =
-            parts.streams.iter().filter_map(|(name, _)| matching.need(name, &[2])).collect();
+        // A model may have gained dropout since, through its config or a later release.
+        let mut saved = parts.streams;
+        saved.retain(|(name, _)| self.file.entry(name).is_some());
+        let streams: Vec<&Entry> = saved.iter().filter_map(|(name, _)| matching.need(name, &[2])).collect();
         matching.finish(|name| name == crate::io::CHECKSUM)?;
 
         let read = |entry: &Entry| {
@@ -161,7 +164,7 @@ impl Checkpoint {
 
         weights.commit();
         core.restore(&self.optimizer, state);
-        parts.streams.iter().zip(streams).for_each(|((_, stream), state)| stream.set_state(state));
+        saved.iter().zip(streams).for_each(|((_, stream), state)| stream.set_state(state));
         Ok(self.progress.clone())
     }
 }
