@@ -5,19 +5,18 @@ use super::language::last;
 use super::loading::{build, fill};
 use super::packed::{Packed, Rows};
 use super::settings::architectures::GPT2;
+use super::transformer::{dropout_rate, dropout_seeds, evaluating};
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
 use crate::TensorOf;
-use crate::graph::Node;
-use crate::io::TensorFile;
-use crate::network::Config;
-use crate::nn::Positions;
+use crate::io::Config;
+use crate::nn::{Activation, AttentionConfig, MlpConfig, Positions, TransformerBlock};
 use crate::prelude::*;
 
-dim!(Width, Heads, Hidden, Context);
+dim!(Width, HeadDim, Context);
 
 type Features = Tensor<shape![Batch, Seq, Width]>;
 
-/// GPT-2, without dropout.
+/// GPT-2.
 ///
 /// Its parameters have the paths and layouts of this library's layers, such as `decoder.blocks.0.attn.qkv.weight`, and
 /// not those of the files. So transformers does not read what `save_weights` writes, but [`ModelFiles::save`]'s folder.
@@ -28,13 +27,17 @@ type Features = Tensor<shape![Batch, Seq, Width]>;
 pub struct Gpt2 {
     tokens: Embedding<Vocab, Width>,
     positions: LearnedPositions<Context, Width>,
-    decoder: Decoder<Width, Heads, Hidden>,
+    dropout: Dropout,
+    #[module(rename = "decoder.blocks")]
+    blocks: Vec<TransformerBlock<Width, HeadDim>>,
+    #[module(rename = "decoder.norm")]
+    norm: LayerNorm<Width>,
     head: Dense<Width, Vocab>,
     context: Size<Context>,
 }
 
 impl Gpt2 {
-    /// The model of a `config.json`, with random weights.
+    /// The model of a `config.json`, with random weights, in evaluation mode.
     ///
     /// # Errors
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
@@ -43,18 +46,28 @@ impl Gpt2 {
         let config = &GPT2.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
         let width = config.size::<Width>("n_embd", limits::WIDTH)?;
-        let hidden = config.size_or("n_inner", 4 * width.get(), limits::HIDDEN)?;
-        let heads = config.size("n_head", limits::HEADS)?;
+        let intermediate_size = config.number("n_inner", Some(4 * width.get()), 1..=limits::HIDDEN)?;
+        let heads = config.number("n_head", None, 1..=limits::HEADS)?;
+        if !width.get().is_multiple_of(heads) {
+            return Err(
+                config.error(format_args!("a width of {} does not split into {heads} heads", width.get()))
+            );
+        }
         let context = config.size("n_positions", limits::CONTEXT)?;
-        let layers = config.layers("n_layer")?;
+        let attention_dropout = dropout_rate(config, "attn_pdrop", 0.1)?;
+        let residual_dropout = dropout_rate(config, "resid_pdrop", 0.1)?;
+        let seeds = &mut dropout_seeds(rng);
+        let dropout = Dropout::new(dropout_rate(config, "embd_pdrop", 0.1)?, seeds);
 
-        let mut decoder = Decoder::new_sized(width, heads, hidden, layers, 0.0, rng);
         let norm = LayerNorm::new_sized(width).eps(config.eps("layer_norm_epsilon", 1e-5)?);
-        decoder
-            .blocks
-            .iter_mut()
-            .for_each(|block| (block.attn_norm, block.mlp_norm) = (norm.clone(), norm.clone()));
-        decoder.norm = norm;
+        let attention = AttentionConfig::new(heads, HeadDim::size(width.get() / heads)).fused().causal();
+        let mlp = MlpConfig::new(intermediate_size, Activation::GeluTanh);
+        let mut blocks = Vec::new();
+        for _ in 0..config.layers("n_layer")? {
+            let attention = attention.build(width, rng).dropout(attention_dropout, seeds);
+            let block = TransformerBlock::new(norm.clone(), attention, mlp.build(width, rng));
+            blocks.push(block.dropout(residual_dropout, rng));
+        }
         let tokens = Embedding::new_sized(vocab, width, rng);
         let mut head = match config.or("tie_word_embeddings", true)? {
             true => tokens.tied_head(),
@@ -63,7 +76,7 @@ impl Gpt2 {
         head.set_precision_rule(|asked| if asked == Precision::BF16 { Precision::F16 } else { asked });
         let mut positions = LearnedPositions::new_sized(context, width, rng);
         positions.set_precision_rule(|_| Precision::F32);
-        Ok(Self { tokens, positions, decoder, head, context })
+        Ok(evaluating(Self { tokens, positions, dropout, blocks, norm, head, context }))
     }
 
     /// The model in `files`.
@@ -80,12 +93,13 @@ impl Gpt2 {
         fill(model, files, precision, |_| Ok(weights))
     }
 
-    fn features(&self, mut x: Features, caches: &mut [KvCache]) -> Features {
+    fn features(&self, x: Features, caches: &mut [KvCache]) -> Features {
+        let mut x = self.dropout.forward(&x);
         let mut caches = caches.iter_mut();
-        for block in &self.decoder.blocks {
-            x = block.forward_cached(&x, caches.next());
+        for block in &self.blocks {
+            x = block.forward_cached(&x, None, caches.next());
         }
-        self.decoder.norm.forward(&x)
+        self.norm.forward(&x)
     }
 }
 
@@ -100,7 +114,7 @@ impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for Gpt2 {
 
 impl LanguageModel for Gpt2 {
     fn decode(&self, capacity: usize) -> Decode<'_> {
-        let caches = vec![KvCache::new(capacity); self.decoder.blocks.len()];
+        let caches = vec![KvCache::new(capacity); self.blocks.len()];
         Decode::compiled((caches, Tensor::<(), u32>::zeros()), self.context(), |(caches, seen), tokens| {
             // Without blocks there is no cache to count the positions.
             let count = || std::mem::replace(seen, &*seen + tokens.size::<1>().get() as u32);
@@ -125,7 +139,7 @@ impl LanguageModel for Gpt2 {
 
 impl Packed for Gpt2 {
     fn caches(&self) -> usize {
-        self.decoder.blocks.len()
+        self.blocks.len()
     }
 
     fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows {
@@ -185,10 +199,4 @@ pub(super) fn is_transposed(their_name: &str) -> bool {
 fn as_ours(file: TensorFile) -> Result<TensorFile> {
     let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
     file.transposed(is_transposed).renamed(|name| (!is_mask(name)).then(|| our_name(name)))
-}
-
-pub(super) fn as_theirs((name, node): (String, Node)) -> (String, Node) {
-    let name = their_name(&name);
-    let node = if is_transposed(&name) { node.t() } else { node };
-    (name, node)
 }

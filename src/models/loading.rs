@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use super::fields::Fields;
 use super::{Classes, ModelFiles, limits};
-use crate::io::TensorFile;
+use crate::io::Config;
 use crate::module::{Held, held, weights};
-use crate::network::Config;
 use crate::prelude::*;
 use crate::tensor::misfit;
 

@@ -7,57 +7,40 @@ use super::language::{check_length, last};
 use super::loading::load;
 use super::session::Request;
 use super::settings::{architectures, generation};
-use super::transformer::{
-    self, Activation, AttentionNames, Block, HeadWidth, Heads, Memory, Names, Norm, Options, Style,
-};
+use super::transformer::{self, Block, BlockConfig, Memory, Options, Rates, States};
 use super::{Decode, Logits, ModelFiles, Tokens, limits, seq2seq, tied};
-use crate::AttentionOptions;
 use crate::TensorOf;
-use crate::io::TensorFile;
-use crate::network::Config;
+use crate::io::Config;
+use crate::nn::{Activation, AttentionConfig, AttentionNames, BlockNames, MlpConfig, MlpNames, Norm};
 use crate::prelude::*;
-use crate::shape::Dyn;
 use crate::tensor::on_no_device;
 
-dim!(Buckets, Distances);
+dim!(Buckets, Distances, Heads);
 
 /// It has no limit of its own, but its biases take memory in the square of the length.
-const MOST_TOKENS: usize = 4096;
+const MAX_TOKENS: usize = 4096;
 
 const EMBEDDINGS: [&str; 3] = ["shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"];
 const HEAD: &str = "lm_head.weight";
 
-const ENCODER: Names = Names {
-    attention: AttentionNames {
-        query_key_value: ["layer.0.SelfAttention.q", "layer.0.SelfAttention.k", "layer.0.SelfAttention.v"],
-        out: "layer.0.SelfAttention.o",
-        norm: "layer.0.layer_norm",
-    },
-    cross_attention: None,
-    gate: None,
-    up: "layer.1.DenseReluDense.wi",
-    down: "layer.1.DenseReluDense.wo",
+const ENCODER: BlockNames = BlockNames {
+    attn: "layer.0.SelfAttention",
+    attn_parts: AttentionNames { query: "q", key: "k", value: "v", out: "o", ..AttentionNames::DEFAULT },
+    attn_norm: "layer.0.layer_norm",
+    mlp: "layer.1.DenseReluDense",
+    mlp_parts: MlpNames { up: "wi", down: "wo", ..MlpNames::DEFAULT },
     mlp_norm: "layer.1.layer_norm",
+    lists_norms_first: false,
+    ..BlockNames::DEFAULT
 };
-const DECODER: Names = Names {
-    cross_attention: Some(AttentionNames {
-        query_key_value: [
-            "layer.1.EncDecAttention.q",
-            "layer.1.EncDecAttention.k",
-            "layer.1.EncDecAttention.v",
-        ],
-        out: "layer.1.EncDecAttention.o",
-        norm: "layer.1.layer_norm",
-    }),
-    up: "layer.2.DenseReluDense.wi",
-    down: "layer.2.DenseReluDense.wo",
+const DECODER: BlockNames = BlockNames {
+    cross_attn: "layer.1.EncDecAttention",
+    cross_attn_norm: "layer.1.layer_norm",
+    mlp: "layer.2.DenseReluDense",
     mlp_norm: "layer.2.layer_norm",
     ..ENCODER
 };
-const GATED: [Names; 2] = [
-    Names { gate: Some("layer.1.DenseReluDense.wi_0"), up: "layer.1.DenseReluDense.wi_1", ..ENCODER },
-    Names { gate: Some("layer.2.DenseReluDense.wi_0"), up: "layer.2.DenseReluDense.wi_1", ..DECODER },
-];
+const GATED_MLP: MlpNames = MlpNames { gate: "wi_0", up: "wi_1", ..ENCODER.mlp_parts };
 
 /// The encoder or the decoder.
 #[derive(Module, Clone, Debug)]
@@ -66,7 +49,9 @@ struct Stack {
     blocks: Vec<Block>,
     #[module(rename = "block.0.layer.0.SelfAttention.relative_attention_bias")]
     biases: Embedding<Buckets, Heads>,
-    final_layer_norm: Norm,
+    final_layer_norm: Norm<HiddenSize>,
+    /// On what goes in, and on what comes out.
+    dropout: Dropout,
     /// That of each distance from a query to a key, from the furthest before it to the furthest after it.
     #[module(skip)]
     buckets: Vec<u32>,
@@ -84,25 +69,38 @@ fn bucket(distance: usize, buckets: usize, furthest: usize) -> usize {
 }
 
 impl Stack {
-    fn new(config: &Config, style: &Style, layers: usize, rng: &mut Rng) -> Result<Self> {
+    fn new(
+        config: &Config,
+        block: &BlockConfig,
+        heads: usize,
+        layers: usize,
+        rng: &mut Rng,
+        seeds: &mut Rng,
+    ) -> Result<Self> {
         let count = config.number("relative_attention_num_buckets", Some(32), 4..=limits::KERNEL)?;
         let furthest =
             config.number("relative_attention_max_distance", Some(128), count / 2 + 1..=limits::HIDDEN)?;
-        let is_decoder = style.names.cross_attention.is_some();
+        let is_decoder = block.cross_attention.is_some();
         let bucket_at = |at: usize| match (is_decoder, at.checked_sub(furthest + 1)) {
             (true, _) => bucket(furthest.saturating_sub(at), count, furthest),
             (false, None) => bucket(furthest - at, count / 2, furthest),
             (false, Some(after)) => count / 2 + bucket(after + 1, count / 2, furthest),
         };
         Ok(Self {
-            blocks: style.blocks(layers, rng),
-            biases: Embedding::new_sized(Buckets::size(count), style.heads, rng),
-            final_layer_norm: style.norm(),
+            blocks: block.build(layers, rng),
+            biases: Embedding::new_sized(Buckets::size(count), Heads::size(heads), rng),
+            final_layer_norm: block.norm.clone(),
+            dropout: Dropout::new(block.dropout.residual, seeds),
             buckets: (0..=2 * furthest).map(|at| bucket_at(at) as u32).collect(),
         })
     }
 
-    /// `options` with the biases for `queries` from `start` on, and `keys` from 0 on. T5 does not scale its scores.
+    /// The hidden states, from what the last block gives.
+    fn finish(&self, x: &States) -> States {
+        self.dropout.forward(&self.final_layer_norm.forward(x))
+    }
+
+    /// `options` with the biases for `queries` from `start` on, and `keys` from 0 on.
     fn biased(&self, options: Options, start: &Tensor<(), u32>, queries: Size<Seq>, keys: usize) -> Options {
         let furthest = self.buckets.len() as i32 / 2;
         let queries = Tensor::<_, i32>::arange_sized(sizes![queries]) + start.cast::<i32>();
@@ -111,7 +109,7 @@ impl Stack {
             on_no_device(self.buckets.clone(), &[self.buckets.len()]);
         let biases =
             self.biases.forward(&buckets).gather_rows(&(distances.clamp(-furthest, furthest) + furthest));
-        options.scale(1.0).bias(&biases.permute::<axes![2, 0, 1]>()).into_dyn()
+        options.bias(&biases.permute::<axes![2, 0, 1]>()).into_dyn()
     }
 }
 
@@ -120,10 +118,10 @@ fn mlp(config: &Config) -> Result<(bool, Activation)> {
     let kind = config.or("feed_forward_proj", "relu".to_owned())?;
     let is_gated = config.or("is_gated_act", kind.starts_with("gated-"))?;
     if config.optional::<String>("dense_act_fn")?.is_some() {
-        return Ok((is_gated, Activation::of(config, "dense_act_fn")?));
+        return Ok((is_gated, transformer::activation(config, "dense_act_fn")?));
     }
     let name = if kind == "gated-gelu" { "gelu_new" } else { kind.trim_start_matches("gated-") };
-    Ok((is_gated, Activation::named(name).ok_or_else(|| config.not_implemented("feed_forward_proj"))?))
+    Ok((is_gated, Activation::from_name(name).ok_or_else(|| config.not_implemented("feed_forward_proj"))?))
 }
 
 /// A file may hold the embedding under any of its names, or under several. Some have biases that are never used.
@@ -162,7 +160,7 @@ pub struct T5 {
 }
 
 impl T5 {
-    /// The model of a `config.json`, with random weights.
+    /// The model of a `config.json`, with random weights, in evaluation mode.
     ///
     /// # Errors
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
@@ -174,39 +172,50 @@ impl T5 {
         config.kind("model_type", &["t5"])?;
         let config = &architectures::T5.apply(config)?;
         let (is_gated, activation) = mlp(config)?;
-        let names = if is_gated { GATED.each_ref() } else { [&ENCODER, &DECODER] };
-        let style = Style {
-            names: names[0],
-            width: config.size("d_model", limits::WIDTH)?,
-            heads: config.size("num_heads", limits::HEADS)?,
-            head_width: config.size::<HeadWidth>("d_kv", limits::HEAD_WIDTH)?,
-            hidden: config.number("d_ff", None, 1..=limits::HIDDEN)?,
-            activation,
-            eps: config.eps("layer_norm_epsilon", 1e-6)?,
-            has_rms_norms: true,
-            is_norm_first: true,
-            query_key_value_biases: [false; 3],
-            has_other_biases: false,
+        let hidden_size = config.size("d_model", limits::WIDTH)?;
+        let heads = config.number("num_heads", None, 1..=limits::HEADS)?;
+        // T5 does not scale its scores.
+        let attention =
+            AttentionConfig::new(heads, config.size("d_kv", limits::HEAD_WIDTH)?).without_bias().scale(1.0);
+        let mlp = MlpConfig::new(config.number("d_ff", None, 1..=limits::HIDDEN)?, activation).without_bias();
+        let (mlp, mlp_parts) = if is_gated { (mlp.gated(), GATED_MLP) } else { (mlp, ENCODER.mlp_parts) };
+        let rate = transformer::dropout_rate(config, "dropout_rate", 0.1)?;
+        let encoder = BlockConfig {
+            names: BlockNames { mlp_parts, ..ENCODER },
+            hidden_size,
+            norm: RmsNorm::new_sized(hidden_size).eps(config.eps("layer_norm_epsilon", 1e-6)?).into(),
+            is_pre_norm: true,
+            attention,
+            cross_attention: None,
+            mlp,
+            dropout: Rates { attention: rate, activation: rate, residual: rate, ..Rates::default() },
+        };
+        let decoder = BlockConfig {
+            names: BlockNames { mlp_parts, ..DECODER },
+            attention: attention.causal(),
+            cross_attention: Some(attention),
+            ..encoder.clone()
         };
         let layers = config.number("num_layers", None, 1..=limits::LAYERS)?;
         let decoder_layers = config.number("num_decoder_layers", Some(layers), 1..=limits::LAYERS)?;
         let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
-        let shared = Embedding::new_sized(vocabulary, style.width, rng);
+        let seeds = &mut transformer::dropout_seeds(rng);
+        let shared = Embedding::new_sized(vocabulary, hidden_size, rng);
         let is_scaled = config.or("scale_decoder_outputs", config.or("tie_word_embeddings", true)?)?;
-        Ok(Self {
-            encoder: Stack::new(config, &style, layers, rng)?,
-            decoder: Stack::new(config, &Style { names: names[1], ..style }, decoder_layers, rng)?,
+        Ok(transformer::evaluating(Self {
+            encoder: Stack::new(config, &encoder, heads, layers, rng, seeds)?,
+            decoder: Stack::new(config, &decoder, heads, decoder_layers, rng, seeds)?,
             lm_head: if is_tied {
                 shared.tied_head()
             } else {
-                transformer::dense(style.width, vocabulary, false, rng)
+                Dense::new_sized(hidden_size, vocabulary, rng).without_bias()
             },
-            scale: if is_scaled { (style.width.get() as f32).sqrt().recip() } else { 1.0 },
+            scale: if is_scaled { (hidden_size.get() as f32).sqrt().recip() } else { 1.0 },
             start: config.or("decoder_start_token_id", 0)?,
             generation_start: config.or("decoder_start_token_id", 0)?,
             end: generation::end_token(config, 1)?,
             shared,
-        })
+        }))
     }
 
     /// The model in `files`, with the start and the end token of their `generation_config.json`.
@@ -230,41 +239,47 @@ impl T5 {
 
     /// The most tokens that a text may have.
     pub fn context(&self) -> usize {
-        MOST_TOKENS
+        MAX_TOKENS
+    }
+
+    /// The encoder's hidden states, after its final norm. What it gives for the padding means nothing.
+    pub fn encoder_states(&self, sources: &TextBatch) -> Tensor<shape![Batch, Seq, HiddenSize]> {
+        let len = sources.tokens.size::<1>();
+        let options = self.encoder.biased(sources.self_attention(), &Tensor::zeros(), len, len.get());
+        let x = self.encoder.dropout.forward(&self.shared.forward(&sources.tokens));
+        self.encoder.finish(&transformer::encode(&self.encoder.blocks, x, &options))
+    }
+
+    /// The decoder's hidden states, after its final norm, for `tokens` that begin with its start token.
+    pub fn decoder_states(
+        &self,
+        sources: &TextBatch,
+        tokens: &impl TensorOf<shape![Batch, Seq], u32>,
+    ) -> Tensor<shape![Batch, Seq, HiddenSize]> {
+        let tokens = tokens.tensor();
+        self.decode(tokens, &self.remember(sources), &mut [], tokens.size::<1>().get())
     }
 
     fn remember(&self, sources: &TextBatch) -> Vec<Memory> {
-        let len = sources.tokens.size::<1>();
-        let options = self.encoder.biased(sources.self_attention(), &Tensor::zeros(), len, len.get());
-        let encoded =
-            transformer::encode(&self.encoder.blocks, self.shared.forward(&sources.tokens), &options);
-        let encoded = self.encoder.final_layer_norm.forward(&encoded);
-        transformer::remember(&self.decoder.blocks, &encoded, &sources.cross_attention().scale(1.0))
+        transformer::remember(&self.decoder.blocks, &self.encoder_states(sources), &sources.cross_attention())
     }
 
     /// The caches, if there are any, have room for `keys`.
-    fn scores(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache], keys: usize) -> Logits {
+    fn decode(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache], keys: usize) -> States {
         let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
-        let options = self.decoder.biased(
-            AttentionOptions::new().causal().into_dyn(),
-            &start,
-            tokens.size::<1>(),
-            keys,
-        );
-        let x = transformer::decode(
-            &self.decoder.blocks,
-            self.shared.forward(tokens),
-            &options,
-            memories,
-            caches,
-        );
-        self.lm_head.forward(&(self.decoder.final_layer_norm.forward(&x) * self.scale))
+        let options =
+            self.decoder.biased(AttentionOptions::new().into_dyn(), &start, tokens.size::<1>(), keys);
+        let x = self.decoder.dropout.forward(&self.shared.forward(tokens));
+        self.decoder.finish(&transformer::decode(&self.decoder.blocks, x, &options, memories, caches))
     }
 
-    /// The scores after each of the decoder's `tokens`, which begin with its start token.
+    fn logits(&self, states: &States) -> Logits {
+        self.lm_head.forward(&(states * self.scale))
+    }
+
+    /// The logits after each of the decoder's `tokens`, which begin with its start token.
     pub fn forward(&self, sources: &TextBatch, tokens: &impl TensorOf<shape![Batch, Seq], u32>) -> Logits {
-        let tokens = tokens.tensor();
-        self.scores(tokens, &self.remember(sources), &mut [], tokens.size::<1>().get())
+        self.logits(&self.decoder_states(sources, tokens))
     }
 
     /// The mean cross-entropy of the targets' tokens, without their padding.
@@ -277,13 +292,13 @@ impl T5 {
     /// # Errors
     /// If the text has no tokens or more than 4096, one is unknown, or a setting is out of range.
     pub fn generate(&self, source: &[u32], request: Request) -> Result<Vec<u32>> {
-        check_length(source.len(), 1, MOST_TOKENS, 0)?;
+        check_length(source.len(), 1, MAX_TOKENS, 0)?;
         let memories = self.remember(&TextBatch::from_tokens(&[source], 0)?);
         Memory::eval(&memories)?;
-        let capacity = (request.most().min(MOST_TOKENS - 1) + 1).next_multiple_of(64);
+        let capacity = (request.most().min(MAX_TOKENS - 1) + 1).next_multiple_of(64);
         let caches = vec![KvCache::new(capacity); self.decoder.blocks.len()];
         let decode = Decode::compiled(caches, capacity, |caches, tokens| {
-            last(&self.scores(tokens, &memories, caches, capacity))
+            last(&self.logits(&self.decode(tokens, &memories, caches, capacity)))
         });
         seq2seq::generate(decode, (&[self.generation_start], self.end), capacity, request, |_, _| {})
     }

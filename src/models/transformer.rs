@@ -1,296 +1,155 @@
-//! The block of BERT, ViT, T5 and Whisper. They differ in a few options, and in what their files call its parts.
+//! What BERT, ViT, T5 and Whisper share: reading their blocks from a config, and running a stack of them.
 
 use super::dims::{Batch, HiddenSize, Seq};
 use super::fields::Fields;
-use crate::network::Config;
+use super::limits;
+use crate::io::Config;
+use crate::nn::{Activation, AttentionConfig, BlockNames, KeysAndValues, MlpConfig, Norm, TransformerBlock};
 use crate::prelude::*;
-use crate::{AttentionOptions, Visitor};
-
-dim!(pub Heads, pub HeadWidth);
-dim!(Hidden, Source);
 
 pub(super) type States = Tensor<shape![Batch, Seq, HiddenSize]>;
-type Inner = Prod<Heads, HeadWidth>;
-type ByHead<Length = Seq> = Tensor<shape![Batch, Heads, Length, HeadWidth]>;
+pub(super) type Block = TransformerBlock<HiddenSize>;
+/// Some models have a bias and some have lengths, and all share these functions.
+pub(super) type Options = AttentionOptions<Any, Any, Any>;
 
+/// GELU, unless `field` names another.
+pub(super) fn activation(config: &Config, field: &str) -> Result<Activation> {
+    let name = config.or(field, "gelu".to_owned())?;
+    Activation::from_name(&name)
+        .ok_or_else(|| config.error(format_args!("`{field}` is {name:?}, which is not implemented")))
+}
+
+pub(super) fn dropout_rate(config: &Config, field: &str, default: f64) -> Result<f64> {
+    config.number(field, Some(default), 0.0..=1.0)
+}
+
+/// A generator for the seeds of dropout that takes nothing from `rng`, so that a seed's weights do not depend on them.
+pub(super) fn dropout_seeds(rng: &Rng) -> Rng {
+    Rng::new(!rng.clone().next_u64())
+}
+
+/// A model from `new` is in evaluation mode like a loaded one, so that it generates without dropout.
+pub(super) fn evaluating<M: Module>(mut model: M) -> M {
+    model.set_training(false);
+    model
+}
+
+/// The rates of dropout within a block.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Rates {
+    /// On the softmax's weights.
+    pub attention: f64,
+    /// On the MLP's intermediate features.
+    pub activation: f64,
+    /// On what the layers add to the residual.
+    pub residual: f64,
+    /// Whether that is only what the MLP adds.
+    pub is_residual_of_mlp_only: bool,
+}
+
+/// Describes the blocks of a stack.
+#[derive(Clone, Debug)]
+pub(super) struct BlockConfig {
+    pub names: BlockNames,
+    pub hidden_size: Size<HiddenSize>,
+    /// Each norm is a copy of this one.
+    pub norm: Norm<HiddenSize>,
+    pub is_pre_norm: bool,
+    pub attention: AttentionConfig,
+    pub cross_attention: Option<AttentionConfig>,
+    pub mlp: MlpConfig,
+    pub dropout: Rates,
+}
+
+/// The fields of a config that describe a block.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Activation {
-    Gelu,
-    GeluTanh,
-    Relu,
-    Silu,
+pub(super) struct BlockFields<'a> {
+    pub hidden_size: &'a str,
+    pub heads: &'a str,
+    pub intermediate_size: &'a str,
+    pub activation: &'a str,
 }
 
-impl Activation {
-    pub fn named(name: &str) -> Option<Self> {
-        match name {
-            "gelu" => Some(Self::Gelu),
-            "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Some(Self::GeluTanh),
-            "relu" => Some(Self::Relu),
-            "silu" | "swish" => Some(Self::Silu),
-            _ => None,
-        }
-    }
-
-    /// GELU, unless `field` names another.
-    pub fn of(config: &Config, field: &str) -> Result<Self> {
-        let name = config.or(field, "gelu".to_owned())?;
-        Self::named(&name)
-            .ok_or_else(|| config.error(format_args!("`{field}` is {name:?}, which is not implemented")))
-    }
-
-    pub fn apply<S: Shape>(self, x: &Tensor<S>) -> Tensor<S> {
-        match self {
-            Self::Gelu => x.gelu(),
-            Self::GeluTanh => x.gelu_tanh(),
-            Self::Relu => x.relu(),
-            Self::Silu => x.silu(),
-        }
-    }
+impl BlockFields<'_> {
+    pub const BERT: Self = Self {
+        hidden_size: "hidden_size",
+        heads: "num_attention_heads",
+        intermediate_size: "intermediate_size",
+        activation: "hidden_act",
+    };
 }
 
-/// The paths of an attention's parts within a block.
-#[derive(Debug)]
-pub(super) struct AttentionNames {
-    pub query_key_value: [&'static str; 3],
-    pub out: &'static str,
-    pub norm: &'static str,
-}
-
-#[derive(Debug)]
-pub(super) struct Names {
-    pub attention: AttentionNames,
-    /// `None` for a block that attends to nothing else.
-    pub cross_attention: Option<AttentionNames>,
-    /// `None` for an MLP without one.
-    pub gate: Option<&'static str>,
-    pub up: &'static str,
-    pub down: &'static str,
-    pub mlp_norm: &'static str,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Style {
-    pub names: &'static Names,
-    pub width: Size<HiddenSize>,
-    pub heads: Size<Heads>,
-    pub head_width: Size<HeadWidth>,
-    pub hidden: usize,
-    pub activation: Activation,
-    pub eps: f64,
-    pub has_rms_norms: bool,
-    /// Otherwise a norm follows each residual sum.
-    pub is_norm_first: bool,
-    pub query_key_value_biases: [bool; 3],
-    pub has_other_biases: bool,
-}
-
-impl Style {
-    /// As in BERT: with heads that split the width, all biases, and layer norms last. The fields are those of the width, the
-    /// heads and the MLP's features.
-    pub fn of(config: &Config, names: &'static Names, [width, heads, hidden]: [&str; 3]) -> Result<Self> {
-        let width = config.size::<HiddenSize>(width, super::limits::WIDTH)?;
-        let splits = |&heads: &usize| heads <= super::limits::HEADS && width.get().is_multiple_of(heads);
-        let heads = config.checked(heads, None, &format!("a divisor of {}", width.get()), splits)?;
+impl BlockConfig {
+    /// As in BERT: with heads that split the hidden size, all biases, and layer norms last. It has no dropout.
+    pub fn read(config: &Config, names: BlockNames, fields: BlockFields) -> Result<Self> {
+        let hidden_size = config.size::<HiddenSize>(fields.hidden_size, limits::WIDTH)?;
+        let splits = |&heads: &usize| heads <= limits::HEADS && hidden_size.get().is_multiple_of(heads);
+        let heads =
+            config.checked(fields.heads, None, &format!("a divisor of {}", hidden_size.get()), splits)?;
+        let intermediate_size = config.number(fields.intermediate_size, None, 1..=limits::HIDDEN)?;
         Ok(Self {
             names,
-            width,
-            heads: Heads::size(heads),
-            head_width: HeadWidth::size(width.get() / heads),
-            hidden: config.number(hidden, None, 1..=super::limits::HIDDEN)?,
-            activation: Activation::Gelu,
-            eps: config.eps("layer_norm_eps", 1e-12)?,
-            has_rms_norms: false,
-            is_norm_first: false,
-            query_key_value_biases: [true; 3],
-            has_other_biases: true,
+            hidden_size,
+            norm: LayerNorm::new_sized(hidden_size).eps(config.eps("layer_norm_eps", 1e-12)?).into(),
+            is_pre_norm: false,
+            attention: AttentionConfig::new(heads, Dyn::size(hidden_size.get() / heads)),
+            cross_attention: None,
+            mlp: MlpConfig::new(intermediate_size, activation(config, fields.activation)?),
+            dropout: Rates::default(),
         })
     }
 
-    pub fn norm(&self) -> Norm {
-        match self.has_rms_norms {
-            true => Norm::Rms { norm: RmsNorm::new_sized(self.width).eps(self.eps) },
-            false => Norm::Layer { norm: LayerNorm::new_sized(self.width).eps(self.eps) },
+    pub fn build(&self, count: usize, rng: &mut Rng) -> Vec<Block> {
+        (0..count).map(|_| self.block(rng)).collect()
+    }
+
+    fn block(&self, rng: &mut Rng) -> Block {
+        let (rates, seeds) = (self.dropout, &mut dropout_seeds(rng));
+        let mut attention =
+            |config: AttentionConfig| config.build(self.hidden_size, rng).dropout(rates.attention, seeds);
+        let self_attention = attention(self.attention);
+        let cross_attention = self.cross_attention.map(attention);
+        let mlp = self.mlp.build(self.hidden_size, rng).dropout(rates.activation, seeds);
+
+        let mut block = TransformerBlock::new(self.norm.clone(), self_attention, mlp).named(self.names);
+        if let Some(cross_attention) = cross_attention {
+            block = block.cross_attention(cross_attention);
         }
-    }
-
-    pub fn blocks(&self, count: usize, rng: &mut Rng) -> Vec<Block> {
-        (0..count).map(|_| Block::new(self, rng)).collect()
-    }
-}
-
-pub(super) fn dense<I: Dim, O: Dim>(
-    inputs: Size<I>,
-    outputs: Size<O>,
-    has_bias: bool,
-    rng: &mut Rng,
-) -> Dense<I, O> {
-    let layer = Dense::new_sized(inputs, outputs, rng);
-    if has_bias { layer } else { layer.without_bias() }
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Norm {
-    Layer { norm: LayerNorm<HiddenSize> },
-    Rms { norm: RmsNorm<HiddenSize> },
-}
-
-#[diagnostic::do_not_recommend]
-impl Module for Norm {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        match self {
-            Self::Layer { norm } => norm.visit(visitor),
-            Self::Rms { norm } => norm.visit(visitor),
+        if !self.is_pre_norm {
+            block = block.post_norm();
+        }
+        if rates.is_residual_of_mlp_only {
+            block.mlp_dropout(rates.residual, seeds)
+        } else {
+            block.dropout(rates.residual, seeds)
         }
     }
 }
-
-impl Norm {
-    pub fn forward(&self, x: &States) -> States {
-        match self {
-            Self::Layer { norm } => norm.forward(x),
-            Self::Rms { norm } => norm.forward(x),
-        }
-    }
-}
-
-/// Some models have a bias and some have lengths, and all share these blocks.
-pub(super) type Options = AttentionOptions<Any, Any, Any>;
 
 /// What a block's cross-attention needs of the encoder's states. It is computed once for all that is decoded from them.
 pub(super) struct Memory {
-    keys_and_values: [ByHead<Source>; 2],
+    source: KeysAndValues<shape![Batch]>,
     options: Options,
 }
 
 impl Memory {
     /// Evaluates all in one plan.
     pub fn eval(memories: &[Self]) -> Result<()> {
-        eval(memories.iter().map(|memory| memory.keys_and_values.clone()).collect::<Vec<_>>())
+        let tensors = |memory: &Self| [memory.source.keys().clone(), memory.source.values().clone()];
+        eval(memories.iter().map(tensors).collect::<Vec<_>>())
     }
 }
 
-#[derive(Clone, Debug)]
-struct Attention {
-    query_key_value: [Dense<HiddenSize, Inner>; 3],
-    out: Dense<Inner, HiddenSize>,
-    norm: Norm,
-}
-
-impl Attention {
-    fn new(style: &Style, rng: &mut Rng) -> Self {
-        let inner = style.heads * style.head_width;
-        Self {
-            query_key_value: style
-                .query_key_value_biases
-                .map(|has_bias| dense(style.width, inner, has_bias, rng)),
-            out: dense(inner, style.width, style.has_other_biases, rng),
-            norm: style.norm(),
-        }
+pub(super) fn encode(blocks: &[Block], mut x: States, options: &Options) -> States {
+    for block in blocks {
+        x = block.feed_forward(&block.attend(&x, None, options, None));
     }
-
-    fn visit(&self, names: &AttentionNames, visitor: &mut Visitor<'_>) {
-        names
-            .query_key_value
-            .iter()
-            .zip(&self.query_key_value)
-            .for_each(|(name, layer)| visitor.child(name, layer));
-        visitor.child(names.out, &self.out);
-        visitor.child(names.norm, &self.norm);
-    }
-
-    /// The queries, the keys or the values.
-    fn project(&self, which: usize, x: &States, style: &Style) -> ByHead {
-        self.query_key_value[which].forward(x).split_heads_sized(style.heads).into()
-    }
-
-    fn mix(&self, y: &ByHead) -> States {
-        self.out.forward(&y.merge_heads())
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Block {
-    style: Style,
-    attention: Attention,
-    cross_attention: Option<Attention>,
-    gate: Option<Dense<HiddenSize, Hidden>>,
-    up: Dense<HiddenSize, Hidden>,
-    down: Dense<Hidden, HiddenSize>,
-    mlp_norm: Norm,
-}
-
-#[diagnostic::do_not_recommend]
-impl Module for Block {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        let names = self.style.names;
-        self.attention.visit(&names.attention, visitor);
-        self.cross_attention
-            .iter()
-            .zip(&names.cross_attention)
-            .for_each(|(cross, names)| cross.visit(names, visitor));
-        names.gate.iter().for_each(|name| visitor.child(name, &self.gate));
-        visitor.child(names.up, &self.up);
-        visitor.child(names.down, &self.down);
-        visitor.child(names.mlp_norm, &self.mlp_norm);
-    }
-}
-
-impl Block {
-    fn new(style: &Style, rng: &mut Rng) -> Self {
-        let hidden = Hidden::size(style.hidden);
-        Self {
-            style: *style,
-            attention: Attention::new(style, rng),
-            cross_attention: style.names.cross_attention.as_ref().map(|_| Attention::new(style, rng)),
-            gate: style.names.gate.map(|_| dense(style.width, hidden, style.has_other_biases, rng)),
-            up: dense(style.width, hidden, style.has_other_biases, rng),
-            down: dense(hidden, style.width, style.has_other_biases, rng),
-            mlp_norm: style.norm(),
-        }
-    }
-
-    fn residual(&self, x: &States, norm: &Norm, change: impl FnOnce(&States) -> States) -> States {
-        if self.style.is_norm_first { x + change(&norm.forward(x)) } else { norm.forward(&(x + change(x))) }
-    }
-
-    fn attend(&self, x: &States, options: &Options, cache: Option<&mut KvCache>) -> States {
-        self.residual(x, &self.attention.norm, |x| {
-            let [q, k, v] = [0, 1, 2].map(|which| self.attention.project(which, x, &self.style));
-            self.attention.mix(&match cache {
-                Some(cache) => cache.attend_with(&q, &k, &v, options),
-                None => q.attention_with(&k, &v, options),
-            })
-        })
-    }
-
-    fn feed(&self, x: &States) -> States {
-        self.residual(x, &self.mlp_norm, |x| {
-            let activation = self.style.activation;
-            self.down.forward(&match &self.gate {
-                Some(gate) => activation.apply(&gate.forward(x)) * self.up.forward(x),
-                None => activation.apply(&self.up.forward(x)),
-            })
-        })
-    }
-
-    fn cross_attention(&self) -> &Attention {
-        self.cross_attention.as_ref().expect("only a decoder's blocks are given a memory")
-    }
-}
-
-pub(super) fn encode(blocks: &[Block], x: States, options: &Options) -> States {
-    blocks.iter().fold(x, |x, block| block.feed(&block.attend(&x, options, None)))
+    x
 }
 
 /// For each of a decoder's blocks. `options` are those of the attention to `encoded`.
 pub(super) fn remember(blocks: &[Block], encoded: &States, options: &Options) -> Vec<Memory> {
-    let memory = |block: &Block| Memory {
-        // The source has another length than what is decoded, so it needs another dim.
-        keys_and_values: [1, 2]
-            .map(|which| block.cross_attention().project(which, encoded, &block.style).rename::<2, Source>()),
-        options: options.clone(),
-    };
+    let memory = |block: &Block| Memory { source: block.keys_and_values(encoded), options: options.clone() };
     blocks.iter().map(memory).collect()
 }
 
@@ -302,15 +161,10 @@ pub(super) fn decode(
     memories: &[Memory],
     caches: &mut [KvCache],
 ) -> States {
-    for (at, (block, Memory { keys_and_values: [k, v], options: to_memory })) in
-        blocks.iter().zip(memories).enumerate()
-    {
-        let cross = block.cross_attention();
-        x = block.attend(&x, options, caches.get_mut(at));
-        x = block.residual(&x, &cross.norm, |x| {
-            cross.mix(&cross.project(0, x, &block.style).attention_with(k, v, to_memory))
-        });
-        x = block.feed(&x);
+    for (at, (block, memory)) in blocks.iter().zip(memories).enumerate() {
+        x = block.attend(&x, None, options, caches.get_mut(at));
+        x = block.cross_attend(&x, &memory.source, &memory.options);
+        x = block.feed_forward(&x);
     }
     x
 }

@@ -3,7 +3,7 @@
 use super::Vector;
 use crate::shape::compare::after;
 use crate::shape::{At, Dim, HasChannels, Shape, Size, check};
-use crate::{Float, Forward, Module, Param, Tensor, sizes};
+use crate::{DynTensor, Float, Forward, Module, Param, Tensor, Visitor, sizes};
 
 macro_rules! activations {
     ($($layer:ident: $bound:path = $method:ident $(($axis:literal))?;)*) => {$(
@@ -59,6 +59,55 @@ macro_rules! with_a_setting {
 with_a_setting! {
     LeakyRelu = leaky_relu, "slope";
     Elu = elu, "alpha";
+}
+
+/// An activation that is chosen at run time, as for an [`Mlp`](super::Mlp).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Activation {
+    /// [`Tensor::gelu`].
+    Gelu,
+    /// [`Tensor::gelu_tanh`].
+    GeluTanh,
+    /// [`Tensor::relu`].
+    Relu,
+    /// [`Tensor::silu`].
+    Silu,
+    /// Any function that keeps the shape, such as `|x| x.relu().square()`.
+    Custom(fn(&DynTensor) -> DynTensor),
+}
+
+impl Activation {
+    /// The one that a config of transformers calls `name`, if it is among these.
+    pub fn from_name(name: &str) -> Option<Self> {
+        match name {
+            "gelu" => Some(Self::Gelu),
+            "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Some(Self::GeluTanh),
+            "relu" => Some(Self::Relu),
+            "silu" | "swish" => Some(Self::Silu),
+            _ => None,
+        }
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Module for Activation {
+    fn visit(&self, _: &mut Visitor<'_>) {}
+}
+
+impl<S: Shape> Forward<Tensor<S>> for Activation {
+    type Output = Tensor<S>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        match self {
+            Self::Gelu => x.gelu(),
+            Self::GeluTanh => x.gelu_tanh(),
+            Self::Relu => x.relu(),
+            Self::Silu => x.silu(),
+            Self::Custom(function) => function(&x.clone().into_dyn()).fit(),
+        }
+    }
 }
 
 /// A [`LeakyRelu`] that learns a slope for each channel of `[N, C, ..]`.

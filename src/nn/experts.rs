@@ -52,7 +52,7 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
     #[track_caller]
     pub fn new_sized(
         width: Size<D>,
-        hidden: Size<F>,
+        intermediate_size: Size<F>,
         experts: Size<E>,
         chosen: usize,
         rng: &mut Rng,
@@ -62,9 +62,10 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
         let mut router = Dense::new_sized(width, experts, rng).without_bias();
         // A router is small, and rounding it would change which experts are chosen.
         router.set_precision_rule(|_| Precision::F32);
-        let [gate, up] =
-            [(); 2].map(|()| init::as_in_pytorch(sizes![experts * hidden, width], hidden, rng).0);
-        let down = init::as_in_pytorch(sizes![experts * width, hidden], width, rng).0;
+        let (gate, _) =
+            init::as_in_pytorch(sizes![experts * intermediate_size, width], intermediate_size, rng);
+        let (up, _) = init::as_in_pytorch(sizes![experts * intermediate_size, width], intermediate_size, rng);
+        let (down, _) = init::as_in_pytorch(sizes![experts * width, intermediate_size], width, rng);
         Self { router, gate, up, down, chosen, is_normalized: false }
     }
 

@@ -4,23 +4,17 @@
 //! A tuple of layers is a layer too, which runs them in order.
 
 mod activation;
-mod attention;
 mod batch_norm;
 mod cache;
 mod class_loss;
 mod convolution;
-mod cross_attention;
 mod decode_state;
 mod decode_step;
-mod decoder;
 mod dense;
 mod dropout;
 mod embedding;
-mod encoder;
 mod experts;
-mod gated;
 mod group_norm;
-mod grouped;
 mod init;
 pub(crate) mod lora;
 mod loss;
@@ -30,35 +24,31 @@ mod positions;
 mod recurrent;
 mod rotary;
 mod state_space;
+mod transformer;
 
 pub use crate::tensor::DynWindow;
 pub use activation::*;
-pub use attention::{CausalSelfAttention, SelfAttention};
 pub use batch_norm::BatchNorm;
 pub use cache::*;
 pub use class_loss::{CrossEntropy, cross_entropy, nll_loss};
 pub use convolution::*;
-pub use cross_attention::{CrossAttention, KeysAndValues};
 pub use decode_state::DecodeState;
 pub use decode_step::DecodeStep;
-pub use decoder::{Decoder, DecoderBlock, FeedForward};
 pub use dense::{Dense, Linear};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, LearnedPositions};
-pub use encoder::EncoderBlock;
 pub use experts::MixtureOfExperts;
-pub use gated::SwiGlu;
 pub use group_norm::{GroupNorm, InstanceNorm};
-pub use grouped::GroupedQueryAttention;
 pub use init::Init;
 pub use lora::Lora;
 pub use loss::*;
-pub use norm::{LayerNorm, RmsNorm};
+pub use norm::{LayerNorm, Norm, RmsNorm};
 pub use pool::*;
 pub use positions::*;
 pub use recurrent::{Bidirectional, Directions, Forwards, Gru, Lstm, Optional, RecurrentState};
-pub use rotary::{Pairing, Rotary, Rotation};
+pub use rotary::{Pairing, RopeScaling, Rotary, Rotation};
 pub use state_space::{CausalConv1d, SelectiveScan};
+pub use transformer::*;
 
 /// The losses without their mean: one for each element, or for each row of classes. PyTorch's `reduction="none"`.
 pub mod unreduced {

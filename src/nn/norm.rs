@@ -4,7 +4,7 @@ use super::Vector;
 use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Size, check};
 use crate::tensor::misfit;
-use crate::{Forward, Module, Param, Tensor, sizes};
+use crate::{Forward, Module, Param, Tensor, Visitor, sizes};
 
 /// Gives the last axis a mean of 0 and a variance of 1, then scales and shifts it: `[.., D] -> [.., D]`.
 #[derive(Module, Clone, Debug)]
@@ -112,5 +112,49 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
         let mean_square = x.node().square().mean(&[x.node().rank() - 1]);
         let scale = if self.is_zero_centered { weight.node().add(1.0) } else { weight.node().clone() };
         Tensor::wrap(x.node().mul(mean_square.add(self.eps).sqrt().recip()).mul(scale))
+    }
+}
+
+/// Either kind of norm, for a layer that takes both. Each converts with `into`, and keeps its paths.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Norm<D: Dim> {
+    /// As in BERT and GPT-2.
+    Layer(LayerNorm<D>),
+    /// As in T5 and Llama.
+    Rms(RmsNorm<D>),
+}
+
+impl<D: Dim> From<LayerNorm<D>> for Norm<D> {
+    fn from(norm: LayerNorm<D>) -> Self {
+        Self::Layer(norm)
+    }
+}
+
+impl<D: Dim> From<RmsNorm<D>> for Norm<D> {
+    fn from(norm: RmsNorm<D>) -> Self {
+        Self::Rms(norm)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<D: Dim> Module for Norm<D> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        match self {
+            Self::Layer(norm) => norm.visit(visitor),
+            Self::Rms(norm) => norm.visit(visitor),
+        }
+    }
+}
+
+impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for Norm<D> {
+    type Output = Tensor<after!(S: Project<D> => S)>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        match self {
+            Self::Layer(norm) => norm.forward(x),
+            Self::Rms(norm) => norm.forward(x),
+        }
     }
 }

@@ -130,7 +130,7 @@ fn absent_sizes_are_those_of_transformers() -> Result<()> {
     assert_eq!(count(&Whisper::new(&of("whisper"), rng)?), 37_760_640);
     assert_eq!(count(&ImageClassifier::new(&of("resnet"), rng)?), 23_512_130);
     let mistral = decoder::Families::new().architecture(&of("mistral"))?;
-    assert_eq!((mistral.key_heads, mistral.context), (8, 131_072));
+    assert_eq!((mistral.kv_heads, mistral.context), (8, 131_072));
     Ok(())
 }
 

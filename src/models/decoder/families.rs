@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 use super::{Architecture, CausalLm, Experts, Rope, rope};
 use crate::Precision;
 use crate::error::Result;
+use crate::io::Config;
 use crate::models::fields::Fields;
 use crate::models::settings::architectures as keys;
+use crate::models::transformer::dropout_rate;
 use crate::models::{ModelFiles, limits};
-use crate::network::Config;
 
 type Family = Arc<dyn Fn(&Config) -> Result<Architecture> + Send + Sync>;
 
@@ -181,7 +182,7 @@ fn qwen3_moe(config: &Config) -> Result<Architecture> {
     let experts = Experts {
         count,
         chosen: config.number("num_experts_per_tok", Some(8), 1..=count)?,
-        hidden: config.number("moe_intermediate_size", Some(768), 1..=limits::HIDDEN)?,
+        intermediate_size: config.number("moe_intermediate_size", Some(768), 1..=limits::HIDDEN)?,
         normalized: config.or("norm_topk_prob", false)?,
     };
     let step = config.number("decoder_sparse_step", Some(1), 1..=usize::MAX)?;
@@ -218,7 +219,10 @@ fn phi3(config: &Config) -> Result<Architecture> {
     if rope.or("rope_type", rope.or("type", String::new())?)? == "yarn" {
         rope = rope.set("rope_type", "longrope");
     }
-    let architecture = Architecture { fused_projections: true, ..Architecture::read(config, &rope)? };
+    // transformers does not apply its `embd_pdrop`.
+    let residual_dropout = dropout_rate(config, "resid_pdrop", 0.0)?;
+    let architecture =
+        Architecture { fused_projections: true, residual_dropout, ..Architecture::read(config, &rope)? };
     Ok(with_one_window(architecture, window(config)?))
 }
 
@@ -234,7 +238,7 @@ fn gemma(config: &Config, rope: &Config, pattern: usize) -> Result<(Architecture
         sandwich_norms: true,
         zero_centered_norms: true,
         gelu_gate: true,
-        embedding_scale: Some((architecture.width as f64).sqrt()),
+        embedding_scale: Some((architecture.hidden_size as f64).sqrt()),
         attention_scale: Some(scalar.sqrt().recip()),
         attention_cap: config.optional_number("attn_logit_softcapping", 1e-9..=1e30)?,
         logit_cap: config.optional_number("final_logit_softcapping", 1e-9..=1e30)?,
@@ -285,7 +289,7 @@ fn gemma3(config: &Config) -> Result<Architecture> {
     if global.or("rope_type", String::new())? == "linear" {
         architecture.context = config.number("max_position_embeddings", None, 1..=limits::CONTEXT)?;
     }
-    let local = Rope::read(config, &local, architecture.head_width, architecture.context)?;
+    let local = Rope::read(config, &local, architecture.head_dim, architecture.context)?;
     for (layer, _) in architecture.layers.iter_mut().zip(sliding).filter(|(_, slides)| *slides) {
         layer.rope = Some(local.clone());
     }

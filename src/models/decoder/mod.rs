@@ -6,15 +6,17 @@ mod families;
 pub(super) mod layout;
 mod rope;
 
-pub use architecture::{Architecture, Experts, Layer};
-use block::{Block, Features, Width};
+pub use architecture::{Architecture, Experts, Layer, ToArchitecture};
+use block::{Block, Features, HeadDim};
 pub use families::Families;
 pub(super) use families::{FULL, SLIDING};
 pub use rope::Rope;
 
+use super::dims::HiddenSize;
 use super::language::last;
 use super::loading::{build, fill};
 use super::packed::{Packed, Rows};
+use super::transformer::evaluating;
 use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
 use crate::TensorOf;
 use crate::nn::Positions;
@@ -28,33 +30,55 @@ use crate::tensor::{misfit, raw};
 #[derive(Module, Clone, Debug)]
 pub struct CausalLm {
     #[module(rename = "model.embed_tokens")]
-    tokens: Embedding<Vocab, Width>,
+    tokens: Embedding<Vocab, HiddenSize>,
     #[module(rename = "model.layers")]
     blocks: Vec<Block>,
     #[module(rename = "model.norm")]
-    norm: RmsNorm<Width>,
-    lm_head: Dense<Width, Vocab>,
+    norm: RmsNorm<HiddenSize>,
+    lm_head: Dense<HiddenSize, Vocab>,
     #[module(skip)]
     architecture: Architecture,
+    /// Each rope once, so that the layers that have it share its angles.
+    rotaries: Vec<Rotary<HeadDim>>,
+    /// For each layer, which of them it has.
+    #[module(skip)]
+    rotary_of_layer: Vec<Option<usize>>,
 }
 
 impl CausalLm {
-    /// With random weights.
+    /// The model of a `config.json` of one of the library's [`Families`], or of an [`Architecture`], with random weights,
+    /// in evaluation mode.
     ///
     /// # Errors
-    /// If the sizes do not fit each other, or a number is out of range.
-    pub fn new(architecture: &Architecture, rng: &mut Rng) -> Result<Self> {
+    /// If the family is unknown, an option is not implemented, the sizes do not fit each other, or a number is out of range.
+    pub fn new(config: &impl ToArchitecture, rng: &mut Rng) -> Result<Self> {
+        Self::of(config.to_architecture()?, rng)
+    }
+
+    fn of(architecture: Architecture, rng: &mut Rng) -> Result<Self> {
         architecture.check()?;
-        let vocabulary = Vocab::size(architecture.vocabulary);
-        let width = Width::size(architecture.width);
-        let tokens = Embedding::new_sized(vocabulary, width, rng);
-        let blocks = architecture.layers.iter().map(|layer| Block::new(architecture, layer, rng)).collect();
+        let vocab_size = Vocab::size(architecture.vocab_size);
+        let hidden_size = HiddenSize::size(architecture.hidden_size);
+        let tokens = Embedding::new_sized(vocab_size, hidden_size, rng);
+        let blocks =
+            architecture.layers.iter().map(|layer| block::block(&architecture, layer, rng)).collect();
         let lm_head = match architecture.tied_head {
             true => tokens.tied_head(),
-            false => Dense::new_sized(width, vocabulary, rng).without_bias(),
+            false => Dense::new_sized(hidden_size, vocab_size, rng).without_bias(),
         };
-        let norm = block::norm(architecture, width.get());
-        Ok(Self { tokens, blocks, norm, lm_head, architecture: architecture.clone() })
+        let norm = block::norm(&architecture, hidden_size);
+
+        let mut ropes: Vec<&Rope> = Vec::new();
+        for rope in architecture.layers.iter().filter_map(|layer| layer.rope.as_ref()) {
+            if !ropes.contains(&rope) {
+                ropes.push(rope);
+            }
+        }
+        let head_dim = HeadDim::size(architecture.head_dim);
+        let rotaries = ropes.iter().map(|rope| rope.rotary(head_dim)).collect::<Result<_>>()?;
+        let index_of = |layer: &Layer| ropes.iter().position(|&rope| Some(rope) == layer.rope.as_ref());
+        let rotary_of_layer = architecture.layers.iter().map(index_of).collect();
+        Ok(evaluating(Self { tokens, blocks, norm, lm_head, architecture, rotaries, rotary_of_layer }))
     }
 
     /// The model in `files`, of one of the library's [`Families`].
@@ -88,30 +112,24 @@ impl CausalLm {
         if let Some(scale) = self.architecture.embedding_scale {
             x = x * scale as f32;
         }
-        // Layers with the same rope share its angles.
-        let mut rotations: Vec<(&Rope, Rotation<_>)> = Vec::new();
-        for (at, (block, layer)) in self.blocks.iter().zip(&self.architecture.layers).enumerate() {
-            if let Some(rope) =
-                layer.rope.as_ref().filter(|rope| rotations.iter().all(|(known, _)| known != rope))
-            {
-                rotations.push((rope, rope.at(positions)));
-            }
-            let rotation = rotations.iter().find(|(rope, _)| Some(*rope) == layer.rope.as_ref());
-            x = block.attend(&x, rotation.map(|(_, rotation)| rotation), caches.get_mut(at));
+        let rotations: Vec<_> = self.rotaries.iter().map(|rotary| rotary.at_positions(positions)).collect();
+        for (at, block) in self.blocks.iter().enumerate() {
+            let rotation = self.rotary_of_layer[at].map(|index| &rotations[index]);
+            x = block.attend(&x, rotation, &AttentionOptions::new(), caches.get_mut(at));
             if at + 1 < self.blocks.len() {
-                x = block.feed(&x);
+                x = block.feed_forward(&x);
             }
         }
         x
     }
 
     fn head(&self, x: &Features) -> Logits {
-        let x = self.blocks.last().map_or_else(|| x.clone(), |block| block.feed(x));
+        let x = self.blocks.last().map_or_else(|| x.clone(), |block| block.feed_forward(x));
         let logits = self.lm_head.forward(&self.norm.forward(&x));
-        self.architecture
-            .logit_cap
-            .into_iter()
-            .fold(logits, |logits, cap| (logits / cap as f32).tanh() * cap as f32)
+        match self.architecture.logit_cap {
+            Some(cap) => (logits / cap as f32).tanh() * cap as f32,
+            None => logits,
+        }
     }
 }
 
@@ -147,7 +165,7 @@ impl LanguageModel for CausalLm {
     }
 
     fn vocabulary(&self) -> Option<usize> {
-        Some(self.architecture.vocabulary)
+        Some(self.architecture.vocab_size)
     }
 
     fn packed(&self) -> Option<&dyn Packed> {
@@ -169,10 +187,10 @@ impl Packed for CausalLm {
     }
 
     fn threshold(&self) -> Option<usize> {
-        self.architecture.layers.iter().find_map(|layer| layer.rope.as_ref()?.threshold())
+        self.rotaries.iter().find_map(Rotary::threshold)
     }
 
     fn stretches_from(&self) -> Option<usize> {
-        self.architecture.layers.iter().find_map(|layer| layer.rope.as_ref()?.stretches_from())
+        self.rotaries.iter().find_map(Rotary::stretches_from)
     }
 }

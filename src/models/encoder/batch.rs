@@ -1,7 +1,6 @@
 //! Texts of different lengths as one input.
 
-use crate::AttentionOptions;
-use crate::backend::try_zeros;
+use crate::memory::try_zeros;
 use crate::models::transformer::Options;
 use crate::models::{Batch, Seq, Tokens};
 use crate::prelude::*;

@@ -4,11 +4,11 @@ use serde_json::json;
 
 use super::{Encoder, TextBatch};
 use crate::Visitor;
+use crate::io::Config;
 use crate::models::ModelFiles;
 use crate::models::dims::{Batch, HiddenSize};
 use crate::models::fields::Fields;
 use crate::models::settings::sentence::{self, SentenceFiles};
-use crate::network::Config;
 use crate::prelude::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -76,7 +76,8 @@ impl Module for Embedder {
 }
 
 impl Embedder {
-    /// The model of a `config.json`, with random weights. It takes the mean of a text's features, with a length of 1.
+    /// The model of a `config.json`, with random weights, in evaluation mode. It takes the mean of a text's features,
+    /// with a length of 1.
     ///
     /// # Errors
     /// As for [`Encoder::new`].
@@ -123,13 +124,13 @@ impl Forward<TextBatch> for Embedder {
     #[track_caller]
     fn forward(&self, texts: &TextBatch) -> Self::Output {
         let x = self.encoder.forward(texts);
-        let is_real = texts.mask().unsqueeze::<2>();
+        let attention_mask = texts.mask().unsqueeze::<2>();
         let count = texts.lengths.cast::<f32>().clamp(1.0, f32::INFINITY).unsqueeze::<1>();
         let mut pooled = match self.pooling {
             Pooling::First => x.at::<1>(0),
-            Pooling::Max => is_real.select(&x, f32::MIN).max::<1>(),
-            Pooling::Mean => is_real.select(&x, 0.0).sum::<1>() / count,
-            Pooling::RootMean => is_real.select(&x, 0.0).sum::<1>() / count.sqrt(),
+            Pooling::Max => attention_mask.select(&x, f32::MIN).max::<1>(),
+            Pooling::Mean => attention_mask.select(&x, 0.0).sum::<1>() / count,
+            Pooling::RootMean => attention_mask.select(&x, 0.0).sum::<1>() / count.sqrt(),
         };
         if self.is_normalized {
             let length = pooled.square().sum::<1>().clamp(1e-24, f32::INFINITY).sqrt();

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use crate::error::Result;
+use crate::io::Config;
 use crate::models::fields::Fields;
 use crate::models::limits;
 use crate::models::settings::{Keys, architectures};
-use crate::models::transformer::{AttentionNames, Names};
-use crate::network::Config;
+use crate::models::transformer::{BlockFields, Rates, dropout_rate};
+use crate::nn::{AttentionNames, BlockNames, MlpNames};
 
 #[derive(Debug)]
 pub(super) struct Family {
@@ -15,48 +16,59 @@ pub(super) struct Family {
     /// The path of the encoder in a model with a head.
     pub prefix: &'static str,
     pub blocks: &'static str,
-    pub names: Names,
-    /// The fields of the width, the heads and the MLP's features.
-    pub sizes: [&'static str; 3],
+    pub names: BlockNames,
+    pub fields: BlockFields<'static>,
     pub layers: &'static str,
-    pub activation: &'static str,
     pub has_types: bool,
     pub counts_from_padding: bool,
     /// The paths of a classifier's two layers.
     pub head: [&'static str; 2],
-    /// Whether ReLU comes between those, and not tanh.
-    pub has_relu_head: bool,
+    pub kind: Kind,
+}
+
+/// The class of transformers whose dropout and heads a family has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Bert,
+    /// A classifier also drops from the input of its head.
+    Roberta,
+    /// Nothing is dropped from attention's output, and a classifier's head has ReLU in place of tanh.
+    DistilBert,
 }
 
 const BERT: Family = Family {
     keys: architectures::BERT,
     prefix: "bert",
     blocks: "encoder.layer",
-    names: Names {
-        attention: AttentionNames {
-            query_key_value: ["attention.self.query", "attention.self.key", "attention.self.value"],
-            out: "attention.output.dense",
-            norm: "attention.output.LayerNorm",
+    names: BlockNames {
+        attn: "attention",
+        attn_parts: AttentionNames {
+            query: "self.query",
+            key: "self.key",
+            value: "self.value",
+            out: "output.dense",
+            ..AttentionNames::DEFAULT
         },
-        cross_attention: None,
-        gate: None,
-        up: "intermediate.dense",
-        down: "output.dense",
+        attn_norm: "attention.output.LayerNorm",
+        mlp: "",
+        mlp_parts: MlpNames { up: "intermediate.dense", down: "output.dense", ..MlpNames::DEFAULT },
         mlp_norm: "output.LayerNorm",
+        lists_norms_first: false,
+        ..BlockNames::DEFAULT
     },
-    sizes: ["hidden_size", "num_attention_heads", "intermediate_size"],
+    fields: BlockFields::BERT,
     layers: "num_hidden_layers",
-    activation: "hidden_act",
     has_types: true,
     counts_from_padding: false,
     head: ["bert.pooler.dense", "classifier"],
-    has_relu_head: false,
+    kind: Kind::Bert,
 };
 
 const XLM_ROBERTA: Family = Family {
     prefix: "roberta",
     counts_from_padding: true,
     head: ["classifier.dense", "classifier.out_proj"],
+    kind: Kind::Roberta,
     ..BERT
 };
 
@@ -66,24 +78,31 @@ const DISTILBERT: Family = Family {
     keys: architectures::DISTILBERT,
     prefix: "distilbert",
     blocks: "transformer.layer",
-    names: Names {
-        attention: AttentionNames {
-            query_key_value: ["attention.q_lin", "attention.k_lin", "attention.v_lin"],
-            out: "attention.out_lin",
-            norm: "sa_layer_norm",
+    names: BlockNames {
+        attn_parts: AttentionNames {
+            query: "q_lin",
+            key: "k_lin",
+            value: "v_lin",
+            out: "out_lin",
+            ..AttentionNames::DEFAULT
         },
-        up: "ffn.lin1",
-        down: "ffn.lin2",
+        attn_norm: "sa_layer_norm",
+        mlp: "ffn",
+        mlp_parts: MlpNames { up: "lin1", down: "lin2", ..MlpNames::DEFAULT },
         mlp_norm: "output_layer_norm",
         ..BERT.names
     },
-    sizes: ["dim", "n_heads", "hidden_dim"],
+    fields: BlockFields {
+        hidden_size: "dim",
+        heads: "n_heads",
+        intermediate_size: "hidden_dim",
+        activation: "activation",
+    },
     layers: "n_layers",
-    activation: "activation",
     has_types: false,
     counts_from_padding: false,
     head: ["pre_classifier", "classifier"],
-    has_relu_head: true,
+    kind: Kind::DistilBert,
 };
 
 const FAMILIES: [(&str, &Family); 4] =
@@ -101,6 +120,39 @@ impl Family {
             return Ok(0..end);
         }
         Ok(config.number("pad_token_id", Some(1), 0..=end - 1)? + 1..end)
+    }
+
+    /// The dropout of the blocks. The embeddings have the rate of the residual.
+    pub fn dropout(&self, config: &Config) -> Result<Rates> {
+        let is_distilbert = self.kind == Kind::DistilBert;
+        let (attention, residual) = if is_distilbert {
+            ("attention_dropout", "dropout")
+        } else {
+            ("attention_probs_dropout_prob", "hidden_dropout_prob")
+        };
+        Ok(Rates {
+            attention: dropout_rate(config, attention, 0.1)?,
+            activation: 0.0,
+            residual: dropout_rate(config, residual, 0.1)?,
+            is_residual_of_mlp_only: is_distilbert,
+        })
+    }
+
+    /// The rate of dropout in the head that classifies texts.
+    pub fn text_head_dropout(&self, config: &Config) -> Result<f64> {
+        match self.kind {
+            Kind::DistilBert => dropout_rate(config, "seq_classif_dropout", 0.2),
+            Kind::Bert | Kind::Roberta => self.token_head_dropout(config),
+        }
+    }
+
+    /// The rate of dropout in the head that classifies tokens.
+    pub fn token_head_dropout(&self, config: &Config) -> Result<f64> {
+        let residual = self.dropout(config)?.residual;
+        match self.kind {
+            Kind::DistilBert => Ok(residual),
+            Kind::Bert | Kind::Roberta => dropout_rate(config, "classifier_dropout", residual),
+        }
     }
 
     fn unprefixed<'a>(&self, name: &'a str) -> &'a str {

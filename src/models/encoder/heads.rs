@@ -1,13 +1,15 @@
 //! Encoders that score classes.
 
+use super::family::Kind;
 use super::{Encoder, Family, TextBatch};
 use crate::Visitor;
+use crate::io::Config;
 use crate::models::ModelFiles;
 use crate::models::dims::{Batch, Classes, HiddenSize, Seq};
 use crate::models::fields::Fields;
 use crate::models::loading::{classes, head_layer, load_with_head};
 use crate::models::settings::sentence::{self, SentenceFiles};
-use crate::network::Config;
+use crate::models::transformer::{dropout_seeds, evaluating};
 use crate::prelude::*;
 
 /// BERT's two kinds of head have one name and one shape, so only the config tells them apart.
@@ -54,7 +56,8 @@ pub struct Classifier {
     /// Freeze it to train the head alone.
     pub encoder: Encoder,
     hidden: Dense<HiddenSize, HiddenSize>,
-    scores: Dense<HiddenSize, Classes>,
+    dropout: Dropout,
+    output: Dense<HiddenSize, Classes>,
     activation: Activation,
     context: usize,
 }
@@ -65,21 +68,24 @@ impl Module for Classifier {
         let Family { prefix, head, .. } = self.encoder.family;
         visitor.child(prefix, &self.encoder);
         visitor.child(head[0], &self.hidden);
-        visitor.child(head[1], &self.scores);
+        visitor.child(head[1], &self.output);
+        visitor.child("dropout", &self.dropout);
     }
 }
 
 impl Classifier {
-    /// The model of a `config.json`, with random weights.
+    /// The model of a `config.json`, with random weights, in evaluation mode.
     ///
     /// # Errors
     /// As for [`Encoder::new`].
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         refuse_head(config, "ForTokenClassification", "TokenClassifier")?;
         let encoder = Encoder::new(config, rng)?;
-        let hidden = head_layer(encoder.width, encoder.width, rng);
-        let scores = head_layer(encoder.width, classes(config)?, rng);
-        Ok(Self { activation: Activation::of(config)?, context: encoder.context, scores, hidden, encoder })
+        let dropout = Dropout::new(encoder.family.text_head_dropout(config)?, &mut dropout_seeds(rng));
+        let hidden = head_layer(encoder.hidden_size, encoder.hidden_size, rng);
+        let output = head_layer(encoder.hidden_size, classes(config)?, rng);
+        let activation = Activation::of(config)?;
+        Ok(evaluating(Self { activation, context: encoder.context, output, dropout, hidden, encoder }))
     }
 
     /// The model in `files`. After [`ModelFiles::with_new_labels`], its head is a new one.
@@ -125,17 +131,24 @@ impl Forward<TextBatch> for Classifier {
 
     #[track_caller]
     fn forward(&self, texts: &TextBatch) -> Self::Output {
-        let x = self.hidden.forward(&self.encoder.forward(texts).at::<1>(0));
-        self.scores.forward(&if self.encoder.family.has_relu_head { x.relu() } else { x.tanh() })
+        let kind = self.encoder.family.kind;
+        let mut x = self.encoder.forward(texts).at::<1>(0);
+        if kind == Kind::Roberta {
+            x = self.dropout.forward(&x);
+        }
+        x = self.hidden.forward(&x);
+        x = if kind == Kind::DistilBert { x.relu() } else { x.tanh() };
+        self.output.forward(&self.dropout.forward(&x))
     }
 }
 
-/// Gives each token a score for each label, as for finding names.
+/// Gives each token a logit for each label, as for finding names.
 #[derive(Clone, Debug)]
 pub struct TokenClassifier {
     /// Freeze it to train the head alone.
     pub encoder: Encoder,
-    scores: Dense<HiddenSize, Classes>,
+    dropout: Dropout,
+    output: Dense<HiddenSize, Classes>,
 }
 
 const TOKEN_HEAD: [&str; 1] = ["classifier"];
@@ -144,19 +157,22 @@ const TOKEN_HEAD: [&str; 1] = ["classifier"];
 impl Module for TokenClassifier {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         visitor.child(self.encoder.family.prefix, &self.encoder);
-        visitor.child(TOKEN_HEAD[0], &self.scores);
+        visitor.child(TOKEN_HEAD[0], &self.output);
+        visitor.child("dropout", &self.dropout);
     }
 }
 
 impl TokenClassifier {
-    /// The model of a `config.json`, with random weights.
+    /// The model of a `config.json`, with random weights, in evaluation mode.
     ///
     /// # Errors
     /// As for [`Encoder::new`].
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         refuse_head(config, "ForSequenceClassification", "Classifier")?;
         let encoder = Encoder::new(config, rng)?;
-        Ok(Self { scores: head_layer(encoder.width, classes(config)?, rng), encoder })
+        let dropout = Dropout::new(encoder.family.token_head_dropout(config)?, &mut dropout_seeds(rng));
+        let output = head_layer(encoder.hidden_size, classes(config)?, rng);
+        Ok(evaluating(Self { encoder, dropout, output }))
     }
 
     /// The model in `files`. After [`ModelFiles::with_new_labels`], its head is a new one.
@@ -181,6 +197,6 @@ impl Forward<TextBatch> for TokenClassifier {
 
     #[track_caller]
     fn forward(&self, texts: &TextBatch) -> Self::Output {
-        self.scores.forward(&self.encoder.forward(texts))
+        self.output.forward(&self.dropout.forward(&self.encoder.forward(texts)))
     }
 }

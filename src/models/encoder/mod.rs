@@ -13,11 +13,11 @@ pub use heads::{Classifier, TokenClassifier};
 use super::dims::{Batch, HiddenSize, Seq, Vocab};
 use super::fields::Fields;
 use super::loading::load;
-use super::transformer::{self, Activation, Block, Norm, Style};
+use super::transformer::{self, Block, BlockConfig};
 use super::{ModelFiles, limits};
 use crate::Visitor;
-use crate::io::TensorFile;
-use crate::network::Config;
+use crate::io::Config;
+use crate::nn::Norm;
 use crate::prelude::*;
 use crate::shape::check;
 use crate::tensor::{misfit, raw};
@@ -30,7 +30,8 @@ struct Embeddings {
     position_embeddings: LearnedPositions<Places, HiddenSize>,
     token_type_embeddings: Option<Embedding<Types, HiddenSize>>,
     #[module(rename = "LayerNorm")]
-    norm: Norm,
+    norm: Norm<HiddenSize>,
+    dropout: Dropout,
 }
 
 /// An encoder without a head, which gives the features of each token. Its parameters have the names of the files'.
@@ -39,7 +40,7 @@ pub struct Encoder {
     family: &'static Family,
     embeddings: Embeddings,
     blocks: Vec<Block>,
-    width: Size<HiddenSize>,
+    hidden_size: Size<HiddenSize>,
     /// RoBERTa leaves the first rows of its table unused.
     first_position: usize,
     context: usize,
@@ -61,33 +62,40 @@ pub(super) fn context_of(config: &Config) -> Option<usize> {
 }
 
 impl Encoder {
-    /// The model of a `config.json`, with random weights.
+    /// The model of a `config.json`, with random weights, in evaluation mode.
     ///
     /// # Errors
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let family = Family::of(config)?;
         let config = &family.keys.apply(config)?;
-        let style = Style::of(config, &family.names, family.sizes)?;
-        let style = Style { activation: Activation::of(config, family.activation)?, ..style };
+        let mut block = BlockConfig::read(config, family.names, family.fields)?;
+        block.dropout = family.dropout(config)?;
         let layers = config.layers(family.layers)?;
         let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
         let positions = family.positions(config)?;
         let types = config.size_or("type_vocab_size", 2, limits::OUTPUTS)?;
         let embeddings = Embeddings {
-            word_embeddings: Embedding::new_sized(vocabulary, style.width, rng),
-            position_embeddings: LearnedPositions::new_sized(Places::size(positions.end), style.width, rng),
-            token_type_embeddings: family.has_types.then(|| Embedding::new_sized(types, style.width, rng)),
-            norm: style.norm(),
+            dropout: Dropout::new(block.dropout.residual, &mut transformer::dropout_seeds(rng)),
+            word_embeddings: Embedding::new_sized(vocabulary, block.hidden_size, rng),
+            position_embeddings: LearnedPositions::new_sized(
+                Places::size(positions.end),
+                block.hidden_size,
+                rng,
+            ),
+            token_type_embeddings: family
+                .has_types
+                .then(|| Embedding::new_sized(types, block.hidden_size, rng)),
+            norm: block.norm.clone(),
         };
-        Ok(Self {
+        Ok(transformer::evaluating(Self {
             family,
             embeddings,
-            blocks: style.blocks(layers, rng),
-            width: style.width,
+            blocks: block.build(layers, rng),
+            hidden_size: block.hidden_size,
             first_position: positions.start,
             context: positions.len(),
-        })
+        }))
     }
 
     /// The encoder in `files`, without whatever head they have.
@@ -118,11 +126,13 @@ impl Forward<TextBatch> for Encoder {
         let len = texts.tokens.size::<1>().get();
         let fits = check::at_most(Some(len), Some(self.context), "# tokens do not fit a context of #");
         misfit::report(raw::require("Encoder", fits));
-        let Embeddings { word_embeddings, position_embeddings, token_type_embeddings, norm } =
+        let Embeddings { word_embeddings, position_embeddings, token_type_embeddings, norm, dropout } =
             &self.embeddings;
-        let words = word_embeddings.forward(&texts.tokens);
-        let x = token_type_embeddings.iter().fold(words, |x, types| x + types.forward(&texts.type_ids));
-        let x = norm.forward(&position_embeddings.forward_from(&x, self.first_position));
+        let mut x = word_embeddings.forward(&texts.tokens);
+        if let Some(types) = token_type_embeddings {
+            x = x + types.forward(&texts.type_ids);
+        }
+        let x = dropout.forward(&norm.forward(&position_embeddings.forward_from(&x, self.first_position)));
         transformer::encode(&self.blocks, x, &texts.self_attention())
     }
 }

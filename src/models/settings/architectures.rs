@@ -2,8 +2,8 @@
 
 use super::Keys;
 use crate::error::Result;
+use crate::io::Config;
 use crate::models::fields::Fields;
-use crate::network::Config;
 
 pub const EVERY_MODEL: Keys = Keys {
     only: r#"{"quantization_config": [], "is_causal": [true], "per_layer_config": [{}], "attention_chunk_size": [],

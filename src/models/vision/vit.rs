@@ -1,31 +1,33 @@
 //! The vision transformer.
 
-use crate::AttentionOptions;
-use crate::models::dims::{Batch, HiddenSize, Seq};
+use super::{Body, ImageClassifier};
+use crate::TensorOf;
+use crate::io::Config;
+use crate::models::dims::{Batch, Height, HiddenSize, Seq, Width};
 use crate::models::fields::Fields;
-use crate::models::transformer::{self, Activation, AttentionNames, Block, Names, Norm, Style};
+use crate::models::transformer::{self, Block, BlockConfig, BlockFields, Rates, States, dropout_rate};
 use crate::models::{Images, limits};
-use crate::network::Config;
+use crate::nn::{AttentionConfig, AttentionNames, BlockNames, MlpNames, Norm};
 use crate::prelude::*;
 use crate::tensor::{misfit, raw};
 
 dim!(Side, Across, Pixels);
 
-const NAMES: Names = Names {
-    attention: AttentionNames {
-        query_key_value: [
-            "attention.attention.query",
-            "attention.attention.key",
-            "attention.attention.value",
-        ],
-        out: "attention.output.dense",
-        norm: "layernorm_before",
+const NAMES: BlockNames = BlockNames {
+    attn: "attention",
+    attn_parts: AttentionNames {
+        query: "attention.query",
+        key: "attention.key",
+        value: "attention.value",
+        out: "output.dense",
+        ..AttentionNames::DEFAULT
     },
-    cross_attention: None,
-    gate: None,
-    up: "intermediate.dense",
-    down: "output.dense",
+    attn_norm: "layernorm_before",
+    mlp: "",
+    mlp_parts: MlpNames { up: "intermediate.dense", down: "output.dense", ..MlpNames::DEFAULT },
     mlp_norm: "layernorm_after",
+    lists_norms_first: false,
+    ..BlockNames::DEFAULT
 };
 
 /// transformers 5 has other names for a block's parts in memory, and saves those if it is asked to.
@@ -33,14 +35,14 @@ pub(super) fn stored_name(name: &str) -> String {
     let Some((layer, part)) = name.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) else {
         return name.to_owned();
     };
-    let [query, key, value] = NAMES.attention.query_key_value;
+    let AttentionNames { query, key, value, out, .. } = NAMES.attn_parts;
     let parts = [
-        ("attention.q_proj", query),
-        ("attention.k_proj", key),
-        ("attention.v_proj", value),
-        ("attention.o_proj", NAMES.attention.out),
-        ("mlp.fc1", NAMES.up),
-        ("mlp.fc2", NAMES.down),
+        ("q_proj", query),
+        ("k_proj", key),
+        ("v_proj", value),
+        ("o_proj", out),
+        ("mlp.fc1", NAMES.mlp_parts.up),
+        ("mlp.fc2", NAMES.mlp_parts.down),
     ];
     let part = parts.iter().fold(part.to_owned(), |part, (new, stored)| part.replace(new, stored));
     format!("encoder.layer.{layer}.{part}")
@@ -58,44 +60,73 @@ pub(super) struct Vit {
     bias: Param<shape![HiddenSize]>,
     #[module(rename = "encoder.layer")]
     blocks: Vec<Block>,
-    layernorm: Norm,
+    layernorm: Norm<HiddenSize>,
+    /// On the embeddings.
+    dropout: Dropout,
     /// The patches along a side of the image.
     across: Size<Across>,
+}
+
+impl ImageClassifier {
+    /// A ViT's hidden states after its final norm: those of the class token, and then of the patches, row by row.
+    /// A ResNet has no tokens, and gives `None`.
+    ///
+    /// # Panics
+    /// As [`features`](Self::features).
+    #[track_caller]
+    pub fn hidden_states(
+        &self,
+        images: &impl TensorOf<shape![Batch, 3, Height, Width]>,
+    ) -> Option<Tensor<shape![Batch, Seq, HiddenSize]>> {
+        let Body::Vit(vit) = &self.body else { return None };
+        Some(vit.layernorm.forward(&vit.encode(images.tensor())))
+    }
 }
 
 impl Vit {
     /// With its width.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<(Self, Size<HiddenSize>)> {
-        let style = Style {
-            activation: Activation::of(config, "hidden_act")?,
-            is_norm_first: true,
-            query_key_value_biases: [config.or("qkv_bias", true)?; 3],
-            ..Style::of(config, &NAMES, ["hidden_size", "num_attention_heads", "intermediate_size"])?
+        let mut block = BlockConfig::read(config, NAMES, BlockFields::BERT)?;
+        let heads: usize = config.get(BlockFields::BERT.heads)?.parse()?;
+        let head_dim = config.size_or("head_dim", block.hidden_size.get() / heads, limits::HEAD_WIDTH)?;
+        block.attention =
+            AttentionConfig::new(heads, head_dim).biases([config.or("qkv_bias", true)?; 3], true);
+        block.is_pre_norm = true;
+        block.dropout = Rates {
+            attention: dropout_rate(config, "attention_probs_dropout_prob", 0.0)?,
+            residual: dropout_rate(config, "hidden_dropout_prob", 0.0)?,
+            ..Rates::default()
         };
-        let head_width = config.size_or("head_dim", style.head_width.get(), limits::HEAD_WIDTH)?;
-        let style = Style { head_width, ..style };
         let image: usize = config.number("image_size", Some(224), 1..=limits::IMAGE_SIDE)?;
         let side = config.checked("patch_size", Some(16), "a divisor of `image_size`", |&side| {
             image.is_multiple_of(side)
         })?;
         let across = Across::size(image / side);
-        let (side, width) = (Side::size(side), style.width);
+        let (side, width) = (Side::size(side), block.hidden_size);
         let vit = Self {
+            dropout: Dropout::new(block.dropout.residual, &mut transformer::dropout_seeds(rng)),
             class_token: Param::new(Init::Normal(0.02).tensor(sizes![1, 1, width], rng)),
             positions: Param::new(
                 Init::Normal(0.02).tensor(sizes![1, Seq::size(across.get().pow(2) + 1), width], rng),
             ),
             projection: Param::new(Init::Normal(0.02).tensor(sizes![width, 3, side, side], rng)),
             bias: Param::new(Tensor::zeros_sized(sizes![width])),
-            blocks: style.blocks(config.layers("num_hidden_layers")?, rng),
-            layernorm: style.norm(),
+            blocks: block.build(config.layers("num_hidden_layers")?, rng),
+            layernorm: block.norm,
             across,
         };
-        Ok((vit, width))
+        Ok((transformer::evaluating(vit), width))
     }
 
+    /// The hidden state of the class token.
     #[track_caller]
     pub fn forward(&self, images: &Images) -> Tensor<shape![Batch, HiddenSize]> {
+        self.layernorm.forward(&self.encode(images).narrow_sized::<1, _>(0, Seq::size(1))).at::<1>(0)
+    }
+
+    /// What the last block gives.
+    #[track_caller]
+    fn encode(&self, images: &Images) -> States {
         let projection = self.projection.tensor();
         let (width, side, across) = (projection.size::<0>(), projection.size::<2>(), self.across);
         let needed = across.get() * side.get();
@@ -121,7 +152,6 @@ impl Vit {
             width
         ]);
         let x = Tensor::cat_all::<1, Seq>(&[class_token, patches]) + self.positions.tensor().at::<0>(0);
-        let x = transformer::encode(&self.blocks, x, &AttentionOptions::new().into_dyn());
-        self.layernorm.forward(&x.narrow_sized::<1, _>(0, Seq::size(1))).at::<1>(0)
+        transformer::encode(&self.blocks, self.dropout.forward(&x), &AttentionOptions::new().into_dyn())
     }
 }

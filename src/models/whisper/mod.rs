@@ -18,12 +18,11 @@ use super::fields::Fields;
 use super::language::check_length;
 use super::loading::{build, fill};
 use super::settings::{self, Keys, architectures, generation};
-use super::transformer::{self, Activation, AttentionNames, Block, Memory, Names, Norm, Style};
+use super::transformer::{self, Block, BlockConfig, BlockFields, Memory, Rates, States, dropout_rate};
 use super::{Logits, ModelFiles, Seq, Tokens, limits, seq2seq, tied};
-use crate::AttentionOptions;
 use crate::TensorOf;
-use crate::network::Config;
-use crate::nn::{Convolution, SameConv1d};
+use crate::io::Config;
+use crate::nn::{AttentionNames, BlockNames, Convolution, MlpNames, Norm, SameConv1d};
 use crate::prelude::*;
 
 dim!(Places);
@@ -41,54 +40,58 @@ const FEATURE_EXTRACTOR: Keys = Keys {
     ..Keys::NONE
 };
 
-const ENCODER: Names = Names {
-    attention: AttentionNames {
-        query_key_value: ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-        out: "self_attn.out_proj",
-        norm: "self_attn_layer_norm",
-    },
-    cross_attention: None,
-    gate: None,
-    up: "fc1",
-    down: "fc2",
+const NAMES: BlockNames = BlockNames {
+    attn: "self_attn",
+    attn_parts: AttentionNames { out: "out_proj", ..AttentionNames::LLAMA },
+    attn_norm: "self_attn_layer_norm",
+    cross_attn: "encoder_attn",
+    cross_attn_norm: "encoder_attn_layer_norm",
+    mlp: "",
+    mlp_parts: MlpNames { up: "fc1", down: "fc2", ..MlpNames::DEFAULT },
     mlp_norm: "final_layer_norm",
-};
-const DECODER: Names = Names {
-    cross_attention: Some(AttentionNames {
-        query_key_value: ["encoder_attn.q_proj", "encoder_attn.k_proj", "encoder_attn.v_proj"],
-        out: "encoder_attn.out_proj",
-        norm: "encoder_attn_layer_norm",
-    }),
-    ..ENCODER
+    lists_norms_first: false,
+    ..BlockNames::DEFAULT
 };
 
 #[derive(Module, Clone, Debug)]
 struct Stack {
     embed_positions: LearnedPositions<Places, HiddenSize>,
     layers: Vec<Block>,
-    layer_norm: Norm,
+    layer_norm: Norm<HiddenSize>,
+    /// On what the first block is given.
+    dropout: Dropout,
     places: Size<Places>,
 }
 
 impl Stack {
     /// `side` is `encoder` or `decoder`.
-    fn new(config: &Config, side: &str, names: &'static Names, places: &str, rng: &mut Rng) -> Result<Self> {
-        let style = Style {
-            activation: Activation::of(config, "activation_function")?,
-            eps: 1e-5,
-            is_norm_first: true,
-            query_key_value_biases: [true, false, true],
-            ..Style::of(
-                config,
-                names,
-                ["d_model", &format!("{side}_attention_heads"), &format!("{side}_ffn_dim")],
-            )?
+    fn new(config: &Config, side: &str, places: &str, rng: &mut Rng) -> Result<Self> {
+        let fields = BlockFields {
+            hidden_size: "d_model",
+            heads: &format!("{side}_attention_heads"),
+            intermediate_size: &format!("{side}_ffn_dim"),
+            activation: "activation_function",
+        };
+        let mut block = BlockConfig::read(config, NAMES, fields)?;
+        block.norm = LayerNorm::new_sized(block.hidden_size).into();
+        block.is_pre_norm = true;
+        block.attention = block.attention.biases([true, false, true], true);
+        if side == "decoder" {
+            block.cross_attention = Some(block.attention);
+            block.attention = block.attention.causal();
+        }
+        block.dropout = Rates {
+            attention: dropout_rate(config, "attention_dropout", 0.0)?,
+            activation: dropout_rate(config, "activation_dropout", 0.0)?,
+            residual: dropout_rate(config, "dropout", 0.0)?,
+            ..Rates::default()
         };
         let places = Places::size(config.number(places, None, 8..=limits::HEAD_WIDTH)?);
         Ok(Self {
-            embed_positions: LearnedPositions::new_sized(places, style.width, rng),
-            layers: style.blocks(config.number(&format!("{side}_layers"), None, 1..=limits::LAYERS)?, rng),
-            layer_norm: style.norm(),
+            dropout: Dropout::new(block.dropout.residual, &mut transformer::dropout_seeds(rng)),
+            embed_positions: LearnedPositions::new_sized(places, block.hidden_size, rng),
+            layers: block.build(config.number(&format!("{side}_layers"), None, 1..=limits::LAYERS)?, rng),
+            layer_norm: block.norm,
             places,
         })
     }
@@ -114,7 +117,7 @@ pub struct Whisper {
 }
 
 impl Whisper {
-    /// The model of a `config.json`, with random weights.
+    /// The model of a `config.json`, with random weights, in evaluation mode.
     ///
     /// # Errors
     /// If it is of another architecture, or has an option that is not implemented or a number out of range.
@@ -125,22 +128,22 @@ impl Whisper {
         let bands = config.size_or("num_mel_bins", 80, limits::KERNEL)?;
         let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
         let tokens = Embedding::new_sized(vocabulary, width, rng);
-        let mut encoder = Stack::new(config, "encoder", &ENCODER, "max_source_positions", rng)?;
+        let mut encoder = Stack::new(config, "encoder", "max_source_positions", rng)?;
         // They are sines, and are never trained.
         encoder.embed_positions.set_frozen(true);
-        Ok(Self {
+        Ok(transformer::evaluating(Self {
             first: Convolution::new_sized(bands, width, sizes![3], Size::fixed(), rng),
             halving: Convolution::new_sized(width, width, sizes![3], Size::fixed(), rng),
             encoder,
-            decoder: Stack::new(config, "decoder", &DECODER, "max_target_positions", rng)?,
+            decoder: Stack::new(config, "decoder", "max_target_positions", rng)?,
             proj_out: match config.or("tie_word_embeddings", true)? {
                 true => tokens.tied_head(),
-                false => transformer::dense(width, vocabulary, false, rng),
+                false => Dense::new_sized(width, vocabulary, rng).without_bias(),
             },
             tokens,
             bands,
             prompts: Prompts::of(config, config)?,
-        })
+        }))
     }
 
     /// The model in `files`, with the languages and the suppressed tokens of their `generation_config.json`.
@@ -187,29 +190,49 @@ impl Whisper {
         mel::log_mel(clips, self.window() / mel::HOP, self.bands.get())
     }
 
+    /// The encoder's hidden states, after its final norm: one for every two frames.
+    pub fn encoder_states(
+        &self,
+        spectrograms: &impl TensorOf<shape![Batch, Bands, Frames]>,
+    ) -> Tensor<shape![Batch, Seq, HiddenSize]> {
+        let Stack { embed_positions, layers, layer_norm, dropout, .. } = &self.encoder;
+        let x = self.halving.forward(&self.first.forward(spectrograms.tensor()).gelu()).gelu();
+        let x = dropout.forward(&embed_positions.forward(&x.transpose::<1, 2>().rename::<1, Seq>()));
+        layer_norm.forward(&transformer::encode(layers, x, &AttentionOptions::new().into_dyn()))
+    }
+
+    /// The decoder's hidden states, after its final norm, for `tokens` that begin with its start token.
+    pub fn decoder_states(
+        &self,
+        spectrograms: &impl TensorOf<shape![Batch, Bands, Frames]>,
+        tokens: &impl TensorOf<shape![Batch, Seq], u32>,
+    ) -> Tensor<shape![Batch, Seq, HiddenSize]> {
+        self.decode(tokens.tensor(), &self.remember(spectrograms.tensor()), &mut [])
+    }
+
     fn remember(&self, spectrograms: &Spectrograms) -> Vec<Memory> {
-        let x = self.halving.forward(&self.first.forward(spectrograms).gelu()).gelu().transpose::<1, 2>();
-        let x = x.rename::<1, Seq>();
-        let all = AttentionOptions::new().into_dyn();
-        let encoded =
-            transformer::encode(&self.encoder.layers, self.encoder.embed_positions.forward(&x), &all);
-        transformer::remember(&self.decoder.layers, &self.encoder.layer_norm.forward(&encoded), &all)
+        let encoded = self.encoder_states(spectrograms);
+        transformer::remember(&self.decoder.layers, &encoded, &AttentionOptions::new().into_dyn())
+    }
+
+    fn decode(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache]) -> States {
+        let Stack { embed_positions, layers, layer_norm, dropout, .. } = &self.decoder;
+        let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
+        let x = dropout.forward(&embed_positions.forward_at(&self.tokens.forward(tokens), &start));
+        layer_norm.forward(&transformer::decode(
+            layers,
+            x,
+            &AttentionOptions::new().into_dyn(),
+            memories,
+            caches,
+        ))
     }
 
     fn scores(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache]) -> Logits {
-        let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
-        let x = self.decoder.embed_positions.forward_at(&self.tokens.forward(tokens), &start);
-        let x = transformer::decode(
-            &self.decoder.layers,
-            x,
-            &AttentionOptions::new().causal().into_dyn(),
-            memories,
-            caches,
-        );
-        self.proj_out.forward(&self.decoder.layer_norm.forward(&x))
+        self.proj_out.forward(&self.decode(tokens, memories, caches))
     }
 
-    /// The scores after each of the decoder's `tokens`, which begin with its start token.
+    /// The logits after each of the decoder's `tokens`, which begin with its start token.
     pub fn forward(
         &self,
         spectrograms: &impl TensorOf<shape![Batch, Bands, Frames]>,

@@ -1,14 +1,17 @@
 //! Grouped-query attention.
 
-use super::{Dense, KvCache, Optional, Rotation};
+use crate::nn::transformer::Part;
+use crate::nn::transformer::attention_pass::{AttentionPass, Qkv};
+use crate::nn::{Dense, KvCache, Optional, Rotation};
 use crate::shape::{Dim, Prod, Project, Sequence, Size, check};
 use crate::tensor::misfit;
 use crate::tensor::raw;
-use crate::{Forward, Module, Rng, Tensor};
+use crate::{AttentionOptions, DynTensor, Module, Rng, Tensor};
 
 /// Causal self-attention in which `H` query heads share `K` key heads, each `E` wide: `[.., length, D]` in and out.
 ///
-/// Its layers have the paths of Hugging Face's files: `q_proj`, `k_proj`, `v_proj` and `o_proj`.
+/// A preset of [`MultiHeadAttention`](crate::nn::MultiHeadAttention). Its layers have the paths of Hugging Face's files:
+/// `q_proj`, `k_proj`, `v_proj` and `o_proj`.
 #[derive(Module, Clone, Debug)]
 pub struct GroupedQueryAttention<D: Dim, H: Dim, K: Dim, E: Dim> {
     /// The queries.
@@ -24,7 +27,7 @@ pub struct GroupedQueryAttention<D: Dim, H: Dim, K: Dim, E: Dim> {
     #[module(rename = "o_proj")]
     pub out: Dense<Prod<H, E>, D>,
     heads: Size<H>,
-    key_heads: Size<K>,
+    kv_heads: Size<K>,
 }
 
 impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
@@ -47,19 +50,19 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
     pub fn new_sized(
         width: Size<D>,
         heads: Size<H>,
-        key_heads: Size<K>,
-        head_width: Size<E>,
+        kv_heads: Size<K>,
+        head_dim: Size<E>,
         rng: &mut Rng,
     ) -> Self {
         misfit::report(raw::require(
             "GroupedQueryAttention",
-            check::key_heads(Some(heads.get()), Some(key_heads.get())),
+            check::key_heads(Some(heads.get()), Some(kv_heads.get())),
         ));
-        let query = Dense::new_sized(width, heads * head_width, rng).without_bias();
-        let [key, value] =
-            [(); 2].map(|()| Dense::new_sized(width, key_heads * head_width, rng).without_bias());
-        let out = Dense::new_sized(heads * head_width, width, rng).without_bias();
-        Self { query, key, value, out, heads, key_heads }
+        let query = Dense::new_sized(width, heads * head_dim, rng).without_bias();
+        let key = Dense::new_sized(width, kv_heads * head_dim, rng).without_bias();
+        let value = Dense::new_sized(width, kv_heads * head_dim, rng).without_bias();
+        let out = Dense::new_sized(heads * head_dim, width, rng).without_bias();
+        Self { query, key, value, out, heads, kv_heads }
     }
 
     /// `rotation` is for the positions of `x`. With a cache, `x` continues the sequence that it holds.
@@ -77,16 +80,12 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
         S: Project<D> + Sequence,
     {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
-        misfit::report(x.raw.axis("GroupedQueryAttention", -2));
-        // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
-        let (input, x) = (&x.raw, x.clone().into_dyn());
-        let mut q = self.query.forward(&x).split_heads_sized(self.heads);
-        let mut k = self.key.forward(&x).split_heads_sized(self.key_heads);
-        let v = self.value.forward(&x).split_heads_sized(self.key_heads);
-        if let Some(rotation) = rotation.get() {
-            misfit::report(rotation.check_names(input, -2));
-            (q, k) = (rotation.forward(&q), rotation.forward(&k));
-        }
-        self.out.forward(&KvCache::attend_through(cache, input, [&q, &k, &v]).merge_heads()).fit()
+        let qkv: Qkv<&dyn Part> = Qkv::Separate { query: &self.query, key: &self.key, value: &self.value };
+        let pass = AttentionPass {
+            kv_heads: self.kv_heads.get(),
+            ..AttentionPass::plain("GroupedQueryAttention", qkv, &self.out, self.heads)
+        };
+        let rotation = rotation.get().map(Rotation::angles);
+        DynTensor::checked(pass.attend(&x.raw, rotation, AttentionOptions::new().causal().raw, cache)).fit()
     }
 }

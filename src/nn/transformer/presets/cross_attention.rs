@@ -1,35 +1,24 @@
 //! Multi-head attention from one sequence to another.
 
-use std::marker::PhantomData;
-
-use super::attention::{axes_of_scores, without_padding};
-use super::{Dense, Dropout};
+use super::attention::without_padding;
 use crate::error::Result;
 use crate::graph::Node;
+use crate::nn::transformer::Part;
+use crate::nn::transformer::attention_pass::{AttentionPass, KeysAndValues, Qkv, Source};
+use crate::nn::{Dense, Dropout};
 use crate::shape::{
     At, Before, BiasOf, Dim, Dyn, LengthsOf, MaskOf, PaddingMask, Project, SameBatch, Sequence, Shape, Size,
     check,
 };
 use crate::tensor::misfit;
 use crate::tensor::raw::{self, Options, Raw};
-use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor};
+use crate::{AttentionOptions, DynTensor, Module, Rng, Tensor};
 
 const LAYER: &str = "CrossAttention";
 
-/// What a [`CrossAttention`] has made of a memory with the leading axes `P`. They are computed once, however often they
-/// are attended to, and so belong to the weights that the layer had then.
-pub struct KeysAndValues<P> {
-    /// Its shape alone.
-    memory: Raw,
-    keys: DynTensor,
-    values: DynTensor,
-    mask: Option<DynTensor<bool>>,
-    leading: PhantomData<fn() -> P>,
-}
-
-crate::opaque::debug_as_name!([P] KeysAndValues<P>);
-
 /// Attention with `H` heads from a sequence `[.., T, D]` to a memory `[.., U, M]`, which gives `[.., T, D]`.
+///
+/// A preset of [`MultiHeadAttention`](crate::nn::MultiHeadAttention).
 #[derive(Module, Clone, Debug)]
 pub struct CrossAttention<D: Dim, H: Dim, M: Dim = D> {
     /// From the sequence.
@@ -93,20 +82,20 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         self.forward_cached(x, &self.keys_and_values(memory))
     }
 
-    /// Each position of `x` attends to those of `memory` at which `is_real`, of shape `[.., U]`, is true. What the
+    /// Each position of `x` attends to those of `memory` at which `attention_mask`, of shape `[.., U]`, is true. What the
     /// padding holds has no effect. PyTorch's `key_padding_mask` is the opposite of this mask.
     #[track_caller]
     pub fn forward_masked<S, R, K: Shape>(
         &self,
         x: &Tensor<S>,
         memory: &Tensor<R>,
-        is_real: &Tensor<K, bool>,
+        attention_mask: &Tensor<K, bool>,
     ) -> Tensor<S>
     where
         S: Project<D> + At<-2, Before: SameBatch<Before<R, -2>>>,
         R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
     {
-        self.forward_cached(x, &self.keys_and_values_masked(memory, is_real))
+        self.forward_cached(x, &self.keys_and_values_masked(memory, attention_mask))
     }
 
     /// The part of [`forward`](Self::forward) that depends on the memory alone, for a decoder that attends to it at
@@ -117,8 +106,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         memory: &Tensor<R>,
     ) -> KeysAndValues<Before<R, -2>> {
         const { check::require([check::features(M::SIZE, R::AXES)]) };
-        misfit::report(memory.raw.axis(LAYER, -2));
-        self.project(memory.raw.clone(), None)
+        KeysAndValues::of(self.pass().source(&memory.raw, None))
     }
 
     /// The same for [`forward_masked`](Self::forward_masked).
@@ -126,14 +114,16 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     pub fn keys_and_values_masked<R, K: Shape>(
         &self,
         memory: &Tensor<R>,
-        is_real: &Tensor<K, bool>,
+        attention_mask: &Tensor<K, bool>,
     ) -> KeysAndValues<Before<R, -2>>
     where
         R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
     {
         const { check::require([check::same_shape(R::AXES.without_last(1), K::AXES)]) };
-        match misfit::report(without_padding(LAYER, &memory.raw, &is_real.raw)) {
-            Some((cleared, mask)) => self.project(memory.raw.with_node(cleared), Some(mask)),
+        match misfit::report(without_padding(LAYER, &memory.raw, &attention_mask.raw)) {
+            Some((cleared, mask)) => {
+                KeysAndValues::of(self.pass().source(&memory.raw.with_node(cleared), Some(mask)))
+            }
             None => self.keys_and_values(memory),
         }
     }
@@ -150,7 +140,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
                 check::same_shape(S::AXES.without_last(2), P::AXES),
             ])
         };
-        DynTensor::checked(self.attend(&x.raw, cached, Options::default())).fit()
+        DynTensor::checked(self.attend(&x.raw, &cached.source, Options::default())).fit()
     }
 
     /// The same with a scale, a bias or any other options. The scores have the shape `[.., H, T, U]`, and the memory's
@@ -175,35 +165,23 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
                 check::options(S::Scores::<H, Dyn>::AXES, [Mask::AXES, B::AXES, L::AXES]),
             ])
         };
-        DynTensor::checked(self.attend(&x.raw, cached, options.raw.clone())).fit()
+        DynTensor::checked(self.attend(&x.raw, &cached.source, options.raw.clone())).fit()
     }
 
     #[track_caller]
-    fn project<P>(&self, memory: Raw, mask: Option<DynTensor<bool>>) -> KeysAndValues<P> {
-        let untyped = DynTensor::wrap(memory.node.clone());
-        KeysAndValues {
-            keys: self.key.forward(&untyped).split_heads_sized(self.heads),
-            values: self.value.forward(&untyped).split_heads_sized(self.heads),
-            memory: memory.with_node(memory.node.placeholder()),
-            mask,
-            leading: PhantomData,
-        }
-    }
-
-    #[track_caller]
-    fn attend<P>(&self, x: &Raw, cached: &KeysAndValues<P>, mut options: Options) -> Result<Node> {
-        let KeysAndValues { memory, keys, values, mask, .. } = cached;
+    fn attend(&self, x: &Raw, source: &Source, options: Options) -> Result<Node> {
+        let memory = &source.shape;
         if x.node.shape()[..x.axis(LAYER, -2)?] != memory.node.shape()[..memory.axis(LAYER, -2)?] {
             return x.misfit(LAYER, memory, "the axes before the length must be equal");
         }
-        options.line_up(&axes_of_scores(x, H::AXIS, memory))?;
-        if let Some(padding) = mask {
-            let own = options.mask.map(|own| DynTensor::<bool>::wrap(own.node));
-            options.mask = Some(own.map_or_else(|| padding.clone(), |own| padding & own).raw);
+        self.pass().attend_to(x, source, options)
+    }
+
+    fn pass(&self) -> AttentionPass<'_> {
+        let qkv: Qkv<&dyn Part> = Qkv::Separate { query: &self.query, key: &self.key, value: &self.value };
+        AttentionPass {
+            dropout: self.dropout.as_ref(),
+            ..AttentionPass::plain(LAYER, qkv, &self.out, self.heads)
         }
-        options.dropout = options.dropout.or_else(|| self.dropout.as_ref()?.draw());
-        let options: AttentionOptions = AttentionOptions::wrap(options);
-        let queries = self.query.forward(&DynTensor::wrap(x.node.clone())).split_heads_sized(self.heads);
-        Ok(self.out.forward(&queries.attention_with(keys, values, &options).merge_heads()).raw.node)
     }
 }

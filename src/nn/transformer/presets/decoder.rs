@@ -1,6 +1,9 @@
 //! The transformer decoder, as in GPT-2.
 
-use super::{CausalSelfAttention, Dense, Dropout, KvCache, LayerNorm};
+use super::CausalSelfAttention;
+use crate::nn::transformer::block::Residual;
+use crate::nn::transformer::mlp::{MlpPass, Up};
+use crate::nn::{Activation, Dense, Dropout, KvCache, LayerNorm};
 use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
 use crate::tensor::misfit;
@@ -8,6 +11,8 @@ use crate::tensor::raw;
 use crate::{Forward, Module, Rng, Tensor, shape};
 
 /// The transformer's MLP: out to `F` features, through the tanh GELU, and back. `[.., D] -> [.., D]`.
+///
+/// A preset of [`Mlp`](crate::nn::Mlp).
 #[derive(Module, Clone, Debug)]
 #[non_exhaustive]
 pub struct FeedForward<D: Dim, F: Dim> {
@@ -25,8 +30,11 @@ impl<D: Dim, F: Dim> FeedForward<D, F> {
     }
 
     /// [`new`](Self::new) with run-time sizes.
-    pub fn new_sized(width: Size<D>, hidden: Size<F>, rng: &mut Rng) -> Self {
-        Self { up: Dense::new_sized(width, hidden, rng), down: Dense::new_sized(hidden, width, rng) }
+    pub fn new_sized(width: Size<D>, intermediate_size: Size<F>, rng: &mut Rng) -> Self {
+        Self {
+            up: Dense::new_sized(width, intermediate_size, rng),
+            down: Dense::new_sized(intermediate_size, width, rng),
+        }
     }
 }
 
@@ -36,12 +44,20 @@ impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for FeedForward<D, F> {
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
-        self.down.forward(&self.up.forward(&x.clone().into_dyn()).gelu_tanh()).fit()
+        let pass = MlpPass {
+            up: Up::Plain(&self.up),
+            activation: Activation::GeluTanh,
+            dropout: None,
+            down: &self.down,
+        };
+        pass.forward(&x.clone().into_dyn()).fit()
     }
 }
 
 /// Attention with `H` heads and an MLP of width `F`, each with a norm before it, and dropout and a residual
 /// connection after it. `[.., length, D] -> [.., length, D]`.
+///
+/// A preset of [`TransformerBlock`](crate::nn::TransformerBlock).
 #[derive(Module, Clone, Debug)]
 pub struct DecoderBlock<D: Dim, H: Dim, F: Dim> {
     /// Before the attention.
@@ -68,12 +84,18 @@ impl<D: Dim, H: Dim, F: Dim> DecoderBlock<D, H, F> {
 
     /// [`new`](Self::new) with run-time sizes.
     #[track_caller]
-    pub fn new_sized(width: Size<D>, heads: Size<H>, hidden: Size<F>, dropout: f64, rng: &mut Rng) -> Self {
+    pub fn new_sized(
+        width: Size<D>,
+        heads: Size<H>,
+        intermediate_size: Size<F>,
+        dropout: f64,
+        rng: &mut Rng,
+    ) -> Self {
         Self {
             attn_norm: LayerNorm::new_sized(width),
             attn: CausalSelfAttention::new_sized(width, heads, rng),
             mlp_norm: LayerNorm::new_sized(width),
-            mlp: FeedForward::new_sized(width, hidden, rng),
+            mlp: FeedForward::new_sized(width, intermediate_size, rng),
             dropout: Dropout::new(dropout, rng),
         }
     }
@@ -85,8 +107,10 @@ impl<D: Dim, H: Dim, F: Dim> DecoderBlock<D, H, F> {
         x: &Tensor<S>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
-        let x = x + self.dropout.forward(&self.attn.forward_cached(&self.attn_norm.forward(x), cache));
-        &x + self.dropout.forward(&self.mlp.forward(&self.mlp_norm.forward(&x)))
+        let attn = Residual::new(&self.attn_norm, true, &self.dropout);
+        let x = attn.add(x, self.attn.forward_cached(&attn.input(x), cache));
+        let mlp = Residual::new(&self.mlp_norm, true, &self.dropout);
+        mlp.add(&x, self.mlp.forward(&mlp.input(&x)))
     }
 }
 
@@ -129,7 +153,7 @@ impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
     pub fn new_sized(
         width: Size<D>,
         heads: Size<H>,
-        hidden: Size<F>,
+        intermediate_size: Size<F>,
         layers: usize,
         dropout: f64,
         rng: &mut Rng,
@@ -144,7 +168,7 @@ impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
         }
         let mut blocks = Vec::with_capacity(layers);
         for _ in 0..layers {
-            blocks.push(DecoderBlock::new_sized(width, heads, hidden, dropout, rng));
+            blocks.push(DecoderBlock::new_sized(width, heads, intermediate_size, dropout, rng));
         }
         Self { blocks, norm: LayerNorm::new_sized(width) }
     }

@@ -1,10 +1,10 @@
 //! Multi-head attention of a sequence to itself.
 
-use super::{Dense, Dropout, KvCache};
 use crate::error::Result;
 use crate::graph::Node;
+use crate::nn::transformer::attention_pass::{AttentionPass, Qkv};
+use crate::nn::{Dense, Dropout, KvCache};
 use crate::shape::compare::after;
-use crate::shape::describe::Axis;
 use crate::shape::{
     At, BiasOf, Const, Dim, LengthsOf, MaskOf, PaddingMask, Prod, Project, Sequence, Shape, Size, check,
 };
@@ -13,9 +13,11 @@ use crate::tensor::raw::{self, Raw};
 use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor, shape};
 
 /// Self-attention with `H` heads, in which no position sees a later one: `[.., length, D] -> [.., length, D]`.
+///
+/// A preset of [`MultiHeadAttention`](crate::nn::MultiHeadAttention), with a fused projection.
 #[derive(Module, Clone, Debug)]
 pub struct CausalSelfAttention<D: Dim, H: Dim> {
-    /// Queries, keys and values, in that order, from one product.
+    /// Queries, keys and values, in that order, from one matmul.
     pub qkv: Dense<D, Prod<Const<3>, D>>,
     /// Mixes the heads.
     pub out: Dense<D, D>,
@@ -63,11 +65,8 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
-        misfit::report(x.raw.axis("CausalSelfAttention", -2));
-        // The signature has checked the shape, so one untyped body serves all ranks, and `Any`.
-        let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
-        let [q, k, v] = parts.map(|part| part.split_heads_sized(self.heads));
-        self.out.forward(&KvCache::attend_through(cache, &x.raw, [&q, &k, &v]).merge_heads()).fit()
+        let pass = AttentionPass::plain("CausalSelfAttention", Qkv::Fused(&self.qkv), &self.out, self.heads);
+        DynTensor::checked(pass.attend(&x.raw, None, AttentionOptions::new().causal().raw, cache)).fit()
     }
 }
 
@@ -81,9 +80,11 @@ impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for CausalSelf
 }
 
 /// Self-attention with `H` heads, in which each position sees all: `[.., length, D] -> [.., length, D]`.
+///
+/// A preset of [`MultiHeadAttention`](crate::nn::MultiHeadAttention), with a fused projection.
 #[derive(Module, Clone, Debug)]
 pub struct SelfAttention<D: Dim, H: Dim> {
-    /// Queries, keys and values, in that order, from one product.
+    /// Queries, keys and values, in that order, from one matmul.
     pub qkv: Dense<D, Prod<Const<3>, D>>,
     /// Mixes the heads.
     pub out: Dense<D, D>,
@@ -125,15 +126,16 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
         Self { dropout: Some(Dropout::new(rate, rng)), ..self }
     }
 
-    /// Each position sees those at which `is_real`, of shape `[.., length]`, is true. What the padding holds has no
+    /// Each position sees those at which `attention_mask`, of shape `[.., length]`, is true. What the padding holds has no
     /// effect on the others. PyTorch's `key_padding_mask` is the opposite of this mask.
     #[track_caller]
-    pub fn forward_masked<S, K: Shape>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
+    pub fn forward_masked<S, K: Shape>(&self, x: &Tensor<S>, attention_mask: &Tensor<K, bool>) -> Tensor<S>
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
         const { check::require([check::same_shape(S::AXES.without_last(1), K::AXES)]) };
-        let Some((cleared, mask)) = misfit::report(without_padding("SelfAttention", &x.raw, &is_real.raw))
+        let Some((cleared, mask)) =
+            misfit::report(without_padding("SelfAttention", &x.raw, &attention_mask.raw))
         else {
             return x.clone();
         };
@@ -156,13 +158,11 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
                 check::options(S::Scores::<H, S::Length>::AXES, options),
             ])
         };
-        misfit::report(x.raw.axis("SelfAttention", -2));
-        misfit::report(options.raw.line_up(&axes_of_scores(&x.raw, H::AXIS, &x.raw)));
-        let mut options = options.clone().into_dyn();
-        options.raw.dropout = options.raw.dropout.or_else(|| self.dropout.as_ref()?.draw());
-        let parts = self.qkv.forward(&x.clone().into_dyn()).chunk::<-1, 3>();
-        let [q, k, v] = parts.map(|part| part.split_heads_sized(self.heads));
-        self.out.forward(&q.attention_with(&k, &v, &options).merge_heads()).fit()
+        let pass = AttentionPass {
+            dropout: self.dropout.as_ref(),
+            ..AttentionPass::plain("SelfAttention", Qkv::Fused(&self.qkv), &self.out, self.heads)
+        };
+        DynTensor::checked(pass.attend(&x.raw, None, options.raw.clone(), None)).fit()
     }
 }
 
@@ -175,29 +175,22 @@ impl<S: Project<D> + Sequence, D: Dim, H: Dim> Forward<Tensor<S>> for SelfAttent
     }
 }
 
-/// What the types of two sequences say of the scores' axes, from the last. The layers' untyped bodies no longer know.
-pub(super) fn axes_of_scores(x: &Raw, heads: &'static Axis, memory: &Raw) -> Vec<&'static Axis> {
-    let mut axes = x.axes_of_scores(memory);
-    axes.insert(2, heads);
-    axes
-}
-
 /// A sequence with zeros for its padding, since a weight of 0 would not hide a NaN, and the mask that hides it from
 /// every head and query.
 #[track_caller]
 pub(super) fn without_padding(
     layer: &'static str,
     sequence: &Raw,
-    is_real: &Raw,
+    attention_mask: &Raw,
 ) -> Result<(Node, DynTensor<bool>)> {
     let length = sequence.axis(layer, -2)?;
-    if *is_real.node.shape() != sequence.node.shape()[..=length] {
+    if *attention_mask.node.shape() != sequence.node.shape()[..=length] {
         return sequence.misfit(
             layer,
-            is_real,
+            attention_mask,
             "the mask must have one element for each position of the memory",
         );
     }
-    let mask = DynTensor::wrap(is_real.node.regroup(length..length, &[1, 1]));
-    Ok((sequence.node.only_where(&is_real.node.unsqueeze(length + 1), 0.0), mask))
+    let mask = DynTensor::wrap(attention_mask.node.regroup(length..length, &[1, 1]));
+    Ok((sequence.node.only_where(&attention_mask.node.unsqueeze(length + 1), 0.0), mask))
 }

@@ -2,7 +2,9 @@
 
 use super::attention::without_padding;
 use super::decoder::constant_sizes;
-use super::{Dropout, FeedForward, LayerNorm, SelfAttention};
+use super::{FeedForward, SelfAttention};
+use crate::nn::transformer::block::Residual;
+use crate::nn::{Dropout, LayerNorm};
 use crate::shape::compare::after;
 use crate::shape::{At, BiasOf, Dim, LengthsOf, MaskOf, PaddingMask, Project, Sequence, Shape, Size, check};
 use crate::tensor::misfit;
@@ -11,7 +13,7 @@ use crate::{AttentionOptions, Forward, Module, Rng, Tensor};
 /// A [`DecoderBlock`](super::DecoderBlock) in which each position sees all: `[.., length, D] -> [.., length, D]`.
 ///
 /// PyTorch's `TransformerEncoderLayer` with `norm_first` and the tanh GELU. Dropout acts on the attention's weights, and on
-/// what each half adds.
+/// what each half adds. A preset of [`TransformerBlock`](crate::nn::TransformerBlock).
 #[derive(Module, Clone, Debug)]
 pub struct EncoderBlock<D: Dim, H: Dim, F: Dim> {
     /// That of the attention.
@@ -24,7 +26,7 @@ pub struct EncoderBlock<D: Dim, H: Dim, F: Dim> {
     pub mlp: FeedForward<D, F>,
     dropout: Dropout,
     #[module(skip)]
-    is_norm_first: bool,
+    is_pre_norm: bool,
 }
 
 impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
@@ -40,31 +42,38 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
 
     /// [`new`](Self::new) with run-time sizes.
     #[track_caller]
-    pub fn new_sized(width: Size<D>, heads: Size<H>, hidden: Size<F>, dropout: f64, rng: &mut Rng) -> Self {
+    pub fn new_sized(
+        width: Size<D>,
+        heads: Size<H>,
+        intermediate_size: Size<F>,
+        dropout: f64,
+        rng: &mut Rng,
+    ) -> Self {
         Self {
             attn_norm: LayerNorm::new_sized(width),
             attn: SelfAttention::new_sized(width, heads, rng).dropout(dropout, rng),
             mlp_norm: LayerNorm::new_sized(width),
-            mlp: FeedForward::new_sized(width, hidden, rng),
+            mlp: FeedForward::new_sized(width, intermediate_size, rng),
             dropout: Dropout::new(dropout, rng),
-            is_norm_first: true,
+            is_pre_norm: true,
         }
     }
 
     /// With each norm after its residual connection, as in BERT and by PyTorch's default.
     #[must_use]
     pub fn post_norm(self) -> Self {
-        Self { is_norm_first: false, ..self }
+        Self { is_pre_norm: false, ..self }
     }
 
     /// As [`SelfAttention::forward_masked`].
     #[track_caller]
-    pub fn forward_masked<S, K: Shape>(&self, x: &Tensor<S>, is_real: &Tensor<K, bool>) -> Tensor<S>
+    pub fn forward_masked<S, K: Shape>(&self, x: &Tensor<S>, attention_mask: &Tensor<K, bool>) -> Tensor<S>
     where
         S: Project<D> + Sequence + At<-1, Without: PaddingMask<K>>,
     {
         const { check::require([check::same_shape(S::AXES.without_last(1), K::AXES)]) };
-        let Some((cleared, mask)) = misfit::report(without_padding("EncoderBlock", &x.raw, &is_real.raw))
+        let Some((cleared, mask)) =
+            misfit::report(without_padding("EncoderBlock", &x.raw, &attention_mask.raw))
         else {
             return x.clone();
         };
@@ -80,13 +89,10 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
         B: Shape + BiasOf<S::Scores<H, S::Length>>,
         L: Shape + LengthsOf<S::Heads<H>>,
     {
-        if self.is_norm_first {
-            let x = x + self.dropout.forward(&self.attn.forward_with(&self.attn_norm.forward(x), options));
-            &x + self.dropout.forward(&self.mlp.forward(&self.mlp_norm.forward(&x)))
-        } else {
-            let x = self.attn_norm.forward(&(x + self.dropout.forward(&self.attn.forward_with(x, options))));
-            self.mlp_norm.forward(&(&x + self.dropout.forward(&self.mlp.forward(&x))))
-        }
+        let attn = Residual::new(&self.attn_norm, self.is_pre_norm, &self.dropout);
+        let x = attn.add(x, self.attn.forward_with(&attn.input(x), options));
+        let mlp = Residual::new(&self.mlp_norm, self.is_pre_norm, &self.dropout);
+        mlp.add(&x, self.mlp.forward(&mlp.input(&x)))
     }
 }
 

@@ -1,13 +1,15 @@
 //! The gated MLP of Llama.
 
-use super::Dense;
+use crate::nn::transformer::mlp::{MlpPass, Up};
+use crate::nn::{Activation, Dense};
 use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Size, check};
 use crate::{Forward, Module, Rng, Tensor};
 
 /// `down(silu(gate(x)) * up(x))`, through `F` features: `[.., D] -> [.., D]`.
 ///
-/// Its layers have the paths of Hugging Face's files: `gate_proj`, `up_proj` and `down_proj`.
+/// A preset of [`Mlp`](crate::nn::Mlp). Its layers have the paths of Hugging Face's files:
+/// `gate_proj`, `up_proj` and `down_proj`.
 #[derive(Module, Clone, Debug)]
 #[non_exhaustive]
 pub struct SwiGlu<D: Dim, F: Dim> {
@@ -30,9 +32,12 @@ impl<D: Dim, F: Dim> SwiGlu<D, F> {
     }
 
     /// [`new`](Self::new) with run-time sizes.
-    pub fn new_sized(width: Size<D>, hidden: Size<F>, rng: &mut Rng) -> Self {
-        let [gate, up] = [(); 2].map(|()| Dense::new_sized(width, hidden, rng).without_bias());
-        Self { gate, up, down: Dense::new_sized(hidden, width, rng).without_bias() }
+    pub fn new_sized(width: Size<D>, intermediate_size: Size<F>, rng: &mut Rng) -> Self {
+        Self {
+            gate: Dense::new_sized(width, intermediate_size, rng).without_bias(),
+            up: Dense::new_sized(width, intermediate_size, rng).without_bias(),
+            down: Dense::new_sized(intermediate_size, width, rng).without_bias(),
+        }
     }
 }
 
@@ -42,9 +47,12 @@ impl<S: Project<D>, D: Dim, F: Dim> Forward<Tensor<S>> for SwiGlu<D, F> {
     #[track_caller]
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
-        let x = x.clone().into_dyn();
-        let gate = self.gate.forward(&x);
-        let up = self.up.forward(&x);
-        self.down.forward(&(gate.silu() * up)).fit()
+        let pass = MlpPass {
+            up: Up::Gated { gate: &self.gate, up: &self.up },
+            activation: Activation::Silu,
+            dropout: None,
+            down: &self.down,
+        };
+        pass.forward(&x.clone().into_dyn()).fit()
     }
 }

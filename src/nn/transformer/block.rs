@@ -1,0 +1,336 @@
+//! The block of a transformer.
+
+use super::{BlockNames, KeysAndValues, Mlp, MultiHeadAttention};
+use crate::nn::{Dropout, KvCache, MixtureOfExperts, Norm, Optional, Rotation};
+use crate::shape::compare::after;
+use crate::shape::{At, Before, Dim, Dyn, Project, SameBatch, Sequence, Shape};
+use crate::{AttentionOptions, Forward, Module, Rng, Tensor, Visitor};
+
+/// The residual connection around one layer of a block, with its norms and its dropout.
+pub(super) struct Residual<'a, N> {
+    pub norm: &'a N,
+    /// Otherwise the norm follows the sum.
+    pub is_pre_norm: bool,
+    /// A sandwich norm, on the layer's output.
+    pub out_norm: Option<&'a N>,
+    pub dropout: Option<&'a Dropout>,
+}
+
+// `input` and `add` are not one function with a closure, which would hide the user's line from a shape error.
+impl<'a, N> Residual<'a, N> {
+    /// Without a sandwich norm.
+    pub fn new(norm: &'a N, is_pre_norm: bool, dropout: &'a Dropout) -> Self {
+        Self { norm, is_pre_norm, out_norm: None, dropout: Some(dropout) }
+    }
+
+    /// What the layer is given.
+    #[track_caller]
+    pub fn input<S: Shape>(&self, x: &Tensor<S>) -> Tensor<S>
+    where
+        N: Forward<Tensor<S>, Output = Tensor<S>>,
+    {
+        if self.is_pre_norm { self.norm.forward(x) } else { x.clone() }
+    }
+
+    /// `x` with the layer's `output` added.
+    #[track_caller]
+    pub fn add<S: Shape>(&self, x: &Tensor<S>, mut output: Tensor<S>) -> Tensor<S>
+    where
+        N: Forward<Tensor<S>, Output = Tensor<S>>,
+    {
+        if let Some(norm) = self.out_norm {
+            output = norm.forward(&output);
+        }
+        if let Some(dropout) = self.dropout {
+            output = dropout.forward(&output);
+        }
+        let sum = x + output;
+        if self.is_pre_norm { sum } else { self.norm.forward(&sum) }
+    }
+}
+
+/// What follows attention in a [`TransformerBlock`]. Either kind converts with `into`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "a model has a few, which never move")]
+pub enum BlockMlp<D: Dim> {
+    /// One MLP for all tokens.
+    Dense(Mlp<D>),
+    /// A few of many MLPs for each token.
+    Experts(MixtureOfExperts<D, Dyn, Dyn>),
+}
+
+impl<D: Dim> From<Mlp<D>> for BlockMlp<D> {
+    fn from(mlp: Mlp<D>) -> Self {
+        Self::Dense(mlp)
+    }
+}
+
+impl<D: Dim> From<MixtureOfExperts<D, Dyn, Dyn>> for BlockMlp<D> {
+    fn from(experts: MixtureOfExperts<D, Dyn, Dyn>) -> Self {
+        Self::Experts(experts)
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<D: Dim> Module for BlockMlp<D> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        match self {
+            Self::Dense(mlp) => mlp.visit(visitor),
+            Self::Experts(experts) => experts.visit(visitor),
+        }
+    }
+}
+
+impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for BlockMlp<D> {
+    type Output = Tensor<after!(S: Project<D> => S)>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        match self {
+            Self::Dense(mlp) => mlp.forward(x),
+            Self::Experts(experts) => experts.forward(x),
+        }
+    }
+}
+
+/// Self-attention with heads of `E` features, and then an MLP, each with a norm and a residual connection:
+/// `[.., length, D] -> [.., length, D]`. Every transformer in [`models`](crate::models) is a stack of these.
+///
+/// This is a block of Mistral, with the paths of Hugging Face's files:
+///
+/// ```
+/// # use shapewise::{nn::*, prelude::*};
+/// dim!(Hidden, HeadDim);
+/// let (hidden, head_dim, rng) = (Hidden::size(32), HeadDim::size(8), &mut Rng::new(0));
+/// let attention = AttentionConfig::new(4, head_dim).kv_heads(2).causal().window(16).without_bias();
+/// let mlp = MlpConfig::new(64, Activation::Silu).gated().without_bias();
+/// let block = TransformerBlock::new(RmsNorm::new_sized(hidden), attention.build(hidden, rng), mlp.build(hidden, rng))
+///     .named(BlockNames::LLAMA);
+/// assert_eq!(block.parameters()[1].0, "self_attn.q_proj.weight");
+/// ```
+#[derive(Clone, Debug)]
+pub struct TransformerBlock<D: Dim, E: Dim = Dyn> {
+    /// The norm of the self-attention.
+    pub attn_norm: Norm<D>,
+    /// The self-attention.
+    pub attn: MultiHeadAttention<D, E>,
+    /// The norm of the MLP.
+    pub mlp_norm: Norm<D>,
+    /// The MLP.
+    pub mlp: BlockMlp<D>,
+    cross: Option<Cross<D, E>>,
+    attn_out_norm: Option<Norm<D>>,
+    mlp_out_norm: Option<Norm<D>>,
+    dropout: Option<Dropout>,
+    drops_attention: bool,
+    is_pre_norm: bool,
+    names: BlockNames,
+}
+
+#[derive(Clone, Debug)]
+struct Cross<D: Dim, E: Dim> {
+    norm: Norm<D>,
+    attn: MultiHeadAttention<D, E>,
+}
+
+#[diagnostic::do_not_recommend]
+impl<D: Dim, E: Dim> Module for TransformerBlock<D, E> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        let names = &self.names;
+        let mut visit = |norm: (&str, &dyn Module), layer: (&str, &dyn Module)| {
+            for (path, part) in if names.lists_norms_first { [norm, layer] } else { [layer, norm] } {
+                if path.is_empty() { part.visit(visitor) } else { visitor.child(path, part) }
+            }
+        };
+        visit((names.attn_norm, &self.attn_norm), (names.attn, &self.attn));
+        if let Some(cross) = &self.cross {
+            visit((names.cross_attn_norm, &cross.norm), (names.cross_attn, &cross.attn));
+        }
+        visit(("", &NormsAroundMlp(self)), (names.mlp, &self.mlp));
+        visitor.child("dropout", &self.dropout);
+    }
+}
+
+/// The MLP's norm between the two sandwich norms, which is the order of Gemma's parameters.
+struct NormsAroundMlp<'a, D: Dim, E: Dim>(&'a TransformerBlock<D, E>);
+
+#[diagnostic::do_not_recommend]
+impl<D: Dim, E: Dim> Module for NormsAroundMlp<'_, D, E> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        let Self(block) = self;
+        visitor.child(block.names.attn_out_norm, &block.attn_out_norm);
+        visitor.child(block.names.mlp_norm, &block.mlp_norm);
+        visitor.child(block.names.mlp_out_norm, &block.mlp_out_norm);
+    }
+}
+
+impl<D: Dim, E: Dim> TransformerBlock<D, E> {
+    /// With a copy of `norm`, a `LayerNorm` or an `RmsNorm`, before each of the two layers. `mlp` is an [`Mlp`] or a
+    /// [`MixtureOfExperts`].
+    pub fn new(
+        norm: impl Into<Norm<D>>,
+        attn: MultiHeadAttention<D, E>,
+        mlp: impl Into<BlockMlp<D>>,
+    ) -> Self {
+        let norm = norm.into();
+        Self {
+            attn_norm: norm.clone(),
+            attn,
+            mlp_norm: norm,
+            mlp: mlp.into(),
+            cross: None,
+            attn_out_norm: None,
+            mlp_out_norm: None,
+            dropout: None,
+            drops_attention: true,
+            is_pre_norm: true,
+            names: BlockNames::DEFAULT,
+        }
+    }
+
+    /// With each norm after its residual connection, as in BERT.
+    #[must_use]
+    pub fn post_norm(self) -> Self {
+        Self { is_pre_norm: false, ..self }
+    }
+
+    /// With further copies of the norm on the outputs of the self-attention and the MLP, as in Gemma 2.
+    #[must_use]
+    pub fn sandwich_norms(self) -> Self {
+        Self {
+            attn_out_norm: Some(self.attn_norm.clone()),
+            mlp_out_norm: Some(self.mlp_norm.clone()),
+            ..self
+        }
+    }
+
+    /// With a layer and a copy of the norm for [`cross_attend`](Self::cross_attend), as in T5's decoder.
+    #[must_use]
+    pub fn cross_attention(self, attn: MultiHeadAttention<D, E>) -> Self {
+        let attn = attn.named(self.attn.names);
+        Self { cross: Some(Cross { norm: self.attn_norm.clone(), attn }), ..self }
+    }
+
+    /// In training mode, drops this share of what each layer adds to the residual.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
+    #[track_caller]
+    pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { dropout: Some(Dropout::new(rate, rng)), drops_attention: true, ..self }
+    }
+
+    /// In place of [`dropout`](Self::dropout): drops only from what the MLP adds, as DistilBERT does.
+    #[must_use]
+    #[track_caller]
+    pub fn mlp_dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { drops_attention: false, ..self.dropout(rate, rng) }
+    }
+
+    /// With these paths for its parameters.
+    #[must_use]
+    pub fn named(mut self, names: BlockNames) -> Self {
+        self.attn.names = names.attn_parts;
+        if let Some(cross) = &mut self.cross {
+            cross.attn.names = names.attn_parts;
+        }
+        if let BlockMlp::Dense(mlp) = &mut self.mlp {
+            mlp.names = names.mlp_parts;
+        }
+        Self { names, ..self }
+    }
+
+    /// [`attend`](Self::attend) and then [`feed_forward`](Self::feed_forward), as in a decoder.
+    ///
+    /// # Panics
+    /// As [`MultiHeadAttention::forward_cached`].
+    #[track_caller]
+    pub fn forward_cached<S: Project<D> + Sequence>(
+        &self,
+        x: &Tensor<S>,
+        rotation: impl Optional<Rotation<E>>,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<S> {
+        self.feed_forward(&self.attend(x, rotation, &AttentionOptions::new(), cache))
+    }
+
+    /// The first half of the block: [`MultiHeadAttention::forward_with`], with its norm and its residual connection.
+    #[track_caller]
+    pub fn attend<S: Project<D> + Sequence, M, B, L>(
+        &self,
+        x: &Tensor<S>,
+        rotation: impl Optional<Rotation<E>>,
+        options: &AttentionOptions<M, B, L>,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<S> {
+        let residual = self.around_attention(&self.attn_norm, self.attn_out_norm.as_ref());
+        residual.add(x, self.attn.forward_with(&residual.input(x), rotation, options, cache))
+    }
+
+    /// The keys and values of another sequence, for [`cross_attend`](Self::cross_attend).
+    ///
+    /// # Panics
+    /// If the block has no [`cross_attention`](Self::cross_attention).
+    #[track_caller]
+    pub fn keys_and_values<R: Sequence + At<-2>>(&self, source: &Tensor<R>) -> KeysAndValues<Before<R, -2>> {
+        self.cross().attn.keys_and_values(source)
+    }
+
+    /// What a decoder calls between the two halves: [`MultiHeadAttention::forward_cross`], with its norm and its residual
+    /// connection. No other method attends to a source.
+    ///
+    /// # Panics
+    /// If the block has no [`cross_attention`](Self::cross_attention).
+    #[track_caller]
+    pub fn cross_attend<S, P: Shape, M, B, L>(
+        &self,
+        x: &Tensor<S>,
+        source: &KeysAndValues<P>,
+        options: &AttentionOptions<M, B, L>,
+    ) -> Tensor<S>
+    where
+        S: Project<D> + At<-2, Before: SameBatch<P>>,
+    {
+        let cross = self.cross();
+        let residual = self.around_attention(&cross.norm, None);
+        residual.add(x, cross.attn.forward_cross(&residual.input(x), source, options))
+    }
+
+    /// The second half: the MLP, with its norm and its residual connection. It works on each token alone, so the last
+    /// block may be given only those that are [wanted](crate::nn::Positions::wanted).
+    #[track_caller]
+    pub fn feed_forward<S: Project<D>>(&self, x: &Tensor<S>) -> Tensor<S> {
+        let residual = Residual {
+            norm: &self.mlp_norm,
+            is_pre_norm: self.is_pre_norm,
+            out_norm: self.mlp_out_norm.as_ref(),
+            dropout: self.dropout.as_ref(),
+        };
+        residual.add(x, self.mlp.forward(&residual.input(x)))
+    }
+
+    fn around_attention<'a>(
+        &'a self,
+        norm: &'a Norm<D>,
+        out_norm: Option<&'a Norm<D>>,
+    ) -> Residual<'a, Norm<D>> {
+        let dropout = if self.drops_attention { self.dropout.as_ref() } else { None };
+        Residual { norm, is_pre_norm: self.is_pre_norm, out_norm, dropout }
+    }
+
+    #[track_caller]
+    fn cross(&self) -> &Cross<D, E> {
+        self.cross.as_ref().expect("TransformerBlock: it was built without `cross_attention`")
+    }
+}
+
+impl<S: Project<D> + Sequence, D: Dim, E: Dim> Forward<Tensor<S>> for TransformerBlock<D, E> {
+    type Output = Tensor<after!(S: Project<D> => S)>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        self.forward_cached(x, None, None)
+    }
+}
