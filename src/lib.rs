@@ -97,21 +97,22 @@ pub use tensor::{
 /// What most programs need: `use shapewise::prelude::*;`.
 ///
 /// A release may add names. A program's own definitions and its imports by name shadow them. Words that many programs
-/// define, such as `Config` and `Network`, stay in their modules, and so do the pretrained [`models`].
+/// define, such as `Config`, `Mlp` and `Norm`, stay in their modules, and so do the pretrained [`models`].
 pub mod prelude {
     // Its methods, under no name that could clash.
     pub use crate::MergeAxes as _;
     pub use crate::io::{NamedTensors, TensorFile};
     pub use crate::nn::{
-        AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, CausalConv1d, CausalSelfAttention, Conv1d,
-        Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Convolution, Convolution1d,
-        Convolution2d, CrossAttention, CrossEntropy, DecodeStep, Decoder, DecoderBlock, Dense, DownConv2d,
-        Dropout, DynWindow, Elu, Embedding, EncoderBlock, FeedForward, Flatten, Gelu, GeluTanh,
-        GlobalAvgPool2d, GroupNorm, GroupedConv1d, GroupedConv2d, GroupedConv3d, GroupedQueryAttention, Gru,
-        Hardsigmoid, Hardswish, Init, InstanceNorm, KvCache, LayerNorm, LeakyRelu, LearnedPositions, Linear,
-        LogSoftmax, Lora, Lstm, MaxPool, MaxPool1d, MaxPool2d, Mish, MixtureOfExperts, PRelu, Pairing, Relu,
-        Relu6, RmsNorm, Rotary, Rotation, SameConv1d, SameConv2d, SelectiveScan, SelfAttention, Selu,
-        Sigmoid, Silu, Softmax, Softplus, SwiGlu, Tanh, UpConv2d, Upsample2d, binary_cross_entropy,
+        AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, CausalConv1d,
+        CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d,
+        Convolution, Convolution1d, Convolution2d, CrossAttention, CrossEntropy, DecodeStep, Decoder,
+        DecoderBlock, Dense, DownConv2d, Dropout, DynWindow, Elu, Embedding, EncoderBlock, FeedForward,
+        Flatten, Gelu, GeluTanh, GlobalAvgPool2d, GroupNorm, GroupedConv1d, GroupedConv2d, GroupedConv3d,
+        GroupedQueryAttention, Gru, Hardsigmoid, Hardswish, Init, InstanceNorm, KvCache, LayerNorm,
+        LeakyRelu, LearnedPositions, Linear, LogSoftmax, Lora, Lstm, MaxPool, MaxPool1d, MaxPool2d, Mish,
+        MixtureOfExperts, MlpConfig, MultiHeadAttention, PRelu, Pairing, Relu, Relu6, RmsNorm, RopeScaling,
+        Rotary, Rotation, SameConv1d, SameConv2d, SelectiveScan, SelfAttention, Selu, Sigmoid, Silu, Softmax,
+        Softplus, SwiGlu, Tanh, TransformerBlock, UpConv2d, Upsample2d, binary_cross_entropy,
         binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div_loss, l1_loss, mse_loss,
         nll_loss, weighted_binary_cross_entropy_with_logits,
     };
