@@ -5,11 +5,10 @@ mod stages;
 
 pub(super) use stages::Stages;
 
-use super::dims::{Batch, Classes, Height, Width};
 use super::fields::Fields;
 use super::loading::load;
 use super::settings::architectures::timm;
-use super::{ModelFiles, limits};
+use super::{Batch, Classes, Height, ModelFiles, Width, limits};
 use crate::io::Config;
 use crate::prelude::*;
 use crate::{TensorOf, Visitor};
