@@ -4,6 +4,7 @@ mod adapters;
 mod as_written;
 mod attention;
 mod autograd;
+mod blocks;
 mod by_value;
 #[path = "../../examples/device_check/catalog.rs"]
 mod catalog;
@@ -17,6 +18,7 @@ mod convolution;
 mod custom_ops;
 mod decoders;
 mod devices;
+mod dropout;
 mod dry_runs;
 mod dynamic;
 mod edge_cases;
