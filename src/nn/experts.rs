@@ -76,21 +76,21 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
     }
 
     #[track_caller]
-    fn mix(&self, x: &Raw, scores: &Node) -> Result<Node> {
+    fn mix(&self, x: &Raw, logits: &Node) -> Result<Node> {
         x.has_features(LAYER, self.gate.slot().shape()[1])?;
         let site = std::panic::Location::caller();
-        let (rows, scores) = (x.node.as_rows(), scores.as_rows());
-        let experts = scores.shape()[1];
+        let (rows, logits) = (x.node.as_rows(), logits.as_rows());
+        let experts = logits.shape()[1];
         let [mut weights, choices] =
-            scores.composite(Composite::Softmax { axis: 1 }).sorted(1, true, self.chosen);
+            logits.composite(Composite::Softmax { axis: 1 }).sorted(1, true, self.chosen);
         if self.is_normalized {
             weights = weights.div(weights.sum(&[1]));
         }
         // In the order of the experts, so that each one's weights are read once.
         let [routes, order] = choices.reshape(&[choices.len()]).sorted(0, false, choices.len());
         let inputs = rows.gather_rows(&order.div(Node::constant(self.chosen as f64, &[], DType::U32)), site);
-        let [gate, up] =
-            [self.gate.kept(), self.up.kept()].map(|all| all.routed_product(&inputs, &routes, experts));
+        let gate = self.gate.kept().routed_product(&inputs, &routes, experts);
+        let up = self.up.kept().routed_product(&inputs, &routes, experts);
         let outputs = self.down.kept().routed_product(&gate.silu().mul(up), &routes, experts);
         let [_, places] = order.sorted(0, false, order.len());
         let by_choice = outputs.gather_rows(&places.reshape(choices.shape()), site);

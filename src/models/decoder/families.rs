@@ -134,7 +134,9 @@ fn set_windows(
 
 fn with_one_window(mut architecture: Architecture, window: Option<usize>) -> Architecture {
     let window = window.filter(|&window| window < architecture.context);
-    architecture.layers.iter_mut().for_each(|layer| layer.window = window);
+    for layer in &mut architecture.layers {
+        layer.window = window;
+    }
     architecture
 }
 
@@ -188,7 +190,9 @@ fn qwen3_moe(config: &Config) -> Result<Architecture> {
     let step = config.number("decoder_sparse_step", Some(1), 1..=usize::MAX)?;
     let dense: Vec<usize> = config.or("mlp_only_layers", Vec::new())?;
     for (at, layer) in architecture.layers.iter_mut().enumerate() {
-        layer.experts = Some(experts).filter(|_| (at + 1).is_multiple_of(step) && !dense.contains(&at));
+        if (at + 1).is_multiple_of(step) && !dense.contains(&at) {
+            layer.experts = Some(experts);
+        }
     }
     Ok(Architecture { head_norms: true, ..architecture })
 }
@@ -204,8 +208,10 @@ fn smollm3(config: &Config) -> Result<Architecture> {
         config.checked("no_rope_layers", Some(implied), "a 0 or a 1 for each layer", |turns: &Vec<u8>| {
             turns.len() >= layers
         })?;
-    for (layer, _) in architecture.layers.iter_mut().zip(&turns).filter(|(_, turns)| **turns == 0) {
-        layer.rope = None;
+    for (layer, &has_rope) in architecture.layers.iter_mut().zip(&turns) {
+        if has_rope == 0 {
+            layer.rope = None;
+        }
     }
     let is_chosen = config.or("use_sliding_window", false)?;
     set_windows(&mut architecture, config, window(config)?, |layer| is_chosen && turns[layer] == 0)?;
@@ -290,8 +296,10 @@ fn gemma3(config: &Config) -> Result<Architecture> {
         architecture.context = config.number("max_position_embeddings", None, 1..=limits::CONTEXT)?;
     }
     let local = Rope::read(config, &local, architecture.head_dim, architecture.context)?;
-    for (layer, _) in architecture.layers.iter_mut().zip(sliding).filter(|(_, slides)| *slides) {
-        layer.rope = Some(local.clone());
+    for (layer, slides) in architecture.layers.iter_mut().zip(sliding) {
+        if slides {
+            layer.rope = Some(local.clone());
+        }
     }
     Ok(Architecture { head_norms: true, ..architecture })
 }

@@ -58,6 +58,7 @@ impl TextBatch {
     }
 
     /// True for the tokens that are no padding: transformers' `attention_mask`.
+    #[doc(alias = "attention_mask")]
     pub fn mask(&self) -> Tensor<shape![Batch, Seq], bool> {
         Tensor::<shape![Seq], u32>::arange_sized(sizes![self.tokens.size::<1>()])
             .lt(self.lengths.unsqueeze::<1>())

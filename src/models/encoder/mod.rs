@@ -22,12 +22,12 @@ use crate::prelude::*;
 use crate::shape::check;
 use crate::tensor::{misfit, raw};
 
-dim!(Places, Types);
+dim!(Context, Types);
 
 #[derive(Module, Clone, Debug)]
 struct Embeddings {
     word_embeddings: Embedding<Vocab, HiddenSize>,
-    position_embeddings: LearnedPositions<Places, HiddenSize>,
+    position_embeddings: LearnedPositions<Context, HiddenSize>,
     token_type_embeddings: Option<Embedding<Types, HiddenSize>>,
     #[module(rename = "LayerNorm")]
     norm: Norm<HiddenSize>,
@@ -79,7 +79,7 @@ impl Encoder {
             dropout: Dropout::new(block.dropout.residual, &mut transformer::dropout_seeds(rng)),
             word_embeddings: Embedding::new_sized(vocabulary, block.hidden_size, rng),
             position_embeddings: LearnedPositions::new_sized(
-                Places::size(positions.end),
+                Context::size(positions.end),
                 block.hidden_size,
                 rng,
             ),

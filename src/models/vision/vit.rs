@@ -44,7 +44,10 @@ pub(super) fn stored_name(name: &str) -> String {
         ("mlp.fc1", NAMES.mlp_parts.up),
         ("mlp.fc2", NAMES.mlp_parts.down),
     ];
-    let part = parts.iter().fold(part.to_owned(), |part, (new, stored)| part.replace(new, stored));
+    let mut part = part.to_owned();
+    for (new, stored) in parts {
+        part = part.replace(new, stored);
+    }
     format!("encoder.layer.{layer}.{part}")
 }
 
