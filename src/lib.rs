@@ -103,7 +103,7 @@ pub mod prelude {
     pub use crate::MergeAxes as _;
     pub use crate::io::{NamedTensors, TensorFile};
     pub use crate::nn::{
-        AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, CausalConv1d,
+        AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, BlockNames, CausalConv1d,
         CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d,
         Convolution, Convolution1d, Convolution2d, CrossAttention, CrossEntropy, DecodeStep, Decoder,
         DecoderBlock, Dense, DownConv2d, Dropout, DynWindow, Elu, Embedding, EncoderBlock, FeedForward,

@@ -483,7 +483,7 @@ fn two_hundred_requests_go_through_one_batch_with_flat_memory() -> Result<()> {
     // On one thread, so that its count of the heap is whole.
     let alone = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     let (early, late) = alone.install(|| -> Result<_> { Ok((serve(50)?, serve(200)?)) })?;
-    // A page is 4,608 bytes, and a request has up to eleven.
+    // A page is 1,024 bytes, and a request has up to eleven.
     assert!(late.0 <= early.0 + 4000 && late.1 <= early.1, "{early:?} grew to {late:?}");
     Ok(())
 }
@@ -491,7 +491,8 @@ fn two_hundred_requests_go_through_one_batch_with_flat_memory() -> Result<()> {
 #[test]
 fn a_fork_shares_the_cache_of_its_prompt() -> Result<()> {
     let _turn = turn();
-    let mut prompt = Session::new(small_decoder()?);
+    let model = small_decoder()?;
+    let mut prompt = Session::new(model.clone());
     prompt.push(&[1; 3200])?;
     prompt.scores()?;
     Device::cpu().release_memory();
@@ -499,12 +500,51 @@ fn a_fork_shares_the_cache_of_its_prompt() -> Result<()> {
     let mut forks: Vec<Session> = (0..10).map(|_| prompt.fork()).collect();
     forks.iter_mut().try_for_each(|fork| fork.push(&[2]).and_then(|()| fork.scores().map(drop)))?;
     Device::cpu().release_memory();
-    // The prompt has a hundred pages of 4,608 bytes, and each fork one of its own.
-    assert!(
-        (10 * 4608..20 * 4608).contains(&(held_bytes() - before)),
-        "{} bytes more",
-        held_bytes() - before
-    );
+    // The prompt has 100 of the cache's 128 pages, and each fork one of its own.
+    assert!(held_bytes() - before < 2048, "{} bytes more", held_bytes() - before);
+
+    // Their copies in the cache of a batch are shared too. A page is 1,024 bytes.
+    let mut batch = SessionBatch::new(model);
+    forks.into_iter().for_each(|fork| _ = batch.join(fork, Request::new(5, Sampling::greedy())));
+    batch.step()?;
+    batch.step()?;
+    Device::cpu().release_memory();
+    assert!(held_bytes() - before < 140 * 1024, "{} bytes more", held_bytes() - before);
+    Ok(())
+}
+
+fn decoder(family: &str, context: usize) -> Result<Arc<dyn LanguageModel>> {
+    let path = format!("{}/tests/fixtures/decoders/{family}/config.json", env!("CARGO_MANIFEST_DIR"));
+    let config = shapewise::network::Config::open(path)?.set("max_position_embeddings", context);
+    Ok(Arc::new(shapewise::models::decoder::CausalLm::new(&config, &mut Rng::new(0))?))
+}
+
+#[test]
+fn a_sliding_window_frees_its_pages() -> Result<()> {
+    let _turn = turn();
+    let mut session = Session::new(decoder("mistral_window", 100_000)?);
+    let mut held_after = |tokens: usize| {
+        session.push(&vec![1; tokens]).and_then(|()| session.scores())?;
+        Device::cpu().release_memory();
+        Ok::<_, Error>(held_bytes())
+    };
+    // Kept, the later tokens would take 2.6 MB.
+    let (early, late) = (held_after(2048)?, held_after(20_480)?);
+    assert!(late <= early, "{early} grew to {late}");
+    Ok(())
+}
+
+#[test]
+fn a_step_writes_its_cache_in_place_though_a_mixture_of_experts_checks_indices_later() -> Result<()> {
+    let _turn = turn();
+    let model = decoder("qwen3_moe", 64)?;
+    let mut batch = SessionBatch::new(model.clone());
+    batch.reserve(1 << 20)?;
+    let mut session = Session::new(model);
+    session.push(&[1])?;
+    batch.join(session, Request::new(9, Sampling::greedy()));
+    batch.step()?;
+    assert!(extra_bytes(|| batch.step().map(drop)) < 100_000);
     Ok(())
 }
 

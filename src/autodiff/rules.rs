@@ -4,10 +4,10 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::pull_back;
 use crate::graph::{Node, Weights, attention, composite};
+use crate::ir::{Arg, Site, View, inverse_permutation, winners};
 use crate::ir::{
     Binary, Cell, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, Reduction, Unary,
 };
-use crate::ir::{Site, View, inverse_permutation, winners};
 
 /// The gradient of `inputs[which]`, given that of the result `y`. `None` stands for zero, where that is the
 /// true derivative. The caller sums over the axes along which the input was broadcast.
@@ -238,7 +238,12 @@ fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &N
         Composite::Pool(Pool::Average, ref slidings) => {
             dy.then(Op::Composite(Composite::PoolGrad(Pool::Average, slidings.clone())))
         }
-        Composite::PoolGrad(..) | Composite::BatchNorm { .. } => by_definition(op, 0, inputs, which, dy)?,
+        Composite::PoolGrad(..) | Composite::BatchNorm { .. } => {
+            by_definition(op, 0, inputs, which, dy, None)?
+        }
+        Composite::PagedAttention(_) | Composite::WritePages(_) => {
+            by_definition(op, 0, inputs, which, dy, y.arg())?
+        }
         Composite::GatherRows => x.zeros_like().scatter_rows(inputs[1], dy, true, site_of(y)),
         Composite::ScatterRows { add: true } if which == 0 => dy.clone(),
         Composite::ScatterRows { add: true } => dy.gather_rows(inputs[1], site_of(y)),
@@ -289,7 +294,7 @@ pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &
     let wanted = (0..inputs.len()).filter(|&which| wanted[which]);
     match tuple.op() {
         Op::Composite(op @ Composite::Pool(_, slidings)) if slidings.taps() > winners::MAX_TAPS => {
-            by_definition(op, 0, inputs, 0, dy).map(|gradient| (0, gradient)).into_iter().collect()
+            by_definition(op, 0, inputs, 0, dy, None).map(|gradient| (0, gradient)).into_iter().collect()
         }
         Op::Composite(Composite::Pool(pool, slidings)) => {
             vec![(
@@ -318,7 +323,9 @@ pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &
         }
         Op::Composite(
             op @ (Composite::AttentionGrad(_) | Composite::Recurrent(_) | Composite::RecurrentGrad(_)),
-        ) => wanted.filter_map(|which| Some((which, by_definition(op, index, inputs, which, dy)?))).collect(),
+        ) => wanted
+            .filter_map(|which| Some((which, by_definition(op, index, inputs, which, dy, None)?)))
+            .collect(),
         other => unreachable!("{} is no tuple", other.name()),
     }
 }
@@ -340,10 +347,17 @@ fn recurrent(cell: Cell, which: usize, states: &Node, d_gates: &Node, d_first: &
 }
 
 /// Differentiates the result `index` of the op's definition, for a derivative too rare to need a rule of its own.
-fn by_definition(op: &Composite, index: usize, inputs: &[&Node], which: usize, dy: &Node) -> Option<Node> {
+fn by_definition(
+    op: &Composite,
+    index: usize,
+    inputs: &[&Node],
+    which: usize,
+    dy: &Node,
+    arg: Option<Arg>,
+) -> Option<Node> {
     let variable = [inputs[which].then(Op::Alias)];
     let start = Node::fresh_id();
     let mut inputs = inputs.to_vec();
     inputs[which] = &variable[0];
-    pull_back(&composite::define(op, &inputs, None)[index], dy.clone(), &variable, start).pop()?
+    pull_back(&composite::define(op, &inputs, arg)[index], dy.clone(), &variable, start).pop()?
 }

@@ -150,6 +150,8 @@ fn composite(op: &Composite, node: &Node, operands: &[Operand], size: usize) -> 
         Composite::Attention(_)
         | Composite::AttentionGrad(_)
         | Composite::Linear { .. }
+        | Composite::PagedAttention(_)
+        | Composite::WritePages(_)
         | Composite::RoutedLinear { .. }
         | Composite::BatchNorm { .. }
         | Composite::GatherRows

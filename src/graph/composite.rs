@@ -58,7 +58,8 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
     let x = inputs[0];
     let last = x.rank().saturating_sub(1);
     let for_each_column = |index: &Node| index.unsqueeze(1).expand(&[index.len(), x.shape()[1]]);
-    let indexed = |op: Op, inputs: &[&Node]| Node::with_argument(op, inputs, arg.expect("it knows its line"));
+    let site = || arg.expect("it knows its line");
+    let indexed = |op: Op, inputs: &[&Node]| Node::with_argument(op, inputs, site());
     smallvec![match *op {
         Composite::Linear { transposed, encoding } => {
             Weights { node: inputs[1].clone(), encoding }.decoded_product(x, transposed)
@@ -101,6 +102,9 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
         }
         Composite::Attention(ref options) => return attention::define(options, inputs),
         Composite::AttentionGrad(ref options) => return attention::define_gradients(options, inputs),
+        Composite::PagedAttention(ref options) => attention::paged::define(options, inputs, site()),
+        Composite::WritePages(half) =>
+            attention::paged::define_write(half, [x, inputs[1], inputs[2]], site()),
         Composite::Convolution(pass, ref geometry, types) =>
             x.define_convolution(inputs[1], pass, geometry, types),
         Composite::Pool(pool, ref slidings) => return x.define_pool(pool, slidings),

@@ -7,7 +7,7 @@ use super::capture::Capture;
 use super::node::{Node, Ready, Value};
 use super::sources::Sources;
 use crate::backend::{Bindings, Storage, Vacated};
-use crate::ir::Op;
+use crate::ir::{Composite, Op};
 
 /// Held for reading by each run that has been lent a value, so that a thread that meets one can wait.
 static LENDING: RwLock<()> = RwLock::new(());
@@ -49,7 +49,8 @@ impl Capture {
         let given = donations.iter().filter_map(|&(output, donor)| Some((output, position(donor)?, 1)));
         let overwritten = self.program.outputs.iter().enumerate().filter_map(|(output, &at)| {
             let instr = &self.program.instrs[at];
-            matches!(instr.op, Op::Overwrite { .. }).then(|| (output, instr.inputs[0] as usize, 0))
+            matches!(instr.op, Op::Overwrite { .. } | Op::Composite(Composite::WritePages(_)))
+                .then(|| (output, instr.inputs[0] as usize, 0))
         });
         let mut offers: Vec<_> = given.chain(overwritten).collect();
         offers.retain(|&(_, at, _)| matches!(self.program.instrs[at].op, Op::Input(_)));

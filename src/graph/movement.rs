@@ -126,6 +126,11 @@ impl Node {
         Self::with_argument(Op::Overwrite { axis }, &[self, values], Arg::Bits(start as u64))
     }
 
+    /// The same values in memory of their own. A view would hold on to all that it is a view of.
+    pub fn copied(&self) -> Self {
+        self.mul(self.number(1.0)).kept_once_computed()
+    }
+
     /// `value` has no axes.
     pub fn pad(&self, axis: usize, before: usize, after: usize, value: &Self) -> Self {
         if before == 0 && after == 0 {

@@ -1,20 +1,17 @@
 //! GPT-2.
 
+use super::dims::HiddenSize;
 use super::fields::Fields;
-use super::language::last;
 use super::loading::{build, fill};
-use super::packed::{Packed, Rows};
 use super::settings::architectures::GPT2;
 use super::transformer::{dropout_rate, dropout_seeds, evaluating};
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
+use super::{Batch, HiddenStates, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
 use crate::TensorOf;
 use crate::io::Config;
-use crate::nn::{Activation, AttentionConfig, MlpConfig, Positions, TransformerBlock};
+use crate::nn::{Activation, Cache, Positions};
 use crate::prelude::*;
 
-dim!(Width, HeadDim, Context);
-
-type Features = Tensor<shape![Batch, Seq, Width]>;
+dim!(HeadDim, Context);
 
 /// GPT-2.
 ///
@@ -25,15 +22,16 @@ type Features = Tensor<shape![Batch, Seq, Width]>;
 /// looked up, stay f32 in any precision, and under bf16 the head is f16, which is as small and eight times as fine.
 #[derive(Module, Clone, Debug)]
 pub struct Gpt2 {
-    tokens: Embedding<Vocab, Width>,
-    positions: LearnedPositions<Context, Width>,
+    tokens: Embedding<Vocab, HiddenSize>,
+    positions: LearnedPositions<Context, HiddenSize>,
     dropout: Dropout,
     #[module(rename = "decoder.blocks")]
-    blocks: Vec<TransformerBlock<Width, HeadDim>>,
+    blocks: Vec<TransformerBlock<HiddenSize, HeadDim>>,
     #[module(rename = "decoder.norm")]
-    norm: LayerNorm<Width>,
-    head: Dense<Width, Vocab>,
+    norm: LayerNorm<HiddenSize>,
+    head: Dense<HiddenSize, Vocab>,
     context: Size<Context>,
+    vocab_size: Size<Vocab>,
 }
 
 impl Gpt2 {
@@ -45,13 +43,12 @@ impl Gpt2 {
         config.kind("model_type", &["gpt2"])?;
         let config = &GPT2.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
-        let width = config.size::<Width>("n_embd", limits::WIDTH)?;
-        let intermediate_size = config.number("n_inner", Some(4 * width.get()), 1..=limits::HIDDEN)?;
+        let hidden_size = config.size::<HiddenSize>("n_embd", limits::WIDTH)?;
+        let intermediate_size = config.number("n_inner", Some(4 * hidden_size.get()), 1..=limits::HIDDEN)?;
         let heads = config.number("n_head", None, 1..=limits::HEADS)?;
-        if !width.get().is_multiple_of(heads) {
-            return Err(
-                config.error(format_args!("a width of {} does not split into {heads} heads", width.get()))
-            );
+        if !hidden_size.get().is_multiple_of(heads) {
+            return Err(config
+                .error(format_args!("a width of {} does not split into {heads} heads", hidden_size.get())));
         }
         let context = config.size("n_positions", limits::CONTEXT)?;
         let attention_dropout = dropout_rate(config, "attn_pdrop", 0.1)?;
@@ -59,24 +56,26 @@ impl Gpt2 {
         let seeds = &mut dropout_seeds(rng);
         let dropout = Dropout::new(dropout_rate(config, "embd_pdrop", 0.1)?, seeds);
 
-        let norm = LayerNorm::new_sized(width).eps(config.eps("layer_norm_epsilon", 1e-5)?);
-        let attention = AttentionConfig::new(heads, HeadDim::size(width.get() / heads)).fused().causal();
+        let norm = LayerNorm::new_sized(hidden_size).eps(config.eps("layer_norm_epsilon", 1e-5)?);
+        let attention =
+            AttentionConfig::new(heads, HeadDim::size(hidden_size.get() / heads)).fused().causal();
         let mlp = MlpConfig::new(intermediate_size, Activation::GeluTanh);
         let mut blocks = Vec::new();
         for _ in 0..config.layers("n_layer")? {
-            let attention = attention.build(width, rng).dropout(attention_dropout, seeds);
-            let block = TransformerBlock::new(norm.clone(), attention, mlp.build(width, rng));
+            let attention = attention.build(hidden_size, rng).dropout(attention_dropout, seeds);
+            let block = TransformerBlock::new(norm.clone(), attention, mlp.build(hidden_size, rng));
             blocks.push(block.dropout(residual_dropout, rng));
         }
-        let tokens = Embedding::new_sized(vocab, width, rng);
-        let mut head = match config.or("tie_word_embeddings", true)? {
-            true => tokens.tied_head(),
-            false => Dense::new_sized(width, vocab, rng).without_bias(),
+        let tokens = Embedding::new_sized(vocab, hidden_size, rng);
+        let mut head = if config.or("tie_word_embeddings", true)? {
+            tokens.tied_head()
+        } else {
+            Dense::new_sized(hidden_size, vocab, rng).without_bias()
         };
         head.set_precision_rule(|asked| if asked == Precision::BF16 { Precision::F16 } else { asked });
-        let mut positions = LearnedPositions::new_sized(context, width, rng);
+        let mut positions = LearnedPositions::new_sized(context, hidden_size, rng);
         positions.set_precision_rule(|_| Precision::F32);
-        Ok(evaluating(Self { tokens, positions, dropout, blocks, norm, head, context }))
+        Ok(evaluating(Self { tokens, positions, dropout, blocks, norm, head, context, vocab_size: vocab }))
     }
 
     /// The model in `files`.
@@ -92,36 +91,28 @@ impl Gpt2 {
         model.set_precision(precision)?;
         fill(model, files, precision, |_| Ok(weights))
     }
-
-    fn features(&self, x: Features, caches: &mut [KvCache]) -> Features {
-        let mut x = self.dropout.forward(&x);
-        let mut caches = caches.iter_mut();
-        for block in &self.blocks {
-            x = block.forward_cached(&x, None, caches.next());
-        }
-        self.norm.forward(&x)
-    }
 }
 
 impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for Gpt2 {
     type Output = Logits;
 
     fn forward(&self, tokens: &X) -> Logits {
-        let tokens = tokens.tensor();
-        self.head.forward(&self.features(self.positions.forward(&self.tokens.forward(tokens)), &mut []))
+        self.head(&self.hidden_states(tokens.tensor()))
     }
 }
 
 impl LanguageModel for Gpt2 {
-    fn decode(&self, capacity: usize) -> Decode<'_> {
-        let caches = vec![KvCache::new(capacity); self.blocks.len()];
-        Decode::compiled((caches, Tensor::<(), u32>::zeros()), self.context(), |(caches, seen), tokens| {
-            // Without blocks there is no cache to count the positions.
-            let count = || std::mem::replace(seen, &*seen + tokens.size::<1>().get() as u32);
-            let start = caches.first().map_or_else(count, KvCache::position);
-            let x = self.positions.forward_at(&self.tokens.forward(tokens), &start);
-            self.head.forward(&last(&self.features(x, caches)))
-        })
+    fn backbone(&self, tokens: &Tokens, positions: &Positions, cache: &mut Cache) -> HiddenStates {
+        let mut x =
+            self.dropout.forward(&self.positions.forward_each(&self.tokens.forward(tokens), positions));
+        for (layer, block) in self.blocks.iter().enumerate() {
+            x = block.forward_cached(&x, None, cache.layer(layer));
+        }
+        self.norm.forward(&x)
+    }
+
+    fn head(&self, hidden: &HiddenStates) -> Logits {
+        self.head.forward(hidden)
     }
 
     fn context(&self) -> usize {
@@ -129,26 +120,7 @@ impl LanguageModel for Gpt2 {
     }
 
     fn vocabulary(&self) -> Option<usize> {
-        Some(self.tokens.weight.slot().shape()[0])
-    }
-
-    fn packed(&self) -> Option<&dyn Packed> {
-        Some(self)
-    }
-}
-
-impl Packed for Gpt2 {
-    fn caches(&self) -> usize {
-        self.blocks.len()
-    }
-
-    fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows {
-        let x = self.positions.forward_each(&self.tokens.forward(tokens), positions);
-        self.features(x, caches).rename::<2, _>()
-    }
-
-    fn scores(&self, features: &Rows) -> Logits {
-        self.head.forward(&features.rename::<2, Width>())
+        Some(self.vocab_size.get())
     }
 }
 

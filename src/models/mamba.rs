@@ -1,30 +1,28 @@
 //! Mamba.
 
+use super::dims::HiddenSize;
 use super::fields::Fields;
-use super::language::last;
 use super::loading::{build, fill};
 use super::settings::architectures::MAMBA;
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
+use super::{Batch, HiddenStates, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
 use crate::TensorOf;
 use crate::Visitor;
 use crate::network::Config;
+use crate::nn::{Cache, Positions};
 use crate::prelude::*;
-use crate::shape::Dyn;
 
-dim!(Width, Inner, State, Kernel, Rank);
-
-type Features = Tensor<shape![Batch, Seq, Width]>;
+dim!(Inner, State, Kernel, Rank);
 
 #[derive(Clone, Debug)]
 struct Mixer {
     /// The input and its gate.
-    in_proj: Dense<Width, Sum<Inner, Inner>>,
+    in_proj: Dense<HiddenSize, Sum<Inner, Inner>>,
     conv1d: CausalConv1d<Inner, Kernel>,
     /// The step sizes in few features, then `B` and `C`.
     x_proj: Dense<Inner, Sum<Rank, Sum<State, State>>>,
     dt_proj: Dense<Rank, Inner>,
     scan: SelectiveScan<Inner, State>,
-    out_proj: Dense<Inner, Width>,
+    out_proj: Dense<Inner, HiddenSize>,
     sizes: (Size<Inner>, Size<State>, Size<Rank>),
 }
 
@@ -41,24 +39,24 @@ impl Module for Mixer {
     }
 }
 
-/// All that a mixer needs of the tokens before, however many they were: its last inputs, and the scan's state.
-type Memory = (Option<Tensor<shape![Batch, Dyn, Inner]>>, Option<Tensor<shape![Batch, Inner, State]>>);
-
 impl Mixer {
-    fn forward(&self, x: &Features, (inputs, scanned): &mut Memory) -> Features {
+    /// All that the mixer of this `layer` needs of the tokens before are its last inputs, and the scan's state.
+    fn forward(&self, x: &HiddenStates, layer: usize, cache: &mut Cache) -> HiddenStates {
         let (inner, state, rank) = self.sizes;
         let (x, gate) = self.in_proj.forward(x).split_sized::<-1, _, _>(inner, inner);
-        let x = self.conv1d.forward_cached(&x, inputs).silu();
+        let x = cache.with_state(2 * layer, |past| self.conv1d.forward_cached(&x, past)).silu();
         let (steps, others) = self.x_proj.forward(&x).split_sized::<-1, _, _>(rank, state + state);
         let (b, c) = others.split_sized::<-1, _, _>(state, state);
-        let y = self.scan.forward_cached(&x, &self.dt_proj.forward(&steps).softplus(), [&b, &c], scanned);
+        let steps = self.dt_proj.forward(&steps).softplus();
+        let y =
+            cache.with_state(2 * layer + 1, |state| self.scan.forward_cached(&x, &steps, [&b, &c], state));
         self.out_proj.forward(&(y * gate.silu()))
     }
 }
 
 #[derive(Module, Clone, Debug)]
 struct Block {
-    norm: RmsNorm<Width>,
+    norm: RmsNorm<HiddenSize>,
     mixer: Mixer,
 }
 
@@ -68,12 +66,13 @@ struct Block {
 #[derive(Module, Clone, Debug)]
 pub struct Mamba {
     #[module(rename = "backbone.embeddings")]
-    tokens: Embedding<Vocab, Width>,
+    tokens: Embedding<Vocab, HiddenSize>,
     #[module(rename = "backbone.layers")]
     blocks: Vec<Block>,
     #[module(rename = "backbone.norm_f")]
-    norm: RmsNorm<Width>,
-    lm_head: Dense<Width, Vocab>,
+    norm: RmsNorm<HiddenSize>,
+    lm_head: Dense<HiddenSize, Vocab>,
+    vocabulary: Size<Vocab>,
 }
 
 impl Mamba {
@@ -85,7 +84,7 @@ impl Mamba {
         config.kind("model_type", &["mamba"])?;
         let config = &MAMBA.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
-        let width = config.size::<Width>("hidden_size", limits::WIDTH)?;
+        let width = config.size::<HiddenSize>("hidden_size", limits::WIDTH)?;
         let expanded = usize::from(config.or("expand", 2u8)?) * width.get();
         let inner = config.size_or("intermediate_size", expanded, limits::HIDDEN)?;
         let state = config.size_or("state_size", 16, limits::HEAD_WIDTH)?;
@@ -115,7 +114,7 @@ impl Mamba {
             true => tokens.tied_head(),
             false => Dense::new_sized(width, vocab, rng).without_bias(),
         };
-        Ok(Self { tokens, blocks, norm, lm_head })
+        Ok(Self { tokens, blocks, norm, lm_head, vocabulary: vocab })
     }
 
     /// The model in `files`.
@@ -134,31 +133,27 @@ impl Mamba {
         model.set_precision(precision)?;
         fill(model, files, precision, |_| Ok(weights))
     }
-
-    fn features(&self, tokens: &Tokens, memories: &mut [Memory]) -> Features {
-        let blocks = self.blocks.iter().zip(memories);
-        blocks.fold(self.tokens.forward(tokens), |x, (block, memory)| {
-            &x + block.mixer.forward(&block.norm.forward(&x), memory)
-        })
-    }
 }
 
 impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for Mamba {
     type Output = Logits;
 
     fn forward(&self, tokens: &X) -> Logits {
-        let tokens = tokens.tensor();
-        let features = self.features(tokens, &mut vec![Memory::default(); self.blocks.len()]);
-        self.lm_head.forward(&self.norm.forward(&features))
+        self.head(&self.hidden_states(tokens.tensor()))
     }
 }
 
 impl LanguageModel for Mamba {
-    fn decode(&self, _capacity: usize) -> Decode<'_> {
-        let memories = vec![Memory::default(); self.blocks.len()];
-        Decode::compiled(memories, self.context(), |memories, tokens| {
-            self.lm_head.forward(&self.norm.forward(&last(&self.features(tokens, memories))))
-        })
+    fn backbone(&self, tokens: &Tokens, _positions: &Positions, cache: &mut Cache) -> HiddenStates {
+        let mut x = self.tokens.forward(tokens);
+        for (layer, block) in self.blocks.iter().enumerate() {
+            x = &x + block.mixer.forward(&block.norm.forward(&x), layer, cache);
+        }
+        self.norm.forward(&x)
+    }
+
+    fn head(&self, hidden: &HiddenStates) -> Logits {
+        self.lm_head.forward(hidden)
     }
 
     fn context(&self) -> usize {
@@ -166,6 +161,6 @@ impl LanguageModel for Mamba {
     }
 
     fn vocabulary(&self) -> Option<usize> {
-        Some(self.tokens.weight.slot().shape()[0])
+        Some(self.vocabulary.get())
     }
 }

@@ -5,13 +5,10 @@
 #[cfg(feature = "pretrained")]
 pub mod chat;
 mod companions;
-mod decode;
 pub mod decoder;
-pub mod dims;
 pub mod encoder;
 mod fields;
 mod folder;
-mod generation;
 mod gguf;
 mod gpt2;
 #[cfg(feature = "pretrained")]
@@ -23,11 +20,9 @@ mod limits;
 mod llama;
 mod loading;
 mod mamba;
-mod packed;
 pub mod peft;
 mod place;
 mod resnet;
-mod sampling;
 mod save;
 mod seq2seq;
 pub mod session;
@@ -40,17 +35,18 @@ mod transformer;
 pub mod vision;
 pub mod whisper;
 
-pub use decode::Decode;
 use dims::{Batch, Classes, Height, Seq, Vocab, Width};
 pub use folder::ModelFiles;
-pub use generation::Generation;
 pub use gpt2::Gpt2;
 #[cfg(feature = "pretrained")]
 pub use image::read_image;
-pub use language::{LanguageModel, Logits, Tokens, load_language_model};
+pub use language::load_language_model;
 pub use llama::Llama;
 pub use mamba::Mamba;
 pub use resnet::{Images, ResNet};
-pub use sampling::Sampling;
 #[cfg(feature = "pretrained")]
 pub use text::Tokenizer;
+
+#[doc(inline)]
+pub use crate::decoding::dims;
+pub use crate::decoding::{Decode, Generation, HiddenStates, LanguageModel, Logits, Sampling, Tokens};

@@ -3,15 +3,18 @@
 use super::dims::{Batch, HiddenSize, Seq, Vocab};
 use super::encoder::TextBatch;
 use super::fields::Fields;
-use super::language::{check_length, last};
+use super::language::check_length;
 use super::loading::load;
+use super::seq2seq::{self, Conditioned, Seq2Seq};
 use super::session::Request;
 use super::settings::{architectures, generation};
 use super::transformer::{self, Block, BlockConfig, Memory, Options, Rates, States};
-use super::{Decode, Logits, ModelFiles, Tokens, limits, seq2seq, tied};
+use super::{Generation, LanguageModel, Logits, ModelFiles, Tokens, limits};
 use crate::TensorOf;
 use crate::io::Config;
-use crate::nn::{Activation, AttentionConfig, AttentionNames, BlockNames, MlpConfig, MlpNames, Norm};
+use crate::nn::{
+    Activation, AttentionConfig, AttentionNames, BlockNames, Cache, MlpConfig, MlpNames, Norm, Positions,
+};
 use crate::prelude::*;
 use crate::tensor::on_no_device;
 
@@ -100,10 +103,10 @@ impl Stack {
         self.dropout.forward(&self.final_layer_norm.forward(x))
     }
 
-    /// `options` with the biases for `queries` from `start` on, and `keys` from 0 on.
-    fn biased(&self, options: Options, start: &Tensor<(), u32>, queries: Size<Seq>, keys: usize) -> Options {
+    /// `options` with the biases for `queries` at `positions`, which all rows share, and `keys` from 0 on.
+    fn biased(&self, options: Options, positions: &Positions, queries: Size<Seq>, keys: usize) -> Options {
         let furthest = self.buckets.len() as i32 / 2;
-        let queries = Tensor::<_, i32>::arange_sized(sizes![queries]) + start.cast::<i32>();
+        let queries = positions.to_tensor(Size::<One>::fixed(), queries).at::<0>(0).cast::<i32>();
         let distances = Tensor::<_, i32>::arange_sized(sizes![Dyn::size(keys)]) - queries.unsqueeze::<1>();
         let buckets: Tensor<shape![Distances], u32> =
             on_no_device(self.buckets.clone(), &[self.buckets.len()]);
@@ -129,7 +132,7 @@ fn as_ours(file: &TensorFile) -> Result<TensorFile> {
     let copies: Vec<_> = EMBEDDINGS.iter().filter_map(|name| file.entry(name)).collect();
     let embedding = copies.first().map_or(HEAD, |first| first.name());
     for copy in copies.iter().skip(1) {
-        if tied::differ(copies[0], copy)? {
+        if copies[0].differs_from(copy)? {
             return Err(copy.error(format_args!("differs from `{embedding}`, but the model ties the two")));
         }
     }
@@ -245,7 +248,8 @@ impl T5 {
     /// The encoder's hidden states, after its final norm. What it gives for the padding means nothing.
     pub fn encoder_states(&self, sources: &TextBatch) -> Tensor<shape![Batch, Seq, HiddenSize]> {
         let len = sources.tokens.size::<1>();
-        let options = self.encoder.biased(sources.self_attention(), &Tensor::zeros(), len, len.get());
+        let options =
+            self.encoder.biased(sources.self_attention(), &Positions::new(len.get()), len, len.get());
         let x = self.encoder.dropout.forward(&self.shared.forward(&sources.tokens));
         self.encoder.finish(&transformer::encode(&self.encoder.blocks, x, &options))
     }
@@ -257,24 +261,25 @@ impl T5 {
         tokens: &impl TensorOf<shape![Batch, Seq], u32>,
     ) -> Tensor<shape![Batch, Seq, HiddenSize]> {
         let tokens = tokens.tensor();
-        self.decode(tokens, &self.remember(sources), &mut [], tokens.size::<1>().get())
+        self.decode(
+            &self.remember(sources),
+            tokens,
+            &Positions::new(tokens.size::<1>().get()),
+            &mut Cache::none(),
+        )
     }
 
     fn remember(&self, sources: &TextBatch) -> Vec<Memory> {
         transformer::remember(&self.decoder.blocks, &self.encoder_states(sources), &sources.cross_attention())
     }
 
-    /// The caches, if there are any, have room for `keys`.
-    fn decode(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache], keys: usize) -> States {
-        let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
-        let options =
-            self.decoder.biased(AttentionOptions::new().into_dyn(), &start, tokens.size::<1>(), keys);
-        let x = self.decoder.dropout.forward(&self.shared.forward(tokens));
-        self.decoder.finish(&transformer::decode(&self.decoder.blocks, x, &options, memories, caches))
-    }
-
-    fn logits(&self, states: &States) -> Logits {
-        self.lm_head.forward(&(states * self.scale))
+    /// Its decoder as a language model that attends to `sources`, for a [`Generation`] or a search of your own. Its sequences
+    /// begin with the decoder's start token, and there is one for each source.
+    ///
+    /// # Errors
+    /// If the encoder fails, as for an unknown token.
+    pub fn decoder_for(&self, sources: &TextBatch) -> Result<impl LanguageModel + use<'_>> {
+        Conditioned::new(self, self.remember(sources))
     }
 
     /// The logits after each of the decoder's `tokens`, which begin with its start token.
@@ -293,13 +298,33 @@ impl T5 {
     /// If the text has no tokens or more than 4096, one is unknown, or a setting is out of range.
     pub fn generate(&self, source: &[u32], request: Request) -> Result<Vec<u32>> {
         check_length(source.len(), 1, MAX_TOKENS, 0)?;
-        let memories = self.remember(&TextBatch::from_tokens(&[source], 0)?);
-        Memory::eval(&memories)?;
-        let capacity = (request.most().min(MAX_TOKENS - 1) + 1).next_multiple_of(64);
-        let caches = vec![KvCache::new(capacity); self.decoder.blocks.len()];
-        let decode = Decode::compiled(caches, capacity, |caches, tokens| {
-            last(&self.logits(&self.decode(tokens, &memories, caches, capacity)))
-        });
-        seq2seq::generate(decode, (&[self.generation_start], self.end), capacity, request, |_, _| {})
+        let decoder = self.decoder_for(&TextBatch::from_tokens(&[source], 0)?)?;
+        let ends = [request.end_tokens(), &[self.end]].concat();
+        Generation::for_request(&decoder, &[self.generation_start], request.stop_at(ends))?.collect()
+    }
+}
+
+impl Seq2Seq for T5 {
+    fn decode(
+        &self,
+        memories: &[Memory],
+        tokens: &Tokens,
+        positions: &Positions,
+        cache: &mut Cache,
+    ) -> States {
+        let len = tokens.size::<1>();
+        let keys = cache.layer(0).map_or(len.get(), |cache| cache.capacity());
+        let options = self.decoder.biased(AttentionOptions::new().into_dyn(), positions, len, keys);
+        let x = self.decoder.dropout.forward(&self.shared.forward(tokens));
+        self.decoder.finish(&transformer::decode(&self.decoder.blocks, x, &options, memories, cache))
+    }
+
+    fn logits(&self, states: &States) -> Logits {
+        self.lm_head.forward(&(states * self.scale))
+    }
+
+    /// The last token is never read.
+    fn decoder_context(&self) -> usize {
+        MAX_TOKENS - 1
     }
 }

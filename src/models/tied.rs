@@ -1,6 +1,6 @@
 //! How a file may hold the head of a language model: not at all, as a copy of the embedding, or as its own.
 
-use crate::io::{Entry, TensorFile};
+use crate::io::TensorFile;
 use crate::prelude::*;
 
 /// A model that was saved without its head has no `prefix` before the names that begin with one of `parts`.
@@ -9,10 +9,6 @@ pub(super) fn with_prefix(file: &TensorFile, prefix: &str, parts: &[&str]) -> Re
         let is_bare = parts.iter().any(|part| name.starts_with(part));
         Some(if is_bare { format!("{prefix}{name}") } else { name.to_owned() })
     })
-}
-
-pub(super) fn differ(a: &Entry, b: &Entry) -> Result<bool> {
-    a.differs_from(b)
 }
 
 /// As in transformers, a tied `layer` gets weights of its own if its tensor `head` differs from `embedding`. Returns

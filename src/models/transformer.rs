@@ -4,7 +4,9 @@ use super::dims::{Batch, HiddenSize, Seq};
 use super::fields::Fields;
 use super::limits;
 use crate::io::Config;
-use crate::nn::{Activation, AttentionConfig, BlockNames, KeysAndValues, MlpConfig, Norm, TransformerBlock};
+use crate::nn::{
+    Activation, AttentionConfig, BlockNames, Cache, KeysAndValues, MlpConfig, Norm, TransformerBlock,
+};
 use crate::prelude::*;
 
 pub(super) type States = Tensor<shape![Batch, Seq, HiddenSize]>;
@@ -153,16 +155,15 @@ pub(super) fn remember(blocks: &[Block], encoded: &States, options: &Options) ->
     blocks.iter().map(memory).collect()
 }
 
-/// `caches` has one for each block, or none.
 pub(super) fn decode(
     blocks: &[Block],
     mut x: States,
     options: &Options,
     memories: &[Memory],
-    caches: &mut [KvCache],
+    cache: &mut Cache,
 ) -> States {
-    for (at, (block, memory)) in blocks.iter().zip(memories).enumerate() {
-        x = block.attend(&x, None, options, caches.get_mut(at));
+    for (layer, (block, memory)) in blocks.iter().zip(memories).enumerate() {
+        x = block.attend(&x, None, options, cache.layer(layer));
         x = block.cross_attend(&x, &memory.source, &memory.options);
         x = block.feed_forward(&x);
     }

@@ -127,7 +127,7 @@ pub trait Module {
         slots(self).iter().for_each(|(_, slot)| slot.precision_notes().rule = Some(rule));
     }
 
-    /// Switches dropout and batch statistics on or off. A new model is in training mode.
+    /// Switches dropout and batch statistics on or off. A new layer is in training mode, and a transformer from `models` in evaluation mode.
     fn set_training(&mut self, training: bool) {
         for_each(self, |_, item| {
             if let Item::Mode(mode) = item {

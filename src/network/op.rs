@@ -106,7 +106,8 @@ impl OpPlugin {
                 format!("it takes {} inputs, but is given {}", self.operands, inputs.len()),
             ));
         }
-        misfit::attempt(|| (self.function)(inputs)).map_err(|problem| Error::shape("op", problem))?
+        misfit::attempt(|| (self.function)(inputs))
+            .map_err(|problem| Error::shape("op", problem.to_string()))?
     }
 
     /// The gradient of each input, given that of the result.

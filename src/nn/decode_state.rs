@@ -1,13 +1,13 @@
 //! What a decoder carries from one step to the next.
 
-use super::KvCache;
+use super::{Cache, KvCache, State};
 use crate::graph::Node;
 use crate::ir::Element;
 use crate::shape::Shape;
 use crate::tensor::Tensor;
 use crate::tensor::tensors::for_each_tuple;
 
-/// What a [`DecodeStep`](super::DecodeStep) updates: a [`KvCache`] or a tensor, or options, tuples, arrays and vectors of
+/// What a [`DecodeStep`](super::DecodeStep) updates: a [`KvCache`], a [`Cache`] or a tensor, or options, tuples, arrays and vectors of
 /// them, nested in any way.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is neither a `KvCache` nor a tensor, nor an option, tuple, array or vector of those"
@@ -52,6 +52,20 @@ pub(super) fn for_each_cache(state: &mut impl DecodeState, mut visit: impl FnMut
 impl DecodeState for KvCache {
     fn visit_parts(&mut self, visit: &mut PartVisitor<'_>) {
         visit.0(Part::Cache(self));
+    }
+}
+
+impl DecodeState for Cache {
+    fn visit_parts(&mut self, visit: &mut PartVisitor<'_>) {
+        self.layers.visit_parts(visit);
+        self.states.visit_parts(visit);
+    }
+}
+
+#[doc(hidden)]
+impl DecodeState for State {
+    fn visit_parts(&mut self, visit: &mut PartVisitor<'_>) {
+        visit.0(Part::Tensor(&mut self.0));
     }
 }
 

@@ -140,21 +140,11 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
 }
 
 /// Calls the closure, whose panics and shape errors become errors.
-fn try_build<S: DecodeState, X, Y>(
-    function: &dyn Fn(&mut S, &X) -> Y,
-    state: &mut S,
-    inputs: &X,
-) -> Result<Y> {
-    misfit::attempt(|| function(state, inputs))
-        .map_err(|message| as_full_cache(&message, state).unwrap_or_else(|| Error::model_failed(message)))
-}
-
-/// A full cache is the same error whether a step is built or replayed. `KvCache::attend` can only report a message.
-fn as_full_cache(message: &str, state: &mut impl DecodeState) -> Option<Error> {
-    let tokens = message.split(' ').find_map(|word| word.parse().ok())?;
-    let mut candidates = Vec::new();
-    for_each_cache(state, |cache| candidates.push(Error::cache_full(tokens, cache.capacity)));
-    candidates.into_iter().find(|error| error.to_string() == message)
+fn try_build<S, X, Y>(function: &dyn Fn(&mut S, &X) -> Y, state: &mut S, inputs: &X) -> Result<Y> {
+    misfit::attempt(|| function(state, inputs)).map_err(|error| match error {
+        Error::CacheFull { .. } => error,
+        other => Error::model_failed(other),
+    })
 }
 
 /// Builds the graph of one step, on stand-ins for the parts of `state`.

@@ -76,13 +76,8 @@ fn convolve(x: &Raw, past: Option<&Raw>, weight: &Node) -> Result<(Node, Node)> 
     let term = |tap: usize| padded.narrow(axis, tap, length).mul(taps.narrow(0, tap * channels, channels));
     Ok((
         (1..kernel).fold(term(0), |sum, tap| sum.add(term(tap))),
-        copied(&padded.narrow(axis, length, kernel - 1)),
+        padded.narrow(axis, length, kernel - 1).copied(),
     ))
-}
-
-/// As a view, it would hold on to the whole sequence.
-fn copied(view: &Node) -> Node {
-    view.mul(view.number(1.0)).kept_once_computed()
 }
 
 /// The selective scan over `C` channels, each with a state of `N`.
@@ -180,7 +175,7 @@ fn scan(inputs @ [x, ..]: [&Raw; 4], rates: &Node, state: Option<&Raw>) -> Resul
             _ => fading.recurrence(&carried.only_where(&fading.positions(axis).eq(0.0), &news), axis),
         };
         let y = states.mul(c.unsqueeze(axis + 1)).sum(&[axis + 2]).squeeze(&[axis + 2]);
-        let last = copied(&states.narrow(axis, states.shape()[axis] - 1, 1).squeeze(&[axis]));
+        let last = states.narrow(axis, states.shape()[axis] - 1, 1).squeeze(&[axis]).copied();
         outputs.push(autodiff::recomputed(&y, start));
         state = autodiff::recomputed(&last, start);
     }

@@ -95,7 +95,7 @@ impl<M, B, L> AttentionOptions<M, B, L> {
     }
 
     /// For sequences that attend to themselves both ways. The padding after their `lengths` gives zeros, and costs no work.
-    pub(crate) fn padded<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S> {
+    pub fn padded<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S> {
         Self::wrap(Options { is_padded: true, ..self.raw }).lengths(lengths)
     }
 

@@ -122,7 +122,7 @@ fn failure(name: &str, problem: String) -> Error {
     Error::op(name.to_owned(), problem)
 }
 
-fn checked<T>(name: &str, outcome: Result<Result<Vec<T>>, String>, shape: &[usize]) -> Result<Vec<T>> {
+fn checked<T>(name: &str, outcome: Result<Result<Vec<T>>>, shape: &[usize]) -> Result<Vec<T>> {
     let problem = match outcome {
         Ok(Ok(values)) if values.len() == count(shape) => return Ok(values),
         Ok(Ok(values)) => format!("gave {} elements for the shape {shape:?}", values.len()),

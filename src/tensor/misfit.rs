@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
 
 use super::Tensor;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Dims, Element};
 use crate::shape::Shape;
@@ -15,7 +15,7 @@ use crate::shape::describe::Axes;
 
 thread_local! {
     /// For each `attempt` that is running on this thread, its first misfit.
-    static ATTEMPTS: RefCell<Vec<Option<String>>> = const { RefCell::new(Vec::new()) };
+    static ATTEMPTS: RefCell<Vec<Option<Error>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The value, if there is one. Otherwise it panics, or inside `attempt` gives `None`.
@@ -23,27 +23,29 @@ thread_local! {
 pub(crate) fn report<T>(outcome: Result<T>) -> Option<T> {
     let error = match outcome {
         Ok(value) => return Some(value),
-        Err(error) => error.to_string(),
+        Err(error) => error,
     };
-    let note = |attempts: &mut Vec<Option<String>>| {
-        attempts.last_mut().map(|first| _ = first.get_or_insert(error.clone()))
-    };
-    assert!(ATTEMPTS.with_borrow_mut(note).is_some(), "{error}");
+    assert!(ATTEMPTS.with_borrow(|attempts| !attempts.is_empty()), "{error}");
+    ATTEMPTS.with_borrow_mut(|attempts| {
+        if let Some(first @ None) = attempts.last_mut() {
+            *first = Some(error);
+        }
+    });
     None
 }
 
 /// The result of `work`, or its first misfit.
 ///
 /// `work` may call a user's plugin or kernel, and a panic of that is an error too, in a program that can unwind.
-pub(crate) fn attempt<R>(work: impl FnOnce() -> R) -> Result<R, String> {
+pub(crate) fn attempt<R>(work: impl FnOnce() -> R) -> Result<R> {
     ATTEMPTS.with_borrow_mut(|attempts| attempts.push(None));
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    if let Some(misfit) = ATTEMPTS.with_borrow_mut(Vec::pop).flatten() {
-        return Err(misfit);
+    if let Some(error) = ATTEMPTS.with_borrow_mut(Vec::pop).flatten() {
+        return Err(error);
     }
     outcome.map_err(|payload| match payload.downcast::<String>() {
-        Ok(message) => *message,
-        Err(payload) => payload.downcast_ref::<&str>().copied().unwrap_or("it panicked").to_owned(),
+        Ok(message) => Error::model_failed(message),
+        Err(payload) => Error::model_failed(payload.downcast_ref::<&str>().copied().unwrap_or("it panicked")),
     })
 }
 
@@ -62,7 +64,7 @@ fn or_stand_in(node: Result<Node>, axes: &'static Axes, dtype: DType) -> Node {
 pub(crate) fn each<const N: usize>(nodes: Result<[Node; N]>) -> [Result<Node>; N] {
     match nodes {
         Ok(nodes) => nodes.map(Ok),
-        Err(error) => std::array::from_fn(|_| Err(crate::Error::custom(&error))),
+        Err(error) => std::array::from_fn(|_| Err(Error::custom(&error))),
     }
 }
 

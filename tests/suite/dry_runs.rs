@@ -71,16 +71,46 @@ fn a_layer_decodes_a_token_in_five_launches() {
     let count = |layers: usize| {
         let config = format!(
             r#"{{"model_type": "llama", "vocab_size": 64, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": {layers},
-                "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 100}}"#
+                "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 4096}}"#
         );
         let mut model = Llama::new(&Config::from_json(&config).unwrap(), &mut Rng::new(0)).unwrap();
         model.set_precision(Precision::BF16).and_then(|()| model.to_device(h200())).unwrap();
         let (mut decode, token) =
-            (model.decode(100), on(h200(), &Tokens::from_vec(vec![1], [1, 1]).unwrap()));
+            (model.decode(4096), on(h200(), &Tokens::from_vec(vec![1], [1, 1]).unwrap()));
         (0..2).for_each(|_| drop(decode.step(&token).unwrap()));
         launches(|| decode.step(&token)).len()
     };
     assert_eq!(count(3) - count(2), 5);
+}
+
+#[test]
+fn sixteen_sessions_take_one_pass_and_send_the_host_no_logits() -> Result<()> {
+    use shapewise::models::Sampling;
+    use shapewise::models::session::{Request, SessionBatch};
+
+    let mut model = crate::decoders::load(crate::decoders::decoder_fixture("qwen3"))?;
+    model.to_device(h200())?;
+    let model = std::sync::Arc::from(model);
+    let step = |sessions: u32| {
+        let mut batch = SessionBatch::new(std::sync::Arc::clone(&model));
+        for token in 0..sessions {
+            batch.join(crate::sessions::session(&model, &[token]), Request::new(9, Sampling::greedy()));
+        }
+        batch.step().unwrap();
+        launches(|| batch.step().map(|events| assert_eq!(events.len(), sessions as usize)))
+    };
+    let count = |launches: &[KernelProfile], name: &str| {
+        launches.iter().filter(|launch| launch.name.contains(name)).count()
+    };
+    let (one, sixteen) = (step(1), step(16));
+    // The fixture has two layers. The greedy choice is a loop with a `max` and a `min`.
+    assert_eq!(
+        [count(&one, "paged_attention 1x1x"), count(&sixteen, "paged_attention 16x1x")],
+        [2, 2],
+        "{sixteen:#?}"
+    );
+    assert!(sixteen.len() < 3 * one.len() && count(&sixteen, " min") > 0, "{sixteen:#?}");
+    Ok(())
 }
 
 #[test]

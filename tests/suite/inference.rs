@@ -147,6 +147,51 @@ fn a_cache_attends_as_the_whole_sequence_does_with_the_same_gradients() {
 }
 
 #[test]
+fn a_cache_follows_every_option_on_random_sizes() {
+    let rng = &mut Rng::new(0);
+    for device in devices() {
+        for case in 0..8 {
+            let (kv_heads, len) = (1 + rng.below(2), 1 + rng.below(100));
+            let (heads, capacity) = (kv_heads * (1 + rng.below(7)), len + rng.below(2) * rng.below(40));
+            let [width, value_width] = [(); 2].map(|()| pick(&[1, 5, 16, 33, 40], rng));
+            let [q, k, v] = [(heads, width), (kv_heads, width), (kv_heads, value_width)]
+                .map(|(heads, width)| on(device, &normal(&[2, heads, len, width], rng)));
+            let bias = on(device, &normal(&[heads, len, capacity], rng));
+            let window = 1 + rng.below(50);
+            let options = |start: usize, queries: usize, keys: usize| {
+                let mut options = shapewise::AttentionOptions::new().causal().into_dyn();
+                if case & 1 > 0 {
+                    options = options.window(window);
+                }
+                if case & 2 > 0 {
+                    options = options.soft_cap(1.5).scale(0.7);
+                }
+                if case & 4 > 0 {
+                    let rows = bias.narrow_sized::<1, _>(start, Dyn::size(queries));
+                    options = options.bias(&rows.narrow_sized::<2, _>(0, Dyn::size(keys)));
+                }
+                options
+            };
+            let (mut cache, mut outputs) = (KvCache::new(capacity), Vec::new());
+            while cache.len() < len {
+                let (start, count) = (cache.len(), pick(&[1, 3, 60], rng).min(len - cache.len()));
+                let [q, k, v] = [&q, &k, &v].map(|x| x.narrow_sized::<2, _>(start, Dyn::size(count)));
+                outputs.push(cache.attend_with(&q, &k, &v, &options(start, count, capacity)));
+                outputs[outputs.len() - 1].eval().unwrap();
+            }
+            let whole = values(&q.attention_with(&k, &v, &options(0, len, len)));
+            assert_near(
+                &format!("{case} on {device}"),
+                &values(&Tensor::cat_all::<2, Dyn>(&outputs)),
+                &whole,
+                2e-5,
+                0.,
+            );
+        }
+    }
+}
+
+#[test]
 fn a_clone_of_a_cache_goes_its_own_way() {
     // With equal keys, attention is the mean of the values.
     let append = |cache: &mut KvCache, value: f32| {

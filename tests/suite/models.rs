@@ -15,11 +15,11 @@ pub fn model_fixture(name: &str) -> PathBuf {
     fixture_file("../models").join(name)
 }
 
-fn load(name: &str, precision: Precision) -> Box<dyn LanguageModel> {
+pub fn load(name: &str, precision: Precision) -> Box<dyn LanguageModel> {
     load_language_model(&ModelFiles::open(model_fixture(name)).unwrap(), precision).unwrap()
 }
 
-fn expected(name: &str) -> (Tokens, TensorFile) {
+pub fn expected(name: &str) -> (Tokens, TensorFile) {
     let file = TensorFile::open(model_fixture(&format!("{name}.safetensors"))).unwrap();
     (file.get("tokens").unwrap(), file)
 }
@@ -96,23 +96,28 @@ fn a_sequence_cannot_outgrow_the_context() -> Result<()> {
 
 #[test]
 fn a_model_of_ones_own_generates() -> Result<()> {
-    use models::dims::Vocab;
+    use models::dims::{HiddenSize, Vocab};
+    use shapewise::nn::{Cache, Positions};
 
-    /// Each token's row holds the scores of the next.
+    /// Each token's row holds the logits of the next.
     #[derive(Module)]
-    struct Bigram(Embedding<Vocab, Vocab>);
+    struct Bigram(Embedding<Vocab, HiddenSize>);
 
     impl Forward<Tokens> for Bigram {
         type Output = Logits;
 
         fn forward(&self, tokens: &Tokens) -> Logits {
-            self.0.forward(tokens)
+            self.head(&self.hidden_states(tokens))
         }
     }
 
     impl LanguageModel for Bigram {
-        fn decode(&self, _capacity: usize) -> Decode<'_> {
-            Decode::new(|tokens| self.forward(tokens).at::<1>(tokens.size::<1>().get() - 1))
+        fn backbone(&self, tokens: &Tokens, _: &Positions, _: &mut Cache) -> HiddenStates {
+            self.0.forward(tokens)
+        }
+
+        fn head(&self, hidden: &HiddenStates) -> Logits {
+            hidden.rename::<2, Vocab>()
         }
 
         fn context(&self) -> usize {
@@ -120,7 +125,7 @@ fn a_model_of_ones_own_generates() -> Result<()> {
         }
     }
 
-    let model = Bigram(Embedding::new_sized(Vocab::size(3), Vocab::size(3), &mut Rng::new(0)));
+    let model = Bigram(Embedding::new_sized(Vocab::size(3), HiddenSize::size(3), &mut Rng::new(0)));
     model.parameters()[0].1.set(&tensor(&[0., 0., 1., 1., 0., 0., 0., 1., 0.], &[3, 3]))?;
     let generation = Generation::new(&model, &[1, 0], 9, Sampling::greedy())?;
     assert_eq!(generation.collect::<Result<Vec<_>>>()?, [2, 1, 0, 2]);
@@ -188,7 +193,7 @@ fn generation_follows_transformers_and_stops_where_it_should() -> Result<()> {
     };
     assert_contains(&refusal(&[1; 129], Sampling::greedy()), &["129 tokens", "context of 128"]);
     assert_contains(&refusal(&[], Sampling::greedy()), &["0 tokens"]);
-    assert_contains(&refusal(&[24], Sampling::greedy()), &["index 24"]);
+    assert_contains(&refusal(&[24], Sampling::greedy()), &["token 24"]);
     assert_contains(&refusal(&[1], Sampling::temperature(1.).top_p(0.)), &["top-p must be above 0"]);
     Ok(())
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use shapewise::Profile;
 use shapewise::models::session::*;
@@ -19,26 +18,39 @@ fn model(name: &str) -> Model {
     Arc::from(load(model_fixture(name)).unwrap())
 }
 
-fn random_tokens(len: usize, rng: &mut Rng) -> Vec<u32> {
+pub fn random_tokens(len: usize, rng: &mut Rng) -> Vec<u32> {
     (0..len).map(|_| rng.below(24) as u32).collect()
 }
 
-fn session(model: &Model, tokens: &[u32]) -> Session {
+pub fn session(model: &Model, tokens: &[u32]) -> Session {
     let mut session = Session::new(model.clone());
     session.push(tokens).map(|()| session).unwrap()
 }
 
-fn greedy(most: usize) -> Request {
-    Request::new(most, Sampling::greedy())
+pub fn greedy(max_tokens: usize) -> Request {
+    Request::new(max_tokens, Sampling::greedy())
 }
 
 #[track_caller]
-fn assert_scores(session: &mut Session, model: &Model, tolerance: f64) {
+pub fn assert_scores(session: &mut Session, model: &Model, tolerance: f64) {
     let len = session.tokens().len();
     let tokens = on(model.device(), &Tokens::from_slice(session.tokens(), [1, len]).unwrap());
     let scores: Vec<f64> = session.scores().unwrap().into_iter().map(f64::from).collect();
     let name = format!("after {len} tokens on {}", model.device());
     assert_near(&name, &scores, &values(&model.forward(&tokens).at::<1>(len - 1)), tolerance, 0.);
+}
+
+/// Steps until the batch is empty, and gives the sessions in the order in which they joined.
+pub fn finish(batch: &mut SessionBatch) -> Result<Vec<(Session, Result<Ending>)>> {
+    let mut finished = BTreeMap::new();
+    while !batch.is_empty() {
+        for event in batch.step()? {
+            if let Event::Finished(ticket, session, ending) = event {
+                finished.insert(ticket, (session, ending));
+            }
+        }
+    }
+    Ok(finished.into_values().collect())
 }
 
 #[test]
@@ -224,18 +236,31 @@ fn one_requests_trouble_is_its_own() -> Result<()> {
 
 #[test]
 fn after_a_warm_up_no_request_compiles_a_plan() -> Result<()> {
-    let (model, rng) = (model("qwen2"), &mut Rng::new(0));
-    let mut batch = SessionBatch::new(model.clone());
-    batch.warm_up()?;
-    let (outcome, profile) = Profile::record(|| {
-        for _ in 0..40 {
-            batch.join(session(&model, &random_tokens(1 + rng.below(300), rng)), greedy(rng.below(40)));
-            (0..rng.below(3)).try_for_each(|_| batch.step().map(drop))?;
-        }
-        std::iter::from_fn(|| (!batch.is_empty()).then(|| batch.step().map(drop))).collect::<Result<()>>()
-    });
-    assert_eq!(profile.plans_compiled, 0);
-    outcome
+    let rng = &mut Rng::new(0);
+    for (name, device) in [("qwen2", "cpu"), ("mamba", "cpu"), ("qwen2", "dry:h200")] {
+        let mut model = load(model_fixture(name))?;
+        model.to_device(device.parse()?)?;
+        let model: Model = model.into();
+        let mut batch = SessionBatch::new(model.clone()).cache_in(Precision::F16)?;
+        batch.warm_up()?;
+        let mut shared = session(&model, &random_tokens(50, rng)).cache_in(Precision::F16)?;
+        shared.prefill()?;
+        let (outcome, profile) = Profile::record(|| {
+            for at in 0..40 {
+                let mut session = shared.fork();
+                session.rewind(at % 2 * 50);
+                session.push(&random_tokens(1 + rng.below(300), rng))?;
+                let sampling =
+                    [Sampling::greedy(), Sampling::temperature(1.), Sampling::temperature(1.).top_k(3)];
+                batch.join(session, Request::new(rng.below(40), sampling[at % 3].clone()));
+                (0..rng.below(3)).try_for_each(|_| batch.step().map(drop))?;
+            }
+            finish(&mut batch)
+        });
+        outcome?;
+        assert_eq!(profile.plans_compiled, 0, "{name} on {device}");
+    }
+    Ok(())
 }
 
 #[test]
@@ -278,39 +303,86 @@ fn sampling_differs_each_time_unless_it_has_a_seed() -> Result<()> {
     Ok(())
 }
 
-/// A model of one's own that counts the caches that it has made.
-#[derive(Module, Default)]
-struct Counting {
-    #[module(skip)]
-    caches: AtomicUsize,
+#[test]
+fn a_long_prompt_can_be_interrupted_and_goes_on_where_it_was() -> Result<()> {
+    let model = model("qwen2");
+    let mut session = session(&model, &random_tokens(601, &mut Rng::new(0)));
+    assert_eq!(session.prefill_step()?, 600 - 256);
+    // What was read of the start serves another text too.
+    session.set_tokens(&[&session.tokens()[..200], &[1; 300][..]].concat())?;
+    assert_eq!(session.prefill_step()?, 499 - 200 - 256);
+    assert_eq!([session.prefill_step()?, session.prefill_step()?], [0, 0]);
+    assert_scores(&mut session, &model, 5e-5);
+    Ok(())
 }
 
-impl Forward<Tokens> for Counting {
-    type Output = Logits;
-
-    fn forward(&self, tokens: &Tokens) -> Logits {
-        Tensor::zeros_sized(sizes![tokens.size::<0>(), tokens.size::<1>(), dims::Vocab::size(2)])
-    }
-}
-
-impl LanguageModel for Counting {
-    fn decode(&self, _capacity: usize) -> Decode<'_> {
-        self.caches.fetch_add(1, Relaxed);
-        Decode::new(|tokens| self.forward(tokens).at::<1>(0))
-    }
-
-    fn context(&self) -> usize {
-        8
-    }
+/// The fixture's Mistral, whose window is 7, with a longer context.
+pub fn long_mistral() -> Result<Model> {
+    let changes = serde_json::json!({"max_position_embeddings": 100_000});
+    let name = format!("long_mistral_{:?}", std::thread::current().id());
+    load(crate::decoders::changed(decoder_fixture("mistral_window"), &name, "config.json", &changes))
+        .map(Arc::from)
 }
 
 #[test]
-fn a_request_that_waits_has_no_cache_and_gets_its_turn_in_order() -> Result<()> {
-    let counting = Arc::new(Counting::default());
-    let model: Model = counting.clone();
+fn a_rewind_past_the_pages_that_a_window_has_freed_reads_again() -> Result<()> {
+    let model = long_mistral()?;
+    let mut session = session(&model, &random_tokens(900, &mut Rng::new(0)));
+    for (len, left_after_a_step) in [(900, 899 - 256), (700, 0), (500, 499 - 256)] {
+        session.rewind(len);
+        assert_eq!(session.prefill_step()?, left_after_a_step);
+        assert_scores(&mut session, &model, 2e-4);
+    }
+    Ok(())
+}
+
+#[test]
+fn sessions_with_caches_of_their_own_and_of_any_type_join_one_batch() -> Result<()> {
+    let (model, rng) = (Arc::from(load(decoder_fixture("gemma2"))?), &mut Rng::new(0));
+    let mut batch = SessionBatch::new(Arc::clone(&model));
+    let types = [(Precision::F32, 3e-5), (Precision::F16, 5e-3), (Precision::F32, 3e-5)];
+    for (precision, _) in types {
+        let mut first = session(&model, &random_tokens(40, rng)).cache_in(precision)?;
+        first.scores()?;
+        let second = first.fork();
+        // It writes into a page that the other will share.
+        first.set_tokens(&[&second.tokens()[..35], &[7; 3][..]].concat())?;
+        first.prefill()?;
+        for session in [second.fork(), first, second] {
+            batch.join(session, Request::new(5, Sampling::temperature(2.)).seed(rng.next_u64()));
+        }
+    }
+    for (at, (mut session, ending)) in finish(&mut batch)?.into_iter().enumerate() {
+        assert_eq!(ending?, Ending::Limit);
+        assert_scores(&mut session, &model, types[at / 3].1);
+    }
+    Ok(())
+}
+
+#[test]
+fn forks_on_many_threads_give_what_they_give_in_turn() -> Result<()> {
+    use rayon::prelude::*;
+
+    let model = model("qwen2");
+    let mut first = session(&model, &random_tokens(70, &mut Rng::new(0)));
+    first.prefill()?;
+    let text = |seed| {
+        first
+            .fork()
+            .generate(Request::new(80, Sampling::temperature(1.)).seed(seed))
+            .collect::<Result<Vec<_>>>()
+    };
+    let at_once = with_threads(4, || (0..12).into_par_iter().map(text).collect::<Result<Vec<_>>>())?;
+    assert_eq!(at_once, (0..12).map(text).collect::<Result<Vec<_>>>()?);
+    Ok(())
+}
+
+#[test]
+fn a_request_that_waits_gets_its_turn_in_order() -> Result<()> {
+    let model = model("qwen2");
     let mut batch = SessionBatch::new(model.clone());
     let mut tickets: Vec<Ticket> = (0..600).map(|_| batch.join(session(&model, &[1]), greedy(2))).collect();
-    assert_eq!((batch.step()?.len(), counting.caches.load(Relaxed)), (256, 256));
+    assert_eq!(batch.step()?.len(), 256);
 
     // One is waiting, one is running, and one was refused.
     let refused = batch.join(session(&model, &[]), greedy(2));
@@ -327,6 +399,6 @@ fn a_request_that_waits_has_no_cache_and_gets_its_turn_in_order() -> Result<()> 
             }
         }
     }
-    assert_eq!((finished, counting.caches.load(Relaxed)), (tickets, 599));
+    assert_eq!(finished, tickets);
     Ok(())
 }

@@ -35,7 +35,17 @@ pub(super) fn call_of(
         stores().find(|to| to.buffer == buffer).map_or(buffers[buffer].len, |to| to.layout.len())
     };
     let all = read.chain(kernel.written().map(|buffer| (buffer, written_len(buffer)))).filter(in_memory);
-    let bytes = all.map(|(buffer, len)| (len * buffers[buffer].dtype.size()) as f64).sum();
+    let mut bytes = all.map(|(buffer, len)| (len * buffers[buffer].dtype.size()) as f64).sum();
+    // These touch only a part of their cache, which is left out.
+    match kernel.call() {
+        Some(Call { routine: Routine::WritePages(_), inputs, .. }) => {
+            bytes = 8.0 * inputs[1].layout.len() as f64
+        }
+        Some(Call { routine: Routine::PagedAttention(_), inputs, .. }) => {
+            bytes = 8.0 * inputs[0].layout.len() as f64
+        }
+        _ => {}
+    }
     let sites = Vec::from_iter(bindings.sites.get(kernel.origin().0 as usize).copied().flatten());
     KernelProfile { name, sites, library: None, calls: 1, time, flops, bytes }
 }
@@ -81,6 +91,9 @@ fn routine(call: &Call) -> (String, f64) {
         }
         Routine::Attention(kind) => attention("attention", 0, 2.0, kind.causal),
         Routine::AttentionGrad(kind) => attention("attention_grad", Attention::GRAD_INPUTS, 5.0, kind.causal),
+        // Its work depends on lengths that only the run knows.
+        Routine::PagedAttention(_) => (sized("paged_attention", shape(0)), 0.0),
+        Routine::WritePages(_) => (sized("write_pages", shape(1)), 0.0),
         Routine::Convolution(pass, _) => convolution(pass),
         Routine::Pool(pool, _) => (sized(pool.name(), shape(0)), 0.0),
         Routine::PoolGrad(pool, _) => plain(&format!("{}_grad", pool.name())),

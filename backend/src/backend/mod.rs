@@ -1,5 +1,6 @@
 //! Runs programs: on the CPU's kernels, on a GPU, or on the scalar reference evaluator.
 
+mod blank;
 mod bytes;
 mod collective;
 mod cpu;
@@ -22,7 +23,6 @@ use std::sync::Arc;
 pub use bytes::{ByteOrder, Bytes};
 pub use collective::Collective;
 pub use cpu::InstructionSet;
-pub use cpu::paged::{Pages, Span, attend_to_pages};
 pub use device::Device;
 pub use encoding::Codec;
 pub use plan_bytes::PlanBytes;

@@ -69,6 +69,7 @@ fn is_taken(instr: &Instr, all: &[Instr], for_tensor_cores: bool) -> bool {
             }
             Op::Composite(Composite::Attention(_)) => is_large(input(0)),
             Op::Composite(Composite::AttentionGrad(_)) => is_large(input(Attention::GRAD_INPUTS)),
+            Op::Composite(Composite::PagedAttention(_)) => for_tensor_cores && input(0).shape[1] >= SMALLEST,
             Op::Composite(Composite::Convolution(..)) => for_tensor_cores,
             _ => false,
         }
@@ -197,6 +198,11 @@ impl Pass {
             Op::Composite(Composite::Attention(options)) => {
                 (options.types.result, instr.dtype) = (DType::BF16, DType::BF16);
                 &[0, 1, 2]
+            }
+            // The cache stays in its own type.
+            Op::Composite(Composite::PagedAttention(options)) => {
+                (options.types.result, instr.dtype) = (DType::BF16, DType::BF16);
+                &[0]
             }
             // All but the softmaxes.
             Op::Composite(Composite::AttentionGrad(options)) => {

@@ -115,14 +115,18 @@ impl Planner {
             let in_place = stores(&kernels[time])
                 .any(|(at, to)| to.buffer == new && self.may_overwrite(time, &kernels[time], at, old, to));
             // The rest of the base is where it belongs already.
-            let overwrites = kernels[time].call().is_some_and(|call| {
-                matches!(call.routine, Routine::Overwrite { .. })
+            let updates = kernels[time].call().filter(|call| {
+                matches!(call.routine, Routine::Overwrite { .. } | Routine::WritePages(_))
                     && call.inputs[0].buffer == old
                     && call.inputs[0].is_whole(self.buffers[old].len)
                     && call.inputs[1].buffer != old
                     && self.lives[old].last <= time
             });
-            if (in_place || overwrites) && last_check < Some(time) && results[result].donor.is_none() {
+            // A cache's new slots hold nothing yet, so a later check that fails loses nothing.
+            let may_precede_checks =
+                updates.is_some_and(|call| matches!(call.routine, Routine::WritePages(_)));
+            let is_safe = may_precede_checks || last_check < Some(time);
+            if (in_place || updates.is_some()) && is_safe && results[result].donor.is_none() {
                 results[result].donor = Some(slot);
             }
         }

@@ -3,7 +3,7 @@
 use super::{
     Attention, Cell, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, ProductTypes,
 };
-use super::{Slidings, View, count, winners};
+use super::{PAGE, PagedInputs, PagedSizes, Pages, Slidings, View, count, winners};
 
 #[derive(Clone, Debug)]
 pub struct Type {
@@ -301,6 +301,19 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
             ensure(forward.infer_output(1, operands)?.as_ref() == softmaxes, SHAPES)?;
             out.with_shape(operands[0].shape.into())
         }
+        Composite::PagedAttention(ref options) => paged_attention(options, inputs)?,
+        Composite::WritePages(half) => {
+            let [pages, rows, slots] = exactly(inputs)?;
+            let (&[count, kv_heads, head_dim], Some(&all)) = (rows.shape, pages.shape.first()) else {
+                return Err(SHAPES);
+            };
+            ensure(pages.shape == half.shape(all, kv_heads, head_dim) && slots.shape == [count], SHAPES)?;
+            ensure(
+                pages.dtype.wide() == DType::F32 && rows.dtype == DType::F32 && slots.dtype == DType::U32,
+                DTYPES,
+            )?;
+            pages.owned()
+        }
         Composite::Linear { transposed, encoding } => {
             let [x, weights] = exactly(inputs)?;
             let matrix = encoding.map_or(Ok(weights.owned()), |it| Op::Decode(it).infer(&[weights], None))?;
@@ -433,4 +446,26 @@ fn attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
     ensure(inputs.random_key.is_none_or(|halves| halves == [word; 2]), "the random key does not fit")?;
     let shape = batch.iter().copied().chain([queries, value_width]).collect();
     product(shape, &[inputs.q, inputs.k, inputs.v], options.types)
+}
+
+fn paged_attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
+    ensure(inputs.iter().all(|input| count(input.shape) > 0), SHAPES)?;
+    let inputs = PagedInputs::of(options, inputs.iter().copied()).ok_or(INPUTS)?;
+    let PagedInputs { q, keys, values, table, sequences, lengths, bias } = inputs;
+    let have_four_axes = [q, keys, values].iter().chain(&bias).all(|x| x.shape.len() == 4);
+    ensure(have_four_axes && table.shape.len() == 2, SHAPES)?;
+    let sizes = PagedSizes::of(&inputs, |input| input.shape);
+    let PagedSizes { batch, queries, heads, kv_heads, pages, max_keys, .. } = sizes;
+    ensure(keys.shape == Pages::Keys.shape(pages, kv_heads, sizes.head_dim), SHAPES)?;
+    ensure(values.shape == Pages::Values.shape(pages, kv_heads, sizes.value_dim), SHAPES)?;
+    ensure(heads.is_multiple_of(kv_heads) && sequences.shape == [batch] && lengths.shape == [batch], SHAPES)?;
+    ensure(keys.dtype.wide() == DType::F32 && values.dtype == keys.dtype, DTYPES)?;
+    ensure([table, sequences, lengths].iter().all(|x| x.dtype == DType::U32), DTYPES)?;
+    let scores = TypeRef { shape: &[batch, heads, queries, max_keys], dtype: DType::F32 };
+    let is_covered = max_keys <= sizes.table_width.saturating_mul(PAGE);
+    ensure(is_covered && bias.is_none_or(|bias| bias == scores), "the bias does not fit")?;
+    let is_plain =
+        !options.has_mask && !options.has_lengths && !options.is_padded && options.dropout.is_none();
+    ensure(options.causal && is_plain && options.types.accumulator == DType::F32, "it lacks an option")?;
+    product([batch, queries, heads, sizes.value_dim][..].into(), &[q], options.types)
 }

@@ -3,8 +3,8 @@
 use std::panic::Location;
 
 use super::{
-    Attention, Cell, ConvPass, Convolution, DType, Dims, Encoding, Pool, ProductTypes, Slidings, Strides,
-    View,
+    Attention, Cell, ConvPass, Convolution, DType, Dims, Encoding, Pages, Pool, ProductTypes, Slidings,
+    Strides, View,
 };
 
 /// A line of source.
@@ -170,6 +170,14 @@ pub enum Composite {
     Attention(Attention),
     /// A tuple: the gradients of the queries, the keys and the values. See `Attention::GRAD_INPUTS`.
     AttentionGrad(Attention),
+    /// Causal attention to the keys and values in a paged cache: see [`PagedInputs`](super::PagedInputs). Of the options, the
+    /// scale, the window, the soft cap and the bias count. The result is `[batch, queries, heads, value dim]`.
+    PagedAttention(Attention),
+    /// `(pages, rows [n, kv heads, head dim] of f32, slots [n] of u32)`: the pages with each row rounded into its slot, which is
+    /// `page * PAGE + position`. A slot out of range is skipped, and the others are distinct.
+    ///
+    /// The slots must hold nothing that is still needed: in donated pages they are written even if the run then fails.
+    WritePages(Pages),
     /// `(x, weights)`: `[.., k]` times a matrix `[k, n]`, or `[n, k]` if transposed, in f32. The matrix is kept in any
     /// floats or in an encoding, and has a gradient only in f32.
     Linear {
@@ -319,7 +327,13 @@ impl Op {
     pub fn takes_argument(&self) -> bool {
         match self {
             Self::View(view) | Self::ViewAdjoint(view) => matches!(view, View::Slice { .. }),
-            Self::Composite(op) => matches!(op, Composite::GatherRows | Composite::ScatterRows { .. }),
+            Self::Composite(op) => matches!(
+                op,
+                Composite::GatherRows
+                    | Composite::ScatterRows { .. }
+                    | Composite::PagedAttention(_)
+                    | Composite::WritePages(_)
+            ),
             Self::Gather { .. } | Self::Scatter { .. } | Self::Overwrite { .. } | Self::CheckOverflow(_) => {
                 true
             }

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{
-    Arg, Attention, Cell, ConvPass, Convolution, DType, Elementwise, Encoding, Layout, Origin, Pool,
+    Arg, Attention, Cell, ConvPass, Convolution, DType, Elementwise, Encoding, Layout, Origin, Pages, Pool,
     Reduction, Slidings,
 };
 
@@ -209,6 +209,9 @@ pub(crate) enum Routine {
     /// It writes its softmaxes if it has a second output.
     Attention(Attention),
     AttentionGrad(Attention),
+    /// All operands of these two are contiguous, apart from a bias.
+    PagedAttention(Attention),
+    WritePages(Pages),
     /// Its operands are contiguous. Where nothing reads the gates, there is room for those of one step alone.
     Recurrent(Cell),
     RecurrentGrad(Cell),
@@ -234,7 +237,11 @@ impl Routine {
         is_recurrent
             || matches!(
                 self,
-                Self::Matmul(_) | Self::Convolution(..) | Self::Attention(_) | Self::AttentionGrad(_)
+                Self::Matmul(_)
+                    | Self::Convolution(..)
+                    | Self::Attention(_)
+                    | Self::AttentionGrad(_)
+                    | Self::PagedAttention(_)
             )
     }
 }

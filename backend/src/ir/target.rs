@@ -22,7 +22,23 @@ pub struct Target {
     pub channels_last: bool,
     /// Whether the same goes for the filters of its convolutions, and for their gradient.
     pub filters_last: bool,
+    /// Whether the host must copy a value to read it.
+    pub has_own_memory: bool,
+    pub steps: Steps,
     pub costs: Costs,
+}
+
+/// The sizes of the steps in which a language model is to read and decode.
+#[derive(Clone, Copy, Debug)]
+pub struct Steps {
+    /// The numbers of tokens that get a plan, in order. A step is padded to the next.
+    pub tokens: &'static [usize],
+    /// Padding a step by more tokens than this costs more than leaving some to the next step.
+    pub max_padding: usize,
+    /// A longer prompt gets a pass to itself, in which its attention is a matmul.
+    pub max_shared_prompt: usize,
+    /// The most rows whose logits are computed at once. It is one of `tokens`.
+    pub max_logit_rows: usize,
 }
 
 /// What fusion weighs. Arithmetic is counted as by `Elementwise::cost`.

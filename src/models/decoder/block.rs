@@ -3,7 +3,6 @@
 use super::{Architecture, Experts, Layer};
 use crate::models::dims::HiddenSize;
 use crate::models::transformer::dropout_seeds;
-use crate::models::{Batch, Seq};
 use crate::nn::{
     Activation, AttentionConfig, BlockMlp, BlockNames, MixtureOfExperts, MlpConfig, MultiHeadAttention,
     TransformerBlock,
@@ -12,7 +11,6 @@ use crate::prelude::*;
 
 dim!(pub HeadDim);
 
-pub(super) type Features = Tensor<shape![Batch, Seq, HiddenSize]>;
 pub(super) type Block = TransformerBlock<HiddenSize, HeadDim>;
 
 pub(super) fn norm<D: Dim>(architecture: &Architecture, size: Size<D>) -> RmsNorm<D> {

@@ -7,22 +7,18 @@ pub(super) mod layout;
 mod rope;
 
 pub use architecture::{Architecture, Experts, Layer, ToArchitecture};
-use block::{Block, Features, HeadDim};
+use block::{Block, HeadDim};
 pub use families::Families;
 pub(super) use families::{FULL, SLIDING};
 pub use rope::Rope;
 
 use super::dims::HiddenSize;
-use super::language::last;
 use super::loading::{build, fill};
-use super::packed::{Packed, Rows};
 use super::transformer::evaluating;
-use super::{Batch, Decode, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
+use super::{Batch, HiddenStates, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
 use crate::TensorOf;
-use crate::nn::Positions;
+use crate::nn::{Cache, Positions};
 use crate::prelude::*;
-use crate::shape::check;
-use crate::tensor::{misfit, raw};
 
 /// A transformer that predicts the next token, of any [`Architecture`].
 ///
@@ -105,59 +101,40 @@ impl CausalLm {
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
     }
-
-    /// All up to the last block's attention. What follows is needed only where scores are.
-    fn body(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Features {
-        let mut x = self.tokens.forward(tokens);
-        if let Some(scale) = self.architecture.embedding_scale {
-            x = x * scale as f32;
-        }
-        let rotations: Vec<_> = self.rotaries.iter().map(|rotary| rotary.at_positions(positions)).collect();
-        for (at, block) in self.blocks.iter().enumerate() {
-            let rotation = self.rotary_of_layer[at].map(|index| &rotations[index]);
-            x = block.attend(&x, rotation, &AttentionOptions::new(), caches.get_mut(at));
-            if at + 1 < self.blocks.len() {
-                x = block.feed_forward(&x);
-            }
-        }
-        x
-    }
-
-    fn head(&self, x: &Features) -> Logits {
-        let x = self.blocks.last().map_or_else(|| x.clone(), |block| block.feed_forward(x));
-        let logits = self.lm_head.forward(&self.norm.forward(&x));
-        match self.architecture.logit_cap {
-            Some(cap) => (logits / cap as f32).tanh() * cap as f32,
-            None => logits,
-        }
-    }
 }
 
 impl<X: TensorOf<shape![Batch, Seq], u32>> Forward<X> for CausalLm {
     type Output = Logits;
 
     fn forward(&self, tokens: &X) -> Logits {
-        let tokens = tokens.tensor();
-        let len = tokens.size::<1>();
-        let fits =
-            check::at_most(Some(len.get()), Some(self.context()), "# tokens do not fit a context of #");
-        misfit::report(raw::require("forward", fits));
-        self.head(&self.body(tokens, &Positions::new(len.get()), &mut []))
+        self.head(&self.hidden_states(tokens.tensor()))
     }
 }
 
 impl LanguageModel for CausalLm {
-    fn decode(&self, capacity: usize) -> Decode<'_> {
-        let caches = vec![KvCache::new(capacity); self.blocks.len()];
-        Decode::compiled(caches, self.context(), move |caches, tokens| {
-            let len = tokens.size::<1>();
-            let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
-            let mut positions = Positions::following(&start, len.get());
-            // A cache cannot be turned again, so all positions turn as they will once it is full.
-            positions.final_length = Some(capacity.min(self.context()));
-            let x = self.body(tokens, &positions, caches);
-            last(&self.head(&x.narrow_sized::<1, _>(len.get().saturating_sub(1), Seq::size(1))))
-        })
+    fn backbone(&self, tokens: &Tokens, positions: &Positions, cache: &mut Cache) -> HiddenStates {
+        let mut x = self.tokens.forward(tokens);
+        if let Some(scale) = self.architecture.embedding_scale {
+            x = x * scale as f32;
+        }
+        let rotations: Vec<_> = self.rotaries.iter().map(|rotary| rotary.at_positions(positions)).collect();
+        for (layer, block) in self.blocks.iter().enumerate() {
+            let rotation = self.rotary_of_layer[layer].map(|index| &rotations[index]);
+            x = block.attend(&x, rotation, &AttentionOptions::new(), cache.layer(layer));
+            if layer + 1 == self.blocks.len() {
+                x = positions.wanted(&x);
+            }
+            x = block.feed_forward(&x);
+        }
+        self.norm.forward(&x)
+    }
+
+    fn head(&self, hidden: &HiddenStates) -> Logits {
+        let logits = self.lm_head.forward(hidden);
+        match self.architecture.logit_cap {
+            Some(cap) => (logits / cap as f32).tanh() * cap as f32,
+            None => logits,
+        }
     }
 
     fn context(&self) -> usize {
@@ -166,31 +143,5 @@ impl LanguageModel for CausalLm {
 
     fn vocabulary(&self) -> Option<usize> {
         Some(self.architecture.vocab_size)
-    }
-
-    fn packed(&self) -> Option<&dyn Packed> {
-        Some(self)
-    }
-}
-
-impl Packed for CausalLm {
-    fn caches(&self) -> usize {
-        self.blocks.len()
-    }
-
-    fn features(&self, tokens: &Tokens, positions: &Positions, caches: &mut [KvCache]) -> Rows {
-        self.body(tokens, positions, caches).rename::<2, _>()
-    }
-
-    fn scores(&self, features: &Rows) -> Logits {
-        self.head(&features.rename::<2, _>())
-    }
-
-    fn threshold(&self) -> Option<usize> {
-        self.rotaries.iter().find_map(Rotary::threshold)
-    }
-
-    fn stretches_from(&self) -> Option<usize> {
-        self.rotaries.iter().find_map(Rotary::stretches_from)
     }
 }

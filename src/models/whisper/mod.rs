@@ -17,12 +17,13 @@ use super::encoder::TextBatch;
 use super::fields::Fields;
 use super::language::check_length;
 use super::loading::{build, fill};
+use super::seq2seq::{self, Conditioned, Seq2Seq};
 use super::settings::{self, Keys, architectures, generation};
 use super::transformer::{self, Block, BlockConfig, BlockFields, Memory, Rates, States, dropout_rate};
-use super::{Logits, ModelFiles, Seq, Tokens, limits, seq2seq, tied};
+use super::{LanguageModel, Logits, ModelFiles, Seq, Tokens, limits, tied};
 use crate::TensorOf;
 use crate::io::Config;
-use crate::nn::{AttentionNames, BlockNames, Convolution, MlpNames, Norm, SameConv1d};
+use crate::nn::{AttentionNames, BlockNames, Cache, Convolution, MlpNames, Norm, Positions, SameConv1d};
 use crate::prelude::*;
 
 dim!(Places);
@@ -181,7 +182,7 @@ impl Whisper {
     /// If one is longer than that.
     pub fn log_mel(&self, clips: &[&[f32]]) -> Result<Spectrograms> {
         if let Some(clip) = clips.iter().find(|clip| clip.len() > self.window()) {
-            return Err(Error::custom(format_args!(
+            return Err(Error::invalid_input(format_args!(
                 "a clip has {} samples, and the model hears {}",
                 clip.len(),
                 self.window()
@@ -207,7 +208,8 @@ impl Whisper {
         spectrograms: &impl TensorOf<shape![Batch, Bands, Frames]>,
         tokens: &impl TensorOf<shape![Batch, Seq], u32>,
     ) -> Tensor<shape![Batch, Seq, HiddenSize]> {
-        self.decode(tokens.tensor(), &self.remember(spectrograms.tensor()), &mut [])
+        let positions = Positions::new(tokens.tensor().size::<1>().get());
+        self.decode(&self.remember(spectrograms.tensor()), tokens.tensor(), &positions, &mut Cache::none())
     }
 
     fn remember(&self, spectrograms: &Spectrograms) -> Vec<Memory> {
@@ -215,21 +217,16 @@ impl Whisper {
         transformer::remember(&self.decoder.layers, &encoded, &AttentionOptions::new().into_dyn())
     }
 
-    fn decode(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache]) -> States {
-        let Stack { embed_positions, layers, layer_norm, dropout, .. } = &self.decoder;
-        let start = caches.first().map_or_else(Tensor::zeros, KvCache::position);
-        let x = dropout.forward(&embed_positions.forward_at(&self.tokens.forward(tokens), &start));
-        layer_norm.forward(&transformer::decode(
-            layers,
-            x,
-            &AttentionOptions::new().into_dyn(),
-            memories,
-            caches,
-        ))
-    }
-
-    fn scores(&self, tokens: &Tokens, memories: &[Memory], caches: &mut [KvCache]) -> Logits {
-        self.proj_out.forward(&self.decode(tokens, memories, caches))
+    /// Its decoder as a language model that attends to `spectrograms`, for a [`Generation`](super::Generation) or a search of
+    /// your own. There is one sequence for each spectrogram.
+    ///
+    /// # Errors
+    /// If the encoder fails.
+    pub fn decoder_for<X>(&self, spectrograms: &X) -> Result<impl LanguageModel + use<'_, X>>
+    where
+        X: TensorOf<shape![Batch, Bands, Frames]>,
+    {
+        Conditioned::new(self, self.remember(spectrograms.tensor()))
     }
 
     /// The logits after each of the decoder's `tokens`, which begin with its start token.
@@ -238,7 +235,7 @@ impl Whisper {
         spectrograms: &impl TensorOf<shape![Batch, Bands, Frames]>,
         tokens: &impl TensorOf<shape![Batch, Seq], u32>,
     ) -> Logits {
-        self.scores(tokens.tensor(), &self.remember(spectrograms.tensor()), &mut [])
+        self.logits(&self.decoder_states(spectrograms, tokens))
     }
 
     /// What [`loss`](Self::loss) takes for the tokens of some texts alone, as `Tokenizer::encode` gives them. As in
@@ -250,7 +247,7 @@ impl Whisper {
         let prompts = &self.prompts;
         let language = prompts.language(language)?;
         if language.is_none() && !prompts.languages.is_empty() {
-            return Err(Error::custom("the model knows several languages, so its targets need one"));
+            return Err(Error::invalid_input("the model knows several languages, so its targets need one"));
         }
         let prompt = prompts.prompt(language);
         let target = |text: &[u32]| {
@@ -268,5 +265,33 @@ impl Whisper {
         targets: &TextBatch,
     ) -> Tensor<()> {
         seq2seq::loss(targets, self.prompts.start, |tokens| self.forward(spectrograms, tokens))
+    }
+}
+
+impl Seq2Seq for Whisper {
+    fn decode(
+        &self,
+        memories: &[Memory],
+        tokens: &Tokens,
+        positions: &Positions,
+        cache: &mut Cache,
+    ) -> States {
+        let Stack { embed_positions, layers, layer_norm, dropout, .. } = &self.decoder;
+        let x = dropout.forward(&embed_positions.forward_each(&self.tokens.forward(tokens), positions));
+        layer_norm.forward(&transformer::decode(
+            layers,
+            x,
+            &AttentionOptions::new().into_dyn(),
+            memories,
+            cache,
+        ))
+    }
+
+    fn logits(&self, states: &States) -> Logits {
+        self.proj_out.forward(states)
+    }
+
+    fn decoder_context(&self) -> usize {
+        self.decoder.places.get()
     }
 }

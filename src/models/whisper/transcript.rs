@@ -1,10 +1,9 @@
 //! Transcribing a recording of any length.
 
 use super::{Whisper, mel};
-use crate::models::language::last;
+use crate::models::dims::{Batch, Seq};
 use crate::models::session::Request;
-use crate::models::transformer::Memory;
-use crate::models::{Decode, Sampling, seq2seq};
+use crate::models::{Generation, Sampling, Tokens};
 use crate::prelude::*;
 
 /// The samples over which loudness is taken: a fifth of a second, which is longer than the gaps within a word.
@@ -43,7 +42,10 @@ impl Whisper {
         let prompts = &self.prompts;
         let mut language = prompts.language(language)?;
         if let Some(at) = samples.iter().position(|sample| !sample.is_finite()) {
-            return Err(Error::custom(format_args!("sample {at} of the recording is {}", samples[at])));
+            return Err(Error::invalid_input(format_args!(
+                "sample {at} of the recording is {}",
+                samples[at]
+            )));
         }
         let capacity = self.decoder.places.get();
         let mut tokens = Vec::new();
@@ -54,28 +56,21 @@ impl Whisper {
             if is_silent(part) {
                 continue;
             }
-            let memories = self.remember(&self.log_mel(&[part])?);
-            Memory::eval(&memories)?;
-            let decode = || {
-                let caches = vec![KvCache::new(capacity); self.decoder.layers.len()];
-                Decode::compiled(caches, capacity, |caches, tokens| {
-                    last(&self.scores(tokens, &memories, caches))
-                })
-            };
+            let decoder = self.decoder_for(&self.log_mel(&[part])?)?;
             if language.is_none() && !prompts.languages.is_empty() {
-                let scores = seq2seq::scores_after(&mut decode(), &[prompts.start])?;
-                let score = |token: &u32| scores.get(*token as usize).copied().unwrap_or(f32::NEG_INFINITY);
-                language = prompts.languages.values().copied().max_by(|a, b| score(a).total_cmp(&score(b)));
+                let start = Tokens::full_sized(sizes![Batch::size(1), Seq::size(1)], prompts.start);
+                let logits = decoder.forward(&start).to_vec()?;
+                let logit = |token: &u32| logits.get(*token as usize).copied().unwrap_or(f32::NEG_INFINITY);
+                language = prompts.languages.values().copied().max_by(|a, b| logit(a).total_cmp(&logit(b)));
             }
             let prompt = prompts.prompt(language);
-            let suppress = |scores: &mut [f32], step: usize| {
-                let at_first = if step == 0 { &prompts.suppressed_at_first[..] } else { &[] };
-                for &token in prompts.suppressed.iter().chain(at_first) {
-                    scores.get_mut(token as usize).into_iter().for_each(|score| *score = f32::NEG_INFINITY);
-                }
-            };
-            let request = Request::new(capacity, Sampling::greedy());
-            tokens.extend(seq2seq::generate(decode(), (&prompt, prompts.end), capacity, request, suppress)?);
+            let sampling = Sampling::greedy().suppress_tokens(prompts.suppressed.clone());
+            let request = Request::new(capacity.saturating_sub(prompt.len()), sampling)
+                .begin_suppress_tokens(prompts.suppressed_at_first.clone())
+                .stop_at(vec![prompts.end]);
+            for token in Generation::for_request(&decoder, &prompt, request)? {
+                tokens.push(token?);
+            }
         }
         Ok(tokens)
     }

@@ -1,16 +1,19 @@
 //! The keys and values of the positions that a decoder has seen.
 
+mod model;
+mod paged;
+
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-mod paged;
+pub use model::Cache;
+pub(crate) use model::State;
+use paged::Operands;
+pub(crate) use paged::{LayerShape, PageMap};
 
-pub(crate) use paged::PageTable;
-use paged::Paged;
-
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::ir::{Attention, AttentionInputs, DType, ProductTypes, Scalar};
+use crate::ir::{Attention, DType, Dims, PAGE, ProductTypes, Scalar};
 use crate::shape::describe::Axis;
 use crate::shape::{Attend, BiasOf, Shape, check};
 use crate::tensor::misfit;
@@ -18,23 +21,36 @@ use crate::tensor::raw::{self, Heads, Options, Raw};
 use crate::{AttentionOptions, DynTensor, Tensor};
 
 const OP: &str = "KvCache";
+/// Slots are numbered in u32.
+const MAX_SLOTS: usize = 1 << 31;
 
 /// The keys and values of one attention layer, for decoding a few positions at a time.
 ///
-/// Its capacity is fixed and its length is a run-time argument, so a new position compiles no plan. It is written
-/// in place, unless a clone still holds what it was.
+/// They lie in pages of 32 positions. The capacity is fixed and the length is a run-time argument, so a new position compiles
+/// no plan. The pages are written in place, unless a clone still holds what they were.
 #[derive(Clone)]
 pub struct KvCache {
     pub(super) capacity: usize,
     pub(super) len: usize,
-    /// `[.., capacity, width]`, once the first positions have told their shapes.
+    /// The pages of keys and of values, once the first positions have told their shapes.
     pub(super) stores: Option<[Node; 2]>,
-    /// What the type of the first keys said of their leading axes, from the last.
-    pub(super) leading: Vec<&'static Axis>,
+    /// The sizes of the first keys and values, and what their type said of their leading axes, from the last.
+    sizes: Option<Dims>,
+    leading: Vec<&'static Axis>,
     /// While it stands in for a cache in a step that is being compiled.
     pub(super) uses: Option<Arc<LengthUses>>,
-    /// If it stands for the caches of sessions. It then holds nothing itself.
-    paged: Option<Paged>,
+    owner: Owner,
+}
+
+/// Who decides where a position's key goes. `tokens` are the `[batch, length]` of a session's pass.
+#[derive(Clone)]
+enum Owner {
+    /// Each of its sequences has a run of pages, and all have one length.
+    Itself,
+    /// Nobody yet: a session is learning the shapes of its model's layers.
+    Probe { tokens: [usize; 2], shape: Option<LayerShape> },
+    /// The map is gone once it has been used.
+    Session { tokens: [usize; 2], shape: LayerShape, map: Option<PageMap> },
 }
 
 /// What has been done with the length of a cache.
@@ -55,19 +71,69 @@ impl LengthUses {
 impl KvCache {
     /// With room for `capacity` positions.
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, len: 0, stores: None, leading: Vec::new(), uses: None, paged: None }
+        Self {
+            capacity,
+            len: 0,
+            stores: None,
+            sizes: None,
+            leading: Vec::new(),
+            uses: None,
+            owner: Owner::Itself,
+        }
+    }
+
+    /// One layer's part of a session's pass.
+    pub(crate) fn in_session(tokens: [usize; 2], shape: LayerShape, stores: [Node; 2], map: PageMap) -> Self {
+        let capacity = map.table.shape()[1] * PAGE;
+        let owner = Owner::Session { tokens, shape, map: Some(map) };
+        Self { stores: Some(stores), owner, ..Self::new(capacity) }
+    }
+
+    /// What its layer has told a probe.
+    pub(crate) fn probed_shape(&self) -> Option<LayerShape> {
+        if let Owner::Probe { shape, .. } = self.owner { shape } else { None }
+    }
+
+    pub(crate) fn into_stores(self) -> Option<[Node; 2]> {
+        self.stores
+    }
+
+    /// The keys that a sequence has room for. A bias must be for so many.
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// The positions that it holds. In a [`DecodeStep`](super::DecodeStep), use [`position`](Self::position).
+    ///
+    /// # Panics
+    /// In a session, whose sequences differ in length. Use the model's [`Positions`](super::Positions) there.
+    #[track_caller]
     pub fn len(&self) -> usize {
-        self.uses.iter().for_each(|uses| uses.was_read.store(true, Relaxed));
+        self.require_one_length();
+        if let Some(uses) = &self.uses {
+            uses.was_read.store(true, Relaxed);
+        }
         self.len
     }
 
     /// The position that comes next, which is its length, as a tensor.
+    ///
+    /// # Panics
+    /// As for [`len`](Self::len).
     #[track_caller]
     pub fn position(&self) -> Tensor<(), u32> {
+        self.require_one_length();
         Tensor::wrap(self.noted(Node::scalar(Scalar::Int(self.len as i128), &[], DType::U32)))
+    }
+
+    #[track_caller]
+    fn require_one_length(&self) {
+        if !matches!(self.owner, Owner::Itself) {
+            misfit::report::<()>(raw::fail(
+                OP,
+                "in a session it has no one length; use the model's `Positions`",
+            ));
+        }
     }
 
     /// For a node whose run-time argument is the length.
@@ -81,8 +147,7 @@ impl KvCache {
     /// Its length with `more` positions.
     pub(super) fn length_with(&self, more: usize) -> Result<usize> {
         let len = self.len + more;
-        let fits = check::at_most(Some(len), Some(self.capacity), "# positions do not fit a capacity of #");
-        raw::require(OP, fits).map(|()| len)
+        if len > self.capacity { Err(Error::cache_full(len, self.capacity)) } else { Ok(len) }
     }
 
     /// Whether it holds none.
@@ -141,10 +206,14 @@ impl KvCache {
 
     /// For a layer with the input `x`, which still has the names that its untyped heads have lost.
     #[track_caller]
-    pub(super) fn attend_through(cache: Option<&mut Self>, x: &Raw, [q, k, v]: [&DynTensor; 3]) -> DynTensor {
-        let Some(cache) = cache else { return q.causal_attention(k, v) };
-        misfit::report(cache.check_names(x));
-        cache.attend(q, k, v)
+    pub(super) fn attend_for(
+        &mut self,
+        x: &Raw,
+        [q, k, v]: [&DynTensor; 3],
+        options: &Options,
+    ) -> Result<Node> {
+        self.check_names(x)?;
+        self.attend_raw(&q.raw, [&k.raw, &v.raw], options)
     }
 
     /// Fails if the axes before the length have other names than in the first tensor that had any.
@@ -169,46 +238,57 @@ impl KvCache {
         // A bias is for all the keys that there is room for, and so has a dim of its own.
         axes[0] = &Axis::DYN;
         options.line_up(&axes)?;
-        let bias = options.bias.as_ref();
-        let plain = Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32));
-        let options = Attention { causal: true, ..options.applied_to(plain)? };
-        let q = heads.split(&queries.node);
-        if let Some(paged) = self.paged.as_ref().filter(|_| bias.is_none()) {
-            let [k, v] = news.map(|new| heads.split(&new.node));
-            return Ok(heads.joined(paged.attend([&q, &k, &v], options, &heads.batch())?));
-        }
-        let len = self.length_with(news[0].size(OP, -2)?)?;
         let scores = heads.scores(queries.size(OP, -2)?, self.capacity);
-        bias.iter().try_for_each(|bias| bias.expands_to("attention's bias", &scores))?;
-        let bias = bias.map(|bias| heads.split(&bias.node.cast(DType::F32)));
-        self.check_names(news[0])?;
-        let shapes = news.map(|new| new.node.resized(new.node.rank() - 2, self.capacity));
-        let stores = self
-            .stores
-            .get_or_insert_with(|| shapes.each_ref().map(|shape| Node::constant(0.0, shape, DType::F32)));
-        for ((store, shape), new) in stores.iter().zip(&shapes).zip(news) {
-            if *store.shape() != shape[..] {
-                return raw::fail(
-                    OP,
-                    format_args!("it holds {:?}, which {new} cannot continue", store.shape()),
-                );
-            }
+        let mut bias = None;
+        if let Some(given) = &options.bias {
+            given.expands_to("attention's bias", &scores)?;
+            bias = Some(given.node.cast(DType::F32).expand(&scores));
         }
-        let written = [0, 1].map(|at| stores[at].overwrite(stores[at].rank() - 2, self.len, &news[at].node));
-        let written = written.map(|store| self.noted(store));
-        self.len = len;
-        let length = self.position().raw.node;
-        let [k, v] = self.stores.insert(written).each_ref().map(|store| heads.split(store));
-        let inputs = AttentionInputs {
-            q: &q,
-            k: &k,
-            v: &v,
-            mask: None,
-            lengths: Some(&length),
-            bias: bias.as_ref(),
-            random_key: None,
-        };
-        Ok(heads.joined(Node::attention(inputs, options, &heads.batch())))
+        let options =
+            options.applied_to(Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32)))?;
+        let operands =
+            Operands::new(&heads, [&queries.node, &news[0].node, &news[1].node], bias.as_ref(), options);
+        match &mut self.owner {
+            Owner::Itself => self.append(&operands, news),
+            Owner::Probe { tokens, shape: shape @ None } => {
+                operands.require_tokens(*tokens)?;
+                *shape = Some(operands.layer_shape());
+                Ok(operands.zeros())
+            }
+            Owner::Session { tokens, shape, map: map @ Some(_) } if *shape == operands.layer_shape() => {
+                operands.require_tokens(*tokens)?;
+                let stores = self.stores.as_mut().expect("a session gives it pages");
+                Ok(operands.attend(stores, &map.take().expect("it has matched")))
+            }
+            _ => raw::fail(
+                OP,
+                "in a session, a layer attends through its cache once in a pass, with the same heads and window",
+            ),
+        }
+    }
+
+    /// For a cache that is its own owner.
+    #[track_caller]
+    fn append(&mut self, operands: &Operands, [keys, values]: [&Raw; 2]) -> Result<Node> {
+        let len = self.length_with(keys.size(OP, -2)?)?;
+        self.check_names(keys)?;
+        if let Some(sizes) = self.sizes.as_ref().filter(|&sizes| *sizes != operands.sizes()) {
+            let problem = format_args!(
+                "it holds keys and values of the sizes {sizes:?}, which {keys} and {values} cannot continue"
+            );
+            return raw::fail(OP, problem);
+        }
+        let (sequences, pages) = (operands.sequences(), self.capacity.div_ceil(PAGE));
+        if sequences.saturating_mul(pages) > MAX_SLOTS / PAGE {
+            let problem = format_args!("it may have 2^31 positions, and not {sequences} x {}", self.capacity);
+            return raw::fail(OP, problem);
+        }
+        (self.len, self.sizes) = (len, Some(operands.sizes()));
+        let map = operands.contiguous_map(pages, self.position().node());
+        let shapes = operands.layer_shape().shapes(sequences * pages);
+        let stores =
+            self.stores.get_or_insert_with(|| shapes.map(|shape| Node::constant(0.0, &shape, DType::F32)));
+        Ok(operands.attend(stores, &map))
     }
 }
 

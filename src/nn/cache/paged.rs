@@ -1,60 +1,153 @@
-//! What a [`KvCache`] does in a step that takes the tokens of several sequences as one.
-//!
-//! The pages are no tensors. Attention is a host kernel that finds them in a table, so they are no part of any plan.
+//! What a [`KvCache`](super::KvCache) does with its pages, whoever owns them.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-use super::KvCache;
-use crate::backend::{Array, Device, Span, attend_to_pages};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Attention, DType, count};
-use crate::tensor::raw;
+use crate::ir::{Attention, DType, Dims, PAGE, PagedInputs, Pages, broadcast_shapes, count};
+use crate::tensor::raw::{self, Heads};
 
-/// The sequences of the step that is running, in the order of its tokens.
-#[derive(Clone, Default)]
-pub(crate) struct PageTable(Arc<Mutex<Vec<Span>>>);
-
-impl PageTable {
-    pub fn spans(&self) -> MutexGuard<'_, Vec<Span>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// A cache for each layer of a model on `device`.
-    pub fn caches(&self, layers: usize, device: Device) -> Vec<KvCache> {
-        let paged = |layer| Some(Paged { table: self.clone(), layer, device });
-        (0..layers).map(|layer| KvCache { paged: paged(layer), ..KvCache::new(0) }).collect()
-    }
-}
-
+/// Where the tokens of one pass find their keys, and put their own. All are u32.
 #[derive(Clone)]
-pub(super) struct Paged {
-    table: PageTable,
-    layer: usize,
-    device: Device,
+pub(crate) struct PageMap {
+    /// `[sequences, pages]`: the block table.
+    pub table: Node,
+    /// `[batch]`: each entry's row of the table, and its keys there, with the new ones.
+    pub sequences: Node,
+    pub lengths: Node,
+    /// For each new key, `page * PAGE + position`. Padding has one that is out of range.
+    pub slots: Node,
 }
 
-impl Paged {
-    /// `batch` is what the leading axes of the queries, the keys and the values broadcast to.
+/// The sizes of one layer's pages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LayerShape {
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub value_dim: usize,
+    /// No query reads further back than this, so older pages can be freed.
+    pub window: Option<usize>,
+}
+
+impl LayerShape {
+    /// Those of so many pages of keys, and of values.
+    pub fn shapes(&self, pages: usize) -> [[usize; 4]; 2] {
+        [
+            Pages::Keys.shape(pages, self.kv_heads, self.head_dim),
+            Pages::Values.shape(pages, self.kv_heads, self.value_dim),
+        ]
+    }
+}
+
+/// The tensors of one call of attention, with their leading axes joined as the paged ops take them.
+pub(super) struct Operands {
+    /// `[batch, queries, heads, head dim]`
+    q: Node,
+    /// `[sequences, new positions, kv heads, dim]`
+    new: [Node; 2],
+    /// `[batch, heads, queries, keys]`
+    bias: Option<Node>,
+    options: Attention,
+    /// The axes before the heads, of the queries and of the keys.
+    batch_axes: Dims,
+    sequence_axes: Dims,
+    result_shape: Dims,
+}
+
+/// `[.., heads, length, dim]`, broadcast to these leading axes and heads, as `[joined, heads, length, dim]`.
+fn joined(x: &Node, leading: &[usize], heads: usize) -> Node {
+    let &[len, dim] = x.shape().last_chunk().expect("a matrix");
+    x.expand(&[leading, &[heads, len, dim]].concat()).reshape(&[count(leading), heads, len, dim])
+}
+
+/// The axes before the heads, and the heads.
+fn split_heads(leading: &[usize]) -> (Dims, usize) {
+    leading.split_last().map_or((Dims::new(), 1), |(&heads, others)| (others.into(), heads))
+}
+
+impl Operands {
+    /// `heads` has found that the three fit, and `bias` has the shape of the scores.
     #[track_caller]
-    pub fn attend(&self, [q, k, v]: [&Node; 3], options: Attention, batch: &[usize]) -> Result<Node> {
-        let (key_heads, matrix) = k.shape().split_at(k.rank() - 2);
-        let shared = key_heads.iter().rposition(|&size| size != 1).map_or(0, |last| last + 1);
-        let are_grouped = key_heads.len() == batch.len() && key_heads[..shared] == batch[..shared];
-        if !are_grouped || *q.shape() != [batch, matrix].concat() || k.shape() != v.shape() || q.len() == 0 {
-            return raw::fail(
-                "KvCache",
-                "in a session, queries, keys and values must be alike, except that the last axes of heads may share keys",
-            );
+    pub fn new(heads: &Heads, [q, k, v]: [&Node; 3], bias: Option<&Node>, options: Attention) -> Self {
+        let leading = |x: &Node| Dims::from_slice(&x.shape()[..x.rank() - 2]);
+        let result_shape = heads.scores(q.shape()[q.rank() - 2], v.shape()[v.rank() - 1]);
+        let (batch_axes, heads) = split_heads(&result_shape[..result_shape.len() - 2]);
+        let (sequence_axes, kv_heads) =
+            split_heads(&broadcast_shapes(&leading(k), &leading(v)).expect("they broadcast"));
+        Self {
+            q: joined(q, &batch_axes, heads).transpose(1, 2),
+            new: [k, v].map(|x| joined(x, &sequence_axes, kv_heads).transpose(1, 2)),
+            bias: bias.map(|bias| joined(bias, &batch_axes, heads)),
+            options,
+            batch_axes,
+            sequence_axes,
+            result_shape,
         }
-        let by_position =
-            |x: &Node| x.reshape(&[x.len() / count(matrix), matrix[0], matrix[1]]).transpose(0, 1);
-        let inputs = [q, k, v].map(by_position);
-        let Self { table, layer, device } = self.clone();
-        let kernel = move |inputs: Vec<Array>| {
-            attend_to_pages(&mut table.spans(), layer, [&inputs[0], &inputs[1], &inputs[2]], &options, device)
-        };
-        let out = Node::host(Arc::new(kernel), &inputs, inputs[0].shape(), DType::F32);
-        Ok(out.transpose(0, 1).reshape(q.shape()))
+    }
+
+    pub fn layer_shape(&self) -> LayerShape {
+        let [keys, values] = self.new.each_ref().map(Node::shape);
+        // A bias counts its keys from the first, so none may go.
+        let window = self.options.window.filter(|_| self.bias.is_none());
+        LayerShape { kv_heads: keys[2], head_dim: keys[3], value_dim: values[3], window }
+    }
+
+    pub fn sequences(&self) -> usize {
+        self.new[0].shape()[0]
+    }
+
+    /// The shapes of the keys and of the values, without their lengths.
+    pub fn sizes(&self) -> Dims {
+        let LayerShape { kv_heads, head_dim, value_dim, .. } = self.layer_shape();
+        self.sequence_axes.iter().copied().chain([kv_heads, head_dim, value_dim]).collect()
+    }
+
+    /// The result, if there is nothing to compute.
+    pub fn zeros(&self) -> Node {
+        Node::constant(0.0, &self.result_shape, DType::F32)
+    }
+
+    /// For sequences that each own `pages` in a row, and have `length` keys with the new ones.
+    #[track_caller]
+    pub fn contiguous_map(&self, pages: usize, length: &Node) -> PageMap {
+        let (sequences, new) = (self.sequences(), self.new[0].shape()[1]);
+        let starts = Node::iota(&[sequences, 1], DType::U32).mul((pages * PAGE) as f64);
+        let positions = Node::iota(&[1, new], DType::U32).add(length.sub(new as f64));
+        let batch = count(&self.batch_axes);
+        PageMap {
+            table: Node::iota(&[sequences, pages], DType::U32),
+            sequences: Node::iota(&self.sequence_axes, DType::U32).expand(&self.batch_axes).reshape(&[batch]),
+            lengths: length.expand(&[batch]),
+            slots: starts.add(positions).reshape(&[sequences * new]),
+        }
+    }
+
+    /// Fails unless there is a query and a key for each of a pass's `[batch, length]` tokens.
+    pub fn require_tokens(&self, [batch, len]: [usize; 2]) -> Result<()> {
+        if [&self.q, &self.new[0]].iter().all(|x| x.shape()[..2] == [batch, len] && x.len() > 0) {
+            return Ok(());
+        }
+        raw::fail(
+            super::OP,
+            format_args!(
+                "in a session, queries, keys and values must be `[batch, heads, length, head dim]` for the {batch} x {len} tokens of the pass"
+            ),
+        )
+    }
+
+    /// Writes the new keys and values into `stores`, and gives the attention to all.
+    #[track_caller]
+    pub fn attend(&self, stores: &mut [Node; 2], map: &PageMap) -> Node {
+        for ((store, new), half) in stores.iter_mut().zip(&self.new).zip([Pages::Keys, Pages::Values]) {
+            if new.len() > 0 {
+                *store = store.write_pages(half, &new.regroup(0..2, &[map.slots.len()]), &map.slots);
+            }
+        }
+        let [keys, values] = &*stores;
+        if [&self.q, keys, values].iter().any(|x| x.len() == 0) {
+            return self.zeros();
+        }
+        let PageMap { table, sequences, lengths, .. } = map;
+        let inputs =
+            PagedInputs { q: &self.q, keys, values, table, sequences, lengths, bias: self.bias.as_ref() };
+        Node::paged_attention(inputs, self.options).transpose(1, 2).reshape(&self.result_shape)
     }
 }

@@ -125,22 +125,6 @@ impl<D: Dim> Rotary<D> {
     pub fn at_position(&self, start: &Tensor<(), u32>, len: usize) -> Rotation<D> {
         self.at_positions(&Positions::following(start, len))
     }
-
-    /// The length past which all positions turn in another way.
-    pub(crate) fn threshold(&self) -> Option<usize> {
-        match self.rope.frequencies.by_length {
-            ByLength::Long { original_context, .. } => Some(original_context),
-            _ => None,
-        }
-    }
-
-    /// The length past which the frequencies change with each token.
-    pub(crate) fn stretches_from(&self) -> Option<usize> {
-        match self.rope.frequencies.by_length {
-            ByLength::Dynamic { original_context, .. } => Some(original_context),
-            _ => None,
-        }
-    }
 }
 
 fn check_sizes(head_dim: usize, rotary_dim: usize) -> Result<()> {

@@ -149,9 +149,7 @@ impl Angles {
 
         let rotary_dim = a * b;
         let turning = x.node.narrow(last, 0, rotary_dim);
-        let pairs = turning.regroup(last..last + 1, &[a, b]);
-        let partners = pairs.flip(if self.is_split { last } else { last + 1 });
-        let turned = pairs.mul(cosines).add(partners.mul(sines)).reshape(turning.shape());
+        let turned = turning.rotate_pairs(&cosines, &sines, self.is_split);
         if rotary_dim == self.head_dim {
             return Ok(turned);
         }

@@ -129,10 +129,7 @@ impl<'a> AttentionPass<'a> {
         let v = self.by_head(&v, self.kv_heads, None, None)?;
         let attended = match cache {
             None => q.attention_with(&k, &v, &self.with_dropout(options)),
-            Some(_) if changes_nothing_in_a_cache(&options) => {
-                KvCache::attend_through(cache, x, [&q, &k, &v])
-            }
-            Some(cache) => cache.attend_with(&q, &k, &v, &<AttentionOptions>::wrap(options)),
+            Some(cache) => DynTensor::wrap(cache.attend_for(x, [&q, &k, &v], &options)?),
         };
         Ok(self.out.apply(&attended.merge_heads()).raw.node)
     }
@@ -236,21 +233,4 @@ impl<'a> AttentionPass<'a> {
         }
         AttentionOptions::wrap(options)
     }
-}
-
-/// A cache is causal whatever the options say.
-fn changes_nothing_in_a_cache(options: &Options) -> bool {
-    matches!(
-        options,
-        Options {
-            scale: None,
-            window: None,
-            soft_cap: None,
-            mask: None,
-            lengths: None,
-            bias: None,
-            dropout: None,
-            ..
-        }
-    )
 }

@@ -17,7 +17,7 @@ mod loops;
 mod math;
 mod matmul;
 pub(super) mod operands;
-pub(super) mod paged;
+mod paged;
 mod pool;
 mod prepared;
 mod recurrent;
@@ -44,7 +44,7 @@ use super::run::{self, Bounds};
 use super::{Bindings, Storage, describe, profile};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Home, Kernel, Plan};
-use crate::ir::{Arg, Composite, ConvPass, Convolution, Costs, DType, Target, vec_bytes};
+use crate::ir::{Arg, Composite, ConvPass, Convolution, Costs, DType, Steps, Target, vec_bytes};
 
 pub(super) const TARGET: Target = Target {
     optimize: true,
@@ -55,6 +55,13 @@ pub(super) const TARGET: Target = Target {
     partial_sorts: true,
     channels_last: true,
     filters_last: false,
+    has_own_memory: false,
+    steps: Steps {
+        tokens: &[1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256],
+        max_padding: 8,
+        max_shared_prompt: usize::MAX,
+        max_logit_rows: 32,
+    },
     costs: Costs {
         cache_trip: 2,
         memory_trip: 120,
@@ -75,7 +82,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
             false
         }
         Composite::GatherRows | Composite::ScatterRows { .. } | Composite::Linear { .. } => true,
-        Composite::RoutedLinear { .. } => true,
+        Composite::RoutedLinear { .. } | Composite::WritePages(_) | Composite::PagedAttention(_) => true,
         Composite::Attention(_) | Composite::AttentionGrad(_) | Composite::Convolution(..) => {
             dtype.wide() == DType::F32
         }
@@ -134,6 +141,11 @@ impl Frame<'_> {
     /// Where address 0 of the access's layout lies.
     fn origin<T>(&self, access: &Access) -> *mut T {
         self.start(access.buffer).cast::<T>().wrapping_offset(access.shift(self.args))
+    }
+
+    /// The access's first element.
+    fn first<T>(&self, access: &Access) -> *mut T {
+        self.origin::<T>(access).wrapping_offset(access.layout.offset)
     }
 
     fn dtype(&self, access: &Access) -> DType {

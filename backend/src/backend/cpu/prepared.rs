@@ -3,7 +3,8 @@
 use super::matmul::{Matmul, Routed};
 use super::scratch::Need;
 use super::{
-    Frame, Isa, Options, attention, bfloat, conv, host, indexing, loops, pool, recurrent, rows, scan, sort,
+    Frame, Isa, Options, attention, bfloat, conv, host, indexing, loops, paged, pool, recurrent, rows, scan,
+    sort,
 };
 use crate::error::{Error, Result};
 use crate::ir::plan::{Buffer, Call, Kernel, Plan, Routine};
@@ -19,6 +20,7 @@ pub(super) enum Prepared {
     WeightGrad(Box<conv::WeightGrad>),
     Pool(Box<pool::Kernel>),
     Attention(Box<attention::Kernel>),
+    PagedAttention(Box<paged::Kernel>),
     Recurrent(Box<recurrent::Kernel>),
     Call(Call, Isa),
 }
@@ -63,6 +65,9 @@ impl Prepared {
             Routine::Attention(attention) | Routine::AttentionGrad(attention) => {
                 Self::Attention(Box::new(attention::Kernel::new(call, attention, options.isa, bf16)))
             }
+            Routine::PagedAttention(attention) => {
+                Self::PagedAttention(Box::new(paged::Kernel::new(call, attention, options.isa)))
+            }
             Routine::Recurrent(cell) | Routine::RecurrentGrad(cell) => {
                 Self::Recurrent(Box::new(recurrent::Kernel::new(call, cell, options.isa)))
             }
@@ -82,6 +87,7 @@ impl Prepared {
             Self::WeightGrad(kernel) => size_of_val(&**kernel),
             Self::Pool(kernel) => size_of_val(&**kernel),
             Self::Attention(kernel) => size_of_val(&**kernel),
+            Self::PagedAttention(kernel) => size_of_val(&**kernel),
             Self::Recurrent(kernel) => size_of_val(&**kernel),
             Self::Call(call, _) => vec_bytes(&call.inputs) + vec_bytes(&call.outputs),
         }
@@ -109,7 +115,7 @@ impl Prepared {
             Self::WeightGrad(kernel) => kernel.workspace_bytes(),
             Self::Recurrent(kernel) => kernel.workspace_bytes(),
             Self::Attention(kernel) => kernel.workspace_bytes(),
-            Self::Pool(_) | Self::Call(..) => 0,
+            Self::Pool(_) | Self::PagedAttention(_) | Self::Call(..) => 0,
         }
     }
 
@@ -123,6 +129,7 @@ impl Prepared {
             Self::WeightGrad(kernel) => kernel.scratch(),
             Self::Pool(kernel) => kernel.scratch(),
             Self::Attention(attention) => attention.scratch(),
+            Self::PagedAttention(attention) => attention.scratch(),
             Self::Recurrent(_) | Self::Routed(_) => Need::default(),
             Self::Call(call, _) => match call.routine {
                 Routine::ArgSort { axis, .. } => {
@@ -148,6 +155,7 @@ impl Prepared {
                 Self::WeightGrad(kernel) => kernel.run(frame),
                 Self::Pool(kernel) => kernel.run(frame),
                 Self::Attention(attention) => attention.run(frame),
+                Self::PagedAttention(attention) => attention.run(frame),
                 Self::Recurrent(kernel) => kernel.run(frame),
                 Self::Call(call, isa) => run_call(call, *isa, frame)?,
             }
@@ -168,6 +176,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::Gather { axis, site } => indexing::gather(call, axis, site, frame)?,
             Routine::Scatter { axis, reduce, site } => indexing::scatter(call, axis, reduce, site, frame)?,
             Routine::Overwrite { axis, start } => indexing::overwrite(call, axis, start, frame),
+            Routine::WritePages(half) => paged::write(call, half, frame),
             Routine::Recurrence => scan::recurrence(call, isa, frame),
             Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
             Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, frame),
@@ -181,6 +190,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             | Routine::PoolGrad(..)
             | Routine::Recurrent(_)
             | Routine::RecurrentGrad(_)
+            | Routine::PagedAttention(_)
             | Routine::Attention(_)
             | Routine::AttentionGrad(_) => unreachable!("{:?} is prepared", call.routine),
         }

@@ -201,11 +201,6 @@ impl Device {
         self.gpu().is_some()
     }
 
-    /// That of a CPU, and for any other device the host's.
-    pub(super) fn isa(self) -> Result<cpu::Isa> {
-        cpu::Isa::new(if let Processor::Cpu(set) = self.processor { set } else { None })
-    }
-
     pub(super) fn gpu(self) -> Option<Gpu> {
         if let Processor::Gpu(gpu) = self.processor { Some(gpu) } else { None }
     }

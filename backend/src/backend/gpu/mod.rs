@@ -36,7 +36,7 @@ pub(super) use memory::Memory;
 use memory::Pool;
 
 use crate::error::{Error, Result};
-use crate::ir::{Composite, ConvPass, Costs, DType, Target};
+use crate::ir::{Composite, ConvPass, Costs, DType, Steps, Target};
 
 pub(super) const TARGET: Target = Target {
     optimize: true,
@@ -47,6 +47,14 @@ pub(super) const TARGET: Target = Target {
     partial_sorts: false,
     channels_last: true,
     filters_last: true,
+    has_own_memory: true,
+    // Each size takes seconds to compile, and a short step takes as long as a longer one.
+    steps: Steps {
+        tokens: &[1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048],
+        max_padding: 256,
+        max_shared_prompt: 32,
+        max_logit_rows: 256,
+    },
     costs: Costs {
         // Within a kernel, a kept value goes through registers or shared memory. Between two, it always goes through
         // the card's memory, and a card does about 20 operations in the time that it moves a byte.
@@ -67,7 +75,7 @@ const MOST_POOLED: usize = 64;
 
 fn has_kernel(op: &Composite, dtype: DType) -> bool {
     match op {
-        Composite::Linear { .. } => true,
+        Composite::Linear { .. } | Composite::WritePages(_) | Composite::PagedAttention(_) => true,
         Composite::Convolution(ConvPass::InputGrad, geometry, _)
             if geometry.slidings.phases() > MOST_PHASES =>
         {

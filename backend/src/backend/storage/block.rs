@@ -49,6 +49,16 @@ impl Block {
         Self::ask_system(bytes).ok_or(Error::OutOfMemory { bytes })
     }
 
+    /// A large one is a new mapping, whose pages are zeros that take no memory until they are written.
+    pub fn zeroed(bytes: usize) -> Result<Self> {
+        let block = Self::new(bytes)?;
+        if bytes < MAPPED_FROM {
+            // SAFETY: it is new, and that long.
+            unsafe { block.start.write_bytes(0, bytes) };
+        }
+        Ok(block)
+    }
+
     fn ask_system(bytes: usize) -> Option<Self> {
         if bytes < MAPPED_FROM {
             let mut lines = Vec::<MaybeUninit<CacheLine>>::new();

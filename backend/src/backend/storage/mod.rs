@@ -57,6 +57,11 @@ impl Storage {
         Ok(Self::new(Block::new(bytes)?, bytes, Origin::User))
     }
 
+    /// It goes back to the system.
+    pub(super) fn zeroed(bytes: usize) -> Result<Self> {
+        Ok(Self::new(Block::zeroed(bytes)?, bytes, Origin::User))
+    }
+
     pub(super) fn on_gpu(memory: Memory, bytes: usize) -> Self {
         Self::new(Block::empty(), bytes, Origin::Gpu(memory))
     }

@@ -117,6 +117,11 @@ impl Lowering {
         smallvec![match *op {
             Composite::Attention(options) => return self.attention(options, inputs, &instr.shape, used),
             Composite::AttentionGrad(options) => return self.attention_gradients(options, inputs),
+            Composite::PagedAttention(options) => self.paged_attention(options, inputs, instr),
+            Composite::WritePages(half) => {
+                let inputs = [0, 1, 2].map(|at| self.contiguous(&inputs[at]));
+                self.call(Routine::WritePages(half), &inputs, instr)
+            }
             Composite::Linear { transposed, encoding } =>
                 self.linear(inputs, transposed, encoding, &instr.shape),
             Composite::RoutedLinear { encoding, .. } => {
@@ -166,6 +171,13 @@ impl Lowering {
         let mut results = self.call_into(Routine::Attention(options), &inputs, layouts);
         results[0] = self.rounded(results[0].clone(), options.types);
         results
+    }
+
+    fn paged_attention(&mut self, options: Attention, inputs: &[Access], instr: &Instr) -> Access {
+        let (dense, bias) = inputs.split_at(inputs.len() - usize::from(options.has_bias));
+        let mut inputs: Vec<Access> = dense.iter().map(|input| self.contiguous(input)).collect();
+        inputs.extend_from_slice(bias);
+        self.call(Routine::PagedAttention(options), &inputs, instr)
     }
 
     fn attention_gradients(&mut self, options: Attention, inputs: &[Access]) -> Results {

@@ -4,19 +4,15 @@
 #![allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{PAGE, Sizes};
-use crate::backend::Storage;
 use crate::backend::cpu::Isa;
 use crate::backend::cpu::chunk::chunks;
 use crate::backend::cpu::math;
-use crate::backend::cpu::operands::Matrix;
 use crate::backend::cpu::simd::{MOST_LANES, Simd, prefetch_far};
-use crate::ir::Attention;
+use crate::ir::{Attention, Layout, PAGE, PagedSizes};
 
 /// The queries that share each load of keys or values.
 pub(super) const TILE: usize = 6;
@@ -47,76 +43,100 @@ elements! {
     f16: convert_from_f32_slice load_f16;
 }
 
-/// Its queries are numbered by position, and within that by head. Its methods require pages of these sizes that reach to
-/// the last query, and rows of `out` that no other thread writes.
+/// `[batch, heads, queries, keys]`
+pub(super) struct Bias<'a> {
+    pub start: *const f32,
+    pub layout: &'a Layout,
+    /// The row of the first query, counted through the batch.
+    pub first_row: usize,
+}
+
+/// Its queries are numbered by position, and within that by head. Its methods require dense pages of these sizes, a table
+/// that reaches to the last query, and rows of `out` that no other thread writes.
 pub(super) struct Head<'a> {
-    pub pages: &'a [Arc<Storage>],
-    pub head: usize,
-    pub sizes: Sizes,
+    pub sizes: PagedSizes,
+    pub options: &'a Attention,
+    /// The pages of the sequence.
+    pub table: &'a [u32],
+    pub kv_head: usize,
     /// The position of the first query.
     pub start: usize,
-    /// A row for each position, from the first head of the group on.
-    pub queries: Matrix<f32>,
-    pub out: Matrix<f32>,
-    pub options: &'a Attention,
+    /// Both are `[positions, heads, features]`, from the first head of the group on.
+    pub queries: *mut f32,
+    pub out: *mut f32,
+    pub bias: Option<Bias<'a>>,
 }
 
 impl Head<'_> {
-    /// `scores` has room for a tile of rows, each as long as the pages.
+    /// `pages` are the keys and the values. `scores` has room for a tile of rows, each as long as the table's pages.
     pub unsafe fn attend<S: Simd<Real = f32>, E: Element>(
         &self,
-        queries: Range<usize>,
+        pages: [*const E; 2],
+        queries: usize,
         scores: *mut f32,
         isa: Isa,
     ) {
-        let mut first = queries.start;
-        while first < queries.end {
-            first += match queries.end - first {
-                1 => self.tile::<S, E, 1>(first, scores, isa),
-                2 => self.tile::<S, E, 2>(first, scores, isa),
-                3 | 5 => self.tile::<S, E, 3>(first, scores, isa),
-                4 | 7 | 8 => self.tile::<S, E, 4>(first, scores, isa),
-                _ => self.tile::<S, E, TILE>(first, scores, isa),
+        let mut first = 0;
+        while first < queries {
+            first += match queries - first {
+                1 => self.tile::<S, E, 1>(pages, first, scores, isa),
+                2 => self.tile::<S, E, 2>(pages, first, scores, isa),
+                3 | 5 => self.tile::<S, E, 3>(pages, first, scores, isa),
+                4 | 7 | 8 => self.tile::<S, E, 4>(pages, first, scores, isa),
+                _ => self.tile::<S, E, TILE>(pages, first, scores, isa),
             };
         }
     }
 
-    fn group(&self) -> usize {
-        self.sizes.heads / self.sizes.key_heads
-    }
-
     fn visible(&self, query: usize) -> Range<usize> {
-        let end = self.start + query / self.group() + 1;
+        let end = self.start + query / self.sizes.group() + 1;
         end.saturating_sub(self.options.window.unwrap_or(usize::MAX))..end
     }
 
-    fn row_of(&self, rows: Matrix<f32>, query: usize) -> *mut f32 {
-        rows.at(query / self.group(), query % self.group() * self.sizes.width)
+    /// How many heads after the first query's it lies.
+    fn row_of(&self, query: usize) -> usize {
+        query / self.sizes.group() * self.sizes.heads + query % self.sizes.group()
+    }
+
+    /// This head's part of the page that holds `position`, counted through all pages.
+    #[inline(always)]
+    fn block(&self, position: usize) -> usize {
+        (self.table[position / PAGE] as usize).min(self.sizes.pages - 1) * self.sizes.kv_heads + self.kv_head
+    }
+
+    /// The bias of a query for the first key, and the distance to the next.
+    fn bias_of(&self, query: usize) -> Option<(*const f32, isize)> {
+        let Bias { start, layout, first_row } = self.bias.as_ref()?;
+        let (group, queries) = (self.sizes.group(), self.sizes.queries);
+        let row = first_row + query / group;
+        let index = [row / queries, self.kv_head * group + query % group, row % queries];
+        let offset: isize = index.iter().zip(&layout.strides).map(|(&at, stride)| at as isize * stride).sum();
+        Some((start.wrapping_offset(layout.offset + offset), layout.strides[3]))
     }
 
     /// Returns the number of queries that it has taken.
     unsafe fn tile<S: Simd<Real = f32>, E: Element, const ROWS: usize>(
         &self,
+        [keys, values]: [*const E; 2],
         first: usize,
         scores: *mut f32,
         isa: Isa,
     ) -> usize {
-        let width = self.sizes.width;
-        let pitch = self.sizes.padded_width();
-        let [keys, values] = self.sizes.offsets(self.head);
+        let PagedSizes { head_dim, value_dim, .. } = self.sizes;
         let seen = self.visible(first).start..self.visible(first + ROWS - 1).end;
         let covered = seen.start / PAGE * PAGE..seen.end.next_multiple_of(PAGE);
-        let page = |position: usize| self.pages[position / PAGE].start().cast::<E>();
-        let queries: [_; ROWS] = std::array::from_fn(|row| self.row_of(self.queries, first + row));
+        let queries: [_; ROWS] =
+            std::array::from_fn(|row| self.queries.add(self.row_of(first + row) * head_dim));
         let scores: [_; ROWS] = std::array::from_fn(|row| scores.add(row * covered.len()));
         S::enable(
             #[inline(always)]
             || {
                 for position in covered.clone().step_by(2 * S::LANES) {
                     let mut sums = [[S::zero(); 2]; ROWS];
-                    let keys = page(position).add(keys + position % PAGE);
-                    // The values lie as far on as the keys are long.
-                    add_products::<S, E, ROWS>(&mut sums, (queries, 0), (keys, PAGE), width, PAGE * width);
+                    let block = self.block(position);
+                    let keys = keys.add(block * PAGE * head_dim + position % PAGE);
+                    let next = values.wrapping_add(block * PAGE * value_dim + position % PAGE);
+                    add_products::<S, E, ROWS>(&mut sums, (queries, 0), (keys, PAGE), head_dim, Some(next));
                     for row in 0..ROWS {
                         S::store(scores[row].add(position - covered.start), sums[row][0]);
                         S::store(scores[row].add(position - covered.start + S::LANES), sums[row][1]);
@@ -125,29 +145,37 @@ impl Head<'_> {
             },
         );
         let factors: [f32; ROWS] = std::array::from_fn(|row| {
-            let visible = self.visible(first + row);
             let scores = std::slice::from_raw_parts_mut(scores[row], covered.len());
-            self.exponentiate(scores, visible.start - covered.start..visible.end - covered.start, isa).recip()
+            let total = self.exponentiate(scores, covered.start, first + row, isa);
+            if total == 0.0 { 0.0 } else { total.recip() }
         });
+        let all_values = self.sizes.pages * self.sizes.kv_heads * PAGE * value_dim;
         S::enable(
             #[inline(always)]
             || {
-                for col in (0..width).step_by(2 * S::LANES) {
+                for col in (0..value_dim).step_by(2 * S::LANES) {
                     let mut sums = [[S::zero(); 2]; ROWS];
                     for part in chunks(covered.clone(), PAGE) {
                         let part = part.start.max(seen.start)..part.end.min(seen.end);
-                        let values = page(part.start).add(values + part.start % PAGE * pitch + col);
+                        let start = (self.block(part.start) * PAGE + part.start % PAGE) * value_dim + col;
                         let weights = (scores, part.start - covered.start);
-                        add_products::<S, E, ROWS>(&mut sums, weights, (values, pitch), part.len(), 0);
+                        // Lanes past the end of a row read the next one and are dropped, but the cache's last rows have none.
+                        if start + (part.len() - 1) * value_dim + 2 * S::LANES <= all_values {
+                            let values = (values.add(start), value_dim);
+                            add_products::<S, E, ROWS>(&mut sums, weights, values, part.len(), None);
+                        } else {
+                            let copy = padded_copy(values.add(start), value_dim, part.len(), value_dim - col);
+                            let values = (copy.as_flattened().as_ptr(), PAGE);
+                            add_products::<S, E, ROWS>(&mut sums, weights, values, part.len(), None);
+                        }
                     }
                     for row in 0..ROWS {
                         for half in 0..2 {
-                            let col = (col + half * S::LANES).min(width);
-                            let to = self.row_of(self.out, first + row).add(col);
+                            let col = (col + half * S::LANES).min(value_dim);
                             S::store_first(
-                                to,
+                                self.out.add(self.row_of(first + row) * value_dim + col),
                                 S::mul(sums[row][half], S::splat(factors[row])),
-                                S::LANES.min(width - col),
+                                S::LANES.min(value_dim - col),
                             );
                         }
                     }
@@ -157,9 +185,11 @@ impl Head<'_> {
         ROWS
     }
 
-    /// Turns products into the softmax's powers, with zeros outside `visible`, and gives their sum.
+    /// Turns a query's products with the keys from `first_key` on into the softmax's powers, and gives their sum.
     #[inline(never)]
-    fn exponentiate(&self, scores: &mut [f32], visible: Range<usize>, isa: Isa) -> f32 {
+    unsafe fn exponentiate(&self, scores: &mut [f32], first_key: usize, query: usize, isa: Isa) -> f32 {
+        let visible = self.visible(query).start - first_key..self.visible(query).end - first_key;
+        let bias = self.bias_of(query);
         let scale = f64::from_bits(self.options.scale) as f32;
         let cap = self.options.soft_cap.map(|cap| f64::from_bits(cap) as f32);
         isa.vectorize(
@@ -173,6 +203,11 @@ impl Head<'_> {
                         *score = math::tanh(&mut scalars, *score / cap) * cap;
                     }
                 }
+                if let Some((bias, stride)) = bias {
+                    for key in visible.clone() {
+                        scores[key] += *bias.offset((first_key + key) as isize * stride);
+                    }
+                }
                 scores[..visible.start].fill(f32::NEG_INFINITY);
                 scores[visible.end..].fill(f32::NEG_INFINITY);
                 let mut peaks = [f32::NEG_INFINITY; MOST_LANES];
@@ -184,8 +219,10 @@ impl Head<'_> {
                 let peak = peaks
                     .into_iter()
                     .fold(f32::NEG_INFINITY, |peak, next| if next > peak { next } else { peak });
+                // A bias may hide every key, and -inf - -inf is NaN.
+                let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
                 for score in scores.iter_mut() {
-                    *score = math::exp(&mut scalars, *score - peak);
+                    *score = math::exp(&mut scalars, *score - shift);
                 }
                 let mut sums = [0.0; MOST_LANES];
                 for vector in scores.as_chunks::<MOST_LANES>().0 {
@@ -199,19 +236,34 @@ impl Head<'_> {
     }
 }
 
-/// `sums += left[.., offset..][..depth] right`, for two vectors of columns. It prefetches what lies `ahead` of those.
+/// Up to `PAGE` columns of some rows, and zeros after them.
+#[inline(never)]
+unsafe fn padded_copy<E: Element>(
+    from: *const E,
+    stride: usize,
+    rows: usize,
+    cols: usize,
+) -> [[E; PAGE]; PAGE] {
+    let mut copy = [[E::default(); PAGE]; PAGE];
+    for (row, to) in copy[..rows].iter_mut().enumerate() {
+        to.as_mut_ptr().copy_from_nonoverlapping(from.add(row * stride), cols.min(PAGE));
+    }
+    copy
+}
+
+/// `sums += left[.., offset..][..depth] right`, for two vectors of columns. It prefetches as much from `next` on.
 #[inline(always)]
 unsafe fn add_products<S: Simd<Real = f32>, E: Element, const ROWS: usize>(
     sums: &mut [[S::Vector; 2]; ROWS],
     (left, offset): ([*mut f32; ROWS], usize),
     (right, stride): (*const E, usize),
     depth: usize,
-    ahead: usize,
+    next: Option<*const E>,
 ) {
     for k in 0..depth {
         let right = right.add(k * stride);
-        if ahead > 0 {
-            prefetch_far(right.wrapping_add(ahead));
+        if let Some(next) = next {
+            prefetch_far(next.wrapping_add(k * stride));
         }
         let both = [E::load::<S>(right), E::load::<S>(right.add(S::LANES))];
         for row in 0..ROWS {

@@ -1,100 +1,22 @@
-//! Attention for several sequences at once, whose keys and values lie in pages that they may share.
-//!
-//! No plan knows the pages or the lengths, so one serves sequences of any length, and a sequence grows without a copy.
+//! Attention on a paged KV cache, and writing to one.
 
 mod kernel;
 
-use std::sync::Arc;
-
 use half::{bf16, f16};
 
-use super::chunk::{TASK_WORK, chunks};
-use super::operands::Matrix;
+use super::chunk::TASK_WORK;
+use super::indexing::copy_base;
 use super::scratch::{Need, Scratch, padded};
 use super::simd::with_simd;
-use super::{Isa, team};
-use crate::backend::{Array, Device, Storage, try_zeros};
-use crate::error::Result;
-use crate::ir::{Attention, DType};
-use kernel::{Element, Head, TILE};
+use super::{Frame, Isa};
+use crate::ir::plan::{Access, Call};
+use crate::ir::{Attention, DType, PAGE, PagedInputs, PagedSizes, Pages};
+use kernel::{Bias, Element, Head, TILE};
 
-/// The positions of a page. It is a multiple of two vectors.
-const PAGE: usize = 32;
+/// About so many queries make a task.
 const TASK_QUERIES: usize = 8 * TILE;
 
-/// The keys and the values of one sequence. A clone shares all pages, and whichever writes to one first copies it.
-#[derive(Clone)]
-pub struct Pages {
-    dtype: DType,
-    layers: Vec<Vec<Arc<Storage>>>,
-}
-
-/// The positions of a sequence that a step adds.
-pub struct Span {
-    pub pages: Pages,
-    pub start: usize,
-    pub len: usize,
-}
-
-/// A page has, for each head, the keys `[width, PAGE]` and then the values `[PAGE, padded width]`. So both products
-/// run along rows.
-#[derive(Clone, Copy)]
-struct Sizes {
-    heads: usize,
-    key_heads: usize,
-    width: usize,
-}
-
-impl Sizes {
-    fn padded_width(self) -> usize {
-        self.width.next_multiple_of(PAGE)
-    }
-
-    /// Where the keys of a head begin, and its values.
-    fn offsets(self, head: usize) -> [usize; 2] {
-        let keys = head * PAGE * (self.width + self.padded_width());
-        [keys, keys + PAGE * self.width]
-    }
-}
-
-impl Pages {
-    /// Of f32, bf16 or f16.
-    pub fn new(dtype: DType) -> Self {
-        Self { dtype, layers: Vec::new() }
-    }
-
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// Lets go of the pages that hold none of the first `len` positions.
-    pub fn truncate(&mut self, len: usize) {
-        self.layers.iter_mut().for_each(|pages| pages.truncate(len.div_ceil(PAGE)));
-    }
-
-    /// The start of a page that nothing else holds. It is there, or comes next.
-    fn writable(&mut self, layer: usize, page: usize, sizes: Sizes) -> Result<*mut u8> {
-        let bytes = sizes.offsets(sizes.key_heads)[0] * self.dtype.size();
-        self.layers.resize_with(self.layers.len().max(layer + 1), Vec::new);
-        let pages = &mut self.layers[layer];
-        if page == pages.len() {
-            let new = Storage::for_result(bytes)?;
-            // SAFETY: it is new, and that long.
-            unsafe { new.start().write_bytes(0, bytes) };
-            pages.push(Arc::new(new));
-        }
-        assert_eq!(pages[page].bytes(), bytes, "a layer's heads do not change");
-        if Arc::get_mut(&mut pages[page]).is_none() {
-            let copy = Storage::for_result(bytes)?;
-            // SAFETY: both are that long, and the copy is new.
-            unsafe { copy.start().copy_from_nonoverlapping(pages[page].start(), bytes) };
-            pages[page] = Arc::new(copy);
-        }
-        Ok(pages[page].start())
-    }
-}
-
-/// Evaluates `$body` with `$E` standing for the type of the elements.
+/// Evaluates `$body` with `$E` standing for the type of a cache's elements.
 macro_rules! with_cached {
     ($dtype:expr, $E:ident => $body:expr) => {
         with_cached!($dtype, $E => $body; DType::BF16 => bf16, DType::F16 => f16, _ => f32)
@@ -109,101 +31,173 @@ macro_rules! with_cached {
     };
 }
 
-impl Span {
-    /// `keys` and `values` are `[len, key heads, width]`.
-    fn store<E: Element>(&mut self, layer: usize, sizes: Sizes, [keys, values]: [&[f32]; 2]) -> Result<()> {
-        let Sizes { key_heads, width, .. } = sizes;
-        let mut narrow = try_zeros::<E>(width)?;
-        for (row, position) in (self.start..self.start + self.len).enumerate() {
-            let page = self.pages.writable(layer, position / PAGE, sizes)?.cast::<E>();
-            for head in 0..key_heads {
-                let [to_keys, to_values] = sizes.offsets(head);
-                let first = (row * key_heads + head) * width;
-                E::round(&keys[first..][..width], &mut narrow);
-                // SAFETY: the page is of these sizes and elements, and nothing else holds it.
-                unsafe {
-                    let column = page.add(to_keys + position % PAGE);
-                    narrow.iter().enumerate().for_each(|(at, &key)| column.add(at * PAGE).write(key));
-                    let row = page.add(to_values + position % PAGE * sizes.padded_width());
-                    E::round(&values[first..][..width], std::slice::from_raw_parts_mut(row, width));
+/// # Safety
+/// See `Frame`.
+pub(super) unsafe fn write(call: &Call, half: Pages, frame: &Frame) {
+    // SAFETY: the caller's, and the pages hold `E`.
+    with_cached!(frame.dtype(&call.outputs[0]), E => unsafe { write_as::<E>(call, half, frame) });
+}
+
+/// # Safety
+/// See `Frame`. The pages hold `E`.
+unsafe fn write_as<E: Element>(call: &Call, half: Pages, frame: &Frame) {
+    /// The features that are rounded at once.
+    const RUN: usize = 64;
+    let [base, rows, slots] = [0, 1, 2].map(|at| &call.inputs[at]);
+    let result = &call.outputs[0];
+    let [count, kv_heads, head_dim] = [0, 1, 2].map(|axis| rows.layout.shape[axis]);
+    let [position_stride, feature_stride] = half.strides(head_dim);
+    let mut rounded = [E::default(); RUN];
+    // SAFETY: all operands are dense, and only slots within the result are written. If that has the base's memory, the
+    // planner has made sure that the rows lie elsewhere.
+    unsafe {
+        if frame.origin::<E>(base) != frame.origin::<E>(result) {
+            copy_base::<E>(call, frame);
+        }
+        let rows = std::slice::from_raw_parts(frame.first::<f32>(rows), rows.layout.len());
+        let slots = std::slice::from_raw_parts(frame.first::<u32>(slots), count);
+        for (row, &slot) in rows.chunks_exact(kv_heads * head_dim).zip(slots) {
+            let (page, position) = (slot as usize / PAGE, slot as usize % PAGE);
+            if page >= result.layout.shape[0] {
+                continue;
+            }
+            for (head, features) in row.chunks_exact(head_dim).enumerate() {
+                let start = (page * kv_heads + head) * PAGE * head_dim + position * position_stride;
+                let mut to = frame.first::<E>(result).add(start);
+                for run in features.chunks(RUN) {
+                    E::round(run, &mut rounded[..run.len()]);
+                    for &value in &rounded[..run.len()] {
+                        to.write(value);
+                        to = to.wrapping_add(feature_stride);
+                    }
                 }
             }
         }
-        Ok(())
     }
 }
 
-/// Adds keys and values to one layer's pages, and gives the queries' causal attention to all so far.
-///
-/// The arrays are f32 `[rows, heads, width]`, and their rows are those of the spans, in order. Any further rows get zeros.
-/// Each span begins no later than its pages end. Of the options, the scale, the window and the soft cap count.
-pub fn attend_to_pages(
-    spans: &mut [Span],
-    layer: usize,
-    [q, k, v]: [&Array; 3],
-    options: &Attention,
-    device: Device,
-) -> Result<Array> {
-    let [rows, heads, width] = q.layout.shape[..].try_into().expect("queries have three axes");
-    let sizes = Sizes { heads, key_heads: k.layout.shape[1], width };
-    assert!(k.layout.shape[..] == [rows, sizes.key_heads, width] && v.layout.shape == k.layout.shape);
-    assert!(heads.is_multiple_of(sizes.key_heads));
-    let [queries, keys, values] = [q.dense::<f32>()?, k.dense()?, v.dense()?];
-    let mut row = 0;
-    for span in spans.iter_mut() {
-        let own = row * sizes.key_heads * width..(row + span.len) * sizes.key_heads * width;
-        let news = [&keys[own.clone()], &values[own]];
-        with_cached!(span.pages.dtype, E => span.store::<E>(layer, sizes, news))?;
-        row += span.len;
-    }
-    let mut out = try_zeros(queries.len())?;
-    attend(spans, layer, sizes, options, device.isa()?, (&queries, &mut out))?;
-    Ok(Array::from_vec(out, &q.layout.shape))
-}
-
-fn attend(
-    spans: &[Span],
-    layer: usize,
-    sizes: Sizes,
-    options: &Attention,
+/// Its tasks are a key head and a row, where a row is one query position of one entry. Neighbouring rows of one sequence
+/// share their reads of its pages, so the first of such a run does the work of all, and the others' tasks are empty.
+pub(super) struct Kernel {
+    call: Call,
+    options: Attention,
+    sizes: PagedSizes,
     isa: Isa,
-    (queries, out): (&[f32], &mut [f32]),
-) -> Result<()> {
-    let group = sizes.heads / sizes.key_heads;
-    let mut tasks = Vec::new();
-    let (mut row, mut work, mut longest) = (0, 0, 0);
-    for span in spans {
-        for head in 0..sizes.key_heads {
-            tasks.extend(chunks(0..span.len * group, TASK_QUERIES).map(|queries| (span, row, head, queries)));
+}
+
+/// What a run is told of its rows.
+struct Rows<'a> {
+    sizes: PagedSizes,
+    sequences: &'a [u32],
+    lengths: &'a [u32],
+}
+
+impl Rows<'_> {
+    fn len(&self) -> usize {
+        self.sizes.batch * self.sizes.queries
+    }
+
+    fn sequence(&self, row: usize) -> usize {
+        (self.sequences[row / self.sizes.queries] as usize).min(self.sizes.sequences - 1)
+    }
+
+    /// The keys up to its own. Padding has none.
+    fn keys(&self, row: usize) -> usize {
+        let PagedSizes { queries, max_keys, .. } = self.sizes;
+        (self.lengths[row / queries] as usize).min(max_keys).saturating_sub(queries - 1 - row % queries)
+    }
+
+    /// Whether it belongs to the run of the row before it.
+    fn continues(&self, row: usize) -> bool {
+        let longest_run = TASK_QUERIES.div_ceil(self.sizes.group());
+        (1..self.len()).contains(&row)
+            && !row.is_multiple_of(longest_run)
+            && self.sequence(row) == self.sequence(row - 1)
+            && self.keys(row - 1) > 0
+            && self.keys(row) == self.keys(row - 1) + 1
+    }
+}
+
+impl Kernel {
+    pub fn new(call: &Call, options: Attention, isa: Isa) -> Self {
+        let inputs = PagedInputs::of(&options, &call.inputs).expect("the op has been checked");
+        Self { call: call.clone(), options, sizes: PagedSizes::of(&inputs, |input| &input.layout.shape), isa }
+    }
+
+    fn scores_len(&self) -> usize {
+        TILE * self.sizes.table_width * PAGE
+    }
+
+    pub fn scratch(&self) -> Need {
+        let PagedSizes { batch, queries, kv_heads, .. } = self.sizes;
+        Need { bytes_per_task: padded::<f32>(self.scores_len()), tasks: kv_heads * batch * queries }
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    pub unsafe fn run(&self, frame: &Frame) {
+        let inputs = PagedInputs::of(&self.options, &self.call.inputs).expect("the op has been checked");
+        let sizes = self.sizes;
+        // SAFETY: both are dense, with an element for each entry.
+        let [sequences, lengths] = [inputs.sequences, inputs.lengths]
+            .map(|input| unsafe { std::slice::from_raw_parts(frame.first::<u32>(input), sizes.batch) });
+        let rows = Rows { sizes, sequences, lengths };
+        let run = |task: usize, scratch: Scratch| {
+            let (kv_head, row) = (task / rows.len(), task % rows.len());
+            if !rows.continues(row) {
+                // SAFETY: the caller's, and each run of rows has one task for each key head.
+                unsafe { self.run_task(&inputs, &rows, kv_head, row, frame, scratch) };
+            }
+        };
+        let keys: usize = (0..rows.len()).map(|row| rows.keys(row)).sum();
+        if keys * sizes.heads * sizes.head_dim < TASK_WORK / 16 {
+            (0..self.scratch().tasks).for_each(|task| run(task, frame.scratch));
+        } else {
+            frame.scratch.for_each(self.scratch(), run);
         }
-        row += span.len;
-        work += span.len * (span.start + span.len) * sizes.heads * sizes.width;
-        longest = longest.max(span.start + span.len);
     }
-    // In few sizes, so that the memory is found again.
-    let need = Need {
-        bytes_per_task: padded::<f32>(TILE * longest.max(PAGE).next_power_of_two()),
-        tasks: tasks.len(),
-    };
-    let bytes = need.bytes(team::threads());
-    let memory = Storage::for_result(bytes)?;
-    let [queries, out] = [queries.as_ptr().cast_mut(), out.as_mut_ptr()]
-        .map(|start| Matrix::row_major(start, sizes.heads * sizes.width));
-    let run = |task: usize, mut scratch: Scratch| {
-        let (span, row, head, ref range) = tasks[task];
-        let [queries, out] = [&queries, &out].map(|rows| rows.from(row, head * group * sizes.width));
-        let head =
-            Head { pages: &span.pages.layers[layer], head, sizes, start: span.start, queries, out, options };
-        let scores = scratch.take(TILE * longest.next_multiple_of(PAGE));
-        // SAFETY: the pages hold the span and all before it, the queries and the result have its rows, each query has
-        // one task, and `isa` is one that this CPU has.
-        with_cached!(span.pages.dtype, E => with_simd!(isa, S => unsafe { head.attend::<S, E>(range.clone(), scores, isa) }));
-    };
-    let scratch = Scratch::new(memory.start(), bytes);
-    if work < TASK_WORK / 16 {
-        (0..tasks.len()).for_each(|task| run(task, scratch));
-    } else {
-        scratch.for_each(need, run);
+
+    /// # Safety
+    /// See `Frame`. No other thread works on this key head and the run of rows that begins at `row`.
+    unsafe fn run_task(
+        &self,
+        inputs: &PagedInputs<&Access>,
+        rows: &Rows,
+        kv_head: usize,
+        row: usize,
+        frame: &Frame,
+        mut scratch: Scratch,
+    ) {
+        let sizes = self.sizes;
+        let first_head = row * sizes.heads + kv_head * sizes.group();
+        let out = frame.first::<f32>(&self.call.outputs[0]).wrapping_add(first_head * sizes.value_dim);
+        if rows.keys(row) == 0 {
+            // SAFETY: the result is dense, and these are the heads of this task.
+            return unsafe { out.write_bytes(0, sizes.group() * sizes.value_dim) };
+        }
+        let count = 1 + (row + 1..).take_while(|&next| rows.continues(next)).count();
+        let table = frame.first::<u32>(inputs.table).wrapping_add(rows.sequence(row) * sizes.table_width);
+        let head = Head {
+            sizes,
+            options: &self.options,
+            // SAFETY: the table is dense, and the sequence is one of its rows.
+            table: unsafe { std::slice::from_raw_parts(table, sizes.table_width) },
+            kv_head,
+            start: rows.keys(row) - 1,
+            queries: frame.first::<f32>(inputs.q).wrapping_add(first_head * sizes.head_dim),
+            out,
+            bias: inputs.bias.map(|bias| Bias {
+                start: frame.origin(bias),
+                layout: &bias.layout,
+                first_row: row,
+            }),
+        };
+        let scores = scratch.take(self.scores_len());
+        with_cached!(frame.dtype(inputs.keys), E => {
+            let pages = [inputs.keys, inputs.values].map(|pages| frame.first::<E>(pages).cast_const());
+            // SAFETY: the pages are dense and hold `E`, no row has more keys than the table has room for, the rows of the
+            // result are this task's, and `isa` is one that this CPU has.
+            with_simd!(self.isa, S => unsafe { head.attend::<S, E>(pages, count * sizes.group(), scores, self.isa) })
+        });
     }
-    Ok(())
 }

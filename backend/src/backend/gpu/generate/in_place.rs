@@ -1,4 +1,4 @@
-//! Makes appending to a cache free: whatever computes the new row stores it where it belongs.
+//! Updates of a part of an input, which write only that part if the input is donated.
 
 use rustc_hash::FxHashMap;
 
@@ -24,6 +24,12 @@ pub(super) fn copying(from: &Access, to: Access, buffers: &[Buffer]) -> Loop {
     }
 }
 
+/// Whether its result is a whole input with a part changed. The run copies that input first, unless it is donated.
+pub(super) fn updates_an_input(call: &Call, buffers: &[Buffer]) -> bool {
+    let (base, result) = (&buffers[call.inputs[0].buffer], &buffers[call.outputs[0].buffer]);
+    matches!((base.home, result.home), (Home::Input(_), Home::Result(_))) && call.inputs[0].is_whole(base.len)
+}
+
 /// The kernels with their numbers, but for those that overwrite a part of an input, and `Schedule::copies` for these.
 pub(super) fn without_overwrites(plan: &Plan, reads: &[usize]) -> (Vec<(usize, Kernel)>, Vec<[usize; 2]>) {
     let can_fail = |kernel: &Kernel| kernel.call().is_some_and(|call| call.routine.can_fail());
@@ -37,9 +43,7 @@ pub(super) fn without_overwrites(plan: &Plan, reads: &[usize]) -> (Vec<(usize, K
         let mut kernel = kernel.clone();
         if let Some(call @ &Call { routine: Routine::Overwrite { axis, start }, .. }) = kernel.call()
             && let [base, values, result] = [&call.inputs[0], &call.inputs[1], &call.outputs[0]]
-            && let [Home::Input(_), Home::Result(_)] =
-                [base, result].map(|access| plan.buffers[access.buffer].home)
-            && is_whole(base)
+            && updates_an_input(call, &plan.buffers)
             && values.layout.len() > 0
         {
             copies.push([base.buffer, result.buffer]);
@@ -51,6 +55,11 @@ pub(super) fn without_overwrites(plan: &Plan, reads: &[usize]) -> (Vec<(usize, K
                 continue;
             }
             kernel = Kernel::Loops { rows: 1, loops: vec![copying(values, places, &plan.buffers)] };
+        }
+        if let Some(call @ Call { routine: Routine::WritePages(_), .. }) = kernel.call()
+            && updates_an_input(call, &plan.buffers)
+        {
+            copies.push([call.inputs[0].buffer, call.outputs[0].buffer]);
         }
         for buffer in kernel.written() {
             writers.entry(buffer).and_modify(|writer| *writer = None).or_insert(Some(kernels.len()));

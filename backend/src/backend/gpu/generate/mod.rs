@@ -180,6 +180,8 @@ impl Generator<'_> {
             Routine::CheckOverflow { dtype, site } => self.check_overflow(call, dtype, site),
             Routine::Attention(options) => self.attention(call, options),
             Routine::AttentionGrad(options) => self.attention_gradients(call, options),
+            Routine::PagedAttention(options) => self.paged_attention(call, options),
+            Routine::WritePages(half) => self.write_pages(call, half),
             Routine::Recurrent(_)
             | Routine::RecurrentGrad(_)
             | Routine::RoutedLinear(_)

@@ -6,6 +6,7 @@ use std::fmt::Write;
 
 use super::launches::Job;
 use super::{THREADS, TILE, WIDEST};
+use crate::ir::PAGE;
 
 /// As many as fit the 4 kB that a kernel's arguments may take.
 pub(in crate::backend::gpu) const PARAMETERS_A_LAUNCH: usize = 496;
@@ -21,6 +22,7 @@ pub(super) enum Header {
     Rules,
     TiledAttention,
     SplitAttention,
+    PagedAttention,
     CoreAttention,
 }
 
@@ -31,6 +33,7 @@ impl Header {
             Self::Rules => include_str!("headers/rules.cuh"),
             Self::TiledAttention => include_str!("headers/tiled_attention.cuh"),
             Self::SplitAttention => include_str!("headers/split_attention.cuh"),
+            Self::PagedAttention => include_str!("headers/paged_attention.cuh"),
             Self::CoreAttention => {
                 concat!(include_str!("headers/tensor_cores.cuh"), include_str!("headers/core_attention.cuh"))
             }
@@ -44,6 +47,7 @@ fn with_headers(headers: impl IntoIterator<Item = Header>) -> String {
         ("PARAMETERS_A_LAUNCH", PARAMETERS_A_LAUNCH),
         ("TILE", TILE),
         ("WIDEST", WIDEST),
+        ("PAGE", PAGE),
     ];
     let mut source = constants.map(|(name, value)| format!("#define {name} {value}\n")).concat();
     source += include_str!("headers/prelude.cuh");
@@ -53,7 +57,13 @@ fn with_headers(headers: impl IntoIterator<Item = Header>) -> String {
 
 #[cfg(all(test, any(feature = "cuda", feature = "hip")))]
 pub(in crate::backend::gpu) fn with_all_headers(has_tensor_cores: bool) -> String {
-    let always = [Header::Tiles, Header::Rules, Header::TiledAttention, Header::SplitAttention];
+    let always = [
+        Header::Tiles,
+        Header::Rules,
+        Header::TiledAttention,
+        Header::SplitAttention,
+        Header::PagedAttention,
+    ];
     with_headers(always.into_iter().chain(has_tensor_cores.then_some(Header::CoreAttention)))
 }
 

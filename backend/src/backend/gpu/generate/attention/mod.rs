@@ -3,6 +3,7 @@
 //! The backward pass computes the scores again for the queries and for the keys, which so need no atomics.
 
 mod cores;
+mod paged;
 mod split;
 mod tiled;
 
@@ -65,11 +66,13 @@ fn number(value: f64) -> String {
 
 impl Generator<'_> {
     pub(super) fn attention(&mut self, call: &Call, options: Attention) {
-        let heads = Heads::new(options, &call.inputs);
-        let (out, softmaxes) = (&call.outputs[0], call.outputs.get(1));
+        self.attend(Heads::new(options, &call.inputs), &call.outputs[0], call.outputs.get(1));
+    }
+
+    fn attend(&mut self, heads: Heads, out: &Access, softmaxes: Option<&Access>) {
         if split::takes(heads) {
             self.attend_in_parts(heads, out, softmaxes);
-        } else if self.cores_take(heads, &call.outputs[..1]) {
+        } else if self.cores_take(heads, std::slice::from_ref(out)) {
             self.attend_on_cores(heads, out, softmaxes);
         } else {
             self.attend_in_tiles(heads, out, softmaxes);

@@ -79,3 +79,22 @@ DEVICE f32 inverse_of(f32 total) { return total == 0.0f ? 0.0f : 1.0f / total; }
 
 template <int TEAM> DEVICE f32 team_sum(f32 x) { return across<TEAM>(x, [](f32 a, f32 b) { return a + b; }); }
 template <int TEAM> DEVICE f32 team_max(f32 x) { return across<TEAM>(x, [](f32 a, f32 b) { return larger(a, b); }); }
+
+template <int N> struct Joined {
+    f32 sums[N], peak, total;
+};
+
+// Joins the softmaxes over some parts of the keys, for `N` features from the `first` on. A part has its weighted sums of
+// the values, and after those its largest score and its total.
+template <int N, class I> DEVICE Joined<N> join(const f32* parts, I start, I end, I first, I value_width) {
+    const I pitch = value_width + 2;
+    Joined<N> joined = {{}, MASKED, 0.0f};
+    for (I at = start; at < end; at++) joined.peak = larger(joined.peak, parts[at * pitch + value_width]);
+    for (I at = start; at < end; at++) {
+        const f32* part = parts + at * pitch;
+        const f32 share = expf(part[value_width] - shift_of(joined.peak));
+        joined.total = fmaf(share, part[value_width + 1], joined.total);
+        EACH(e, N) if (first + e < value_width) joined.sums[e] = fmaf(share, part[first + e], joined.sums[e]);
+    }
+    return joined;
+}

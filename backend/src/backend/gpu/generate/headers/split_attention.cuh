@@ -1,6 +1,4 @@
 // Attention for a few queries, as in decoding. A block takes one query and one part of the keys, and the parts are then joined.
-//
-// A part leaves its weighted sums of the values, and after those its largest score and its total.
 
 // `SPAN` is a power of two, with room for a value. Neither it nor `KEYS` is above `THREADS`.
 template <int KEYS, int SPAN, class I, class R, class Q, class K, class V>
@@ -36,15 +34,8 @@ DEVICE void attend_to_part(const R& rules, I query, I first, I width, I value_wi
 // `N` features of the result from the `first` on, and the softmax's shift and total.
 template <int KEYS, int N, class I, class R, class To, class S>
 DEVICE void join_parts(const R& rules, I query, I first, I value_width, const f32* parts, To out, S softmaxes) {
-    const I pitch = value_width + 2, start = rules.first_seen(query) / KEYS, end = (rules.end_seen(query) + KEYS - 1) / KEYS;
-    f32 peak = MASKED, total = 0.0f, sums[N] = {};
-    for (I at = start; at < end; at++) peak = larger(peak, parts[at * pitch + value_width]);
-    for (I at = start; at < end; at++) {
-        const f32* part = parts + at * pitch;
-        const f32 share = expf(part[value_width] - shift_of(peak));
-        total = fmaf(share, part[value_width + 1], total);
-        EACH(e, N) if (first + e < value_width) sums[e] = fmaf(share, part[first + e], sums[e]);
-    }
-    EACH(e, N) if (first + e < value_width) out(query, first + e) = sums[e] * inverse_of(total);
-    if (first == 0) softmaxes(query, 0) = shift_of(peak), softmaxes(query, 1) = total;
+    const I start = rules.first_seen(query) / KEYS, end = (rules.end_seen(query) + KEYS - 1) / KEYS;
+    const Joined<N> joined = join<N>(parts, start, end, first, value_width);
+    EACH(e, N) if (first + e < value_width) out(query, first + e) = joined.sums[e] * inverse_of(joined.total);
+    if (first == 0) softmaxes(query, 0) = shift_of(joined.peak), softmaxes(query, 1) = joined.total;
 }

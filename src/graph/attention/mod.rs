@@ -1,5 +1,7 @@
 //! Attention as a node, and its definition in primitives.
 
+pub(super) mod paged;
+
 use smallvec::smallvec;
 
 use super::composite::Results;

@@ -1,23 +1,23 @@
-//! Choosing a token from a model's scores.
+//! Choosing a token from a model's logits.
 
 use std::cmp::Ordering;
 
-use crate::backend::{try_collect, try_with_capacity};
 use crate::error::{Error, Result};
+use crate::memory::{try_collect, try_with_capacity};
 use crate::tensor::Rng;
 
 /// How the next token is chosen. As in transformers, the order is the penalty, the bans, the temperature, top-k, top-p
 /// and min-p.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
-    repetition_penalty: f64,
+    pub(super) repetition_penalty: f64,
     penalty_last_n: usize,
-    temperature: f64,
-    top_k: usize,
-    top_p: f64,
-    min_p: f64,
+    pub(super) temperature: f64,
+    pub(super) top_k: usize,
+    pub(super) top_p: f64,
+    pub(super) min_p: f64,
     no_repeat_ngram_size: usize,
-    suppressed: Vec<u32>,
+    pub(super) suppressed: Vec<u32>,
 }
 
 impl Sampling {
@@ -26,15 +26,12 @@ impl Sampling {
         Self::temperature(0.0)
     }
 
-    /// Whether it takes the highest score as it is.
-    pub(super) fn is_greedy(&self) -> bool {
-        self.temperature == 0.0
-            && self.repetition_penalty == 1.0
-            && self.no_repeat_ngram_size == 0
-            && self.suppressed.is_empty()
+    /// Whether it has a penalty or a ban.
+    pub(super) fn changes_logits(&self) -> bool {
+        self.repetition_penalty != 1.0 || self.no_repeat_ngram_size > 0 || !self.suppressed.is_empty()
     }
 
-    /// Among all tokens, by their scores divided by `temperature`. Higher is bolder, and 0 is greedy.
+    /// Among all tokens, by their logits divided by `temperature`. Higher is bolder, and 0 is greedy.
     pub fn temperature(temperature: f64) -> Self {
         Self {
             repetition_penalty: 1.0,
@@ -78,7 +75,7 @@ impl Sampling {
         Self { suppressed, ..self }
     }
 
-    /// Before all else, divides the score of each token that has come up by this, or multiplies a negative one.
+    /// Before all else, divides the logit of each token that has come up by this, or multiplies a negative one.
     #[must_use]
     pub fn repetition_penalty(self, repetition_penalty: f64) -> Self {
         Self { repetition_penalty, ..self }
@@ -90,7 +87,7 @@ impl Sampling {
         Self { penalty_last_n, ..self }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { repetition_penalty: penalty, temperature, top_k, top_p, min_p, .. } = *self;
         Error::check_not_negative("the temperature", temperature)?;
         Error::check_setting("top-k", top_k as f64, top_k > 0, "at least 1")?;
@@ -110,23 +107,28 @@ impl Sampling {
     /// If a setting is out of range, or the logits have a NaN or no finite maximum.
     pub fn choose(&self, logits: &[f32], earlier: &[u32], rng: &mut Rng) -> Result<u32> {
         self.check()?;
-        let mut scores = try_collect(logits.iter().copied())?;
+        let mut adjusted = try_collect(logits.iter().copied())?;
         let penalty = self.repetition_penalty as f32;
-        let recent = &earlier[earlier.len().saturating_sub(self.penalty_last_n)..];
-        for token in recent.iter().map(|&token| token as usize).filter(|&token| token < logits.len()) {
-            scores[token] =
+        for token in
+            self.penalized(earlier).iter().map(|&token| token as usize).filter(|&token| token < logits.len())
+        {
+            adjusted[token] =
                 if logits[token] < 0.0 { logits[token] * penalty } else { logits[token] / penalty };
         }
-        self.ban(&mut scores, earlier);
-        let peak = highest(&scores);
+        for token in self.banned(earlier) {
+            if let Some(logit) = adjusted.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        let peak = highest(&adjusted);
         if !peak.is_finite() {
             return Err(Error::non_finite_logits(peak));
         }
         if self.temperature == 0.0 {
-            return Ok(scores.iter().position(|&score| score == peak).unwrap_or(0) as u32);
+            return Ok(adjusted.iter().position(|&logit| logit == peak).unwrap_or(0) as u32);
         }
 
-        let mut candidates = likeliest(&scores, self.top_k)?;
+        let mut candidates = likeliest(&adjusted, self.top_k)?;
         let floor = f64::from(peak) + self.temperature * libm::log(self.min_p);
         let reaches_floor =
             |&(_, logit): &(u32, f32)| self.min_p == 0.0 || logit == peak || f64::from(logit) >= floor;
@@ -134,42 +136,44 @@ impl Sampling {
         if self.min_p > 0.0 && self.top_p == 1.0 {
             candidates.retain(reaches_floor);
         }
-        if candidates.len() < logits.len() || self.top_p < 1.0 {
+        if self.top_k < logits.len() || self.top_p < 1.0 || self.min_p > 0.0 {
             candidates.sort_unstable_by(likelier);
         }
-        let add = |sum: &mut f64, &(_, logit): &(u32, f32)| {
-            *sum += libm::exp(f64::from(logit - peak) / self.temperature);
-            Some(*sum)
-        };
         let mut sums = try_with_capacity(candidates.len())?;
-        sums.extend(candidates.iter().scan(0.0, add));
+        let mut sum = 0.0;
+        for &(_, logit) in &candidates {
+            sum += libm::exp(f64::from(logit - peak) / self.temperature);
+            sums.push(sum);
+        }
         let last = sums.partition_point(|&sum| sum < self.top_p * sums[sums.len() - 1]);
         let last = last.min(candidates.partition_point(reaches_floor).saturating_sub(1));
         let drawn = rng.uniform() * sums[last];
         Ok(candidates[sums[..last].partition_point(|&sum| sum <= drawn)].0)
     }
 
-    fn ban(&self, scores: &mut [f32], earlier: &[u32]) {
-        let mut ban = |token: u32| {
-            if let Some(score) = scores.get_mut(token as usize) {
-                *score = f32::NEG_INFINITY;
-            }
-        };
-        self.suppressed.iter().copied().for_each(&mut ban);
+    /// The tokens that the repetition penalty acts on.
+    pub(super) fn penalized<'a>(&self, earlier: &'a [u32]) -> &'a [u32] {
+        let count = if self.repetition_penalty == 1.0 { 0 } else { self.penalty_last_n };
+        &earlier[earlier.len().saturating_sub(count)..]
+    }
+
+    /// The tokens that may not come after `earlier`.
+    pub(super) fn banned(&self, earlier: &[u32]) -> impl Iterator<Item = u32> {
         let size = self.no_repeat_ngram_size;
+        let mut repeating = Vec::new();
         if (1..=earlier.len()).contains(&size) {
             let begun = &earlier[earlier.len() + 1 - size..];
-            for run in earlier.windows(size).filter(|run| run.starts_with(begun)) {
-                ban(run[size - 1]);
-            }
+            repeating
+                .extend(earlier.windows(size).filter(|run| run.starts_with(begun)).map(|run| run[size - 1]));
         }
+        self.suppressed.iter().copied().chain(repeating)
     }
 }
 
 /// NaN if any is. It keeps several maxima, so that the compiler can vectorize it.
-fn highest(scores: &[f32]) -> f32 {
+fn highest(logits: &[f32]) -> f32 {
     let higher = |best: f32, next: f32| if next > best || next.is_nan() { next } else { best };
-    let (vectors, rest) = scores.as_chunks::<16>();
+    let (vectors, rest) = logits.as_chunks::<16>();
     let peaks = vectors.iter().fold([f32::NEG_INFINITY; 16], |peaks, vector| {
         std::array::from_fn(|lane| higher(peaks[lane], vector[lane]))
     });
@@ -180,15 +184,15 @@ fn likelier(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
-/// The `count` likeliest tokens with their scores, or all in their own order.
-fn likeliest(scores: &[f32], count: usize) -> Result<Vec<(u32, f32)>> {
-    let room = count.saturating_mul(4).max(256).min(scores.len());
+/// The `count` likeliest tokens with their logits, or all in their own order.
+fn likeliest(logits: &[f32], count: usize) -> Result<Vec<(u32, f32)>> {
+    let room = count.saturating_mul(4).max(256).min(logits.len());
     let mut kept = try_with_capacity(room)?;
     // Once a few are known, nearly all others fall below the least of them.
     let mut floor = f32::NEG_INFINITY;
-    for (token, &score) in (0..).zip(scores) {
-        if score >= floor {
-            kept.push((token, score));
+    for (token, &logit) in (0..).zip(logits) {
+        if logit >= floor {
+            kept.push((token, logit));
             if kept.len() == room && count < room {
                 floor = kept.select_nth_unstable_by(count - 1, likelier).1.1;
                 kept.truncate(count);

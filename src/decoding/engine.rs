@@ -1,0 +1,167 @@
+//! The token loop, of which sessions, batches and generations are uses.
+
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+
+use super::pages::lock;
+use super::runner::Runner;
+use super::sampler::{Choice, choose_on_host};
+use super::sequence::Sequence;
+use super::{LanguageModel, Request, check_length};
+use crate::Precision;
+use crate::error::{Error, Result};
+use crate::ir::DType;
+
+#[derive(Clone)]
+pub(super) enum Model<'a> {
+    Shared(Arc<dyn LanguageModel + 'a>),
+    Borrowed(&'a (dyn LanguageModel + 'a)),
+}
+
+impl<'a> Deref for Model<'a> {
+    type Target = dyn LanguageModel + 'a;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Shared(model) => &**model,
+            Self::Borrowed(model) => *model,
+        }
+    }
+}
+
+/// The type of a cache in this precision.
+pub(super) fn cache_type(precision: Precision) -> Result<DType> {
+    match precision {
+        Precision::F32 => Ok(DType::F32),
+        Precision::F16 => Ok(DType::F16),
+        Precision::BF16 => Ok(DType::BF16),
+        other => Err(Error::unsupported(format_args!("a cache is f32, f16 or bf16, and cannot be {other}"))),
+    }
+}
+
+/// A sequence, and what is to be generated after it.
+pub(super) type Task<'t> = (&'t mut Sequence, &'t mut Request);
+
+/// A model with a paged cache and compiled steps. Threads that share one take turns, a step at a time.
+pub(super) struct Engine<'a> {
+    pub model: Model<'a>,
+    pub dtype: DType,
+    /// Held while waiting for the runner, so that a thread which has just had its turn cannot pass those that wait.
+    queue: Mutex<()>,
+    /// Made when it is first needed.
+    runner: Mutex<Option<Runner<'a>>>,
+}
+
+impl<'a> Engine<'a> {
+    pub fn new(model: Model<'a>, dtype: DType) -> Self {
+        Self { model, dtype, queue: Mutex::default(), runner: Mutex::default() }
+    }
+
+    pub fn with_runner<R>(&self, work: impl FnOnce(&mut Runner<'a>) -> Result<R>) -> Result<R> {
+        let place_in_queue = lock(&self.queue);
+        let mut runner = lock(&self.runner);
+        drop(place_in_queue);
+        match &mut *runner {
+            Some(runner) => work(runner),
+            None => work(runner.insert(Runner::new(&self.model, self.dtype)?)),
+        }
+    }
+
+    /// Fails unless the model can give logits for `sequence`.
+    pub fn check_length(&self, sequence: &Sequence) -> Result<()> {
+        check_length(sequence.tokens.len(), 1, self.model.context(), 0)
+    }
+
+    /// Replaces the tokens from `start` on. After an error the sequence is as it was.
+    pub fn set_tokens(&self, sequence: &mut Sequence, start: usize, tokens: &[u32]) -> Result<()> {
+        check_length(start + tokens.len(), 0, self.model.context(), 0)?;
+        let vocabulary = self.model.vocabulary().unwrap_or(usize::MAX);
+        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            return Err(Error::unknown_token(token, vocabulary));
+        }
+        sequence.tokens.try_reserve(tokens.len()).map_err(|_| Error::out_of_memory(size_of_val(tokens)))?;
+        sequence.truncate(start);
+        sequence.extend(tokens);
+        Ok(())
+    }
+
+    /// One turn of the loop: it reads on in each sequence, and adds a token to those that it has read to their ends.
+    /// Gives `None` for the others.
+    pub fn step(&self, tasks: &mut [Task]) -> Result<Vec<Option<Result<u32>>>> {
+        let mut sequences: Vec<&mut Sequence> =
+            tasks.iter_mut().map(|(sequence, _)| &mut **sequence).collect();
+        self.with_runner(|runner| runner.step(&mut sequences, true))?;
+
+        let mut choices = Vec::new();
+        for (sequence, request) in tasks.iter_mut() {
+            if let Some(logits) = &sequence.logits {
+                choices.push(Choice::new(logits, &sequence.tokens, request));
+            }
+        }
+        let chosen = if self.model.device().target().has_own_memory {
+            self.with_runner(|runner| runner.sampler.choose(&choices))?
+        } else {
+            // Not under the lock: while it waits, a thread of rayon's may take up another session's step.
+            choose_on_host(&choices)
+        };
+
+        let mut chosen = chosen.into_iter();
+        let mut outcomes = Vec::new();
+        for (sequence, request) in tasks {
+            let outcome = if sequence.logits.is_some() { chosen.next() } else { None };
+            if let Some(Ok(token)) = outcome {
+                sequence.extend(&[token]);
+                request.take(token);
+            }
+            outcomes.push(outcome);
+        }
+        Ok(outcomes)
+    }
+
+    /// The next item of a request that runs alone. An end token is added to the sequence, but not given.
+    pub fn next_token(&self, sequence: &mut Sequence, request: &mut Request) -> Option<Result<u32>> {
+        if request.has_failed {
+            return None;
+        }
+        let outcome = self.try_next_token(sequence, request).transpose();
+        request.has_failed = matches!(outcome, Some(Err(_)));
+        outcome
+    }
+
+    fn try_next_token(&self, sequence: &mut Sequence, request: &mut Request) -> Result<Option<u32>> {
+        if request.generated == 0 {
+            request.check().and_then(|()| self.check_length(sequence))?;
+        }
+        while request.ending().is_none() {
+            self.check_length(sequence)?;
+            if let Some(token) = self.step(&mut [(sequence, request)])?.remove(0).transpose()? {
+                return Ok((!request.has_met_an_end).then_some(token));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Moves what `other`, an engine of the same model, has kept of `sequence` into this one's cache. After an error the
+    /// sequence is as it was.
+    pub fn adopt(&self, sequence: &mut Sequence, other: &Self) -> Result<()> {
+        let mut tables = sequence.tables.clone();
+        for (group, table) in tables.iter_mut().enumerate() {
+            let allocator = self.with_runner(|runner| Ok(runner.cache.groups[group].allocator.clone()))?;
+            let missing = table.pages.iter().filter(|page| page.copy_among(&allocator).is_none()).count();
+            self.with_runner(|runner| runner.cache.make_room(group, missing, missing + 1))?;
+            for page in &mut table.pages {
+                let copy = match page.copy_among(&allocator) {
+                    Some(copy) => copy,
+                    None => {
+                        let contents = other.with_runner(|runner| runner.cache.read_page(group, page))?;
+                        self.with_runner(|runner| runner.cache.page_with(group, &contents))?
+                    }
+                };
+                page.note_copy(&copy);
+                *page = copy;
+            }
+        }
+        sequence.tables = tables;
+        Ok(())
+    }
+}

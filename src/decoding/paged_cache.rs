@@ -1,0 +1,186 @@
+//! The tensors that a model's pages lie in: one of keys and one of values for each layer.
+//!
+//! Layers with the same window form a group, whose tensors are equally long and are numbered by one allocator. A group
+//! doubles when it is full, and never shrinks, since its size is part of every plan.
+
+use std::sync::Arc;
+
+use super::pages::{Allocator, BlockTable, Page, REWIND_MARGIN};
+use crate::backend::{Array, Device};
+use crate::error::{Error, Result};
+use crate::graph::{Node, evaluate};
+use crate::ir::{DType, PAGE, count};
+use crate::nn::{LayerShape, State};
+
+const MIN_PAGES: usize = 16;
+/// Slots are numbered in u32.
+const MAX_PAGES: usize = (1 << 31) / PAGE;
+
+pub(super) struct Group {
+    pub window: Option<usize>,
+    pub allocator: Allocator,
+    pages: usize,
+}
+
+/// One that has pages.
+#[derive(Clone, Copy)]
+pub(super) struct Layer {
+    /// As the model numbers it.
+    pub index: usize,
+    pub shape: LayerShape,
+    pub group: usize,
+}
+
+pub(super) struct PagedCache {
+    pub layers: Vec<Layer>,
+    pub groups: Vec<Group>,
+    /// The keys and then the values of each of the layers.
+    pub stores: Vec<State>,
+    /// Whether it has been told how large to be.
+    pub is_reserved: bool,
+    dtype: DType,
+    device: Device,
+    context: usize,
+}
+
+impl PagedCache {
+    /// With no pages yet. `shapes` has `None` for a layer that does not attend.
+    pub fn new(shapes: &[Option<LayerShape>], dtype: DType, device: Device, context: usize) -> Self {
+        let mut cache = Self {
+            layers: Vec::new(),
+            groups: Vec::new(),
+            stores: Vec::new(),
+            is_reserved: false,
+            dtype,
+            device,
+            context,
+        };
+        for (index, shape) in shapes.iter().enumerate() {
+            let Some(shape) = *shape else { continue };
+            let known = cache.groups.iter().position(|group| group.window == shape.window);
+            let group = known.unwrap_or(cache.groups.len());
+            if known.is_none() {
+                cache.groups.push(Group { window: shape.window, allocator: Allocator::default(), pages: 0 });
+            }
+            cache.layers.push(Layer { index, shape, group });
+            cache.stores.extend(shape.shapes(0).map(|shape| State(Node::constant(0.0, &shape, dtype))));
+        }
+        cache
+    }
+
+    pub fn empty_tables(&self) -> Vec<BlockTable> {
+        self.groups.iter().map(|group| BlockTable::new(group.window)).collect()
+    }
+
+    pub fn bytes_per_token(&self) -> usize {
+        let elements: usize =
+            self.layers.iter().flat_map(|layer| layer.shape.shapes(1)).map(|shape| count(&shape)).sum();
+        elements / PAGE * self.dtype.size()
+    }
+
+    /// The most pages that one sequence can hold in a group.
+    fn longest_table(&self, group: usize) -> usize {
+        let step = self.device.target().steps.tokens.last().copied().unwrap_or(0);
+        let in_window =
+            self.groups[group].window.map(|window| window.saturating_add(REWIND_MARGIN + step + PAGE));
+        self.context.min(in_window.unwrap_or(usize::MAX)).div_ceil(PAGE)
+    }
+
+    /// The columns of each group's block table.
+    pub fn table_widths(&self) -> Vec<usize> {
+        (0..self.groups.len()).map(|group| self.longest_table(group).min(self.groups[group].pages)).collect()
+    }
+
+    /// Makes room for so many tokens in all, of at most so many sequences.
+    pub fn reserve(&mut self, tokens: usize, sequences: usize) -> Result<()> {
+        for group in 0..self.groups.len() {
+            self.grow(group, tokens.div_ceil(PAGE).min(self.longest_table(group).saturating_mul(sequences)))?;
+        }
+        self.is_reserved = true;
+        Ok(())
+    }
+
+    /// Makes room for `more` pages beside those in use. `soon` are likely to be needed, so it grows for those if it must grow.
+    pub fn make_room(&mut self, group: usize, more: usize, soon: usize) -> Result<()> {
+        let Group { ref allocator, pages, window } = self.groups[group];
+        let in_use = allocator.in_use();
+        if in_use + more <= pages && pages > 0 {
+            return Ok(());
+        }
+        let wanted = in_use + if window.is_some() { more } else { soon.max(more) };
+        self.grow(group, wanted.next_power_of_two().max(MIN_PAGES.min(self.longest_table(group))))
+    }
+
+    fn grow(&mut self, group: usize, pages: usize) -> Result<()> {
+        if pages <= self.groups[group].pages {
+            return Ok(());
+        }
+        if pages > MAX_PAGES {
+            return Err(Error::cache_full(pages.saturating_mul(PAGE), MAX_PAGES * PAGE));
+        }
+        // One at a time, so that only one old tensor stands beside its successor.
+        for at in self.stores_of(group) {
+            let State(old) = &mut self.stores[at];
+            if old.shape()[0] >= pages {
+                continue;
+            }
+            let blank = Array::blank(&old.resized(0, pages), self.dtype, self.device)?;
+            let mut new = Node::from_array(blank, Some(self.device));
+            if old.len() > 0 {
+                new = new.overwrite(0, 0, old);
+                evaluate(&[&new])?;
+            }
+            *old = new;
+        }
+        self.groups[group].pages = pages;
+        Ok(())
+    }
+
+    fn stores_of(&self, group: usize) -> Vec<usize> {
+        (0..self.stores.len()).filter(|at| self.layers[at / 2].group == group).collect()
+    }
+
+    /// A copy of what a page holds in each of the group's tensors.
+    pub fn read_page(&self, group: usize, page: &Page) -> Result<Vec<Node>> {
+        let mut copies = Vec::new();
+        for at in self.stores_of(group) {
+            let view = self.stores[at].0.resident()?.rows(page.index as usize, 1);
+            copies.push(Node::from_array(view, Some(self.device)).copied());
+        }
+        evaluate(&copies.iter().collect::<Vec<_>>()).map(|()| copies)
+    }
+
+    /// A new page that holds `contents`.
+    pub fn page_with(&mut self, group: usize, contents: &[Node]) -> Result<Arc<Page>> {
+        self.make_room(group, 1, 1)?;
+        let page = self.groups[group].allocator.allocate();
+        let stores = self.stores_of(group);
+        for (&at, content) in stores.iter().zip(contents) {
+            let State(store) = &mut self.stores[at];
+            *store = store.overwrite(0, page.index as usize, content);
+        }
+        evaluate(&stores.iter().map(|&at| &self.stores[at].0).collect::<Vec<_>>()).map(|()| page)
+    }
+
+    /// Gives `table` pages of its own for the positions `start..end`.
+    pub fn prepare_to_write(
+        &mut self,
+        group: usize,
+        table: &mut BlockTable,
+        start: usize,
+        end: usize,
+    ) -> Result<()> {
+        // Only the first can be shared, since later ones would hold nothing that has been read.
+        table.truncate(start);
+        let first = table.entry_of(start);
+        if let Some(page) = table.pages.get_mut(first)
+            && !Page::claim(page)
+        {
+            *page = self.page_with(group, &self.read_page(group, page)?)?;
+        }
+        let missing = table.missing_for(end);
+        self.make_room(group, missing, missing)?;
+        table.pages.extend((0..missing).map(|_| self.groups[group].allocator.allocate()));
+        Ok(())
+    }
+}

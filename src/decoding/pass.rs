@@ -1,0 +1,210 @@
+//! The inputs of one pass: how the host writes them, and how the model's graph reads them.
+//!
+//! Apart from the tokens they are one vector of u32, so a GPU gets them in one copy.
+
+use std::ops::Range;
+use std::panic::Location;
+
+use super::model::last_hidden_states;
+use super::paged_cache::Layer;
+use super::scheduler::Pass;
+use super::sequence::Sequence;
+use super::{HiddenStates, LanguageModel, Tokens};
+use crate::DynTensor;
+use crate::error::Result;
+use crate::graph::Node;
+use crate::ir::Dims;
+use crate::memory::try_zeros;
+use crate::nn::{Cache, KvCache, PageMap, Positions, State};
+use crate::tensor::{misfit, on_no_device, raw};
+
+/// The tokens, the vector, and the states of each row of the batch, one row after another.
+pub(super) type Inputs = (Tokens, DynTensor<u32>, Vec<DynTensor>);
+/// The last hidden state of each row of the batch, with the wanted rows first, and the new states.
+pub(super) type Outputs = (HiddenStates, Vec<DynTensor>);
+
+/// Where the parts of the vector lie.
+struct Fields {
+    /// For each token.
+    positions: Range<usize>,
+    /// For each row of the batch: the length of its whole sequence, and its row of the block tables.
+    totals: Range<usize>,
+    sequences: Range<usize>,
+    /// The rows of the batch, in the order in which they are given back.
+    order: Range<usize>,
+    groups: Vec<GroupFields>,
+    len: usize,
+}
+
+/// As in a `PageMap`.
+struct GroupFields {
+    lengths: Range<usize>,
+    slots: Range<usize>,
+    table: Range<usize>,
+    table_width: usize,
+}
+
+impl Fields {
+    fn new([batch, len]: [usize; 2], table_widths: &[usize]) -> Self {
+        let mut end = 0;
+        let mut next = |count: usize| {
+            end += count;
+            end - count..end
+        };
+        let (positions, totals, sequences, order) =
+            (next(batch * len), next(batch), next(batch), next(batch));
+        let mut groups = Vec::new();
+        for &table_width in table_widths {
+            groups.push(GroupFields {
+                lengths: next(batch),
+                slots: next(batch * len),
+                table: next(batch * table_width),
+                table_width,
+            });
+        }
+        Self { positions, totals, sequences, order, groups, len: end }
+    }
+}
+
+/// What all passes of a model share while its cache keeps its size.
+#[derive(Clone)]
+pub(super) struct PassLayout {
+    pub layers: Vec<Layer>,
+    pub table_widths: Vec<usize>,
+    /// Each state's number in the model, and its shape for one sequence.
+    pub states: Vec<(usize, Dims)>,
+}
+
+impl PassLayout {
+    /// The sequences have their pages for the new tokens. Also gives those that the pass reads to their ends, in the order of
+    /// their rows in the result.
+    pub fn inputs(&self, pass: &Pass, sequences: &[&mut Sequence]) -> Result<(Inputs, Vec<usize>)> {
+        let fields = Fields::new([pass.batch, pass.len], &self.table_widths);
+        let mut tokens = vec![0; pass.batch * pass.len];
+        let mut numbers = try_zeros::<u32>(fields.len)?;
+        for group in &fields.groups {
+            numbers[group.slots.clone()].fill(u32::MAX);
+        }
+        let mut finished = Vec::new();
+        let mut states = Vec::new();
+        let mut next =
+            if pass.len > 1 { pass.len - pass.parts.first().map_or(0, |&(_, count)| count) } else { 0 };
+        for (part, &(at, count)) in pass.parts.iter().enumerate() {
+            let sequence = &sequences[at];
+            for position in sequence.read..sequence.read + count {
+                let row = next / pass.len;
+                tokens[next] = sequence.tokens[position];
+                numbers[fields.positions.start + next] = position as u32;
+                numbers[fields.totals.start + row] = sequence.tokens.len() as u32;
+                numbers[fields.sequences.start + row] = part as u32;
+                for (group, table) in fields.groups.iter().zip(&sequence.tables) {
+                    numbers[group.slots.start + next] = table.slot(position);
+                    numbers[group.lengths.start + row] = (position + 1 - table.start()) as u32;
+                }
+                next += 1;
+            }
+            for (group, table) in fields.groups.iter().zip(&sequence.tables) {
+                let row = &mut numbers[group.table.start + part * group.table_width..][..group.table_width];
+                debug_assert!(table.pages.len() <= row.len());
+                row.iter_mut().zip(&table.pages).for_each(|(entry, page)| *entry = page.index);
+            }
+            if sequence.read + count == sequence.tokens.len() {
+                numbers[fields.order.start + finished.len()] = ((next - 1) / pass.len) as u32;
+                finished.push(at);
+            }
+            states.extend(sequence.states.iter().cloned());
+        }
+        Ok((
+            (on_no_device(tokens, &[pass.batch, pass.len]), on_no_device(numbers, &[fields.len]), states),
+            finished,
+        ))
+    }
+
+    /// The graph of a pass. It replaces each of `stores` by itself with the new keys or values.
+    pub fn build(
+        &self,
+        model: &dyn LanguageModel,
+        stores: &mut [State],
+        (tokens, numbers, states): &Inputs,
+    ) -> Outputs {
+        let sizes @ [batch, len] = [tokens.size::<0>().get(), tokens.size::<1>().get()];
+        let fields = Fields::new(sizes, &self.table_widths);
+        let field = |range: &Range<usize>| numbers.node().fixed_narrow(0, range.start, range.len());
+        let map = |group: &GroupFields| PageMap {
+            table: field(&group.table).reshape(&[batch, group.table_width]),
+            sequences: field(&fields.sequences),
+            lengths: field(&group.lengths),
+            slots: field(&group.slots),
+        };
+        let maps: Vec<PageMap> = fields.groups.iter().map(map).collect();
+        let mut cache = Cache::probing(sizes);
+        for (layer, [keys, values]) in self.layers.iter().zip(stores.as_chunks().0) {
+            let own = KvCache::in_session(
+                sizes,
+                layer.shape,
+                [keys.0.clone(), values.0.clone()],
+                maps[layer.group].clone(),
+            );
+            *cache.layer(layer.index).expect("it keeps its layers") = own;
+        }
+        self.stack_states(&mut cache, states, batch);
+
+        let positions = Positions::of(
+            field(&fields.positions).reshape(&[batch, len]),
+            field(&fields.totals).unsqueeze(1),
+        );
+        let hidden = last_hidden_states(model, tokens, positions, &mut cache);
+        let new_states = self.split_states(&cache, batch);
+        let is_as_probed = cache.layers.iter().all(|layer| layer.probed_shape().is_none());
+        if !is_as_probed || new_states.len() != states.len() || hidden.node().shape()[..2] != [batch, 1] {
+            let problem = "in a session, every pass must use the same layers and states of its cache, and keep the batch as their first axis";
+            misfit::report::<()>(raw::fail("backbone", problem));
+            return (hidden, new_states);
+        }
+        for (layer, pair) in self.layers.iter().zip(stores.as_chunks_mut().0) {
+            *pair = cache.layers[layer.index].clone().into_stores().expect("it was given some").map(State);
+        }
+        // Either way it is dense, so that the head has one plan for each number of rows.
+        let order = field(&fields.order);
+        let ordered = if batch > 1 {
+            hidden.node().gather_rows(&order, Location::caller())
+        } else {
+            hidden.node().copied()
+        };
+        (HiddenStates::wrap(ordered), new_states)
+    }
+
+    fn stack_states(&self, cache: &mut Cache, flat: &[DynTensor], batch: usize) {
+        for (at, (index, shape)) in self.states.iter().enumerate() {
+            let rows: Vec<Node> = flat
+                .iter()
+                .skip(at)
+                .step_by(self.states.len())
+                .map(|row| row.node().reshape(shape))
+                .collect();
+            let all =
+                if batch == 1 { rows[0].clone() } else { Node::concat(&rows.iter().collect::<Vec<_>>(), 0) };
+            cache.states.resize(index + 1, None);
+            cache.states[*index] = Some(State(all));
+        }
+    }
+
+    /// Each row's states in memory of their own, or a session would keep those of its whole batch. It leaves out any state
+    /// that has changed its shape.
+    fn split_states(&self, cache: &Cache, batch: usize) -> Vec<DynTensor> {
+        let mut split = Vec::new();
+        for row in 0..batch {
+            for (index, state) in cache.states.iter().enumerate() {
+                let Some(State(all)) = state else { continue };
+                let known = self.states.iter().find(|(known, _)| *known == index);
+                if known.is_some_and(|(_, shape)| all.shape()[0] == batch && all.shape()[1..] == shape[1..]) {
+                    let own = all.fixed_narrow(0, row, 1).reshape(&[all.len() / batch]);
+                    split.push(DynTensor::wrap(if batch == 1 { own } else { own.copied() }));
+                } else {
+                    return Vec::new();
+                }
+            }
+        }
+        split
+    }
+}

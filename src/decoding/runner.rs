@@ -1,0 +1,183 @@
+//! Runs a model's passes on its paged cache, from graphs that are built once for each size.
+
+use super::engine::Model;
+use super::paged_cache::PagedCache;
+use super::pass::{Inputs, Outputs, PassLayout};
+use super::sampler::{LogitsRow, Sampler};
+use super::scheduler::{MAX_SEQUENCES, Pass, Scheduler};
+use super::sequence::Sequence;
+use super::{HiddenStates, Logits, Tokens};
+use crate::DynTensor;
+use crate::backend::{Array, Device};
+use crate::error::{Error, Result};
+use crate::graph::Node;
+use crate::ir::{DType, count};
+use crate::memory::try_zeros;
+use crate::nn::{Cache, DecodeStep, LengthDependence, Positions, State};
+use crate::tensor::{misfit, on_no_device};
+
+type Backbone<'a> = DecodeStep<'a, Vec<State>, Inputs, Outputs>;
+
+pub(super) struct Runner<'a> {
+    model: Model<'a>,
+    device: Device,
+    pub cache: PagedCache,
+    pub sampler: Sampler,
+    scheduler: Scheduler,
+    rope: LengthDependence,
+    /// Those of a sequence that has read nothing.
+    zero_states: Vec<DynTensor>,
+    layout: PassLayout,
+    backbone: Backbone<'a>,
+    /// A step of its own, on only the rows whose logits are wanted.
+    head: DecodeStep<'a, Vec<State>, HiddenStates, Logits>,
+}
+
+fn backbone<'a>(model: &Model<'a>, layout: &PassLayout) -> Backbone<'a> {
+    let (model, layout) = (model.clone(), layout.clone());
+    DecodeStep::new(move |stores: &mut Vec<State>, inputs| layout.build(&*model, stores, inputs))
+}
+
+impl<'a> Runner<'a> {
+    /// It learns what the model keeps by building the graph of one token, which is never evaluated.
+    pub fn new(model: &Model<'a>, dtype: DType) -> Result<Self> {
+        let (mut probe, positions) = (Cache::probing([1, 1]), Positions::new(1));
+        let token: Tokens = on_no_device(vec![0], &[1, 1]);
+        misfit::attempt(|| model.backbone(&token, &positions, &mut probe)).map_err(Error::model_failed)?;
+
+        let device = model.device();
+        let shapes: Vec<_> = probe.layers.iter().map(|layer| layer.probed_shape()).collect();
+        let cache = PagedCache::new(&shapes, dtype, device, model.context());
+        let (mut states, mut zero_states) = (Vec::new(), Vec::new());
+        for (index, state) in probe.states.iter().enumerate() {
+            let Some(State(state)) = state else { continue };
+            if state.shape()[0] != 1 {
+                let problem = format!(
+                    "the first axis of state {index} must be the batch, but for one sequence it has the shape {:?}",
+                    state.shape()
+                );
+                return Err(Error::model_failed(problem));
+            }
+            let len = count(state.shape());
+            let zeros = device.hold(Array::from_vec(try_zeros::<f32>(len)?, &[len]))?;
+            zero_states.push(DynTensor::wrap(Node::from_array(zeros, Some(device))));
+            states.push((index, state.shape().into()));
+        }
+        let layout = PassLayout { layers: cache.layers.clone(), table_widths: cache.table_widths(), states };
+        let for_head = model.clone();
+        let rope = positions.length_dependence().clone();
+        Ok(Self {
+            model: model.clone(),
+            device,
+            cache,
+            sampler: Sampler::new(device),
+            scheduler: Scheduler { steps: device.target().steps, is_recurrent: !zero_states.is_empty() },
+            rope,
+            zero_states,
+            backbone: backbone(model, &layout),
+            layout,
+            head: DecodeStep::new(move |_, hidden| for_head.head(hidden)),
+        })
+    }
+
+    /// Reads on in sequences that are not empty, and gives logits to those that it reads to their ends. Without
+    /// `wants_logits`, it leaves each one's last token unread.
+    pub fn step(&mut self, sequences: &mut [&mut Sequence], wants_logits: bool) -> Result<()> {
+        let mut unread = Vec::new();
+        for sequence in sequences.iter_mut() {
+            unread.push(sequence.refresh(&self.rope).saturating_sub(usize::from(!wants_logits)));
+        }
+        for pass in self.scheduler.passes(&unread) {
+            self.find_pages(&pass, sequences)?;
+            self.run(&pass, sequences)?;
+        }
+        Ok(())
+    }
+
+    fn find_pages(&mut self, pass: &Pass, sequences: &mut [&mut Sequence]) -> Result<()> {
+        for &(at, _) in &pass.parts {
+            if sequences[at].read == 0 {
+                sequences[at].tables = self.cache.empty_tables();
+                sequences[at].states.clone_from(&self.zero_states);
+            }
+        }
+        for group in 0..self.cache.groups.len() {
+            // The cache grows at once for the whole of these prompts, since each size needs plans of its own.
+            let (mut now, mut soon) = (0, 0);
+            for &(at, count) in &pass.parts {
+                let Sequence { tables, read, tokens, .. } = &*sequences[at];
+                now += tables[group].missing_for(read + count);
+                soon += tables[group].missing_for(tokens.len() + 1);
+            }
+            self.cache.make_room(group, now, soon)?;
+            for &(at, count) in &pass.parts {
+                let Sequence { tables, read, .. } = &mut *sequences[at];
+                self.cache.prepare_to_write(group, &mut tables[group], *read, *read + count)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// After an error, no sequence has read more than before.
+    fn run(&mut self, pass: &Pass, sequences: &mut [&mut Sequence]) -> Result<()> {
+        let ((hidden, states), finished) = self.run_backbone(pass, sequences)?;
+        let mut logits = Vec::new();
+        let chunk = self.scheduler.steps.max_logit_rows;
+        for start in (0..finished.len()).step_by(chunk) {
+            let wanted = chunk.min(finished.len() - start);
+            let all = self.run_head(&hidden, start, self.scheduler.padded(wanted))?;
+            logits.extend((0..wanted).map(|row| LogitsRow { all: all.clone(), row }));
+        }
+
+        let mut states = states.into_iter();
+        for &(at, count) in &pass.parts {
+            let sequence = &mut *sequences[at];
+            sequence.read += count;
+            sequence.states = states.by_ref().take(self.zero_states.len()).collect();
+            sequence.tables.iter_mut().for_each(|table| table.slide_to(sequence.read));
+        }
+        for (at, logits) in finished.into_iter().zip(logits) {
+            sequences[at].logits = Some(logits);
+        }
+        Ok(())
+    }
+
+    fn run_backbone(&mut self, pass: &Pass, sequences: &[&mut Sequence]) -> Result<(Outputs, Vec<usize>)> {
+        let table_widths = self.cache.table_widths();
+        if table_widths != self.layout.table_widths {
+            self.layout.table_widths = table_widths;
+            self.backbone = backbone(&self.model, &self.layout);
+        }
+        let (mut inputs, finished) = self.layout.inputs(pass, sequences)?;
+        for _padding in pass.parts.len()..pass.batch {
+            inputs.2.extend_from_slice(&self.zero_states);
+        }
+        Ok((self.backbone.call(&mut self.cache.stores, inputs)?, finished))
+    }
+
+    fn run_head(&mut self, hidden: &HiddenStates, start: usize, rows: usize) -> Result<Logits> {
+        let rows = Node::from_array(hidden.node().resident()?.rows(start, rows), Some(self.device));
+        self.head.call(&mut Vec::new(), HiddenStates::wrap(rows))
+    }
+
+    /// Builds and compiles all that a step can need while the cache keeps its size.
+    pub fn warm_up(&mut self) -> Result<()> {
+        for group in 0..self.cache.groups.len() {
+            self.cache.make_room(group, 2, 2)?;
+            let page = self.cache.groups[group].allocator.allocate();
+            self.cache.page_with(group, &self.cache.read_page(group, &page)?)?;
+        }
+        let max_rows = self.scheduler.steps.max_logit_rows.min(MAX_SEQUENCES);
+        let longest = self
+            .scheduler
+            .padded(self.model.context().min(self.scheduler.steps.tokens.last().copied().unwrap_or(1)));
+        for [batch, len] in self.scheduler.all_sizes().filter(|&[_, len]| len <= longest) {
+            let ((hidden, _), _) = self.run_backbone(&Pass { batch, len, parts: Vec::new() }, &[])?;
+            if len == 1 && batch <= max_rows {
+                let logits = self.run_head(&hidden, 0, batch)?;
+                self.sampler.warm_up(&logits)?;
+            }
+        }
+        Ok(())
+    }
+}
