@@ -8,6 +8,7 @@ mod common;
 mod elements;
 mod kernels;
 mod models;
+mod sessions;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -46,7 +47,7 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
         return Err("give the device without +mixed or +tf32: both have checks of their own".into());
     }
     let mut checks: Vec<Check> =
-        [kernels::ops(), elements::all(), kernels::large(), attention::all(), models::all()]
+        [kernels::ops(), elements::all(), kernels::large(), attention::all(), models::all(), sessions::all()]
             .into_iter()
             .flatten()
             .collect();

@@ -308,6 +308,18 @@ fn generated_kernels_match_the_reference() {
 }
 
 #[test]
+fn sixteen_sessions_with_forks_and_rewinds_give_the_tokens_of_the_cpu() {
+    // Both must give exactly the tokens of the reference.
+    let (on_gpu, warnings, _) = check_with("sessions", "cuda", "sessions", ("EMULATOR_REVERSED", ""));
+    let on_cpu =
+        stdout(examples::command("device_check", &["--device", "cpu", "sessions"]).output().unwrap());
+    for printed in [on_gpu, on_cpu] {
+        assert_contains(&printed, &["1 of 1 checks passed"]);
+    }
+    assert_eq!(warnings, [""; 0]);
+}
+
+#[test]
 fn a_library_that_fails_to_run_a_product_is_replaced_by_our_kernels() {
     let checks = "bias_and_residual residual_of_one_row many_windows";
     let (printed, warnings, calls) = check_with("failing", "cuda", checks, ("EMULATOR_FAILING", "running"));

@@ -1,0 +1,115 @@
+//! The paged cache, and sessions that share a step.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shapewise::models::session::{Event, Request, Session, SessionBatch};
+use shapewise::models::{LanguageModel, Llama, Sampling};
+use shapewise::network::Config;
+use shapewise::prelude::*;
+
+use crate::check::{Check, Output, normal};
+
+pub fn all() -> Vec<Check> {
+    vec![
+        Check::new("paged_attention", |device| paged_attention(device, 3e-5)),
+        Check::new("mixed_paged_attention", |device| paged_attention(device.with_mixed_precision(), 2e-2)),
+        Check::new("half_caches", half_caches),
+        Check::new("sessions", |device| Ok(vec![Output::text(&format!("{:?}", sixteen_sessions(device)?))])),
+    ]
+}
+
+/// A prompt, and then a few positions at a time, for `[heads, key heads, their width, that of the values]`.
+fn paged_attention(device: Device, allowed: f64) -> Result<Vec<Output>> {
+    const CAPACITY: usize = 300;
+    let mut outputs = Vec::new();
+    for (case, [heads, kv_heads, width, value_width]) in
+        [[4, 2, 32, 32], [10, 1, 12, 9], [2, 2, 8, 72]].into_iter().enumerate()
+    {
+        let mut cache = KvCache::new(CAPACITY);
+        for (seed, len) in (0..).step_by(4).zip([270, 1, 3]) {
+            let q = normal::<f32>(&[2, heads, len, width], seed, device)?;
+            let k = normal::<f32>(&[2, kv_heads, len, width], seed + 1, device)?;
+            let v = normal::<f32>(&[2, kv_heads, len, value_width], seed + 2, device)?;
+            let options = match case {
+                0 => AttentionOptions::new().into_dyn(),
+                1 => AttentionOptions::new().window(50).soft_cap(2.0).into_dyn(),
+                _ => AttentionOptions::new()
+                    .bias(&normal::<f32>(&[heads, len, CAPACITY], seed + 3, device)?)
+                    .into_dyn(),
+            };
+            let last_rows = cache
+                .attend_with(&q, &k, &v, &options)
+                .narrow_sized::<2, _>(len / 2, Dyn::size(len - len / 2));
+            outputs.push(Output::of(&last_rows)?.within(allowed));
+        }
+    }
+    Ok(outputs)
+}
+
+/// Its second layer has a window, and so pages of its own.
+fn small_model(device: Device) -> Result<Arc<dyn LanguageModel>> {
+    let config = Config::from_json(
+        r#"{"model_type": "qwen2", "vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+            "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 100,
+            "use_sliding_window": true, "sliding_window": 9, "max_window_layers": 1}"#,
+    )?;
+    let mut model = Llama::new(&config, &mut Rng::new(0))?;
+    model.to_device(device)?;
+    Ok(Arc::new(model))
+}
+
+fn prompt(len: u32) -> Vec<u32> {
+    (0..len).map(|at| at * 37 % 300).collect()
+}
+
+fn half_caches(device: Device) -> Result<Vec<Output>> {
+    let model = small_model(device)?;
+    let mut outputs = Vec::new();
+    for (precision, allowed) in [(Precision::F16, 2e-3), (Precision::BF16, 2e-2)] {
+        let mut session = Session::new(model.clone()).cache_in(precision)?;
+        for more in [40, 1] {
+            session.push(&prompt(more))?;
+            outputs.push(Output::of(&DynTensor::from_vec(session.scores()?, [300])?)?.within(allowed));
+        }
+    }
+    Ok(outputs)
+}
+
+/// The tokens of 16 forks of one prompt, which sample in every way, are rewound and forked again, and go on.
+fn sixteen_sessions(device: Device) -> Result<Vec<Vec<u32>>> {
+    let model = small_model(device)?;
+    let samplings = [
+        Sampling::greedy(),
+        Sampling::greedy().repetition_penalty(1.5).suppress_tokens((0..150).collect()),
+        Sampling::temperature(0.8),
+        Sampling::temperature(1.5).top_k(7),
+        Sampling::temperature(1.0).top_p(0.3).no_repeat_ngram_size(1),
+        Sampling::temperature(1.0).min_p(0.4),
+    ];
+    let mut first = Session::new(model.clone());
+    first.push(&prompt(40))?;
+    first.prefill()?;
+    let mut sessions: Vec<Session> = (0..16).map(|_| first.fork()).collect();
+    let mut batch = SessionBatch::new(model);
+    let mut texts = Vec::new();
+    for _round in 0..2 {
+        for (at, mut session) in sessions.drain(..).enumerate() {
+            session.rewind(session.tokens().len() - at);
+            session.push(&[at as u32])?;
+            batch.join(session, Request::new(4, samplings[at % samplings.len()].clone()).seed(at as u64));
+        }
+        let mut finished = BTreeMap::new();
+        while !batch.is_empty() {
+            for event in batch.step()? {
+                if let Event::Finished(ticket, session, ending) = event {
+                    ending?;
+                    finished.insert(ticket, session);
+                }
+            }
+        }
+        texts.extend(finished.values().map(|session| session.tokens().to_vec()));
+        sessions.extend(finished.values().step_by(2).flat_map(|session| [session.fork(), session.fork()]));
+    }
+    Ok(texts)
+}
