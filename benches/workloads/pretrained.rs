@@ -12,22 +12,29 @@ use shapewise::prelude::*;
 
 use crate::{Run, Setup, steps};
 
+#[allow(dead_code, reason = "it has a `main` of its own")]
+#[path = "../../examples/mistral.rs"]
+mod mistral;
+
 const SMOLLM2: &str = r#"{
     "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
-    "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192, "tie_word_embeddings": true
+    "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192, "tie_word_embeddings": true,
+    "rms_norm_eps": 1e-6
 }"#;
 const LLAMA_1B: &str = r#"{
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "tie_word_embeddings": true
+    "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "tie_word_embeddings": true,
+    "rms_norm_eps": 1e-6
 }"#;
 const GPT2: &str = r#"{
-    "model_type": "gpt2", "vocab_size": 50304, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024
+    "model_type": "gpt2", "vocab_size": 50304, "n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024,
+    "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0
 }"#;
 const DECODED: usize = 64;
 
 /// What one run's time is divided by: decoding is reported by the token.
 pub fn units(name: &str) -> f64 {
-    if name.contains("decode_") { DECODED as f64 } else { 1.0 }
+    if name.contains("decode_") || name.contains("sample_") { DECODED as f64 } else { 1.0 }
 }
 
 fn is_cpu(device: Device) -> bool {
@@ -43,21 +50,33 @@ fn precision(name: &str, device: Device) -> Option<Precision> {
     }
 }
 
-/// `decode_P`, `decode_P_bN`, `prompt_N`, `prompt_N_P`, `lora_N`, `gpt2_train_bN` or `read_MB`, for a precision `P`. The
-/// first four may follow `llama1b_`.
+/// `decode_P`, `decode_P_bN`, `decode_P_dN`, `own_decode_P_bN`, `sample_P`, `prompt_N`, `prompt_N_P`, `lora_N`, `gpt2_train_bN` or
+/// `read_MB`, for a precision `P`. All but the last two may follow `llama1b_`.
 pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
     let device = setup.device;
     let (config, name) = name.strip_prefix("llama1b_").map_or((SMOLLM2, name), |rest| (LLAMA_1B, rest));
     let model = |name| Some(llama(config, precision(name, device)?, device));
-    let generate = |model: Result<Llama>, prompt, most| generate(model?, prompt, most);
+    let greedy = |max_tokens| Request::new(max_tokens, Sampling::greedy());
+    let generate = |model: Result<Llama>, lengths, request| generate(model?, lengths, request);
     Some(match name.split('_').collect::<Vec<_>>()[..] {
-        ["decode", precision] => generate(model(precision)?, 1, DECODED),
+        ["decode", precision] => generate(model(precision)?, [0, 1], greedy(DECODED)),
+        ["decode", precision, depth] if depth.starts_with('d') => {
+            generate(model(precision)?, [depth[1..].parse().ok()?, 1], greedy(DECODED))
+        }
         ["decode", precision, batch] => {
             let batch = batch.strip_prefix('b')?.parse().ok()?;
             model(precision)?.and_then(|model| decode_together(model, batch))
         }
-        ["prompt", len] => generate(model("f32")?, len.parse().ok()?, 1),
-        ["prompt", len, precision] => generate(model(precision)?, len.parse().ok()?, 1),
+        ["own", "decode", name, batch] => {
+            let (precision, batch) = (precision(name, device)?, batch.strip_prefix('b')?.parse().ok()?);
+            own_model(config, precision, device).and_then(|model| decode_together(model, batch))
+        }
+        ["sample", precision] => {
+            let sampling = Sampling::temperature(0.8).top_k(40).top_p(0.95);
+            generate(model(precision)?, [0, 1], Request::new(DECODED, sampling).seed(0))
+        }
+        ["prompt", len] => generate(model("f32")?, [0, len.parse().ok()?], greedy(1)),
+        ["prompt", len, precision] => generate(model(precision)?, [0, len.parse().ok()?], greedy(1)),
         ["lora", len] => lora(config, len.parse().ok()?, setup),
         ["gpt2", "train", batch] => gpt2(batch.strip_prefix('b')?.parse().ok()?, setup),
         ["read", megabytes] => Ok(read(megabytes.parse().ok()?)),
@@ -66,7 +85,16 @@ pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
 }
 
 fn llama(config: &str, precision: Precision, device: Device) -> Result<Llama> {
-    let (rng, mut model) = (&mut Rng::new(0), Llama::new(&Config::from_json(config)?, &mut Rng::new(0))?);
+    prepared(Llama::new(&Config::from_json(config)?, &mut Rng::new(0))?, precision, device)
+}
+
+/// The same sizes from public layers. Its head has weights of its own, of which a step reads as many.
+fn own_model(config: &str, precision: Precision, device: Device) -> Result<mistral::Mistral> {
+    prepared(mistral::Mistral::new(&Config::from_json(config)?, &mut Rng::new(0))?, precision, device)
+}
+
+fn prepared<M: Module>(mut model: M, precision: Precision, device: Device) -> Result<M> {
+    let rng = &mut Rng::new(0);
     for (_, mut param) in model.parameters() {
         let sizes = param.tensor().sizes();
         param.set(&if sizes.len() == 2 { Init::XavierUniform } else { Init::Ones }.tensor(sizes, rng))?;
@@ -84,23 +112,20 @@ fn empty_session(model: Arc<dyn LanguageModel>) -> Result<Session> {
     Session::new(model).cache_in(Precision::F16)
 }
 
-fn generate(model: Llama, prompt: usize, most: usize) -> Result<Run> {
+/// The first `context` tokens are read beforehand, and a run reads the `prompt` that follows them.
+fn generate(model: Llama, [context, prompt]: [usize; 2], request: Request) -> Result<Run> {
     let prompt = tokens(prompt);
-    // A GPU chooses a `Generation`'s tokens itself.
-    if !is_cpu(model.device()) {
-        return Ok(Box::new(move || {
-            Generation::new(&model, &prompt, most, Sampling::greedy())?.try_for_each(|token| token.map(drop))
-        }));
-    }
-    let empty = empty_session(Arc::new(model))?;
+    let mut start = empty_session(Arc::new(model))?;
+    start.push(&tokens(context))?;
+    start.prefill()?;
     Ok(Box::new(move || {
-        let mut session = empty.fork();
+        let mut session = start.fork();
         session.push(&prompt)?;
-        session.generate(Request::new(most, Sampling::greedy())).try_for_each(|token| token.map(drop))
+        session.generate(request.clone()).try_for_each(|token| token.map(drop))
     }))
 }
 
-fn decode_together(model: Llama, sequences: usize) -> Result<Run> {
+fn decode_together(model: impl LanguageModel + 'static, sequences: usize) -> Result<Run> {
     let model: Arc<dyn LanguageModel> = Arc::new(model);
     let empty = empty_session(model.clone())?;
     let mut batch = SessionBatch::new(model);

@@ -57,6 +57,7 @@ mod networks;
 #[cfg(feature = "onnx")]
 mod onnx;
 mod optimizers;
+mod own_models;
 mod padding;
 mod plans;
 #[cfg(feature = "pretrained")]
