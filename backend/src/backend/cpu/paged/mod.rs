@@ -8,13 +8,15 @@ use super::chunk::TASK_WORK;
 use super::indexing::copy_base;
 use super::scratch::{Need, Scratch, padded};
 use super::simd::with_simd;
-use super::{Frame, Isa};
+use super::{Frame, Isa, team};
 use crate::ir::plan::{Access, Call};
 use crate::ir::{Attention, DType, PAGE, PagedInputs, PagedSizes, Pages};
 use kernel::{Bias, Element, Head, TILE};
 
 /// About so many queries make a task.
 const TASK_QUERIES: usize = 8 * TILE;
+/// From so many elements on, threads share the writing of keys.
+const SHARED_WRITE: usize = 1024;
 
 /// Evaluates `$body` with `$E` standing for the type of a cache's elements.
 macro_rules! with_cached {
@@ -47,32 +49,38 @@ unsafe fn write_as<E: Element>(call: &Call, half: Pages, frame: &Frame) {
     let result = &call.outputs[0];
     let [count, kv_heads, head_dim] = [0, 1, 2].map(|axis| rows.layout.shape[axis]);
     let [position_stride, feature_stride] = half.strides(head_dim);
-    let mut rounded = [E::default(); RUN];
-    // SAFETY: all operands are dense, and only slots within the result are written. If that has the base's memory, the
-    // planner has made sure that the rows lie elsewhere.
-    unsafe {
+    // SAFETY: the caller's. If the result has the base's memory, the planner has made sure that the rows lie elsewhere.
+    let (rows, slots) = unsafe {
         if frame.origin::<E>(base) != frame.origin::<E>(result) {
             copy_base::<E>(call, frame);
         }
-        let rows = std::slice::from_raw_parts(frame.first::<f32>(rows), rows.layout.len());
         let slots = std::slice::from_raw_parts(frame.first::<u32>(slots), count);
+        (std::slice::from_raw_parts(frame.first::<f32>(rows), rows.layout.len()), slots)
+    };
+    let write_head = |head: usize| {
+        let mut rounded = [E::default(); RUN];
         for (row, &slot) in rows.chunks_exact(kv_heads * head_dim).zip(slots) {
             let (page, position) = (slot as usize / PAGE, slot as usize % PAGE);
             if page >= result.layout.shape[0] {
                 continue;
             }
-            for (head, features) in row.chunks_exact(head_dim).enumerate() {
-                let start = (page * kv_heads + head) * PAGE * head_dim + position * position_stride;
-                let mut to = frame.first::<E>(result).add(start);
-                for run in features.chunks(RUN) {
-                    E::round(run, &mut rounded[..run.len()]);
-                    for &value in &rounded[..run.len()] {
-                        to.write(value);
-                        to = to.wrapping_add(feature_stride);
-                    }
+            let start = (page * kv_heads + head) * PAGE * head_dim + position * position_stride;
+            let mut to = frame.first::<E>(result).wrapping_add(start);
+            for run in row[head * head_dim..][..head_dim].chunks(RUN) {
+                E::round(run, &mut rounded[..run.len()]);
+                for &value in &rounded[..run.len()] {
+                    // SAFETY: the result is dense, the page is one of its own, and each head has one task.
+                    unsafe { to.write(value) };
+                    to = to.wrapping_add(feature_stride);
                 }
             }
         }
+    };
+    // Each feature of a key lies in a cache line of its own, so few of them are already worth sharing out.
+    if half == Pages::Keys && rows.len() >= SHARED_WRITE {
+        team::for_each(kv_heads, write_head);
+    } else {
+        (0..kv_heads).for_each(write_head);
     }
 }
 
