@@ -71,8 +71,8 @@ fn run(options: &Options) -> Result<(), Failure> {
     let mut session = Session::new(Arc::from(model));
     session.push(&prompt)?;
     // The last token is never read, so it needs no room.
-    let most = options.tokens.min((context - prompt.len()).saturating_add(1));
-    let request = Request::new(most, sampling.repetition_penalty(options.repetition_penalty));
+    let max_tokens = options.tokens.min((context - prompt.len()).saturating_add(1));
+    let request = Request::new(max_tokens, sampling.repetition_penalty(options.repetition_penalty));
     let mut times = Vec::new();
     let tokens = session.generate(request.seed(options.seed).stop_at(files.end_tokens()?));
     let mut tokens = tokens.inspect(|_| times.push(Instant::now())).peekable();

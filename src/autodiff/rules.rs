@@ -150,7 +150,7 @@ fn binary(op: Binary, [a, b]: [&Node; 2], of_a: bool, y: &Node, dy: &Node) -> No
             let loses = if op == Binary::Max { own.lt(other) } else { other.lt(own) };
             dy.except_where(&a.eq(b), dy.mul(0.5)).except_where(&loses, 0.0)
         }
-        Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le | Binary::Scramble => {
+        Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le | Binary::Hash => {
             unreachable!("{op:?} gives no floats")
         }
     }

@@ -12,7 +12,7 @@ use crate::ir::{Binary, Composite, ConvPass, Convolution, Dims, Elementwise, Op,
 /// Whether `node` is random by a key that the mapped function has drawn.
 pub(super) fn draws_anew(node: &Node, operands: &[Operand]) -> bool {
     match node.op() {
-        Op::Map(Elementwise::Binary(Binary::Scramble)) => operands.iter().all(|operand| operand.is_fresh),
+        Op::Map(Elementwise::Binary(Binary::Hash)) => operands.iter().all(|operand| operand.is_fresh),
         Op::Composite(Composite::Attention(options) | Composite::AttentionGrad(options)) => {
             options.dropout.is_some() && operands.last().is_some_and(|key| key.is_fresh)
         }

@@ -5,7 +5,7 @@ use super::model::{last_hidden_states, require_context};
 use super::{LanguageModel, Tokens};
 use crate::error::Result;
 use crate::nn::{Cache, DecodeStep, Positions};
-use crate::tensor::misfit;
+use crate::tensor::shape_error;
 use crate::{Tensor, TensorOf, shape};
 
 /// The number of tokens so far.
@@ -45,7 +45,7 @@ impl<'a> Decode<'a> {
     /// If the sequences outgrow their capacity or the model's context.
     pub fn feed(&mut self, tokens: &impl TensorOf<shape![Batch, Seq], u32>) -> Tensor<shape![Batch, Vocab]> {
         let (inputs, len) = self.inputs(tokens.tensor());
-        self.len = misfit::report(len).unwrap_or(self.len);
+        self.len = shape_error::report(len).unwrap_or(self.len);
         self.step.build(&mut self.cache, &inputs)
     }
 

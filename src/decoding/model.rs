@@ -5,7 +5,7 @@ use super::dims::{Batch, HiddenSize, Seq, Vocab};
 use crate::error::{Error, Result};
 use crate::nn::{Cache, Positions, cross_entropy};
 use crate::shape::{Dim, check};
-use crate::tensor::{misfit, raw};
+use crate::tensor::{raw, shape_error};
 use crate::{Forward, Module, Tensor, shape};
 
 /// Sequences of token ids.
@@ -47,7 +47,7 @@ pub trait LanguageModel: Module + Forward<Tokens, Output = Logits> + Send + Sync
     #[doc(alias = "last_hidden_state")]
     fn hidden_states(&self, tokens: &Tokens) -> HiddenStates {
         let len = tokens.size::<1>().get();
-        misfit::report(require_context("forward", len, self.context()));
+        shape_error::report(require_context("forward", len, self.context()));
         self.backbone(tokens, &Positions::new(len), &mut Cache::none())
     }
 

@@ -16,7 +16,7 @@ use crate::graph::Node;
 use crate::ir::Dims;
 use crate::memory::try_zeros;
 use crate::nn::{Cache, KvCache, PageMap, Positions, State};
-use crate::tensor::{misfit, on_no_device, raw};
+use crate::tensor::{on_no_device, raw, shape_error};
 
 /// The tokens, the vector, and the states of each row of the batch, one row after another.
 pub(super) type Inputs = (Tokens, DynTensor<u32>, Vec<DynTensor>);
@@ -158,7 +158,7 @@ impl PassLayout {
         let is_as_probed = cache.layers.iter().all(|layer| layer.probed_shape().is_none());
         if !is_as_probed || new_states.len() != states.len() || hidden.node().shape()[..2] != [batch, 1] {
             let problem = "in a session, every pass must use the same layers and states of its cache, and keep the batch as their first axis";
-            misfit::report::<()>(raw::fail("backbone", problem));
+            shape_error::report::<()>(raw::fail("backbone", problem));
             return (hidden, new_states);
         }
         for (layer, pair) in self.layers.iter().zip(stores.as_chunks_mut().0) {

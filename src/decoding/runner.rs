@@ -14,7 +14,7 @@ use crate::graph::Node;
 use crate::ir::{DType, count};
 use crate::memory::try_zeros;
 use crate::nn::{Cache, DecodeStep, LengthDependence, Positions, State};
-use crate::tensor::{misfit, on_no_device};
+use crate::tensor::{on_no_device, shape_error};
 
 type Backbone<'a> = DecodeStep<'a, Vec<State>, Inputs, Outputs>;
 
@@ -43,7 +43,8 @@ impl<'a> Runner<'a> {
     pub fn new(model: &Model<'a>, dtype: DType) -> Result<Self> {
         let (mut probe, positions) = (Cache::probing([1, 1]), Positions::new(1));
         let token: Tokens = on_no_device(vec![0], &[1, 1]);
-        misfit::attempt(|| model.backbone(&token, &positions, &mut probe)).map_err(Error::model_failed)?;
+        shape_error::attempt(|| model.backbone(&token, &positions, &mut probe))
+            .map_err(Error::model_failed)?;
 
         let device = model.device();
         let shapes: Vec<_> = probe.layers.iter().map(|layer| layer.probed_shape()).collect();

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::node::Value;
 use super::replay::number_node;
-use super::{Node, Ports, walk};
+use super::{Interface, Node, walk};
 use crate::error::{Error, Result};
 use crate::ir::{Arg, Op};
 
@@ -14,11 +14,11 @@ use crate::ir::{Arg, Op};
 ///
 /// An input counts by its position. Any other node from before `start` counts by its identity, and is evaluated, so that
 /// no replay computes it again. Newer data counts by its contents.
-pub(crate) fn fingerprint(ports: &Ports, start: u64) -> Result<u64> {
-    let inputs: FxHashMap<u64, usize> = ports.inputs.iter().map(Node::id).zip(0..).collect();
-    let mut numbers: Vec<u64> = ports.numbers.iter().map(|number| number_node(number).id()).collect();
+pub(crate) fn fingerprint(interface: &Interface, start: u64) -> Result<u64> {
+    let inputs: FxHashMap<u64, usize> = interface.inputs.iter().map(Node::id).zip(0..).collect();
+    let mut numbers: Vec<u64> = interface.numbers.iter().map(|number| number_node(number).id()).collect();
     numbers.sort_unstable();
-    let (visits, outputs) = walk(&ports.outputs.iter().collect::<Vec<_>>(), |node, state| {
+    let (visits, outputs) = walk(&interface.outputs.iter().collect::<Vec<_>>(), |node, state| {
         node.id() > start && !inputs.contains_key(&node.id()) && matches!(state.value, Value::Pending)
     });
     let mut hashes = Vec::<u64>::with_capacity(visits.len());

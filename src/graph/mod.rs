@@ -1,6 +1,6 @@
 //! The lazy, untyped graph: nodes, the ops that build them, and their evaluation.
 //!
-//! Ops here take shapes that fit, by NumPy's rules, and `Op::infer` holds them to that. The checks that explain a misfit are in `tensor`.
+//! Ops here take shapes that fit, by NumPy's rules, and `Op::infer` holds them to that. The checks that explain a shape error are in `tensor`.
 
 pub(crate) mod attention;
 mod bits;
@@ -43,7 +43,7 @@ pub(crate) use listing::{as_dot, as_text};
 pub(crate) use means::divisor_values;
 pub(crate) use node::Node;
 pub(crate) use random::Key;
-pub(crate) use replay::{Partial, Ports, Replay};
+pub(crate) use replay::{Interface, Partial, Replay};
 pub(crate) use resize::{Filter, Kernel};
 pub(crate) use scope::{Follows, Scope, Scopes};
 pub(crate) use walk::{Visit, sites, walk};

@@ -26,12 +26,12 @@ impl Key {
     }
 
     fn bits(&self, shape: &[usize]) -> Node {
-        Self::first_round(shape, &self.0[0]).binary(Binary::Scramble, &self.0[1])
+        Self::first_round(shape, &self.0[0]).binary(Binary::Hash, &self.0[1])
     }
 
     /// Each position, hashed with the first half of a key.
     pub fn first_round(shape: &[usize], half: &Node) -> Node {
-        let hashed = Node::iota(shape, DType::U32).binary(Binary::Scramble, half);
+        let hashed = Node::iota(shape, DType::U32).binary(Binary::Hash, half);
         match Self::period_offsets(shape) {
             Some(offsets) => hashed.add(offsets),
             None => hashed,

@@ -12,7 +12,7 @@ fn fits(value: Scalar, dtype: DType) -> bool {
 }
 
 /// The first element that `dtype` cannot hold.
-pub(crate) fn first_misfit(array: &Array, dtype: DType) -> Option<String> {
+pub(crate) fn first_out_of_range(array: &Array, dtype: DType) -> Option<String> {
     let ((low, high), (lowest, highest)) = (array.dtype().range(), dtype.range());
     if (dtype.is_float() || !array.dtype().is_float()) && lowest <= low && high <= highest {
         return None;

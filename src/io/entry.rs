@@ -8,10 +8,11 @@ use std::sync::Arc;
 use super::member::Member;
 use super::safetensors::Sealed;
 use super::stored::Stored;
-use crate::backend::{Array, ByteOrder, Bytes, try_collect};
+use crate::backend::{Array, ByteOrder, Bytes};
 use crate::error::{Error, Escaped, Result, short_name};
 use crate::graph::{Node, Weights};
 use crate::ir::{DType, Encoding};
+use crate::memory::try_collect;
 use crate::tensor::on_cpu;
 
 /// What a reader of one format finds.
@@ -155,7 +156,7 @@ impl Entry {
                 );
             }
         };
-        if let Some(value) = super::convert::first_misfit(&array, dtype) {
+        if let Some(value) = super::convert::first_out_of_range(&array, dtype) {
             return Err(self.error(format_args!("holds {value}, which does not fit {dtype}")));
         }
         let mut node = on_cpu(array).cast(dtype);

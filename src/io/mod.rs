@@ -35,7 +35,7 @@ mod shards;
 mod stored;
 
 pub use config::Config;
-pub(crate) use convert::first_misfit;
+pub(crate) use convert::first_out_of_range;
 pub use entry::Entry;
 pub use file::TensorFile;
 pub(crate) use gguf::Metadata as GgufMetadata;

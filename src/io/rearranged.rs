@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::entry::Data;
 use super::stored::Stored;
 use super::{Entry, TensorFile};
-use crate::backend::{Array, ByteOrder, Bytes, try_with_capacity};
+use crate::backend::{Array, ByteOrder, Bytes};
 use crate::error::{Error, Result};
 use crate::ir::{DType, Element, count};
+use crate::memory::try_with_capacity;
 use crate::shape::Shape;
 use crate::tensor::Tensor;
 

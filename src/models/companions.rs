@@ -12,7 +12,7 @@ use super::fields::Fields;
 use super::folder::CONFIG;
 use super::save::json_file;
 use crate::error::{Error, Result};
-use crate::network::Config;
+use crate::io::Config;
 
 const GENERATION: &str = "generation_config.json";
 const MODULES: &str = "modules.json";

@@ -43,8 +43,9 @@ impl Gpt2 {
         config.kind("model_type", &["gpt2"])?;
         let config = &GPT2.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
-        let hidden_size = config.size::<HiddenSize>("n_embd", limits::WIDTH)?;
-        let intermediate_size = config.number("n_inner", Some(4 * hidden_size.get()), 1..=limits::HIDDEN)?;
+        let hidden_size = config.size::<HiddenSize>("n_embd", limits::HIDDEN_SIZE)?;
+        let intermediate_size =
+            config.number("n_inner", Some(4 * hidden_size.get()), 1..=limits::INTERMEDIATE_SIZE)?;
         let heads = config.number("n_head", None, 1..=limits::HEADS)?;
         if !hidden_size.get().is_multiple_of(heads) {
             return Err(config

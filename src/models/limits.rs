@@ -4,13 +4,13 @@
 pub(super) const LAYERS: usize = 1024;
 /// Tokens or classes.
 pub(super) const OUTPUTS: usize = 1 << 24;
-pub(super) const WIDTH: usize = 1 << 18;
+pub(super) const HIDDEN_SIZE: usize = 1 << 18;
 /// The features within an MLP or a mixer.
-pub(super) const HIDDEN: usize = 1 << 20;
+pub(super) const INTERMEDIATE_SIZE: usize = 1 << 20;
 pub(super) const HEADS: usize = 4096;
 pub(super) const EXPERTS: usize = 4096;
 /// The features of a head, or of a channel's state.
-pub(super) const HEAD_WIDTH: usize = 1 << 14;
+pub(super) const HEAD_DIM: usize = 1 << 14;
 pub(super) const CONTEXT: usize = 1 << 31;
 pub(super) const KERNEL: usize = 1024;
 pub(super) const IMAGE_SIDE: usize = 1 << 14;

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::fields::Fields;
 use super::{Classes, ModelFiles, limits};
 use crate::io::Config;
-use crate::module::{Held, held, weights};
+use crate::module::{NamedParam, named_params, weights};
 use crate::prelude::*;
-use crate::tensor::misfit;
+use crate::tensor::shape_error;
 
 /// `as_ours` gives the file's tensors the model's names and layouts.
 pub(super) fn load<M: Module>(
@@ -22,8 +22,8 @@ pub(super) fn load<M: Module>(
 }
 
 pub(super) fn build<M>(files: &ModelFiles, new: impl FnOnce(&Config, &mut Rng) -> Result<M>) -> Result<M> {
-    misfit::attempt(|| new(files.config(), &mut Rng::new(0)))
-        .map_err(|misfit| files.config().error(misfit))?
+    shape_error::attempt(|| new(files.config(), &mut Rng::new(0)))
+        .map_err(|mismatch| files.config().error(mismatch))?
 }
 
 /// For a model that has its precision.
@@ -33,13 +33,13 @@ pub(super) fn fill<M: Module>(
     precision: Precision,
     as_ours: impl FnOnce(TensorFile) -> Result<TensorFile>,
 ) -> Result<M> {
-    let all = held(&model);
+    let all = named_params(&model);
     fill_parts(model, all, &as_ours(files.weights()?)?, precision)
 }
 
 fn fill_parts<M: Module>(
     mut model: M,
-    parts: Vec<Held>,
+    parts: Vec<NamedParam>,
     file: &TensorFile,
     precision: Precision,
 ) -> Result<M> {
@@ -74,7 +74,7 @@ pub(super) fn load_with_head<M: Module>(
 
     let is_new = |name: &str| files.has_new_labels() && is_in(name, &head[head.len() - 1..]);
     let file = files.weights()?.renamed(|name| our_name(name).filter(|name| !is_new(name)))?;
-    let mut parts = held(&model);
+    let mut parts = named_params(&model);
     if files.has_new_labels() {
         parts.retain(|part| !is_in(&part.paths[0], head) || file.entry(&part.paths[0]).is_some());
     }

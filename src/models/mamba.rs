@@ -7,7 +7,7 @@ use super::settings::architectures::MAMBA;
 use super::{Batch, HiddenStates, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, limits, tied};
 use crate::TensorOf;
 use crate::Visitor;
-use crate::network::Config;
+use crate::io::Config;
 use crate::nn::{Cache, Positions};
 use crate::prelude::*;
 
@@ -84,15 +84,15 @@ impl Mamba {
         config.kind("model_type", &["mamba"])?;
         let config = &MAMBA.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
-        let width = config.size::<HiddenSize>("hidden_size", limits::WIDTH)?;
+        let width = config.size::<HiddenSize>("hidden_size", limits::HIDDEN_SIZE)?;
         let expanded = usize::from(config.or("expand", 2u8)?) * width.get();
-        let inner = config.size_or("intermediate_size", expanded, limits::HIDDEN)?;
-        let state = config.size_or("state_size", 16, limits::HEAD_WIDTH)?;
+        let inner = config.size_or("intermediate_size", expanded, limits::INTERMEDIATE_SIZE)?;
+        let state = config.size_or("state_size", 16, limits::HEAD_DIM)?;
         let kernel = config.size_or("conv_kernel", 4, limits::KERNEL)?;
         let layers = config.layers("num_hidden_layers")?;
         let rank = match config.only("time_step_rank", &["auto".into()]) {
             Ok(()) => Rank::size(width.get().div_ceil(16)),
-            Err(_) => config.size("time_step_rank", limits::WIDTH)?,
+            Err(_) => config.size("time_step_rank", limits::HIDDEN_SIZE)?,
         };
 
         let norm = RmsNorm::new_sized(width).eps(config.eps("layer_norm_epsilon", 1e-5)?);

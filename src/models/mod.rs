@@ -21,12 +21,12 @@ mod llama;
 mod loading;
 mod mamba;
 pub mod peft;
-mod place;
 mod resnet;
 mod save;
 mod seq2seq;
 pub mod session;
 mod settings;
+mod store;
 pub mod t5;
 #[cfg(feature = "pretrained")]
 mod text;

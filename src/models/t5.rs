@@ -16,7 +16,6 @@ use crate::nn::{
     Activation, AttentionConfig, AttentionNames, BlockNames, Cache, MlpConfig, MlpNames, Norm, Positions,
 };
 use crate::prelude::*;
-use crate::tensor::on_no_device;
 
 dim!(Buckets, Distances, Heads);
 
@@ -81,8 +80,11 @@ impl Stack {
         seeds: &mut Rng,
     ) -> Result<Self> {
         let count = config.number("relative_attention_num_buckets", Some(32), 4..=limits::KERNEL)?;
-        let furthest =
-            config.number("relative_attention_max_distance", Some(128), count / 2 + 1..=limits::HIDDEN)?;
+        let furthest = config.number(
+            "relative_attention_max_distance",
+            Some(128),
+            count / 2 + 1..=limits::INTERMEDIATE_SIZE,
+        )?;
         let is_decoder = block.cross_attention.is_some();
         let bucket_at = |at: usize| match (is_decoder, at.checked_sub(furthest + 1)) {
             (true, _) => bucket(furthest.saturating_sub(at), count, furthest),
@@ -109,7 +111,7 @@ impl Stack {
         let queries = positions.to_tensor(Size::<One>::fixed(), queries).at::<0>(0).cast::<i32>();
         let distances = Tensor::<_, i32>::arange_sized(sizes![Dyn::size(keys)]) - queries.unsqueeze::<1>();
         let buckets: Tensor<shape![Distances], u32> =
-            on_no_device(self.buckets.clone(), &[self.buckets.len()]);
+            Tensor::on_any_device(self.buckets.clone(), [self.buckets.len()]).expect("that is their number");
         let biases =
             self.biases.forward(&buckets).gather_rows(&(distances.clamp(-furthest, furthest) + furthest));
         options.bias(&biases.permute::<axes![2, 0, 1]>()).into_dyn()
@@ -175,12 +177,13 @@ impl T5 {
         config.kind("model_type", &["t5"])?;
         let config = &architectures::T5.apply(config)?;
         let (is_gated, activation) = mlp(config)?;
-        let hidden_size = config.size("d_model", limits::WIDTH)?;
+        let hidden_size = config.size("d_model", limits::HIDDEN_SIZE)?;
         let heads = config.number("num_heads", None, 1..=limits::HEADS)?;
         // T5 does not scale its scores.
         let attention =
-            AttentionConfig::new(heads, config.size("d_kv", limits::HEAD_WIDTH)?).without_bias().scale(1.0);
-        let mlp = MlpConfig::new(config.number("d_ff", None, 1..=limits::HIDDEN)?, activation).without_bias();
+            AttentionConfig::new(heads, config.size("d_kv", limits::HEAD_DIM)?).without_bias().scale(1.0);
+        let mlp = MlpConfig::new(config.number("d_ff", None, 1..=limits::INTERMEDIATE_SIZE)?, activation)
+            .without_bias();
         let (mlp, mlp_parts) = if is_gated { (mlp.gated(), GATED_MLP) } else { (mlp, ENCODER.mlp_parts) };
         let rate = transformer::dropout_rate(config, "dropout_rate", 0.1)?;
         let encoder = BlockConfig {

@@ -84,11 +84,12 @@ impl BlockFields<'_> {
 impl BlockConfig {
     /// As in BERT: with heads that split the hidden size, all biases, and layer norms last. It has no dropout.
     pub fn read(config: &Config, names: BlockNames, fields: BlockFields) -> Result<Self> {
-        let hidden_size = config.size::<HiddenSize>(fields.hidden_size, limits::WIDTH)?;
+        let hidden_size = config.size::<HiddenSize>(fields.hidden_size, limits::HIDDEN_SIZE)?;
         let splits = |&heads: &usize| heads <= limits::HEADS && hidden_size.get().is_multiple_of(heads);
         let heads =
             config.checked(fields.heads, None, &format!("a divisor of {}", hidden_size.get()), splits)?;
-        let intermediate_size = config.number(fields.intermediate_size, None, 1..=limits::HIDDEN)?;
+        let intermediate_size =
+            config.number(fields.intermediate_size, None, 1..=limits::INTERMEDIATE_SIZE)?;
         Ok(Self {
             names,
             hidden_size,

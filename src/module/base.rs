@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, MutexGuard, PoisonError};
 
-use super::{Held, Slot};
+use super::{NamedParam, Slot};
 use crate::graph::Node;
 
 #[derive(Clone, Copy)]
@@ -24,9 +24,9 @@ pub(super) struct Provenance {
 }
 
 /// Makes the weights as they are now the base, unless some of them have one. The others, such as a new head, then get none.
-pub(crate) fn establish(held: &[Held]) {
-    if held.iter().all(|held| held.slot.provenance().base.is_none()) {
-        held.iter().for_each(|held| held.slot.set_base(Node::fresh_id()));
+pub(crate) fn establish(named: &[NamedParam]) {
+    if named.iter().all(|named| named.slot.provenance().base.is_none()) {
+        named.iter().for_each(|named| named.slot.set_base(Node::fresh_id()));
     }
 }
 

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Op;
 use crate::shape::Shape;
-use crate::tensor::{Tensor, TensorOf, misfit, raw};
+use crate::tensor::{Tensor, TensorOf, raw, shape_error};
 
 /// An f32 tensor that is saved, loaded and moved with its model, but has no gradient: running statistics, say.
 pub struct Buffer<S>(Param<S>);
@@ -50,10 +50,10 @@ impl<S: Shape> Buffer<S> {
         let own = slot.node();
         if own.shape() != value.node().shape() {
             let problem = format_args!("the buffer has the shape {:?}, the value {}", own.shape(), value.raw);
-            misfit::report::<()>(raw::fail("blend", problem));
+            shape_error::report::<()>(raw::fail("blend", problem));
             return;
         }
-        slot.watchers.request(&Blend { slot: slot.id, toward: value.node().then(Op::Detach), share });
+        slot.watchers.request(&BufferUpdate { slot: slot.id, toward: value.node().then(Op::Detach), share });
     }
 }
 
@@ -78,13 +78,13 @@ impl<S: Shape> fmt::Debug for Buffer<S> {
 
 /// One request to a buffer.
 #[derive(Clone)]
-pub(crate) struct Blend {
+pub(crate) struct BufferUpdate {
     pub slot: u64,
     pub toward: Node,
     share: f64,
 }
 
-impl Blend {
+impl BufferUpdate {
     pub fn applied_to(&self, old: &Node) -> Node {
         old.mul(old.number(1.0 - self.share)).add(self.toward.mul(old.number(self.share)))
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 
 use super::watch::Watch;
-use super::{Blend, Held, Module, Param, held};
+use super::{BufferUpdate, Module, NamedParam, Param, named_params};
 use crate::autodiff;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
@@ -58,7 +58,7 @@ pub(crate) fn record<M: Module + ?Sized, Y>(
     site: &'static Location<'static>,
     function: impl FnOnce(&M) -> (Tensor<()>, Y),
 ) -> (Tensor<()>, Y, Grads) {
-    let recording = Recording::start(held(model));
+    let recording = Recording::start(named_params(model));
     let (loss, further) = function(model);
     let grads = recording.finish(loss.node(), site);
     (loss, further, grads)
@@ -70,7 +70,7 @@ pub(crate) fn try_value_and_grad<M: Module + ?Sized>(
     site: &'static Location<'static>,
     loss: impl FnOnce(&M) -> Result<Tensor<()>>,
 ) -> Result<(Tensor<()>, Grads)> {
-    let recording = Recording::start(held(model));
+    let recording = Recording::start(named_params(model));
     let loss = loss(model)?;
     Ok((loss.clone(), recording.finish(loss.node(), site)))
 }
@@ -82,14 +82,14 @@ struct Recording {
 }
 
 impl Recording {
-    fn start(held: Vec<Held>) -> Self {
-        let versions: Vec<u64> = held.iter().map(|held| held.slot.lock().id()).collect();
-        held.iter().for_each(|held| held.slot.leave_relatives());
-        let watch = Watch::start(&held);
-        let entry = |(Held { mut paths, slot, is_buffer }, version)| {
+    fn start(named: Vec<NamedParam>) -> Self {
+        let versions: Vec<u64> = named.iter().map(|named| named.slot.lock().id()).collect();
+        named.iter().for_each(|named| named.slot.leave_relatives());
+        let watch = Watch::start(&named);
+        let entry = |(NamedParam { mut paths, slot, is_buffer }, version)| {
             (!is_buffer).then(|| Entry { path: paths.swap_remove(0), slot: slot.id, version, gradient: None })
         };
-        Self { entries: held.into_iter().zip(versions).map(entry).collect(), watch }
+        Self { entries: named.into_iter().zip(versions).map(entry).collect(), watch }
     }
 
     fn finish(mut self, loss: &Node, site: &'static Location<'static>) -> Grads {
@@ -122,7 +122,7 @@ impl Recording {
 pub struct Grads {
     pub(crate) entries: Vec<Entry>,
     /// In the order in which they are to be applied.
-    pub(crate) blends: Vec<Blend>,
+    pub(crate) blends: Vec<BufferUpdate>,
     /// To be evaluated with the gradients, while the old weights are still there.
     pub(crate) losses: Vec<Node>,
     /// What the loss is a mean over, if that is not its examples. A sum of several batches has none.

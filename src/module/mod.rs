@@ -29,8 +29,8 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use adapter::{Adapter, AdapterSlot};
-pub(crate) use buffer::Blend;
 pub use buffer::Buffer;
+pub(crate) use buffer::BufferUpdate;
 pub(crate) use conversion::Conversion;
 pub use grads::{Grads, value_and_grad, value_and_grad_with};
 pub(crate) use grads::{record as record_gradients, try_value_and_grad};
@@ -89,7 +89,7 @@ pub trait Module {
 
     /// A table of the paths, shapes and sizes of its parameters and buffers, with totals.
     fn summary(&self) -> String {
-        summary::table(&held(self))
+        summary::table(&named_params(self))
     }
 
     /// Freezes its parameters, or thaws them. No gradient is built for a frozen one, and no step changes it.
@@ -146,7 +146,7 @@ pub trait Module {
     /// # Errors
     /// As for [`Tensor::to_device`](crate::Tensor::to_device). Then none has moved.
     fn to_device(&mut self, device: Device) -> Result<()> {
-        param::move_all(&held(self), device)
+        param::move_all(&named_params(self), device)
     }
 
     /// Saves its parameters and buffers as safetensors, under their paths and in PyTorch's layouts. Quantized
@@ -158,7 +158,7 @@ pub trait Module {
     where
         Self: Sized,
     {
-        weights::for_pytorch(&held(self)).with_metadata("format", "pt").save_safetensors(path)
+        weights::for_pytorch(&named_params(self)).with_metadata("format", "pt").save_safetensors(path)
     }
 
     /// Loads its parameters and buffers from whatever [`TensorFile::open`] takes, a checkpoint too.
@@ -181,7 +181,7 @@ pub trait Module {
     /// # Errors
     /// If tensors are missing, unexpected or misshapen, all of which it lists. After any error nothing has changed.
     fn load_weights_from(&mut self, file: &TensorFile) -> Result<()> {
-        weights::load(held(self), file)
+        weights::load(named_params(self), file)
     }
 
     /// A copy with parameters of its own, in which those that are tied here are tied too. Unlike a `clone`, it never
@@ -277,33 +277,33 @@ pub(crate) fn slots<M: Module + ?Sized>(model: &M) -> Vec<(String, Arc<Slot>)> {
 
 /// `None` while its parameters are made from nothing, and so would go with any input.
 pub(crate) fn device_of<M: Module + ?Sized>(model: &M) -> Option<Device> {
-    held(model).iter().find_map(|held| held.slot.node().device())
+    named_params(model).iter().find_map(|named| named.slot.node().device())
 }
 
 /// A parameter or a buffer, with every path that leads to it.
 #[derive(Clone)]
-pub(crate) struct Held {
+pub(crate) struct NamedParam {
     pub paths: Vec<String>,
     pub slot: Arc<Slot>,
     pub is_buffer: bool,
 }
 
 /// Each parameter and buffer once.
-pub(crate) fn held<M: Module + ?Sized>(model: &M) -> Vec<Held> {
-    let mut held = Vec::<Held>::new();
+pub(crate) fn named_params<M: Module + ?Sized>(model: &M) -> Vec<NamedParam> {
+    let mut named = Vec::<NamedParam>::new();
     let mut positions = FxHashMap::default();
     for_each(model, |path, item| {
         if let Item::Param(slot) | Item::Buffer(slot) = item {
             let position = *positions.entry(slot.id).or_insert_with(|| {
-                held.push(Held {
+                named.push(NamedParam {
                     paths: Vec::new(),
                     slot: slot.clone(),
                     is_buffer: matches!(item, Item::Buffer(_)),
                 });
-                held.len() - 1
+                named.len() - 1
             });
-            held[position].paths.push(path.to_owned());
+            named[position].paths.push(path.to_owned());
         }
     });
-    held
+    named
 }

@@ -9,7 +9,7 @@ use super::precision::PrecisionNotes;
 use super::setting::{Change, Setting};
 use super::tie::{Handle, Ties};
 use super::watch::Watchers;
-use super::{Held, Item, Module, Visitor, tracer};
+use super::{Item, Module, NamedParam, Visitor, tracer};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node, Weights};
@@ -238,10 +238,10 @@ impl<S> fmt::Debug for Param<S> {
     }
 }
 
-pub(super) fn move_all(held: &[Held], device: Device) -> Result<()> {
-    let nodes: Vec<Node> = held.iter().map(|held| held.slot.node()).collect();
+pub(super) fn move_all(named: &[NamedParam], device: Device) -> Result<()> {
+    let nodes: Vec<Node> = named.iter().map(|named| named.slot.node()).collect();
     graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
     let moved = nodes.iter().map(|node| raw::to_device(node, device)).collect::<Result<Vec<_>>>()?;
-    held.iter().zip(moved).for_each(|(held, node)| held.slot.keeping_base(|| *held.slot.lock() = node));
+    named.iter().zip(moved).for_each(|(named, node)| named.slot.keeping_base(|| *named.slot.lock() = node));
     Ok(())
 }

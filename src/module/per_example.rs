@@ -8,7 +8,7 @@ use super::{Grads, Module, Param};
 use crate::graph::{self, Node};
 use crate::shape::{Concat, Dim, Shape};
 use crate::tensor::vmap::map_examples;
-use crate::tensor::{misfit, raw};
+use crate::tensor::{raw, shape_error};
 use crate::{Examples, Result, Tensor, TensorOf, shape};
 
 const OP: &str = "per_example_grads";
@@ -46,7 +46,10 @@ pub fn per_example_grads<M: Module + ?Sized, X: Examples>(
     });
     if !grads.blends.is_empty() {
         let advice = "use `GroupNorm` in place of `BatchNorm`, or `set_training(false)`";
-        misfit::report::<()>(raw::fail(OP, format_args!("single examples cannot update a buffer: {advice}")));
+        shape_error::report::<()>(raw::fail(
+            OP,
+            format_args!("single examples cannot update a buffer: {advice}"),
+        ));
     }
     let losses = batches.pop().expect("the loss is listed");
     let gradients = grads.entries.iter_mut().filter_map(|entry| entry.gradient.as_mut());

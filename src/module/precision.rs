@@ -4,11 +4,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, MutexGuard, PoisonError};
 
-use super::{Adapter, Held, Slot};
+use super::{Adapter, NamedParam, Slot};
 use crate::backend::Codec;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node, Weights};
-use crate::io::{Entry, TensorFile, first_misfit};
+use crate::io::{Entry, TensorFile, first_out_of_range};
 use crate::ir::{DType, Encoding};
 
 /// How [`Module::set_precision`](super::Module::set_precision) keeps weight matrices. Products are still totalled in f32.
@@ -110,8 +110,8 @@ impl Precision {
     }
 
     /// Keeps each matrix as `file` has it, where that is one of the precisions.
-    pub(crate) fn follow(file: &TensorFile, held: &[Held]) -> Result<()> {
-        for Held { paths, slot, .. } in held.iter().filter(|held| is_weight_matrix(&held.paths[0])) {
+    pub(crate) fn follow(file: &TensorFile, named: &[NamedParam]) -> Result<()> {
+        for NamedParam { paths, slot, .. } in named.iter().filter(|named| is_weight_matrix(&named.paths[0])) {
             if let Some(entry) = paths.iter().find_map(|path| file.entry(path)) {
                 Self::of_entry(entry).apply(&paths[0], slot)?;
             }
@@ -134,9 +134,11 @@ impl Precision {
         let has_values = old.node.is_evaluated() || old.node.device().is_some();
         if self == Self::F16
             && has_values
-            && let Some(value) = first_misfit(&values.array()?, DType::F16)
+            && let Some(value) = first_out_of_range(&values.array()?, DType::F16)
         {
-            return Err(Error::custom(format!("`{path}` holds {value}, which does not fit f16; take bf16")));
+            return Err(Error::unsupported(format!(
+                "`{path}` holds {value}, which does not fit f16; take bf16"
+            )));
         }
         let Weights { node, encoding } = self.convert(&values);
         let node = node.kept_once_computed();
@@ -195,7 +197,9 @@ impl FromStr for Precision {
     fn from_str(name: &str) -> Result<Self> {
         let named = Self::NAMES.into_iter().find(|(_, known)| name.eq_ignore_ascii_case(known));
         let (precision, _) = named.ok_or_else(|| {
-            Error::custom("expected f32, bf16, f16 or q8; GGUF's q8_0, q4_0, q4_k, q5_k or q6_k; or stored")
+            Error::unsupported(
+                "expected f32, bf16, f16 or q8; GGUF's q8_0, q4_0, q4_k, q5_k or q6_k; or stored",
+            )
         })?;
         Ok(precision)
     }

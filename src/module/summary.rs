@@ -1,14 +1,14 @@
 //! A model as a table.
 
-use super::{Held, Precision};
+use super::{NamedParam, Precision};
 use crate::ir::count;
 
-pub(super) fn table(held: &[Held]) -> String {
+pub(super) fn table(named: &[NamedParam]) -> String {
     let mut rows = vec![["path", "shape", "count", ""].map(String::from)];
     let mut trainable = 0;
     let mut frozen = 0;
     let mut buffered = 0;
-    for Held { paths, slot, is_buffer } in held {
+    for NamedParam { paths, slot, is_buffer } in named {
         let shape = slot.shape();
         let tied = paths[1..].iter().map(|path| format!("tied to {path}"));
         let (total, kind) = match (is_buffer, slot.is_frozen()) {

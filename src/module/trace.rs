@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::recording::{Mismatch, Recorder, Recording};
 use super::tracer::open_scopes;
 use crate::error::{Error, Result};
-use crate::graph::{Node, Ports, Replay, Scopes, evaluate};
+use crate::graph::{Interface, Node, Replay, Scopes, evaluate};
 use crate::tensor::Tensors;
 use crate::tensor::tensors::{filled, map_nodes, nodes};
 
@@ -38,9 +38,9 @@ pub fn trace<X: Tensors, Y: Tensors>(
 ) -> Result<Traced<X::Owned, Y::Owned>> {
     let (recorder, arguments) = Recorder::start(&example);
     let outputs = function(&arguments);
-    let ports = Ports { outputs: nodes(&outputs), ..Ports::default() };
-    let results = ports.outputs.len();
-    let recording = recorder.finish(ports, results)?.into_partial()?;
+    let interface = Interface { outputs: nodes(&outputs), ..Interface::default() };
+    let results = interface.outputs.len();
+    let recording = recorder.finish(interface, results)?.into_partial()?;
     Ok(Traced { recording, outputs: map_nodes(&outputs, Node::placeholder), marker: PhantomData })
 }
 

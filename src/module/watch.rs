@@ -8,7 +8,7 @@ use std::thread::{self, ThreadId};
 
 use rustc_hash::FxHashSet;
 
-use super::{Blend, Held, Slot};
+use super::{BufferUpdate, NamedParam, Slot};
 use crate::graph::{Follows, Node, Scope, Scopes, walk};
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -36,7 +36,7 @@ impl Watcher {
 
 /// A blend, and who asked for it.
 struct Request {
-    blend: Blend,
+    blend: BufferUpdate,
     thread: ThreadId,
 }
 
@@ -91,7 +91,7 @@ impl Watchers {
     }
 
     /// Hands `blend` to the innermost gradient of this thread, and offers it to those of other threads.
-    pub fn request(&self, blend: &Blend) {
+    pub fn request(&self, blend: &BufferUpdate) {
         let watching = locked(&self.0);
         let watchers = || watching.iter().map(|watching| &watching.watcher);
         let innermost = watchers().rfind(|watcher| watcher.is_here());
@@ -111,9 +111,9 @@ pub(super) struct Watch {
 
 impl Watch {
     /// The parameters among `held` that are not frozen are its variables.
-    pub fn start(held: &[Held]) -> Self {
+    pub fn start(named: &[NamedParam]) -> Self {
         let scope = Scope::open(Follows::Gradients);
-        let workers = held.iter().any(|held| held.is_buffer).then(|| Scope::open(Follows::Everything));
+        let workers = named.iter().any(|named| named.is_buffer).then(|| Scope::open(Follows::Everything));
         let watcher = Arc::new(Watcher {
             thread: thread::current().id(),
             gradient: scope.as_set(),
@@ -122,13 +122,18 @@ impl Watch {
             requests: Mutex::default(),
             buffer_reads: Mutex::default(),
         });
-        for (position, Held { slot, is_buffer, .. }) in held.iter().enumerate() {
+        for (position, NamedParam { slot, is_buffer, .. }) in named.iter().enumerate() {
             let weights = (!is_buffer && !slot.is_frozen()).then(|| slot.node());
             let version = weights.as_ref().map(Node::id);
             locked(&watcher.variables).extend(weights.map(|weights| (position, weights)));
             locked(&slot.watchers.0).push(Watching { watcher: watcher.clone(), position, version });
         }
-        Self { scope, _workers: workers, watcher, slots: held.iter().map(|held| held.slot.clone()).collect() }
+        Self {
+            scope,
+            _workers: workers,
+            watcher,
+            slots: named.iter().map(|named| named.slot.clone()).collect(),
+        }
     }
 
     /// The weights to differentiate by, and the position of each one's slot in the model.
@@ -137,7 +142,7 @@ impl Watch {
     }
 
     /// The requests of the closure that gave `loss`: those of its own thread, and those of other threads' work for it.
-    pub fn blends(&self, loss: &Node) -> Vec<Blend> {
+    pub fn blends(&self, loss: &Node) -> Vec<BufferUpdate> {
         let mut requests = std::mem::take(&mut *locked(&self.watcher.requests));
         let is_own = |request: &Request| request.thread == self.watcher.thread;
         if !requests.iter().all(is_own) {
@@ -155,19 +160,19 @@ impl Watch {
                     || nearest_read.is_some_and(|read| of_loss.contains(&read))
             });
         }
-        let blends: Vec<Blend> = requests.into_iter().map(|request| request.blend).collect();
+        let blends: Vec<BufferUpdate> = requests.into_iter().map(|request| request.blend).collect();
         if rayon::current_thread_index().is_some() { self.without_other_jobs(loss, blends) } else { blends }
     }
 
     /// A thread of rayon's runs other jobs while the closure waits for its own. So of several requests to one buffer, only
     /// those count that come from the loss's work, if any do.
-    fn without_other_jobs(&self, loss: &Node, mut blends: Vec<Blend>) -> Vec<Blend> {
+    fn without_other_jobs(&self, loss: &Node, mut blends: Vec<BufferUpdate>) -> Vec<BufferUpdate> {
         let buffers: FxHashSet<u64> = blends.iter().map(|blend| blend.slot).collect();
         if buffers.len() == blends.len() {
             return blends;
         }
         let (_, sharing) = self.ancestry(loss, &blends.iter().map(|blend| &blend.toward).collect::<Vec<_>>());
-        let is_of_loss = |blend: &Blend| sharing.contains(&blend.toward.id());
+        let is_of_loss = |blend: &BufferUpdate| sharing.contains(&blend.toward.id());
         let used: FxHashSet<u64> =
             blends.iter().filter(|blend| is_of_loss(blend)).map(|blend| blend.slot).collect();
         blends.retain(|blend| is_of_loss(blend) || !used.contains(&blend.slot));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use super::conversion::{Conversion, same_bits};
-use super::{Held, Precision, Slot, base};
+use super::{NamedParam, Precision, Slot, base};
 use crate::error::{Error, Result};
 use crate::graph::{Node, Weights};
 use crate::io::{Entry, NamedTensors, PRECISIONS, TensorFile};
@@ -16,23 +16,23 @@ use crate::ir::DType;
 pub(crate) const RESERVED: &str = "shapewise.";
 
 /// For this library's own formats: each as it is kept, quantized ones as their blocks.
-pub(crate) fn named(held: &[Held]) -> NamedTensors {
-    gather(held, |weights| weights.node)
+pub(crate) fn named(named: &[NamedParam]) -> NamedTensors {
+    gather(named, |weights| weights.node)
 }
 
 /// With quantized ones as f32, since safetensors has no type for blocks that other programs would know.
-pub(crate) fn for_pytorch(held: &[Held]) -> NamedTensors {
-    gather(held, without_blocks)
+pub(crate) fn for_pytorch(named: &[NamedParam]) -> NamedTensors {
+    gather(named, without_blocks)
 }
 
 pub(crate) fn without_blocks(weights: Weights) -> Node {
     if weights.encoding.is_some() { weights.decoded() } else { weights.node }
 }
 
-fn gather(held: &[Held], to_store: fn(Weights) -> Node) -> NamedTensors {
+fn gather(named: &[NamedParam], to_store: fn(Weights) -> Node) -> NamedTensors {
     let mut tensors = NamedTensors::new();
     let mut precisions = BTreeMap::new();
-    for Held { paths, slot, .. } in held {
+    for NamedParam { paths, slot, .. } in named {
         let weights = slot.weights();
         let precision = slot.precision_notes().widened_from.unwrap_or(Precision::of(&weights));
         if precision != Precision::F32 {
@@ -47,21 +47,21 @@ fn gather(held: &[Held], to_store: fn(Weights) -> Node) -> NamedTensors {
     tensors.with_metadata(PRECISIONS, serde_json::to_string(&precisions).expect("every key is a string"))
 }
 
-pub(crate) fn load(held: Vec<Held>, file: &TensorFile) -> Result<()> {
-    load_as(held, file, Conversion::ToModel)
+pub(crate) fn load(named: Vec<NamedParam>, file: &TensorFile) -> Result<()> {
+    load_as(named, file, Conversion::ToModel)
 }
 
-pub(crate) fn load_as(held: Vec<Held>, file: &TensorFile, conversion: Conversion) -> Result<()> {
+pub(crate) fn load_as(named: Vec<NamedParam>, file: &TensorFile, conversion: Conversion) -> Result<()> {
     file.verify()?;
     let mut matching = Matching::new(file);
-    let found = matching.weights(held.clone());
+    let found = matching.weights(named.clone());
     matching.finish(|name| name.starts_with(RESERVED))?;
     found.read(conversion)?.commit();
-    base::establish(&held);
+    base::establish(&named);
     Ok(())
 }
 
-/// Pairs what is needed with what a file holds, and gathers every misfit.
+/// Pairs what is needed with what a file holds, and gathers every mismatch.
 pub(crate) struct Matching<'a> {
     file: &'a TensorFile,
     taken: FxHashSet<&'a str>,
@@ -87,9 +87,9 @@ impl<'a> Matching<'a> {
         Some(entry)
     }
 
-    pub fn weights(&mut self, held: Vec<Held>) -> Found<'a> {
+    pub fn weights(&mut self, named: Vec<NamedParam>) -> Found<'a> {
         let mut found = Vec::new();
-        for Held { paths, slot, .. } in held {
+        for NamedParam { paths, slot, .. } in named {
             let stored: Vec<&String> = paths.iter().filter(|path| self.file.entry(path).is_some()).collect();
             let names = if stored.is_empty() { vec![&paths[0]] } else { stored };
             let entries = names.into_iter().filter_map(|name| self.need(name, &slot.shape())).collect();

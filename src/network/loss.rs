@@ -8,7 +8,7 @@ use super::{Config, OpPlugin};
 use crate::error::{Error, Result};
 use crate::ir::Element;
 use crate::shape::Shape;
-use crate::tensor::{DynTensor, Tensor, misfit};
+use crate::tensor::{DynTensor, Tensor, shape_error};
 
 /// A loss for a [`Registry`](super::Registry).
 #[derive(Clone)]
@@ -41,7 +41,7 @@ impl LossPlugin {
 
     pub(super) fn configured(&self, settings: &Config) -> Result<Self> {
         match &self.build {
-            Some(build) => misfit::attempt(|| build(settings)).map_err(Error::model_failed).flatten(),
+            Some(build) => shape_error::attempt(|| build(settings)).map_err(Error::model_failed).flatten(),
             None => settings.parse().map(|()| self.clone()),
         }
     }

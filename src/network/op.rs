@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Array, try_collect};
+use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::io::first_misfit;
+use crate::io::first_out_of_range;
 use crate::ir::{DType, Element, with_element};
+use crate::memory::try_collect;
 use crate::shape::Shape;
-use crate::tensor::misfit;
+use crate::tensor::shape_error;
 use crate::tensor::tensors::for_each_tuple;
 use crate::tensor::{CustomOp, DynTensor, Tensor, Tensors, grad};
 
@@ -42,7 +43,7 @@ fn converted(node: &Node, dtype: DType) -> Node {
     }
     // A cast would make a valid index of 2.5, of NaN, and in an unsigned type of -1.
     let convert = move |inputs: Vec<Array>| {
-        if let Some(value) = first_misfit(&inputs[0], dtype) {
+        if let Some(value) = first_out_of_range(&inputs[0], dtype) {
             return Err(Error::invalid_input(format!(
                 "ids and labels must be whole numbers that fit {dtype}, but one is {value}"
             )));
@@ -106,7 +107,7 @@ impl OpPlugin {
                 format!("it takes {} inputs, but is given {}", self.operands, inputs.len()),
             ));
         }
-        misfit::attempt(|| (self.function)(inputs))
+        shape_error::attempt(|| (self.function)(inputs))
             .map_err(|problem| Error::shape("op", problem.to_string()))?
     }
 
@@ -118,12 +119,12 @@ impl OpPlugin {
         let mut outcome = Ok(());
         let gradients = grad(inputs, |inputs| {
             let result = self.forward(&inputs.iter().collect::<Vec<_>>()).and_then(|result| {
-                let misfit =
+                let mismatch =
                     || format!("its result is {}, but the result's gradient is {}", result.raw, d_result.raw);
                 if result.sizes() == d_result.sizes() {
                     Ok(result)
                 } else {
-                    Err(Error::shape("op", misfit()))
+                    Err(Error::shape("op", mismatch()))
                 }
             });
             result.map(|result| (result * d_result).sum_all()).unwrap_or_else(|error| {

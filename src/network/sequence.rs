@@ -12,9 +12,9 @@ use crate::error::{Error, Result};
 use crate::io::{OwnFormat, TensorFile};
 use crate::ir::Element;
 use crate::module::Conversion;
-use crate::module::{Forward, Module, Visitor, evaluating, held, weights};
+use crate::module::{Forward, Module, Visitor, evaluating, named_params, weights};
 use crate::shape::{Shape, Sizes};
-use crate::tensor::{DynTensor, Rng, Tensor, misfit, raw};
+use crate::tensor::{DynTensor, Rng, Tensor, raw, shape_error};
 
 const ARCHITECTURE: &str = "shapewise.architecture";
 
@@ -63,9 +63,9 @@ impl Network {
             let plugin = registry.layers.get(&name).map_err(|error| config.error(error))?;
             let mut context = LayerContext { input: &network.output, rng, registry };
             let blame = |error| config.blame(format_args!("layer {position} (`{name}`)"), error);
-            let built = misfit::attempt(|| plugin.0(&settings, &mut context));
+            let built = shape_error::attempt(|| plugin.0(&settings, &mut context));
             let mut layer = built.map_err(Error::model_failed).flatten().map_err(blame)?;
-            parameters += held(&*layer).len();
+            parameters += named_params(&*layer).len();
             if parameters > MAX_PARAMETERS {
                 let problem = format!(
                     "with it there are more than {MAX_PARAMETERS} parameters and buffers, which is the limit"
@@ -112,7 +112,7 @@ impl Network {
         }
         let mut x = input;
         for (position, (name, layer)) in self.layers.iter().enumerate() {
-            let output = misfit::attempt(|| layer.run(&x)).map_err(Error::model_failed).flatten();
+            let output = shape_error::attempt(|| layer.run(&x)).map_err(Error::model_failed).flatten();
             x = output
                 .map_err(|error| Error::shape("Network", format!("layer {position} (`{name}`): {error}")))?;
         }
@@ -124,7 +124,7 @@ impl Network {
     /// # Errors
     /// If it cannot be written. A file that was there is then as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        weights::named(&held(self))
+        weights::named(&named_params(self))
             .with_metadata(ARCHITECTURE, self.config.to_string())
             .save_as(OwnFormat::NETWORK, path.as_ref())
     }
@@ -154,7 +154,7 @@ impl Network {
         let name = format!("the architecture in {}", file.path().display());
         let mut network =
             Self::new(&Config::from_named_json(&name, architecture)?, registry, &mut Rng::new(0))?;
-        weights::load_as(held(&network), file, Conversion::restoring(file))?;
+        weights::load_as(named_params(&network), file, Conversion::restoring(file))?;
         network.set_training(false);
         Ok(network)
     }
@@ -165,7 +165,7 @@ fn try_out(layer: &mut dyn Layer, input: &[usize]) -> Result<Vec<usize>> {
     // Not 1, which would broadcast, nor a size that another axis could pass for.
     let examples = (7..).find(|size| !input.contains(size)).unwrap_or_default();
     let batch = DynTensor::zeros_sized(Sizes::any([&[examples], input].concat()));
-    let output = misfit::attempt(|| evaluating(layer, |layer| layer.run(&batch)))
+    let output = shape_error::attempt(|| evaluating(layer, |layer| layer.run(&batch)))
         .map_err(Error::model_failed)
         .flatten();
     let explain =

@@ -6,8 +6,8 @@ use crate::graph::Node;
 use crate::ir::{Composite, Dims, Op};
 use crate::shape::compare::after;
 use crate::shape::{Dim, HasChannels, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{Buffer, Forward, Mode, Module, Param, Tensor, sizes};
 
 /// Gives each channel of `[N, C, ..]` a mean of 0 and a variance of 1, then scales and shifts it.
@@ -61,7 +61,7 @@ impl<C: Dim> BatchNorm<C> {
     #[must_use]
     #[track_caller]
     pub fn momentum(self, momentum: f64) -> Self {
-        misfit::report(raw::require_share("BatchNorm", "the momentum", momentum));
+        shape_error::report(raw::require_share("BatchNorm", "the momentum", momentum));
         Self { momentum, ..self }
     }
 

@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType, Op, Reduction, Scalar};
 use crate::shape::{At, ClassWeights, DimAt, Indexes, Labels, Shape, Without, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{Float, Tensor, shape};
 
 /// The mean of `-log(softmax(logits)[label])`, for logits `[.., classes]` and labels `[..]`.
@@ -81,7 +81,7 @@ pub(super) mod each {
 fn class_axis(loss: &'static str, rows: &Raw, labels: &Raw) -> Result<usize> {
     let last = rows.axis(loss, -1)?;
     if rows.node.shape()[..last] != *labels.node.shape() {
-        return rows.misfit(loss, labels, "there must be one label for each row of logits");
+        return rows.mismatch(loss, labels, "there must be one label for each row of logits");
     }
     Ok(last)
 }
@@ -114,7 +114,7 @@ impl CrossEntropy {
     #[must_use]
     #[track_caller]
     pub fn label_smoothing(self, smoothing: f64) -> Self {
-        misfit::report(raw::require_share("CrossEntropy", "the smoothing", smoothing));
+        shape_error::report(raw::require_share("CrossEntropy", "the smoothing", smoothing));
         Self { smoothing, ..self }
     }
 
@@ -214,7 +214,7 @@ impl CrossEntropy {
         if let Some(weights) =
             class_weights.filter(|weights| *weights.node.shape() != scores.node.shape()[last..])
         {
-            return scores.misfit("cross_entropy", weights, "there must be one weight for each class");
+            return scores.mismatch("cross_entropy", weights, "there must be one weight for each class");
         }
         let class_weights = class_weights.map(|weights| weights.node.widened());
         let mut logits = scores.node.clone();

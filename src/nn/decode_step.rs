@@ -8,10 +8,10 @@ use super::decode_state::{Part, for_each_cache, for_each_node, for_each_part};
 use super::{DecodeState, KvCache};
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::graph::{self, Node, Ports, Replay, Scopes};
+use crate::graph::{self, Interface, Node, Replay, Scopes};
 use crate::module::{Form, Recordings};
 use crate::tensor::tensors::{map_nodes, nodes};
-use crate::tensor::{Tensors, misfit};
+use crate::tensor::{Tensors, shape_error};
 
 const READS_LENGTH: &str =
     "asks a `KvCache` for its `len`, which would stay as it is now; use its `position`";
@@ -141,7 +141,7 @@ impl<'a, S: DecodeState, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> DecodeSte
 
 /// Calls the closure, whose panics and shape errors become errors.
 fn try_build<S, X, Y>(function: &dyn Fn(&mut S, &X) -> Y, state: &mut S, inputs: &X) -> Result<Y> {
-    misfit::attempt(|| function(state, inputs)).map_err(|error| match error {
+    shape_error::attempt(|| function(state, inputs)).map_err(|error| match error {
         Error::CacheFull { .. } => error,
         other => Error::model_failed(other),
     })
@@ -153,30 +153,30 @@ fn record<S: DecodeState, X, Y: Tensors>(
     mut state: S,
     inputs: &X,
     scopes: &Scopes,
-) -> Result<(Ports, Y, Details)> {
+) -> Result<(Interface, Y, Details)> {
     let outline = Outline::of(&mut state);
-    let mut ports = Ports::default();
-    let lengths = replace_parts(&mut state, &mut ports, scopes);
+    let mut interface = Interface::default();
+    let lengths = replace_parts(&mut state, &mut interface, scopes);
     let results = try_build(function, &mut state, inputs)?;
     if lengths.iter().any(|(uses, _)| uses.was_read.load(Relaxed)) {
         return Err(Error::not_compilable(READS_LENGTH));
     }
-    ports.outputs = nodes(&results);
-    let device = ports.outputs.iter().find_map(Node::device).unwrap_or_default();
+    interface.outputs = nodes(&results);
+    let device = interface.outputs.iter().find_map(Node::device).unwrap_or_default();
     let is_steady = outline.admits(&mut state, device);
-    let caches = add_state(&mut state, &lengths, &mut ports).filter(|_| is_steady);
-    Ok((ports, results, Details { outline, caches }))
+    let caches = add_state(&mut state, &lengths, &mut interface).filter(|_| is_steady);
+    Ok((interface, results, Details { outline, caches }))
 }
 
 /// Makes each tensor an input, and gives what each cache notes of its length, with that length.
 fn replace_parts(
     state: &mut impl DecodeState,
-    ports: &mut Ports,
+    interface: &mut Interface,
     scopes: &Scopes,
 ) -> Vec<(Arc<LengthUses>, usize)> {
     for_each_node(state, |node| {
         *node = node.placeholder_in(scopes.clone());
-        ports.inputs.push(node.clone());
+        interface.inputs.push(node.clone());
     });
     let mut lengths = Vec::new();
     for_each_cache(state, |cache| lengths.push((cache.uses.insert(Arc::default()).clone(), cache.len)));
@@ -187,15 +187,15 @@ fn replace_parts(
 fn add_state(
     state: &mut impl DecodeState,
     lengths: &[(Arc<LengthUses>, usize)],
-    ports: &mut Ports,
+    interface: &mut Interface,
 ) -> Option<Vec<Advance>> {
     let mut input = 0;
     for_each_node(state, |node| {
-        if input < ports.inputs.len() {
-            ports.replace(input, node.clone());
+        if input < interface.inputs.len() {
+            interface.replace(input, node.clone());
         } else {
             // The state has grown, so this graph is never replayed.
-            ports.outputs.push(node.clone());
+            interface.outputs.push(node.clone());
         }
         input += 1;
     });
@@ -208,7 +208,7 @@ fn add_state(
         };
         let mut numbers = Vec::new();
         for (node, len) in uses.take_nodes() {
-            ports.numbers.push(node);
+            interface.numbers.push(node);
             numbers.push(len - start);
         }
         advances.push(Some(Advance { numbers, end: cache.len - start }));

@@ -3,8 +3,8 @@
 use crate::graph::Key;
 use crate::module::Stream;
 use crate::shape::Shape;
-use crate::tensor::misfit;
 use crate::tensor::raw;
+use crate::tensor::shape_error;
 use crate::{Float, Forward, Mode, Module, Rng, Tensor};
 
 /// In training mode, zeros each element at random and scales up the rest. In evaluation mode it does nothing.
@@ -25,7 +25,7 @@ impl Dropout {
     /// If it is not between 0 and 1.
     #[track_caller]
     pub fn new(rate: f64, rng: &mut Rng) -> Self {
-        misfit::report(raw::require_share("Dropout", "the rate", rate));
+        shape_error::report(raw::require_share("Dropout", "the rate", rate));
         Self { rate, stream: Stream::new(rng), mode: Mode::default() }
     }
 

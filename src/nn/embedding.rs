@@ -6,8 +6,8 @@ use crate::graph::Node;
 use crate::ir::DType;
 use crate::shape::compare::after;
 use crate::shape::{At, Dim, DimAt, Indexes, Project, Shape, Size, Then, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::Raw;
+use crate::tensor::shape_error;
 use crate::{Forward, Module, Param, Rng, Tensor, shape, sizes};
 
 /// A vector of `D` for each of `V` ids: `[..] -> [.., D]`. An id out of range is an error at evaluation.
@@ -84,7 +84,7 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     pub fn forward_at<S: Project<D> + At<-2>>(&self, x: &Tensor<S>, start: &Tensor<(), u32>) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
         let length = x.raw.has_features(LAYER, self.weight.slot().shape()[1]).and(x.raw.size(LAYER, -2));
-        let Some(length) = misfit::report(length) else { return x.clone() };
+        let Some(length) = shape_error::report(length) else { return x.clone() };
         Tensor::wrap(x.node().add(self.weight.rows(&Node::iota(&[length], DType::U32).add(start.node()))))
     }
 

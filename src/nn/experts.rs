@@ -6,8 +6,8 @@ use crate::graph::Node;
 use crate::ir::{Composite, DType};
 use crate::shape::compare::after;
 use crate::shape::{Dim, Prod, Project, Shape, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{Forward, Module, Param, Precision, Rng, Tensor, shape, sizes};
 
 const LAYER: &str = "MixtureOfExperts";
@@ -58,7 +58,7 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
         rng: &mut Rng,
     ) -> Self {
         let fits = check::at_most(Some(chosen), Some(experts.get()), "# experts cannot be chosen among #");
-        misfit::report(raw::require(LAYER, fits));
+        shape_error::report(raw::require(LAYER, fits));
         let mut router = Dense::new_sized(width, experts, rng).without_bias();
         // A router is small, and rounding it would change which experts are chosen.
         router.set_precision_rule(|_| Precision::F32);

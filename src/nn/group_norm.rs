@@ -6,8 +6,8 @@ use crate::graph::Node;
 use crate::ir::{Dims, count};
 use crate::shape::compare::after;
 use crate::shape::{Dim, HasChannels, Shape, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{Forward, Module, Param, Tensor, shape, sizes};
 
 /// Gives each of `G` groups of the channels of each example of `[N, C, ..]` a mean of 0 and a variance of 1, then scales
@@ -42,7 +42,10 @@ impl<G: Dim, C: Dim> GroupNorm<G, C> {
     /// If the channels do not split into the groups.
     #[track_caller]
     pub fn new_sized(groups: Size<G>, channels: Size<C>) -> Self {
-        misfit::report(raw::require("GroupNorm", check::groups(Some(channels.get()), Some(groups.get()))));
+        shape_error::report(raw::require(
+            "GroupNorm",
+            check::groups(Some(channels.get()), Some(groups.get())),
+        ));
         Self {
             weight: Param::new(Tensor::ones_sized(sizes![channels])),
             bias: Param::new(Tensor::zeros_sized(sizes![channels])),

@@ -4,8 +4,8 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, Op};
 use crate::shape::{At, ExpandsTo, Shape, Targets, Without, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{Float, Tensor};
 
 /// The mean of `(prediction - target)^2`.
@@ -156,7 +156,7 @@ where
     const LOSS: &str = "weighted_binary_cross_entropy_with_logits";
     let fits = positive_weights.raw.expands_to(LOSS, logits.node().shape());
     let Some([logits, target]) =
-        misfit::report(fits.and_then(|()| equal_shapes(LOSS, &logits.raw, &target.raw)))
+        shape_error::report(fits.and_then(|()| equal_shapes(LOSS, &logits.raw, &target.raw)))
     else {
         return Tensor::stand_in();
     };
@@ -172,7 +172,7 @@ fn softplus(x: &Node) -> Node {
 #[track_caller]
 fn equal_shapes(loss: &'static str, prediction: &Raw, target: &Raw) -> Result<[Node; 2]> {
     if prediction.node.shape() != target.node.shape() {
-        return prediction.misfit(loss, target, "a loss never broadcasts, so they must be equal");
+        return prediction.mismatch(loss, target, "a loss never broadcasts, so they must be equal");
     }
     Ok([prediction.node.widened(), target.node.widened()])
 }

@@ -3,7 +3,7 @@
 use super::Vector;
 use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Size, check};
-use crate::tensor::misfit;
+use crate::tensor::shape_error;
 use crate::{Forward, Module, Param, Tensor, Visitor, sizes};
 
 /// Gives the last axis a mean of 0 and a variance of 1, then scales and shifts it: `[.., D] -> [.., D]`.
@@ -49,7 +49,7 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
         let weight = self.weight.tensor();
         let bias = self.bias.tensor();
-        if misfit::report(x.raw.has_features("LayerNorm", weight.len())).is_none() {
+        if shape_error::report(x.raw.has_features("LayerNorm", weight.len())).is_none() {
             return x.clone();
         }
         Tensor::wrap(
@@ -106,7 +106,7 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
         let weight = self.weight.tensor();
-        if misfit::report(x.raw.has_features("RmsNorm", weight.len())).is_none() {
+        if shape_error::report(x.raw.has_features("RmsNorm", weight.len())).is_none() {
             return x.clone();
         }
         let mean_square = x.node().square().mean(&[x.node().rank() - 1]);

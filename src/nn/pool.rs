@@ -7,7 +7,8 @@ use crate::graph::Node;
 use crate::ir::Pool;
 use crate::shape::describe::Settings;
 use crate::shape::{
-    At, Before, Const, Dim, DimAt, Pool2d, Shape, Sizes, Sweep, Sweeps, Then, Window, Windows, With, check,
+    At, Before, Const, Dim, DimAt, FitsKernel, KernelWindow, Pool2d, Shape, Sizes, Then, Window, Windows,
+    With, check,
 };
 use crate::tensor::raw::{self, Raw};
 use crate::tensor::resize::{Plane, Upsampled, upsample};
@@ -27,7 +28,7 @@ pub type MaxPool<K, W> = PoolLayer<K, W, true>;
 /// [`Tensor::avg_pool`] as a layer, for a kernel of the shape `K` and a window `W`.
 pub type AvgPool<K, W> = PoolLayer<K, W, false>;
 
-impl<K: Shape, W: Sweep, const IS_MAX: bool> PoolLayer<K, W, IS_MAX> {
+impl<K: Shape, W: KernelWindow, const IS_MAX: bool> PoolLayer<K, W, IS_MAX> {
     /// For a constant kernel. It has no parameters.
     #[allow(clippy::new_without_default, reason = "layers are made in one way")]
     pub fn new() -> Self {
@@ -53,7 +54,7 @@ impl<K: Shape, W: Sweep, const IS_MAX: bool> PoolLayer<K, W, IS_MAX> {
     }
 }
 
-impl<S: Sweeps<K>, T: Float, K: Shape, W: Sweep, const IS_MAX: bool> Forward<Tensor<S, T>>
+impl<S: FitsKernel<K>, T: Float, K: Shape, W: KernelWindow, const IS_MAX: bool> Forward<Tensor<S, T>>
     for PoolLayer<K, W, IS_MAX>
 {
     type Output = Tensor<S::Swept<S::Leading, W>, T>;
@@ -104,7 +105,7 @@ presets! {
 #[derive(Module, Clone, Copy, Debug, Default)]
 pub struct Upsample2d(#[module(skip)] pub Resampling);
 
-impl<S: Sweeps<Plane>, T: Float> Forward<Tensor<S, T>> for Upsample2d {
+impl<S: FitsKernel<Plane>, T: Float> Forward<Tensor<S, T>> for Upsample2d {
     type Output = Tensor<Upsampled<S>, T>;
 
     #[track_caller]

@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Cell, DType, count};
 use crate::shape::{Any, At, Before, Dim, Project, Shape, Size, Sizes, Sum, Then, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{DynTensor, Forward, Module, Param, Rng, Tensor, Visitor, shape};
 
 const MAX_LAYERS: usize = 65_535;
@@ -139,7 +139,7 @@ macro_rules! layers {
                 let raw = |tensors: &[Tensor<_>]| tensors.iter().map(|tensor| tensor.raw.clone()).collect();
                 let typed = |nodes: Vec<Node>| nodes.into_iter().map(Tensor::wrap).collect();
                 let state = state.map(|state| [raw(&state.hidden), raw(&state.cell)]);
-                match misfit::report(self.0.run(&x.raw, state, lengths.map(|lengths| &lengths.raw))) {
+                match shape_error::report(self.0.run(&x.raw, state, lengths.map(|lengths| &lengths.raw))) {
                     Some((y, [hidden, cell])) => (Tensor::wrap(y), RecurrentState { hidden: typed(hidden), cell: typed(cell) }),
                     None => (Tensor::stand_in(), RecurrentState { hidden: Vec::new(), cell: Vec::new() }),
                 }
@@ -213,7 +213,7 @@ impl Stack {
     ) -> Self {
         if !(1..=MAX_LAYERS).contains(&layers) {
             let problem = format_args!("there must be 1 to {MAX_LAYERS} layers, but there are {layers}");
-            misfit::report::<()>(raw::fail(cell.name(), problem));
+            shape_error::report::<()>(raw::fail(cell.name(), problem));
             layers = 1;
         }
         let rows = hidden.saturating_mul(cell.gates());
@@ -250,7 +250,7 @@ impl Stack {
         let mut is_active = Node::constant(1.0, &sizes, DType::Bool);
         if let Some(lengths) = lengths {
             if lengths.node.shape() != leading {
-                return input.misfit(name, lengths, "there must be one length for each sequence");
+                return input.mismatch(name, lengths, "there must be one length for each sequence");
             }
             let lengths = lengths.node.reshape(&[sizes[1]]);
             let last = lengths.max(1.0).sub(1.0).checked_below(sizes[0].max(1), Location::caller());

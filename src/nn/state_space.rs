@@ -6,8 +6,8 @@ use crate::graph::Node;
 use crate::ir::Op;
 use crate::shape::describe::Settings;
 use crate::shape::{Dim, Dyn, One, Project, ScanInput, Shape, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{Module, Param, Rng, Tensor, autodiff, shape, sizes};
 
 type Filters<C, K> = shape![C, One, K];
@@ -47,7 +47,7 @@ impl<C: Dim, K: Dim> CausalConv1d<C, K> {
     {
         const { check::require([check::features(C::SIZE, <shape![W]>::AXES)]) };
         let results = convolve(&x.raw, past.as_ref().map(|past| &past.raw), self.weight.tensor().node());
-        let Some((y, last)) = misfit::report(results) else { return Tensor::stand_in() };
+        let Some((y, last)) = shape_error::report(results) else { return Tensor::stand_in() };
         *past = Some(Tensor::wrap(last));
         Tensor::wrap(self.bias.iter().fold(y, |y, bias| y.add(bias.tensor().node())))
     }
@@ -64,7 +64,7 @@ fn convolve(x: &Raw, past: Option<&Raw>, weight: &Node) -> Result<(Node, Node)> 
     raw::require(LAYER, check::window(None, Some(kernel), Settings::new(1, 0, 1)))?;
     let zeros = Node::constant(0.0, &x.node.resized(axis, kernel - 1), x.node.dtype());
     if let Some(past) = past.filter(|past| past.node.shape() != zeros.shape()) {
-        return past.misfit(
+        return past.mismatch(
             LAYER,
             x,
             "the past must have one position fewer than the kernel, and the input's other sizes",
@@ -135,7 +135,7 @@ impl<C: Dim, N: Dim> SelectiveScan<C, N> {
         let rates = (-self.a_log.tensor().exp()).raw;
         let results =
             scan([&x.raw, &steps.raw, &b.raw, &c.raw], &rates.node, state.as_ref().map(|state| &state.raw));
-        let Some((y, last)) = misfit::report(results) else { return Tensor::stand_in() };
+        let Some((y, last)) = shape_error::report(results) else { return Tensor::stand_in() };
         *state = Some(Tensor::wrap(last));
         Tensor::wrap(y.add(x.node().mul(self.d.tensor().node())))
     }
@@ -155,7 +155,7 @@ fn scan(inputs @ [x, ..]: [&Raw; 4], rates: &Node, state: Option<&Raw>) -> Resul
         inputs[1..].iter().copied().chain(state).zip([x.node.shape(), &by_state, &by_state, zeros.shape()])
     {
         if input.node.shape() != shape {
-            return x.misfit(LAYER, input, format_args!("the second must be {shape:?}"));
+            return x.mismatch(LAYER, input, format_args!("the second must be {shape:?}"));
         }
     }
     let mut state = state.map_or(zeros, |state| state.node.clone());

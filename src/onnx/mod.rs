@@ -29,7 +29,7 @@ use value::{Edge, Origin};
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::tensor::misfit;
+use crate::tensor::shape_error;
 use crate::{Module, Visitor};
 
 /// Operators of one's own, which come before the library's.
@@ -185,7 +185,8 @@ impl Model {
                 }
             });
         }
-        let outputs = misfit::attempt(|| graph.build(&mut edges, *opset)).map_err(Error::custom).flatten();
+        let outputs =
+            shape_error::attempt(|| graph.build(&mut edges, *opset)).map_err(Error::custom).flatten();
         Ok(outputs
             .map_err(|error| about(path, error))?
             .iter()

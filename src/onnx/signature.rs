@@ -76,18 +76,18 @@ pub(super) fn check(ports: &[Port], inputs: &[&Node]) -> Result<(), String> {
     }
     let mut named: Vec<(&str, usize)> = Vec::new();
     for (port, input) in ports.iter().zip(inputs) {
-        let misfit = || format!("it takes `{port}`, but is given {} {:?}", input.dtype(), input.shape());
+        let mismatch = || format!("it takes `{port}`, but is given {} {:?}", input.dtype(), input.shape());
         if port.dtype != input.dtype() || port.axes.as_ref().is_some_and(|axes| axes.len() != input.rank()) {
-            return Err(misfit());
+            return Err(mismatch());
         }
         for (axis, &size) in port.axes.iter().flatten().zip(input.shape()) {
             match axis {
-                Axis::Fixed(fixed) if *fixed != size => return Err(misfit()),
+                Axis::Fixed(fixed) if *fixed != size => return Err(mismatch()),
                 Axis::Named(name) => match named.iter().find(|(known, _)| known == name) {
                     Some((_, earlier)) if *earlier != size => {
                         return Err(format!(
                             "{}, and `{}` has been {earlier} before",
-                            misfit(),
+                            mismatch(),
                             Escaped(name)
                         ));
                     }

@@ -6,10 +6,11 @@ use std::path::{Component, Path};
 use half::{bf16, f16};
 
 use super::proto;
-use crate::backend::{Array, ByteOrder, Bytes, try_collect};
+use crate::backend::{Array, ByteOrder, Bytes};
 use crate::error::{Error, Result, short_name};
 use crate::io::limits::MAX_AXES;
 use crate::ir::{DType, Dims, Element};
+use crate::memory::try_collect;
 
 /// Far beyond any memory, and far enough below an address's limit that no stride or padding overflows.
 const MAX_ELEMENTS: usize = 1 << 44;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::Core;
 use crate::error::Result;
 use crate::graph::{self, Node, Replay};
-use crate::module::Held;
+use crate::module::NamedParam;
 
 /// A parameter or a buffer that a step changes.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ pub(super) struct Target {
 /// A step in progress, which holds the locks of the model's parameters and buffers.
 pub(super) struct Commit<'a> {
     pub core: &'a mut Core,
-    held: &'a [Held],
+    named: &'a [NamedParam],
     /// Locking up to so many allocates nothing.
     pub values: SmallVec<[MutexGuard<'a, Node>; 512]>,
     is_done: bool,
@@ -31,8 +31,8 @@ pub(super) struct Commit<'a> {
 
 impl<'a> Commit<'a> {
     /// `held` is sorted by slot, which is one order on every thread, since two models may share parameters.
-    pub fn lock(core: &'a mut Core, held: &'a [Held]) -> Self {
-        Self { core, held, values: held.iter().map(|held| held.slot.lock()).collect(), is_done: false }
+    pub fn lock(core: &'a mut Core, named: &'a [NamedParam]) -> Self {
+        Self { core, named, values: named.iter().map(|named| named.slot.lock()).collect(), is_done: false }
     }
 
     /// Evaluates `others`, and `new` in the place of the targets' tensors. Each trained target has a state.
@@ -41,7 +41,7 @@ impl<'a> Commit<'a> {
         for &Target { at, is_trained } in targets {
             old.push(&self.values[at]);
             if is_trained {
-                old.extend(&self.core.states[&self.held[at].slot.id].tensors);
+                old.extend(&self.core.states[&self.named[at].slot.id].tensors);
             }
         }
         let mut donations = Vec::with_capacity(new.len());
@@ -70,14 +70,14 @@ impl<'a> Commit<'a> {
         for &Target { at, is_trained } in targets {
             visit(&mut self.values[at]);
             if is_trained {
-                self.core.state_mut(&self.held[at]).tensors.iter_mut().for_each(&mut *visit);
+                self.core.state_mut(&self.named[at]).tensors.iter_mut().for_each(&mut *visit);
             }
         }
     }
 
     fn count_step(&mut self, targets: &[Target]) {
         for target in targets.iter().filter(|target| target.is_trained) {
-            self.core.state_mut(&self.held[target.at]).steps += 1;
+            self.core.state_mut(&self.named[target.at]).steps += 1;
         }
         self.core.steps += 1;
         self.is_done = true;

@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
 use crate::ir::{DType, Op};
-use crate::module::{Held, Module, Visitor, held};
+use crate::module::{Module, NamedParam, Visitor, named_params};
 use crate::tensor::raw::to_device;
 
 /// An exponential moving average of a model's parameters and buffers, which often predicts better than the model.
@@ -53,7 +53,7 @@ impl<M: Module> Ema<M> {
     /// nothing has changed.
     pub fn update(&mut self, model: &M) -> Result<()> {
         Error::check_setting("the decay", self.decay, (0.0..=1.0).contains(&self.decay), "between 0 and 1")?;
-        blend(&held(&self.model), &held(model), self.decay)
+        blend(&named_params(&self.model), &named_params(model), self.decay)
     }
 }
 
@@ -64,13 +64,14 @@ impl<M: Module> Module for Ema<M> {
     }
 }
 
-fn blend(averages: &[Held], current: &[Held], decay: f64) -> Result<()> {
-    let describe =
-        |held: &[Held], at: usize| held.get(at).map(|held| (held.paths[0].clone(), held.slot.shape()));
+fn blend(averages: &[NamedParam], current: &[NamedParam], decay: f64) -> Result<()> {
+    let describe = |named: &[NamedParam], at: usize| {
+        named.get(at).map(|named| (named.paths[0].clone(), named.slot.shape()))
+    };
     let differs = |&at: &usize| describe(averages, at) != describe(current, at);
     if let Some(at) = (0..averages.len().max(current.len())).find(differs) {
-        let show = |held| {
-            describe(held, at).map_or("nothing".to_owned(), |(path, shape)| format!("`{path}` of {shape:?}"))
+        let show = |named| {
+            describe(named, at).map_or("nothing".to_owned(), |(path, shape)| format!("`{path}` of {shape:?}"))
         };
         return Err(Error::shape(
             "Ema",
@@ -80,7 +81,7 @@ fn blend(averages: &[Held], current: &[Held], decay: f64) -> Result<()> {
     let mut slots = Vec::new();
     let mut targets = Vec::new();
     for (average, current) in averages.iter().zip(current) {
-        let [old, new] = [average, current].map(|held| held.slot.node());
+        let [old, new] = [average, current].map(|named| named.slot.node());
         // Weights that both still have from the base model stay its own, so that saving adapters leaves them out.
         let is_base = average.slot.base_id().is_some_and(|id| current.slot.base_id() == Some(id));
         if old.dtype() == DType::F32 && new.dtype() == DType::F32 && !is_base {

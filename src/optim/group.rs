@@ -1,7 +1,7 @@
 //! Settings for some of a model's parameters.
 
 use crate::error::{Error, Result};
-use crate::module::{Held, check_patterns, matches};
+use crate::module::{NamedParam, check_patterns, matches};
 
 /// The parameters whose paths match one of some patterns, and the settings that differ for them.
 ///
@@ -38,16 +38,16 @@ impl ParamGroup {
         Self { weight_decay: Some(weight_decay), ..self }
     }
 
-    pub(super) fn holds(&self, param: &Held) -> bool {
+    pub(super) fn holds(&self, param: &NamedParam) -> bool {
         self.patterns.iter().any(|pattern| param.paths.iter().any(|path| matches(pattern, path)))
     }
 
-    pub(super) fn check(&self, held: &[Held]) -> Result<()> {
+    pub(super) fn check(&self, named: &[NamedParam]) -> Result<()> {
         Error::check_not_negative("a group's learning rate", self.learning_rate.unwrap_or(0.0))?;
         Error::check_not_negative("a group's weight decay", self.weight_decay.unwrap_or(0.0))?;
         check_patterns(
             &self.patterns,
-            held.iter().filter(|held| !held.is_buffer).flat_map(|held| &held.paths),
+            named.iter().filter(|named| !named.is_buffer).flat_map(|named| &named.paths),
         )
     }
 }

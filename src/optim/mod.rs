@@ -31,7 +31,7 @@ pub use sgd::{Sgd, SgdRule};
 use state::State;
 
 use crate::error::Result;
-use crate::module::{Grads, Module, held};
+use crate::module::{Grads, Module, named_params};
 
 /// Updates a model from its gradients, by the rule `R`.
 ///
@@ -136,7 +136,7 @@ impl<R: UpdateRule> Optimizer<R> {
     /// If a gradient is not finite, or belongs to older weights or to another model; if no parameter that trains has
     /// one; if a setting is out of range, or a group matches nothing; or if evaluation fails. Then nothing has changed.
     pub fn step<M: Module + ?Sized>(&mut self, model: &mut M, grads: Grads) -> Result<()> {
-        self.core.step(&self.rule, held(model), grads)
+        self.core.step(&self.rule, named_params(model), grads)
     }
 }
 

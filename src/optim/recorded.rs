@@ -6,9 +6,9 @@ use super::state::State;
 use super::step::{Overrides, Snapshot};
 use super::{Core, UpdateRule};
 use crate::error::Result;
-use crate::graph::{self, Node, Ports, Replay, Scopes};
+use crate::graph::{self, Interface, Node, Replay, Scopes};
 use crate::ir::{DType, Scalar};
-use crate::module::{Grads, Held};
+use crate::module::{Grads, NamedParam};
 
 /// Where a replay has the updates of one model. Its first inputs are the parameters and buffers.
 pub(crate) struct RecordedUpdate {
@@ -30,15 +30,15 @@ impl RecordedUpdate {
     /// Adds the step that takes `grads` to `ports`, which have no inputs yet. `held` is sorted by slot.
     pub fn new(
         (core, rule): (&Core, &dyn UpdateRule),
-        held: &[Held],
+        named: &[NamedParam],
         grads: Grads,
-        ports: &mut Ports,
+        interface: &mut Interface,
         scopes: &Scopes,
     ) -> Result<Self> {
-        core.check(rule, held)?;
-        let is_frozen: Vec<bool> = held.iter().map(|held| held.slot.is_frozen()).collect();
-        let values: Vec<Node> = held.iter().map(|held| held.slot.node()).collect();
-        let snapshot = Snapshot { held, values: values.iter().collect(), is_frozen: &is_frozen };
+        core.check(rule, named)?;
+        let is_frozen: Vec<bool> = named.iter().map(|named| named.slot.is_frozen()).collect();
+        let values: Vec<Node> = named.iter().map(|named| named.slot.node()).collect();
+        let snapshot = Snapshot { named, values: values.iter().collect(), is_frozen: &is_frozen };
         let update = core.build(rule, &snapshot, grads, |at, _| {
             let mut state = State::initial(rule, values[at].shape());
             state.tensors.iter_mut().for_each(|tensor| *tensor = tensor.placeholder_in(scopes.clone()));
@@ -46,27 +46,27 @@ impl RecordedUpdate {
         })?;
 
         let targets = update.targets();
-        let mut is_changed = vec![false; held.len()];
+        let mut is_changed = vec![false; named.len()];
         let mut trained = Vec::new();
-        ports.inputs = values;
-        ports.outputs.extend(update.others);
+        interface.inputs = values;
+        interface.outputs.extend(update.others);
         for change in update.changes {
             let at = change.at;
             is_changed[at] = true;
-            ports.replace(at, change.value);
+            interface.replace(at, change.value);
             let Some(state) = change.state else { continue };
             for (old, new) in state.old.tensors.into_iter().zip(state.new) {
-                ports.replace(ports.inputs.len(), new);
-                ports.inputs.push(old);
+                interface.replace(interface.inputs.len(), new);
+                interface.inputs.push(old);
             }
             trained.push(Trained {
                 at,
-                first_number: ports.numbers.len(),
-                overrides: core.overrides(&held[at]),
+                first_number: interface.numbers.len(),
+                overrides: core.overrides(&named[at]),
             });
-            ports.numbers.extend(state.numbers);
+            interface.numbers.extend(state.numbers);
         }
-        let unchanged = (0..held.len()).filter(|&at| !is_changed[at]).collect();
+        let unchanged = (0..named.len()).filter(|&at| !is_changed[at]).collect();
         Ok(Self { targets, unchanged, trained })
     }
 
@@ -74,16 +74,16 @@ impl RecordedUpdate {
     pub fn run(
         &self,
         (core, rule): (&mut Core, &dyn UpdateRule),
-        held: &[Held],
+        named: &[NamedParam],
         replay: &mut Replay,
     ) -> Result<()> {
         core.check_numbers()?;
-        let mut commit = Commit::lock(core, held);
-        self.make_states(rule, held, &mut commit, replay)?;
+        let mut commit = Commit::lock(core, named);
+        self.make_states(rule, named, &mut commit, replay)?;
         for &at in &self.unchanged {
             replay.bind(at, &commit.values[at])?;
         }
-        self.set_numbers((commit.core, rule), held, replay);
+        self.set_numbers((commit.core, rule), named, replay);
         commit.replay(&self.targets, replay)
     }
 
@@ -91,7 +91,7 @@ impl RecordedUpdate {
     fn make_states(
         &self,
         rule: &dyn UpdateRule,
-        held: &[Held],
+        named: &[NamedParam],
         Commit { core, values, .. }: &mut Commit,
         replay: &Replay,
     ) -> Result<()> {
@@ -99,7 +99,7 @@ impl RecordedUpdate {
         let is_here = |tensor: &Node| tensor.device().is_none_or(|own| own == device);
         let mut made = Vec::new();
         for &Trained { at, .. } in &self.trained {
-            let slot = held[at].slot.id;
+            let slot = named[at].slot.id;
             if !core.states.get(&slot).is_some_and(|state| state.tensors.iter().all(is_here)) {
                 let state = core.state_on(rule, slot, values[at].shape(), Some(device))?;
                 made.extend_from_slice(&state.tensors);
@@ -109,13 +109,13 @@ impl RecordedUpdate {
         graph::evaluate(&made.iter().collect::<Vec<_>>())
     }
 
-    fn set_numbers(&self, (core, rule): (&Core, &dyn UpdateRule), held: &[Held], replay: &mut Replay) {
+    fn set_numbers(&self, (core, rule): (&Core, &dyn UpdateRule), named: &[NamedParam], replay: &mut Replay) {
         let formula = rule.formula().expect("the rule is the one that was recorded");
         // Most parameters have the numbers of the one before.
         let mut previous = None;
         let mut numbers = Numbers::new();
         for &Trained { at, first_number, overrides } in &self.trained {
-            let steps = core.states[&held[at].slot.id].steps;
+            let steps = core.states[&named[at].slot.id].steps;
             if previous != Some((overrides, steps)) {
                 previous = Some((overrides, steps));
                 let values = formula.numbers(&core.settings(overrides, steps));

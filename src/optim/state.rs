@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::io::{Entry, NamedTensors, TensorFile};
 use crate::ir::DType;
-use crate::module::Held;
+use crate::module::NamedParam;
 use crate::module::weights::{Matching, RESERVED};
 use crate::tensor::on_cpu;
 
@@ -40,7 +40,7 @@ pub(crate) struct Summary {
 
 const STEPS: &str = "step";
 
-fn name(param: &Held, part: &str) -> String {
+fn name(param: &NamedParam, part: &str) -> String {
     format!("{RESERVED}optimizer.{}.{part}", param.paths[0])
 }
 
@@ -54,7 +54,7 @@ impl Summary {
     pub fn find<'a>(
         &self,
         rule: &dyn UpdateRule,
-        held: &[Held],
+        named: &[NamedParam],
         file: &TensorFile,
         matching: &mut Matching<'a>,
     ) -> Result<Found<'a>> {
@@ -64,8 +64,8 @@ impl Summary {
             return Err(Error::file(file.path(), problem + "; `load_weights` takes the weights alone"));
         }
         // A parameter that has never been stepped has none.
-        let stepped = held.iter().filter(|param| file.entry(&name(param, STEPS)).is_some());
-        let find = |param: &Held| {
+        let stepped = named.iter().filter(|param| file.entry(&name(param, STEPS)).is_some());
+        let find = |param: &NamedParam| {
             let initial = rule.initial_state(&param.slot.shape());
             let parts = [(STEPS, &[][..])]
                 .into_iter()
@@ -93,15 +93,20 @@ impl Found<'_> {
 
 impl Core {
     /// The state of a parameter that has one.
-    pub(super) fn state_mut(&mut self, param: &Held) -> &mut State {
+    pub(super) fn state_mut(&mut self, param: &NamedParam) -> &mut State {
         self.states.get_mut(&param.slot.id).expect("a parameter that is trained has a state")
     }
 
     /// Adds the state of the parameters in `held` to `tensors`.
-    pub fn save(&self, rule: &dyn UpdateRule, held: &[Held], tensors: &mut NamedTensors) -> Result<Summary> {
+    pub fn save(
+        &self,
+        rule: &dyn UpdateRule,
+        named: &[NamedParam],
+        tensors: &mut NamedTensors,
+    ) -> Result<Summary> {
         // JSON has no NaN, so settings that a step would refuse could not be read back.
-        self.check(rule, held)?;
-        for (param, state) in held.iter().filter_map(|param| Some((param, self.states.get(&param.slot.id)?)))
+        self.check(rule, named)?;
+        for (param, state) in named.iter().filter_map(|param| Some((param, self.states.get(&param.slot.id)?)))
         {
             tensors.push(name(param, STEPS), on_cpu(Array::from_vec(vec![state.steps as i64], &[])));
             for ((part, _), tensor) in rule.initial_state(&param.slot.shape()).iter().zip(&state.tensors) {

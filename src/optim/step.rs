@@ -8,14 +8,14 @@ use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::Op;
-use crate::module::{Blend, Grads, Held};
+use crate::module::{BufferUpdate, Grads, NamedParam};
 use crate::tensor::DynTensor;
 use crate::tensor::raw::to_device;
 
 /// A model's parameters and buffers, as a step finds them.
 pub(super) struct Snapshot<'a> {
     /// Sorted by slot.
-    pub held: &'a [Held],
+    pub named: &'a [NamedParam],
     pub values: Vec<&'a Node>,
     pub is_frozen: &'a [bool],
 }
@@ -59,19 +59,24 @@ pub(super) struct Overrides {
 }
 
 impl Core {
-    pub(super) fn step(&mut self, rule: &dyn UpdateRule, mut held: Vec<Held>, grads: Grads) -> Result<()> {
-        self.check(rule, &held)?;
-        held.sort_unstable_by_key(|held| held.slot.id);
-        let is_frozen: Vec<bool> = held.iter().map(|held| held.slot.is_frozen()).collect();
-        let mut commit = Commit::lock(self, &held);
+    pub(super) fn step(
+        &mut self,
+        rule: &dyn UpdateRule,
+        mut named: Vec<NamedParam>,
+        grads: Grads,
+    ) -> Result<()> {
+        self.check(rule, &named)?;
+        named.sort_unstable_by_key(|named| named.slot.id);
+        let is_frozen: Vec<bool> = named.iter().map(|named| named.slot.is_frozen()).collect();
+        let mut commit = Commit::lock(self, &named);
         let Commit { core, values, .. } = &mut commit;
         let snapshot = Snapshot {
-            held: &held,
+            named: &named,
             values: values.iter().map(|value| &**value).collect(),
             is_frozen: &is_frozen,
         };
         let update = core.build(rule, &snapshot, grads, |at, device| {
-            core.state_on(rule, held[at].slot.id, values[at].shape(), device)
+            core.state_on(rule, named[at].slot.id, values[at].shape(), device)
         })?;
 
         let targets = update.targets();
@@ -79,7 +84,7 @@ impl Core {
         for Change { at, value, state } in update.changes {
             new.push(value);
             if let Some(state) = state {
-                core.states.insert(held[at].slot.id, state.old);
+                core.states.insert(named[at].slot.id, state.old);
                 new.extend(state.new);
             }
         }
@@ -90,11 +95,11 @@ impl Core {
     pub(super) fn build(
         &self,
         rule: &dyn UpdateRule,
-        Snapshot { held, values, is_frozen }: &Snapshot,
+        Snapshot { named, values, is_frozen }: &Snapshot,
         mut grads: Grads,
         mut state_of: impl FnMut(usize, Option<Device>) -> Result<State>,
     ) -> Result<Update> {
-        let position = |slot: u64| held.binary_search_by_key(&slot, |held| held.slot.id).ok();
+        let position = |slot: u64| named.binary_search_by_key(&slot, |named| named.slot.id).ok();
         let mut gradients = Vec::new();
         for entry in grads.entries {
             let at = position(entry.slot);
@@ -105,7 +110,8 @@ impl Core {
                 gradients.push((at, gradient.then(Op::Detach)));
             }
         }
-        let any_trains = held.iter().zip(*is_frozen).any(|(held, is_frozen)| !held.is_buffer && !is_frozen);
+        let any_trains =
+            named.iter().zip(*is_frozen).any(|(named, is_frozen)| !named.is_buffer && !is_frozen);
         if any_trains && gradients.is_empty() && grads.blends.is_empty() {
             return Err(Error::nothing_to_train());
         }
@@ -119,7 +125,7 @@ impl Core {
                 gradient = gradient.min(number(limit)).max(number(-limit));
             }
             let state = state_of(at, gradient.device())?;
-            changes.push(self.update(rule, (at, &held[at]), values[at], gradient, state)?);
+            changes.push(self.update(rule, (at, &named[at]), values[at], gradient, state)?);
         }
         // No buffer's update depends on the check, so it is an output of its own.
         if !grads.blends.is_empty() {
@@ -137,9 +143,9 @@ impl Core {
         Ok(Update { changes, others: grads.losses })
     }
 
-    pub(crate) fn check(&self, rule: &dyn UpdateRule, held: &[Held]) -> Result<()> {
+    pub(crate) fn check(&self, rule: &dyn UpdateRule, named: &[NamedParam]) -> Result<()> {
         self.check_numbers()?;
-        self.groups.iter().try_for_each(|group| group.check(held))?;
+        self.groups.iter().try_for_each(|group| group.check(named))?;
         rule.check()
     }
 
@@ -160,7 +166,7 @@ impl Core {
     }
 
     /// What to scale the gradients by. Evaluating it fails if one of them, or a buffer's news, is not finite.
-    fn checked_factor<'a>(&self, gradients: impl Iterator<Item = &'a Node>, blends: &[Blend]) -> Node {
+    fn checked_factor<'a>(&self, gradients: impl Iterator<Item = &'a Node>, blends: &[BufferUpdate]) -> Node {
         // Times 0, a finite number cannot overflow the sum, and any other makes it NaN.
         let nothing = |x: &Node| x.mul(0.0).total();
         // Behind a fence, the norm has the same bits whether or not the gradients are computed in its plan.
@@ -201,7 +207,7 @@ impl Core {
         Ok(state)
     }
 
-    pub(super) fn overrides(&self, param: &Held) -> Overrides {
+    pub(super) fn overrides(&self, param: &NamedParam) -> Overrides {
         let apply = |so_far: Overrides, group: &ParamGroup| Overrides {
             learning_rate: group.learning_rate.or(so_far.learning_rate),
             weight_decay: group.weight_decay.or(so_far.weight_decay),
@@ -223,7 +229,7 @@ impl Core {
     fn update(
         &self,
         rule: &dyn UpdateRule,
-        (at, param): (usize, &Held),
+        (at, param): (usize, &NamedParam),
         weights: &Node,
         gradient: Node,
         old: State,

@@ -8,7 +8,7 @@ pub use operands::*;
 use super::describe::Part::{Axis as Dim, Number, Shape, Text};
 use super::describe::{Axes, Axis, Form, Message, Operator, Part, Settings};
 use super::equivalence::are_one_axis;
-use super::sweep::Rule;
+use super::kernel_window::Rule;
 
 /// What is wrong, if anything.
 pub type Verdict = Option<Message>;
@@ -44,7 +44,7 @@ const fn fail(message: &Message) {
     panic!("{}", message.as_str())
 }
 
-/// One wrong number of groups misfits many shapes. rustc reports each constant once, and this one is the same for all.
+/// One wrong number of groups fails on many shapes. rustc reports each constant once, and this one is the same for all.
 const fn uneven<const PARTS: usize>() {
     const { fail(&uneven_message(PARTS)) }
 }

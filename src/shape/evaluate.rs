@@ -6,7 +6,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use shapewise_sizes::{Beyond, Literal, ToNumber, ToSize, Unit};
 use typenum::{Max, Maximum, Min, U1};
 
-use super::{Const, Dim, Half, One, Prod, Quot, Slide, Span, Sum, Transposed, Windows};
+use super::{AxisWindow, Const, Dim, Half, One, Prod, Quot, Span, Sum, Transposed, Windows};
 
 /// A constant dim, or a formula in such.
 pub trait Evaluate {
@@ -94,7 +94,7 @@ formulas! {
     [D: Evaluate] Half<D> = QuotUp<Known<D::Number>, Const<2>>;
     [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP> =
         QuotUp<Minus<Const<END>, Const<START>>, Const<STEP>>;
-    [D: Evaluate, K, W: Slide] Windows<D, K, W> = W::Count<Known<D::Number>, K>;
-    [D: Evaluate, K, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA> =
+    [D: Evaluate, K, W: AxisWindow] Windows<D, K, W> = W::Count<Known<D::Number>, K>;
+    [D: Evaluate, K, W: AxisWindow, const EXTRA: usize] Transposed<D, K, W, EXTRA> =
         Sum<W::Spread<Known<D::Number>, K>, Const<EXTRA>>;
 }

@@ -21,13 +21,13 @@ pub(crate) mod equivalence;
 mod evaluate;
 mod formulas;
 mod indices;
+mod kernel_window;
 pub mod messages;
 #[allow(missing_debug_implementations, reason = "its type has no values")]
 mod named;
 mod rules;
 pub(crate) mod simplify;
 pub(crate) mod sizes;
-mod sweep;
 mod window;
 
 use generic_array::ArrayLength;
@@ -41,6 +41,8 @@ pub use compare::Stretch;
 use describe::Axes;
 pub use dim::{Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Size, Span, Sum, Twice};
 pub use indices::{Coordinates, Idx, IndexedAxis, Indexes};
+pub(crate) use kernel_window::Rule;
+pub use kernel_window::{ConvInput, Doubling, FitsKernel, Halving, KernelWindow, SamePadding, Transpose};
 pub use messages::{
     BiasOf, Channels, ClassWeights, ConvChannels, ExpandsTo, Features, FurtherAxes, IndexAxes, InnerAxes,
     Joins, KeyCount, KeyWidth, Labels, LengthsOf, MappedAxis, MaskOf, PaddingMask, Same, SameBatch,
@@ -49,11 +51,9 @@ pub use messages::{
 pub use rules::*;
 pub use simplify::{Simplify, SimplifyShape};
 pub use sizes::{SizeList, Sizes};
-pub(crate) use sweep::Rule;
-pub use sweep::{ConvInput, Doubling, Halving, SamePadding, Sweep, Sweeps, Transpose};
 pub use window::{
-    Ceil, Convolve1d, Convolve2d, Padded, Pool2d, Slide, Slide2d, Transposed, Ungrouped1d, Ungrouped2d,
-    Window, Windows,
+    AxisWindow, Ceil, Convolve1d, Convolve2d, Padded, Pool2d, Transposed, Ungrouped1d, Ungrouped2d, Window,
+    Window2d, Windows,
 };
 
 /// The axes of a tensor: a left-nested tuple of [`Dim`]s, written with [`shape!`](crate::shape!), or [`Any`].

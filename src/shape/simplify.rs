@@ -4,7 +4,7 @@ use typenum::{B0, B1, Bit, UInt, UTerm};
 
 use super::evaluate::{Evaluate, NumberOf, Spell};
 use super::{
-    Any, Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Shape, Slide, Span, Sum, Transposed, Windows,
+    Any, AxisWindow, Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Shape, Span, Sum, Transposed, Windows,
 };
 
 /// A dim whose arithmetic the type checker can work out.
@@ -126,9 +126,9 @@ formulas_in_names! {
     [A: Simplify, B: Simplify] Prod<A, B> = Prod<A::Out, B::Out>;
     [A: Simplify, B: Simplify] Quot<A, B> = Quot<A::Out, B::Out>;
     [D: Simplify] Half<D> = Half<D::Out>;
-    [D: Simplify, K: Simplify, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA> =
+    [D: Simplify, K: Simplify, W: AxisWindow, const EXTRA: usize] Transposed<D, K, W, EXTRA> =
         Transposed<D::Out, K::Out, W, EXTRA>;
-    [D: Simplify, K: Simplify + Kind, W: Slide + Centered<K, K::IsConstant>] Windows<D, K, W> =
+    [D: Simplify, K: Simplify + Kind, W: AxisWindow + Centered<K, K::IsConstant>] Windows<D, K, W> =
         <<W as Centered<K, K::IsConstant>>::Stride as Shrinks>::Out<D::Out, Windows<D::Out, K::Out, W>>;
 }
 
@@ -142,7 +142,7 @@ impl<W, K> Centered<K, B0> for W {
     type Stride = UTerm;
 }
 
-impl<W: Slide<CenteredStride<K>: Evaluate<Number: Shrinks>>, K> Centered<K, B1> for W {
+impl<W: AxisWindow<CenteredStride<K>: Evaluate<Number: Shrinks>>, K> Centered<K, B1> for W {
     type Stride = NumberOf<W::CenteredStride<K>>;
 }
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::compare::after;
 use super::describe::{Axis, Operator, Settings};
 use super::evaluate::{Equal, Least, Minus, QuotUp};
-use super::{Any, Const, ConvChannels, Dim, Dyn, One, Prod, Quot, Shape, Sum, Sweep, Undecided};
+use super::{Any, Const, ConvChannels, Dim, Dyn, KernelWindow, One, Prod, Quot, Shape, Sum, Undecided};
 use crate::{dim, shape};
 
 /// How a kernel moves along an axis: `Window::<2, 1>` has a stride of 2 and a padding of 1.
@@ -21,7 +21,7 @@ pub struct Padded<const STRIDE: usize, const BEFORE: usize, const AFTER: usize, 
 pub struct Ceil<W>(pub W);
 
 /// A [`Window`], a [`Padded`] one, or the [`Ceil`] of either.
-pub trait Slide: Copy + Default + std::fmt::Debug + 'static {
+pub trait AxisWindow: Copy + Default + std::fmt::Debug + 'static {
     #[doc(hidden)]
     const SETTINGS: Settings;
     /// `Settings::windows`, as a formula for the type checker.
@@ -43,7 +43,7 @@ type Padding<const BEFORE: usize, const AFTER: usize> = Sum<Const<BEFORE>, Const
 
 macro_rules! slides {
     ($([$($generic:ident),*] $window:ty: $before:ident, $after:ident;)*) => {$(
-        impl<$(const $generic: usize),*> Slide for $window {
+        impl<$(const $generic: usize),*> AxisWindow for $window {
             const SETTINGS: Settings =
                 Settings { stride: STRIDE, before: $before, after: $after, dilation: DILATION, ceil: false };
             type Count<D, K> =
@@ -55,7 +55,7 @@ macro_rules! slides {
             type CenteredStride<K> = Prod<Const<STRIDE>, Equal<Sum<Padding<$before, $after>, One>, Reach<K, DILATION>>>;
         }
 
-        impl<$(const $generic: usize),*> Slide2d for $window {
+        impl<$(const $generic: usize),*> Window2d for $window {
             type Down = Self;
             type Across = Self;
         }
@@ -66,7 +66,7 @@ slides! {
     [STRIDE, BEFORE, AFTER, DILATION] Padded<STRIDE, BEFORE, AFTER, DILATION>: BEFORE, AFTER;
 }
 
-impl<W: Slide> Slide for Ceil<W> {
+impl<W: AxisWindow> AxisWindow for Ceil<W> {
     const SETTINGS: Settings = Settings { ceil: true, ..W::SETTINGS };
     type Count<D, K> = W::CountUp<D, K>;
     type CountUp<D, K> = W::CountUp<D, K>;
@@ -75,19 +75,19 @@ impl<W: Slide> Slide for Ceil<W> {
 }
 
 /// A [`Window`] for both axes of an image, or a pair with one for each.
-pub trait Slide2d: Sweep {
+pub trait Window2d: KernelWindow {
     /// Along the height.
-    type Down: Slide;
+    type Down: AxisWindow;
     /// Along the width.
-    type Across: Slide;
+    type Across: AxisWindow;
 }
 
-impl<W: Slide> Slide2d for Ceil<W> {
+impl<W: AxisWindow> Window2d for Ceil<W> {
     type Down = Self;
     type Across = Self;
 }
 
-impl<A: Slide, B: Slide> Slide2d for (A, B) {
+impl<A: AxisWindow, B: AxisWindow> Window2d for (A, B) {
     type Down = A;
     type Across = B;
 }
@@ -95,13 +95,13 @@ impl<A: Slide, B: Slide> Slide2d for (A, B) {
 /// The number of places that a kernel `K` takes along `D` with the [`Window`] `W`.
 #[derive(Clone, Copy, Debug)]
 pub struct Windows<D, K, W>(PhantomData<(D, K, W)>);
-dim!(@impl [D: Dim, K: Dim, W: Slide] Windows<D, K, W>: Formula =
+dim!(@impl [D: Dim, K: Dim, W: AxisWindow] Windows<D, K, W>: Formula =
     Axis::arithmetic(Operator::Windows(W::SETTINGS), D::AXIS, K::AXIS));
 
 /// What a transposed convolution makes of `D`, with a kernel `K`, the [`Window`] `W` and an output padding of `EXTRA`.
 #[derive(Clone, Copy, Debug)]
 pub struct Transposed<D, K, W, const EXTRA: usize>(PhantomData<(D, K, W)>);
-dim!(@impl [D: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<D, K, W, EXTRA>: Formula =
+dim!(@impl [D: Dim, K: Dim, W: AxisWindow, const EXTRA: usize] Transposed<D, K, W, EXTRA>: Formula =
     Axis::arithmetic(Operator::Transposed(W::SETTINGS, EXTRA), D::AXIS, K::AXIS));
 
 macro_rules! convolution {
@@ -147,11 +147,11 @@ macro_rules! convolution {
 }
 convolution! {
     /// An input `[.., in, length]` for a weight `[out, in, kernel]`.
-    Convolve1d, Ungrouped1d, Slide, "conv1d takes `[.., in, length]` and a weight `[out, in, kernel]`, found `{Self}` and `{Weight}`", L K W
+    Convolve1d, Ungrouped1d, AxisWindow, "conv1d takes `[.., in, length]` and a weight `[out, in, kernel]`, found `{Self}` and `{Weight}`", L K W
 }
 convolution! {
     /// An input `[.., in, height, width]` for a weight `[out, in, kernel height, kernel width]`.
-    Convolve2d, Ungrouped2d, Slide2d, "conv2d takes `[.., in, height, width]` and a weight `[out, in, kh, kw]`, found `{Self}` and `{Weight}`",
+    Convolve2d, Ungrouped2d, Window2d, "conv2d takes `[.., in, height, width]` and a weight `[out, in, kh, kw]`, found `{Self}` and `{Weight}`",
     Y KY W::Down, X KX W::Across
 }
 
@@ -161,17 +161,17 @@ convolution! {
 )]
 pub trait Pool2d: Shape {
     /// After pooling with a kernel `K`.
-    type Pooled<K: Dim, W: Slide>: Shape;
+    type Pooled<K: Dim, W: AxisWindow>: Shape;
     /// With another height and width.
     type Resized<Y: Dim, X: Dim>: Shape;
 }
 #[diagnostic::do_not_recommend]
 impl<P: Shape, A: Dim, B: Dim> Pool2d for shape![..P, A, B] {
-    type Pooled<K: Dim, W: Slide> = shape![..P, Windows<A, K, W>, Windows<B, K, W>];
+    type Pooled<K: Dim, W: AxisWindow> = shape![..P, Windows<A, K, W>, Windows<B, K, W>];
     type Resized<Y: Dim, X: Dim> = shape![..P, Y, X];
 }
 #[diagnostic::do_not_recommend]
 impl Pool2d for Any {
-    type Pooled<K: Dim, W: Slide> = Self;
+    type Pooled<K: Dim, W: AxisWindow> = Self;
     type Resized<Y: Dim, X: Dim> = Self;
 }

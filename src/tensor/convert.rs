@@ -27,8 +27,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// If its sizes do not fit the shape.
     #[cfg(feature = "ndarray")]
     pub fn from_ndarray<D: ndarray::Dimension>(array: &ndarray::ArrayRef<T, D>) -> Result<Self> {
-        super::DynTensor::from_vec(crate::backend::try_collect(array.iter().copied())?, array.shape())?
-            .typed()
+        super::DynTensor::from_vec(crate::memory::try_collect(array.iter().copied())?, array.shape())?.typed()
     }
 
     /// A copy as an `ndarray` array. It needs the feature `ndarray`.

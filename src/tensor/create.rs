@@ -4,10 +4,11 @@ use paste::paste;
 
 use super::raw::{self, Raw};
 use super::{Rng, Tensor};
-use crate::backend::{Array, Device, try_collect};
+use crate::backend::{Array, Device};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Element, Float, Index, NestedArrays, Number, Scalar, count};
+use crate::memory::try_collect;
 use crate::shape::describe::Axes;
 use crate::shape::{At, Const, Literal, Shape, SizeList, Sizes, check};
 
@@ -92,6 +93,16 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Ok(Self::wrap(on_cpu(Array::from_vec(values, sizes.as_ref()))))
     }
 
+    /// [`from_vec`](Self::from_vec) for a tensor that belongs to no device, and so goes with whatever it meets. It suits a small
+    /// table in a model's `forward`, since a GPU gets a copy for each use.
+    ///
+    /// # Errors
+    /// As for `from_vec`.
+    pub fn on_any_device(values: Vec<T>, sizes: impl SizeList<S>) -> Result<Self> {
+        holds(S::AXES, sizes.as_ref(), values.len())?;
+        Ok(on_no_device(values, sizes.as_ref()))
+    }
+
     /// [`from_vec`](Self::from_vec) on a copy of `values`.
     ///
     /// # Errors
@@ -152,7 +163,7 @@ fn positions(sizes: &[usize]) -> Node {
 fn range(sizes: &[usize], dtype: DType) -> Node {
     let last = count(sizes).saturating_sub(1);
     if !dtype.holds(last) {
-        super::misfit::report::<()>(raw::fail("arange", format_args!("{last} does not fit {dtype}")));
+        super::shape_error::report::<()>(raw::fail("arange", format_args!("{last} does not fit {dtype}")));
     }
     positions(sizes).cast(dtype)
 }
@@ -162,7 +173,10 @@ fn range(sizes: &[usize], dtype: DType) -> Node {
 fn random_integers(sizes: &[usize], low: Scalar, high: Scalar, rng: &mut Rng) -> Node {
     let range = low.to_int()..high.to_int();
     if range.is_empty() {
-        super::misfit::report::<()>(raw::fail("randint", format_args!("there is no number in {range:?}")));
+        super::shape_error::report::<()>(raw::fail(
+            "randint",
+            format_args!("there is no number in {range:?}"),
+        ));
     }
     rng.key().below(&rng.key(), sizes, (range.end - range.start) as u64).add(Node::scalar(
         low,
@@ -183,7 +197,7 @@ fn identity(sizes: &[usize]) -> Node {
         Some(&matrix) => Ok(matrix),
         None => raw::fail("eye", format_args!("needs two axes, but the sizes are {sizes:?}")),
     };
-    let Some([rows, cols]) = super::misfit::report(matrix) else {
+    let Some([rows, cols]) = super::shape_error::report(matrix) else {
         return Node::constant(0.0, sizes, DType::Bool);
     };
     Node::iota(&[rows, 1], DType::I64).eq(Node::iota(&[cols], DType::I64)).expand(sizes)

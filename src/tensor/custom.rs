@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::tensors::{filled, map_nodes, nodes};
-use super::{Tensor, Tensors, misfit, on_cpu};
+use super::{Tensor, Tensors, on_cpu, shape_error};
 use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::Node;
@@ -66,7 +66,7 @@ where
             let shape = sizes.to_vec();
             let run = move |arrays: Vec<Array>| {
                 let inputs = filled(&template, arrays.into_iter().map(on_cpu));
-                let values = checked(&name, misfit::attempt(|| kernel(&inputs)), &shape)?;
+                let values = checked(&name, shape_error::attempt(|| kernel(&inputs)), &shape)?;
                 Ok(Array::from_vec(values, &shape))
             };
             Tensor::wrap(Node::host(Arc::new(run), &nodes(inputs), &sizes, T::DTYPE))
@@ -109,7 +109,7 @@ where
         let gradients = move |inputs: &[&Node], y: &Node, dy: &Node| {
             let typed = filled(&template, inputs.iter().copied().cloned());
             let gradients = nodes(&rule(&typed, &Tensor::wrap(y.clone()), &Tensor::wrap(dy.clone())));
-            match misfit::report(check_gradients(&name, inputs, &gradients)) {
+            match shape_error::report(check_gradients(&name, inputs, &gradients)) {
                 Some(()) => gradients,
                 None => inputs.iter().map(|input| input.zeros_like()).collect(),
             }

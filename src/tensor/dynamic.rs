@@ -27,7 +27,7 @@ macro_rules! reductions {
 
 /// Ops that take their axes and windows as values. A negative axis counts from the end.
 ///
-/// Each returns an [`Error::Shape`](crate::Error::Shape) where its typed namesake would panic on a misfit.
+/// Each returns an [`Error::Shape`](crate::Error::Shape) where its typed namesake would panic on a shape error.
 ///
 /// ```
 /// # use shapewise::prelude::*;

@@ -5,10 +5,11 @@ use std::panic::Location;
 use super::tensors::{map_nodes, nodes};
 use super::transform::grad_at;
 use super::{Rng, Tensor, Tensors};
-use crate::backend::{Array, try_collect};
+use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Float};
+use crate::memory::try_collect;
 use crate::shape::Shape;
 
 /// Checks the gradient of `function` at `inputs` against central differences, for each element that is a float.

@@ -11,7 +11,6 @@ mod gradcheck;
 mod indexing;
 mod linear;
 mod merge;
-pub(crate) mod misfit;
 mod movement;
 mod padding;
 pub(crate) mod pattern;
@@ -21,6 +20,7 @@ pub(crate) mod raw;
 mod reduce;
 pub(crate) mod resize;
 mod rng;
+pub(crate) mod shape_error;
 mod spelling;
 pub(crate) mod tensors;
 mod transform;
@@ -101,7 +101,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        Dim::size(misfit::report(self.raw.size("size", AXIS)).unwrap_or(1))
+        Dim::size(shape_error::report(self.raw.size("size", AXIS)).unwrap_or(1))
     }
 
     /// The sizes of all axes, as the constructors that end in `_sized` take them. PyTorch's `shape`.

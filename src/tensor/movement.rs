@@ -1,7 +1,7 @@
 //! Ops that rearrange elements. All but rolling and joining are views, which copy nothing.
 
 use super::raw::Raw;
-use super::{Tensor, misfit};
+use super::{Tensor, shape_error};
 use crate::ir::Element;
 use crate::shape::compare::after;
 use crate::shape::{
@@ -261,7 +261,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     where
         S: At<AXIS>,
     {
-        let [first, second] = misfit::each(self.raw.split(AXIS, first.get(), second.get()));
+        let [first, second] = shape_error::each(self.raw.split(AXIS, first.get(), second.get()));
         (Tensor::checked(first), Tensor::checked(second))
     }
 
@@ -272,7 +272,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         S: At<AXIS>,
     {
         const { check::require([check::chunk(DimAt::<S, AXIS>::SIZE, N)]) };
-        let chunks = misfit::report(self.raw.chunks(AXIS, N));
+        let chunks = shape_error::report(self.raw.chunks(AXIS, N));
         let chunk = |index: usize| chunks.map(|(axis, len)| self.node().fixed_narrow(axis, index * len, len));
         std::array::from_fn(|index| chunk(index).map_or_else(Tensor::stand_in, Tensor::wrap))
     }

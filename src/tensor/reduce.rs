@@ -4,7 +4,7 @@ use paste::paste;
 
 use super::arithmetic::Logical;
 use super::raw::{self, Reducer};
-use super::{Tensor, misfit};
+use super::{Tensor, shape_error};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Reduction::{Max, Min, Prod, Sum};
@@ -164,6 +164,6 @@ impl<S: Shape, T: Element> Tensor<S, T> {
 
 #[track_caller]
 fn wrap_sorted<S: Shape, T: Element>(sorted: Result<[Node; 2]>) -> Sorted<S, T> {
-    let [values, positions] = misfit::each(sorted);
+    let [values, positions] = shape_error::each(sorted);
     (Tensor::checked(values), Tensor::checked(positions))
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::graph::{Filter, Kernel, Node};
 use crate::ir::{DType, Float, Site};
 use crate::shape;
-use crate::shape::{Dim, Doubling, One, Pool2d, Shape, Size, Sweeps, check};
+use crate::shape::{Dim, Doubling, FitsKernel, One, Pool2d, Shape, Size, check};
 
 /// How new pixels are made from old ones. Only the antialiased ways smooth an image as they shrink it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub enum Resampling {
 
 /// Two axes of positions.
 pub(crate) type Plane = shape![One, One];
-pub(crate) type Upsampled<S> = <S as Sweeps<Plane>>::Swept<<S as Sweeps<Plane>>::Leading, Doubling>;
+pub(crate) type Upsampled<S> = <S as FitsKernel<Plane>>::Swept<<S as FitsKernel<Plane>>::Leading, Doubling>;
 
 impl<S: Shape, T: Float> Tensor<S, T> {
     /// Resizes the last two axes to `Y` by `X`. PyTorch's `interpolate`.
@@ -64,7 +64,7 @@ impl<S: Shape, T: Float> Tensor<S, T> {
     #[track_caller]
     pub fn upsample2d(&self, resampling: Resampling) -> Tensor<Upsampled<S>, T>
     where
-        S: Sweeps<Plane>,
+        S: FitsKernel<Plane>,
     {
         const { check::require([check::upsample(S::AXES, <Upsampled<S>>::AXES)]) };
         Tensor::checked(upsample(&self.raw, resampling))

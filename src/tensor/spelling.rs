@@ -8,7 +8,7 @@ use crate::ir::Element;
 use crate::shape;
 use crate::shape::class::NoFormula;
 use crate::shape::{
-    At, Dim, Flat, Half, Prod, Quot, Same, SameShape, Shape, Simplify, SimplifyShape, Slide, Span, Sum,
+    At, AxisWindow, Dim, Flat, Half, Prod, Quot, Same, SameShape, Shape, Simplify, SimplifyShape, Span, Sum,
     Transposed, Windows, With, check,
 };
 
@@ -109,8 +109,8 @@ conversions! {
     [A: Dim] Half<A>;
     [A: Dim] Flat<A>;
     [const START: usize, const END: usize, const STEP: usize] Span<START, END, STEP>;
-    [A: Dim, K: Dim, W: Slide] Windows<A, K, W>;
-    [A: Dim, K: Dim, W: Slide, const EXTRA: usize] Transposed<A, K, W, EXTRA>;
+    [A: Dim, K: Dim, W: AxisWindow] Windows<A, K, W>;
+    [A: Dim, K: Dim, W: AxisWindow, const EXTRA: usize] Transposed<A, K, W, EXTRA>;
 }
 
 /// A tensor of the shape `S`. As the type of an argument, `&impl TensorOf<S>` takes what `&Tensor<S>` takes, and for

@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use super::Tensor;
 use super::tensors::{Prefixed, Tensors, filled, map_nodes, nodes, prefixed};
-use super::{misfit, raw};
+use super::{raw, shape_error};
 use crate::error::Result;
 use crate::graph::{self, Follows, Node, Scope};
 use crate::ir::{DType, Float, Op, Site};
@@ -131,7 +131,7 @@ fn like(inputs: &[Node], tangents: Vec<Node>) -> Vec<Node> {
     if needed == given {
         return tangents;
     }
-    misfit::report::<()>(raw::fail(
+    shape_error::report::<()>(raw::fail(
         "jvp",
         format_args!("the inputs have the shapes {needed:?}, the tangents {given:?}"),
     ));

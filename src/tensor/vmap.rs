@@ -109,7 +109,7 @@ pub(crate) fn map_examples<X: Examples, R>(
     function: impl FnOnce(&X::Example) -> (R, Vec<Node>),
 ) -> (R, Vec<Node>) {
     let batches = nodes(inputs);
-    // No stand-in could follow a misfit here, since the function would have nothing to run on.
+    // No stand-in could follow a shape error here, since the function would have nothing to run on.
     let size = match batch_size(op, &batches) {
         Ok(size) => size,
         Err(error) => panic!("{error}"),

@@ -8,8 +8,8 @@ use super::{Tensor, raw};
 use crate::ir::{Element, Float, Pool};
 use crate::shape::describe::Settings;
 use crate::shape::{
-    At, Const, Convolve1d, Convolve2d, Dim, DimAt, Dyn, Pool2d, Rule, SamePadding, Shape, Size, Sizes, Slide,
-    Slide2d, Sweep, Sweeps, Ungrouped1d, Ungrouped2d, Window, Windows, With, check,
+    At, AxisWindow, Const, Convolve1d, Convolve2d, Dim, DimAt, Dyn, FitsKernel, KernelWindow, Pool2d, Rule,
+    SamePadding, Shape, Size, Sizes, Ungrouped1d, Ungrouped2d, Window, Window2d, Windows, With, check,
 };
 
 /// A [`Window`] that is known only at run time. The axes that it moves along become [`Dyn`].
@@ -43,12 +43,12 @@ impl Default for DynWindow {
 }
 
 #[diagnostic::do_not_recommend]
-impl Sweep for DynWindow {
+impl KernelWindow for DynWindow {
     // The build cannot know the padding, so it checks a window that fits any size.
     const RULES: &'static [Rule] = <SamePadding>::RULES;
     type Out<D: Dim, K: Dim> = Dyn;
     type Earlier = Self;
-    type Filters<I: Dim, O: Dim, G: Dim> = <Window as Sweep>::Filters<I, O, G>;
+    type Filters<I: Dim, O: Dim, G: Dim> = <Window as KernelWindow>::Filters<I, O, G>;
 
     fn rules(&self) -> Cow<'static, [Rule]> {
         vec![Rule::Window(self.0)].into()
@@ -144,9 +144,9 @@ macro_rules! pools {
         #[doc = concat!("let _: Tensor<shape![16, 3, 4]> = x.", stringify!($name), "_pool(sizes![3, 3], Ceil(Window::<2>)).into();")]
         /// ```
         #[track_caller]
-        pub fn [<$name _pool>]<K: Shape, W: Sweep>(&self, kernel: Sizes<K>, window: W) -> Tensor<S::Swept<S::Leading, W>, T>
+        pub fn [<$name _pool>]<K: Shape, W: KernelWindow>(&self, kernel: Sizes<K>, window: W) -> Tensor<S::Swept<S::Leading, W>, T>
         where
-            S: Sweeps<K>,
+            S: FitsKernel<K>,
             T: Float,
         {
             const { check::require([check::sweep_rules(W::RULES, K::AXES, false), check::sweep(W::RULES, S::AXES, K::AXES, S::AXES)]) };
@@ -200,7 +200,7 @@ macro_rules! pools {
 impl<S: Shape, T: Element> Tensor<S, T> {
     convolutions! {
         /// Slides a weight `[out, in, kernel]` along `[.., in, length]`, padded with zeros.
-        conv1d, Ungrouped1d, Convolve1d, Slide, 1: 0 W;
+        conv1d, Ungrouped1d, Convolve1d, AxisWindow, 1: 0 W;
         /// Slides a weight `[out, in, kernel height, kernel width]` over `[.., in, height, width]`, padded with zeros.
         ///
         /// ```
@@ -209,7 +209,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         /// let filters = Tensor::<shape![16, 3, 3, 3]>::zeros();
         /// let _: Tensor<shape![8, 16, 16, 16]> = images.conv2d(&filters, Window::<2, 1>).into();
         /// ```
-        conv2d, Ungrouped2d, Convolve2d, Slide2d, 2: 1 W::Down, 0 W::Across;
+        conv2d, Ungrouped2d, Convolve2d, Window2d, 2: 1 W::Down, 0 W::Across;
     }
 
     pools! {

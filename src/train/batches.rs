@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::panic::Location;
 
-use crate::backend::{Array, Device, try_collect};
+use crate::backend::{Array, Device};
 use crate::error::{Error, Result};
 use crate::graph::Node;
+use crate::memory::try_collect;
 use crate::tensor::raw::{self, Raw};
 use crate::tensor::tensors::map_nodes;
 use crate::tensor::{Rng, Tensors, eval};
@@ -77,14 +78,14 @@ impl<X: Tensors> Dataset for X {
 }
 
 fn common_rows(tensors: &[Raw]) -> Result<usize> {
-    let misfit = |problem| Err(Error::shape("batches", problem));
+    let mismatch = |problem| Err(Error::shape("batches", problem));
     for tensor in tensors {
         if !tensor.can_vary_in_rows() {
-            return misfit(format!(
+            return mismatch(format!(
                 "the first axis of {tensor} must be a run-time dim of its own, such as `Batch`"
             ));
         } else if tensor.node.shape()[0] != tensors[0].node.shape()[0] {
-            return misfit(format!("{} and {tensor} hold different numbers of examples", tensors[0]));
+            return mismatch(format!("{} and {tensor} hold different numbers of examples", tensors[0]));
         }
     }
     Ok(tensors.first().map_or(0, |tensor| tensor.node.shape()[0]))

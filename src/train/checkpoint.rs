@@ -13,7 +13,7 @@ use crate::io::limits::check_json;
 use crate::io::{Entry, OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching, RESERVED};
-use crate::module::{Conversion, Held, Item, Module, Stream, for_each, held};
+use crate::module::{Conversion, Item, Module, NamedParam, Stream, for_each, named_params};
 use crate::optim::state::Summary;
 use crate::optim::{Core, Optimizer, UpdateRule};
 use crate::tensor::{Rng, on_cpu};
@@ -147,8 +147,8 @@ impl Checkpoint {
 
     fn restore_parts(&self, parts: Parts, rule: &dyn UpdateRule, core: &mut Core) -> Result<Progress> {
         let mut matching = Matching::new(&self.file);
-        let state = self.optimizer.find(rule, &parts.held, &self.file, &mut matching)?;
-        let weights = matching.weights(parts.held);
+        let state = self.optimizer.find(rule, &parts.named, &self.file, &mut matching)?;
+        let weights = matching.weights(parts.named);
         // A model may have gained dropout since, through its config or a later release.
         let mut saved = parts.streams;
         saved.retain(|(name, _)| self.file.entry(name).is_some());
@@ -177,7 +177,7 @@ impl fmt::Debug for Checkpoint {
 
 /// What a checkpoint keeps of a model.
 pub(super) struct Parts {
-    pub held: Vec<Held>,
+    pub named: Vec<NamedParam>,
     /// With the name of each one's tensor.
     pub streams: Vec<(String, Stream)>,
 }
@@ -190,7 +190,7 @@ impl Parts {
                 streams.push((format!("{RESERVED}random.{path}"), stream.shared()));
             }
         });
-        Self { held: held(model), streams }
+        Self { named: named_params(model), streams }
     }
 }
 
@@ -199,13 +199,13 @@ fn write(path: &Path, parts: &Parts, rule: &dyn UpdateRule, core: &Core, progres
     check_json(progress.as_bytes(), MAX_PROGRESS_VALUES).map_err(|problem| {
         Error::file(path, format!("it was not written: in its `{PROGRESS}`: {problem}"))
     })?;
-    let mut tensors = weights::named(&parts.held);
+    let mut tensors = weights::named(&parts.named);
     for (name, stream) in &parts.streams {
         // Signed, since PyTorch barely supports unsigned 64 bits.
         tensors
             .push(name.clone(), on_cpu(Array::from_vec(stream.state().map(u64::cast_signed).into(), &[2])));
     }
-    let optimizer = core.save(rule, &parts.held, &mut tensors)?;
+    let optimizer = core.save(rule, &parts.named, &mut tensors)?;
     tensors
         .with_metadata(OPTIMIZER, to_json(&optimizer))
         .with_metadata(PROGRESS, progress)

@@ -3,9 +3,9 @@
 use super::draws::Draws;
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::graph::{Node, Ports, Scopes};
+use crate::graph::{Interface, Node, Scopes};
 use crate::ir::Site;
-use crate::module::{Form, Grads, Held, Module, Recordings, held, record_gradients};
+use crate::module::{Form, Grads, Module, NamedParam, Recordings, named_params, record_gradients};
 use crate::optim::{Optimizer, RecordedUpdate, UpdateRule};
 use crate::tensor::tensors::nodes;
 use crate::tensor::{Rng, Tensor, Tensors};
@@ -25,7 +25,7 @@ struct Closure<'a, M: ?Sized, X, Y> {
     function: Box<Function<'a, M, X, Y>>,
     site: Site,
     /// The model's parameters and buffers, by slot.
-    held: Vec<Held>,
+    named: Vec<NamedParam>,
 }
 
 /// The outputs of a replay that follow its results.
@@ -49,17 +49,17 @@ impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'
         graphs: &mut Recordings<Y, Details<T>>,
         model: &M,
         batch: &impl Tensors<Owned = X>,
-        mut finish: impl FnMut(&[Held], Grads, &mut Ports, &Scopes) -> Result<T>,
+        mut finish: impl FnMut(&[NamedParam], Grads, &mut Interface, &Scopes) -> Result<T>,
     ) -> Result<()> {
         let fits = |details: &Details<T>, device: Device| {
-            self.held.iter().zip(&details.forms).all(|(held, form)| form.admits_slot(&held.slot, device))
+            self.named.iter().zip(&details.forms).all(|(named, form)| form.admits_slot(&named.slot, device))
         };
         let is_known = graphs.choose(batch, fits);
         if !is_known {
-            self.held = held(model);
-            self.held.sort_unstable_by_key(|held| held.slot.id);
+            self.named = named_params(model);
+            self.named.sort_unstable_by_key(|named| named.slot.id);
         }
-        let versions = || self.held.iter().map(|held| held.slot.lock().id()).collect::<Vec<_>>();
+        let versions = || self.named.iter().map(|named| named.slot.lock().id()).collect::<Vec<_>>();
         let mut build = |batch: &X, scopes: &Scopes| {
             // With another seed for each run, whatever is drawn and not found among the keys shows as another graph.
             let (before, seed) = (versions(), Node::fresh_id());
@@ -69,11 +69,11 @@ impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'
             if versions() != before {
                 return Err(Error::not_compilable("sets a parameter or a buffer; use `Buffer::blend`"));
             }
-            let mut ports = Ports { outputs: nodes(&results), ..Ports::default() };
-            let rest = finish(&self.held, grads, &mut ports, scopes)?;
-            let draws = Draws::find(seed, &rng, &mut ports)?;
-            let forms = self.held.iter().map(|held| Form::of_slot(&held.slot)).collect();
-            Ok((ports, results, Details { forms, draws, rest }))
+            let mut interface = Interface { outputs: nodes(&results), ..Interface::default() };
+            let rest = finish(&self.named, grads, &mut interface, scopes)?;
+            let draws = Draws::find(seed, &rng, &mut interface)?;
+            let forms = self.named.iter().map(|named| Form::of_slot(&named.slot)).collect();
+            Ok((interface, results, Details { forms, draws, rest }))
         };
         if !is_known {
             graphs.record(batch, &mut build)?;
@@ -84,7 +84,7 @@ impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'
 
 impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compiled<'a, M, X, Y> {
     pub fn new(function: impl Fn(&M, &X, &mut Rng) -> (Tensor<()>, Y) + 'a, rng: Rng, site: Site) -> Self {
-        let closure = Closure { function: Box::new(function), site, held: Vec::new() };
+        let closure = Closure { function: Box::new(function), site, named: Vec::new() };
         Self { closure, rng, whole: Recordings::default(), gradients: Recordings::default() }
     }
 
@@ -107,32 +107,32 @@ impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compi
             return optimizer.step(model, grads).map(|()| results);
         }
         let Optimizer { core, rule } = optimizer;
-        self.closure.prepare(&mut self.whole, model, batch, |held, grads, ports, scopes| {
-            RecordedUpdate::new((core, rule), held, grads, ports, scopes)
+        self.closure.prepare(&mut self.whole, model, batch, |named, grads, interface, scopes| {
+            RecordedUpdate::new((core, rule), named, grads, interface, scopes)
         })?;
         self.whole.call(batch, |replay, Details { draws, rest: update, .. }| {
             draws.bind(replay, &mut self.rng);
-            update.run((core, rule), &self.closure.held, replay)
+            update.run((core, rule), &self.closure.named, replay)
         })
     }
 
     /// The results and the gradients, all evaluated.
     pub fn gradients(&mut self, model: &M, batch: &impl Tensors<Owned = X>) -> Result<(Y, Grads)> {
-        self.closure.prepare(&mut self.gradients, model, batch, |_, mut grads, ports, _| {
+        self.closure.prepare(&mut self.gradients, model, batch, |_, mut grads, interface, _| {
             grads.losses.clear();
-            let first = ports.outputs.len();
+            let first = interface.outputs.len();
             grads.for_each_node(|node| {
-                ports.outputs.push(node.clone());
+                interface.outputs.push(node.clone());
                 *node = node.placeholder();
             });
             Ok(GradientOutputs { first, template: grads })
         })?;
-        let held = &self.closure.held;
+        let named = &self.closure.named;
         let mut grads = self.gradients.details().rest.template.clone();
         // Before the weights are bound, so that a step on another thread in between makes these stale.
         for entry in &mut grads.entries {
-            if let Ok(at) = held.binary_search_by_key(&entry.slot, |held| held.slot.id) {
-                entry.version = held[at].slot.lock().id();
+            if let Ok(at) = named.binary_search_by_key(&entry.slot, |named| named.slot.id) {
+                entry.version = named[at].slot.lock().id();
             }
         }
         let results = self.gradients.call(batch, |replay, details| {

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
-use crate::graph::{Key, Node, Ports, Replay, walk};
+use crate::graph::{Interface, Key, Node, Replay, walk};
 use crate::ir::{DType, Op};
 use crate::tensor::Rng;
 
@@ -16,12 +16,12 @@ pub(super) struct Draws(Vec<Vec<usize>>);
 impl Draws {
     /// Adds to `ports` the keys of a closure that was given `Rng::new(seed)`, and has left it as `end`. No node of the
     /// closure has an id below `seed`.
-    pub fn find(seed: u64, end: &Rng, ports: &mut Ports) -> Result<Self> {
+    pub fn find(seed: u64, end: &Rng, interface: &mut Interface) -> Result<Self> {
         let mut rng = Rng::new(seed);
         if rng == *end {
             return Ok(Self(Vec::new()));
         }
-        let (visits, _) = walk(&ports.outputs.iter().collect::<Vec<_>>(), |node, _| node.id() > seed);
+        let (visits, _) = walk(&interface.outputs.iter().collect::<Vec<_>>(), |node, _| node.id() > seed);
         let is_half = |node: &&Node| *node.op() == Op::Scalar && node.dtype() == DType::U32;
         let halves: Vec<&Node> = visits.iter().map(|visit| &visit.node).filter(is_half).collect();
         // The halves of a key are built one after the other, and its 64 bits tell it from any other pair of numbers.
@@ -35,8 +35,8 @@ impl Draws {
             let bits = Key::halves(rng.next_u64()).map(Some);
             let mut numbers = Vec::new();
             for pair in keys.get(&bits).ok_or(Error::not_compilable(DRAWS_A_NUMBER))? {
-                numbers.push(ports.numbers.len());
-                ports.numbers.extend(pair.iter().copied().cloned());
+                numbers.push(interface.numbers.len());
+                interface.numbers.extend(pair.iter().copied().cloned());
             }
             draws.push(numbers);
         }

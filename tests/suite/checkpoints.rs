@@ -204,7 +204,7 @@ fn a_newer_format_and_plain_weights_are_refused() {
 }
 
 #[test]
-fn every_misfit_is_listed_and_nothing_changes() {
+fn every_mismatch_is_listed_and_nothing_changes() {
     let (path, rng) = (folder("misfit").join("run"), &mut Rng::new(1));
     Run::started().saved(&path);
     let (checkpoint, mut optimizer) = (Checkpoint::open(&path).unwrap(), AdamW::new(0.5));

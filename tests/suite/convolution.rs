@@ -523,7 +523,7 @@ fn a_layer_may_be_generic_over_its_window() {
     #[derive(Module)]
     struct Stem<W>(Convolution2d<Const<1>, Const<2>, Const<3>, Const<3>, W>);
 
-    fn run<W: shapewise::shape::Slide2d>(window: W) -> Vec<usize> {
+    fn run<W: shapewise::shape::Window2d>(window: W) -> Vec<usize> {
         let (one, two, three) = (Size::fixed(), Size::fixed(), Size::fixed());
         let stem = Stem(Convolution2d::new_sized(one, two, three, three, window, &mut Rng::new(0)));
         let _: Tensor<shape![2, { 1 }, 3, 3]> = stem.0.weight.tensor();

@@ -49,7 +49,7 @@ fn distilbert_has_the_mean_loss_of_transformers() -> Result<()> {
         total += loss(&model)?;
     }
     let distance = standard_errors(total / PASSES as f64, PASSES, &case);
-    assert!(distance < 3.0, "{distance}");
+    assert!(distance < 1.0, "{distance}");
 
     // The test can fail: transformers is far outside without any one of its four dropouts, or without all.
     let without = case["without"].as_object().unwrap();

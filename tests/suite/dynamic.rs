@@ -18,7 +18,7 @@ fn dyn_tensors_follow_numpy() {
 }
 
 #[test]
-fn a_misfit_panics_with_the_op_and_both_shapes() {
+fn a_shape_error_panics_with_the_op_and_both_shapes() {
     let batch = |size| Tensor::<shape![Batch, 3]>::zeros_sized(sizes![Batch::size(size), 3]);
     let (x, ids) = (zeros(&[2, 3]), vector(&[0u32]));
     let cases: [(&dyn Fn(), &str); 17] = [

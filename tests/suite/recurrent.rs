@@ -101,7 +101,7 @@ fn dropout_acts_between_layers_and_only_in_training() {
 }
 
 #[test]
-fn misfits_are_named() {
+fn shape_errors_are_named() {
     let lstm = Lstm::<Const<3>, Const<4>>::new(2, &mut Rng::new(0));
     let x = normal(&[2, 5, 3], &mut Rng::new(0));
     assert_contains(

@@ -26,8 +26,7 @@ pub use cpu::InstructionSet;
 pub use device::Device;
 pub use encoding::Codec;
 pub use plan_bytes::PlanBytes;
-pub use storage::check_room;
-pub use storage::{Array, Storage, Vacated, try_collect, try_with_capacity, try_zeros};
+pub use storage::{Array, Storage, Vacated};
 
 use crate::error::Result;
 use crate::ir::{Arg, Program, Site};

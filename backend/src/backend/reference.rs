@@ -3,11 +3,12 @@
 //! It shares neither the compiler nor any kernel with the other devices, which are tested against it.
 
 use super::storage::Counted;
-use super::{Array, Bindings, Codec, try_collect};
+use super::{Array, Bindings, Codec};
 use crate::error::{Error, Result};
 use crate::ir::{
     Binary, DType, Dims, Element, Elementwise, Instr, Layout, Op, Program, Scalar, View, count, with_element,
 };
+use crate::memory::try_collect;
 
 struct Dense {
     shape: Dims,

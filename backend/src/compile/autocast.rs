@@ -7,7 +7,7 @@
 
 use smallvec::smallvec;
 
-use super::mixed::{cast_under_views, push};
+use super::casts::{cast_under_views, push};
 use super::padding::{padded, padded_size, trimmed};
 use crate::ir::{Attention, Binary, Composite, DType, Dims, Elementwise, Instr, Op, Program, View, count};
 

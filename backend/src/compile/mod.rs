@@ -1,11 +1,11 @@
 //! Turns a program into a plan. Each pass maps data to data and takes time linear in the program.
 
 mod autocast;
+mod casts;
 mod fuse;
 mod hoist;
 mod lower;
 mod memory;
-mod mixed;
 mod padding;
 mod roots;
 mod simplify;

@@ -3,7 +3,7 @@
 
 use smallvec::smallvec;
 
-use super::mixed::push;
+use super::casts::push;
 use crate::ir::{Dims, Instr, Op, View};
 
 /// The elements of bf16 in 16 bytes.

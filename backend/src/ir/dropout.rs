@@ -9,10 +9,7 @@ pub const PERIOD_OFFSET: u32 = 0x9e37_79b9;
 /// Those of the position that is number `within` of its `period`.
 #[inline(always)]
 pub(crate) fn random_bits(period: u32, within: u32, key: [u32; 2]) -> u32 {
-    Binary::scramble(
-        Binary::scramble(within, key[0]).wrapping_add(period.wrapping_mul(PERIOD_OFFSET)),
-        key[1],
-    )
+    Binary::hash(Binary::hash(within, key[0]).wrapping_add(period.wrapping_mul(PERIOD_OFFSET)), key[1])
 }
 
 /// An element is dropped if its 32 random bits are below this.

@@ -121,7 +121,7 @@ pub enum Binary {
     Lt,
     Le,
     /// A keyed hash of a `u32`: the source of all randomness.
-    Scramble,
+    Hash,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -276,7 +276,7 @@ impl Elementwise {
         match self {
             Self::Unary(Exp | Log | Log1p | Sin | Cos | Tanh | Erf)
             | Self::Binary(Binary::Pow | Binary::Atan2) => 16,
-            Self::Binary(Binary::Scramble | Binary::Rem) => 10,
+            Self::Binary(Binary::Hash | Binary::Rem) => 10,
             Self::Unary(Sqrt) | Self::Binary(Binary::Div) => 4,
             _ => 1,
         }

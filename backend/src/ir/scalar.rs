@@ -102,7 +102,7 @@ impl Binary {
             Self::Max | Self::Min if a.is_nan() || b.is_nan() => f64::NAN,
             Self::Max => a.max(b),
             Self::Min => a.min(b),
-            Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Scramble => unreachable!("{self:?} of floats"),
+            Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Hash => unreachable!("{self:?} of floats"),
         }
     }
 
@@ -115,18 +115,18 @@ impl Binary {
             Self::Rem => a.checked_rem(b).unwrap_or(0),
             Self::Max => a.max(b),
             Self::Min => a.min(b),
-            Self::Scramble => Self::scramble(a as u32, b as u32).into(),
+            Self::Hash => Self::hash(a as u32, b as u32).into(),
             Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Pow | Self::Atan2 => {
                 unreachable!("{self:?} of integers")
             }
         }
     }
 
-    /// The shifts and multipliers of `Scramble`: those of the `lowbias32` integer hash.
+    /// The shifts and multipliers of `Hash`: those of the `lowbias32` integer hash.
     pub(crate) const SCRAMBLE_ROUNDS: [(u8, u32); 2] = [(16, 0x7feb_352d), (15, 0x846c_a68b)];
 
     #[inline(always)]
-    pub(crate) fn scramble(value: u32, key: u32) -> u32 {
+    pub(crate) fn hash(value: u32, key: u32) -> u32 {
         let mut x = value ^ key;
         for (shift, factor) in Self::SCRAMBLE_ROUNDS {
             x = (x ^ (x >> shift)).wrapping_mul(factor);

@@ -22,7 +22,7 @@ const MAX_VARIANTS: usize = 64;
 
 /// The nodes through which a replay meets its caller, who knows each by its position here.
 #[derive(Default)]
-pub(crate) struct Ports {
+pub(crate) struct Interface {
     /// They are distinct.
     pub inputs: Vec<Node>,
     /// Nodes whose run-time argument is set for each run, or aliases of such.
@@ -32,7 +32,7 @@ pub(crate) struct Ports {
     pub state: Vec<(usize, usize)>,
 }
 
-impl Ports {
+impl Interface {
     /// Adds a tensor to the state: `new` is what an update makes of this input.
     pub fn replace(&mut self, input: usize, new: Node) {
         self.state.push((self.outputs.len(), input));
@@ -40,7 +40,7 @@ impl Ports {
     }
 }
 
-/// The node that holds the run-time argument of one of [`Ports::numbers`].
+/// The node that holds the run-time argument of one of [`Interface::numbers`].
 pub(super) fn number_node(number: &Node) -> Node {
     number.aliased().unwrap_or_else(|| number.clone())
 }
@@ -84,7 +84,7 @@ pub(crate) struct Replay {
     numbers: Vec<Option<usize>>,
     /// The stored value of each output, and its device.
     outputs: Vec<(usize, Option<Device>)>,
-    /// As in `Ports`.
+    /// As in `Interface`.
     state: Vec<(usize, usize)>,
     /// `None` if every run computes the whole graph.
     partial: Option<Partial>,
@@ -98,23 +98,23 @@ pub(crate) struct Replay {
 
 impl Replay {
     /// It keeps nothing between calls, so its program is the one that evaluating the outputs would run.
-    pub fn new(ports: &Ports) -> Result<Self> {
-        let capture = capture(ports)?;
+    pub fn new(interface: &Interface) -> Result<Self> {
+        let capture = capture(interface)?;
         let is_kept = vec![false; capture.visits.len()];
-        Ok(Self::keeping(capture, ports, is_kept, cache::executable))
+        Ok(Self::keeping(capture, interface, is_kept, cache::executable))
     }
 
     /// It also stores the values of the instructions that are marked.
     fn keeping(
         capture: Capture,
-        ports: &Ports,
+        interface: &Interface,
         mut is_stored: Vec<bool>,
         compile: fn(Device, Program) -> Result<Arc<Executable>>,
     ) -> Self {
         let Capture { visits, program, mut bindings, .. } = capture;
         bindings.sites = sites(&visits);
         let position = |node: &Node| visits.binary_search_by_key(&node.id(), |visit| visit.node.id()).ok();
-        for at in ports.inputs.iter().chain(&ports.outputs).filter_map(position) {
+        for at in interface.inputs.iter().chain(&interface.outputs).filter_map(position) {
             is_stored[at] = true;
         }
         let mut values = Vec::new();
@@ -123,24 +123,24 @@ impl Replay {
             values.push(StoredValue { instr, slot, array: None, donor: None });
         }
         let value = |node: &Node| values.binary_search_by_key(&position(node)?, |value| value.instr).ok();
-        let inputs: Vec<_> = ports.inputs.iter().map(value).collect();
+        let inputs: Vec<_> = interface.inputs.iter().map(value).collect();
         let output = |node: &Node| (value(node).expect("an output is stored"), node.device());
-        let outputs: Vec<_> = ports.outputs.iter().map(output).collect();
+        let outputs: Vec<_> = interface.outputs.iter().map(output).collect();
         // No plan knows of an input that is passed on as it is, so any would overwrite it.
         let given_out: FxHashSet<usize> = outputs.iter().map(|&(value, _)| value).collect();
-        for &(output, input) in &ports.state {
+        for &(output, input) in &interface.state {
             values[outputs[output].0].donor = inputs[input].filter(|donor| !given_out.contains(donor));
         }
         let slot = |number: &Node| Some(program.instrs[position(&number_node(number))?].slot());
         Self {
-            device: ports.outputs.iter().find_map(Node::device),
-            numbers: ports.numbers.iter().map(slot).collect(),
+            device: interface.outputs.iter().find_map(Node::device),
+            numbers: interface.numbers.iter().map(slot).collect(),
             program,
             bindings,
             values,
             inputs,
             outputs,
-            state: ports.state.clone(),
+            state: interface.state.clone(),
             partial: None,
             variants: Vec::new(),
             compile,
@@ -233,8 +233,9 @@ impl Replay {
     }
 }
 
-fn capture(ports: &Ports) -> Result<Capture> {
-    let inputs: FxHashSet<u64> = ports.inputs.iter().map(Node::id).collect();
-    let capture = Capture::new(&ports.outputs.iter().collect::<Vec<_>>(), |node| inputs.contains(&node.id()));
+fn capture(interface: &Interface) -> Result<Capture> {
+    let inputs: FxHashSet<u64> = interface.inputs.iter().map(Node::id).collect();
+    let capture =
+        Capture::new(&interface.outputs.iter().collect::<Vec<_>>(), |node| inputs.contains(&node.id()));
     capture.require_values().map(|()| capture)
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Ports, Replay, capture, number_node};
+use super::{Interface, Replay, capture, number_node};
 use crate::error::Result;
 use crate::graph::{Node, cache};
 use crate::ir::Op;
@@ -38,15 +38,15 @@ struct Input {
 
 impl Partial {
     /// A partial replay. The inputs before `first_weight` change one by one, and the others together.
-    pub fn replay(ports: &Ports, first_weight: usize) -> Result<Replay> {
+    pub fn replay(interface: &Interface, first_weight: usize) -> Result<Replay> {
         let arguments = ARGUMENT_BITS.cycle().take(first_weight).map(|bit| 1 << bit);
         let mut input_classes: Vec<Classes> = arguments.collect();
-        input_classes.resize(ports.inputs.len(), WEIGHTS);
+        input_classes.resize(interface.inputs.len(), WEIGHTS);
         let mut class_of: FxHashMap<u64, Classes> =
-            ports.inputs.iter().map(Node::id).zip(input_classes.iter().copied()).collect();
-        class_of.extend(ports.numbers.iter().map(|number| (number_node(number).id(), NUMBERS)));
+            interface.inputs.iter().map(Node::id).zip(input_classes.iter().copied()).collect();
+        class_of.extend(interface.numbers.iter().map(|number| (number_node(number).id(), NUMBERS)));
 
-        let capture = capture(ports)?;
+        let capture = capture(interface)?;
         let mut classes = Vec::<Classes>::new();
         let mut is_free = Vec::<bool>::new();
         let mut is_kept = vec![false; capture.visits.len()];
@@ -64,7 +64,7 @@ impl Partial {
 
         // Its many variants would crowd the plan cache.
         let compile = |device, program| cache::compile(device, program).map(Arc::new);
-        let mut replay = Replay::keeping(capture, ports, is_kept, compile);
+        let mut replay = Replay::keeping(capture, interface, is_kept, compile);
         let mut dependencies: Vec<Classes> = replay.values.iter().map(|value| classes[value.instr]).collect();
         for &input in replay.inputs.iter().flatten() {
             dependencies[input] = 0;

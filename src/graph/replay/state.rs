@@ -12,7 +12,7 @@ use crate::graph::Node;
 use crate::graph::node::{Ready, Value};
 use crate::graph::sources::Sources;
 
-/// Calls its argument on each tensor of a state, in the order of [`Ports::state`](super::Ports::state).
+/// Calls its argument on each tensor of a state, in the order of [`Interface::state`](super::Interface::state).
 type ForEachTensor<'a> = dyn FnMut(&mut dyn FnMut(&mut Node)) + 'a;
 
 impl Replay {
@@ -42,8 +42,8 @@ impl Replay {
     ) {
         let mut at = 0;
         state(&mut |node| {
-            let ports = self.state[at];
-            visit(self, ports, node);
+            let interface = self.state[at];
+            visit(self, interface, node);
             at += 1;
         });
     }

@@ -134,11 +134,11 @@ impl Architecture {
     pub(super) fn read(config: &Config, rope: &Config) -> Result<Self> {
         let size = |field, default, max| config.number(field, default, 1..=max);
         let vocab_size = size("vocab_size", None, limits::OUTPUTS)?;
-        let hidden_size = size("hidden_size", None, limits::WIDTH)?;
-        let intermediate_size = size("intermediate_size", None, limits::HIDDEN)?;
+        let hidden_size = size("hidden_size", None, limits::HIDDEN_SIZE)?;
+        let intermediate_size = size("intermediate_size", None, limits::INTERMEDIATE_SIZE)?;
         let heads = size("num_attention_heads", None, limits::HEADS)?;
         let kv_heads = size("num_key_value_heads", Some(heads), limits::HEADS)?;
-        let head_dim = size("head_dim", Some(hidden_size / heads), limits::HEAD_WIDTH)?;
+        let head_dim = size("head_dim", Some(hidden_size / heads), limits::HEAD_DIM)?;
         let context = size("max_position_embeddings", None, limits::CONTEXT)?;
         let layers = config.layers("num_hidden_layers")?;
         config.only("rope_interleaved", &[false.into()])?;
@@ -176,7 +176,7 @@ impl Architecture {
     pub(super) fn check(&self) -> Result<()> {
         let Self { heads, kv_heads, head_dim, .. } = *self;
         if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
-            return Err(Error::custom(format_args!(
+            return Err(Error::unsupported(format_args!(
                 "{heads} query heads do not split among {kv_heads} key heads"
             )));
         }

@@ -184,7 +184,11 @@ fn qwen3_moe(config: &Config) -> Result<Architecture> {
     let experts = Experts {
         count,
         chosen: config.number("num_experts_per_tok", Some(8), 1..=count)?,
-        intermediate_size: config.number("moe_intermediate_size", Some(768), 1..=limits::HIDDEN)?,
+        intermediate_size: config.number(
+            "moe_intermediate_size",
+            Some(768),
+            1..=limits::INTERMEDIATE_SIZE,
+        )?,
         normalized: config.or("norm_topk_prob", false)?,
     };
     let step = config.number("decoder_sparse_step", Some(1), 1..=usize::MAX)?;

@@ -52,7 +52,7 @@ impl<D: Dim> Rotary<D> {
     /// If `max_position_embeddings` is missing, a number is out of range, or the scaling is not implemented.
     pub fn from_config(config: &Config, head_dim: Size<D>) -> Result<Self> {
         let size = head_dim.get();
-        Error::check_setting("`head_dim`", size as f64, size <= limits::HEAD_WIDTH, "at most 16384")?;
+        Error::check_setting("`head_dim`", size as f64, size <= limits::HEAD_DIM, "at most 16384")?;
         config.only("rope_interleaved", &[false.into()])?;
         let context = config.number("max_position_embeddings", None, 1..=limits::CONTEXT)?;
         Rope::read(config, &parameters(config)?, size, context)?.rotary(head_dim)

@@ -4,7 +4,6 @@ use crate::memory::try_zeros;
 use crate::models::transformer::Options;
 use crate::models::{Batch, Seq, Tokens};
 use crate::prelude::*;
-use crate::tensor::on_no_device;
 
 /// The tokens of some texts, each padded at its end to the length of the longest.
 #[derive(Clone, Debug)]
@@ -37,7 +36,7 @@ pub(in crate::models) fn padded<R: AsRef<[u32]>>(rows: &[R], padding: u32) -> Re
     for (to, row) in all.chunks_mut(len).zip(rows) {
         to[..row.as_ref().len()].copy_from_slice(row.as_ref());
     }
-    Ok(on_no_device(all, &[rows.len(), len]))
+    Tensor::on_any_device(all, [rows.len(), len])
 }
 
 impl TextBatch {
@@ -53,8 +52,8 @@ impl TextBatch {
     pub fn from_tokens<R: AsRef<[u32]>>(texts: &[R], padding: u32) -> Result<Self> {
         let tokens = padded(texts, padding)?;
         let lengths = texts.iter().map(|text| text.as_ref().len() as u32).collect();
-        let type_ids = on_no_device(try_zeros(tokens.len())?, &tokens.sizes());
-        Ok(Self { tokens, type_ids, lengths: on_no_device(lengths, &[texts.len()]) })
+        let type_ids = Tensor::on_any_device(try_zeros(tokens.len())?, tokens.sizes())?;
+        Ok(Self { tokens, type_ids, lengths: Tensor::on_any_device(lengths, [texts.len()])? })
     }
 
     /// True for the tokens that are no padding: transformers' `attention_mask`.

@@ -20,7 +20,7 @@ use crate::io::Config;
 use crate::nn::Norm;
 use crate::prelude::*;
 use crate::shape::check;
-use crate::tensor::{misfit, raw};
+use crate::tensor::{raw, shape_error};
 
 dim!(Context, Types);
 
@@ -125,7 +125,7 @@ impl Forward<TextBatch> for Encoder {
     fn forward(&self, texts: &TextBatch) -> Self::Output {
         let len = texts.tokens.size::<1>().get();
         let fits = check::at_most(Some(len), Some(self.context), "# tokens do not fit a context of #");
-        misfit::report(raw::require("Encoder", fits));
+        shape_error::report(raw::require("Encoder", fits));
         let Embeddings { word_embeddings, position_embeddings, token_type_embeddings, norm, dropout } =
             &self.embeddings;
         let mut x = word_embeddings.forward(&texts.tokens);

@@ -44,7 +44,7 @@ impl Gguf {
                 rope
             }
             "none" | "linear" | "longrope" if has_divisors || gain != 1.0 => {
-                let pairs = turned.min(limits::HEAD_WIDTH as u64) as usize / 2;
+                let pairs = turned.min(limits::HEAD_DIM as u64) as usize / 2;
                 let [short, long] = [short, long].map(|divisors| {
                     let divisors = divisors.unwrap_or_else(|| vec![1.0; pairs]);
                     Vec::from_iter(divisors.into_iter().map(|divisor| f64::from(divisor) * factor))
@@ -68,7 +68,7 @@ impl Gguf {
 
     fn divisors(&self, tensor: &str) -> Result<Option<Vec<f32>>> {
         let Some(entry) = self.file.entry(tensor) else { return Ok(None) };
-        if !matches!(entry.sizes(), [0..=limits::HEAD_WIDTH]) {
+        if !matches!(entry.sizes(), [0..=limits::HEAD_DIM]) {
             return Err(entry.error("must have one number for each frequency"));
         }
         Ok(Some(entry.read(DType::F32, false)?.array()?.to_vec::<f32>()?))

@@ -11,14 +11,14 @@ use std::path::Path;
 use settings::Settings;
 
 use super::ModelFiles;
-use super::place::Place;
 use super::save::json_file;
+use super::store::FileStore;
 use crate::Module;
 use crate::error::Result;
+use crate::io::Config;
 use crate::io::TensorFile;
 use crate::io::folder::Folder;
 use crate::module::{Adapter, Conversion};
-use crate::network::Config;
 use crate::nn::Lora;
 use crate::nn::lora::{Layer, Part, Saved};
 
@@ -54,7 +54,7 @@ pub fn load<M: Module + ?Sized>(
     model: &mut M,
     base: &ModelFiles,
 ) -> Result<()> {
-    let place = Place::open(name_or_folder.as_ref(), CONFIG, false)?;
+    let place = FileStore::open(name_or_folder.as_ref(), CONFIG, false)?;
     let settings = Settings::read(Config::open(place.path(CONFIG)?)?)?;
     let theirs = TensorFile::open(place.path(WEIGHTS)?)?;
     let scales = scales_of(&theirs, Adapter::NAMES[0], base, &settings)?;

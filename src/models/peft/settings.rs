@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
+use crate::io::Config;
 use crate::models::fields::Fields;
-use crate::network::Config;
 
 /// Those that compute something else, or that adapt other things than linear layers. Each must be absent, false or empty.
 const VARIANTS: [&str; 12] = [

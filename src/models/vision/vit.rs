@@ -9,7 +9,7 @@ use crate::models::transformer::{self, Block, BlockConfig, BlockFields, Rates, S
 use crate::models::{Images, limits};
 use crate::nn::{AttentionConfig, AttentionNames, BlockNames, MlpNames, Norm};
 use crate::prelude::*;
-use crate::tensor::{misfit, raw};
+use crate::tensor::{raw, shape_error};
 
 dim!(Side, Across, Pixels);
 
@@ -91,7 +91,7 @@ impl Vit {
     pub fn new(config: &Config, rng: &mut Rng) -> Result<(Self, Size<HiddenSize>)> {
         let mut block = BlockConfig::read(config, NAMES, BlockFields::BERT)?;
         let heads: usize = config.get(BlockFields::BERT.heads)?.parse()?;
-        let head_dim = config.size_or("head_dim", block.hidden_size.get() / heads, limits::HEAD_WIDTH)?;
+        let head_dim = config.size_or("head_dim", block.hidden_size.get() / heads, limits::HEAD_DIM)?;
         block.attention =
             AttentionConfig::new(heads, head_dim).biases([config.or("qkv_bias", true)?; 3], true);
         block.is_pre_norm = true;
@@ -138,7 +138,7 @@ impl Vit {
                 "it takes images of {needed} x {needed}, but is given {:?}",
                 &images.sizes()[2..]
             );
-            misfit::report::<()>(raw::fail("ViT", problem));
+            shape_error::report::<()>(raw::fail("ViT", problem));
         }
         let batch = images.size::<0>();
         let count = Seq::size(across.get().pow(2));

@@ -6,7 +6,6 @@ use super::{SAMPLE_RATE, Spectrograms};
 use crate::memory::try_zeros;
 use crate::models::dims::{Bands, Batch, Frames};
 use crate::prelude::*;
-use crate::tensor::on_no_device;
 
 dim!(Samples, Bins);
 
@@ -16,7 +15,7 @@ const BINS: usize = WINDOW / 2 + 1;
 
 fn matrix<R: Dim, C: Dim>([rows, cols]: [usize; 2], value: impl Fn(f64, f64) -> f64) -> Tensor<shape![R, C]> {
     let values = (0..rows * cols).map(|at| value((at / cols) as f64, (at % cols) as f64) as f32);
-    on_no_device(values.collect(), &[rows, cols])
+    Tensor::on_any_device(values.collect(), [rows, cols]).expect("there is a value for each")
 }
 
 /// Slaney's scale: linear up to 1 kHz, which is 15, and from there on logarithmic.
@@ -52,7 +51,7 @@ pub(super) fn log_mel(clips: &[&[f32]], frames: usize, bands: usize) -> Result<S
         }
     }
     let windows: Tensor<shape![Batch, Frames, Samples]> =
-        on_no_device(windows, &[clips.len(), frames, WINDOW]);
+        Tensor::on_any_device(windows, [clips.len(), frames, WINDOW])?;
     let [real, imaginary] = [libm::cos, libm::sin].map(|wave| {
         let hann = |at: f64| 0.5 - 0.5 * libm::cos(TAU * at / WINDOW as f64);
         windows.matmul(&matrix::<Samples, Bins>([WINDOW, BINS], |at, bin| {

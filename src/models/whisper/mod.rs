@@ -87,7 +87,7 @@ impl Stack {
             residual: dropout_rate(config, "dropout", 0.0)?,
             ..Rates::default()
         };
-        let places = Places::size(config.number(places, None, 8..=limits::HEAD_WIDTH)?);
+        let places = Places::size(config.number(places, None, 8..=limits::HEAD_DIM)?);
         Ok(Self {
             dropout: Dropout::new(block.dropout.residual, &mut transformer::dropout_seeds(rng)),
             embed_positions: LearnedPositions::new_sized(places, block.hidden_size, rng),
@@ -125,7 +125,7 @@ impl Whisper {
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["whisper"])?;
         let config = &architectures::WHISPER.apply(config)?;
-        let width = config.size("d_model", limits::WIDTH)?;
+        let width = config.size("d_model", limits::HIDDEN_SIZE)?;
         let bands = config.size_or("num_mel_bins", 80, limits::KERNEL)?;
         let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
         let tokens = Embedding::new_sized(vocabulary, width, rng);

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::{Form, Recording};
 use crate::error::Result;
-use crate::graph::{Node, Partial, Ports, Replay, Scopes, evaluate, fingerprint};
+use crate::graph::{Interface, Node, Partial, Replay, Scopes, evaluate, fingerprint};
 use crate::module::Slot;
 use crate::module::setting::Settings;
 use crate::module::tracer::{Draw, Reads, Tracer};
@@ -44,30 +44,40 @@ impl Recorder {
     /// `ports` are the closure's own, and so many of their first outputs are the `results` of a call.
     ///
     /// Fails if a value on the way to the outputs has been computed, and so would never change.
-    pub fn finish(self, mut ports: Ports, results: usize) -> Result<Draft> {
-        let Reads { weights: mut reads, keys, settings } = self.tracer.reads_behind(&ports.outputs)?;
-        let first_argument = ports.inputs.len();
-        ports.inputs.extend(self.arguments);
-        let first_weight = ports.inputs.len();
+    pub fn finish(self, mut interface: Interface, results: usize) -> Result<Draft> {
+        let Reads { weights: mut reads, keys, settings } = self.tracer.reads_behind(&interface.outputs)?;
+        let first_argument = interface.inputs.len();
+        interface.inputs.extend(self.arguments);
+        let first_weight = interface.inputs.len();
         // Threads may have read them in any order.
         reads.sort_by_key(|(slot, _)| slot.id);
         let mut weights = Vec::new();
         for (slot, read) in reads {
             let form = Form::of_slot(&slot);
             weights.push((slot, form));
-            ports.inputs.push(read);
+            interface.inputs.push(read);
         }
-        let first_key = ports.numbers.len();
-        ports.numbers.extend(keys.iter().flat_map(|draw| draw.key.0.clone()));
+        let first_key = interface.numbers.len();
+        interface.numbers.extend(keys.iter().flat_map(|draw| draw.key.0.clone()));
         let start = self.tracer.scope().start();
-        Ok(Draft { start, ports, results, first_argument, first_weight, first_key, weights, keys, settings })
+        Ok(Draft {
+            start,
+            interface,
+            results,
+            first_argument,
+            first_weight,
+            first_key,
+            weights,
+            keys,
+            settings,
+        })
     }
 }
 
 pub(in crate::module) struct Draft {
     /// Below the id of every node that the closure has built.
     pub(super) start: u64,
-    pub(super) ports: Ports,
+    pub(super) interface: Interface,
     pub(super) results: usize,
     pub(super) first_argument: usize,
     first_weight: usize,
@@ -80,18 +90,18 @@ pub(in crate::module) struct Draft {
 
 impl Draft {
     pub(super) fn arguments(&self) -> &[Node] {
-        &self.ports.inputs[self.first_argument..self.first_weight]
+        &self.interface.inputs[self.first_argument..self.first_weight]
     }
 
     /// Makes all reads of the same weights one input, as they are in the program of an ordinary evaluation.
     pub(super) fn merge_reads(&mut self) {
-        let reads = self.ports.inputs.split_off(self.first_weight);
-        let mut known: FxHashSet<u64> = self.ports.inputs.iter().map(Node::id).collect();
+        let reads = self.interface.inputs.split_off(self.first_weight);
+        let mut known: FxHashSet<u64> = self.interface.inputs.iter().map(Node::id).collect();
         for (read, weights) in reads.into_iter().zip(std::mem::take(&mut self.weights)) {
             let node = read.aliased().filter(|_| !read.is_evaluated()).unwrap_or(read);
             if known.insert(node.id()) {
                 self.weights.push(weights);
-                self.ports.inputs.push(node);
+                self.interface.inputs.push(node);
             }
         }
     }
@@ -106,20 +116,20 @@ impl Draft {
     /// What is older than `start` counts by which tensor or parameter it is, and the rest by how it was built.
     pub(super) fn identity(&self, start: u64) -> Result<Identity> {
         let slots = self.weights.iter().map(|(slot, _)| slot.id).filter(|&id| id < start);
-        Ok((fingerprint(&self.ports, start)?, slots.collect()))
+        Ok((fingerprint(&self.interface, start)?, slots.collect()))
     }
 
     /// A recording whose every call runs the whole graph. Inputs that are older than `start` are evaluated now.
     pub(super) fn into_whole(self, start: u64) -> Result<Recording> {
         // First weights may still be pending, and would each take a plan as they are bound.
-        evaluate(&self.ports.inputs.iter().filter(|input| input.id() < start).collect::<Vec<_>>())?;
-        let replay = Replay::new(&self.ports)?;
+        evaluate(&self.interface.inputs.iter().filter(|input| input.id() < start).collect::<Vec<_>>())?;
+        let replay = Replay::new(&self.interface)?;
         Ok(Recording::new(self, replay))
     }
 
     /// A recording whose calls run only what follows from a changed input.
     pub fn into_partial(self) -> Result<Recording> {
-        let replay = Partial::replay(&self.ports, self.first_weight)?;
+        let replay = Partial::replay(&self.interface, self.first_weight)?;
         Ok(Recording::new(self, replay))
     }
 }

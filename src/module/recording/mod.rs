@@ -59,7 +59,7 @@ impl Recording {
             first_argument: draft.first_argument,
             first_key: draft.first_key,
             arguments: draft.arguments().iter().map(Form::of).collect(),
-            results: draft.ports.outputs[..draft.results].iter().map(Node::placeholder).collect(),
+            results: draft.interface.outputs[..draft.results].iter().map(Node::placeholder).collect(),
             weights: draft.weights,
             keys: draft.keys.into_iter().map(|draw| draw.source).collect(),
             settings: draft.settings,

@@ -7,7 +7,7 @@ use super::draft::Identity;
 use super::{Draft, Recorder, Recording};
 use crate::backend::Device;
 use crate::error::{Error, Result};
-use crate::graph::{Node, Ports, Replay, Scopes};
+use crate::graph::{Interface, Node, Replay, Scopes};
 use crate::tensor::Tensors;
 use crate::tensor::tensors::{filled, map_nodes, nodes};
 
@@ -26,9 +26,9 @@ const IS_STALE: &str = "builds another graph now than it did, as with a `Mutex`,
 /// Builds a step's graph on placeholders for its arguments `X`. It is also given the scopes for any that it makes itself.
 ///
 /// It gives its own ports, the results `Y` that are their first outputs, and the details `T` that it needs to bind the ports.
-pub(crate) trait Build<X, Y, T>: FnMut(&X, &Scopes) -> Result<(Ports, Y, T)> {}
+pub(crate) trait Build<X, Y, T>: FnMut(&X, &Scopes) -> Result<(Interface, Y, T)> {}
 
-impl<X, Y, T, F: FnMut(&X, &Scopes) -> Result<(Ports, Y, T)>> Build<X, Y, T> for F {}
+impl<X, Y, T, F: FnMut(&X, &Scopes) -> Result<(Interface, Y, T)>> Build<X, Y, T> for F {}
 
 /// The graphs of a step that returns `Y`, each with the details `T` of its ports. The one that was used last comes first.
 pub(crate) struct Recordings<Y, T> {
@@ -57,12 +57,12 @@ fn draft<X: Tensors, Y: Tensors, T>(
     build: &mut impl Build<X::Owned, Y, T>,
 ) -> Result<(Draft, Y, T)> {
     let (recorder, arguments) = Recorder::start(example);
-    let (ports, results, details) = build(&arguments, &recorder.scopes())?;
+    let (interface, results, details) = build(&arguments, &recorder.scopes())?;
     if recorder.has_read_a_value() {
         return Err(Error::not_compilable(READS));
     }
     let mut draft =
-        recorder.finish(ports, nodes(&results).len()).map_err(|_| Error::not_compilable(READS))?;
+        recorder.finish(interface, nodes(&results).len()).map_err(|_| Error::not_compilable(READS))?;
     draft.merge_reads();
     draft.rewind_draws();
     Ok((draft, results, details))

@@ -6,7 +6,7 @@ use super::support::{Positive, add_each, channels, finished, plugin, settings, s
 use crate::error::{Error, Result};
 use crate::network::{LayerContext, LayerPlugin, Table};
 use crate::nn::{Convolution, DynWindow, GlobalAvgPool2d, Init, PoolLayer, Upsample2d};
-use crate::shape::{Dim, Dyn, Rule, Shape, Sizes, Sweep, Transpose, Window};
+use crate::shape::{Dim, Dyn, KernelWindow, Rule, Shape, Sizes, Transpose, Window};
 use crate::{Resampling, shape};
 
 type Line = shape![Dyn];
@@ -37,11 +37,11 @@ struct DynTranspose {
     output_padding: usize,
 }
 
-impl Sweep for DynTranspose {
+impl KernelWindow for DynTranspose {
     const RULES: &'static [Rule] = <Transpose<Window>>::RULES;
     type Out<D: Dim, K: Dim> = Dyn;
     type Earlier = Self;
-    type Filters<I: Dim, O: Dim, G: Dim> = <Transpose<Window> as Sweep>::Filters<I, O, G>;
+    type Filters<I: Dim, O: Dim, G: Dim> = <Transpose<Window> as KernelWindow>::Filters<I, O, G>;
 
     fn rules(&self) -> Cow<'static, [Rule]> {
         vec![Rule::Transposed(self.window.0, self.output_padding)].into()
@@ -60,7 +60,7 @@ impl ConvSettings {
         DynWindow::new(self.stride.unwrap_or(1), self.padding.unwrap_or(0).into(), self.dilation.unwrap_or(1))
     }
 
-    fn build<K: Shape, W: Sweep>(
+    fn build<K: Shape, W: KernelWindow>(
         &self,
         window: W,
         context: &mut LayerContext,

@@ -16,8 +16,8 @@ use crate::graph::Node;
 use crate::ir::{Attention, DType, Dims, PAGE, ProductTypes, Scalar};
 use crate::shape::describe::Axis;
 use crate::shape::{Attend, BiasOf, Shape, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Heads, Options, Raw};
+use crate::tensor::shape_error;
 use crate::{AttentionOptions, DynTensor, Tensor};
 
 const OP: &str = "KvCache";
@@ -129,7 +129,7 @@ impl KvCache {
     #[track_caller]
     fn require_one_length(&self) {
         if !matches!(self.owner, Owner::Itself) {
-            misfit::report::<()>(raw::fail(
+            shape_error::report::<()>(raw::fail(
                 OP,
                 "in a session it has no one length; use the model's `Positions`",
             ));

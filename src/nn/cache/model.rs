@@ -3,7 +3,7 @@
 use super::{KvCache, Owner};
 use crate::graph::Node;
 use crate::shape::Shape;
-use crate::tensor::{misfit, raw};
+use crate::tensor::{raw, shape_error};
 use crate::{Error, Tensor};
 
 /// What a language model remembers of the tokens that it has read: a [`KvCache`] for each attention layer, and any other
@@ -74,7 +74,7 @@ impl Cache {
         }
         let result = update(&mut state);
         if state.as_ref().is_some_and(|state| state.node().rank() == 0) {
-            misfit::report::<()>(raw::fail(
+            shape_error::report::<()>(raw::fail(
                 "Cache",
                 "a state's first axis must be the batch, and this one has none",
             ));

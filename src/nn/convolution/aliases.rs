@@ -6,7 +6,7 @@ use crate::shape::{Const, Doubling, Halving, One, SamePadding, Transpose, Window
 
 /// A convolution with a bias from `I` to `O` channels in `G` groups: `[.., I, positions..] -> [.., O, positions..]`.
 ///
-/// The kernel has the shape `K`, of 1 to 3 axes, and moves as the [`Sweep`](shape::Sweep) `W` says. The usual ones have aliases.
+/// The kernel has the shape `K`, of 1 to 3 axes, and moves as the [`KernelWindow`](shape::KernelWindow) `W` says. The usual ones have aliases.
 ///
 /// ```
 /// # use shapewise::{nn::Convolution, prelude::*, shape::SamePadding};

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use crate::shape;
-use crate::shape::{Dim, One, Shape, Sweep};
+use crate::shape::{Dim, KernelWindow, One, Shape};
 
 /// [`Groups`] or [`NoGroups`], for a [`ConvLayer`](super::ConvLayer) with the window `W`.
 pub trait Grouping<W> {
@@ -19,7 +19,7 @@ pub trait Grouping<W> {
 #[derive(Clone, Copy, Debug)]
 pub struct Groups<G>(PhantomData<G>);
 
-impl<W: Sweep, G: Dim> Grouping<W> for Groups<G> {
+impl<W: KernelWindow, G: Dim> Grouping<W> for Groups<G> {
     type Count = G;
     type Filters<I: Dim, O: Dim> = W::Filters<I, O, G>;
 }

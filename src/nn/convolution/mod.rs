@@ -10,16 +10,16 @@ use super::{Init, Vector, init};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::shape::describe::Axes;
-use crate::shape::{Concat, ConvInput, Dim, Rule, Shape, Size, Sizes, Sweep, Sweeps, check};
-use crate::tensor::misfit;
+use crate::shape::{Concat, ConvInput, Dim, FitsKernel, KernelWindow, Rule, Shape, Size, Sizes, check};
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{Forward, Module, Param, Rng, Tensor, shape, sizes};
 
 const LAYER: &str = "Convolution";
 
 type Weight<I, O, K, W, G> = Concat<<G as Grouping<W>>::Filters<I, O>, K>;
 type Convolved<S, I, O, K, W> =
-    <S as Sweeps<K>>::Swept<<<S as Sweeps<K>>::Leading as ConvInput<I>>::With<O>, W>;
+    <S as FitsKernel<K>>::Swept<<<S as FitsKernel<K>>::Leading as ConvInput<I>>::With<O>, W>;
 
 /// The layer that [`Convolution`], [`Conv2d`] and all other convolutions are aliases of. Write one of those.
 ///
@@ -98,7 +98,7 @@ impl<I: Dim, O: Dim, K: Shape, W, G: Grouping<W>> ConvLayer<I, O, K, W, G> {
     }
 }
 
-impl<I: Dim, O: Dim, K: Shape, W: Sweep, G: Dim> Convolution<I, O, K, W, G> {
+impl<I: Dim, O: Dim, K: Shape, W: KernelWindow, G: Dim> Convolution<I, O, K, W, G> {
     /// [`new`](Self::new) with run-time sizes. Without groups, `groups` is `Size::fixed()`.
     ///
     /// # Panics
@@ -140,7 +140,7 @@ impl<I: Dim, O: Dim, Y: Dim, X: Dim, W> Convolution2d<I, O, Y, X, W> {
 #[track_caller]
 fn weight_sizes(rules: &[Rule], channels: [usize; 2], kernel: &[usize], groups: usize) -> Vec<usize> {
     let splits = |&channels: &usize| raw::require(LAYER, check::groups(Some(channels), Some(groups)));
-    misfit::report(channels.iter().try_for_each(splits));
+    shape_error::report(channels.iter().try_for_each(splits));
     let [inputs, outputs] = channels;
     let [whole, grouped] =
         if rules[0].output_padding().is_some() { [inputs, outputs] } else { [outputs, inputs] };
@@ -162,9 +162,10 @@ const fn fits(
     ])
 }
 
-impl<S, I: Dim, O: Dim, K: Shape, W: Sweep, G: Grouping<W>> Forward<Tensor<S>> for ConvLayer<I, O, K, W, G>
+impl<S, I: Dim, O: Dim, K: Shape, W: KernelWindow, G: Grouping<W>> Forward<Tensor<S>>
+    for ConvLayer<I, O, K, W, G>
 where
-    S: Sweeps<K, Leading: ConvInput<I>>,
+    S: FitsKernel<K, Leading: ConvInput<I>>,
 {
     type Output = Tensor<Convolved<S, I, O, K, W>>;
 

@@ -13,7 +13,7 @@ use crate::io::limits::{MAX_TENSORS, check_json};
 use crate::io::{CHECKSUM, Entry, OwnFormat, TensorFile};
 use crate::ir::DType;
 use crate::module::weights::{self, Matching};
-use crate::module::{Adapter, Conversion, Held, Item, for_each, held};
+use crate::module::{Adapter, Conversion, Item, NamedParam, for_each, named_params};
 use crate::{Module, Param, Rng, Tensor};
 
 /// The keys of the metadata that hold the fields of [`Saved`] as JSON.
@@ -41,11 +41,11 @@ impl Lora {
             }
         }
         let untied: Vec<_> = layers.iter().filter(|layer| layer.is_untied).map(|layer| &layer.path).collect();
-        let changed: Vec<Held> = held(model).into_iter().filter(is_changed).collect();
-        let trainable = changed.iter().filter(|held| !held.is_buffer && !held.slot.is_frozen());
-        let trainable: Vec<_> = trainable.map(|held| &held.paths[0]).collect();
+        let changed: Vec<NamedParam> = named_params(model).into_iter().filter(is_changed).collect();
+        let trainable = changed.iter().filter(|named| !named.is_buffer && !named.slot.is_frozen());
+        let trainable: Vec<_> = trainable.map(|named| &named.paths[0]).collect();
 
-        let mut parts = held(model);
+        let mut parts = named_params(model);
         parts.retain(is_of_an_adapter);
         parts.extend_from_slice(&changed);
         let mut tensors = weights::named(&parts).with_metadata(SCALES, to_json(&scales));
@@ -134,12 +134,12 @@ impl Saved {
     /// Reads all before it changes anything.
     pub fn load_into<M: Module + ?Sized>(&self, model: &mut M) -> Result<()> {
         let layers = bare_layers(model)?;
-        let mut parts = held(model);
+        let mut parts = named_params(model);
         let mut copies = BTreeMap::new();
         for layer in layers.iter().filter(|layer| layer.is_tied && self.untied.contains(&layer.path)) {
             let (name, copy) = (layer.name("weight"), layer.weight.untied_copy());
             parts.iter_mut().for_each(|part| part.paths.retain(|path| *path != name));
-            parts.push(Held { paths: vec![name], slot: copy.clone(), is_buffer: false });
+            parts.push(NamedParam { paths: vec![name], slot: copy.clone(), is_buffer: false });
             copies.insert(&layer.path[..], copy);
         }
         parts.retain(|part| part.paths.iter().any(|path| self.file.entry(path).is_some()));

@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::graph::{Node, Weights};
 use crate::io::NamedTensors;
 use crate::module::{
-    Adapter, AdapterSlot, Held, Item, Slot, base, check_patterns, for_each, held, matches, weights,
+    Adapter, AdapterSlot, Item, NamedParam, Slot, base, check_patterns, for_each, matches, named_params,
+    weights,
 };
 use crate::shape::Sizes;
 use crate::{Module, Param, Rng, Tensor};
@@ -121,7 +122,9 @@ impl Lora {
     pub fn merged_weights<M: Module + ?Sized>(model: &M) -> NamedTensors {
         let mut merged = merged_layers(model, |_| true);
         let mut tensors = NamedTensors::new();
-        for Held { paths, slot, .. } in held(model).into_iter().filter(|held| !is_of_an_adapter(held)) {
+        for NamedParam { paths, slot, .. } in
+            named_params(model).into_iter().filter(|named| !is_of_an_adapter(named))
+        {
             if let Some(path) = paths.iter().find(|path| !merged.contains_key(*path)) {
                 tensors.push(path.clone(), weights::without_blocks(slot.weights()));
             }
@@ -140,7 +143,7 @@ impl Lora {
     ) -> NamedTensors {
         let mut merged = merged_layers(model, is_chosen);
         let mut tensors = NamedTensors::new();
-        for Held { paths, slot, .. } in held(model) {
+        for NamedParam { paths, slot, .. } in named_params(model) {
             for path in paths {
                 let values = merged.remove(&path).unwrap_or_else(|| weights::without_blocks(slot.weights()));
                 tensors.push(path, values);
@@ -188,14 +191,14 @@ fn merge_layer(weight: &Arc<Slot>, slot: &AdapterSlot, is_tied: bool) -> Result<
     Ok(())
 }
 
-fn is_of_an_adapter(held: &Held) -> bool {
-    Adapter::NAMES.iter().any(|name| held.paths[0].ends_with(name))
+fn is_of_an_adapter(named: &NamedParam) -> bool {
+    Adapter::NAMES.iter().any(|name| named.paths[0].ends_with(name))
 }
 
 fn bare_layers<M: Module + ?Sized>(model: &M) -> Result<Vec<Layer>> {
     let layers = Layer::all(model);
     if layers.iter().any(|layer| layer.adapter.is_some()) {
-        return Err(Error::custom(
+        return Err(Error::adapters(
             "the model has LoRA adapters already; merge them to build on them, or load the model anew to switch",
         ));
     }
@@ -203,7 +206,7 @@ fn bare_layers<M: Module + ?Sized>(model: &M) -> Result<Vec<Layer>> {
 }
 
 fn install<M: Module + ?Sized>(model: &mut M, mut adapters: BTreeMap<String, Adapter>) {
-    base::establish(&held(model));
+    base::establish(&named_params(model));
     model.set_frozen(true);
     for_each(model, |path, item| {
         if let Item::Linear(_, slot) = item {

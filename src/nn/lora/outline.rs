@@ -7,7 +7,7 @@ use super::is_of_an_adapter;
 use crate::Module;
 use crate::error::Result;
 use crate::io::Entry;
-use crate::module::{Adapter, Conversion, Held, Item, Slot, for_each, held};
+use crate::module::{Adapter, Conversion, Item, NamedParam, Slot, for_each, named_params};
 
 #[derive(Clone, Copy)]
 pub(crate) struct AdapterSettings {
@@ -41,8 +41,11 @@ pub(crate) struct Layer {
 
 impl Layer {
     pub fn all<M: Module + ?Sized>(model: &M) -> Vec<Self> {
-        let shared: BTreeSet<u64> =
-            held(model).iter().filter(|held| held.paths.len() > 1).map(|held| held.slot.id).collect();
+        let shared: BTreeSet<u64> = named_params(model)
+            .iter()
+            .filter(|named| named.paths.len() > 1)
+            .map(|named| named.slot.id)
+            .collect();
         let mut layers = Vec::new();
         for_each(model, |path, item| {
             if let Item::Linear(weight, slot) = item {
@@ -87,8 +90,9 @@ pub(crate) struct Part {
 
 impl Part {
     pub fn all<M: Module + ?Sized>(model: &M) -> Vec<Self> {
-        let part = |held: Held| Self { is_changed: is_changed(&held), paths: held.paths, slot: held.slot };
-        held(model).into_iter().map(part).collect()
+        let part =
+            |named: NamedParam| Self { is_changed: is_changed(&named), paths: named.paths, slot: named.slot };
+        named_params(model).into_iter().map(part).collect()
     }
 
     /// Whether it has the base model's values, and `entry` would become just those in its precision.
@@ -97,6 +101,6 @@ impl Part {
     }
 }
 
-pub(super) fn is_changed(held: &Held) -> bool {
-    held.slot.base_id().is_none() && !is_of_an_adapter(held)
+pub(super) fn is_changed(named: &NamedParam) -> bool {
+    named.slot.base_id().is_none() && !is_of_an_adapter(named)
 }

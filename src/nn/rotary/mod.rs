@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, Scalar};
 use crate::shape::{Dim, Dyn, Size, check};
-use crate::tensor::{misfit, on_no_device, raw};
+use crate::tensor::{on_no_device, raw, shape_error};
 use crate::{DynTensor, Module, Tensor, Visitor};
 
 const LAYER: &str = "Rotary";
@@ -83,7 +83,7 @@ impl<D: Dim> Rotary<D> {
     #[track_caller]
     pub fn partial(head_dim: Size<D>, rotary_dim: usize, base: f64, pairing: Pairing) -> Self {
         let head_dim = head_dim.get();
-        let is_valid = misfit::report(check_sizes(head_dim, rotary_dim)).is_some();
+        let is_valid = shape_error::report(check_sizes(head_dim, rotary_dim)).is_some();
         let frequencies = Frequencies::new(if is_valid { rotary_dim } else { 0 }, base);
         Self { rope: Rope { frequencies, pairing, head_dim }, marker: PhantomData }
     }

@@ -8,8 +8,8 @@ use crate::nn::{Dropout, KvCache, Optional, RmsNorm, Rotation};
 use crate::shape::compare::after;
 use crate::shape::describe::Axis;
 use crate::shape::{At, Before, Dim, Dyn, Project, SameBatch, Sequence, Shape, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Options};
+use crate::tensor::shape_error;
 use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor, Visitor};
 
 const LAYER: &str = "MultiHeadAttention";
@@ -100,7 +100,7 @@ impl<E: Dim> AttentionConfig<E> {
     /// If the heads do not split among the key heads, or a fused projection is to have only some biases or another source.
     #[track_caller]
     pub fn build<D: Dim>(&self, hidden_size: Size<D>, rng: &mut Rng) -> MultiHeadAttention<D, E> {
-        misfit::report(self.check());
+        shape_error::report(self.check());
         let hidden_size = hidden_size.get();
         let queries = self.heads.saturating_mul(self.head_dim.get());
         let keys = self.kv_heads.saturating_mul(self.head_dim.get());
@@ -132,7 +132,7 @@ impl<E: Dim> AttentionConfig<E> {
         if self.heads == 0 || self.kv_heads == 0 {
             return raw::fail(LAYER, "it needs at least one head, and one key head");
         }
-        raw::require(LAYER, check::key_heads(Some(self.heads), Some(self.kv_heads)))?;
+        raw::require(LAYER, check::kv_heads(Some(self.heads), Some(self.kv_heads)))?;
         if self.is_fused && self.qkv_biases != [self.qkv_biases[0]; 3] {
             return raw::fail(
                 LAYER,

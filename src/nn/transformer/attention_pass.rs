@@ -9,8 +9,8 @@ use crate::nn::rotary::Angles;
 use crate::nn::{Dropout, KvCache};
 use crate::shape::describe::Axis;
 use crate::shape::{Dim, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Options, Raw};
+use crate::tensor::shape_error;
 use crate::{AttentionOptions, DynTensor};
 
 /// The projections of the queries, the keys and the values.
@@ -137,7 +137,7 @@ impl<'a> AttentionPass<'a> {
     /// The keys and values of another sequence. `padding_mask` hides some of them from every query.
     #[track_caller]
     pub fn source(&self, source: &Raw, padding_mask: Option<DynTensor<bool>>) -> Source {
-        let [keys, values] = misfit::each(self.keys_and_values(source));
+        let [keys, values] = shape_error::each(self.keys_and_values(source));
         Source {
             shape: source.with_node(source.node.placeholder()),
             keys: DynTensor::checked(keys),

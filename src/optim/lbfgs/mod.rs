@@ -6,10 +6,11 @@ use std::collections::VecDeque;
 use std::panic::Location;
 use std::sync::Arc;
 
-use crate::backend::{Array, try_collect, try_with_capacity};
+use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::count;
+use crate::memory::{try_collect, try_with_capacity};
 use crate::module::{Module, Slot, slots, try_value_and_grad};
 use crate::tensor::{Tensor, on_cpu};
 

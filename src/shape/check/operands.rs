@@ -54,8 +54,8 @@ pub const fn matmul(a: &Axes, b: &Axes) -> Verdict {
     ])
 }
 
-pub const fn key_heads(heads: Size, key_heads: Size) -> Verdict {
-    divides(heads, key_heads, "# query heads do not split among # key heads")
+pub const fn kv_heads(heads: Size, kv_heads: Size) -> Verdict {
+    divides(heads, kv_heads, "# query heads do not split among # key heads")
 }
 
 /// Of queries `[.., heads, T, D]`, keys `[.., key heads, U, D]` and values `[.., key heads, U, E]`.
@@ -93,7 +93,7 @@ const fn leading_axes(queries: &Axes, keys: &Axes, was_split: bool) -> Verdict {
             "the queries # and the keys # have different batches; if those are heads, `unsqueeze::<0>()` all three",
             shapes,
         ),
-        key_heads(heads.size, shared.size),
+        kv_heads(heads.size, shared.size),
     ])
 }
 

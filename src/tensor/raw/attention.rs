@@ -64,7 +64,7 @@ pub(crate) struct Heads {
     /// Those of the result.
     leading: Dims,
     /// `None` where broadcasting alone serves.
-    key_heads: Option<usize>,
+    kv_heads: Option<usize>,
 }
 
 impl Heads {
@@ -78,12 +78,12 @@ impl Heads {
         let own = leading(queries)?;
         let mut shared = broadcast_shapes(&leading(keys)?, &leading(values)?).expect("they broadcast");
         if queries.size(OP, -1)? != keys.size(OP, -1)? {
-            return queries.misfit(OP, keys, "queries and keys must be equally wide");
+            return queries.mismatch(OP, keys, "queries and keys must be equally wide");
         }
         if keys.size(OP, -2)? != values.size(OP, -2)? {
-            return keys.misfit(OP, values, "there must be as many keys as values");
+            return keys.mismatch(OP, values, "there must be as many keys as values");
         }
-        let (mut key_heads, have_one_rank) = (None, own.len() == shared.len());
+        let (mut kv_heads, have_one_rank) = (None, own.len() == shared.len());
         if let (Some(&heads), Some(fewer)) = (own.last(), shared.last_mut())
             && heads != *fewer
             && !(heads == 1 && queries.axes.before(2).stretches())
@@ -92,13 +92,13 @@ impl Heads {
                 queries.broadcasts(OP, keys, 2)?;
                 queries.broadcasts(OP, values, 2)?;
             }
-            if let Some(problem) = check::key_heads(Some(heads), Some(*fewer)) {
-                return queries.misfit(OP, keys, problem.as_str());
+            if let Some(problem) = check::kv_heads(Some(heads), Some(*fewer)) {
+                return queries.mismatch(OP, keys, problem.as_str());
             }
-            key_heads = Some(*fewer).filter(|&count| count > 1);
+            kv_heads = Some(*fewer).filter(|&count| count > 1);
             *fewer = heads;
         }
-        Ok(Self { leading: broadcast_shapes(&own, &shared).expect("they broadcast"), key_heads })
+        Ok(Self { leading: broadcast_shapes(&own, &shared).expect("they broadcast"), kv_heads })
     }
 
     /// The sizes of the scores.
@@ -108,9 +108,9 @@ impl Heads {
 
     /// The leading axes of the graph's op.
     pub fn batch(&self) -> Dims {
-        match (self.key_heads, self.leading.split_last()) {
-            (Some(key_heads), Some((heads, others))) => {
-                others.iter().copied().chain([key_heads, heads / key_heads]).collect()
+        match (self.kv_heads, self.leading.split_last()) {
+            (Some(kv_heads), Some((heads, others))) => {
+                others.iter().copied().chain([kv_heads, heads / kv_heads]).collect()
             }
             _ => self.leading.clone(),
         }
@@ -119,17 +119,17 @@ impl Heads {
     /// `x` as the graph's op takes it. Before its last two axes it has the query heads, the key heads, a 1 or nothing.
     #[track_caller]
     pub fn split(&self, x: &Node) -> Node {
-        let (Some(key_heads), Some(axis)) = (self.key_heads, x.rank().checked_sub(3)) else {
+        let (Some(kv_heads), Some(axis)) = (self.kv_heads, x.rank().checked_sub(3)) else {
             return x.clone();
         };
         let heads = x.shape()[axis];
-        x.regroup(axis..axis + 1, &if heads == 1 { [1, 1] } else { [key_heads, heads / key_heads] })
+        x.regroup(axis..axis + 1, &if heads == 1 { [1, 1] } else { [kv_heads, heads / kv_heads] })
     }
 
     /// The op's result with one axis of heads.
     #[track_caller]
     pub fn joined(&self, result: Node) -> Node {
-        match (self.key_heads, self.leading.split_last()) {
+        match (self.kv_heads, self.leading.split_last()) {
             (Some(_), Some((&heads, others))) => result.regroup(others.len()..others.len() + 2, &[heads]),
             _ => result,
         }

@@ -3,10 +3,11 @@
 use std::panic::Location;
 
 use super::{Raw, fail};
-use crate::backend::{Array, try_zeros};
+use crate::backend::Array;
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, Dims, Reduction, Site, count};
+use crate::memory::try_zeros;
 
 fn add_rows(base: &Node, index: &Node, rows: &Node, site: Site) -> Node {
     base.checked_total(site, |base| base.scatter_rows(index, &rows.cast(base.dtype()), true, site))

@@ -15,7 +15,7 @@ impl Raw {
         let found = other.size("matmul", if b.rank() == 1 { -1 } else { -2 })?;
         self.broadcasts("matmul", other, 2)?;
         if depth != found {
-            return self.misfit(
+            return self.mismatch(
                 "matmul",
                 other,
                 format_args!("the left has {depth} columns, the right has {found} rows"),

@@ -1,6 +1,6 @@
 //! The run-time shape checks of the ops on tensors, in functions that are not generic and so are compiled once.
 //!
-//! They take axes and windows as values, and return a misfit as an error that names the op and the shapes.
+//! They take axes and windows as values, and return a shape error as an error that names the op and the shapes.
 
 mod attention;
 mod indexing;
@@ -116,7 +116,7 @@ impl Raw {
         Ok(self.node.shape()[self.axis(op, axis)?])
     }
 
-    pub(crate) fn misfit<T>(&self, op: &'static str, other: &Self, why: impl fmt::Display) -> Result<T> {
+    pub(crate) fn mismatch<T>(&self, op: &'static str, other: &Self, why: impl fmt::Display) -> Result<T> {
         fail(op, format_args!("the shapes {self} and {other} do not fit: {why}"))
     }
 
@@ -126,7 +126,7 @@ impl Raw {
             if let Some((_, found)) =
                 other.backwards().find(|&(theirs, found)| found != size && theirs.is(axis))
             {
-                return self.misfit(
+                return self.mismatch(
                     op,
                     other,
                     format_args!("{axis} is {size} in one and {found} in the other"),
@@ -167,7 +167,7 @@ impl Raw {
         self.agree(op, other)?;
         for ((axis, size), (theirs, found)) in self.backwards().zip(other.backwards()).skip(skipped) {
             if size != found && !(size == 1 && axis.stretches()) && !(found == 1 && theirs.stretches()) {
-                return self.misfit(
+                return self.mismatch(
                     op,
                     other,
                     format_args!("an axis of {size} does not broadcast with one of {found}"),
@@ -192,7 +192,7 @@ impl Raw {
     fn matches_apart_from(&self, op: &'static str, other: &Self, axis: usize) -> Result<()> {
         if self.node.rank() != other.node.rank() || self.node.resized(axis, 0) != other.node.resized(axis, 0)
         {
-            return self.misfit(op, other, format_args!("they may differ only on axis {axis}"));
+            return self.mismatch(op, other, format_args!("they may differ only on axis {axis}"));
         }
         Ok(())
     }

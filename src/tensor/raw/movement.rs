@@ -180,7 +180,7 @@ impl Raw {
     pub(crate) fn stack(pieces: &[&Self], axis: isize, expected: &Axis) -> Result<Node> {
         let Some(first) = pieces.first() else { return fail("stack", "there are no tensors to stack") };
         if let Some(other) = pieces.iter().find(|piece| piece.node.shape() != first.node.shape()) {
-            return first.misfit("stack", other, "they must be equal");
+            return first.mismatch("stack", other, "they must be equal");
         }
         first.require(
             "stack",

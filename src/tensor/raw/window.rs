@@ -92,7 +92,7 @@ impl Raw {
                 axes + 1,
                 axes + 2
             );
-            return self.misfit(op, weight, problem);
+            return self.mismatch(op, weight, problem);
         }
         self.size(op, -1 - axes as isize)
     }
@@ -116,7 +116,7 @@ impl Raw {
         if let Some(message) =
             check::conv_groups(Some(channels), Some(filters[1]), Some(filters[0]), Some(groups))
         {
-            return self.misfit(op, weight, message.as_str());
+            return self.mismatch(op, weight, message.as_str());
         }
         let slidings = self.slidings(op, &filters[2..], settings)?;
         self.require_addresses(op, &slidings, settings, count(&filters[..2]))?;
@@ -139,7 +139,7 @@ impl Raw {
             let problem = format_args!(
                 "the weight's first axis must be the input's channels, and split into {groups} groups"
             );
-            return self.misfit(op, weight, problem);
+            return self.mismatch(op, weight, problem);
         }
         if extra.len() != settings.len() {
             return fail(op, "there must be one output padding for each window");
@@ -154,7 +154,7 @@ impl Raw {
                 let Settings { stride, before, .. } = settings[at];
                 let problem =
                     format_args!("with {windows} positions, a stride of {stride} and a padding of {before}");
-                return self.misfit(
+                return self.mismatch(
                     op,
                     weight,
                     format_args!("{problem}, the result has no size that can exist"),

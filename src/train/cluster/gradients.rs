@@ -4,10 +4,11 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use super::link::{Call, Link};
-use crate::backend::{Array, Collective, Device, try_zeros};
+use crate::backend::{Array, Collective, Device};
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
-use crate::module::{Grads, Held};
+use crate::memory::try_zeros;
+use crate::module::{Grads, NamedParam};
 
 /// In elements. A message of 32 MB takes far longer to send than to start, and bounds the memory that MPI needs.
 const BUCKET: usize = 8 << 20;
@@ -31,13 +32,13 @@ fn buckets(tensors: &[Node]) -> Vec<Range<usize>> {
 pub(super) fn average(
     link: &Link,
     collective: &OnceCell<Option<Collective>>,
-    held: &[Held],
+    named: &[NamedParam],
     mut grads: Grads,
     examples: usize,
 ) -> Result<Grads> {
     // Every trained parameter takes part, since another rank's loss may depend on one that this one's does not.
     let (mut places, mut terms, mut is_present) = (Vec::new(), Vec::new(), Vec::new());
-    let mut params = held.iter().filter(|held| !held.is_buffer).map(|held| &held.slot);
+    let mut params = named.iter().filter(|named| !named.is_buffer).map(|named| &named.slot);
     for (at, entry) in grads.entries.iter_mut().enumerate() {
         let slot = params.next().filter(|slot| slot.id == entry.slot);
         entry.check(slot.map(|slot| slot.node().id()))?;
@@ -55,8 +56,11 @@ pub(super) fn average(
             .iter()
             .map(|blend| if examples > 0 { blend.toward.clone() } else { blend.toward.zeros_like() }),
     );
-    let device =
-        held.iter().map(|held| held.slot.node()).chain(grads.losses.clone()).find_map(|node| node.device());
+    let device = named
+        .iter()
+        .map(|named| named.slot.node())
+        .chain(grads.losses.clone())
+        .find_map(|node| node.device());
 
     let ranges = buckets(&terms);
     let pack = |range: &Range<usize>| {
@@ -72,7 +76,7 @@ pub(super) fn average(
     graph::evaluate(&losses.iter().chain(&packed).collect::<Vec<_>>())?;
 
     let buffers =
-        grads.blends.iter().filter_map(|blend| held.iter().position(|held| held.slot.id == blend.slot));
+        grads.blends.iter().filter_map(|blend| named.iter().position(|named| named.slot.id == blend.slot));
     let layout = shapes.iter().map(Node::len).chain(places.iter().copied()).chain(buffers);
     let layout: Vec<u8> = layout.flat_map(|number| (number as u64).to_le_bytes()).collect();
     link.exchange(Call::Average, [examples as u64, crc32fast::hash(&layout).into()], |all| {

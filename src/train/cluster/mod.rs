@@ -160,21 +160,21 @@ impl Cluster {
         examples: usize,
     ) -> Result<Grads> {
         let Some(link) = &self.link else { return Ok(grads) };
-        let held = crate::module::held(model);
+        let named = crate::module::named_params(model);
         let mut averages = self.averages.borrow_mut();
-        let calls = averages.entry(held.first().map_or(0, |held| held.slot.id)).or_default();
+        let calls = averages.entry(named.first().map_or(0, |named| named.slot.id)).or_default();
         *calls += 1;
         if calls.is_power_of_two() {
-            model::require_same_weights(link, &held)?;
+            model::require_same_weights(link, &named)?;
         }
-        gradients::average(link, &self.collective, &held, grads, examples)
+        gradients::average(link, &self.collective, &named, grads, examples)
     }
 
     /// Fails if the ranks' weights have drifted apart.
     pub(super) fn require_same_weights<M: Module + ?Sized>(&self, model: &M) -> Result<()> {
         self.link
             .as_ref()
-            .map_or(Ok(()), |link| model::require_same_weights(link, &crate::module::held(model)))
+            .map_or(Ok(()), |link| model::require_same_weights(link, &crate::module::named_params(model)))
     }
 
     /// The mean over all ranks' examples, given this rank's over its own. With none, its value does not count.

@@ -1,16 +1,17 @@
 //! Making all ranks' models one.
 
 use super::link::{Call, Link};
-use crate::backend::{Array, ByteOrder, Bytes, InstructionSet, try_with_capacity, try_zeros};
+use crate::backend::{Array, ByteOrder, Bytes, InstructionSet};
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
-use crate::module::{Held, Precision};
+use crate::memory::{try_with_capacity, try_zeros};
+use crate::module::{NamedParam, Precision};
 use crate::tensor::Rng;
 use crate::train::checkpoint::Parts;
 
 /// A line for each tensor and each stream: its name, a tab, and what it is.
 fn describe(parts: &Parts) -> String {
-    let tensor = |Held { paths, slot, is_buffer }: &Held| {
+    let tensor = |NamedParam { paths, slot, is_buffer }: &NamedParam| {
         let role = if *is_buffer {
             "a buffer"
         } else if slot.is_frozen() {
@@ -26,7 +27,7 @@ fn describe(parts: &Parts) -> String {
         )
     };
     let streams = parts.streams.iter().map(|(name, _)| format!("{}\ta random stream\n", name.escape_debug()));
-    parts.held.iter().map(tensor).chain(streams).collect()
+    parts.named.iter().map(tensor).chain(streams).collect()
 }
 
 fn differences(first: &str, other: &str, rank: usize) -> String {
@@ -36,12 +37,12 @@ fn differences(first: &str, other: &str, rank: usize) -> String {
         among.iter().find(|(own, _)| *own == name).map_or("absent", |(_, what)| what).to_owned()
     };
     let names = first.iter().chain(other.iter().filter(|(name, _)| first.iter().all(|(own, _)| own != name)));
-    let misfit = |&(name, _): &(&str, &str)| {
+    let mismatch = |&(name, _): &(&str, &str)| {
         let (ours, theirs) = (find(name, &first), find(name, &other));
         (ours != theirs).then(|| format!("`{name}` is {ours} on rank 0, but {theirs} on rank {rank}"))
     };
-    let misfits: Vec<String> = names.filter_map(misfit).collect();
-    match &misfits[..] {
+    let mismatches: Vec<String> = names.filter_map(mismatch).collect();
+    match &mismatches[..] {
         [] => format!("rank {rank} has its tensors in another order than rank 0"),
         [only] => only.clone(),
         [first, more @ ..] => format!("{first}; and {} more", more.len()),
@@ -56,15 +57,15 @@ fn to_bytes(node: &Node, len: usize) -> Result<Vec<u8>> {
 }
 
 /// Compares the trained weights of the ranks that have the same kind of processor. Those of others may round differently.
-pub(super) fn require_same_weights(link: &Link, held: &[Held]) -> Result<()> {
-    let trained = held.iter().filter(|held| !held.is_buffer && !held.slot.is_frozen());
-    let nodes: Vec<Node> = trained.map(|held| held.slot.node()).collect();
+pub(super) fn require_same_weights(link: &Link, named: &[NamedParam]) -> Result<()> {
+    let trained = named.iter().filter(|named| !named.is_buffer && !named.slot.is_frozen());
+    let nodes: Vec<Node> = trained.map(|named| named.slot.node()).collect();
     graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
     let mut checksum = crc32fast::Hasher::new();
     for node in &nodes {
         checksum.update(&to_bytes(node, node.len() * node.dtype().size())?);
     }
-    let is_on_a_gpu = nodes.iter().filter_map(Node::device).any(|device| device.is_gpu());
+    let is_on_a_gpu = nodes.iter().filter_map(Node::device).any(|device| device.target().has_own_memory);
     let sets = InstructionSet::ALL.iter().fold(0, |sets, set| sets << 1 | u64::from(set.is_available()));
     let kind = if is_on_a_gpu { u64::MAX } else { sets };
     link.exchange(Call::CompareWeights, [kind, checksum.finalize().into()], |all| {
@@ -83,25 +84,25 @@ pub(super) fn require_same_weights(link: &Link, held: &[Held]) -> Result<()> {
 
 pub(super) fn broadcast(link: &Link, parts: &Parts) -> Result<()> {
     let rank = link.transport.rank();
-    let nodes: Vec<Node> = parts.held.iter().map(|held| held.slot.node()).collect();
+    let nodes: Vec<Node> = parts.named.iter().map(|named| named.slot.node()).collect();
     if rank == 0 {
         graph::evaluate(&nodes.iter().collect::<Vec<_>>())?;
     }
     link.require_same(Call::Broadcast, &describe(parts), |first, other, rank| {
         format!("the ranks' models differ: {}", differences(first, other, rank))
     })?;
-    for (held, node) in parts.held.iter().zip(nodes) {
+    for (named, node) in parts.named.iter().zip(nodes) {
         let len = node.len() * node.dtype().size();
         let mut bytes = link.on_all_ranks(if rank == 0 { to_bytes(&node, len) } else { try_zeros(len) })?;
         link.transport.broadcast(0, &mut bytes);
         // Weights that are written no longer count as the base model's, and would be saved with its adapters.
-        let is_same_base = || held.slot.base_id().is_some() && link.or_abort(to_bytes(&node, len)) == bytes;
+        let is_same_base = || named.slot.base_id().is_some() && link.or_abort(to_bytes(&node, len)) == bytes;
         if rank > 0 && !is_same_base() {
             let array =
                 Array::from_bytes(&Bytes::new(bytes), ByteOrder::Little, node.dtype(), node.shape(), false);
             let weights =
-                link.or_abort(array.and_then(|array| held.slot.placed(&Node::from_array(array, None))));
-            *held.slot.lock() = weights;
+                link.or_abort(array.and_then(|array| named.slot.placed(&Node::from_array(array, None))));
+            *named.slot.lock() = weights;
         }
     }
     for (_, stream) in &parts.streams {

@@ -1,10 +1,11 @@
 //! Calls a user's kernel on copies, so that nothing that it keeps points into the arena.
 
 use super::Frame;
-use crate::backend::{Array, try_with_capacity};
+use crate::backend::Array;
 use crate::error::Result;
 use crate::ir::plan::{Access, Call};
 use crate::ir::with_element;
+use crate::memory::try_with_capacity;
 
 /// # Safety
 /// See `Frame`.

@@ -27,9 +27,9 @@ mod scratch;
 mod signature;
 pub(super) mod simd;
 mod sort;
-mod sweep;
 mod team;
 mod wave;
+mod window_walk;
 
 use std::time::{Duration, Instant};
 
@@ -77,7 +77,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
     match op {
         Composite::Convolution(ConvPass::InputGrad, Convolution { slidings, .. }, _)
         | Composite::PoolGrad(_, slidings)
-            if slidings.phases() > sweep::MAX_PHASES =>
+            if slidings.phases() > window_walk::MAX_PHASES =>
         {
             false
         }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::chunk::nth_chunk;
 use super::operands::Matrix;
 use super::scratch::{Need, padded};
-use super::sweep::{Pixels, Sweep, Tap};
+use super::window_walk::{Pixels, Tap, WindowWalk};
 use super::{Frame, Isa};
 use crate::ir::plan::{Call, Routine};
 use crate::ir::{Pool, Slidings, winners};
@@ -30,7 +30,7 @@ enum Rule {
 /// A `Routine::Pool` or `Routine::PoolGrad`, ready to run.
 pub(super) struct Kernel {
     rule: Rule,
-    sweeps: Vec<Sweep>,
+    walks: Vec<WindowWalk>,
     taps: usize,
     source: Pixels,
     target: Pixels,
@@ -57,10 +57,10 @@ impl Kernel {
                 Pool::Max if winners.is_some() => Rule::MaxAndWinners,
                 Pool::Max => Rule::Max,
             },
-            sweeps: if is_gradient {
-                Sweep::backward(batch, slidings)
+            walks: if is_gradient {
+                WindowWalk::backward(batch, slidings)
             } else {
-                vec![Sweep::forward(batch, slidings)]
+                vec![WindowWalk::forward(batch, slidings)]
             },
             taps: slidings.taps(),
             source: Pixels::new(&call.inputs[0]),
@@ -71,7 +71,7 @@ impl Kernel {
     }
 
     fn task_pixels(&self) -> usize {
-        TASK.div_ceil(self.target.channels()).max(self.sweeps.len())
+        TASK.div_ceil(self.target.channels()).max(self.walks.len())
     }
 
     pub fn scratch(&self) -> Need {
@@ -104,10 +104,10 @@ impl Kernel {
         self.isa.vectorize(
             #[inline(always)]
             |_| {
-                for sweep in &self.sweeps {
-                    let along = &sweep.axes[2];
-                    sweep.for_each_run_with_taps(
-                        sweep.part(&pixels),
+                for walk in &self.walks {
+                    let along = &walk.axes[2];
+                    walk.for_each_run_with_taps(
+                        walk.part(&pixels),
                         room,
                         #[inline(always)]
                         |run, taps| {

@@ -15,7 +15,7 @@ pub(super) struct Need {
 }
 
 impl Need {
-    fn bytes_per_seat(self) -> usize {
+    fn bytes_per_slot(self) -> usize {
         self.bytes_per_task.next_multiple_of(size_of::<CacheLine>())
     }
 
@@ -29,7 +29,7 @@ impl Need {
 
     /// For all the tasks that `threads` can work on at once.
     pub fn bytes(self, threads: usize) -> usize {
-        self.bytes_per_seat().saturating_mul(self.tasks.min(threads))
+        self.bytes_per_slot().saturating_mul(self.tasks.min(threads))
     }
 }
 
@@ -60,10 +60,10 @@ impl Scratch {
 
     /// As `team::for_each`, with a part of this memory for each task that is running.
     pub fn for_each(&self, need: Need, job: impl Fn(usize, Self) + Sync) {
-        let bytes = need.bytes_per_seat();
-        team::for_each_seated(need.tasks, |task, seat| {
+        let bytes = need.bytes_per_slot();
+        team::for_each_with_slot(need.tasks, |task, slot| {
             let mut rest = *self;
-            rest.take::<u8>(seat * bytes);
+            rest.take::<u8>(slot * bytes);
             job(task, Self::new(rest.take(bytes), bytes));
         });
     }

@@ -63,11 +63,11 @@ pub(super) fn likely_next(task: usize, tasks: usize) -> Option<usize> {
 ///
 /// Inside another job it runs on this thread alone, since the team is busy.
 pub(super) fn for_each(tasks: usize, job: impl Fn(usize) + Sync) {
-    for_each_seated(tasks, |task, _| job(task));
+    for_each_with_slot(tasks, |task, _| job(task));
 }
 
-/// The same, with a seat for each task that no other has at that time. Seats are below `tasks` and `threads()`.
-pub(super) fn for_each_seated(tasks: usize, job: impl Fn(usize, usize) + Sync) {
+/// The same, with a slot for each task that no other has at that time. Slots are below `tasks` and `threads()`.
+pub(super) fn for_each_with_slot(tasks: usize, job: impl Fn(usize, usize) + Sync) {
     if tasks > 1 && ROLE.get() == Role::Idle && profile::is_recording() {
         timed(tasks, &job);
     } else {
@@ -80,11 +80,11 @@ fn timed(tasks: usize, job: Job) {
     let started = Instant::now();
     let nanoseconds: Vec<AtomicU64> = (0..tasks).map(|_| AtomicU64::new(0)).collect();
     // On one thread too, so that the tasks which a task shares out are not counted again.
-    let job = |task: usize, seat: usize| {
+    let job = |task: usize, slot: usize| {
         let role = ROLE.get();
         ROLE.set(if role == Role::Idle { Role::Leading } else { role });
         let started = Instant::now();
-        job(task, seat);
+        job(task, slot);
         nanoseconds[task].store(started.elapsed().as_nanos() as u64, Relaxed);
         ROLE.set(role);
     };
@@ -96,10 +96,10 @@ fn timed(tasks: usize, job: Job) {
 
 fn share_out(tasks: usize, job: impl Fn(usize, usize) + Sync) {
     let threads = if tasks > 1 && ROLE.get() == Role::Idle { threads() } else { 1 };
-    // A thread's own number keeps its seat's memory in its cache, but with few tasks it may be too high.
-    let seated = |task: usize, thread: usize| job(task, if tasks < threads { task } else { thread });
+    // A thread's own number keeps its slot's memory in its cache, but with few tasks it may be too high.
+    let with_slot = |task: usize, thread: usize| job(task, if tasks < threads { task } else { thread });
     match u32::try_from(tasks) {
-        Ok(count) if threads > 1 => TEAM.with(|team| team.lead(count, threads.min(tasks) - 1, &seated)),
+        Ok(count) if threads > 1 => TEAM.with(|team| team.lead(count, threads.min(tasks) - 1, &with_slot)),
         _ => (0..tasks).for_each(|task| job(task, 0)),
     }
 }
@@ -222,14 +222,14 @@ mod tests {
     }
 
     #[test]
-    fn no_two_running_tasks_share_a_seat() {
+    fn no_two_running_tasks_share_a_slot() {
         pool().install(|| {
             for tasks in (0..40).cycle().take(400) {
                 let is_taken: Vec<_> = (0..tasks.min(threads())).map(|_| AtomicBool::new(false)).collect();
-                for_each_seated(tasks, |_, seat| {
-                    assert!(!is_taken[seat].swap(true, Acquire));
+                for_each_with_slot(tasks, |_, slot| {
+                    assert!(!is_taken[slot].swap(true, Acquire));
                     std::thread::yield_now();
-                    is_taken[seat].store(false, Release);
+                    is_taken[slot].store(false, Release);
                 });
             }
         });

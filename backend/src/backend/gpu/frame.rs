@@ -6,7 +6,7 @@ use super::driver::{Driver, Grid};
 use super::generate::{
     self, Check, PARAMETERS_A_LAUNCH, Parameter, STATUS_SLOTS, Schedule, THREADS, VECTOR_BYTES,
 };
-use super::table::{Entry, Place, Table};
+use super::table::{BufferAddress, Entry, Table};
 use super::{Address, Context, Memory, lock};
 use crate::backend::{Array, Bindings, Storage};
 use crate::error::{Error, Result};
@@ -110,7 +110,7 @@ impl<'a> Frame<'a> {
         Ok(Self { context, schedule, table, bindings, arena, bases, parameters, copies, _aligned: aligned })
     }
 
-    fn at(&self, Place { base, offset }: Place) -> Address {
+    fn at(&self, BufferAddress { base, offset }: BufferAddress) -> Address {
         self.bases[base as usize].wrapping_add_signed(offset)
     }
 

@@ -6,7 +6,7 @@ use crate::ir::plan::{Access, Home};
 
 /// Where a buffer lies: one of a run's bases, and so many bytes after it.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct BufferAddress {
     pub base: u32,
     pub offset: i64,
 }
@@ -16,7 +16,7 @@ const ARENA: u32 = 0;
 
 #[derive(Clone, Copy)]
 pub(super) enum Entry {
-    Address(Place),
+    Address(BufferAddress),
     /// The argument in this slot, as an f32.
     Single(u32),
     /// It must be worked out from the schedule's own.
@@ -27,7 +27,7 @@ pub(super) struct Table {
     /// The buffers that are inputs or results.
     pub outside: Vec<usize>,
     /// For each buffer.
-    pub places: Vec<Place>,
+    pub places: Vec<BufferAddress>,
     /// For each parameter.
     pub entries: Vec<Entry>,
 }
@@ -39,17 +39,17 @@ impl Table {
             table.places.push(match buffer.home {
                 Home::Input(_) | Home::Result(_) => {
                     table.outside.push(at);
-                    Place { base: table.outside.len() as u32, offset: 0 }
+                    BufferAddress { base: table.outside.len() as u32, offset: 0 }
                 }
-                Home::Arena(offset) => Place { base: ARENA, offset: offset as i64 },
-                Home::Nowhere | Home::Iota | Home::Tile => Place { base: ARENA, offset: 0 },
+                Home::Arena(offset) => BufferAddress { base: ARENA, offset: offset as i64 },
+                Home::Nowhere | Home::Iota | Home::Tile => BufferAddress { base: ARENA, offset: 0 },
             });
         }
         let entry = |parameter: &Parameter| match *parameter {
             Parameter::Address(Access { buffer, ref layout, ref shifts }) if shifts.is_empty() => {
-                let Place { base, offset } = table.places[buffer];
+                let BufferAddress { base, offset } = table.places[buffer];
                 let first = layout.offset as i64 * schedule.buffers[buffer].dtype.size() as i64;
-                Entry::Address(Place { base, offset: offset + first })
+                Entry::Address(BufferAddress { base, offset: offset + first })
             }
             Parameter::Scalar(slot, DType::F32) => Entry::Single(slot as u32),
             _ => Entry::Other,

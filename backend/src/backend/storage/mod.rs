@@ -15,7 +15,6 @@ use super::Bytes;
 use super::derived::Derived;
 use super::gpu::{Gpu, Memory};
 use crate::error::Result;
-pub use crate::memory::{check_room, try_collect, try_with_capacity, try_zeros};
 
 enum Origin {
     User,

@@ -8,8 +8,8 @@ use crate::shape::compare::after;
 use crate::shape::{
     At, BiasOf, Const, Dim, LengthsOf, MaskOf, PaddingMask, Prod, Project, Sequence, Shape, Size, check,
 };
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Raw};
+use crate::tensor::shape_error;
 use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor, shape};
 
 /// Self-attention with `H` heads, in which no position sees a later one: `[.., length, D] -> [.., length, D]`.
@@ -43,7 +43,7 @@ impl<D: Dim, H: Dim> CausalSelfAttention<D, H> {
     /// If the width does not split into the heads.
     #[track_caller]
     pub fn new_sized(width: Size<D>, heads: Size<H>, rng: &mut Rng) -> Self {
-        misfit::report(raw::require(
+        shape_error::report(raw::require(
             "CausalSelfAttention",
             check::heads(Some(width.get()), Some(heads.get())),
         ));
@@ -107,7 +107,10 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
     /// If the width does not split into the heads.
     #[track_caller]
     pub fn new_sized(width: Size<D>, heads: Size<H>, rng: &mut Rng) -> Self {
-        misfit::report(raw::require("SelfAttention", check::heads(Some(width.get()), Some(heads.get()))));
+        shape_error::report(raw::require(
+            "SelfAttention",
+            check::heads(Some(width.get()), Some(heads.get())),
+        ));
         Self {
             qkv: Dense::new_sized(width, Size::fixed() * width, rng),
             out: Dense::new_sized(width, width, rng),
@@ -135,7 +138,7 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
     {
         const { check::require([check::same_shape(S::AXES.without_last(1), K::AXES)]) };
         let Some((cleared, mask)) =
-            misfit::report(without_padding("SelfAttention", &x.raw, &attention_mask.raw))
+            shape_error::report(without_padding("SelfAttention", &x.raw, &attention_mask.raw))
         else {
             return x.clone();
         };
@@ -185,7 +188,7 @@ pub(super) fn without_padding(
 ) -> Result<(Node, DynTensor<bool>)> {
     let length = sequence.axis(layer, -2)?;
     if *attention_mask.node.shape() != sequence.node.shape()[..=length] {
-        return sequence.misfit(
+        return sequence.mismatch(
             layer,
             attention_mask,
             "the mask must have one element for each position of the memory",

@@ -10,8 +10,8 @@ use crate::shape::{
     At, Before, BiasOf, Dim, Dyn, LengthsOf, MaskOf, PaddingMask, Project, SameBatch, Sequence, Shape, Size,
     check,
 };
-use crate::tensor::misfit;
 use crate::tensor::raw::{self, Options, Raw};
+use crate::tensor::shape_error;
 use crate::{AttentionOptions, DynTensor, Module, Rng, Tensor};
 
 const LAYER: &str = "CrossAttention";
@@ -51,7 +51,10 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     /// If the width does not split into the heads.
     #[track_caller]
     pub fn new_sized(width: Size<D>, heads: Size<H>, memory_width: Size<M>, rng: &mut Rng) -> Self {
-        misfit::report(raw::require("CrossAttention", check::heads(Some(width.get()), Some(heads.get()))));
+        shape_error::report(raw::require(
+            "CrossAttention",
+            check::heads(Some(width.get()), Some(heads.get())),
+        ));
         Self {
             query: Dense::new_sized(width, width, rng),
             key: Dense::new_sized(memory_width, width, rng),
@@ -120,7 +123,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
         R: Project<M> + At<-2> + At<-1, Without: PaddingMask<K>>,
     {
         const { check::require([check::same_shape(R::AXES.without_last(1), K::AXES)]) };
-        match misfit::report(without_padding(LAYER, &memory.raw, &attention_mask.raw)) {
+        match shape_error::report(without_padding(LAYER, &memory.raw, &attention_mask.raw)) {
             Some((cleared, mask)) => {
                 KeysAndValues::of(self.pass().source(&memory.raw.with_node(cleared), Some(mask)))
             }
@@ -172,7 +175,7 @@ impl<D: Dim, H: Dim, M: Dim> CrossAttention<D, H, M> {
     fn attend(&self, x: &Raw, source: &Source, options: Options) -> Result<Node> {
         let memory = &source.shape;
         if x.node.shape()[..x.axis(LAYER, -2)?] != memory.node.shape()[..memory.axis(LAYER, -2)?] {
-            return x.misfit(LAYER, memory, "the axes before the length must be equal");
+            return x.mismatch(LAYER, memory, "the axes before the length must be equal");
         }
         self.pass().attend_to(x, source, options)
     }

@@ -6,8 +6,8 @@ use crate::nn::transformer::mlp::{MlpPass, Up};
 use crate::nn::{Activation, Dense, Dropout, KvCache, LayerNorm};
 use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw;
+use crate::tensor::shape_error;
 use crate::{Forward, Module, Rng, Tensor, shape};
 
 /// The transformer's MLP: out to `F` features, through the tanh GELU, and back. `[.., D] -> [.., D]`.
@@ -160,7 +160,7 @@ impl<D: Dim, H: Dim, F: Dim> Decoder<D, H, F> {
     ) -> Self {
         const MAX_LAYERS: usize = 65_535;
         if layers > MAX_LAYERS {
-            misfit::report::<()>(raw::fail(
+            shape_error::report::<()>(raw::fail(
                 "Decoder",
                 format_args!("there are {layers} layers, and the limit is {MAX_LAYERS}"),
             ));

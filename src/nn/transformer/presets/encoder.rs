@@ -7,7 +7,7 @@ use crate::nn::transformer::block::Residual;
 use crate::nn::{Dropout, LayerNorm};
 use crate::shape::compare::after;
 use crate::shape::{At, BiasOf, Dim, LengthsOf, MaskOf, PaddingMask, Project, Sequence, Shape, Size, check};
-use crate::tensor::misfit;
+use crate::tensor::shape_error;
 use crate::{AttentionOptions, Forward, Module, Rng, Tensor};
 
 /// A [`DecoderBlock`](super::DecoderBlock) in which each position sees all: `[.., length, D] -> [.., length, D]`.
@@ -73,7 +73,7 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
     {
         const { check::require([check::same_shape(S::AXES.without_last(1), K::AXES)]) };
         let Some((cleared, mask)) =
-            misfit::report(without_padding("EncoderBlock", &x.raw, &attention_mask.raw))
+            shape_error::report(without_padding("EncoderBlock", &x.raw, &attention_mask.raw))
         else {
             return x.clone();
         };

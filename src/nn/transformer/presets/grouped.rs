@@ -4,8 +4,8 @@ use crate::nn::transformer::Part;
 use crate::nn::transformer::attention_pass::{AttentionPass, Qkv};
 use crate::nn::{Dense, KvCache, Optional, Rotation};
 use crate::shape::{Dim, Prod, Project, Sequence, Size, check};
-use crate::tensor::misfit;
 use crate::tensor::raw;
+use crate::tensor::shape_error;
 use crate::{AttentionOptions, DynTensor, Module, Rng, Tensor};
 
 /// Causal self-attention in which `H` query heads share `K` key heads, each `E` wide: `[.., length, D]` in and out.
@@ -36,7 +36,7 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
         const {
             check::require([
                 check::all_constant("new", <crate::shape![D, H, K, E] as crate::shape::Shape>::AXES),
-                check::key_heads(H::SIZE, K::SIZE),
+                check::kv_heads(H::SIZE, K::SIZE),
             ])
         };
         Self::new_sized(Size::constant(), Size::constant(), Size::constant(), Size::constant(), rng)
@@ -54,9 +54,9 @@ impl<D: Dim, H: Dim, K: Dim, E: Dim> GroupedQueryAttention<D, H, K, E> {
         head_dim: Size<E>,
         rng: &mut Rng,
     ) -> Self {
-        misfit::report(raw::require(
+        shape_error::report(raw::require(
             "GroupedQueryAttention",
-            check::key_heads(Some(heads.get()), Some(kv_heads.get())),
+            check::kv_heads(Some(heads.get()), Some(kv_heads.get())),
         ));
         let query = Dense::new_sized(width, heads * head_dim, rng).without_bias();
         let key = Dense::new_sized(width, kv_heads * head_dim, rng).without_bias();

@@ -6,12 +6,12 @@
 #![allow(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
 
 use super::route::Problem;
-use super::{Cut, Operands, Place};
+use super::{Cut, Operands, OutputTile};
 use crate::backend::cpu::chunk::{chunks, even_size};
 use crate::backend::cpu::operands::Matrix;
 use crate::backend::cpu::scratch::{Scratch, padded};
 use crate::backend::cpu::simd::{Simd, for_each_vector, with_simd};
-use crate::backend::cpu::sweep::{Sweep, Tap};
+use crate::backend::cpu::window_walk::{Tap, WindowWalk};
 
 /// What one of its multiply-adds costs, in those of a matrix product.
 pub(super) const COST: usize = 4;
@@ -27,19 +27,24 @@ pub(super) fn scratch_bytes(problem: &Problem) -> usize {
 pub(super) fn cut(problem: &Problem) -> Cut {
     let most = problem.pixels.div_ceil(problem.tasks(COST)).min(TASK_ELEMENTS.div_ceil(problem.cols));
     // In whole lines where they fit, which have the longest runs.
-    let along = &problem.sweeps[0].axes[2];
+    let along = &problem.walks[0].axes[2];
     let line = along.len * along.target_step;
     let most_pixels = even_size(problem.pixels, most, if line <= 2 * most { line } else { 1 });
     Cut { blocks: problem.pixels.div_ceil(most_pixels), most_pixels, cols: problem.cols }
 }
 
-pub(super) unsafe fn forward(problem: &Problem, operands: &Operands, place: &Place, mut scratch: Scratch) {
+pub(super) unsafe fn forward(
+    problem: &Problem,
+    operands: &Operands,
+    place: &OutputTile,
+    mut scratch: Scratch,
+) {
     let room = scratch.take(problem.taps);
-    for sweep in &problem.sweeps {
+    for walk in &problem.walks {
         match problem.channels {
-            1 => with_simd!(problem.isa, S => convolve::<S, false>(sweep, 1, operands, place, room)),
+            1 => with_simd!(problem.isa, S => convolve::<S, false>(walk, 1, operands, place, room)),
             members => {
-                with_simd!(problem.isa, S => convolve::<S, true>(sweep, members, operands, place, room))
+                with_simd!(problem.isa, S => convolve::<S, true>(walk, members, operands, place, room))
             }
         }
     }
@@ -52,20 +57,20 @@ fn every(matrix: Matrix<f32>, first: usize, step: usize) -> Matrix<f32> {
 }
 
 unsafe fn convolve<S: Simd<Real = f32>, const GROUPED: bool>(
-    sweep: &Sweep,
+    walk: &WindowWalk,
     members: usize,
     operands: &Operands,
-    place: &Place,
+    place: &OutputTile,
     room: *mut Tap,
 ) {
-    let along = &sweep.axes[2];
+    let along = &walk.axes[2];
     let weights = operands.packing.panels(operands.packed, 0, 0).first;
     let channels = place.cols.len();
     S::enable(
         #[inline(always)]
         || {
-            sweep.for_each_run_with_taps(
-                sweep.part(&place.pixels),
+            walk.for_each_run_with_taps(
+                walk.part(&place.pixels),
                 room,
                 #[inline(always)]
                 |run, taps| {
@@ -180,31 +185,31 @@ impl<const GROUPED: bool> Windows<'_, GROUPED> {
 pub(super) unsafe fn weight_grad(
     problem: &Problem,
     operands: &Operands,
-    place: &Place,
+    place: &OutputTile,
     mut scratch: Scratch,
 ) {
     operands.packed.write_bytes(0, operands.packing.len());
-    let sweep = &problem.sweeps[0];
+    let walk = &problem.walks[0];
     let room = scratch.take(problem.taps);
     match problem.channels {
-        1 => with_simd!(problem.isa, S => correlate::<S, false>(sweep, 1, operands, place, room)),
-        members => with_simd!(problem.isa, S => correlate::<S, true>(sweep, members, operands, place, room)),
+        1 => with_simd!(problem.isa, S => correlate::<S, false>(walk, 1, operands, place, room)),
+        members => with_simd!(problem.isa, S => correlate::<S, true>(walk, members, operands, place, room)),
     }
 }
 
 unsafe fn correlate<S: Simd<Real = f32>, const GROUPED: bool>(
-    sweep: &Sweep,
+    walk: &WindowWalk,
     members: usize,
     operands: &Operands,
-    place: &Place,
+    place: &OutputTile,
     room: *mut Tap,
 ) {
-    let stride = sweep.axes[2].stride;
+    let stride = walk.axes[2].stride;
     let weights = operands.packing.panels(operands.packed, 0, 0).first;
     S::enable(
         #[inline(always)]
         || {
-            sweep.for_each_run_with_taps(
+            walk.for_each_run_with_taps(
                 place.pixels.clone(),
                 room,
                 #[inline(always)]

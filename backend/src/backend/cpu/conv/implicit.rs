@@ -7,13 +7,13 @@ use std::ops::Range;
 
 use super::packing::Packing;
 use super::route::{Problem, Route};
-use super::{Cut, Operands, Place};
+use super::{Cut, Operands, OutputTile};
 use crate::backend::cpu::caches::BlockSizes;
 use crate::backend::cpu::chunk::{chunks, even_size};
 use crate::backend::cpu::operands::{Ahead, Matrix, Product, STRIP, Sliced};
 use crate::backend::cpu::scratch::{Scratch, padded};
 use crate::backend::cpu::simd::{MOST_LANES, Simd, with_simd};
-use crate::backend::cpu::sweep::{Run, Sweep};
+use crate::backend::cpu::window_walk::{Run, WindowWalk};
 
 /// The pixels that are gathered at once.
 const BLOCK_PIXELS: usize = 16 * STRIP;
@@ -41,10 +41,10 @@ pub(super) struct Forward {
 impl Forward {
     pub fn new(problem: &Problem) -> (Self, Cut) {
         let &Problem { pixels, groups, channels, cols, .. } = problem;
-        let phases = problem.sweeps.len();
+        let phases = problem.walks.len();
         let width = problem.panel_width(Route::Implicit);
         let sizes = BlockSizes::of::<f32>();
-        let deepest = problem.sweeps.iter().map(Sweep::taps).max().unwrap_or(0).max(1) * channels;
+        let deepest = problem.walks.iter().map(WindowWalk::taps).max().unwrap_or(0).max(1) * channels;
         let depth = even_size(deepest, sizes.depth, MOST_LANES).min(deepest);
         let tasks = problem.tasks(1).div_ceil(groups);
 
@@ -74,7 +74,7 @@ impl Forward {
         &self,
         problem: &Problem,
         operands: &Operands,
-        place: &Place,
+        place: &OutputTile,
         next_task: Matrix<f32>,
         mut scratch: Scratch,
     ) {
@@ -85,11 +85,11 @@ impl Forward {
         let source = operands.source.from(0, place.group * problem.channels);
         let target = operands.target.from(0, place.group * problem.cols + place.cols.start);
         let mut weights = operands.packing.panels(operands.packed, place.group, place.cols.start);
-        for sweep in &problem.sweeps {
-            let depth = sweep.taps() * problem.channels;
-            let part = sweep.part(&place.pixels);
+        for walk in &problem.walks {
+            let depth = walk.taps() * problem.channels;
+            let part = walk.part(&place.pixels);
             for pixels in chunks(part.clone(), even_size(part.len().max(1), BLOCK_PIXELS, STRIP)) {
-                let c = if problem.sweeps.len() > 1 {
+                let c = if problem.walks.len() > 1 {
                     Matrix::row_major(apart, cols)
                 } else {
                     target.from(pixels.start, 0)
@@ -98,7 +98,7 @@ impl Forward {
                     (0..pixels.len()).for_each(|row| c.at(row, 0).write_bytes(0, cols));
                 }
                 for ks in chunks(0..depth, self.depth) {
-                    let a = left_operand(problem, sweep, source, [pixels.clone(), ks.clone()], patches);
+                    let a = left_operand(problem, walk, source, [pixels.clone(), ks.clone()], patches);
                     for (index, panel) in chunks(0..cols, width).enumerate() {
                         let next = match (panel.end < cols, ks.end < depth) {
                             (true, _) => weights.from(index + 1, ks.start, 0).first,
@@ -117,8 +117,8 @@ impl Forward {
                         });
                     }
                 }
-                if problem.sweeps.len() > 1 {
-                    with_simd!(problem.isa, S => put_in_place::<S>(sweep, pixels, c, cols, target));
+                if problem.walks.len() > 1 {
+                    with_simd!(problem.isa, S => put_in_place::<S>(walk, pixels, c, cols, target));
                 }
             }
             weights = weights.from(0, depth, 0);
@@ -129,38 +129,38 @@ impl Forward {
 /// The depths `ks` of the patches of `pixels`: in the source itself, or gathered into `patches`.
 unsafe fn left_operand(
     problem: &Problem,
-    sweep: &Sweep,
+    walk: &WindowWalk,
     source: Matrix<f32>,
     [pixels, ks]: [Range<usize>; 2],
     patches: Matrix<f32>,
 ) -> Matrix<f32> {
-    if sweep.is_pointwise() {
+    if walk.is_pointwise() {
         return source.from(pixels.start, ks.start);
     }
-    with_simd!(problem.isa, S => gather::<S>(sweep, source, problem.channels, [pixels, ks], patches));
+    with_simd!(problem.isa, S => gather::<S>(walk, source, problem.channels, [pixels, ks], patches));
     patches
 }
 
 /// It fills each row from the left in whole vectors, so whatever one writes too far, the next overwrites.
 unsafe fn gather<S: Simd<Real = f32>>(
-    sweep: &Sweep,
+    walk: &WindowWalk,
     source: Matrix<f32>,
     channels: usize,
     [pixels, ks]: [Range<usize>; 2],
     patches: Matrix<f32>,
 ) {
-    let [_, down, across] = &sweep.axes;
+    let [_, down, across] = &walk.axes;
     // A segment is the taps whose channels lie in one piece.
     let is_contiguous = across.dilation == 1 && source.row_stride == channels as isize;
     let segment_taps = if is_contiguous { across.taps } else { 1 };
     let segment_len = segment_taps * channels;
     let first_segment = ks.start / segment_len;
-    let first_tap = sweep.coordinates(first_segment * segment_taps);
+    let first_tap = walk.coordinates(first_segment * segment_taps);
     let source_step = across.stride as isize * source.row_stride;
     S::enable(
         #[inline(always)]
         || {
-            sweep.for_each_run(
+            walk.for_each_run(
                 pixels.clone(),
                 #[inline(always)]
                 |run: &Run| {
@@ -175,7 +175,7 @@ unsafe fn gather<S: Simd<Real = f32>>(
                             true => depth_of(run.inside[2].start)..depth_of(run.inside[2].end),
                             false => wanted.end..wanted.end,
                         };
-                        let pixel = run.source + sweep.distance([z, y, x]);
+                        let pixel = run.source + walk.distance([z, y, x]);
                         let from = source
                             .start
                             .wrapping_offset(pixel * source.row_stride)
@@ -229,9 +229,9 @@ unsafe fn copy<S: Simd<Real = f32>>(from: Matrix<f32>, to: Matrix<f32>, rows: us
     }
 }
 
-/// Copies `rows`, which has one for each of the sweep's `pixels`, to those pixels of `target`.
+/// Copies `rows`, which has one for each of the walk's `pixels`, to those pixels of `target`.
 unsafe fn put_in_place<S: Simd<Real = f32>>(
-    sweep: &Sweep,
+    walk: &WindowWalk,
     pixels: Range<usize>,
     rows: Matrix<f32>,
     cols: usize,
@@ -240,13 +240,13 @@ unsafe fn put_in_place<S: Simd<Real = f32>>(
     S::enable(
         #[inline(always)]
         || {
-            sweep.for_each_run(
+            walk.for_each_run(
                 pixels.clone(),
                 #[inline(always)]
                 |run| {
                     for step in 0..run.len {
                         let from = rows.at(run.index - pixels.start + step, 0);
-                        let to = target.at(run.target + step * sweep.axes[2].target_step, 0);
+                        let to = target.at(run.target + step * walk.axes[2].target_step, 0);
                         for col in (0..cols).step_by(S::LANES) {
                             let lanes = S::LANES.min(cols - col);
                             S::store_first(to.add(col), S::load_first(from.add(col), lanes), lanes);
@@ -285,7 +285,7 @@ impl WeightGrad {
         &self,
         problem: &Problem,
         operands: &Operands,
-        place: &Place,
+        place: &OutputTile,
         ks: Range<usize>,
         mut scratch: Scratch,
     ) {
@@ -295,7 +295,7 @@ impl WeightGrad {
         let source = operands.source.from(0, place.group * problem.channels);
         let gradient = operands.target.from(0, place.group * problem.cols);
         for pixels in chunks(place.pixels.clone(), even_size(place.pixels.len(), PASS_PIXELS, 4)) {
-            let a = left_operand(problem, &problem.sweeps[0], source, [pixels.clone(), ks.clone()], patches);
+            let a = left_operand(problem, &problem.walks[0], source, [pixels.clone(), ks.clone()], patches);
             for cols in chunks(place.cols.clone(), operands.packing.width) {
                 (kernels.pack_panels)(
                     gradient.from(pixels.start, cols.start),

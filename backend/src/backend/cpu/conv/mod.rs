@@ -1,6 +1,6 @@
 //! Convolution and its gradients, on images with their channels last. No route writes the windows out.
 //!
-//! The forward pass and the input's gradient are one kernel, on different sweeps. Both take the weights in panels,
+//! The forward pass and the input's gradient are one kernel, on different walks. Both take the weights in panels,
 //! which are kept while the weights do not change. Every cut depends on the shape alone, never on the threads.
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function passes on the requirement that `Frame` states")]
@@ -26,7 +26,7 @@ pub(super) use weight_grad::WeightGrad;
 use super::chunk::nth_chunk;
 use super::operands::Matrix;
 use super::scratch::{Need, Parts, Scratch};
-use super::sweep::{Pixels, Sweep};
+use super::window_walk::{Pixels, WindowWalk};
 use super::{Frame, Options, team};
 use crate::backend::{Storage, derived};
 use crate::ir::plan::{Access, Call, Loop, Plan};
@@ -36,7 +36,7 @@ use crate::ir::{ConvPass, Convolution};
 const MOST_KEPT_BYTES: usize = 128 << 20;
 
 /// The part of the result that a task completes.
-struct Place {
+struct OutputTile {
     /// The number of its block of pixels.
     block: usize,
     pixels: Range<usize>,
@@ -116,12 +116,12 @@ impl Kernel {
         let batch = call.inputs[0].layout.shape[0];
         let is_gradient = pass == ConvPass::InputGrad;
         let slidings = &geometry.slidings;
-        let sweeps = if is_gradient {
-            Sweep::backward(batch, slidings)
+        let walks = if is_gradient {
+            WindowWalk::backward(batch, slidings)
         } else {
-            vec![Sweep::forward(batch, slidings)]
+            vec![WindowWalk::forward(batch, slidings)]
         };
-        let problem = Problem::new(sweeps, [&source, &target], geometry, options.isa);
+        let problem = Problem::new(walks, [&source, &target], geometry, options.isa);
         let route = problem.route(options.winograd);
         let (method, cut) = Method::new(route, &problem);
         let packing = Packing::of_weights(&problem, route, is_gradient);
@@ -204,7 +204,7 @@ impl Kernel {
     }
 
     /// A thread's next task shares the larger of the two operands with its last.
-    fn place(&self, task: usize) -> Place {
+    fn place(&self, task: usize) -> OutputTile {
         let Cut { blocks, most_pixels, cols } = self.cut;
         let across = self.problem.cols.div_ceil(cols);
         let slabs = self.problem.groups * across;
@@ -215,7 +215,12 @@ impl Kernel {
             Method::Winograd(method) => method.pixels(block),
             _ => nth_chunk(block, most_pixels, self.target.count()),
         };
-        Place { block, pixels, group: slab / across, cols: nth_chunk(slab % across, cols, self.problem.cols) }
+        OutputTile {
+            block,
+            pixels,
+            group: slab / across,
+            cols: nth_chunk(slab % across, cols, self.problem.cols),
+        }
     }
 
     unsafe fn task(&self, frame: &Frame, operands: &Operands, task: usize, scratch: Scratch) {

@@ -25,7 +25,7 @@ pub(super) struct Packing {
     cols: usize,
     /// The columns of a panel. Past the last column, there are zeros up to a whole vector.
     pub width: usize,
-    /// The position in the kernel of each tap, in the order in which the sweeps take them.
+    /// The position in the kernel of each tap, in the order in which the walks take them.
     taps: Vec<usize>,
     is_winograd: bool,
     /// Whether the columns are the weights' inputs, as in the input's gradient. Otherwise they are the outputs.
@@ -68,11 +68,10 @@ impl Packing {
         if route == Route::Depthwise {
             return Self { transposes_groups: is_gradient && plain.channels > 1, ..plain };
         }
-        let sweeps = problem.sweeps.iter();
-        let taps =
-            sweeps.flat_map(|sweep| (0..sweep.taps()).map(|tap| sweep.in_kernel(sweep.coordinates(tap))));
+        let walks = problem.walks.iter();
+        let taps = walks.flat_map(|walk| (0..walk.taps()).map(|tap| walk.in_kernel(walk.coordinates(tap))));
         let mut taps: Vec<usize> = taps.collect();
-        // No sweep has the taps that fall between the windows of a small image.
+        // No walk has the taps that fall between the windows of a small image.
         let mut is_listed = vec![false; problem.taps];
         taps.iter().for_each(|&tap| is_listed[tap] = true);
         taps.extend((0..problem.taps).filter(|&tap| !is_listed[tap]));
@@ -151,7 +150,7 @@ impl Packing {
         filters.from(block.group * self.cols + block.cols.start, block.channels.start * taps).transposed()
     }
 
-    /// The weights of one group as they lie, for the `tap`-th of the sweep: a row for each channel.
+    /// The weights of one group as they lie, for the `tap`-th of the walk: a row for each channel.
     pub fn weights_of_tap(&self, weights: *mut f32, tap: usize) -> Matrix<f32> {
         let taps = self.taps.len();
         let [row_stride, col_stride] =

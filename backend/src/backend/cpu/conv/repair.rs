@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::route::Problem;
 use super::winograd::Tiling;
-use super::{Operands, Place};
+use super::{Operands, OutputTile};
 use crate::backend::cpu::chunk::chunks;
 use crate::backend::cpu::operands::{Ahead, Matrix, Product, Sliced};
 use crate::backend::cpu::scratch::{Scratch, padded};
@@ -79,7 +79,7 @@ pub(super) unsafe fn forward(
     tiling: &Tiling,
     operands: &Operands,
     weights: *mut f32,
-    place: &Place,
+    place: &OutputTile,
     mut scratch: Scratch,
 ) {
     let &Problem { channels, kernels, .. } = problem;
@@ -136,7 +136,7 @@ pub(super) unsafe fn weight_grad(
     problem: &Problem,
     tiling: &Tiling,
     operands: &Operands,
-    place: &Place,
+    place: &OutputTile,
     channels: Range<usize>,
     mut scratch: Scratch,
 ) {

@@ -4,7 +4,7 @@ use super::winograd::{POINTS, Tiling};
 use crate::backend::cpu::Isa;
 use crate::backend::cpu::chunk::{even_size, tasks_for};
 use crate::backend::cpu::matmul::{HasKernels, Kernels};
-use crate::backend::cpu::sweep::{Pixels, Sweep};
+use crate::backend::cpu::window_walk::{Pixels, WindowWalk};
 use crate::ir::Convolution;
 
 /// In multiply-adds: what it costs to bring one packed weight from memory, and to transform one point of one channel.
@@ -39,7 +39,7 @@ impl Route {
 ///
 /// A depthwise convolution counts as one group, whose `channels` each column reads from its own place.
 pub(super) struct Problem {
-    pub sweeps: Vec<Sweep>,
+    pub walks: Vec<WindowWalk>,
     pub pixels: usize,
     pub groups: usize,
     pub channels: usize,
@@ -52,14 +52,19 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    pub fn new(sweeps: Vec<Sweep>, [source, target]: [&Pixels; 2], geometry: &Convolution, isa: Isa) -> Self {
+    pub fn new(
+        walks: Vec<WindowWalk>,
+        [source, target]: [&Pixels; 2],
+        geometry: &Convolution,
+        isa: Isa,
+    ) -> Self {
         let kernels = f32::kernels(isa);
         let channels = source.channels() / geometry.groups;
         let shares_vectors = geometry.groups > 1 && channels.is_power_of_two() && channels < kernels.lanes;
         let is_depthwise = source.channels() == target.channels() && (channels == 1 || shares_vectors);
         let groups = if is_depthwise { 1 } else { geometry.groups };
         Self {
-            sweeps,
+            walks,
             pixels: target.count(),
             groups,
             channels,
@@ -73,17 +78,15 @@ impl Problem {
 
     /// As many as the work is worth. `cost` is that of each of its multiply-adds.
     pub fn tasks(&self, cost: usize) -> usize {
-        let per_pixel = self.groups * self.channels * self.cols * self.taps.div_ceil(self.sweeps.len());
+        let per_pixel = self.groups * self.channels * self.cols * self.taps.div_ceil(self.walks.len());
         tasks_for(self.pixels.saturating_mul(per_pixel).saturating_mul(cost))
     }
 
     pub fn route(&self, allows_winograd: bool) -> Route {
-        match &self.sweeps[..] {
+        match &self.walks[..] {
             _ if self.is_depthwise => Route::Depthwise,
-            [sweep] if sweep.is_pointwise() => Route::Pointwise,
-            [sweep]
-                if allows_winograd && Tiling::of(sweep).is_some_and(|tiling| self.gains_from(&tiling)) =>
-            {
+            [walk] if walk.is_pointwise() => Route::Pointwise,
+            [walk] if allows_winograd && Tiling::of(walk).is_some_and(|tiling| self.gains_from(&tiling)) => {
                 Route::Winograd
             }
             _ => Route::Implicit,

@@ -5,10 +5,10 @@
 
 use super::packing::Packing;
 use super::route::{Problem, Route};
-use super::{Operands, Place, depthwise, implicit, winograd};
+use super::{Operands, OutputTile, depthwise, implicit, winograd};
 use crate::backend::cpu::chunk::nth_chunk;
 use crate::backend::cpu::scratch::Need;
-use crate::backend::cpu::sweep::{Pixels, Sweep};
+use crate::backend::cpu::window_walk::{Pixels, WindowWalk};
 use crate::backend::cpu::{Frame, Options};
 use crate::ir::Convolution;
 use crate::ir::plan::{Access, Call};
@@ -40,8 +40,8 @@ pub(in crate::backend::cpu) struct WeightGrad {
 impl WeightGrad {
     pub fn new(call: &Call, geometry: &Convolution, options: Options) -> Self {
         let [input, gradient] = [&call.inputs[0], &call.inputs[1]].map(Pixels::new);
-        let sweep = Sweep::forward(call.inputs[0].layout.shape[0], &geometry.slidings);
-        let problem = Problem::new(vec![sweep], [&input, &gradient], geometry, options.isa);
+        let walk = WindowWalk::forward(call.inputs[0].layout.shape[0], &geometry.slidings);
+        let problem = Problem::new(vec![walk], [&input, &gradient], geometry, options.isa);
         let route = problem.route(options.winograd);
         let method = match route {
             Route::Pointwise | Route::Implicit => Method::Implicit(implicit::WeightGrad::new(&problem)),
@@ -113,7 +113,7 @@ impl WeightGrad {
                 packing: &self.packing,
                 packed: frame.workspace.cast::<f32>().add(part * self.packing.len()),
             };
-            let place = Place {
+            let place = OutputTile {
                 block: part,
                 pixels: nth_chunk(part, self.terms[1], self.terms[0]),
                 group: task / across / down % groups,

@@ -9,13 +9,13 @@ use std::ops::Range;
 
 use super::route::Problem;
 use super::transforms::{self, Transform, transform_2d};
-use super::{Cut, Operands, Place, repair};
+use super::{Cut, Operands, OutputTile, repair};
 use crate::backend::cpu::caches::CACHES;
 use crate::backend::cpu::chunk::{chunks, even_size, nth_chunk};
 use crate::backend::cpu::operands::{Ahead, Matrix, Product, STRIP, Sliced};
 use crate::backend::cpu::scratch::{Scratch, padded};
 use crate::backend::cpu::simd::{MOST_LANES, Simd, for_each_vector, with_simd};
-use crate::backend::cpu::sweep::Sweep;
+use crate::backend::cpu::window_walk::WindowWalk;
 
 /// The side of a tile of results, and that of the input that it reads.
 const TILE: usize = 4;
@@ -49,12 +49,12 @@ struct Grid {
 }
 
 impl Tiling {
-    pub fn of(sweep: &Sweep) -> Option<Self> {
-        let [deep, down, across] = &sweep.axes;
+    pub fn of(walk: &WindowWalk) -> Option<Self> {
+        let [deep, down, across] = &walk.axes;
         let is_flat = (deep.taps, deep.len, deep.source_size, deep.first) == (1, 1, 1, 0);
         let fits = [down, across].iter().all(|axis| (axis.taps, axis.stride, axis.dilation) == (3, 1, 1));
         (is_flat && fits).then(|| Self {
-            batch: sweep.batch,
+            batch: walk.batch,
             tiles: [down.len.div_ceil(TILE), across.len.div_ceil(TILE)],
             source: Grid {
                 sizes: [down.source_size, across.source_size],
@@ -268,7 +268,7 @@ pub(super) struct Forward {
 impl Forward {
     pub fn new(problem: &Problem) -> (Self, Cut) {
         let &Problem { channels, cols, kernels, .. } = problem;
-        let tiling = Tiling::of(&problem.sweeps[0]).expect("the route has a tiling");
+        let tiling = Tiling::of(&problem.walks[0]).expect("the route has a tiling");
         let line = tiling.tiles[1];
         let is_cached = POINTS * channels * cols * size_of::<f32>() <= CACHES.second;
         let most_tiles = if is_cached { TILES_BESIDE_CACHED_WEIGHTS } else { TILES_BESIDE_OTHERS };
@@ -307,7 +307,7 @@ impl Forward {
         problem: &Problem,
         operands: &Operands,
         weights: *mut f32,
-        place: &Place,
+        place: &OutputTile,
         scratch: Scratch,
     ) {
         let is_finite = self.run_transformed(problem, operands, place, scratch);
@@ -321,7 +321,7 @@ impl Forward {
         &self,
         problem: &Problem,
         operands: &Operands,
-        place: &Place,
+        place: &OutputTile,
         mut scratch: Scratch,
     ) -> bool {
         let &Problem { channels, isa, kernels, .. } = problem;
@@ -372,7 +372,7 @@ pub(super) struct WeightGrad {
 impl WeightGrad {
     pub fn new(problem: &Problem) -> Self {
         Self {
-            tiling: Tiling::of(&problem.sweeps[0]).expect("the route has a tiling"),
+            tiling: Tiling::of(&problem.walks[0]).expect("the route has a tiling"),
             channels: even_size(problem.channels, GRADIENT_SIDE, MOST_LANES),
             cols: even_size(problem.cols, GRADIENT_SIDE, problem.kernels.panel).min(problem.cols),
         }
@@ -394,7 +394,7 @@ impl WeightGrad {
         &self,
         problem: &Problem,
         operands: &Operands,
-        place: &Place,
+        place: &OutputTile,
         channels: Range<usize>,
         scratch: Scratch,
     ) {
@@ -409,7 +409,7 @@ impl WeightGrad {
         &self,
         problem: &Problem,
         operands: &Operands,
-        place: &Place,
+        place: &OutputTile,
         channels: Range<usize>,
         mut scratch: Scratch,
     ) -> bool {

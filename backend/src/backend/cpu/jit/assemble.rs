@@ -2,7 +2,7 @@
 
 use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Register};
 
-use super::block::{MAX_COPIES, Place};
+use super::block::{InMemory, MAX_COPIES};
 use super::{emit, translate};
 use crate::backend::cpu::signature::{Cursor, Signature};
 use crate::backend::storage::CacheLine;
@@ -54,7 +54,7 @@ pub(super) fn function(signature: &Signature, lanes: usize) -> Option<Assembled>
     let copies = if sums_rows || single.pressure() <= asm.registers() / 2 { MAX_COPIES } else { 2 };
 
     if asm.is_avx512() {
-        let mask = asm.place(Place::TailMask);
+        let mask = asm.place(InMemory::TailMask);
         asm.emit(Instruction::with2(Code::EVEX_Vmovups_zmm_k1z_zmmm512, Register::ZMM0, mask));
         asm.emit(Instruction::with2(Code::EVEX_Vpmovd2m_kr_zmm, TAIL_LANES, Register::ZMM0));
     }
@@ -137,15 +137,15 @@ impl Assembler {
         self.assembled.code[jump - size_of::<u32>()..jump].copy_from_slice(&distance.to_le_bytes());
     }
 
-    pub fn place(&mut self, place: Place) -> MemoryOperand {
+    pub fn place(&mut self, place: InMemory) -> MemoryOperand {
         let Assembled { constants, slots, .. } = &mut self.assembled;
         match place {
-            Place::TailMask => MemoryOperand::with_base(TAIL_MASK),
-            Place::Slot(slot) => {
+            InMemory::TailMask => MemoryOperand::with_base(TAIL_MASK),
+            InMemory::Slot(slot) => {
                 *slots = (*slots).max(slot + 1);
                 at(SCRATCH, slot * size_of::<CacheLine>())
             }
-            Place::Constant(bits) => {
+            InMemory::Constant(bits) => {
                 let position = constants.iter().position(|&known| known == bits).unwrap_or_else(|| {
                     constants.push(bits);
                     constants.len() - 1

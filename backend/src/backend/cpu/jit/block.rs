@@ -9,7 +9,7 @@ pub(super) const MAX_COPIES: usize = 4;
 
 /// A vector that can be read from memory at any time.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum InMemory {
     Constant(u32),
     Slot(usize),
     TailMask,
@@ -46,7 +46,7 @@ impl Compute {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     /// Emits nothing.
-    Memory(Place),
+    Memory(InMemory),
     Compute(Compute),
     /// The `vector`-th vector from the current column. In the tail, only the lanes of the mask.
     Load {
@@ -99,7 +99,7 @@ impl Block {
         Self { lines: Vec::new(), copies, is_tail }
     }
 
-    pub fn memory(&mut self, place: Place) -> Copies {
+    pub fn memory(&mut self, place: InMemory) -> Copies {
         let known = self.lines.iter().position(|line| line.kind == Kind::Memory(place));
         [known.unwrap_or_else(|| self.line(Kind::Memory(place), SmallVec::new())); MAX_COPIES]
     }
@@ -141,7 +141,7 @@ impl Machine for Block {
     type Value = Copies;
 
     fn bits(&mut self, bits: u32) -> Copies {
-        self.memory(Place::Constant(bits))
+        self.memory(InMemory::Constant(bits))
     }
 
     fn apply(&mut self, op: Micro, operands: [Copies; 3]) -> Copies {

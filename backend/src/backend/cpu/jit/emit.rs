@@ -4,7 +4,7 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use paste::paste;
 
 use super::assemble::{Assembler, TAIL_LANES};
-use super::block::{Block, Compute, Kind, Line, Place};
+use super::block::{Block, Compute, InMemory, Kind, Line};
 use crate::backend::cpu::math::Micro;
 
 /// With AVX-512, comparisons and selections pass through this.
@@ -153,7 +153,7 @@ pub(super) fn block(asm: &mut Assembler, block: &Block) {
         is_tail: block.is_tail,
     };
     if block.is_tail && !emitter.asm.is_avx512() {
-        let mask = emitter.asm.place(Place::TailMask);
+        let mask = emitter.asm.place(InMemory::TailMask);
         emitter.asm.emit(Instruction::with2(LOAD.0, AVX2_TAIL_MASK, mask));
     }
     block
@@ -173,7 +173,7 @@ struct Emitter<'a> {
     /// The lines that have yet to use each value, the next one last.
     uses: Vec<Vec<usize>>,
     /// Where each value can be loaded from.
-    places: Vec<Option<Place>>,
+    places: Vec<Option<InMemory>>,
     /// The values that the current line has put in registers.
     pinned: Vec<usize>,
     next_slot: usize,
@@ -208,8 +208,8 @@ impl Emitter<'_> {
             && self.places[held].is_none()
             && !self.uses[held].is_empty()
         {
-            self.places[held] = Some(Place::Slot(self.next_slot));
-            let slot = self.asm.place(Place::Slot(self.next_slot));
+            self.places[held] = Some(InMemory::Slot(self.next_slot));
+            let slot = self.asm.place(InMemory::Slot(self.next_slot));
             self.asm.emit(Instruction::with2(self.code(STORE), slot, self.name(register)));
             self.next_slot += 1;
         }
@@ -296,7 +296,7 @@ impl Emitter<'_> {
             }
             Kind::Save { slot } => {
                 let from = self.register(line.inputs[0]);
-                Instruction::with2(self.code(STORE), self.asm.place(Place::Slot(slot)), from)
+                Instruction::with2(self.code(STORE), self.asm.place(InMemory::Slot(slot)), from)
             }
         };
         self.asm.emit(instruction);

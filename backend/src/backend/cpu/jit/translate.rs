@@ -3,7 +3,7 @@
 //! Scratch slot `i` belongs to cursor `i`: it holds a value that is the same for the whole row, or a row's
 //! running total.
 
-use super::block::{Block, Compute, Copies, Kind, MAX_COPIES, Place};
+use super::block::{Block, Compute, Copies, InMemory, Kind, MAX_COPIES};
 use crate::backend::cpu::lane::AnyLane;
 use crate::backend::cpu::math::{self, Machine, Micro};
 use crate::backend::cpu::signature::Signature;
@@ -59,7 +59,7 @@ pub(super) fn before_row(signature: &Signature) -> Block {
 pub(super) fn after_row(signature: &Signature, lanes: usize) -> Option<Block> {
     let mut block = Block::new(1, false);
     for (cursor, op, dtype) in row_accumulators(signature) {
-        let mut total = block.memory(Place::Slot(cursor));
+        let mut total = block.memory(InMemory::Slot(cursor));
         for distance in (0..lanes.ilog2()).rev().map(|power| 1 << power) {
             let other = block.compute(Compute::Swap(distance), &[total]);
             total = binary(&mut block, op.combiner(), dtype, total, other)?;
@@ -82,8 +82,8 @@ pub(super) fn along_row(signature: &Signature, copies: usize, is_tail: bool) -> 
             Action::Load(cursor) if signature.varying[cursor] => {
                 block.each(|vector| Kind::Load { cursor, vector }, &[])
             }
-            Action::Load(cursor) => block.memory(Place::Slot(cursor)),
-            Action::Scalar(scalar) => block.memory(Place::Slot(signature.scalar_cursor(scalar))),
+            Action::Load(cursor) => block.memory(InMemory::Slot(cursor)),
+            Action::Scalar(scalar) => block.memory(InMemory::Slot(signature.scalar_cursor(scalar))),
             Action::Const(bits) => constant(&mut block, bits, step.dtype),
             Action::Apply(op, ref inputs) => match as_extreme(&signature.steps, step) {
                 Some(extreme) => block.binary(extreme, registers[inputs[1]], registers[inputs[2]]),
@@ -140,7 +140,7 @@ fn add_to_row_total(
     slot: usize,
 ) -> Option<()> {
     if block.is_tail {
-        let mask = block.memory(Place::TailMask);
+        let mask = block.memory(InMemory::TailMask);
         let neutral = identity(block, op, dtype);
         values = block.apply(Micro::Select, [mask, values, neutral]);
     }
@@ -150,7 +150,7 @@ fn add_to_row_total(
     for &value in &values[1..copies] {
         total = binary(block, op.combiner(), dtype, total, [value; MAX_COPIES])?;
     }
-    let so_far = block.memory(Place::Slot(slot));
+    let so_far = block.memory(InMemory::Slot(slot));
     total = binary(block, op.combiner(), dtype, total, so_far)?;
     block.each(|_| Kind::Save { slot }, &[total]);
     block.copies = copies;
@@ -247,7 +247,7 @@ fn binary(block: &mut Block, op: Binary, dtype: DType, a: Copies, b: Copies) -> 
             let is_nan = block.compute(Compute::NotEqual, &[a, a]);
             return Some(block.binary(Micro::Or, extreme, is_nan));
         }
-        Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Scramble => return None,
+        Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Hash => return None,
     };
     Some(block.compute(direct, &[a, b]))
 }
@@ -280,7 +280,7 @@ fn binary_int(block: &mut Block, op: Binary, dtype: DType, a: Copies, b: Copies)
             let first = if op == Binary::Max { greater(block, a, b) } else { greater(block, b, a) };
             block.apply(Micro::Select, [first, a, b])
         }
-        Binary::Scramble => {
+        Binary::Hash => {
             let mut x = block.binary(Micro::Xor, a, b);
             for (shift, factor) in Binary::SCRAMBLE_ROUNDS {
                 let operands = [fold(block, x, shift), block.bits(factor)];

@@ -241,9 +241,9 @@ impl Operands {
             (Elementwise::Binary(Binary::Pow), _) => self.map2(f64::powf),
             (Elementwise::Binary(Binary::Atan2), DType::F32) => self.map2(f32::atan2),
             (Elementwise::Binary(Binary::Atan2), _) => self.map2(f64::atan2),
-            (Elementwise::Binary(Binary::Scramble), _) => isa.vectorize(
+            (Elementwise::Binary(Binary::Hash), _) => isa.vectorize(
                 #[inline(always)]
-                |_| self.map2(Binary::scramble),
+                |_| self.map2(Binary::hash),
             ),
             (Elementwise::Binary(op), DType::F32) => isa.vectorize(
                 #[inline(always)]
@@ -346,7 +346,7 @@ impl Operands {
             Binary::Ne => self.map2(|a: T, b| mask(a != b)),
             Binary::Lt => self.map2(|a: T, b| mask(a < b)),
             Binary::Le => self.map2(|a: T, b| mask(a <= b)),
-            Binary::Pow | Binary::Atan2 | Binary::Scramble => unreachable!("{op:?} depends on the type"),
+            Binary::Pow | Binary::Atan2 | Binary::Hash => unreachable!("{op:?} depends on the type"),
         }
     }
 }

@@ -129,7 +129,7 @@ fn binary(op: Binary, a: &str, b: &str, dtype: DType) -> String {
         Binary::Ne => format!("{a} != {b}"),
         Binary::Lt => format!("{a} < {b}"),
         Binary::Le => format!("{a} <= {b}"),
-        Binary::Scramble => {
+        Binary::Hash => {
             let rounds = Binary::SCRAMBLE_ROUNDS
                 .map(|(shift, factor)| format!("x = (x ^ (x >> {shift})) * {factor}u;"));
             format!("[](u32 x) {{ {} return x ^ (x >> 16); }}({a} ^ {b})", rounds.join(" "))

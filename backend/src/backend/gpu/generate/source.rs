@@ -73,7 +73,7 @@ pub(in crate::backend::gpu) fn parameter_setter() -> String {
 }
 
 /// Where a job is in its launch.
-struct Place {
+struct JobPosition {
     body: usize,
     first_parameter: usize,
     first_block: u32,
@@ -99,7 +99,7 @@ pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
             bodies.push(&job.body);
             bodies.len() - 1
         });
-        places.push(Place { body, first_parameter, first_block, blocks: job.grid.blocks });
+        places.push(JobPosition { body, first_parameter, first_block, blocks: job.grid.blocks });
         first_parameter += job.parameters.len();
         first_block += job.grid.blocks;
     }
@@ -119,15 +119,15 @@ pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
     if !tail.is_empty() {
         let _ = writeln!(source, "if (!is_last_block(parameters + {first_parameter})) return;");
     }
-    for Place { body, first_parameter, .. } in of_tail {
+    for JobPosition { body, first_parameter, .. } in of_tail {
         let _ = writeln!(source, "job{body}(parameters + {first_parameter}, 0, 1);\n__syncthreads();");
     }
     source + "}\n"
 }
 
 /// A statement that finds the place of this block. As comparisons with constants, it reads no memory.
-fn search(places: &[Place]) -> String {
-    if let [Place { body, first_parameter, first_block, blocks }] = places {
+fn search(places: &[JobPosition]) -> String {
+    if let [JobPosition { body, first_parameter, first_block, blocks }] = places {
         return format!("body = {body}, own = {first_parameter}, first = {first_block}, blocks = {blocks};");
     }
     let (low, high) = places.split_at(places.len() / 2);

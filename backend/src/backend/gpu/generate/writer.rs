@@ -168,7 +168,7 @@ impl Generator<'_> {
     pub(super) fn launch_teams(&mut self, items: usize, team: usize, body: &str) {
         let teams = THREADS / team;
         let body = format!(
-            "const I seat = threadIdx.x / {team}, lane = threadIdx.x % {team}, item = block * {teams} + seat;\n\
+            "const I team_index = threadIdx.x / {team}, lane = threadIdx.x % {team}, item = block * {teams} + team_index;\n\
              const bool is_due = item < {items};\n{body}"
         );
         self.launch(items.div_ceil(teams), &body);

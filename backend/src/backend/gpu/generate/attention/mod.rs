@@ -123,10 +123,10 @@ impl Generator<'_> {
             format!("(u64)batch * {per_head}ull, {offset}u, {{{low}, {high}}}, {threshold}u, {boost}")
         });
         format!(
-            "auto mask = {mask};\nauto bias = {bias};\nauto scramble = [](u32 a, u32 b) {{ return {}; }};\n\
-             typedef Rules<I, decltype(mask), decltype(bias), decltype(scramble)> R;\n\
-             const R rules = {{{queries}, {counted}, {keys}, {}, {}, {}, {}, {}, {}, {}, mask, bias, scramble, {{{}}}}};\n",
-            apply(Elementwise::Binary(Binary::Scramble), &["a", "b"], DType::U32, DType::U32),
+            "auto mask = {mask};\nauto bias = {bias};\nauto hash = [](u32 a, u32 b) {{ return {}; }};\n\
+             typedef Rules<I, decltype(mask), decltype(bias), decltype(hash)> R;\n\
+             const R rules = {{{queries}, {counted}, {keys}, {}, {}, {}, {}, {}, {}, {}, mask, bias, hash, {{{}}}}};\n",
+            apply(Elementwise::Binary(Binary::Hash), &["a", "b"], DType::U32, DType::U32),
             options.causal,
             options.is_padded,
             options.window.filter(|&window| window < queries + keys).unwrap_or(0),

@@ -17,7 +17,7 @@ struct Dropout {
     f32 boost;
 };
 
-template <class I, class Mask, class Bias, class Scramble> struct Rules {
+template <class I, class Mask, class Bias, class Hash> struct Rules {
     // `keys` are those that count.
     I queries, keys, all_keys;
     // If it is padded, the queries past those keys see none.
@@ -29,7 +29,7 @@ template <class I, class Mask, class Bias, class Scramble> struct Rules {
     bool has_mask_or_bias, drops;
     Mask mask;
     Bias bias;
-    Scramble scramble;
+    Hash hash;
     Dropout dropout;
 
     // The keys that causality and the window let a query see. Both ends grow with the query, up to the padding.
@@ -69,7 +69,7 @@ template <class I, class Mask, class Bias, class Scramble> struct Rules {
         if (!drops) return value;
         const u32 within = (u32)dropout.first + (u32)query * (u32)all_keys + (u32)key;
         const u32 period = (dropout.first + (u64)query * (u64)all_keys + (u64)key) >> 32;
-        return scramble(scramble(within, dropout.key[0]) + period * dropout.period_offset, dropout.key[1]) < dropout.threshold ? 0.0f : value * dropout.boost;
+        return hash(hash(within, dropout.key[0]) + period * dropout.period_offset, dropout.key[1]) < dropout.threshold ? 0.0f : value * dropout.boost;
     }
 };
 

@@ -94,9 +94,9 @@ impl Generator<'_> {
         let [start, end] = self.column_totals(&loops, teams);
         let row = self.row(&loops, teams, left);
         let body = format!(
-            "const I seat = threadIdx.x / {size}, lane = threadIdx.x % {size};\n{start}\
+            "const I team_index = threadIdx.x / {size}, lane = threadIdx.x % {size};\n{start}\
              _Pragma(\"unroll 1\") for (I round = block; round < {needed}; round += {blocks}) {{\n\
-             const I item = round * {} + seat, row = item / {parts};\nconst bool is_due = item < {};\n{row}}}\n{end}",
+             const I item = round * {} + team_index, row = item / {parts};\nconst bool is_due = item < {};\n{row}}}\n{end}",
             teams.in_a_block(),
             rows * parts,
         );
@@ -290,7 +290,9 @@ impl Generator<'_> {
             if buffer.home == Home::Tile && bytes <= left {
                 left -= bytes;
                 let start = format!("SHARED({}, {})", buffer.dtype, self.share(bytes));
-                registers.shared.push((at, [start, format!("(seat - row) * {}", buffer.len / teams.rows)]));
+                registers
+                    .shared
+                    .push((at, [start, format!("(team_index - row) * {}", buffer.len / teams.rows)]));
             } else {
                 self.spill(at);
             }

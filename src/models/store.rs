@@ -14,8 +14,6 @@ pub(super) struct FileStore {
     repository: Option<Repository>,
 }
 
-pub(super) use FileStore as Place;
-
 impl FileStore {
     /// `landmark` is a file that it must have. With `update`, the cache moves on to the hub's commit.
     pub fn open(name: &Path, landmark: &str, update: bool) -> Result<Self> {

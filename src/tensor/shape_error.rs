@@ -1,7 +1,7 @@
 //! What a typed method does when its run-time check fails.
 //!
 //! That is a mistake in the program, so it panics at the user's line. But where sizes come from a file, it is bad
-//! input. There, inside `attempt`, the method notes the first misfit and goes on with a stand-in, so nothing unwinds.
+//! input. There, inside `attempt`, the method notes the first shape error and goes on with a stand-in, so nothing unwinds.
 
 use std::cell::RefCell;
 use std::panic::{self, AssertUnwindSafe};
@@ -14,7 +14,7 @@ use crate::shape::Shape;
 use crate::shape::describe::Axes;
 
 thread_local! {
-    /// For each `attempt` that is running on this thread, its first misfit.
+    /// For each `attempt` that is running on this thread, its first shape error.
     static ATTEMPTS: RefCell<Vec<Option<Error>>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -34,7 +34,7 @@ pub(crate) fn report<T>(outcome: Result<T>) -> Option<T> {
     None
 }
 
-/// The result of `work`, or its first misfit.
+/// The result of `work`, or its first shape error.
 ///
 /// `work` may call a user's plugin or kernel, and a panic of that is an error too, in a program that can unwind.
 pub(crate) fn attempt<R>(work: impl FnOnce() -> R) -> Result<R> {
@@ -75,7 +75,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         Self::wrap(or_stand_in(node, S::AXES, T::DTYPE))
     }
 
-    /// What an op goes on with once it has reported a misfit.
+    /// What an op goes on with once it has reported a shape error.
     pub(crate) fn stand_in() -> Self {
         Self::wrap(stand_in(S::AXES, T::DTYPE))
     }

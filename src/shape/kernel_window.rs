@@ -7,7 +7,7 @@ use std::fmt::Debug;
 use super::class::IfOne;
 use super::compare::after;
 use super::describe::Settings;
-use super::{Any, ConvChannels, Dim, Half, Quot, Shape, Slide, Transposed, Twice, Windows};
+use super::{Any, AxisWindow, ConvChannels, Dim, Half, Quot, Shape, Transposed, Twice, Windows};
 use crate::shape;
 
 /// Pads so that a size stays as it is, with any kernel. PyTorch's `padding="same"`.
@@ -26,7 +26,7 @@ pub struct Doubling;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transpose<W, const OUTPUT_PADDING: usize = 0>(pub W);
 
-/// What a [`Sweep`] does along one axis.
+/// What a [`KernelWindow`] does along one axis.
 #[derive(Clone, Copy, Debug)]
 pub enum Rule {
     Window(Settings),
@@ -54,20 +54,20 @@ impl Rule {
     }
 }
 
-/// How a kernel moves: a [`Slide`], [`SamePadding`], [`Halving`], [`Doubling`], a [`Transpose`] or a
+/// How a kernel moves: a [`AxisWindow`], [`SamePadding`], [`Halving`], [`Doubling`], a [`Transpose`] or a
 /// [`DynWindow`](crate::nn::DynWindow) for all of its axes, or a tuple with one for each.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a window",
     note = "use a `Window`, `Padded`, `Ceil`, `SamePadding`, `Halving`, `Doubling` or `Transpose`, or a tuple of them"
 )]
-pub trait Sweep: Copy + Default + Debug + 'static {
+pub trait KernelWindow: Copy + Default + Debug + 'static {
     /// What the build checks, from the last axis. One alone serves all.
     #[doc(hidden)]
     const RULES: &'static [Rule];
     /// What a kernel of `K` makes of a last axis of `D`.
     type Out<D: Dim, K: Dim>: Dim;
     /// For the axes before the last.
-    type Earlier: Sweep;
+    type Earlier: KernelWindow;
     /// The first two axes of a convolution's weight, as in PyTorch, from `I` to `O` channels in `G` groups.
     type Filters<I: Dim, O: Dim, G: Dim>: Shape;
 
@@ -81,7 +81,7 @@ pub trait Sweep: Copy + Default + Debug + 'static {
 macro_rules! sweeps {
     ($([$($generics:tt)*] $sweep:ty = $rule:expr, $out:ty, [$whole:ident, $grouped:ident];)*) => {$(
         #[diagnostic::do_not_recommend]
-        impl<$($generics)*> Sweep for $sweep {
+        impl<$($generics)*> KernelWindow for $sweep {
             const RULES: &'static [Rule] = &[$rule];
             type Out<D: Dim, K: Dim> = $out;
             type Earlier = Self;
@@ -90,16 +90,16 @@ macro_rules! sweeps {
     )*};
 }
 sweeps! {
-    [W: Slide] W = Rule::Window(W::SETTINGS), Windows<D, K, W>, [O, I];
+    [W: AxisWindow] W = Rule::Window(W::SETTINGS), Windows<D, K, W>, [O, I];
     [const DILATION: usize] SamePadding<DILATION> = Rule::Centered { stride: 1, dilation: DILATION }, D, [O, I];
     [] Halving = Rule::Centered { stride: 2, dilation: 1 }, Half<D>, [O, I];
     [] Doubling = Rule::Doubling, Twice<D>, [I, O];
-    [W: Slide, const EXTRA: usize] Transpose<W, EXTRA> =
+    [W: AxisWindow, const EXTRA: usize] Transpose<W, EXTRA> =
         Rule::Transposed(W::SETTINGS, EXTRA), Transposed<D, K, W, EXTRA>, [I, O];
 }
 
 #[diagnostic::do_not_recommend]
-impl<A: Sweep, B: Sweep> Sweep for (A, B) {
+impl<A: KernelWindow, B: KernelWindow> KernelWindow for (A, B) {
     const RULES: &'static [Rule] = &[B::RULES[0], A::RULES[0]];
     type Out<D: Dim, K: Dim> = B::Out<D, K>;
     type Earlier = A;
@@ -111,7 +111,7 @@ impl<A: Sweep, B: Sweep> Sweep for (A, B) {
 }
 
 #[diagnostic::do_not_recommend]
-impl<A: Sweep, B: Sweep, C: Sweep> Sweep for (A, B, C) {
+impl<A: KernelWindow, B: KernelWindow, C: KernelWindow> KernelWindow for (A, B, C) {
     const RULES: &'static [Rule] = &[C::RULES[0], B::RULES[0], A::RULES[0]];
     type Out<D: Dim, K: Dim> = C::Out<D, K>;
     type Earlier = (A, B);
@@ -124,29 +124,29 @@ impl<A: Sweep, B: Sweep, C: Sweep> Sweep for (A, B, C) {
 
 /// A shape with at least as many axes as the kernel `K`, which moves along its last ones.
 #[diagnostic::on_unimplemented(message = "the shape `{Self}` has too few axes for a kernel of `{K}`")]
-pub trait Sweeps<K>: Shape {
+pub trait FitsKernel<K>: Shape {
     /// The axes before those.
     type Leading: Shape;
     /// `Leading`, and what the kernel makes of the others.
-    type Swept<Leading: Shape, W: Sweep>: Shape;
+    type Swept<Leading: Shape, W: KernelWindow>: Shape;
 }
 
 #[diagnostic::do_not_recommend]
-impl<P: Shape, D: Dim, K: Dim> Sweeps<shape![K]> for (P, D) {
+impl<P: Shape, D: Dim, K: Dim> FitsKernel<shape![K]> for (P, D) {
     type Leading = P;
-    type Swept<Leading: Shape, W: Sweep> = (Leading, W::Out<D, K>);
+    type Swept<Leading: Shape, W: KernelWindow> = (Leading, W::Out<D, K>);
 }
 
 #[diagnostic::do_not_recommend]
-impl<P: Sweeps<(Q, J)>, D: Dim, Q, J, K: Dim> Sweeps<shape![..Q, J, K]> for (P, D) {
+impl<P: FitsKernel<(Q, J)>, D: Dim, Q, J, K: Dim> FitsKernel<shape![..Q, J, K]> for (P, D) {
     type Leading = P::Leading;
-    type Swept<Leading: Shape, W: Sweep> = (P::Swept<Leading, W::Earlier>, W::Out<D, K>);
+    type Swept<Leading: Shape, W: KernelWindow> = (P::Swept<Leading, W::Earlier>, W::Out<D, K>);
 }
 
 #[diagnostic::do_not_recommend]
-impl<K> Sweeps<K> for Any {
+impl<K> FitsKernel<K> for Any {
     type Leading = Self;
-    type Swept<Leading: Shape, W: Sweep> = Self;
+    type Swept<Leading: Shape, W: KernelWindow> = Self;
 }
 
 /// The axes of a convolution's input before its positions, of which the last is `I` channels.

@@ -1,6 +1,6 @@
 //! Goes through the pixels of images, and finds the taps of each one's window that lie inside the source.
 //!
-//! A convolution or a pool is one sweep over its result. The gradient of its input is a gather too, with one sweep for
+//! A convolution or a pool is one walk over its result. The gradient of its input is a gather too, with one walk for
 //! each phase of the stride: the pixels that the same taps reach. So nothing is ever scattered, or padded in memory.
 
 use std::ops::Range;
@@ -120,10 +120,10 @@ impl Axis {
     }
 }
 
-/// A gradient has a sweep for each phase, which its plan holds and each task visits. This is enough for strides of 32 x 32.
+/// A gradient has a walk for each phase, which its plan holds and each task visits. This is enough for strides of 32 x 32.
 pub(super) const MAX_PHASES: usize = 1024;
 
-pub(super) struct Sweep {
+pub(super) struct WindowWalk {
     pub batch: usize,
     /// Images with fewer axes have some of size 1 first.
     pub axes: [Axis; AXES],
@@ -131,9 +131,9 @@ pub(super) struct Sweep {
     interior: Range<usize>,
 }
 
-/// Neighbours in a sweep, along its last axis, that have the same taps inside the source.
+/// Neighbours in a walk, along its last axis, that have the same taps inside the source.
 pub(super) struct Run {
-    /// The number of its first pixel in the sweep.
+    /// The number of its first pixel in the walk.
     pub index: usize,
     pub len: usize,
     /// That pixel in the target, and where its first tap would lie in the source.
@@ -157,7 +157,7 @@ fn all_axes(slidings: &Slidings) -> [Sliding; AXES] {
     axes
 }
 
-impl Sweep {
+impl WindowWalk {
     fn new(batch: usize, axes: [Axis; AXES]) -> Self {
         Self { batch, axes, interior: axes[AXES - 1].interior() }
     }
@@ -172,13 +172,13 @@ impl Sweep {
         let phases =
             |along: Sliding| (0..along.stride.min(along.size)).map(move |phase| Axis::backward(along, phase));
         let [deep, down, across] = all_axes(slidings).map(|along| phases(along).collect::<Vec<_>>());
-        let mut sweeps = Vec::new();
+        let mut walks = Vec::new();
         for &z in &deep {
             for &y in &down {
-                sweeps.extend(across.iter().map(|&x| Self::new(batch, [z, y, x])));
+                walks.extend(across.iter().map(|&x| Self::new(batch, [z, y, x])));
             }
         }
-        sweeps
+        walks
     }
 
     pub fn taps(&self) -> usize {
@@ -214,7 +214,7 @@ impl Sweep {
         self.axes.iter().zip(tap).fold(0, |outer, (axis, t)| outer * axis.kernel_size + along(axis, t))
     }
 
-    /// The numbers in the sweep of those of the target's `pixels` that it writes.
+    /// The numbers in the walk of those of the target's `pixels` that it writes.
     pub fn part(&self, pixels: &Range<usize>) -> Range<usize> {
         self.count_before(pixels.start)..self.count_before(pixels.end)
     }
@@ -226,7 +226,7 @@ impl Sweep {
             pixel /= axis.target_size;
         }
         let mut count = pixel;
-        // Whether the sweep writes this line. If not, the later axes do not matter.
+        // Whether the walk writes this line. If not, the later axes do not matter.
         let mut is_written = true;
         for (coordinate, axis) in place.into_iter().zip(&self.axes) {
             let steps = coordinate.saturating_sub(axis.target_first).div_ceil(axis.target_step);
@@ -236,7 +236,7 @@ impl Sweep {
         count
     }
 
-    /// Cuts the sweep's `pixels` into runs.
+    /// Cuts the walk's `pixels` into runs.
     #[inline(always)]
     pub fn for_each_run(&self, pixels: Range<usize>, mut visit: impl FnMut(&Run)) {
         let [z, y, x] = &self.axes;
