@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 
 /// From this size on, memory is mapped directly, in huge pages where the system has them.
 const MAPPED_FROM: usize = 1 << 20;
+const ZEROS_MAPPED_FROM: usize = 1 << 17;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -41,26 +42,31 @@ impl Block {
 
     /// Not initialized.
     pub fn new(bytes: usize) -> Result<Self> {
-        profile::note(|profile| profile.allocations += 1);
-        if let Some(block) = Self::ask_system(bytes) {
-            return Ok(block);
-        }
-        release_spare();
-        Self::ask_system(bytes).ok_or(Error::OutOfMemory { bytes })
+        Self::allocate(bytes, bytes >= MAPPED_FROM)
     }
 
-    /// A large one is a new mapping, whose pages are zeros that take no memory until they are written.
+    /// All but a small one is a new mapping, whose pages are zeros that take no memory until they are written.
     pub fn zeroed(bytes: usize) -> Result<Self> {
-        let block = Self::new(bytes)?;
-        if bytes < MAPPED_FROM {
+        let is_mapped = bytes >= ZEROS_MAPPED_FROM;
+        let block = Self::allocate(bytes, is_mapped)?;
+        if !is_mapped {
             // SAFETY: it is new, and that long.
             unsafe { block.start.write_bytes(0, bytes) };
         }
         Ok(block)
     }
 
-    fn ask_system(bytes: usize) -> Option<Self> {
-        if bytes < MAPPED_FROM {
+    fn allocate(bytes: usize, is_mapped: bool) -> Result<Self> {
+        profile::note(|profile| profile.allocations += 1);
+        if let Some(block) = Self::ask_system(bytes, is_mapped) {
+            return Ok(block);
+        }
+        release_spare();
+        Self::ask_system(bytes, is_mapped).ok_or(Error::OutOfMemory { bytes })
+    }
+
+    fn ask_system(bytes: usize, is_mapped: bool) -> Option<Self> {
+        if !is_mapped {
             let mut lines = Vec::<MaybeUninit<CacheLine>>::new();
             lines.try_reserve_exact(bytes.div_ceil(size_of::<CacheLine>())).ok()?;
             return Some(Self { start: lines.as_mut_ptr().cast(), bytes, _owner: Box::new(lines) });
@@ -68,7 +74,9 @@ impl Block {
         let mut map = memmap2::MmapMut::map_anon(bytes).ok()?;
         // Only a hint: small pages work too.
         #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
+        if bytes >= MAPPED_FROM {
+            let _ = map.advise(memmap2::Advice::HugePage);
+        }
         Some(Self { start: map.as_mut_ptr(), bytes, _owner: Box::new(map) })
     }
 }
