@@ -1,6 +1,6 @@
 //! A model as a folder that transformers loads.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde_json::Value;
@@ -27,6 +27,18 @@ const CLASSES: [[&str; 2]; 6] = [
     ["xlm-roberta", "XLMRoberta"],
     ["vit", "ViT"],
     ["resnet", "ResNet"],
+];
+
+/// transformers' `base_model_prefix`, which a file may have before its names or not. For other kinds it is `model.`.
+const BASE_PREFIXES: [[&str; 2]; 8] = [
+    ["bert", "bert."],
+    ["distilbert", "distilbert."],
+    ["roberta", "roberta."],
+    ["xlm-roberta", "roberta."],
+    ["vit", "vit."],
+    ["resnet", "resnet."],
+    ["gpt2", "transformer."],
+    ["mamba", "backbone."],
 ];
 
 pub(super) fn json_file(value: &Value) -> Vec<u8> {
@@ -63,14 +75,15 @@ impl ModelFiles {
     /// The tokenizer of a GGUF file is written only with the feature `pretrained`.
     ///
     /// # Errors
-    /// If the folder has files of another model that these would not replace, or a file cannot be fetched, read or written.
-    /// The folder is then as it was.
+    /// If the folder has files of another model that these would not replace, `model` has theirs only as a field, or a file
+    /// cannot be fetched, read or written. The folder is then as it was.
     pub fn save<M: Module + ?Sized>(&self, folder: impl AsRef<Path>, model: &M) -> Result<()> {
         let folder = folder.as_ref();
         let companions = companions::read(self)?;
         refuse_strays(folder, &companions)?;
 
         let (weights, parts) = (Lora::merged_weights(model), Part::all(model));
+        self.refuse_wrapper(&parts, folder)?;
         let dtype = dtype_of(&weights, &parts);
         let mut weights = decoder::layout::as_theirs(weights)?;
         if self.is_of("gpt2") {
@@ -97,6 +110,33 @@ impl ModelFiles {
             obsolete: files_of_index(folder, WEIGHTS),
         };
         files.save(folder)
+    }
+
+    /// Fails if the model of these files is only a field of the one with `parts`, since no reader would find its weights.
+    pub(super) fn refuse_wrapper(&self, parts: &[Part], folder: &Path) -> Result<()> {
+        let Ok(file) = self.weights() else { return Ok(()) };
+        let prefix =
+            BASE_PREFIXES.iter().find(|[kind, _]| self.is_of(kind)).map_or("model.", |[_, prefix]| prefix);
+        let bare = |name: &str| name.strip_prefix(prefix).unwrap_or(name).to_owned();
+        let ours = |name: &str| if self.is_of("gpt2") { gpt2::our_name(&bare(name)) } else { bare(name) };
+        let known: BTreeSet<String> = file.entries().iter().map(|entry| ours(entry.name())).collect();
+        let paths: Vec<&String> = parts.iter().flat_map(|part| &part.paths).collect();
+        let is_known = |path: &str| known.contains(&bare(path));
+        // How many of the files' names each field has.
+        let mut fields = BTreeMap::<&str, usize>::new();
+        for path in paths.iter().filter(|path| !is_known(path)) {
+            if let Some((dot, _)) = path.match_indices('.').find(|(dot, _)| is_known(&path[dot + 1..])) {
+                *fields.entry(&path[..dot]).or_default() += 1;
+            }
+        }
+        // A few match by chance, as a block's `norm.weight` does.
+        let Some((field, _)) = fields.iter().find(|&(_, &count)| 4 * count > paths.len()) else {
+            return Ok(());
+        };
+        let problem = format!(
+            "the weights of these files lie under `{field}`, where no reader would find them; save that field, or the whole with `save_weights`"
+        );
+        Err(Error::file(folder, problem))
     }
 
     /// An encoder here has no pooler, and transformers would make up a random one.

@@ -288,3 +288,25 @@ fn a_model_of_ones_own_goes_to_another_layout_and_back() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_model_that_is_only_a_field_of_another_is_not_saved_under_names_that_nothing_reads() -> Result<()> {
+    #[derive(Module)]
+    struct Reward {
+        model: Box<dyn LanguageModel>,
+    }
+
+    for [name, layer] in [["gpt2", "*.qkv"], ["llama", "*.q_proj"], ["mamba", "*.in_proj"]] {
+        let files = ModelFiles::open(format!("tests/fixtures/models/{name}"))?;
+        let mut reward = Reward { model: load_language_model(&files, Precision::F32)? };
+        Lora::new(2).on([layer]).attach(&mut reward, &mut Rng::new(0))?;
+        let folder = folder(&format!("wrapped_{name}"));
+        for outcome in [files.save(&folder, &reward), peft::save(&folder, &reward, &files)] {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains("under `model`"), "{error}");
+        }
+        assert!(!folder.join("config.json").exists());
+        files.save(&folder, &reward.model)?;
+    }
+    Ok(())
+}

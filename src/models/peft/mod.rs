@@ -30,9 +30,10 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 /// `lora_dropout` for all adapters, so it gets that of the first.
 ///
 /// # Errors
-/// If the model has none, or a file cannot be written. The folder is then as it was.
+/// If the model has none, has that of `base` only as a field, or a file cannot be written. The folder is then as it was.
 pub fn save<M: Module + ?Sized>(folder: impl AsRef<Path>, model: &M, base: &ModelFiles) -> Result<()> {
     let layers = Lora::layers_to_save(model, folder.as_ref())?;
+    base.refuse_wrapper(&Part::all(model), folder.as_ref())?;
     let (config, tensors) = writing::contents(base, model, &layers)?;
     let files = Folder {
         config: (CONFIG, json_file(&config)),
