@@ -11,7 +11,7 @@ use crate::ir::{Arg, Composite, DType, Instr, Op, Origin, Program, Target};
 type Results = SmallVec<[u32; 2]>;
 type Types<'a> = SmallVec<[(&'a [usize], DType); 4]>;
 
-/// A composite in primitives, for inputs of certain types. A model's layers repeat, so each is built once.
+/// A composite in simpler ops, for inputs of certain types. A model's layers repeat, so each is built once.
 struct Definition {
     /// Those after its inputs, which have the first positions.
     instrs: Vec<Instr>,
@@ -80,5 +80,7 @@ pub(super) fn expand(program: Program, target: Target) -> Program {
         });
     }
     let outputs = program.outputs.iter().map(|&output| results[output][0] as usize).collect();
-    Program { instrs, outputs, donations: program.donations.clone() }.without_dead_code().verified("expand")
+    let expanded = Program { instrs, outputs, donations: program.donations.clone() };
+    // A definition may use simpler composites.
+    expand(expanded.without_dead_code().verified("expand"), target)
 }

@@ -1,9 +1,11 @@
-//! The two ops of a paged KV cache as nodes, and their definitions in primitives.
+//! The two ops of a paged KV cache as nodes, and their definitions in simpler ops.
 
 use std::panic::Location;
 
 use crate::graph::Node;
-use crate::ir::{Arg, Attention, Composite, Op, PAGE, PagedInputs, PagedSizes, Pages, inverse_permutation};
+use crate::ir::{
+    Arg, Attention, AttentionInputs, Composite, Op, PAGE, PagedInputs, PagedSizes, Pages, inverse_permutation,
+};
 
 impl Node {
     /// See `Composite::PagedAttention`. Whether there is a bias goes into the options.
@@ -25,12 +27,8 @@ impl Node {
 /// The rows of `table` at `index`, where one that is out of range stands for the last.
 fn rows(table: &Node, index: &Node, site: Arg) -> Node {
     let table = table.regroup(1..table.rank(), &[table.len() / table.shape()[0]]);
-    let index = index.reshape(&[index.len(), 1]).min((table.shape()[0] - 1) as f64);
-    Node::with_argument(
-        Op::Gather { axis: 0 },
-        &[&table, &index.expand(&index.resized(1, table.shape()[1]))],
-        site,
-    )
+    let index = index.reshape(&[index.len()]).min((table.shape()[0] - 1) as f64);
+    Node::with_argument(Op::Composite(Composite::GatherRows), &[&table, &index], site)
 }
 
 /// Each entry's keys and values are gathered from its pages, and attention with lengths does the rest.
@@ -52,10 +50,17 @@ pub(in crate::graph) fn define(options: &Attention, inputs: &[&Node], site: Arg)
     let q = inputs.q.widened().transpose(1, 2).reshape(&by_group([queries, sizes.head_dim]));
     let k = gathered(inputs.keys, Pages::Keys, sizes.head_dim);
     let v = gathered(inputs.values, Pages::Values, sizes.value_dim);
-    let lengths = lengths.expand(&by_group([1, 1]));
     let bias = inputs.bias.map(|bias| bias.reshape(&by_group([queries, max_keys])));
-    let operands: Vec<&Node> = [&q, &k, &v, &lengths].into_iter().chain(&bias).collect();
-    let out = super::define(&Attention { has_lengths: true, ..*options }, &operands).remove(0);
+    let operands = AttentionInputs {
+        q: &q,
+        k: &k,
+        v: &v,
+        mask: None,
+        lengths: Some(&lengths),
+        bias: bias.as_ref(),
+        random_key: None,
+    };
+    let out = Node::attention(operands, *options, &[batch, kv_heads, sizes.group()]);
     out.reshape(&[batch, heads, queries, sizes.value_dim]).transpose(1, 2)
 }
 
@@ -65,8 +70,8 @@ pub(in crate::graph) fn define_write(half: Pages, [pages, new, slots]: [&Node; 3
     let (count, width) = (pages.shape()[0] * PAGE, new.len() / slots.len());
     let table = by_position.reshape(&[count, width]).pad(0, 0, 1, &Node::constant(0.0, &[], pages.dtype()));
     let new = new.reshape(&[slots.len(), width]).cast(pages.dtype());
-    let index = slots.min(count as f64).unsqueeze(1).expand(new.shape());
-    let written = Node::with_argument(Op::Scatter { axis: 0, reduce: None }, &[&table, &index, &new], site);
+    let scatter = Op::Composite(Composite::ScatterRows { add: false });
+    let written = Node::with_argument(scatter, &[&table, &slots.min(count as f64), &new], site);
     written
         .fixed_narrow(0, 0, count)
         .reshape(by_position.shape())
