@@ -66,10 +66,9 @@ impl Capture {
             let slot = self.program.instrs[at].slot();
             // Always in the key, so that whether a donation goes through never changes the plan.
             self.program.donations.push((output, slot));
-            if counts_hold
-                && self.visits[at].outside_handles == handles
-                && !std::mem::replace(&mut needed[at], true)
-            {
+            if counts_hold && self.visits[at].outside_handles == handles && !needed[at] {
+                // So that it is given only once.
+                needed[at] = true;
                 donors.push(Donor { at, slot });
             }
         }
@@ -109,7 +108,7 @@ impl<'a> Loan<'a> {
         self.lent.clear();
     }
 
-    /// After a run that has failed, and so has written none of them.
+    /// After a run that has failed, and so has written none of them, except for slots of a KV cache that are not in use yet.
     pub fn give_back(mut self, bindings: &Bindings) {
         for Lent { node, slot, array, sources } in self.lent.drain(..) {
             let storage: Arc<Storage> =

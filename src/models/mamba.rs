@@ -84,35 +84,36 @@ impl Mamba {
         config.kind("model_type", &["mamba"])?;
         let config = &MAMBA.apply(config)?;
         let vocab = config.size("vocab_size", limits::OUTPUTS)?;
-        let width = config.size::<HiddenSize>("hidden_size", limits::HIDDEN_SIZE)?;
-        let expanded = usize::from(config.or("expand", 2u8)?) * width.get();
+        let hidden_size = config.size::<HiddenSize>("hidden_size", limits::HIDDEN_SIZE)?;
+        let expanded = usize::from(config.or("expand", 2u8)?) * hidden_size.get();
         let inner = config.size_or("intermediate_size", expanded, limits::INTERMEDIATE_SIZE)?;
-        let state = config.size_or("state_size", 16, limits::HEAD_DIM)?;
+        let state = config.size_or("state_size", 16, limits::STATE_SIZE)?;
         let kernel = config.size_or("conv_kernel", 4, limits::KERNEL)?;
         let layers = config.layers("num_hidden_layers")?;
         let rank = match config.only("time_step_rank", &["auto".into()]) {
-            Ok(()) => Rank::size(width.get().div_ceil(16)),
+            Ok(()) => Rank::size(hidden_size.get().div_ceil(16)),
             Err(_) => config.size("time_step_rank", limits::HIDDEN_SIZE)?,
         };
 
-        let norm = RmsNorm::new_sized(width).eps(config.eps("layer_norm_epsilon", 1e-5)?);
-        let tokens = Embedding::new_sized(vocab, width, rng);
+        let norm = RmsNorm::new_sized(hidden_size).eps(config.eps("layer_norm_epsilon", 1e-5)?);
+        let tokens = Embedding::new_sized(vocab, hidden_size, rng);
         let block = |_| Block {
             norm: norm.clone(),
             mixer: Mixer {
-                in_proj: Dense::new_sized(width, inner + inner, rng).without_bias(),
+                in_proj: Dense::new_sized(hidden_size, inner + inner, rng).without_bias(),
                 conv1d: CausalConv1d::new_sized(inner, kernel, rng),
                 x_proj: Dense::new_sized(inner, rank + (state + state), rng).without_bias(),
                 dt_proj: Dense::new_sized(rank, inner, rng),
                 scan: SelectiveScan::new_sized(inner, state),
-                out_proj: Dense::new_sized(inner, width, rng).without_bias(),
+                out_proj: Dense::new_sized(inner, hidden_size, rng).without_bias(),
                 sizes: (inner, state, rank),
             },
         };
         let blocks = (0..layers).map(block).collect();
-        let lm_head = match config.or("tie_word_embeddings", true)? {
-            true => tokens.tied_head(),
-            false => Dense::new_sized(width, vocab, rng).without_bias(),
+        let lm_head = if config.or("tie_word_embeddings", true)? {
+            tokens.tied_head()
+        } else {
+            Dense::new_sized(hidden_size, vocab, rng).without_bias()
         };
         Ok(Self { tokens, blocks, norm, lm_head, vocabulary: vocab })
     }

@@ -110,7 +110,7 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// The parameters among `held` that are not frozen are its variables.
+    /// The parameters among `named` that are not frozen are its variables.
     pub fn start(named: &[NamedParam]) -> Self {
         let scope = Scope::open(Follows::Gradients);
         let workers = named.iter().any(|named| named.is_buffer).then(|| Scope::open(Follows::Everything));

@@ -1,4 +1,4 @@
-//! Losses that compare scores `[.., classes]` with labels `[..]`.
+//! Losses that compare logits `[.., classes]` with labels `[..]`.
 
 use std::panic::Location;
 use std::sync::Arc;
@@ -209,15 +209,15 @@ impl CrossEntropy {
     }
 
     #[track_caller]
-    fn rows(&self, scores: &Raw, labels: &Raw, class_weights: Option<&Raw>) -> Result<Rows> {
-        let last = class_axis("cross_entropy", scores, labels)?;
+    fn rows(&self, logits: &Raw, labels: &Raw, class_weights: Option<&Raw>) -> Result<Rows> {
+        let last = class_axis("cross_entropy", logits, labels)?;
         if let Some(weights) =
-            class_weights.filter(|weights| *weights.node.shape() != scores.node.shape()[last..])
+            class_weights.filter(|weights| *weights.node.shape() != logits.node.shape()[last..])
         {
-            return scores.mismatch("cross_entropy", weights, "there must be one weight for each class");
+            return logits.mismatch("cross_entropy", weights, "there must be one weight for each class");
         }
         let class_weights = class_weights.map(|weights| weights.node.widened());
-        let mut logits = scores.node.clone();
+        let mut logits = logits.node.clone();
         let mut labels = labels.node.clone();
         let counts = self.ignored.map(|label| {
             labels.cast(DType::I64).ne(Node::scalar(Scalar::Int(label.into()), &[], DType::I64))

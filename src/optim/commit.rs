@@ -30,7 +30,7 @@ pub(super) struct Commit<'a> {
 }
 
 impl<'a> Commit<'a> {
-    /// `held` is sorted by slot, which is one order on every thread, since two models may share parameters.
+    /// `named` is sorted by slot, which is one order on every thread, since two models may share parameters.
     pub fn lock(core: &'a mut Core, named: &'a [NamedParam]) -> Self {
         Self { core, named, values: named.iter().map(|named| named.slot.lock()).collect(), is_done: false }
     }
@@ -58,7 +58,7 @@ impl<'a> Commit<'a> {
         Ok(())
     }
 
-    /// The same for a replay whose state is the targets' tensors, and whose other ports are bound.
+    /// The same for a replay whose state is the targets' tensors, and whose other inputs are bound.
     pub fn replay(&mut self, targets: &[Target], replay: &mut Replay) -> Result<()> {
         replay.update(&mut |visit| self.for_each_tensor(targets, visit))?;
         self.count_step(targets);

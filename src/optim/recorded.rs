@@ -1,4 +1,4 @@
-//! An optimizer's part of a compiled step, for a rule that has a formula: its ports, and the numbers of each call.
+//! An optimizer's part of a compiled step, for a rule that has a formula: its inputs and outputs, and the numbers of each call.
 
 use super::commit::{Commit, Target};
 use super::formula::Numbers;
@@ -27,7 +27,7 @@ struct Trained {
 }
 
 impl RecordedUpdate {
-    /// Adds the step that takes `grads` to `ports`, which have no inputs yet. `held` is sorted by slot.
+    /// Adds the step that takes `grads` to `interface`, which has no inputs yet. `named` is sorted by slot.
     pub fn new(
         (core, rule): (&Core, &dyn UpdateRule),
         named: &[NamedParam],
@@ -70,7 +70,7 @@ impl RecordedUpdate {
         Ok(Self { targets, unchanged, trained })
     }
 
-    /// Takes the step, whole or not at all. All the other ports of `replay` are bound.
+    /// Takes the step, whole or not at all. All the other inputs of `replay` are bound.
     pub fn run(
         &self,
         (core, rule): (&mut Core, &dyn UpdateRule),

@@ -97,7 +97,7 @@ impl Core {
         self.states.get_mut(&param.slot.id).expect("a parameter that is trained has a state")
     }
 
-    /// Adds the state of the parameters in `held` to `tensors`.
+    /// Adds the state of the parameters in `named` to `tensors`.
     pub fn save(
         &self,
         rule: &dyn UpdateRule,

@@ -43,7 +43,7 @@ struct Details<T> {
 }
 
 impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'_, M, X, Y> {
-    /// Makes the graph for `batch` the current one of `graphs`. `finish` adds to the ports what is to become of the gradients.
+    /// Makes the graph for `batch` the current one of `graphs`. `finish` adds to the interface what is to become of the gradients.
     fn prepare<T>(
         &mut self,
         graphs: &mut Recordings<Y, Details<T>>,

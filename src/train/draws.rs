@@ -14,7 +14,7 @@ const DRAWS_A_NUMBER: &str = "takes from its `Rng` a plain number, which would s
 pub(super) struct Draws(Vec<Vec<usize>>);
 
 impl Draws {
-    /// Adds to `ports` the keys of a closure that was given `Rng::new(seed)`, and has left it as `end`. No node of the
+    /// Adds to `interface` the keys of a closure that was given `Rng::new(seed)`, and has left it as `end`. No node of the
     /// closure has an id below `seed`.
     pub fn find(seed: u64, end: &Rng, interface: &mut Interface) -> Result<Self> {
         let mut rng = Rng::new(seed);

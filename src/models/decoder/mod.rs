@@ -58,9 +58,10 @@ impl CausalLm {
         let tokens = Embedding::new_sized(vocab_size, hidden_size, rng);
         let blocks =
             architecture.layers.iter().map(|layer| block::block(&architecture, layer, rng)).collect();
-        let lm_head = match architecture.tied_head {
-            true => tokens.tied_head(),
-            false => Dense::new_sized(hidden_size, vocab_size, rng).without_bias(),
+        let lm_head = if architecture.tied_head {
+            tokens.tied_head()
+        } else {
+            Dense::new_sized(hidden_size, vocab_size, rng).without_bias()
         };
         let norm = block::norm(&architecture, hidden_size);
 

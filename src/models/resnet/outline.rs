@@ -35,17 +35,16 @@ impl Outline {
         let depths =
             config.checked("depths", None, &format!("1 to {} layers in all", limits::LAYERS), are_depths)?;
         let are_widths = |widths: &Vec<usize>| {
-            widths.len() == depths.len()
-                && widths.iter().all(|width| (4..=limits::HIDDEN_SIZE).contains(width))
+            widths.len() == depths.len() && widths.iter().all(|width| (4..=limits::CHANNELS).contains(width))
         };
         Ok(Self {
             is_timm: false,
             has_bottlenecks: config.row("layer_type", &[("basic", false), ("bottleneck", true)])?,
-            stem: config.number("embedding_size", Some(64), 1..=limits::HIDDEN_SIZE)?,
+            stem: config.number("embedding_size", Some(64), 1..=limits::CHANNELS)?,
             widths: config.checked(
                 "hidden_sizes",
                 None,
-                &format!("4 to {} for each stage", limits::HIDDEN_SIZE),
+                &format!("4 to {} for each stage", limits::CHANNELS),
                 are_widths,
             )?,
             depths,

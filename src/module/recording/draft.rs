@@ -41,7 +41,7 @@ impl Recorder {
         self.tracer.scope().was_read()
     }
 
-    /// `ports` are the closure's own, and so many of their first outputs are the `results` of a call.
+    /// `interface` is the closure's own, and so many of its first outputs are the `results` of a call.
     ///
     /// Fails if a value on the way to the outputs has been computed, and so would never change.
     pub fn finish(self, mut interface: Interface, results: usize) -> Result<Draft> {

@@ -123,7 +123,7 @@ impl Recording {
         is_orphaned.then_some(Mismatch::Orphaned)
     }
 
-    /// One call, which gives the results. `run` binds the closure's own ports and runs the replay.
+    /// One call, which gives the results. `run` binds the closure's own inputs and runs the replay.
     pub fn call(
         &mut self,
         arguments: &impl Tensors,

@@ -25,12 +25,12 @@ const IS_STALE: &str = "builds another graph now than it did, as with a `Mutex`,
 
 /// Builds a step's graph on placeholders for its arguments `X`. It is also given the scopes for any that it makes itself.
 ///
-/// It gives its own ports, the results `Y` that are their first outputs, and the details `T` that it needs to bind the ports.
+/// It gives its own interface, the results `Y` that are its first outputs, and the details `T` that it needs to bind it.
 pub(crate) trait Build<X, Y, T>: FnMut(&X, &Scopes) -> Result<(Interface, Y, T)> {}
 
 impl<X, Y, T, F: FnMut(&X, &Scopes) -> Result<(Interface, Y, T)>> Build<X, Y, T> for F {}
 
-/// The graphs of a step that returns `Y`, each with the details `T` of its ports. The one that was used last comes first.
+/// The graphs of a step that returns `Y`, each with the details `T` of its interface. The one that was used last comes first.
 pub(crate) struct Recordings<Y, T> {
     graphs: Vec<Graph<Y, T>>,
     calls: u64,
@@ -135,7 +135,7 @@ impl<Y: Tensors<Owned = Y>, T> Recordings<Y, T> {
         Err(error)
     }
 
-    /// One call of the current graph. `run` binds the closure's own ports and runs the replay.
+    /// One call of the current graph. `run` binds the closure's own inputs and runs the replay.
     pub fn call(
         &mut self,
         arguments: &impl Tensors,

@@ -157,7 +157,8 @@ impl Assembler {
 
     /// The first lane of a cursor's row. It stays valid until the next call.
     pub fn row_start(&mut self, cursor: usize) -> MemoryOperand {
-        if self.loaded_cursor.replace(cursor) != Some(cursor) {
+        if self.loaded_cursor != Some(cursor) {
+            self.loaded_cursor = Some(cursor);
             self.emit(Instruction::with2(
                 Code::Mov_r64_rm64,
                 TEMPORARY,

@@ -204,7 +204,8 @@ impl Emitter<'_> {
             },
         };
         let register = (0..self.holds.len()).min_by_key(urgency).expect("there are registers");
-        if let Some(held) = self.holds[register].replace(value)
+        let evicted = self.holds[register].replace(value);
+        if let Some(held) = evicted
             && self.places[held].is_none()
             && !self.uses[held].is_empty()
         {

@@ -45,9 +45,9 @@ pub(super) unsafe fn write(call: &Call, half: Pages, frame: &Frame) {
 unsafe fn write_as<E: Element>(call: &Call, half: Pages, frame: &Frame) {
     /// The features that are rounded at once.
     const RUN: usize = 64;
-    let [base, rows, slots] = [0, 1, 2].map(|at| &call.inputs[at]);
+    let [base, rows, slots] = &call.inputs[..] else { unreachable!("it has three inputs") };
     let result = &call.outputs[0];
-    let [count, kv_heads, head_dim] = [0, 1, 2].map(|axis| rows.layout.shape[axis]);
+    let [count, kv_heads, head_dim] = rows.layout.shape[..] else { unreachable!("the rows have three axes") };
     let [position_stride, feature_stride] = half.strides(head_dim);
     // SAFETY: the caller's. If the result has the base's memory, the planner has made sure that the rows lie elsewhere.
     let (rows, slots) = unsafe {

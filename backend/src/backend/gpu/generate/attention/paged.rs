@@ -90,8 +90,8 @@ impl Generator<'_> {
         let largest = MAX_GROUP.min(MAX_FEATURES / head_dim.max(value_dim));
         let group = (1..=largest).rfind(|&group| sizes.group().is_multiple_of(group)).unwrap_or(1);
         let (rows, groups, pitch) = (sizes.batch * queries, heads / group, value_dim + 2);
-        let most_splits = sizes.table_width.div_ceil(WARPS).min(MAX_SPLITS);
-        let splits = (BUSY_BLOCKS / (rows * groups)).clamp(1, most_splits);
+        let max_splits = sizes.table_width.div_ceil(WARPS).min(MAX_SPLITS);
+        let splits = (BUSY_BLOCKS / (rows * groups)).clamp(1, max_splits);
         let parts = self.temporary(&[rows, heads, splits, pitch], DType::F32);
         let window = options.window.filter(|&window| window < sizes.max_keys).unwrap_or(0);
         let seen = format!("const Visible<I> seen(length, {} - row % {queries}, {window});\n", queries - 1);
