@@ -108,31 +108,51 @@ impl PagedCache {
             return Ok(());
         }
         let wanted = in_use + if window.is_some() { more } else { soon.max(more) };
-        self.grow(group, wanted.next_power_of_two().max(MIN_PAGES.min(self.longest_table(group))))
+        let mut doubled = wanted.next_power_of_two().max(MIN_PAGES);
+        if wanted <= self.longest_table(group) {
+            doubled = doubled.min(self.longest_table(group));
+        }
+        match self.grow(group, doubled) {
+            Err(Error::OutOfMemory { .. }) => self.grow(group, (in_use + more).max(pages + pages / 8)),
+            outcome => outcome,
+        }
     }
 
+    /// After an error it gives back what it has taken.
     fn grow(&mut self, group: usize, pages: usize) -> Result<()> {
-        if pages <= self.groups[group].pages {
+        let old_pages = self.groups[group].pages;
+        if pages <= old_pages {
             return Ok(());
         }
         if pages > MAX_PAGES {
             return Err(Error::cache_full(pages.saturating_mul(PAGE), MAX_PAGES * PAGE));
         }
-        // One at a time, so that only one old tensor stands beside its successor.
-        for at in self.stores_of(group) {
-            let State(old) = &mut self.stores[at];
-            if old.shape()[0] >= pages {
-                continue;
-            }
-            let blank = Array::blank(&old.resized(0, pages), self.dtype, self.device)?;
-            let mut new = Node::from_array(blank, Some(self.device));
-            if old.len() > 0 {
-                new = new.overwrite(0, 0, old);
-                evaluate(&[&new])?;
-            }
-            *old = new;
+        if let Err(error) = self.resize(group, pages) {
+            // If this fails too, some layers merely have more pages than are handed out.
+            self.resize(group, old_pages).ok();
+            return Err(error);
         }
         self.groups[group].pages = pages;
+        Ok(())
+    }
+
+    /// A layer at a time, so that only one layer's old tensors stand beside their successors.
+    fn resize(&mut self, group: usize, pages: usize) -> Result<()> {
+        let kept = pages.min(self.groups[group].pages);
+        let resized = |State(old): &State| -> Result<State> {
+            let blank = Array::blank(&old.resized(0, pages), self.dtype, self.device)?;
+            let mut new = Node::from_array(blank, Some(self.device));
+            if kept > 0 {
+                new = new.overwrite(0, 0, &old.fixed_narrow(0, 0, kept));
+                evaluate(&[&new])?;
+            }
+            Ok(State(new))
+        };
+        for (layer, [keys, values]) in self.layers.iter().zip(self.stores.as_chunks_mut().0) {
+            if layer.group == group && keys.0.shape()[0] != pages {
+                (*keys, *values) = (resized(keys)?, resized(values)?);
+            }
+        }
         Ok(())
     }
 

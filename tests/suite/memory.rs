@@ -1,8 +1,13 @@
 //! Running out of memory is an error. Each test runs in a process of its own, under a limit.
 
+use std::sync::Arc;
+
+use shapewise::models::LanguageModel;
+use shapewise::models::session::SessionBatch;
 use shapewise::prelude::*;
 
 use crate::common::*;
+use crate::sessions::{finish, greedy, session};
 
 fn zeros(sizes: &[usize]) -> DynTensor {
     Tensor::from_vec(vec![0.; sizes.iter().product()], sizes).unwrap()
@@ -13,14 +18,19 @@ fn assert_out_of_memory<R>(result: Result<R>) {
     assert!(matches!(result, Err(Error::OutOfMemory { .. })));
 }
 
+/// Runs the calling test again, in a process with that limit.
+fn in_a_gigabyte() -> Result<()> {
+    // Each thread's stack and heap count against the limit too.
+    let mut limited = child("ulimit -v 1000000", "".as_ref());
+    let output = limited.env("RAYON_NUM_THREADS", "2").env("MALLOC_ARENA_MAX", "1").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
 #[test]
 fn what_does_not_fit_is_an_error_and_what_needs_no_copy_fits() -> Result<()> {
     if child_path().is_none() {
-        // Each thread's stack and heap count against the limit too.
-        let mut limited = child("ulimit -v 1000000", "".as_ref());
-        let output = limited.env("RAYON_NUM_THREADS", "2").env("MALLOC_ARENA_MAX", "1").output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        return Ok(());
+        return in_a_gigabyte();
     }
     const MILLION: usize = 1_000_000;
     assert_eq!(zeros(&[60 * MILLION]).topk::<0, Const<2>>().1.to_vec()?, [0, 1]);
@@ -38,5 +48,26 @@ fn what_does_not_fit_is_an_error_and_what_needs_no_copy_fits() -> Result<()> {
 
     let values = vec![0f32; 140 * MILLION];
     assert_out_of_memory(DynTensor::from_slice(&values, &[values.len()][..]));
+    Ok(())
+}
+
+#[test]
+fn a_cache_that_cannot_grow_gives_back_what_it_took_and_its_requests_go_on() -> Result<()> {
+    if child_path().is_none() {
+        return in_a_gigabyte();
+    }
+    let model: Arc<dyn LanguageModel> = crate::models::load("llama", Precision::F32).into();
+    let wanted: Vec<u32> = session(&model, &[1, 2, 3]).generate(greedy(6)).collect::<Result<_>>()?;
+    let mut batch = SessionBatch::new(model.clone());
+    batch.join(session(&model, &[1, 2, 3]), greedy(6));
+    batch.step()?;
+    // From a size at which none of its tensors fits to one at which only the first layer's do.
+    let mut failures = 0;
+    for tokens in (22..=27).rev().map(|power| 1 << power) {
+        failures += usize::from(matches!(batch.reserve(tokens), Err(Error::OutOfMemory { .. })));
+    }
+    assert_eq!(failures, 6);
+    assert_eq!(zeros(&[150_000_000]).at::<0>(0).item()?, 0.);
+    assert_eq!(finish(&mut batch)?[0].0.tokens()[3..], wanted);
     Ok(())
 }
