@@ -5,11 +5,11 @@ use std::sync::Arc;
 use shapewise::models::dims::{HiddenSize, Vocab};
 use shapewise::models::session::{Event, Request, Session, SessionBatch};
 use shapewise::models::{HiddenStates, LanguageModel, Logits, ModelFiles, Sampling, Tokens};
-use shapewise::nn::{Activation, Cache, Positions};
 use shapewise::{io::Config, prelude::*};
 
 dim!(HeadDim);
 
+/// Its parameters have the paths of Hugging Face's files.
 #[derive(Module)]
 pub struct Mistral {
     #[module(rename = "model.embed_tokens")]
@@ -25,6 +25,7 @@ pub struct Mistral {
 }
 
 impl Mistral {
+    /// The model of a `config.json`, with random weights.
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let size = |field: &str| config.get(field)?.parse::<usize>();
         let optional = |field: &str| config.get(field).map_or(Ok(None), |value| value.parse());

@@ -103,18 +103,18 @@ pub mod prelude {
     pub use crate::MergeAxes as _;
     pub use crate::io::{NamedTensors, TensorFile};
     pub use crate::nn::{
-        AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, BlockNames, CausalConv1d,
-        CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d,
-        Convolution, Convolution1d, Convolution2d, CrossAttention, CrossEntropy, DecodeStep, Decoder,
-        DecoderBlock, Dense, DownConv2d, Dropout, DynWindow, Elu, Embedding, EncoderBlock, FeedForward,
-        Flatten, Gelu, GeluTanh, GlobalAvgPool2d, GroupNorm, GroupedConv1d, GroupedConv2d, GroupedConv3d,
-        GroupedQueryAttention, Gru, Hardsigmoid, Hardswish, Init, InstanceNorm, KvCache, LayerNorm,
-        LeakyRelu, LearnedPositions, Linear, LogSoftmax, Lora, Lstm, MaxPool, MaxPool1d, MaxPool2d, Mish,
-        MixtureOfExperts, MlpConfig, MultiHeadAttention, PRelu, Pairing, Relu, Relu6, RmsNorm, RopeScaling,
-        Rotary, Rotation, SameConv1d, SameConv2d, SelectiveScan, SelfAttention, Selu, Sigmoid, Silu, Softmax,
-        Softplus, SwiGlu, Tanh, TransformerBlock, UpConv2d, Upsample2d, binary_cross_entropy,
-        binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div_loss, l1_loss, mse_loss,
-        nll_loss, weighted_binary_cross_entropy_with_logits,
+        Activation, AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, BlockNames,
+        Cache, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d,
+        ConvTranspose3d, Convolution, Convolution1d, Convolution2d, CrossAttention, CrossEntropy, DecodeStep,
+        Decoder, DecoderBlock, Dense, DownConv2d, Dropout, DynWindow, Elu, Embedding, EncoderBlock,
+        FeedForward, Flatten, Gelu, GeluTanh, GlobalAvgPool2d, GroupNorm, GroupedConv1d, GroupedConv2d,
+        GroupedConv3d, GroupedQueryAttention, Gru, Hardsigmoid, Hardswish, Init, InstanceNorm, KvCache,
+        LayerNorm, LeakyRelu, LearnedPositions, Linear, LogSoftmax, Lora, Lstm, MaxPool, MaxPool1d,
+        MaxPool2d, Mish, MixtureOfExperts, MlpConfig, MultiHeadAttention, PRelu, Pairing, Positions, Relu,
+        Relu6, RmsNorm, RopeScaling, Rotary, Rotation, SameConv1d, SameConv2d, SelectiveScan, SelfAttention,
+        Selu, Sigmoid, Silu, Softmax, Softplus, SwiGlu, Tanh, TransformerBlock, UpConv2d, Upsample2d,
+        binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div_loss,
+        l1_loss, mse_loss, nll_loss, weighted_binary_cross_entropy_with_logits,
     };
     pub use crate::optim::{
         Adam, AdamRule, AdamW, Ema, Lbfgs, Optimizer, ParamGroup, RmsProp, RmsPropRule, Schedule, Sgd,

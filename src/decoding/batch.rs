@@ -152,7 +152,7 @@ impl SessionBatch {
     /// 256 requests, the later ones wait.
     ///
     /// # Errors
-    /// If the model fails, as when memory runs out. All requests are then as they were.
+    /// If memory runs out. All requests are then as they were. Any other error ends only the requests that meet it alone.
     pub fn step(&mut self) -> Result<Vec<Event>> {
         while self.running.len() < MAX_SEQUENCES
             && let Some((_, mut member)) = self.waiting.pop_first()
@@ -162,11 +162,19 @@ impl SessionBatch {
         }
         let mut outcomes: Vec<Option<Result<u32>>> = self.running.iter().map(|_| None).collect();
         for engine in &self.engines {
-            let is_own = |member: &Member| Arc::ptr_eq(&member.session.engine, engine);
-            let own: Vec<usize> = (0..self.running.len()).filter(|&at| is_own(&self.running[at])).collect();
-            let members = self.running.iter_mut().filter(|member| is_own(member));
-            match step_together(engine, members.collect()) {
-                Ok(all) => own.into_iter().zip(all).for_each(|(at, outcome)| outcomes[at] = outcome),
+            let (mut places, mut members) = (Vec::new(), Vec::new());
+            for (at, member) in self.running.iter_mut().enumerate() {
+                if Arc::ptr_eq(&member.session.engine, engine) {
+                    places.push(at);
+                    members.push(member);
+                }
+            }
+            match step_together(engine, members) {
+                Ok(all) => {
+                    for (at, outcome) in places.into_iter().zip(all) {
+                        outcomes[at] = outcome;
+                    }
+                }
                 Err(error) if outcomes.iter().all(Option::is_none) => return Err(error),
                 // Others have their tokens, which must be reported. These will try again.
                 Err(_) => {}
@@ -206,7 +214,7 @@ impl SessionBatch {
     }
 }
 
-/// As `Engine::step`. A token that the model does not know is only its own request's error.
+/// As `Engine::step`. After an error each request runs alone, so that one bad token fails no other.
 fn step_together(engine: &Engine, mut members: Vec<&mut Member>) -> Result<Vec<Option<Result<u32>>>> {
     if members.is_empty() {
         return Ok(Vec::new());
@@ -214,14 +222,18 @@ fn step_together(engine: &Engine, mut members: Vec<&mut Member>) -> Result<Vec<O
     let mut tasks: Vec<_> =
         members.iter_mut().map(|member| (&mut member.session.sequence, &mut member.request)).collect();
     match engine.step(&mut tasks) {
-        Err(Error::Index { .. }) => {
-            let alone = |task| {
-                engine.step(&mut [task]).map_or_else(|error| Some(Err(error)), |mut all| all.remove(0))
-            };
-            Ok(tasks.into_iter().map(alone).collect())
-        }
-        outcomes => outcomes,
+        Ok(outcomes) => return Ok(outcomes),
+        Err(error @ Error::OutOfMemory { .. }) => return Err(error),
+        Err(_) => {}
     }
+    let mut outcomes = Vec::new();
+    for task in tasks {
+        outcomes.push(match engine.step(&mut [task]) {
+            Ok(mut alone) => alone.remove(0),
+            Err(error) => Some(Err(error)),
+        });
+    }
+    Ok(outcomes)
 }
 
 impl Member {

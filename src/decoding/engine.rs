@@ -1,7 +1,10 @@
 //! The token loop, of which sessions, batches and generations are uses.
 
 use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::pages::lock;
 use super::runner::Runner;
@@ -50,21 +53,57 @@ pub(super) struct Engine<'a> {
     queue: Mutex<()>,
     /// Made when it is first needed.
     runner: Mutex<Option<Runner<'a>>>,
+    /// Whether a thread has ever had to wait for its turn.
+    is_contended: AtomicBool,
+    /// For steps that cannot use the pool of the thread that asks for them. Made when it is first needed.
+    own_pool: Mutex<Option<ThreadPool>>,
 }
 
 impl<'a> Engine<'a> {
     pub fn new(model: Model<'a>, dtype: DType) -> Self {
-        Self { model, dtype, queue: Mutex::default(), runner: Mutex::default() }
+        Self {
+            model,
+            dtype,
+            queue: Mutex::default(),
+            runner: Mutex::default(),
+            is_contended: AtomicBool::new(false),
+            own_pool: Mutex::default(),
+        }
     }
 
-    pub fn with_runner<R>(&self, work: impl FnOnce(&mut Runner<'a>) -> Result<R>) -> Result<R> {
+    pub fn with_runner<R: Send>(&self, work: impl FnOnce(&mut Runner<'a>) -> Result<R> + Send) -> Result<R> {
         let place_in_queue = lock(&self.queue);
-        let mut runner = lock(&self.runner);
+        let mut guard = self.runner.try_lock().unwrap_or_else(|error| {
+            drop(error);
+            self.is_contended.store(true, Relaxed);
+            lock(&self.runner)
+        });
         drop(place_in_queue);
-        match &mut *runner {
-            Some(runner) => work(runner),
-            None => work(runner.insert(Runner::new(&self.model, self.dtype)?)),
+        let runner = match &mut *guard {
+            Some(runner) => runner,
+            None => guard.insert(Runner::new(&self.model, self.dtype)?),
+        };
+        // Threads of rayon's that wait for their turn cannot help with this one. And one that waits within a host op takes up
+        // other jobs, such as a fork's step, which would wait for this step for ever.
+        let is_on_rayon = rayon::current_thread_index().is_some();
+        if is_on_rayon && (runner.has_host_ops || self.is_contended.load(Relaxed)) {
+            return self.in_own_pool(|| work(runner));
         }
+        work(runner)
+    }
+
+    fn in_own_pool<R: Send>(&self, work: impl FnOnce() -> Result<R> + Send) -> Result<R> {
+        let mut guard = lock(&self.own_pool);
+        let pool = match &mut *guard {
+            Some(pool) => pool,
+            None => {
+                let builder = ThreadPoolBuilder::new().num_threads(rayon::current_num_threads());
+                guard.insert(builder.build().map_err(Error::model_failed)?)
+            }
+        };
+        // From a plain thread, since this one would take up other jobs while it waits in `install`.
+        let outcome = std::thread::scope(|scope| scope.spawn(|| pool.install(work)).join());
+        outcome.unwrap_or_else(|payload| std::panic::resume_unwind(payload))
     }
 
     /// Fails unless the model can give logits for `sequence`.

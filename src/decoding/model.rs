@@ -3,6 +3,7 @@
 use super::Decode;
 use super::dims::{Batch, HiddenSize, Seq, Vocab};
 use crate::error::{Error, Result};
+use crate::module::as_if_evaluating;
 use crate::nn::{Cache, Positions, cross_entropy};
 use crate::shape::{Dim, check};
 use crate::tensor::{raw, shape_error};
@@ -22,9 +23,11 @@ pub type Logits = Tensor<shape![Batch, Seq, Vocab]>;
 pub trait LanguageModel: Module + Forward<Tokens, Output = Logits> + Send + Sync {
     /// All layers up to the final norm, for `tokens` that stand at `positions` and continue what `cache` holds.
     ///
-    /// Tokens must learn of each other only through the cache, or by causal layers where it keeps nothing. A session may give
-    /// the tokens of one sequence as rows of the batch, beside those of other sequences. It builds the graph once for each
-    /// size, under the rules of a [`DecodeStep`](crate::nn::DecodeStep).
+    /// Where [`cache.layer(i)`](Cache::layer) is `Some`, attention must go through it, and tokens must learn of each other in no
+    /// other way than that and [`with_state`](Cache::with_state): a session may give the tokens of one sequence as rows of the
+    /// batch, beside those of other sequences. [`check_decoding`](super::check_decoding) tests that.
+    ///
+    /// Decoding builds the graph in evaluation mode, once for each size, under the rules of a [`DecodeStep`](crate::nn::DecodeStep).
     fn backbone(&self, tokens: &Tokens, positions: &Positions, cache: &mut Cache) -> HiddenStates;
 
     /// The logits of each position, from its own hidden state alone.
@@ -92,5 +95,5 @@ pub(super) fn last_hidden_states<M: LanguageModel + ?Sized>(
     cache: &mut Cache,
 ) -> HiddenStates {
     positions.wants_only_last = true;
-    positions.wanted(&model.backbone(tokens, &positions, cache))
+    positions.wanted(&as_if_evaluating(|| model.backbone(tokens, &positions, cache)))
 }

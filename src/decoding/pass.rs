@@ -154,12 +154,9 @@ impl PassLayout {
             field(&fields.totals).unsqueeze(1),
         );
         let hidden = last_hidden_states(model, tokens, positions, &mut cache);
-        let new_states = self.split_states(&cache, batch);
-        let is_as_probed = cache.layers.iter().all(|layer| layer.probed_shape().is_none());
-        if !is_as_probed || new_states.len() != states.len() || hidden.node().shape()[..2] != [batch, 1] {
-            let problem = "in a session, every pass must use the same layers and states of its cache, and keep the batch as their first axis";
-            shape_error::report::<()>(raw::fail("backbone", problem));
-            return (hidden, new_states);
+        let checked = self.check(&cache, &hidden, batch);
+        if shape_error::report(checked).is_none() {
+            return (hidden, Vec::new());
         }
         for (layer, pair) in self.layers.iter().zip(stores.as_chunks_mut().0) {
             *pair = cache.layers[layer.index].clone().into_stores().expect("it was given some").map(State);
@@ -171,7 +168,31 @@ impl PassLayout {
         } else {
             hidden.node().copied()
         };
-        (HiddenStates::wrap(ordered), new_states)
+        (HiddenStates::wrap(ordered), split_states(&cache, batch))
+    }
+
+    /// Fails unless the model has used `cache` as it did for the probe.
+    fn check(&self, cache: &Cache, hidden: &HiddenStates, batch: usize) -> Result<()> {
+        let fail =
+            |problem: std::fmt::Arguments| raw::fail("backbone", format_args!("in a session, {problem}"));
+        let kept: Vec<usize> =
+            (0..cache.states.len()).filter(|&index| cache.states[index].is_some()).collect();
+        let has_new_layer = cache.layers.iter().any(|layer| layer.probed_shape().is_some());
+        if has_new_layer || !kept.iter().eq(self.states.iter().map(|(index, _)| index)) {
+            return fail(format_args!("every pass must use the same layers and states of its cache"));
+        }
+        for ((index, for_one), State(state)) in self.states.iter().zip(cache.states.iter().flatten()) {
+            let (found, wanted) = (state.shape(), [&[batch], &for_one[1..]].concat());
+            if found != wanted {
+                return fail(format_args!(
+                    "state {index} must be {wanted:?} for a batch of {batch}, since it is {for_one:?} after one token, but it is {found:?}"
+                ));
+            }
+        }
+        if hidden.node().shape()[..2] != [batch, 1] {
+            return fail(format_args!("it must give hidden states for each of its {batch} rows of tokens"));
+        }
+        Ok(())
     }
 
     fn stack_states(&self, cache: &mut Cache, flat: &[DynTensor], batch: usize) {
@@ -188,23 +209,16 @@ impl PassLayout {
             cache.states[*index] = Some(State(all));
         }
     }
+}
 
-    /// Each row's states in memory of their own, or a session would keep those of its whole batch. It leaves out any state
-    /// that has changed its shape.
-    fn split_states(&self, cache: &Cache, batch: usize) -> Vec<DynTensor> {
-        let mut split = Vec::new();
-        for row in 0..batch {
-            for (index, state) in cache.states.iter().enumerate() {
-                let Some(State(all)) = state else { continue };
-                let known = self.states.iter().find(|(known, _)| *known == index);
-                if known.is_some_and(|(_, shape)| all.shape()[0] == batch && all.shape()[1..] == shape[1..]) {
-                    let own = all.fixed_narrow(0, row, 1).reshape(&[all.len() / batch]);
-                    split.push(DynTensor::wrap(if batch == 1 { own } else { own.copied() }));
-                } else {
-                    return Vec::new();
-                }
-            }
+/// Each row's states in memory of their own, or a session would keep those of its whole batch.
+fn split_states(cache: &Cache, batch: usize) -> Vec<DynTensor> {
+    let mut split = Vec::new();
+    for row in 0..batch {
+        for State(all) in cache.states.iter().flatten() {
+            let own = all.fixed_narrow(0, row, 1).reshape(&[all.len() / batch]);
+            split.push(DynTensor::wrap(if batch == 1 { own } else { own.copied() }));
         }
-        split
     }
+    split
 }

@@ -3,18 +3,19 @@
 use super::engine::Model;
 use super::paged_cache::PagedCache;
 use super::pass::{Inputs, Outputs, PassLayout};
+use super::probe::Probe;
 use super::sampler::{LogitsRow, Sampler};
 use super::scheduler::{MAX_SEQUENCES, Pass, Scheduler};
 use super::sequence::Sequence;
-use super::{HiddenStates, Logits, Tokens};
+use super::{HiddenStates, Logits};
 use crate::DynTensor;
 use crate::backend::{Array, Device};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, count};
 use crate::memory::try_zeros;
-use crate::nn::{Cache, DecodeStep, LengthDependence, Positions, State};
-use crate::tensor::{on_no_device, shape_error};
+use crate::module::as_if_evaluating;
+use crate::nn::{DecodeStep, LengthDependence, State};
 
 type Backbone<'a> = DecodeStep<'a, Vec<State>, Inputs, Outputs>;
 
@@ -23,6 +24,7 @@ pub(super) struct Runner<'a> {
     device: Device,
     pub cache: PagedCache,
     pub sampler: Sampler,
+    pub has_host_ops: bool,
     scheduler: Scheduler,
     rope: LengthDependence,
     /// Those of a sequence that has read nothing.
@@ -39,34 +41,18 @@ fn backbone<'a>(model: &Model<'a>, layout: &PassLayout) -> Backbone<'a> {
 }
 
 impl<'a> Runner<'a> {
-    /// It learns what the model keeps by building the graph of one token, which is never evaluated.
     pub fn new(model: &Model<'a>, dtype: DType) -> Result<Self> {
-        let (mut probe, positions) = (Cache::probing([1, 1]), Positions::new(1));
-        let token: Tokens = on_no_device(vec![0], &[1, 1]);
-        shape_error::attempt(|| model.backbone(&token, &positions, &mut probe))
-            .map_err(Error::model_failed)?;
-
+        let Probe { layers, states, rope, has_host_ops } = Probe::of(&**model)?;
         let device = model.device();
-        let shapes: Vec<_> = probe.layers.iter().map(|layer| layer.probed_shape()).collect();
-        let cache = PagedCache::new(&shapes, dtype, device, model.context());
-        let (mut states, mut zero_states) = (Vec::new(), Vec::new());
-        for (index, state) in probe.states.iter().enumerate() {
-            let Some(State(state)) = state else { continue };
-            if state.shape()[0] != 1 {
-                let problem = format!(
-                    "the first axis of state {index} must be the batch, but for one sequence it has the shape {:?}",
-                    state.shape()
-                );
-                return Err(Error::model_failed(problem));
-            }
-            let len = count(state.shape());
+        let cache = PagedCache::new(&layers, dtype, device, model.context());
+        let mut zero_states = Vec::new();
+        for (_, shape) in &states {
+            let len = count(shape);
             let zeros = device.hold(Array::from_vec(try_zeros::<f32>(len)?, &[len]))?;
             zero_states.push(DynTensor::wrap(Node::from_array(zeros, Some(device))));
-            states.push((index, state.shape().into()));
         }
         let layout = PassLayout { layers: cache.layers.clone(), table_widths: cache.table_widths(), states };
         let for_head = model.clone();
-        let rope = positions.length_dependence().clone();
         Ok(Self {
             model: model.clone(),
             device,
@@ -74,10 +60,11 @@ impl<'a> Runner<'a> {
             sampler: Sampler::new(device),
             scheduler: Scheduler { steps: device.target().steps, is_recurrent: !zero_states.is_empty() },
             rope,
+            has_host_ops,
             zero_states,
             backbone: backbone(model, &layout),
             layout,
-            head: DecodeStep::new(move |_, hidden| for_head.head(hidden)),
+            head: DecodeStep::new(move |_, hidden| as_if_evaluating(|| for_head.head(hidden))),
         })
     }
 
@@ -149,11 +136,11 @@ impl<'a> Runner<'a> {
             self.layout.table_widths = table_widths;
             self.backbone = backbone(&self.model, &self.layout);
         }
-        let (mut inputs, finished) = self.layout.inputs(pass, sequences)?;
+        let ((tokens, numbers, mut states), finished) = self.layout.inputs(pass, sequences)?;
         for _padding in pass.parts.len()..pass.batch {
-            inputs.2.extend_from_slice(&self.zero_states);
+            states.extend_from_slice(&self.zero_states);
         }
-        Ok((self.backbone.call(&mut self.cache.stores, inputs)?, finished))
+        Ok((self.backbone.call(&mut self.cache.stores, (tokens, numbers, states))?, finished))
     }
 
     fn run_head(&mut self, hidden: &HiddenStates, start: usize, rows: usize) -> Result<Logits> {

@@ -107,7 +107,7 @@ impl Session {
     /// The logit of each token that may come next.
     ///
     /// # Errors
-    /// If it has no tokens or its context is full, or the model fails.
+    /// If it has no tokens or more than the context, as after generating to its end, or the model fails.
     #[doc(alias = "logits")]
     pub fn scores(&mut self) -> Result<Vec<f32>> {
         self.engine.check_length(&self.sequence)?;

@@ -49,4 +49,6 @@ pub use text::Tokenizer;
 
 #[doc(inline)]
 pub use crate::decoding::dims;
-pub use crate::decoding::{Decode, Generation, HiddenStates, LanguageModel, Logits, Sampling, Tokens};
+pub use crate::decoding::{
+    Decode, Generation, HiddenStates, LanguageModel, Logits, Sampling, Tokens, check_decoding,
+};

@@ -30,6 +30,8 @@ pub(super) trait Seq2Seq: Module + Send + Sync {
     fn logits(&self, hidden: &HiddenStates) -> Logits;
 
     fn decoder_context(&self) -> usize;
+
+    fn vocabulary(&self) -> usize;
 }
 
 /// A decoder that attends to one encoded input, and so is a language model like any other.
@@ -70,5 +72,9 @@ impl<M: Seq2Seq> LanguageModel for Conditioned<'_, M> {
 
     fn context(&self) -> usize {
         self.model.decoder_context()
+    }
+
+    fn vocabulary(&self) -> Option<usize> {
+        Some(self.model.vocabulary())
     }
 }

@@ -83,7 +83,7 @@ impl Stack {
         let furthest = config.number(
             "relative_attention_max_distance",
             Some(128),
-            count / 2 + 1..=limits::INTERMEDIATE_SIZE,
+            count / 2 + 1..=limits::RELATIVE_DISTANCE,
         )?;
         let is_decoder = block.cross_attention.is_some();
         let bucket_at = |at: usize| match (is_decoder, at.checked_sub(furthest + 1)) {
@@ -105,16 +105,16 @@ impl Stack {
         self.dropout.forward(&self.final_layer_norm.forward(x))
     }
 
-    /// `options` with the biases for `queries` at `positions`, which all rows share, and `keys` from 0 on.
+    /// `options` with the biases for `queries` at `positions`, and `keys` from 0 on.
     fn biased(&self, options: Options, positions: &Positions, queries: Size<Seq>, keys: usize) -> Options {
         let furthest = self.buckets.len() as i32 / 2;
-        let queries = positions.to_tensor(Size::<One>::fixed(), queries).at::<0>(0).cast::<i32>();
-        let distances = Tensor::<_, i32>::arange_sized(sizes![Dyn::size(keys)]) - queries.unsqueeze::<1>();
+        let queries = positions.to_tensor(Batch::size(positions.rows()), queries).cast::<i32>();
+        let distances = Tensor::<_, i32>::arange_sized(sizes![Dyn::size(keys)]) - queries.unsqueeze::<2>();
         let buckets: Tensor<shape![Distances], u32> =
             Tensor::on_any_device(self.buckets.clone(), [self.buckets.len()]).expect("that is their number");
         let biases =
             self.biases.forward(&buckets).gather_rows(&(distances.clamp(-furthest, furthest) + furthest));
-        options.bias(&biases.permute::<axes![2, 0, 1]>()).into_dyn()
+        options.bias(&biases.permute::<axes![0, 3, 1, 2]>().into_dyn()).into_dyn()
     }
 }
 
@@ -248,6 +248,16 @@ impl T5 {
         MAX_TOKENS
     }
 
+    /// The token that the decoder begins with when it generates.
+    pub fn start_token(&self) -> u32 {
+        self.generation_start
+    }
+
+    /// The token that ends an answer.
+    pub fn end_token(&self) -> u32 {
+        self.end
+    }
+
     /// The encoder's hidden states, after its final norm. What it gives for the padding means nothing.
     pub fn encoder_states(&self, sources: &TextBatch) -> Tensor<shape![Batch, Seq, HiddenSize]> {
         let len = sources.tokens.size::<1>();
@@ -277,7 +287,7 @@ impl T5 {
     }
 
     /// Its decoder as a language model that attends to `sources`, for a [`Generation`] or a search of your own. Its sequences
-    /// begin with the decoder's start token, and there is one for each source.
+    /// begin with the [`start_token`](Self::start_token). There is one for each source, or several in a row, such as beams.
     ///
     /// # Errors
     /// If the encoder fails, as for an unknown token.
@@ -329,5 +339,9 @@ impl Seq2Seq for T5 {
     /// The last token is never read.
     fn decoder_context(&self) -> usize {
         MAX_TOKENS - 1
+    }
+
+    fn vocabulary(&self) -> usize {
+        self.shared.weight.tensor().size::<0>().get()
     }
 }

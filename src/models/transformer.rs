@@ -136,6 +136,17 @@ pub(super) struct Memory {
 }
 
 impl Memory {
+    /// Sequences in a row may share a source, as beams do. Its keys are then read once, by all their tokens as one sequence.
+    fn attend(&self, block: &Block, x: &States) -> States {
+        let (sources, batch) = (self.source.keys().size::<0>().get(), x.size::<0>().get());
+        if batch <= sources || !batch.is_multiple_of(sources) {
+            return block.cross_attend(x, &self.source, &self.options);
+        }
+        let len = Seq::size(batch / sources * x.size::<1>().get());
+        let by_source = x.clone().into_dyn().reshape_sized(sizes![Batch::size(sources), len, x.size::<2>()]);
+        block.cross_attend(&by_source, &self.source, &self.options).into_dyn().reshape_sized(x.sizes())
+    }
+
     /// Evaluates all in one plan.
     pub fn eval(memories: &[Self]) -> Result<()> {
         let tensors = |memory: &Self| [memory.source.keys().clone(), memory.source.values().clone()];
@@ -165,7 +176,7 @@ pub(super) fn decode(
 ) -> States {
     for (layer, (block, memory)) in blocks.iter().zip(memories).enumerate() {
         x = block.attend(&x, None, options, cache.layer(layer));
-        x = block.cross_attend(&x, &memory.source, &memory.options);
+        x = memory.attend(block, &x);
         x = block.feed_forward(&x);
     }
     x

@@ -35,7 +35,7 @@ pub(crate) use conversion::Conversion;
 pub use grads::{Grads, value_and_grad, value_and_grad_with};
 pub(crate) use grads::{record as record_gradients, try_value_and_grad};
 pub use mode::Mode;
-pub(crate) use mode::evaluating;
+pub(crate) use mode::{as_if_evaluating, evaluating};
 pub use param::Param;
 pub(crate) use param::Slot;
 pub(crate) use path::{check_patterns, matches};

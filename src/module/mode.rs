@@ -1,7 +1,13 @@
 //! Whether a layer is being trained.
 
+use std::cell::Cell;
+
 use super::setting::{Change, Setting};
 use super::{Item, Module, Visitor, for_each};
+
+thread_local! {
+    static IS_DECODING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A field for a layer that acts differently in training. [`Module::set_training`] sets it, and it starts as training.
 #[derive(Debug, Default)]
@@ -10,9 +16,9 @@ pub struct Mode {
 }
 
 impl Mode {
-    /// Whether the layer is in training mode.
+    /// Whether the layer is in training mode. While a language model decodes, none of its layers is.
     pub fn is_training(&self) -> bool {
-        self.evaluating.read(Change::Mode) == 0
+        !IS_DECODING.get() && self.evaluating.read(Change::Mode) == 0
     }
 
     pub(super) fn set(&self, training: bool) {
@@ -50,4 +56,19 @@ pub(crate) fn evaluating<M: Module + ?Sized, R>(model: &mut M, work: impl FnOnce
         }
     });
     result
+}
+
+/// Builds a graph with every layer in evaluation mode, for a model that is shared and so cannot be switched.
+pub(crate) fn as_if_evaluating<R>(build: impl FnOnce() -> R) -> R {
+    /// Also after a panic.
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_DECODING.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_DECODING.replace(true));
+    build()
 }

@@ -73,7 +73,7 @@ fn for_each_count(state: &mut impl DecodeState, mut visit: impl FnMut(usize)) {
         Part::Tensor(_) => {}
         Part::Cache(cache) => {
             visit(cache.capacity);
-            visit(cache.is_empty().into());
+            visit((cache.len == 0).into());
             visit(cache.stores.is_some().into());
         }
         Part::Count(count) => visit(count),
@@ -183,7 +183,7 @@ fn replace_parts(
     lengths
 }
 
-/// Adds the ports of the state after a step. `None` if a cache is no longer the one that was in its place.
+/// Adds the state after a step to the outputs. `None` if a cache is no longer the one that was in its place.
 fn add_state(
     state: &mut impl DecodeState,
     lengths: &[(Arc<LengthUses>, usize)],

@@ -103,8 +103,11 @@ impl<Context: Dim, D: Dim> LearnedPositions<Context, D> {
     {
         const { check::require([check::features(D::SIZE, <shape![W]>::AXES)]) };
         let fits = x.raw.has_features(LAYER, self.weight.slot().shape()[1]);
-        let fits = fits.and_then(|()| positions.require_for(LAYER, &x.raw, 1));
-        Tensor::checked(fits.map(|()| x.node().add(self.weight.rows(&positions.indices))))
+        // In no closure, which would hide the caller's line.
+        match fits.and(positions.require_for(LAYER, &x.raw, 1)) {
+            Ok(()) => Tensor::wrap(x.node().add(self.weight.rows(&positions.indices))),
+            Err(error) => Tensor::checked(Err(error)),
+        }
     }
 
     #[track_caller]

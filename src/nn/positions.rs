@@ -61,6 +61,11 @@ impl Positions {
         Self { indices, lengths, final_length: None, wants_only_last: false, dependence: Arc::default() }
     }
 
+    /// The rows that have positions of their own: the batch, or 1 if all share theirs. A bias need have no more.
+    pub fn rows(&self) -> usize {
+        self.indices.shape()[0]
+    }
+
     /// The positions of a batch of these sizes.
     ///
     /// # Panics

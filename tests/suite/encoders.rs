@@ -292,3 +292,23 @@ fn saved_folders_have_the_tensors_that_transformers_wrote() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn t5s_decoder_serves_beams_of_several_sources_and_a_batch_of_sessions() -> Result<()> {
+    let t5 = T5::load(&files("t5"), Precision::F32)?;
+    let texts: [&[u32]; 2] = [&[3, 4, 5], &[6, 7]];
+    let start = t5.start_token();
+    let beams = Tokens::from_slice(&[start, 1, 2, start, 3, 4, start, 5, 6, start, 7, 8], [4, 3])?;
+    let decoder = t5.decoder_for(&TextBatch::from_tokens(&texts, 0)?)?;
+    let mut decode = decoder.decode(3);
+    decode.step(&beams.narrow_sized::<1, _>(0, dims::Seq::size(2)))?;
+    let found = decode.step(&beams.narrow_sized::<1, _>(2, dims::Seq::size(1)))?;
+    let repeated = TextBatch::from_tokens(&[texts[0], texts[0], texts[1], texts[1]], 0)?;
+    assert_near("beams", &values(&found), &values(&t5.forward(&repeated, &beams).at::<1>(2)), 2e-5, 2e-5);
+    assert!(decoder.decode(3).step(&Tokens::from_slice(&[start; 3], [3, 1])?).is_err());
+
+    assert!(check_decoding(&t5.decoder_for(&TextBatch::from_tokens(&texts[..1], 0)?)?)? < 1e-4);
+    let whisper = Whisper::load(&files("whisper"), Precision::F32)?;
+    assert!(check_decoding(&whisper.decoder_for(&whisper.log_mel(&[&[0.1, -0.2, 0.3][..]])?)?)? < 1e-4);
+    Ok(())
+}

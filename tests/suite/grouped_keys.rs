@@ -188,3 +188,27 @@ fn the_panic_is_at_the_users_line() {
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert_contains(&text, &["panicked at tests/suite/grouped_keys.rs", "Batch lies along Heads"]);
 }
+
+#[test]
+fn heads_with_no_features_attend_evenly_through_a_cache() {
+    let (empty, v) = (tensor::<f32>(&[], &[3, 0]), tensor(&[3f32, 5., 10.], &[3, 1]));
+    assert_values(&KvCache::new(8).attend(&empty, &empty, &v), &[3., 4., 6.]);
+}
+
+#[test]
+fn the_gradient_through_a_cache_is_that_of_attention_and_runs_on_its_kernels() {
+    type X = Tensor<shape![2, 6, 4]>;
+    let cached = |x: &X| {
+        let (mut cache, first, rest) =
+            (KvCache::new(40), x.narrow::<1, Const<4>>(0), x.narrow::<1, Const<2>>(4));
+        let loss = cache.attend(&first, &first, &first).square().sum_all();
+        loss + cache.attend(&rest, &rest, &rest).square().sum_all()
+    };
+    let whole = |x: &X| x.causal_attention(x, x).square().sum_all();
+    let xs = Tensor::<shape![3, 2, 6, 4]>::normal(&mut Rng::new(0));
+    let x = xs.at::<0>(0);
+    let (slopes, profile) = Profile::record(|| values(&grad(&x, cached)));
+    assert_near("gradient", &slopes, &values(&grad(&x, whole)), 1e-5, 1e-5);
+    assert!(profile.kernels().iter().any(|kernel| kernel.name.starts_with("attention")), "{profile}");
+    assert_near("vmap", &values(&vmap(&xs, cached)), &values(&vmap(&xs, whole)), 1e-5, 1e-5);
+}

@@ -26,7 +26,7 @@ use crate::io::Config;
 use crate::nn::{AttentionNames, BlockNames, Cache, Convolution, MlpNames, Norm, Positions, SameConv1d};
 use crate::prelude::*;
 
-dim!(Places);
+dim!(MaxPositions);
 
 /// The samples of a second that Whisper takes.
 pub const SAMPLE_RATE: u32 = 16_000;
@@ -56,17 +56,17 @@ const NAMES: BlockNames = BlockNames {
 
 #[derive(Module, Clone, Debug)]
 struct Stack {
-    embed_positions: LearnedPositions<Places, HiddenSize>,
+    embed_positions: LearnedPositions<MaxPositions, HiddenSize>,
     layers: Vec<Block>,
     layer_norm: Norm<HiddenSize>,
     /// On what the first block is given.
     dropout: Dropout,
-    places: Size<Places>,
+    max_positions: Size<MaxPositions>,
 }
 
 impl Stack {
     /// `side` is `encoder` or `decoder`.
-    fn new(config: &Config, side: &str, places: &str, rng: &mut Rng) -> Result<Self> {
+    fn new(config: &Config, side: &str, max_positions: &str, rng: &mut Rng) -> Result<Self> {
         let fields = BlockFields {
             hidden_size: "d_model",
             heads: &format!("{side}_attention_heads"),
@@ -87,13 +87,14 @@ impl Stack {
             residual: dropout_rate(config, "dropout", 0.0)?,
             ..Rates::default()
         };
-        let places = Places::size(config.number(places, None, 8..=limits::HEAD_DIM)?);
+        let max_positions =
+            MaxPositions::size(config.number(max_positions, None, 8..=limits::LEARNED_POSITIONS)?);
         Ok(Self {
             dropout: Dropout::new(block.dropout.residual, &mut transformer::dropout_seeds(rng)),
-            embed_positions: LearnedPositions::new_sized(places, block.hidden_size, rng),
+            embed_positions: LearnedPositions::new_sized(max_positions, block.hidden_size, rng),
             layers: block.build(config.number(&format!("{side}_layers"), None, 1..=limits::LAYERS)?, rng),
             layer_norm: block.norm,
-            places,
+            max_positions,
         })
     }
 }
@@ -125,21 +126,22 @@ impl Whisper {
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         config.kind("model_type", &["whisper"])?;
         let config = &architectures::WHISPER.apply(config)?;
-        let width = config.size("d_model", limits::HIDDEN_SIZE)?;
+        let hidden_size = config.size("d_model", limits::HIDDEN_SIZE)?;
         let bands = config.size_or("num_mel_bins", 80, limits::KERNEL)?;
         let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
-        let tokens = Embedding::new_sized(vocabulary, width, rng);
+        let tokens = Embedding::new_sized(vocabulary, hidden_size, rng);
         let mut encoder = Stack::new(config, "encoder", "max_source_positions", rng)?;
         // They are sines, and are never trained.
         encoder.embed_positions.set_frozen(true);
         Ok(transformer::evaluating(Self {
-            first: Convolution::new_sized(bands, width, sizes![3], Size::fixed(), rng),
-            halving: Convolution::new_sized(width, width, sizes![3], Size::fixed(), rng),
+            first: Convolution::new_sized(bands, hidden_size, sizes![3], Size::fixed(), rng),
+            halving: Convolution::new_sized(hidden_size, hidden_size, sizes![3], Size::fixed(), rng),
             encoder,
             decoder: Stack::new(config, "decoder", "max_target_positions", rng)?,
-            proj_out: match config.or("tie_word_embeddings", true)? {
-                true => tokens.tied_head(),
-                false => Dense::new_sized(width, vocabulary, rng).without_bias(),
+            proj_out: if config.or("tie_word_embeddings", true)? {
+                tokens.tied_head()
+            } else {
+                Dense::new_sized(hidden_size, vocabulary, rng).without_bias()
             },
             tokens,
             bands,
@@ -173,7 +175,7 @@ impl Whisper {
 
     /// The samples that it hears at once, which are 30 seconds.
     fn window(&self) -> usize {
-        2 * self.encoder.places.get() * mel::HOP
+        2 * self.encoder.max_positions.get() * mel::HOP
     }
 
     /// What it takes for some clips of samples from -1 to 1, each filled up with silence to 30 seconds.
@@ -218,7 +220,7 @@ impl Whisper {
     }
 
     /// Its decoder as a language model that attends to `spectrograms`, for a [`Generation`](super::Generation) or a search of
-    /// your own. There is one sequence for each spectrogram.
+    /// your own. There is one sequence for each spectrogram, or several in a row, such as beams.
     ///
     /// # Errors
     /// If the encoder fails.
@@ -251,7 +253,7 @@ impl Whisper {
         }
         let prompt = prompts.prompt(language);
         let target = |text: &[u32]| {
-            check_length(prompt.len() + text.len(), 1, self.decoder.places.get(), 0)?;
+            check_length(prompt.len() + text.len(), 1, self.decoder.max_positions.get(), 0)?;
             Ok([&prompt[1..], text, &[prompts.end]].concat())
         };
         let targets = texts.iter().map(|text| target(text.as_ref())).collect::<Result<Vec<_>>>()?;
@@ -292,6 +294,10 @@ impl Seq2Seq for Whisper {
     }
 
     fn decoder_context(&self) -> usize {
-        self.decoder.places.get()
+        self.decoder.max_positions.get()
+    }
+
+    fn vocabulary(&self) -> usize {
+        self.tokens.weight.tensor().size::<0>().get()
     }
 }

@@ -47,7 +47,7 @@ impl Whisper {
                 samples[at]
             )));
         }
-        let capacity = self.decoder.places.get();
+        let capacity = self.decoder.max_positions.get();
         let mut tokens = Vec::new();
         while !samples.is_empty() {
             let (part, rest) = samples.split_at(next_cut(samples, self.window()));

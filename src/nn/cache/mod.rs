@@ -151,7 +151,12 @@ impl KvCache {
     }
 
     /// Whether it holds none.
+    ///
+    /// # Panics
+    /// As for [`len`](Self::len).
+    #[track_caller]
     pub fn is_empty(&self) -> bool {
+        self.require_one_length();
         self.len == 0
     }
 
@@ -253,7 +258,7 @@ impl KvCache {
             Owner::Probe { tokens, shape: shape @ None } => {
                 operands.require_tokens(*tokens)?;
                 *shape = Some(operands.layer_shape());
-                Ok(operands.zeros())
+                Ok(operands.stand_in())
             }
             Owner::Session { tokens, shape, map: map @ Some(_) } if *shape == operands.layer_shape() => {
                 operands.require_tokens(*tokens)?;

@@ -1,10 +1,12 @@
 //! All that a model remembers of its sequences.
 
+use std::panic::Location;
+
 use super::{KvCache, Owner};
 use crate::graph::Node;
 use crate::shape::Shape;
 use crate::tensor::{raw, shape_error};
-use crate::{Error, Tensor};
+use crate::{Error, Result, Tensor};
 
 /// What a language model remembers of the tokens that it has read: a [`KvCache`] for each attention layer, and any other
 /// tensors, such as the states of Mamba's layers.
@@ -17,6 +19,8 @@ pub struct Cache {
     fresh: Option<KvCache>,
     pub(crate) layers: Vec<KvCache>,
     pub(crate) states: Vec<Option<State>>,
+    /// Whether it lasts for only one pass, from no states.
+    is_probe: bool,
 }
 
 /// One of the other tensors.
@@ -28,7 +32,7 @@ crate::opaque::debug_as_name!([] State);
 impl Cache {
     /// One that keeps nothing, for a forward pass over whole sequences.
     pub fn none() -> Self {
-        Self { fresh: None, layers: Vec::new(), states: Vec::new() }
+        Self { fresh: None, layers: Vec::new(), states: Vec::new(), is_probe: false }
     }
 
     /// For a batch of sequences that grow together, up to `capacity` tokens.
@@ -40,6 +44,40 @@ impl Cache {
     pub(crate) fn probing(tokens: [usize; 2]) -> Self {
         let fresh = KvCache { owner: Owner::Probe { tokens, shape: None }, ..KvCache::new(crate::ir::PAGE) };
         Self { fresh: Some(fresh), ..Self::none() }
+    }
+
+    /// For learning what a model keeps of its first token.
+    pub(crate) fn for_probe() -> Self {
+        Self { is_probe: true, ..Self::probing([1, 1]) }
+    }
+
+    pub(crate) fn longest_layer(&self) -> usize {
+        self.layers.iter().map(|layer| layer.len).max().unwrap_or(0)
+    }
+
+    /// The cache of these `rows` of its `batch` sequences.
+    #[track_caller]
+    pub(crate) fn select(&self, rows: &Node, batch: usize) -> Result<Self> {
+        let mut selected = self.clone();
+        for layer in &mut selected.layers {
+            let (Some(stores), Some(sizes)) = (&mut layer.stores, &mut layer.sizes) else { continue };
+            if sizes.len() < 4 || sizes[0] != batch {
+                return raw::fail("select", "the first axis of each layer's keys must be the batch");
+            }
+            sizes[0] = rows.len();
+            for store in stores {
+                let pages = store.shape()[0] / batch.max(1);
+                *store = store.regroup(0..1, &[batch, pages]).gather_rows(rows, Location::caller());
+                *store = store.regroup(0..2, &[rows.len() * pages]);
+            }
+        }
+        for State(state) in selected.states.iter_mut().flatten() {
+            if state.shape()[0] != batch {
+                return raw::fail("select", "the first axis of each state must be the batch");
+            }
+            *state = state.gather_rows(rows, Location::caller());
+        }
+        Ok(selected)
     }
 
     /// That of the attention layer with this number, as `forward_cached` takes it. Count the layers from 0.
@@ -66,6 +104,11 @@ impl Cache {
     ) -> R {
         if index >= self.states.len() {
             self.states.resize(index + 1, None);
+        }
+        if self.is_probe && self.states[index].is_some() {
+            let problem =
+                format_args!("state {index} is used twice in one pass; give each layer its own number");
+            shape_error::report::<()>(raw::fail("Cache", problem));
         }
         let mut state = None;
         if let Some(State(node)) = self.states[index].take() {

@@ -72,6 +72,12 @@ impl Operands {
         let (batch_axes, heads) = split_heads(&result_shape[..result_shape.len() - 2]);
         let (sequence_axes, kv_heads) =
             split_heads(&broadcast_shapes(&leading(k), &leading(v)).expect("they broadcast"));
+        // Heads with no features score 0, as do those with one feature of 0, which the kernels can take.
+        let with_features = |x: &Node| match x.shape()[x.rank() - 1] {
+            0 => Node::constant(0.0, &x.resized(x.rank() - 1, 1), x.dtype()),
+            _ => x.clone(),
+        };
+        let (q, k) = (&with_features(q), &with_features(k));
         Self {
             q: joined(q, &batch_axes, heads).transpose(1, 2),
             new: [k, v].map(|x| joined(x, &sequence_axes, kv_heads).transpose(1, 2)),
@@ -100,9 +106,13 @@ impl Operands {
         self.sequence_axes.iter().copied().chain([kv_heads, head_dim, value_dim]).collect()
     }
 
-    /// The result, if there is nothing to compute.
-    pub fn zeros(&self) -> Node {
-        Node::constant(0.0, &self.result_shape, DType::F32)
+    /// The result of a pass that is never evaluated. It depends on all the operands, so that a walk finds how they are made.
+    pub fn stand_in(&self) -> Node {
+        let mut result = Node::constant(0.0, &self.result_shape, DType::F32);
+        for operand in [&self.q].into_iter().chain(&self.new).chain(&self.bias) {
+            result = result.add(operand.sum(&[0, 1, 2, 3]).reshape(&[]));
+        }
+        result
     }
 
     /// For sequences that each own `pages` in a row, and have `length` keys with the new ones.
@@ -142,8 +152,8 @@ impl Operands {
             }
         }
         let [keys, values] = &*stores;
-        if [&self.q, keys, values].iter().any(|x| x.len() == 0) {
-            return self.zeros();
+        if count(&self.result_shape) == 0 || values.len() == 0 {
+            return Node::constant(0.0, &self.result_shape, DType::F32);
         }
         let PageMap { table, sequences, lengths, .. } = map;
         let inputs =

@@ -252,6 +252,9 @@ impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
         let (rotation, options) =
             (rotation.get().map(Rotation::angles), self.config.joined_with(&options.raw));
+        if cache.is_some() && !options.causal {
+            return Tensor::checked(raw::fail(LAYER, "only a `causal` layer can attend through a cache"));
+        }
         DynTensor::checked(self.pass().attend(&x.raw, rotation, options, cache)).fit()
     }
 
