@@ -133,7 +133,7 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         self
     }
 
-    /// Saves a [`Checkpoint`] after each `every` steps and at the end. If there is one at `path` already, the run
+    /// Saves a [`Checkpoint`](super::Checkpoint) after each `every` steps and at the end. If there is one at `path` already, the run
     /// goes on from it, with the rate and the schedule that the optimizer has now, so that a run can be extended.
     #[must_use]
     pub fn checkpoint(self, path: impl Into<PathBuf>, every: u64) -> Self {
