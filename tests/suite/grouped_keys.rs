@@ -212,3 +212,27 @@ fn the_gradient_through_a_cache_is_that_of_attention_and_runs_on_its_kernels() {
     assert!(profile.kernels().iter().any(|kernel| kernel.name.starts_with("attention")), "{profile}");
     assert_near("vmap", &values(&vmap(&xs, cached)), &values(&vmap(&xs, whole)), 1e-5, 1e-5);
 }
+
+#[test]
+fn a_cache_of_thousands_of_keys_gives_the_attention_of_the_reference() {
+    let rng = &mut Rng::new(0);
+    // The scores grow along the keys, so that each part of them raises the softmax's peak.
+    let growth = DynTensor::<f32>::arange_sized(Sizes::any([2051, 1])) / 700.0;
+    let (q, k, v) =
+        (normal(&[3, 5, 8], rng), normal(&[1, 2051, 8], rng) * growth, normal(&[1, 2051, 11], rng));
+    for options in [AttentionOptions::new().causal(), AttentionOptions::new().causal().window(1025)] {
+        let attend = |device| [&q, &k, &v].map(|x| on(device, x));
+        let [q, k, v] = attend(Device::reference());
+        let expected = values(&q.attention_with(&k, &v, &options));
+        for device in cpus() {
+            let [q, k, v] = attend(device);
+            assert_near(
+                "attention",
+                &values(&KvCache::new(3000).attend_with(&q, &k, &v, &options)),
+                &expected,
+                1e-5,
+                1e-5,
+            );
+        }
+    }
+}

@@ -16,6 +16,15 @@ use crate::ir::{Attention, Layout, PAGE, PagedSizes};
 
 /// The queries that share each load of keys or values.
 pub(super) const TILE: usize = 6;
+/// The keys whose scores are held at once, so that those stay in the first-level cache. It is whole pages.
+pub(super) const SPAN: usize = 1024;
+
+/// A query's softmax over the keys so far.
+#[derive(Clone, Copy)]
+struct Softmax {
+    peak: f32,
+    total: f32,
+}
 
 /// What a page holds.
 pub(super) trait Element: Copy + Default {
@@ -68,7 +77,7 @@ pub(super) struct Head<'a> {
 }
 
 impl Head<'_> {
-    /// `pages` are the keys and the values. `scores` has room for a tile of rows, each as long as the table's pages.
+    /// `pages` are the keys and the values. `scores` has room for a span of the table's keys, for each query of a tile.
     pub unsafe fn attend<S: Simd<Real = f32>, E: Element>(
         &self,
         pages: [*const E; 2],
@@ -117,13 +126,32 @@ impl Head<'_> {
     /// Returns the number of queries that it has taken.
     unsafe fn tile<S: Simd<Real = f32>, E: Element, const ROWS: usize>(
         &self,
-        [keys, values]: [*const E; 2],
+        pages: [*const E; 2],
         first: usize,
         scores: *mut f32,
         isa: Isa,
     ) -> usize {
+        let all = self.visible(first).start..self.visible(first + ROWS - 1).end;
+        let mut softmaxes = [Softmax { peak: f32::NEG_INFINITY, total: 0.0 }; ROWS];
+        for start in (all.start / SPAN * SPAN..all.end).step_by(SPAN) {
+            let seen = start.max(all.start)..all.end.min(start + SPAN);
+            let ends = [seen.start == all.start, seen.end == all.end];
+            self.span::<S, E, ROWS>(pages, first, (seen, ends), &mut softmaxes, scores, isa);
+        }
+        ROWS
+    }
+
+    /// Adds the keys `seen` to the results of a tile, which are divided by their totals only after the last.
+    unsafe fn span<S: Simd<Real = f32>, E: Element, const ROWS: usize>(
+        &self,
+        [keys, values]: [*const E; 2],
+        first: usize,
+        (seen, [is_first, is_last]): (Range<usize>, [bool; 2]),
+        softmaxes: &mut [Softmax; ROWS],
+        scores: *mut f32,
+        isa: Isa,
+    ) {
         let PagedSizes { head_dim, value_dim, .. } = self.sizes;
-        let seen = self.visible(first).start..self.visible(first + ROWS - 1).end;
         let covered = seen.start / PAGE * PAGE..seen.end.next_multiple_of(PAGE);
         let queries: [_; ROWS] =
             std::array::from_fn(|row| self.queries.add(self.row_of(first + row) * head_dim));
@@ -144,11 +172,14 @@ impl Head<'_> {
                 }
             },
         );
-        let factors: [f32; ROWS] = std::array::from_fn(|row| {
+        let (mut fadings, mut factors) = ([0.0; ROWS], [1.0; ROWS]);
+        for (row, softmax) in softmaxes.iter_mut().enumerate() {
             let scores = std::slice::from_raw_parts_mut(scores[row], covered.len());
-            let total = self.exponentiate(scores, covered.start, first + row, isa);
-            if total == 0.0 { 0.0 } else { total.recip() }
-        });
+            fadings[row] = self.exponentiate(scores, covered.start, first + row, softmax, isa);
+            if is_last {
+                factors[row] = if softmax.total == 0.0 { 0.0 } else { softmax.total.recip() };
+            }
+        }
         let all_values = self.sizes.pages * self.sizes.kv_heads * PAGE * value_dim;
         S::enable(
             #[inline(always)]
@@ -172,23 +203,32 @@ impl Head<'_> {
                     for row in 0..ROWS {
                         for half in 0..2 {
                             let col = (col + half * S::LANES).min(value_dim);
-                            S::store_first(
-                                self.out.add(self.row_of(first + row) * value_dim + col),
-                                S::mul(sums[row][half], S::splat(factors[row])),
-                                S::LANES.min(value_dim - col),
-                            );
+                            let out = self.out.add(self.row_of(first + row) * value_dim + col);
+                            let (mut sum, lanes) = (sums[row][half], S::LANES.min(value_dim - col));
+                            if !is_first {
+                                sum = S::mul_add(S::load_first(out, lanes), S::splat(fadings[row]), sum);
+                            }
+                            S::store_first(out, S::mul(sum, S::splat(factors[row])), lanes);
                         }
                     }
                 }
             },
         );
-        ROWS
     }
 
-    /// Turns a query's products with the keys from `first_key` on into the softmax's powers, and gives their sum.
+    /// Turns a query's products with the keys from `first_key` on into the softmax's powers. Gives the factor by which
+    /// the earlier powers fade.
     #[inline(never)]
-    unsafe fn exponentiate(&self, scores: &mut [f32], first_key: usize, query: usize, isa: Isa) -> f32 {
-        let visible = self.visible(query).start - first_key..self.visible(query).end - first_key;
+    unsafe fn exponentiate(
+        &self,
+        scores: &mut [f32],
+        first_key: usize,
+        query: usize,
+        softmax: &mut Softmax,
+        isa: Isa,
+    ) -> f32 {
+        let within = |key: usize| key.saturating_sub(first_key).min(scores.len());
+        let visible = within(self.visible(query).start)..within(self.visible(query).end);
         let bias = self.bias_of(query);
         let scale = f64::from_bits(self.options.scale) as f32;
         let cap = self.options.soft_cap.map(|cap| f64::from_bits(cap) as f32);
@@ -216,9 +256,8 @@ impl Head<'_> {
                         peaks[lane] = if vector[lane] > peaks[lane] { vector[lane] } else { peaks[lane] };
                     }
                 }
-                let peak = peaks
-                    .into_iter()
-                    .fold(f32::NEG_INFINITY, |peak, next| if next > peak { next } else { peak });
+                let peak =
+                    peaks.into_iter().fold(softmax.peak, |peak, next| if next > peak { next } else { peak });
                 // A bias may hide every key, and -inf - -inf is NaN.
                 let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
                 for score in scores.iter_mut() {
@@ -230,7 +269,9 @@ impl Head<'_> {
                         sums[lane] += vector[lane];
                     }
                 }
-                sums.into_iter().sum()
+                let fading = math::exp(&mut scalars, softmax.peak - shift);
+                *softmax = Softmax { peak, total: softmax.total * fading + sums.into_iter().sum::<f32>() };
+                fading
             },
         )
     }

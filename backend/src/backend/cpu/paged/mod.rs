@@ -11,7 +11,7 @@ use super::simd::with_simd;
 use super::{Frame, Isa, team};
 use crate::ir::plan::{Access, Call};
 use crate::ir::{Attention, DType, PAGE, PagedInputs, PagedSizes, Pages};
-use kernel::{Bias, Element, Head, TILE};
+use kernel::{Bias, Element, Head, SPAN, TILE};
 
 /// About so many queries make a task.
 const TASK_QUERIES: usize = 8 * TILE;
@@ -133,7 +133,8 @@ impl Kernel {
     }
 
     fn scores_len(&self) -> usize {
-        TILE * self.sizes.table_width * PAGE
+        let PagedSizes { batch, queries, table_width, .. } = self.sizes;
+        TILE.min(batch * queries * self.sizes.group()) * SPAN.min(table_width * PAGE)
     }
 
     pub fn scratch(&self) -> Need {
