@@ -209,7 +209,7 @@ pub(crate) enum Routine {
     /// It writes its softmaxes if it has a second output.
     Attention(Attention),
     AttentionGrad(Attention),
-    /// All operands of these two are contiguous, apart from a bias.
+    /// All operands of these two are contiguous, apart from a bias. The block table may be a whole `Home::Iota`.
     PagedAttention(Attention),
     WritePages(Pages),
     /// Its operands are contiguous. Where nothing reads the gates, there is room for those of one step alone.

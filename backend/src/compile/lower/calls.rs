@@ -174,10 +174,19 @@ impl Lowering {
     }
 
     fn paged_attention(&mut self, options: Attention, inputs: &[Access], instr: &Instr) -> Access {
+        const TABLE: usize = 3;
         let (dense, bias) = inputs.split_at(inputs.len() - usize::from(options.has_bias));
-        let mut inputs: Vec<Access> = dense.iter().map(|input| self.contiguous(input)).collect();
-        inputs.extend_from_slice(bias);
-        self.call(Routine::PagedAttention(options), &inputs, instr)
+        let table = &inputs[TABLE];
+        let counts_up = matches!(self.lowered.values[table.buffer].kind, Kind::Iota)
+            && table.is_whole(table.layout.len());
+        let mut operands: Vec<Access> = dense.iter().map(|input| self.contiguous(input)).collect();
+        operands.extend_from_slice(bias);
+        let result = self.call(Routine::PagedAttention(options), &operands, instr);
+        // Writing such a table out would cost every step as much as the cache has room for.
+        if counts_up && let Kind::Call(call) = &mut self.lowered.values[result.buffer].kind {
+            call.inputs[TABLE] = table.clone();
+        }
+        result
     }
 
     fn attention_gradients(&mut self, options: Attention, inputs: &[Access]) -> Results {

@@ -60,13 +60,20 @@ pub(super) struct Bias<'a> {
     pub first_row: usize,
 }
 
+/// The pages of one sequence.
+#[derive(Clone, Copy)]
+pub(super) enum Table<'a> {
+    Listed(&'a [u32]),
+    /// They follow each other from this one on.
+    From(usize),
+}
+
 /// Its queries are numbered by position, and within that by head. Its methods require dense pages of these sizes, a table
 /// that reaches to the last query, and rows of `out` that no other thread writes.
 pub(super) struct Head<'a> {
     pub sizes: PagedSizes,
     pub options: &'a Attention,
-    /// The pages of the sequence.
-    pub table: &'a [u32],
+    pub table: Table<'a>,
     pub kv_head: usize,
     /// The position of the first query.
     pub start: usize,
@@ -110,7 +117,11 @@ impl Head<'_> {
     /// This head's part of the page that holds `position`, counted through all pages.
     #[inline(always)]
     fn block(&self, position: usize) -> usize {
-        (self.table[position / PAGE] as usize).min(self.sizes.pages - 1) * self.sizes.kv_heads + self.kv_head
+        let page = match self.table {
+            Table::Listed(pages) => pages[position / PAGE] as usize,
+            Table::From(first) => first + position / PAGE,
+        };
+        page.min(self.sizes.pages - 1) * self.sizes.kv_heads + self.kv_head
     }
 
     /// The bias of a query for the first key, and the distance to the next.

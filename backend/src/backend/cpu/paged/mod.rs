@@ -9,9 +9,9 @@ use super::indexing::copy_base;
 use super::scratch::{Need, Scratch, padded};
 use super::simd::with_simd;
 use super::{Frame, Isa, team};
-use crate::ir::plan::{Access, Call};
+use crate::ir::plan::{Access, Call, Home};
 use crate::ir::{Attention, DType, PAGE, PagedInputs, PagedSizes, Pages};
-use kernel::{Bias, Element, Head, SPAN, TILE};
+use kernel::{Bias, Element, Head, SPAN, TILE, Table};
 
 /// About so many queries make a task.
 const TASK_QUERIES: usize = 8 * TILE;
@@ -185,12 +185,18 @@ impl Kernel {
             return unsafe { out.write_bytes(0, sizes.group() * sizes.value_dim) };
         }
         let count = 1 + (row + 1..).take_while(|&next| rows.continues(next)).count();
-        let table = frame.first::<u32>(inputs.table).wrapping_add(rows.sequence(row) * sizes.table_width);
+        let first_entry = rows.sequence(row) * sizes.table_width;
+        let table = if frame.buffers[inputs.table.buffer].home == Home::Iota {
+            Table::From(first_entry)
+        } else {
+            let entries = frame.first::<u32>(inputs.table).wrapping_add(first_entry);
+            // SAFETY: the table is dense, and the sequence is one of its rows.
+            Table::Listed(unsafe { std::slice::from_raw_parts(entries, sizes.table_width) })
+        };
         let head = Head {
             sizes,
             options: &self.options,
-            // SAFETY: the table is dense, and the sequence is one of its rows.
-            table: unsafe { std::slice::from_raw_parts(table, sizes.table_width) },
+            table,
             kv_head,
             start: rows.keys(row) - 1,
             queries: frame.first::<f32>(inputs.q).wrapping_add(first_head * sizes.head_dim),

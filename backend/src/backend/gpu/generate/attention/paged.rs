@@ -7,7 +7,7 @@ use super::{Heads, number};
 use crate::backend::gpu::generate::in_place::updates_an_input;
 use crate::backend::gpu::generate::source::Header;
 use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, Parameter, THREADS};
-use crate::ir::plan::{Access, Call};
+use crate::ir::plan::{Access, Call, Home};
 use crate::ir::{Attention, DType, Layout, PAGE, PagedInputs, PagedSizes, Pages};
 
 const WARPS: usize = THREADS / 32;
@@ -68,10 +68,13 @@ impl Generator<'_> {
 
     /// Statements that make `block_of(page)`, for `entry` and `kv_head`.
     fn block_of(&mut self, inputs: &Inputs, sizes: PagedSizes) -> String {
+        let page = match self.buffers[inputs.table.buffer].home {
+            Home::Iota => "(first_entry + page)".to_owned(),
+            _ => format!("{}[first_entry + page]", self.pointer(inputs.table)),
+        };
         format!(
-            "const u32* table = {} + (I)smaller({}[entry], {}u) * {};\n\
-             auto block_of = [=](I page) {{ return smaller((u64)table[page], {} - 1) * {} + kv_head; }};\n",
-            self.pointer(inputs.table),
+            "const I first_entry = (I)smaller({}[entry], {}u) * {};\n\
+             auto block_of = [=](I page) {{ return smaller((u64){page}, {} - 1) * {} + kv_head; }};\n",
             self.pointer(inputs.sequences),
             sizes.sequences - 1,
             sizes.table_width,
