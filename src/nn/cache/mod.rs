@@ -288,8 +288,9 @@ impl KvCache {
             let problem = format_args!("it may have 2^31 positions, and not {sequences} x {}", self.capacity);
             return raw::fail(OP, problem);
         }
+        let start = self.position();
         (self.len, self.sizes) = (len, Some(operands.sizes()));
-        let map = operands.contiguous_map(pages, self.position().node());
+        let map = operands.contiguous_map(pages, [start.node(), self.position().node()]);
         let shapes = operands.layer_shape().shapes(sequences * pages);
         let stores =
             self.stores.get_or_insert_with(|| shapes.map(|shape| Node::constant(0.0, &shape, DType::F32)));

@@ -115,18 +115,24 @@ impl Operands {
         result
     }
 
-    /// For sequences that each own `pages` in a row, and have `length` keys with the new ones.
+    /// For sequences that each own `pages` in a row, and have `start` keys before the new ones and `length` with them.
     #[track_caller]
-    pub fn contiguous_map(&self, pages: usize, length: &Node) -> PageMap {
+    pub fn contiguous_map(&self, pages: usize, [start, length]: [&Node; 2]) -> PageMap {
         let (sequences, new) = (self.sequences(), self.new[0].shape()[1]);
-        let starts = Node::iota(&[sequences, 1], DType::U32).mul((pages * PAGE) as f64);
-        let positions = Node::iota(&[1, new], DType::U32).add(length.sub(new as f64));
+        // One token of one sequence, which is the usual step, needs no arithmetic.
+        let mut slots = start.clone();
+        if new != 1 {
+            slots = slots.add(Node::iota(&[new], DType::U32));
+        }
+        if sequences != 1 {
+            slots = slots.add(Node::iota(&[sequences, 1], DType::U32).mul((pages * PAGE) as f64));
+        }
         let batch = count(&self.batch_axes);
         PageMap {
             table: Node::iota(&[sequences, pages], DType::U32),
             sequences: Node::iota(&self.sequence_axes, DType::U32).expand(&self.batch_axes).reshape(&[batch]),
             lengths: length.expand(&[batch]),
-            slots: starts.add(positions).reshape(&[sequences * new]),
+            slots: slots.reshape(&[sequences * new]),
         }
     }
 
