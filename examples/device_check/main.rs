@@ -46,11 +46,16 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     if [device.with_mixed_precision(), device.with_tf32()].contains(device) {
         return Err("give the device without +mixed or +tf32: both have checks of their own".into());
     }
-    let mut checks: Vec<Check> =
-        [kernels::ops(), elements::all(), kernels::large(), attention::all(), models::all(), sessions::all()]
-            .into_iter()
-            .flatten()
-            .collect();
+    let mut checks = kernels::ops();
+    // Fused loops and reductions.
+    checks.extend(elements::all());
+    checks.extend(kernels::large());
+    // Attention.
+    checks.extend(attention::all());
+    // Whole models.
+    checks.extend(models::all());
+    // Decoding.
+    checks.extend(sessions::all());
     if let Some(name) = names.iter().find(|&name| checks.iter().all(|check| check.name != *name)) {
         return Err(format!("no check is named `{name}`").into());
     }

@@ -41,7 +41,7 @@ int synchronize(void* stream) {
     require(is_entered && stream == &the_stream && !recording, "a wait on a wrong stream, or while recording");
     if (is_spoiled) return RECORDING_FAILED;
     trace("synchronize");
-    for (Job& job : queue) job();
+    run_all(queue);
     queue.clear();
     return 0;
 }
@@ -106,6 +106,7 @@ struct Function {
     void* kernel;
     // The one that takes a struct is called through a wrapper. All others take a pointer.
     const size_t* struct_size;
+    unsigned max_shared_bytes = 48 << 10;
 };
 
 int find(Function** to, void* module, const char* name) {
@@ -116,17 +117,28 @@ int find(Function** to, void* module, const char* name) {
 }
 
 int launch(Function* function, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
-           unsigned shared, void* stream, char** arguments, void** extra) {
+           unsigned shared, void* stream, char** arguments, void** extra, bool begins_early = false) {
     require(y * z * ty * tz == 1 && !extra, "a launch of a kind that is not emulated");
     const size_t* size = function->struct_size;
     require(!size || *size <= 4096, "a kernel's arguments are too large");
     trace(size ? "set_parameters" : "launch");
-    enqueue(stream, [=, argument = std::string(arguments[0], size ? *size : sizeof(void*))]() mutable {
-        void* passed = size ? argument.data() : *reinterpret_cast<void**>(argument.data());
-        run_grid(reinterpret_cast<Kernel>(function->kernel), passed, blocks, threads, shared);
-    });
+    require(shared <= function->max_shared_bytes, "a launch has more shared memory than its kernel has asked for");
+    if (begins_early) trace("early launch");
+    const std::string argument(arguments[0], size ? *size : sizeof(void*));
+    enqueue(stream, Launch{reinterpret_cast<Kernel>(function->kernel), argument, size != nullptr, blocks, threads, shared, begins_early});
     return 0;
 }
+
+// CUDA's `CUlaunchConfig`, and the numbers of two attributes.
+struct LaunchConfig {
+    unsigned sizes[7];
+    void* stream;
+    const int* attribute;
+    unsigned attribute_count;
+};
+constexpr int EARLY_START = 6, MAX_SHARED_BYTES = 8;
+
+int capability() { return setting("EMULATOR_CAPABILITY").empty() ? 90 : std::stoi(setting("EMULATOR_CAPABILITY")); }
 
 int begin_recording(void* stream, int) {
     require(stream == &the_stream && !recording, "a bad start of a recording");
@@ -258,9 +270,6 @@ BOTH(cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync, (void* to, void* from, size_t byt
 BOTH(cuModuleLoadData, hipModuleLoadData, (void** to, char* binary), load(to, binary))
 BOTH(cuModuleUnload, hipModuleUnload, (void* module), unload(module))
 BOTH(cuModuleGetFunction, hipModuleGetFunction, (Function** to, void* module, char* name), find(to, module, name))
-BOTH(cuLaunchKernel, hipModuleLaunchKernel,
-     (Function* f, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty, unsigned tz, unsigned shared, void* stream, char** arguments, void** extra),
-     launch(f, x, y, z, tx, ty, tz, shared, stream, arguments, extra))
 BOTH(cuStreamBeginCapture_v2, hipStreamBeginCapture, (void* stream, int mode), begin_recording(stream, mode))
 BOTH(cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags, (Graph** to, Graph* graph, uint64_t flags), instantiate(to, graph, flags))
 BOTH(cuGraphDestroy, hipGraphDestroy, (Graph* graph), destroy(graph))
@@ -276,6 +285,22 @@ BOTH(nvrtcGetProgramLogSize, hiprtcGetProgramLogSize, (Program* program, size_t*
 BOTH(nvrtcGetProgramLog, hiprtcGetProgramLog, (Program* program, char* to), give_text(to, program->log))
 
 extern "C" {
+int hipModuleLaunchKernel(Function* f, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty, unsigned tz, unsigned shared, void* stream,
+                          char** arguments, void** extra) {
+    return launch(f, x, y, z, tx, ty, tz, shared, stream, arguments, extra);
+}
+int cuLaunchKernelEx(const LaunchConfig* config, Function* f, char** arguments, void** extra) {
+    const bool is_early = config->attribute_count > 0;
+    require(!is_early || (config->attribute_count == 1 && config->attribute[0] == EARLY_START && config->attribute[2] == 1 && capability() >= 90),
+            "a launch has an attribute that this GPU lacks");
+    const unsigned* n = config->sizes;
+    return launch(f, n[0], n[1], n[2], n[3], n[4], n[5], n[6], config->stream, arguments, extra, is_early);
+}
+int cuFuncSetAttribute(Function* f, int attribute, int bytes) {
+    require(attribute == MAX_SHARED_BYTES && bytes <= (capability() == 90 ? 227 : capability() == 80 ? 163 : capability() > 80 ? 99 : 64) << 10,
+            "a kernel asks for more shared memory than this GPU has");
+    return give(&f->max_shared_bytes, unsigned(bytes));
+}
 int cuStreamEndCapture(void*, Graph** to) { return end_recording(to, false); }
 int hipStreamEndCapture(void*, Graph** to) { return end_recording(to, true); }
 int cuInit(unsigned) { return 0; }
@@ -284,8 +309,7 @@ int nvrtcVersion(int* major, int* minor) { return give(major, 13) + give(minor, 
 int hipRuntimeGetVersion(int* to) { return give(to, 0); }
 int cuDeviceGet(int* to, int number) { return give(to, the_gpu = number); }
 int cuDeviceGetAttribute(int* to, int attribute, int) {
-    const int capability = setting("EMULATOR_CAPABILITY").empty() ? 90 : std::stoi(setting("EMULATOR_CAPABILITY"));
-    return give(to, attribute == 75 ? capability / 10 : capability % 10);
+    return give(to, attribute == 75 ? capability() / 10 : capability() % 10);
 }
 int cuDevicePrimaryCtxRetain(char** to, int) { return give(to, &the_stream); }
 int cuGetErrorString(int, const char** to) { return give(to, "an emulated error"); }

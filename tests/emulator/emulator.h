@@ -20,8 +20,25 @@
 #include <string>
 #include <vector>
 
-using Job = std::function<void()>;
 using Kernel = void (*)(void*);
+
+struct Launch {
+    Kernel kernel;
+    // A pointer, or with `is_struct` what the kernel is given a pointer to.
+    std::string argument;
+    bool is_struct;
+    unsigned blocks, threads, shared_bytes;
+    bool begins_early;
+};
+
+// Something on the stream: a function, or else a launch.
+struct Job {
+    std::function<void()> function;
+    Launch launch = {};
+
+    template <class F, class = decltype(std::declval<F&>()())> Job(F function) : function(std::move(function)) {}
+    Job(Launch launch) : launch(std::move(launch)) {}
+};
 
 // The number that CUDA was last asked for.
 extern int the_gpu;
@@ -31,7 +48,8 @@ void require(bool holds, const char* what);
 void trace(const char* call);
 std::string setting(const char* name);
 
-void run_grid(Kernel kernel, void* argument, unsigned blocks, unsigned threads, unsigned shared_bytes);
+// One after another. But a block of each launch that begins early runs up to `await_previous` before the two ahead of it.
+void run_all(std::vector<Job>& jobs);
 
 // Shows each lane of a warp what all have offered. All must call it.
 void with_all_lanes(const void* offered, const std::function<void(const void* const*)>& look);

@@ -14,6 +14,8 @@ extern void* shared_memory;
 
 void __syncthreads();
 inline void __threadfence() {}
+inline void let_next_begin() {}
+void await_previous();
 unsigned long long exchange_bits(unsigned long long bits, int mask);
 
 template <class To, class From> To with_bits_of(From from) {

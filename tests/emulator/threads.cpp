@@ -21,44 +21,57 @@ switch_stack:
 
 namespace {
 
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_WORDS = 8200, MOST_SHARED_BYTES = 48 << 10, PAGE = 4096;
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_WORDS = 8200, MOST_SHARED_BYTES = 228 << 10, PAGE = 4096;
+// How many launches may have begun ahead of the one that runs.
+constexpr size_t AHEAD = 2;
 
-enum class State { Ready, AtExchange, AtBarrier, Done };
+enum class State { Ready, AtExchange, AtBarrier, Awaiting, Done };
 
 struct Fiber {
     void* top;
     State state;
     unsigned long long offered;
-} fibers[MOST_THREADS];
+};
 
-alignas(16) void* stacks[MOST_THREADS][STACK_WORDS];
+// The threads of a block, which can be left where they wait.
+struct Block {
+    Fiber fibers[MOST_THREADS];
+    alignas(16) void* stacks[MOST_THREADS][STACK_WORDS];
+    // A page that cannot be touched follows it.
+    char* shared_end;
+    Launch* launch;
+    unsigned index;
+    // Whether the launch ahead of it has yet to end, and which threads have asked for that.
+    bool is_early, has_awaited[MOST_THREADS];
+} blocks[AHEAD + 1];
+
+Block* current;
 void* scheduler;
-Kernel current;
-void* current_argument;
 const void* offers[MOST_THREADS];
 
-// A page that cannot be touched follows it.
-char* const shared_end = [] {
-    char* start = static_cast<char*>(mmap(nullptr, MOST_SHARED_BYTES + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    mprotect(start + MOST_SHARED_BYTES, PAGE, PROT_NONE);
-    return start + MOST_SHARED_BYTES;
-}();
+bool is_reversed() {
+    static const bool reversed = !setting("EMULATOR_REVERSED").empty();
+    return reversed;
+}
 
 void wait(State state) {
-    fibers[threadIdx.x].state = state;
-    switch_stack(&fibers[threadIdx.x].top, scheduler);
+    current->fibers[threadIdx.x].state = state;
+    switch_stack(&current->fibers[threadIdx.x].top, scheduler);
 }
 
 void start() {
-    current(current_argument);
+    Launch& launch = *current->launch;
+    launch.kernel(launch.is_struct ? launch.argument.data() : *reinterpret_cast<void**>(launch.argument.data()));
+    require(!launch.begins_early || current->has_awaited[threadIdx.x], "a thread that begins early never awaits the launch ahead");
     wait(State::Done);
 }
 
 // A warp runs as far ahead of the others as it may.
-State run_warp(unsigned first, bool reversed) {
+State run_warp(unsigned first) {
+    Fiber* fibers = current->fibers;
     for (;;) {
         for (unsigned lane = 0; lane < WARP; lane++) {
-            threadIdx.x = first + (reversed ? WARP - 1 - lane : lane);
+            threadIdx.x = first + (is_reversed() ? WARP - 1 - lane : lane);
             switch_stack(&scheduler, fibers[threadIdx.x].top);
         }
         for (unsigned lane = 1; lane < WARP; lane++) {
@@ -68,28 +81,56 @@ State run_warp(unsigned first, bool reversed) {
     }
 }
 
-void run_block(unsigned threads, bool reversed) {
-    for (unsigned thread = 0; thread < threads; thread++) {
-        stacks[thread][STACK_WORDS - 2] = reinterpret_cast<void*>(start);
-        fibers[thread] = {&stacks[thread][STACK_WORDS - 8], State::Ready, 0};
+void enter(Block& block) {
+    current = &block, blockIdx.x = block.index, gridDim.x = block.launch->blocks;
+    shared_memory = block.shared_end - (block.launch->shared_bytes + 15) / 16 * 16;
+}
+
+// Readies the block that is number `turn` in the order of running.
+void begin(Block& block, Launch& launch, unsigned turn) {
+    require(launch.blocks > 0 && launch.threads % WARP == 0 && launch.threads <= MOST_THREADS, "a launch has a bad size");
+    if (!block.shared_end) {
+        char* start = static_cast<char*>(mmap(nullptr, MOST_SHARED_BYTES + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+        mprotect(block.shared_end = start + MOST_SHARED_BYTES, PAGE, PROT_NONE);
     }
-    for (unsigned done = 0; done == 0;) {
+    block.launch = &launch, block.index = is_reversed() ? launch.blocks - 1 - turn : turn;
+    enter(block);
+    std::memset(shared_memory, 0xff, launch.shared_bytes);
+    for (unsigned thread = 0; thread < launch.threads; thread++) {
+        block.stacks[thread][STACK_WORDS - 2] = reinterpret_cast<void*>(::start);
+        block.fibers[thread] = {&block.stacks[thread][STACK_WORDS - 8], State::Ready, 0};
+        block.has_awaited[thread] = false;
+    }
+}
+
+// To its end, or if it is early until its threads await the launch ahead.
+void run(Block& block, bool is_early) {
+    enter(block);
+    block.is_early = is_early;
+    const unsigned threads = block.launch->threads;
+    for (unsigned stopped = 0; stopped == 0;) {
         for (unsigned first = 0; first < threads; first += WARP) {
-            done += run_warp(reversed ? threads - WARP - first : first, reversed) == State::Done ? WARP : 0;
+            const State state = run_warp(is_reversed() ? threads - WARP - first : first);
+            stopped += state == (is_early ? State::Awaiting : State::Done) ? WARP : 0;
         }
-        require(done == 0 || done == threads, "some threads never reach a barrier");
+        require(stopped == 0 || stopped == threads, "some threads never reach a barrier");
     }
 }
 
 }  // namespace
 
+void await_previous() {
+    current->has_awaited[threadIdx.x] = true;
+    if (current->is_early) wait(State::Awaiting);
+}
+
 void __syncthreads() { wait(State::AtBarrier); }
 
 unsigned long long exchange_bits(unsigned long long bits, int mask) {
     require(mask > 0 && mask < int(WARP), "an exchange leaves its warp");
-    fibers[threadIdx.x].offered = bits;
+    current->fibers[threadIdx.x].offered = bits;
     wait(State::AtExchange);
-    bits = fibers[threadIdx.x ^ mask].offered;
+    bits = current->fibers[threadIdx.x ^ mask].offered;
     wait(State::AtExchange);
     return bits;
 }
@@ -102,18 +143,28 @@ void with_all_lanes(const void* offered, const std::function<void(const void* co
 }
 
 void require_shared(const void* start, size_t bytes) {
-    require(start >= shared_memory && static_cast<const char*>(start) + bytes <= shared_end && uintptr_t(start) % 16 == 0,
+    require(start >= shared_memory && static_cast<const char*>(start) + bytes <= current->shared_end && uintptr_t(start) % 16 == 0,
             "an address in shared memory is outside of it, or misaligned");
 }
 
-void run_grid(Kernel kernel, void* argument, unsigned blocks, unsigned threads, unsigned shared_bytes) {
-    static const bool reversed = !setting("EMULATOR_REVERSED").empty();
-    require(blocks > 0 && threads % WARP == 0 && threads <= MOST_THREADS && shared_bytes <= MOST_SHARED_BYTES, "a launch has a bad size");
-    shared_memory = shared_end - (shared_bytes + 15) / 16 * 16;
-    current = kernel, current_argument = argument, gridDim.x = blocks;
-    for (unsigned block = 0; block < blocks; block++) {
-        blockIdx.x = reversed ? blocks - 1 - block : block;
-        std::memset(shared_memory, 0xff, shared_bytes);
-        run_block(threads, reversed);
+void run_all(std::vector<Job>& jobs) {
+    const auto block_of = [](size_t job) -> Block& { return blocks[job % (AHEAD + 1)]; };
+    // The jobs before this one have begun.
+    size_t begun = 0;
+    for (size_t at = 0; at < jobs.size(); at++) {
+        Launch& launch = jobs[at].launch;
+        if (!launch.kernel) {
+            jobs[at].function();
+            continue;
+        }
+        const bool has_begun = at < begun;
+        for (begun = std::max(begun, at + 1); begun < jobs.size() && begun <= at + AHEAD && jobs[begun].launch.begins_early; begun++) {
+            begin(block_of(begun), jobs[begun].launch, 0);
+            run(block_of(begun), true);
+        }
+        for (unsigned turn = 0; turn < launch.blocks; turn++) {
+            if (turn > 0 || !has_begun) begin(block_of(at), launch, turn);
+            run(block_of(at), false);
+        }
     }
 }

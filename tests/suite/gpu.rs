@@ -84,7 +84,8 @@ fn device_check_passes_for_both_vendors_in_both_thread_orders() {
         "f32 convolution",
     ];
     let of_cuda =
-        [&on_cublas[..], &on_cudnn, &["contraction", "replay", "mma", "approximate", "copy"]].concat();
+        [&on_cublas[..], &on_cudnn, &["contraction", "replay", "mma", "approximate", "copy", "early launch"]]
+            .concat();
     let runs = [
         ("cuda", "", &all[..], &of_cuda[..]),
         ("hip", "reversed", &all, &["bf16 gemm", "contraction", "replay"]),

@@ -104,28 +104,39 @@ mod tests {
         fs::remove_dir_all(&folder).unwrap();
     }
 
-    /// Compiles every kernel in the cache, many to a module, since starting a compiler takes long.
+    /// Compiles every kernel in the cache that a GPU of this capability could get. Those with the same headers share a module,
+    /// since starting a compiler takes long.
     #[cfg(any(feature = "cuda", feature = "hip"))]
-    fn compile_all_cached(compiler: &dyn Compiler, has_tensor_cores: bool, fewest: usize) {
+    fn compile_all_cached(compiler: &dyn Compiler, capability: i32, fewest: usize) {
+        use std::collections::{BTreeMap, BTreeSet};
+
         use rayon::prelude::*;
 
-        use super::super::generate::{OWN_PART, with_all_headers};
-        let mut kernels = std::collections::BTreeSet::new();
+        use super::super::generate::OWN_PART;
+        let mut by_headers = BTreeMap::<String, BTreeSet<String>>::new();
         for file in fs::read_dir(folder().unwrap()).unwrap().flatten() {
             let file = fs::read(file.path()).unwrap();
             let source = CStr::from_bytes_until_nul(&file[4..]).unwrap().to_str().unwrap();
-            let own = source.split_once(OWN_PART).map(|(_, own)| own.to_owned());
-            kernels.extend(own.filter(|own| has_tensor_cores || !own.contains("CoreHead")));
+            let Some((headers, own)) = source.split_once(OWN_PART) else { continue };
+            let lacks = |needed: i32| capability < needed && headers.contains(&format!("Needs sm_{needed}."));
+            if !lacks(80) && !lacks(90) {
+                // The compiler's identity comes first.
+                let headers = &headers[headers.find("#define").unwrap()..];
+                by_headers.entry(headers.to_owned()).or_default().insert(own.to_owned());
+            }
         }
-        assert!(kernels.len() >= fewest, "only {} kernels are cached; see `.ci/full`", kernels.len());
+        let count: usize = by_headers.values().map(BTreeSet::len).sum();
+        assert!(count >= fewest, "only {count} kernels are cached; see `.ci/full`");
         let renamed = |(at, own): (usize, &String)| {
             format!("#define run_jobs run_jobs{at}\nnamespace of{at} {{\n{own}}}\n#undef run_jobs\n")
         };
-        Vec::from_iter(kernels.iter().enumerate().map(renamed)).par_chunks(50).for_each(|some| {
-            let source = CString::new(with_all_headers(has_tensor_cores) + &some.concat()).unwrap();
-            assert!(compiler.compile(&source).unwrap().starts_with(b"\x7fELF"));
-        });
-        println!("compiled {} kernels with {}", kernels.len(), compiler.identity());
+        for (headers, kernels) in &by_headers {
+            Vec::from_iter(kernels.iter().enumerate().map(renamed)).par_chunks(25).for_each(|some| {
+                let source = CString::new(format!("{headers}\n{}", some.concat())).unwrap();
+                assert!(compiler.compile(&source).unwrap().starts_with(b"\x7fELF"));
+            });
+        }
+        println!("compiled {count} kernels with {}", compiler.identity());
     }
 
     #[cfg(feature = "cuda")]
@@ -138,7 +149,7 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC, and the cache that the emulated tests fill"]
     fn the_real_nvrtc_compiles_every_kernel_for_sm_90() {
-        compile_all_cached(&nvrtc(90), true, 500);
+        compile_all_cached(&nvrtc(90), 90, 500);
     }
 
     #[cfg(feature = "cuda")]
@@ -146,7 +157,7 @@ mod tests {
     #[ignore = "needs NVRTC, and the cache that dry runs of the workloads fill"]
     fn the_kernels_of_the_workloads_spill_no_register() {
         for capability in [75, 80, 90] {
-            compile_all_cached(&nvrtc(capability).refusing_spills(), capability >= 80, 50);
+            compile_all_cached(&nvrtc(capability).refusing_spills(), capability, 50);
         }
     }
 
@@ -154,6 +165,6 @@ mod tests {
     #[test]
     #[ignore = "needs hipRTC, and the cache that the emulated tests fill"]
     fn the_real_hiprtc_compiles_every_kernel_for_gfx90a() {
-        compile_all_cached(&super::super::hip::Hiprtc::new("gfx90a").unwrap(), false, 500);
+        compile_all_cached(&super::super::hip::Hiprtc::new("gfx90a").unwrap(), 0, 500);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::driver::Abilities;
+
 /// The units that a launch's operations run on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Unit {
@@ -26,8 +28,7 @@ pub(super) struct Cost {
 pub(super) struct Card {
     pub name: &'static str,
     pub memory_bytes: u64,
-    /// Whether it has the instructions of sm_80.
-    pub has_tensor_cores: bool,
+    pub abilities: Abilities,
     multiprocessors: usize,
     bandwidth: f64,
     /// For each `Unit`.
@@ -39,7 +40,7 @@ pub(super) const CARDS: [Card; 2] = [
     Card {
         name: "h200",
         memory_bytes: 141_000_000_000,
-        has_tensor_cores: true,
+        abilities: Abilities { capability: 90, overlaps_launches: true },
         multiprocessors: 132,
         bandwidth: 4.3e12,
         operations: [67e12, 395e12, 790e12],
@@ -48,7 +49,7 @@ pub(super) const CARDS: [Card; 2] = [
     Card {
         name: "t4",
         memory_bytes: 16_000_000_000,
-        has_tensor_cores: false,
+        abilities: Abilities { capability: 75, overlaps_launches: false },
         multiprocessors: 40,
         bandwidth: 320e9,
         operations: [8.1e12; 3],

@@ -49,8 +49,44 @@ unsafe impl Send for Function {}
 pub(super) struct Grid {
     pub blocks: u32,
     pub threads: u32,
-    /// Of each block, which every GPU has up to 48 kB of.
+    /// Of each block, up to `Abilities::max_shared_bytes`.
     pub shared_bytes: u32,
+    /// Whether it may begin before the kernel ahead of it has ended. The prelude's `await_previous` has the rules.
+    pub begins_early: bool,
+}
+
+/// The shared memory that a block gets on every GPU, without asking.
+pub(super) const USUAL_SHARED_BYTES: usize = 48 << 10;
+
+/// What a GPU can do beyond what all can.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Abilities {
+    /// NVIDIA's compute capability, such as 90 for sm_90. It is 0 for other vendors.
+    pub capability: u32,
+    /// Whether a launch can begin early, which CUDA calls programmatic dependent launch.
+    pub overlaps_launches: bool,
+}
+
+impl Abilities {
+    /// Whether it has the instructions of `tensor_cores.cuh`.
+    pub fn has_tensor_cores(self) -> bool {
+        self.capability >= 80
+    }
+
+    /// Only Hopper has `wgmma`; later GPUs do not.
+    pub fn has_wgmma(self) -> bool {
+        self.capability == 90
+    }
+
+    /// Of one block.
+    pub fn max_shared_bytes(self) -> usize {
+        match self.capability {
+            90 | 100 | 103 => 227 << 10,
+            80 | 87 => 163 << 10,
+            86.. => 99 << 10,
+            _ => USUAL_SHARED_BYTES,
+        }
+    }
 }
 
 /// One GPU and its stream. Every method but `enter` requires that `enter` was this thread's last word to the vendor.
@@ -62,8 +98,7 @@ pub(super) trait Driver: Send {
     #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only NCCL asks"))]
     fn stream(&self) -> *mut c_void;
 
-    /// Whether it has the instructions of sm_80.
-    fn has_tensor_cores(&self) -> bool;
+    fn abilities(&self) -> Abilities;
 
     /// `None` if there is no room.
     fn allocate(&self, bytes: usize) -> Result<Option<Address>>;

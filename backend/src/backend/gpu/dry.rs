@@ -8,12 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::Address;
 use super::cost::Card;
-use super::driver::{Compiler, Driver, Function, Grid, Owned};
+use super::driver::{Abilities, Compiler, Driver, Function, Grid, Owned};
 use super::product::{Prepared, Product};
 use crate::error::Result;
 
 struct Dry {
-    has_tensor_cores: bool,
+    abilities: Abilities,
     free_bytes: Cell<u64>,
     next: Cell<Address>,
     blocks: RefCell<FxHashMap<Address, u64>>,
@@ -21,7 +21,7 @@ struct Dry {
 
 pub(super) fn open(card: &Card) -> (Box<dyn Driver>, Box<dyn Compiler>) {
     let driver = Dry {
-        has_tensor_cores: card.has_tensor_cores,
+        abilities: card.abilities,
         free_bytes: card.memory_bytes.into(),
         next: 0.into(),
         blocks: RefCell::default(),
@@ -42,8 +42,8 @@ impl Driver for Dry {
         null_mut()
     }
 
-    fn has_tensor_cores(&self) -> bool {
-        self.has_tensor_cores
+    fn abilities(&self) -> Abilities {
+        self.abilities
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<Address>> {

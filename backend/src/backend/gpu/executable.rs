@@ -80,7 +80,7 @@ impl Executable {
         let context = gpu.context();
         let driver = context.enter()?;
         let options = Options {
-            has_tensor_cores: driver.has_tensor_cores(),
+            abilities: driver.abilities(),
             tf32_products: precision == MatmulPrecision::TF32,
             // In mixed precision the operands are bf16, which TF32 holds exactly.
             tf32_convolutions: precision != MatmulPrecision::F32,
@@ -302,7 +302,7 @@ fn record(launches: &[Launch], driver: &dyn Driver, loaded: &mut Loaded, frame: 
 }
 
 fn queue_one(launch: &Launch, driver: &dyn Driver, loaded: &mut Loaded, frame: &Frame) -> Result<()> {
-    // SAFETY: see `Frame::new`. The parameters are set, and the stream runs launches one after another.
+    // SAFETY: see `Frame::new`. The parameters are set, and a launch writes nothing before those ahead of it have ended.
     unsafe {
         match launch.work {
             Work::Kernel { source, grid, first_parameter } => {

@@ -44,7 +44,7 @@ pub(super) unsafe fn set_parameters(
     }
     let mut parameters = Parameters { to, count: values.len() as u64, values: [0; PARAMETERS_A_LAUNCH] };
     parameters.values.iter_mut().zip(values).for_each(|(place, value)| *place = value);
-    let grid = Grid { blocks: 1, threads: THREADS as u32, shared_bytes: 0 };
+    let grid = Grid { blocks: 1, threads: THREADS as u32, shared_bytes: 0, begins_early: false };
     // SAFETY: the caller's.
     unsafe { driver.launch(lock(&context.setter).0, grid, (&raw mut parameters).cast()) }
 }

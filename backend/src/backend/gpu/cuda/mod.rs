@@ -17,7 +17,7 @@ use toolkit::{Machine, OLDEST_CUDA};
 
 use super::Address;
 use super::contraction::Contractor;
-use super::driver::{Compiler, Driver, Function, Grid, Owned};
+use super::driver::{Abilities, Compiler, Driver, Function, Grid, Owned, USUAL_SHARED_BYTES};
 use super::foreign::{self, WORKSPACE_BYTES, check_number};
 use super::product::{Prepared, Product};
 use super::warning::warn_once;
@@ -41,8 +41,12 @@ fn check(result: CUresult) -> Result<()> {
     Err(Error::device(format!("the CUDA driver says: {} ({result:?}){advice}", text.to_string_lossy())))
 }
 
+/// The first driver whose graphs can hold launches that begin early.
+const OVERLAPS_IN_GRAPHS: i32 = 12_030;
+
 struct Cuda {
     machine: Machine,
+    abilities: Abilities,
     context: sys::CUcontext,
     stream: sys::CUstream,
     workspace: Address,
@@ -92,6 +96,10 @@ pub(super) fn open(number: usize, count: &mut i32) -> Result<(Box<dyn Driver>, B
             device,
         ))?;
         let machine = Machine { driver: version / 1000, capability: 10 * major + minor };
+        let abilities = Abilities {
+            capability: machine.capability as u32,
+            overlaps_launches: major >= 9 && version >= OVERLAPS_IN_GRAPHS,
+        };
         let compiler = Nvrtc::new(machine)?;
         let cublas_library = cublas::library(machine)?;
         check(sys::cuDevicePrimaryCtxRetain(&raw mut context, device))?;
@@ -101,7 +109,7 @@ pub(super) fn open(number: usize, count: &mut i32) -> Result<(Box<dyn Driver>, B
         let cublas = cublas::Cublas::new(cublas_library, stream.cast(), workspace)?;
         let (cudnn, cutensor) = Default::default();
         Ok((
-            Box::new(Cuda { machine, context, stream, workspace, cublas, cudnn, cutensor }),
+            Box::new(Cuda { machine, abilities, context, stream, workspace, cublas, cudnn, cutensor }),
             Box::new(compiler),
         ))
     }
@@ -157,8 +165,8 @@ impl Driver for Cuda {
         self.stream.cast()
     }
 
-    fn has_tensor_cores(&self) -> bool {
-        self.machine.capability >= 80
+    fn abilities(&self) -> Abilities {
+        self.abilities
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<Address>> {
@@ -216,26 +224,32 @@ impl Driver for Cuda {
     unsafe fn launch(
         &self,
         Function(function): Function,
-        Grid { blocks, threads, shared_bytes }: Grid,
+        Grid { blocks, threads, shared_bytes, begins_early }: Grid,
         mut argument: *mut c_void,
     ) -> Result<()> {
-        let arguments = &raw mut argument;
-        // SAFETY: the caller's.
-        check(unsafe {
-            sys::cuLaunchKernel(
-                function.cast(),
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                self.stream,
-                arguments,
-                null_mut(),
-            )
-        })
+        // SAFETY: the caller's. Zeros are a valid attribute, and it outlives the call.
+        unsafe {
+            if shared_bytes as usize > USUAL_SHARED_BYTES {
+                let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                check(sys::cuFuncSetAttribute(function.cast(), limit, shared_bytes as i32))?;
+            }
+            let mut early: sys::CUlaunchAttribute = std::mem::zeroed();
+            early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            early.value.programmaticStreamSerializationAllowed = 1;
+            let config = sys::CUlaunchConfig {
+                gridDimX: blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: shared_bytes,
+                hStream: self.stream,
+                attrs: &raw mut early,
+                numAttrs: begins_early.into(),
+            };
+            check(sys::cuLaunchKernelEx(&raw const config, function.cast(), &raw mut argument, null_mut()))
+        }
     }
 
     fn begin_recording(&self) -> Result<()> {

@@ -44,7 +44,9 @@ impl Nvrtc {
             })?;
             Functions::load(library, "nvrtc")?
         };
-        let architecture = format!("--gpu-architecture=sm_{}", machine.capability);
+        // The suffix allows `wgmma`.
+        let suffix = if machine.capability == 90 { "a" } else { "" };
+        let architecture = format!("--gpu-architecture=sm_{}{suffix}", machine.capability);
         // Without contraction, fusion does not change an elementwise result.
         let options = ["--std=c++17", "--fmad=false", &architecture];
         Ok(Self { functions, version, options: options.map(String::from).into() })

@@ -1,6 +1,6 @@
 //! Writes the kernels that take the place of a library's call.
 
-use super::source::Header;
+use super::source::TILES;
 use super::{Formula, Generated, Generator, Options};
 use crate::ir::Layout;
 use crate::ir::plan::{Access, Buffer, Home};
@@ -58,7 +58,7 @@ impl Generator<'_> {
         if let Some(bias) = bias {
             addend += &format!(" + ({wide}){}[col]", self.pointer(bias));
         }
-        self.function.headers.insert(Header::Tiles);
+        self.include(&TILES);
         let result = format!(
             "[=](I row, I col) {{\nconst I at = (batch * {rows} + row) * {cols} + col;\n\
              return SumInto<{stored}, {wide}>{{{} + at, {addend}}}; }}",

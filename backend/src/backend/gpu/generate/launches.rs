@@ -4,11 +4,11 @@
 //! needs its results, so that later jobs can join it. One that is small needs no launch at all: the last block of the launch
 //! before it to finish goes on to do it.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::source::{self, Header};
+use super::source;
 use super::{Launch, Parameter, STATUS_SLOTS, Work};
 use crate::backend::footprint::Footprint;
 use crate::backend::gpu::cost::Cost;
@@ -29,13 +29,16 @@ const MOST_COUNTED_BLOCKS: usize = 4096;
 pub(super) struct Job {
     /// That of a function of `parameters`, which does the blocks from `first_block` on, `block_step` apart.
     pub body: String,
-    pub headers: BTreeSet<Header>,
+    /// The text of each, after those that it uses.
+    pub headers: Vec<&'static str>,
     pub grid: Grid,
     pub parameters: Vec<Parameter>,
     pub footprint: Footprint,
     pub cost: Cost,
     /// Whether it needs so many registers that no other job should share its launch.
     pub is_alone: bool,
+    /// The blocks that a multiprocessor must have registers for. Left to itself, the compiler spills some to fit more.
+    pub resident: usize,
     pub has_checks: bool,
     /// That of the plan.
     pub kernel: usize,
@@ -68,6 +71,7 @@ fn total<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> Cost {
 }
 
 pub(super) struct Launches {
+    can_overlap: bool,
     /// Each depends on the one before.
     waiting: VecDeque<Wave>,
     /// The jobs of the latest launch, and its tail, which may still grow.
@@ -79,8 +83,9 @@ pub(super) struct Launches {
 }
 
 impl Launches {
-    pub fn new() -> Self {
+    pub fn new(can_overlap: bool) -> Self {
         Self {
+            can_overlap,
             waiting: VecDeque::new(),
             open: Default::default(),
             done: Vec::new(),
@@ -164,6 +169,9 @@ impl Launches {
             blocks: main.iter().map(|job| job.grid.blocks).sum(),
             threads: first.grid.threads,
             shared_bytes: all().map(|job| job.grid.shared_bytes).fold(0, u32::max),
+            // The first launch waits for the parameters, and for whatever has written the plan's inputs.
+            begins_early: self.can_overlap
+                && matches!(self.done.last(), Some(Launch { work: Work::Kernel { .. }, .. })),
         };
         let next_number = self.sources.len();
         let source = *self.sources.entry(source::of(&main, &tail)).or_insert(next_number);

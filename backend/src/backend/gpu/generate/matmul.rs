@@ -1,7 +1,7 @@
 //! Matrix products: by one of the vendor's libraries where any takes them, and by kernels of our own otherwise.
 
 use super::elements::widened;
-use super::source::Header;
+use super::source::TILES;
 use super::{Formula, Generator, THREADS, TILE, VECTOR_BYTES, WIDEST};
 use crate::backend::Codec;
 use crate::backend::gpu::product::{Contraction, Gemm, Product};
@@ -200,7 +200,7 @@ impl Generator<'_> {
 
     /// An expression for the shared memory of `add_product`. Such a job needs many registers.
     pub(super) fn stage(&mut self, dtype: DType) -> String {
-        self.function.headers.insert(Header::Tiles);
+        self.include(&TILES);
         self.function.alone_with = Some(THREADS);
         format!("*SHARED(Stage<{dtype}>, {})", self.share(SIDE * (TILE + 1 + WIDEST + 1) * dtype.size()))
     }
@@ -213,7 +213,7 @@ impl Generator<'_> {
         self.function.operations = 2.0 * len as f64 * depth as f64;
         let operands = format!("auto a = {a};\nauto b = {b};\nauto result = {result};\n");
         if rows <= FEW_ROWS {
-            self.function.headers.insert(Header::Tiles);
+            self.include(&TILES);
             // Neighbouring threads read neighbouring weights, whichever way those lie.
             let team = if b_rows && cols > 1 { 1 } else { 32 };
             let body = format!(

@@ -29,11 +29,12 @@ pub(super) use fallback::fallback;
 use launches::Launches;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(super) use schedule::{Check, Formula, Launch, Parameter, STATUS_SLOTS, Schedule, Work};
-pub(super) use source::{KERNEL_NAME, PARAMETERS_A_LAUNCH, parameter_setter};
 #[cfg(all(test, any(feature = "cuda", feature = "hip")))]
-pub(super) use source::{OWN_PART, with_all_headers};
+pub(super) use source::OWN_PART;
+pub(super) use source::{KERNEL_NAME, PARAMETERS_A_LAUNCH, parameter_setter};
 
 use super::cost::{Cost, Unit};
+use super::driver::Abilities;
 use super::product::{Prepared, Product};
 use crate::backend::footprint::{Extent, Footprint};
 use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Plan, ResultBuffer, Routine};
@@ -54,8 +55,7 @@ const FRESH_WORKSPACE_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) struct Options {
-    /// Whether the GPU has the instructions of `tensor_cores.cuh`.
-    pub has_tensor_cores: bool,
+    pub abilities: Abilities,
     /// Whether f32 operands of products, and of convolutions, may be rounded to TF32.
     pub tf32_products: bool,
     pub tf32_convolutions: bool,
@@ -135,7 +135,7 @@ impl<'a> Generator<'a> {
             buffers,
             results,
             reads,
-            launches: Launches::new(),
+            launches: Launches::new(options.abilities.overlaps_launches),
             products: Vec::new(),
             checks: Vec::new(),
             aligned_inputs: BTreeSet::new(),

@@ -15,33 +15,17 @@ pub(in crate::backend::gpu) const KERNEL_NAME: &CStr = c"run_jobs";
 /// It ends the headers.
 pub(in crate::backend::gpu) const OWN_PART: &str = "\n// The jobs of this launch.\n";
 
-/// Each may use those before it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Header {
-    Tiles,
-    Rules,
-    TiledAttention,
-    SplitAttention,
-    PagedAttention,
-    CoreAttention,
+/// Device functions that some jobs call. One that needs more than every GPU has says so in the words of `Needs sm_80.`
+pub(super) struct Header {
+    pub text: &'static str,
+    pub uses: &'static [&'static Header],
 }
 
-impl Header {
-    fn text(self) -> &'static str {
-        match self {
-            Self::Tiles => include_str!("headers/tiles.cuh"),
-            Self::Rules => include_str!("headers/rules.cuh"),
-            Self::TiledAttention => include_str!("headers/tiled_attention.cuh"),
-            Self::SplitAttention => include_str!("headers/split_attention.cuh"),
-            Self::PagedAttention => include_str!("headers/paged_attention.cuh"),
-            Self::CoreAttention => {
-                concat!(include_str!("headers/tensor_cores.cuh"), include_str!("headers/core_attention.cuh"))
-            }
-        }
-    }
-}
+pub(super) const TILES: Header = Header { text: include_str!("headers/tiles.cuh"), uses: &[] };
+pub(super) const TENSOR_CORES: Header = Header { text: include_str!("headers/tensor_cores.cuh"), uses: &[] };
 
-fn with_headers(headers: impl IntoIterator<Item = Header>) -> String {
+/// With each of `headers` once, where it first comes.
+fn with_headers<'a>(headers: impl IntoIterator<Item = &'a str>) -> String {
     let constants = [
         ("THREADS", THREADS),
         ("PARAMETERS_A_LAUNCH", PARAMETERS_A_LAUNCH),
@@ -51,25 +35,18 @@ fn with_headers(headers: impl IntoIterator<Item = Header>) -> String {
     ];
     let mut source = constants.map(|(name, value)| format!("#define {name} {value}\n")).concat();
     source += include_str!("headers/prelude.cuh");
-    source.extend(headers.into_iter().map(Header::text));
-    source
-}
-
-#[cfg(all(test, any(feature = "cuda", feature = "hip")))]
-pub(in crate::backend::gpu) fn with_all_headers(has_tensor_cores: bool) -> String {
-    let always = [
-        Header::Tiles,
-        Header::Rules,
-        Header::TiledAttention,
-        Header::SplitAttention,
-        Header::PagedAttention,
-    ];
-    with_headers(always.into_iter().chain(has_tensor_cores.then_some(Header::CoreAttention)))
+    let mut included = Vec::new();
+    for header in headers {
+        if !included.contains(&header) {
+            included.push(header);
+        }
+    }
+    source + &included.concat()
 }
 
 /// A module with the kernel `set_parameters`.
 pub(in crate::backend::gpu) fn parameter_setter() -> String {
-    with_headers([]) + include_str!("headers/parameters.cuh")
+    with_headers([include_str!("headers/parameters.cuh")])
 }
 
 /// Where a job is in its launch.
@@ -83,7 +60,7 @@ struct JobPosition {
 /// The `main` jobs share the grid, and its last block then does the `tail`. Their parameters follow each other, and after
 /// those comes a counter if there is a tail.
 pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
-    let headers: BTreeSet<Header> = main.iter().chain(tail).flat_map(|job| &job.headers).copied().collect();
+    let headers = main.iter().chain(tail).flat_map(|job| &job.headers).copied();
     let mut source = with_headers(headers) + OWN_PART;
     let mut bodies = Vec::<&str>::new();
     let mut places = Vec::new();
@@ -104,11 +81,10 @@ pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
         first_block += job.grid.blocks;
     }
     let (of_main, of_tail) = places.split_at(main.len());
-    // The blocks that a multiprocessor must have registers for. Left to itself, the compiler spills some to fit more.
-    let resident = if main[0].is_alone { 1 } else { 2 };
+    let resident = main.iter().map(|job| job.resident).fold(usize::MAX, usize::min);
     let _ = writeln!(
         source,
-        "KERNEL({}, {resident}) {{\nu32 body, own, first, blocks;\n{}",
+        "KERNEL({}, {resident}) {{\nlet_next_begin();\nu32 body, own, first, blocks;\n{}",
         main[0].grid.threads,
         search(of_main)
     );

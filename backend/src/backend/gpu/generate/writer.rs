@@ -1,6 +1,5 @@
 //! What the source of every job is put together from: its parameters, its addresses and its frame.
 
-use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use super::launches::Job;
@@ -26,9 +25,13 @@ pub(super) struct Function {
     reach: usize,
     shared_bytes: usize,
     has_checks: bool,
-    pub headers: BTreeSet<Header>,
+    headers: Vec<&'static str>,
     /// If it needs a launch to itself, the threads of each block.
     pub alone_with: Option<usize>,
+    /// As in `Job`, if that is not 1 for a job that is alone and 2 for others.
+    pub resident: Option<usize>,
+    /// Whether its body calls `await_previous` itself, in every thread.
+    pub awaits_itself: bool,
     pub operations: f64,
     pub unit: Unit,
     /// Where its accesses would misstate them.
@@ -39,6 +42,13 @@ impl Generator<'_> {
     pub(super) fn declare(&mut self, line: impl std::fmt::Display) {
         // Writing to a string cannot fail.
         let _ = writeln!(self.function.declarations, "{line}");
+    }
+
+    pub(super) fn include(&mut self, header: &Header) {
+        for used in header.uses {
+            self.include(used);
+        }
+        self.function.headers.push(header.text);
     }
 
     /// Returns the name of a variable that holds it.
@@ -118,7 +128,11 @@ impl Generator<'_> {
         let mut footprint = self.footprint(accesses());
         let bytes = self.function.bytes.unwrap_or_else(|| self.bytes(accesses()));
         // So the host need not wait for the checks before it queues an update.
-        if !self.checks.is_empty() && accesses().any(|access| self.is_donated(access.buffer)) {
+        let reads_status = !self.checks.is_empty() && accesses().any(|access| self.is_donated(access.buffer));
+        if reads_status || !self.function.awaits_itself {
+            self.declare("await_previous();");
+        }
+        if reads_status {
             let status = self.parameter(Parameter::Status);
             self.declare(format_args!("if (*(const u64*){status} != 0) return;"));
             footprint.read.push(Extent::APART);
@@ -131,6 +145,7 @@ impl Generator<'_> {
             has_checks,
             headers,
             alone_with,
+            resident,
             operations,
             unit,
             ..
@@ -146,11 +161,12 @@ impl Generator<'_> {
         self.launches.add(Job {
             body,
             headers,
-            grid: Grid { blocks: launched, threads, shared_bytes },
+            grid: Grid { blocks: launched, threads, shared_bytes, begins_early: false },
             parameters,
             footprint,
             cost: Cost { bytes, operations, unit, blocks: Some(blocks) },
             is_alone: alone_with.is_some(),
+            resident: resident.unwrap_or(if alone_with.is_some() { 1 } else { 2 }),
             has_checks,
             kernel: self.kernel,
         });

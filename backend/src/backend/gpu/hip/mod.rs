@@ -13,7 +13,7 @@ use rocm::Rocm;
 
 use super::Address;
 use super::contraction::Contractor;
-use super::driver::{Compiler, Driver, Function, Grid, Owned};
+use super::driver::{Abilities, Compiler, Driver, Function, Grid, Owned};
 use super::foreign::{self, Handle, WORKSPACE_BYTES, check_number, functions, pointer};
 use super::product::{Prepared, Product};
 use super::warning::warn_once;
@@ -161,8 +161,8 @@ impl Driver for Hip {
         self.stream
     }
 
-    fn has_tensor_cores(&self) -> bool {
-        false
+    fn abilities(&self) -> Abilities {
+        Abilities::default()
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<Address>> {
@@ -229,7 +229,7 @@ impl Driver for Hip {
     unsafe fn launch(
         &self,
         Function(function): Function,
-        Grid { blocks, threads, shared_bytes }: Grid,
+        Grid { blocks, threads, shared_bytes, .. }: Grid,
         mut argument: *mut c_void,
     ) -> Result<()> {
         let launch = self.runtime.ModuleLaunchKernel;

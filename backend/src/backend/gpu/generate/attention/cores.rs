@@ -2,10 +2,13 @@
 
 use super::{Backward, Heads};
 use crate::backend::gpu::cost::Unit;
-use crate::backend::gpu::generate::source::Header;
+use crate::backend::gpu::generate::source::{Header, TENSOR_CORES};
 use crate::backend::gpu::generate::{Generator, VECTOR_BYTES};
 use crate::ir::DType;
 use crate::ir::plan::Access;
+
+const HEADER: Header =
+    Header { text: include_str!("../headers/core_attention.cuh"), uses: &[&super::RULES, &TENSOR_CORES] };
 
 const WARPS: usize = 4;
 /// The side of what an instruction multiplies, and so the rows that a warp owns.
@@ -38,7 +41,7 @@ impl Generator<'_> {
         let fits =
             |width: usize| width <= WIDEST && (width * DType::BF16.size()).is_multiple_of(VECTOR_BYTES);
         // It rounds the weights, and its powers are approximate.
-        self.options.has_tensor_cores
+        self.options.abilities.has_tensor_cores()
             && self.options.approximates
             && fits(heads.width)
             && fits(heads.value_width)
@@ -119,7 +122,7 @@ impl Generator<'_> {
             WARPS * SIDE,
             operands.join(",\n"),
         );
-        self.function.headers.insert(Header::CoreAttention);
+        self.include(&HEADER);
         self.function.alone_with = Some(WARPS * 32);
         (self.function.operations, self.function.unit) = (heads.operations(products), Unit::Half);
         self.launch(count * tiles, &body);

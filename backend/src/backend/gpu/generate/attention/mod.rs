@@ -13,6 +13,8 @@ use super::source::Header;
 use crate::ir::plan::{Access, Call};
 use crate::ir::{Attention, Binary, DType, Elementwise, Scalar, dropout};
 
+const RULES: Header = Header { text: include_str!("../headers/rules.cuh"), uses: &[] };
+
 /// What all kernels are given of a call.
 #[derive(Clone, Copy)]
 struct Heads<'a> {
@@ -102,7 +104,7 @@ impl Generator<'_> {
     /// Statements that make the `rules` of the head `batch`.
     fn rules(&mut self, heads: Heads) -> String {
         let Heads { options, queries, keys, .. } = heads;
-        self.function.headers.insert(Header::Rules);
+        self.include(&RULES);
         self.reach(2 * (queries + keys));
         let inputs = options.inputs(heads.inputs);
         let mask =

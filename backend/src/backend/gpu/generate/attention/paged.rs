@@ -10,6 +10,9 @@ use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, Parameter, THREADS};
 use crate::ir::plan::{Access, Call, Home};
 use crate::ir::{Attention, DType, Layout, PAGE, PagedInputs, PagedSizes, Pages};
 
+const HEADER: Header =
+    Header { text: include_str!("../headers/paged_attention.cuh"), uses: &[&super::RULES] };
+
 const WARPS: usize = THREADS / 32;
 /// From so many queries of an entry on, attention is worth a matmul.
 const PROMPT_QUERIES: usize = 16;
@@ -126,7 +129,7 @@ impl Generator<'_> {
             splits * pitch,
         );
         self.share(group * (head_dim + WARPS * (PAGE + pitch)) * size_of::<f32>());
-        self.function.headers.extend([Header::Rules, Header::PagedAttention]);
+        self.include(&HEADER);
         let elements = (rows * Self::likely_keys(sizes) * (head_dim + value_dim)) as f64;
         self.function.bytes = Some(elements * (groups * self.dtype(inputs.keys).size()) as f64);
         self.function.operations = 2.0 * elements * heads as f64;
@@ -142,7 +145,7 @@ impl Generator<'_> {
             splits * pitch,
             self.pointer(out),
         );
-        self.function.headers.extend([Header::Rules, Header::PagedAttention]);
+        self.include(&HEADER);
         // Few of the splits have any keys, unless the sequence is long.
         self.function.bytes = Some(2.0 * self.bytes([out]));
         self.launch_each(rows * heads * threads, &body);

@@ -7,6 +7,9 @@ use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, THREADS};
 use crate::ir::DType;
 use crate::ir::plan::Access;
 
+const HEADER: Header =
+    Header { text: include_str!("../headers/split_attention.cuh"), uses: &[&super::RULES] };
+
 const FEWEST_KEYS: usize = 64;
 /// The features that a thread joins.
 const FEATURES: usize = 4;
@@ -23,7 +26,7 @@ impl Generator<'_> {
         let (parts, pitch) = (heads.keys.div_ceil(keys), value_width + 2);
         let partials = self.temporary(&[rows, parts, pitch], DType::F32);
 
-        self.function.headers.insert(Header::SplitAttention);
+        self.include(&HEADER);
         self.function.operations = heads.operations(2);
         self.share((keys + THREADS) * size_of::<f32>());
         let [q, k, v] = [0, 1, 2].map(|input| self.matrix(&heads.inputs[input]));
@@ -37,7 +40,7 @@ impl Generator<'_> {
         );
         self.launch(rows * parts, &body);
 
-        self.function.headers.insert(Header::SplitAttention);
+        self.include(&HEADER);
         let threads = value_width.div_ceil(FEATURES);
         let body = format!(
             "const I batch = item / {threads} / {queries};\n{}\

@@ -2,10 +2,13 @@
 
 use super::{Backward, Heads};
 use crate::backend::gpu::generate::matmul::{SIDE, tile_rows};
-use crate::backend::gpu::generate::source::Header;
+use crate::backend::gpu::generate::source::{Header, TILES};
 use crate::backend::gpu::generate::{Generator, TILE, WIDEST};
 use crate::ir::DType;
 use crate::ir::plan::Access;
+
+const HEADER: Header =
+    Header { text: include_str!("../headers/tiled_attention.cuh"), uses: &[&TILES, &super::RULES] };
 
 /// One launch: each block calls `method` for a tile of `rows`, and for a span of the `features`.
 struct Pass<'a> {
@@ -53,7 +56,7 @@ impl Generator<'_> {
             Some(_) => (format!("<{}>", span / SIDE), format!("block % {spans} * {span}, ")),
             None => Default::default(),
         };
-        self.function.headers.insert(Header::TiledAttention);
+        self.include(&HEADER);
         self.function.operations = heads.operations(pass.products);
         let body = format!(
             "const I batch = block / {spans} / {tiles};\n{}auto q = {q};\nauto k = {k};\nauto v = {v};\n\

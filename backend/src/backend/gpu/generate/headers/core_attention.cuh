@@ -3,7 +3,6 @@
 // Each warp owns 16 rows, which it keeps in registers. Tiles of the other side stream past them through shared memory,
 // the next being fetched while one is multiplied.
 
-#define LANE ((int)threadIdx.x % 32)
 
 // A matrix whose rows are contiguous and aligned to 16 bytes. Outside of it, elements count as 0.
 template <class I> struct Rows {

@@ -8,6 +8,7 @@ typedef unsigned long long u64;
 typedef float f32;
 typedef double f64;
 
+#define LANE ((int)threadIdx.x % 32)
 #define DEVICE __device__ __forceinline__
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 // A kernel finds its addresses and numbers in memory, so that a recorded launch serves for other ones too.
@@ -29,6 +30,16 @@ template <int N> struct alignas(4 * N) Words {
 extern __shared__ Words<4> shared_memory[];
 #endif
 #define SHARED(type, offset) ((type*)((u8*)shared_memory + (offset)))
+
+// A launch that begins early does so once every block of the one ahead has called `let_next_begin`. Until `await_previous` it may
+// read only its parameters and inputs that the plan never writes, and write nothing. An emulator brings its own.
+#if __CUDA_ARCH__ >= 900
+DEVICE void let_next_begin() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#elif defined(__CUDA_ARCH__) || defined(__HIP__)
+DEVICE void let_next_begin() {}
+DEVICE void await_previous() {}
+#endif
 
 // Whether all other blocks of the launch have come here already. If so, what they have written can be read.
 DEVICE bool is_last_block(const u64* counter) {

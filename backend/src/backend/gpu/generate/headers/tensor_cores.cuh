@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later that attention needs. An emulator brings its own.
+// The instructions of tensor cores. Needs sm_80. An emulator brings its own.
 //
 // With g = lane / 4 and t = lane % 4 * 2, a register holds two neighbours, the first in its low half.
 
