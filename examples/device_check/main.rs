@@ -8,6 +8,7 @@ mod common;
 mod elements;
 mod kernels;
 mod models;
+mod recurrent;
 mod sessions;
 
 use std::collections::BTreeMap;
@@ -52,6 +53,8 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     checks.extend(kernels::large());
     // Attention.
     checks.extend(attention::all());
+    // Recurrent layers.
+    checks.extend(recurrent::all());
     // Whole models.
     checks.extend(models::all());
     // Decoding.

@@ -86,6 +86,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
             dtype.wide() == DType::F32
         }
         Composite::Pool(..) | Composite::PoolGrad(..) => dtype == DType::F32,
+        Composite::Recurrent(_) | Composite::RecurrentGrad(_) => dtype == DType::F32,
         _ => false,
     }
 }

@@ -15,6 +15,7 @@ mod loops;
 mod matmul;
 mod matvec;
 mod pool;
+mod recurrent;
 mod scan;
 mod scatter;
 mod schedule;
@@ -182,11 +183,8 @@ impl Generator<'_> {
             Routine::AttentionGrad(options) => self.attention_gradients(call, options),
             Routine::PagedAttention(options) => self.paged_attention(call, options),
             Routine::WritePages(half) => self.write_pages(call, half),
-            Routine::Recurrent(_)
-            | Routine::RecurrentGrad(_)
-            | Routine::RoutedLinear(_)
-            | Routine::GatherRows { .. }
-            | Routine::ScatterRows { .. } => {
+            Routine::Recurrent(cell) | Routine::RecurrentGrad(cell) => self.recurrent(call, cell),
+            Routine::RoutedLinear(_) | Routine::GatherRows { .. } | Routine::ScatterRows { .. } => {
                 unreachable!("a GPU runs the definition of {:?}", call.routine)
             }
         }
