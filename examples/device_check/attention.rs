@@ -31,10 +31,20 @@ const CASES: [(Extents, Kind); 9] = [
     ([3, 150, 20, 9], Kind::CapBiasAndMask),
 ];
 
+/// Heads too wide to stay in registers.
+const WIDE_CASES: [(Extents, Kind); 2] =
+    [([70, 135, 256, 256], Kind::Causal), ([20, 40, 192, 136], Kind::CapBiasAndMask)];
+
 pub fn all() -> Vec<Check> {
     vec![
-        Check::new("attention_options", |device| every_case::<f32>(device, 3e-5)),
-        Check::new("attention_in_bf16", |device| every_case::<bf16>(device.with_mixed_precision(), 2e-2)),
+        Check::new("attention_options", |device| every_case::<f32>(&CASES, device, 3e-5)),
+        Check::new("wide_attention", |device| every_case::<f32>(&WIDE_CASES, device, 3e-5)),
+        Check::new("attention_in_bf16", |device| {
+            every_case::<bf16>(&CASES, device.with_mixed_precision(), 2e-2)
+        }),
+        Check::new("wide_attention_in_bf16", |device| {
+            every_case::<bf16>(&WIDE_CASES, device.with_mixed_precision(), 2e-2)
+        }),
     ]
 }
 
@@ -62,9 +72,9 @@ fn options(
 }
 
 /// Two heads share their keys, and the queries are a slice of wider rows.
-fn every_case<T: Float>(device: Device, allowed: f64) -> Result<Vec<Output>> {
+fn every_case<T: Float>(cases: &[(Extents, Kind)], device: Device, allowed: f64) -> Result<Vec<Output>> {
     let mut outputs = Vec::new();
-    for (sizes @ [queries, keys, width, value_width], kind) in CASES {
+    for &(sizes @ [queries, keys, width, value_width], kind) in cases {
         let options = options(kind, sizes, device)?;
         let q = normal(&[2, queries, width + 8], 0, device)?;
         let (k, v) = (normal(&[1, keys, width], 1, device)?, normal(&[1, keys, value_width], 2, device)?);

@@ -47,6 +47,22 @@ void await_copies();
 unsigned pack(float low, float high);
 float power_of_2(float x);
 
+// Those of Hopper's warpgroups. The left operand is in `registers`, or if there are none, where the descriptor `a` says.
+unsigned __cvta_generic_to_shared(const void* address);
+void* panel_memory();
+void await_panels();
+void multiply_later(float (*c)[4], const unsigned* registers, unsigned long long a, unsigned long long b, int cols, bool transposed, bool adds);
+template <int N, bool TRANSPOSED> void multiply_later(float (*c)[4], const unsigned (&a)[4], unsigned long long b, bool adds) {
+    multiply_later(c, a, 0, b, N, TRANSPOSED, adds);
+}
+template <int N, bool TRANSPOSED> void multiply_later(float (*c)[4], unsigned long long a, unsigned long long b, bool adds) {
+    multiply_later(c, nullptr, a, b, N, TRANSPOSED, adds);
+}
+void begin_products(), commit_products(), await_products(unsigned pending);
+template <int PENDING> void await_products() { await_products(PENDING); }
+inline void pin(float&) {}
+inline void pin(unsigned&) {}
+
 // They are inexact, as a GPU's are.
 float approximate_exp(float x), approximate_quotient(float a, float b);
 #define __expf approximate_exp
@@ -55,7 +71,7 @@ float approximate_exp(float x), approximate_quotient(float a, float b);
 #ifndef WITHOUT_MATH
 #define UNARY(name) float name##f(float); double name(double);
 extern "C" {
-UNARY(exp) UNARY(log) UNARY(log1p) UNARY(sqrt) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(rint) UNARY(fabs)
+UNARY(exp) UNARY(log) UNARY(log2) UNARY(log1p) UNARY(sqrt) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(rint) UNARY(fabs)
 float fmaxf(float, float), powf(float, float), fmodf(float, float), atan2f(float, float), fmaf(float, float, float);
 double pow(double, double), fmod(double, double), atan2(double, double), fma(double, double, double);
 }

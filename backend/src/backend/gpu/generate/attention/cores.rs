@@ -1,5 +1,6 @@
 //! Launches of `core_attention.cuh`.
 
+use super::tiling::{Pass, Tiling};
 use super::{Backward, Heads};
 use crate::backend::gpu::cost::Unit;
 use crate::backend::gpu::generate::source::{Header, TENSOR_CORES};
@@ -7,34 +8,19 @@ use crate::backend::gpu::generate::{Generator, VECTOR_BYTES};
 use crate::ir::DType;
 use crate::ir::plan::Access;
 
+const TILES: Header = Header { text: include_str!("../headers/core_tiles.cuh"), uses: &[&TENSOR_CORES] };
+const WGMMA: Header = Header { text: include_str!("../headers/wgmma.cuh"), uses: &[] };
+const WARPGROUP_TILES: Header =
+    Header { text: include_str!("../headers/warpgroup_tiles.cuh"), uses: &[&TILES, &WGMMA] };
 const HEADER: Header =
-    Header { text: include_str!("../headers/core_attention.cuh"), uses: &[&super::RULES, &TENSOR_CORES] };
+    Header { text: include_str!("../headers/core_attention.cuh"), uses: &[&super::RULES, &TILES] };
 
-const WARPS: usize = 4;
-/// The side of what an instruction multiplies, and so the rows that a warp owns.
-const SIDE: usize = 16;
-/// A wider head would not stay in registers.
-const WIDEST: usize = 128;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Pass {
-    Attend,
-    OfQueries,
-    OfKeys,
-}
-
-impl Pass {
-    /// The most rows of a tile with which a thread spills no register.
-    fn streamed(self, features: usize, has_options: bool) -> usize {
-        let most = match self {
-            Self::Attend | Self::OfQueries if features <= 64 => 64,
-            Self::Attend | Self::OfQueries => 32,
-            Self::OfKeys if features <= 64 => 32,
-            Self::OfKeys => SIDE,
-        };
-        if has_options { (most / 2).max(SIDE) } else { most }
-    }
-}
+/// The sums of a wider head would not stay in registers.
+const WIDEST: usize = 256;
+/// Up to here, those of a key and of a value fit together.
+const WIDEST_PAIR: usize = 128;
+/// What the blocks that run together may stream, so that it comes from memory once and then from the second-level cache.
+const CACHED_BYTES: usize = 8 << 20;
 
 impl Generator<'_> {
     pub(super) fn cores_take(&mut self, heads: Heads, results: &[Access]) -> bool {
@@ -80,50 +66,74 @@ impl Generator<'_> {
     }
 
     pub(super) fn gradients_on_cores(&mut self, heads: Heads, backward: &Backward) {
-        let &Backward { softmaxes, summary, gradients, .. } = backward;
+        let &Backward { softmaxes, gradients, .. } = backward;
         let inputs = self.with_aligned_rows([0, 1, 2].map(|at| &heads.inputs[at]));
         let [d_out, out] = &self.with_aligned_rows([backward.d_out, backward.out]);
-        let [a, b, c] = [d_out, out, &gradients[0]].map(|matrices| self.rows(matrices, false));
-        let operands = [a, b, c, self.matrix(softmaxes), self.matrix(summary)];
+        let summary_len = 3 * heads.queries.next_multiple_of(VECTOR_BYTES / size_of::<f32>());
+        let summaries = self.temporary(&[heads.count, summary_len], DType::F32);
+        let summary = |this: &mut Self| format!("{} + batch * {summary_len}", this.pointer(&summaries));
+
+        let mut operands = [d_out, out, &gradients[0]].map(|matrices| self.rows(matrices, false)).to_vec();
+        operands.extend([self.matrix(softmaxes), summary(self)]);
         self.on_cores(heads, &inputs, Pass::OfQueries, &operands);
-        let [a, b, c] = [d_out, &gradients[1], &gradients[2]].map(|matrices| self.rows(matrices, false));
-        let operands = [a, b, c, self.matrix(summary)];
-        self.on_cores(heads, &inputs, Pass::OfKeys, &operands);
+
+        let is_wide = heads.width.max(heads.value_width) > WIDEST_PAIR;
+        let parts: &[_] = if is_wide { &[(true, false), (false, true)] } else { &[(true, true)] };
+        for &(keys, values) in parts {
+            let mut operands =
+                [d_out, &gradients[1], &gradients[2]].map(|matrices| self.rows(matrices, false)).to_vec();
+            operands.push(summary(self));
+            self.on_cores(heads, &inputs, Pass::OfKeys { keys, values }, &operands);
+        }
     }
 
     fn on_cores(&mut self, heads: Heads, [q, k, v]: &[Access; 3], pass: Pass, operands: &[String]) {
         let Heads { options, count, .. } = heads;
-        let features = heads.width.max(heads.value_width).next_multiple_of(SIDE);
-        let streamed = pass.streamed(
-            features,
-            options.has_mask || options.has_bias || options.soft_cap.is_some() || options.dropout.is_some(),
-        );
-        let (method, products, rows) = match pass {
-            Pass::Attend => ("attend", 2, heads.queries),
-            Pass::OfQueries => ("of_queries", 3, heads.queries),
-            Pass::OfKeys => ("of_keys", 4, heads.keys),
+        let has_options =
+            options.has_mask || options.has_bias || options.soft_cap.is_some() || options.dropout.is_some();
+        let tiling =
+            Tiling::new(self.options.abilities, pass, heads.width.max(heads.value_width), has_options);
+        let Tiling { features, warps, strips, streamed, in_registers, .. } = tiling;
+        let (method, products) = match pass {
+            Pass::Attend => ("attend".to_owned(), 2),
+            Pass::OfQueries => ("of_queries".to_owned(), 3),
+            Pass::OfKeys { keys, values } => {
+                (format!("of_keys<{keys}, {values}>"), 1 + 2 * usize::from(keys) + usize::from(values))
+            }
         };
-        let tiles = rows.div_ceil(WARPS * SIDE);
-        // Under causality, the blocks with the most work come first.
-        let tile = if pass == Pass::OfKeys {
-            format!("block / {count}")
-        } else {
-            format!("({} - block / {count})", tiles - 1)
-        };
-        let stage_bytes = streamed * (2 * (features + 8) * DType::BF16.size() + 3 * size_of::<f32>());
-        self.share(2 * stage_bytes);
+        let owns_keys = matches!(pass, Pass::OfKeys { .. });
+        let (rows, streamed_rows) =
+            if owns_keys { (heads.keys, heads.queries) } else { (heads.queries, heads.keys) };
+        let tiles = rows.div_ceil(tiling.owned());
+
+        // The grid goes through the heads a few at a time. Among those, the tiles with the most work under causality come first.
+        let head_bytes = streamed_rows * (heads.width + heads.value_width) * DType::BF16.size();
+        let most_together = (CACHED_BYTES / head_bytes).clamp(1, count);
+        let together = (1..=most_together).rfind(|&together| count.is_multiple_of(together)).unwrap_or(1);
+        let turn = format!("block / {together} % {tiles}");
+        let tile = if owns_keys { turn } else { format!("{} - {turn}", tiles - 1) };
+
+        let shared_bytes = tiling.shared_bytes(pass);
         let body = format!(
-            "const I batch = block % {count};\n{}const CoreHead<{WARPS}, {features}, {streamed}, I, R> head = {{{},\n{},\n{}, rules}};\n\
-             static_assert(sizeof(decltype(head)::Stage) == {stage_bytes});\nhead.{method}({tile} * {},\n{});",
+            "const I batch = block / {together} / {tiles} * {together} + block % {together}, tile = {tile};\n{}\
+             typedef CoreHead<{}<{warps}, {strips}, {features}>, {streamed}, {in_registers}, I, R> Head;\n\
+             static_assert(sizeof(Head::Shared<{}>) == {shared_bytes});\n\
+             const Head head = {{{},\n{},\n{}, rules}};\nhead.{method}(tile * Head::OWNED,\n{});",
             self.rules(heads),
+            if tiling.uses_wgmma { "WarpgroupTiles" } else { "WarpTiles" },
+            if pass == Pass::Attend { 1 } else { 2 },
             self.rows(q, false),
             self.rows(k, true),
             self.rows(v, true),
-            WARPS * SIDE,
             operands.join(",\n"),
         );
+        if tiling.uses_wgmma {
+            self.include(&WARPGROUP_TILES);
+        }
         self.include(&HEADER);
-        self.function.alone_with = Some(WARPS * 32);
+        self.share(shared_bytes);
+        self.function.alone_with = Some(warps * 32);
+        self.function.resident = Some(tiling.resident);
         (self.function.operations, self.function.unit) = (heads.operations(products), Unit::Half);
         self.launch(count * tiles, &body);
     }

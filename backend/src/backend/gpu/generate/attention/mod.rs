@@ -6,6 +6,7 @@ mod cores;
 mod paged;
 mod split;
 mod tiled;
+mod tiling;
 
 use super::Generator;
 use super::elements::{apply, constant};
@@ -57,8 +58,6 @@ struct Backward<'a> {
     d_out: &'a Access,
     out: &'a Access,
     softmaxes: &'a Access,
-    /// Three numbers for each query, which one launch leaves for the next.
-    summary: &'a Access,
     gradients: &'a [Access],
 }
 
@@ -84,8 +83,7 @@ impl Generator<'_> {
     pub(super) fn attention_gradients(&mut self, call: &Call, options: Attention) {
         let ([d_out, out, softmaxes], inputs) = call.inputs.split_first_chunk().expect("there are inputs");
         let heads = Heads::new(options, inputs);
-        let summary = &self.temporary(&[heads.count, heads.queries, 3], DType::F32);
-        let backward = Backward { d_out, out, softmaxes, summary, gradients: &call.outputs };
+        let backward = Backward { d_out, out, softmaxes, gradients: &call.outputs };
         if self.cores_take(heads, &call.outputs) {
             self.gradients_on_cores(heads, &backward);
         } else {

@@ -32,7 +32,9 @@ impl Generator<'_> {
     }
 
     pub(super) fn gradients_in_tiles(&mut self, heads: Heads, backward: &Backward) {
-        let &Backward { d_out, out, softmaxes, summary, gradients } = backward;
+        let &Backward { d_out, out, softmaxes, gradients } = backward;
+        // Three numbers for each query, which one launch leaves for the next.
+        let summary = &self.temporary(&[heads.count, heads.queries, 3], DType::F32);
         let operands = [d_out, out, softmaxes, summary].map(|operand| self.matrix(operand));
         self.over_heads(heads, Pass::by_queries(heads, "summarize", 0, None), &operands);
         let operands = [d_out, summary, &gradients[0]].map(|operand| self.matrix(operand));

@@ -1,216 +1,311 @@
 // Attention in bf16 on tensor cores, with no atomics.
 //
-// Each warp owns 16 rows, which it keeps in registers. Tiles of the other side stream past them through shared memory,
-// the next being fetched while one is multiplied.
+// A block owns some rows of one side. Tiles of the other side stream past them through shared memory, the next being fetched
+// while one is multiplied.
 
+#define LOG2_E 1.44269504f
 
-// A matrix whose rows are contiguous and aligned to 16 bytes. Outside of it, elements count as 0.
-template <class I> struct Rows {
-    bf16* start;
-    I pitch, count;
-    int width;
-};
+// `T` is `WarpTiles` or `WarpgroupTiles`, and a streamed tile has `N` rows. The owned rows are multiplied from registers, or if
+// they would not fit there, from shared memory.
+template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
+    static const int STRIPS = T::STRIPS, D = T::D, OWNED = T::OWNED;
+    typedef typename T::template Tile<OWNED> OwnedTile;
+    typedef typename T::template Tile<N> StreamedTile;
+    typedef typename T::template Sums<D> Features;
+    typedef typename T::template Sums<N> Scores;
+    typedef typename T::template Operand<N> RoundedScores;
+    // A number for each of a thread's rows.
+    typedef f32 ByRow[STRIPS][2];
 
-// `D` has room for the features of a key and of a value, and a tile has `N` rows. Both are multiples of 16.
-template <int WARPS, int D, int N, class I, class R> struct CoreHead {
-    static const int OWNED = WARPS * 16;
-    // The longer rows keep the eight of a matrix in different banks.
-    typedef bf16 Tile[N][D + 8];
-    typedef u32 Operand[D / 16][4];
-    typedef f32 Features[D / 8][4];
-    typedef f32 Scores[N / 8][4];
-    struct Stage {
-        Tile first, second;
-        f32 shift[N], inverse[N], mean[N];
+    // The rows of the summary, which `of_queries` leaves for `of_keys`. It has a column for each query: the shift of its softmax,
+    // the weighted mean of its weights' gradients, and the inverse of its total.
+    enum { SHIFT, MEAN, INVERSE };
+
+    template <int OWNED_TILES> struct Shared {
+        OwnedTile owned[OWNED_TILES];
+        // Keys and values, or queries and the result's gradient, in two slots that take turns.
+        StreamedTile first[2], second[2];
+        alignas(16) f32 summary[2][3][N];
+    };
+
+    struct Owned {
+        OwnedTile& tile;
+        typename T::template Operand<D> registers;
+
+        DEVICE void load() {
+            if constexpr (IN_REGISTERS) EACH(s, STRIPS) EACH(k, D / 16) T::load_strip(registers[s][k], tile, s, k);
+        }
+        DEVICE void against(Scores& products, StreamedTile& other) {
+            if constexpr (IN_REGISTERS) T::against(products, registers, other);
+            else T::against(products, tile, other);
+        }
     };
 
     Rows<I> q, k, v;
     R rules;
 
-    // The row of the element `e` of a thread's sums among those that the block owns, and the column of `sums[n][e]`.
-    static DEVICE int row_of(int e) { return (int)threadIdx.x / 32 * 16 + LANE / 4 + e / 2 * 8; }
-    static DEVICE int col_of(int n, int e) { return n * 8 + LANE % 4 * 2 + e % 2; }
-    static DEVICE Stage& stage_of(I first) { return SHARED(Stage, 0)[first / N % 2]; }
-    static DEVICE f32 power(f32 x) { return power_of_2(x * 1.44269504f); }
-    static DEVICE f32 half_of(u32 pair, int h) { return __uint_as_float(h ? pair & 0xffff0000u : pair << 16); }
+    static DEVICE int slot_of(I first) { return (u32)first / N % 2; }
 
-    static DEVICE void fetch(Tile& to, Rows<I> from, I first) {
-        EACH(turn, (N * D / 8 + WARPS * 32 - 1) / (WARPS * 32)) {
-            const int at = turn * WARPS * 32 + threadIdx.x, row = at / (D / 8), col = at % (D / 8) * 8;
-            const bool exists = first + row < from.count && col < from.width;
-            if (row < N) copy_later(&to[row][col], from.start + (exists ? (first + row) * from.pitch + col : 0), exists);
+    // Whether each visible score is its product times a positive scale. The scale then joins the factor that leads to base 2, and
+    // a weight takes one multiply-add and one power. A bias may be so large that the shift must be subtracted first.
+    DEVICE bool is_linear() const { return !rules.has_mask_or_bias && rules.cap == 0.0f && rules.scale > 0.0f; }
+
+    // Masks a row outside of the columns from `start` to `end`.
+    static DEVICE void keep_columns(Scores& scores, int s, int h, I start, I end) {
+        const I own_start = start - T::col_of(0, 0), own_end = end - T::col_of(0, 0);
+        EACH(n, N / 8) EACH(e, 2) if (n * 8 + e < own_start || n * 8 + e >= own_end) scores[s][n][2 * h + e] = MASKED;
+    }
+
+    // Only tiles on the diagonal or at an end pay for masks.
+    DEVICE void mask_keys(Scores& products, I first, I key) const {
+        if (rules.is_plain(first, OWNED, key, N)) return;
+        EACH(s, STRIPS) EACH(h, 2) {
+            const I query = first + T::row_of(s, 2 * h);
+            keep_columns(products, s, h, rules.window ? rules.first_seen(query) - key : 0, rules.end_seen(query) - key);
         }
     }
 
-    static DEVICE void own(Operand& to, Rows<I> from, I first) {
-        EACH(k, D / 16) EACH(e, 4) {
-            const I row = first + row_of(e % 2 * 2), col = col_of(2 * k + e / 2, 0);
-            to[k][e] = row < from.count && col < from.width ? *(const u32*)(from.start + row * from.pitch + col) : 0;
+    // Likewise for a transposed tile.
+    DEVICE void mask_queries(Scores& products, I first, I query) const {
+        if (rules.is_plain(query, N, first, OWNED)) return;
+        EACH(s, STRIPS) EACH(h, 2) {
+            const I key = first + T::row_of(s, 2 * h);
+            keep_columns(products, s, h, rules.first_seer(key) - query, key < rules.keys ? rules.end_seer(key) - query : 0);
         }
     }
 
-    static DEVICE void put(Rows<I> to, I first, Features& sums) {
-        EACH(n, D / 8) EACH(h, 2) {
-            const I row = first + row_of(2 * h), col = col_of(n, 0);
-            if (row < to.count && col < to.width) *(u32*)(to.start + row * to.pitch + col) = pack(sums[n][2 * h], sums[n][2 * h + 1]);
-        }
+    // The exponential of a score less the shift. If scores are linear, both are still unscaled.
+    DEVICE f32 power(f32 score, f32 shift) const {
+        const f32 factor = rules.scale * LOG2_E;
+        return power_of_2(is_linear() ? fmaf(score, factor, -(shift * factor)) : (score - shift) * LOG2_E);
     }
 
-    // sums += a times the transposed tile
-    static DEVICE void against(Scores& sums, Operand& a, const Tile& tile) {
-        EACH(k, D / 16) EACH(n, N / 16) {
-            u32 b[4];
-            load_matrices<false>(b, &tile[n * 16 + LANE / 16 * 8 + LANE % 8][k * 16 + LANE / 8 % 2 * 8]);
-            EACH(h, 2) mma(sums[2 * n + h], a[k], b[2 * h], b[2 * h + 1]);
-        }
-    }
-
-    // sums += weights times the tile. Two neighbouring results have the layout of one left operand, so they stay in registers.
-    static DEVICE void mix(Features& sums, Scores& weights, const Tile& tile) {
-        EACH(k, N / 16) {
-            u32 a[4], b[4];
-            EACH(e, 4) a[e] = pack(weights[2 * k + e / 2][e % 2 * 2], weights[2 * k + e / 2][e % 2 * 2 + 1]);
-            EACH(n, D / 16) {
-                load_matrices<true>(b, &tile[k * 16 + LANE % 16][n * 16 + LANE / 16 * 8]);
-                EACH(h, 2) mma(sums[2 * n + h], a, b[2 * h], b[2 * h + 1]);
+    // One step of the online softmax: turns products into weights, and says what the sums over earlier tiles must shrink by.
+    DEVICE void exponentiate(Scores& scores, I first, I key, ByRow& peak, ByRow& total, ByRow& shrink) const {
+        if (is_linear()) mask_keys(scores, first, key);
+        EACH(s, STRIPS) EACH(h, 2) {
+            const I query = first + T::row_of(s, 2 * h);
+            f32 raised = peak[s][h];
+            EACH(n, N / 8) EACH(e, 2) {
+                f32& score = scores[s][n][2 * h + e];
+                if (!is_linear()) score = rules.score(score, query, key + T::col_of(n, e)).value;
+                raised = fmaxf(raised, score);
+            }
+            raised = across<4>(raised, [](f32 a, f32 b) { return fmaxf(a, b); });
+            const f32 shift = shift_of(raised), factor = rules.scale * LOG2_E;
+            // The earlier weights were shifted by the rounded product.
+            shrink[s][h] = is_linear() ? power_of_2(peak[s][h] * factor - shift * factor) : power(peak[s][h], shift);
+            peak[s][h] = raised;
+            total[s][h] *= shrink[s][h];
+            EACH(n, N / 8) EACH(e, 2) {
+                const f32 weight = power(scores[s][n][2 * h + e], shift);
+                total[s][h] += weight;
+                scores[s][n][2 * h + e] = rules.dropped(weight, query, key + T::col_of(n, e));
             }
         }
     }
 
-    DEVICE void fetch_keys(I key, I end) const {
-        if (key >= end) return;
-        fetch(stage_of(key).first, k, key);
-        fetch(stage_of(key).second, v, key);
+    static DEVICE void scale_rows(Features& sums, const ByRow& factors) {
+        EACH(s, STRIPS) EACH(n, D / 8) EACH(e, 4) sums[s][n][e] *= factors[s][e / 2];
     }
 
     // For the queries from `first` on. It also gives each softmax's shift and total.
+    // The values lag a tile behind the keys, so that tensor cores can mix them during the next tile's softmax.
     template <class S> DEVICE void attend(I first, Rows<I> out, S softmaxes) const {
+        Shared<1>& shared = *(Shared<1>*)T::memory();
         const I start = rules.first_seen(first) / N * N, end = rules.end_seen_by_any(first, OWNED);
-        Operand mine;
+        const auto fetch_ahead = [&](I key) {
+            if (key + N < end) T::fetch(shared.first[slot_of(key + N)], k, key + N);
+            T::fetch(shared.second[slot_of(key)], v, key);
+        };
         Features sums = {};
-        f32 peak[2] = {MASKED, MASKED}, total[2] = {};
-        fetch_keys(start, end);
-        own(mine, q, first);
-        for (I key = start; key < end; key += N) {
-            await_copies();
-            fetch_keys(key + N, end);
+        ByRow peak, total = {}, shrink;
+        EACH(s, STRIPS) EACH(h, 2) peak[s][h] = MASKED;
+        if (start < end) {
+            Owned queries = {shared.owned[0]};
             Scores scores = {};
-            against(scores, mine, stage_of(key).first);
-            // Only tiles on the diagonal or at an end pay for the rules.
-            if (rules.is_plain(first, OWNED, key, N)) {
-                EACH(n, N / 8) EACH(e, 4) scores[n][e] *= rules.scale;
-            } else {
-                EACH(n, N / 8) EACH(e, 4) scores[n][e] = rules.score(scores[n][e], first + row_of(e), key + col_of(n, e)).value;
+            RoundedScores weights;
+            T::fetch(queries.tile, q, first);
+            T::fetch(shared.first[slot_of(start)], k, start);
+            fetch_ahead(start);
+            T::await_tiles();
+            queries.load();
+            queries.against(scores, shared.first[slot_of(start)]);
+            T::template await<0>(scores);
+            exponentiate(scores, first, start, peak, total, shrink);
+            T::round(weights, scores);
+            I key = start + N;
+            _Pragma("unroll 1") for (; key < end; key += N) {
+                T::await_tiles();
+                fetch_ahead(key);
+                // Where nothing overlaps, this order takes fewer registers.
+                if (!T::IS_ASYNCHRONOUS) T::mix(sums, weights, shared.second[slot_of(key - N)]);
+                queries.against(scores, shared.first[slot_of(key)]);
+                if (T::IS_ASYNCHRONOUS) T::mix(sums, weights, shared.second[slot_of(key - N)]);
+                T::template await<1>(scores);
+                exponentiate(scores, first, key, peak, total, shrink);
+                T::template await<0>(sums, scores);
+                scale_rows(sums, shrink);
+                T::round(weights, scores);
             }
-            EACH(h, 2) {
-                f32 raised = peak[h];
-                EACH(n, N / 8) raised = fmaxf(raised, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
-                raised = team_max<4>(raised);
-                const f32 shift = shift_of(raised), shrink = power(peak[h] - shift);
-                peak[h] = raised;
-                total[h] *= shrink;
-                EACH(n, N / 8) EACH(e, 2) {
-                    const f32 weight = power(scores[n][2 * h + e] - shift);
-                    total[h] += weight;
-                    scores[n][2 * h + e] = rules.dropped(weight, first + row_of(2 * h), key + col_of(n, e));
-                }
-                EACH(n, D / 8) EACH(e, 2) sums[n][2 * h + e] *= shrink;
-            }
-            mix(sums, scores, stage_of(key).second);
+            T::await_tiles();
+            T::mix(sums, weights, shared.second[slot_of(key - N)]);
+            T::template await<0>(sums);
         }
-        EACH(h, 2) {
-            const I query = first + row_of(2 * h);
-            const f32 all = team_sum<4>(total[h]), inverse = inverse_of(all);
-            EACH(n, D / 8) EACH(e, 2) sums[n][2 * h + e] *= inverse;
-            if (query < q.count && LANE % 4 == 0) softmaxes(query, 0) = shift_of(peak[h]), softmaxes(query, 1) = all;
+        EACH(s, STRIPS) EACH(h, 2) {
+            const I query = first + T::row_of(s, 2 * h);
+            const f32 all = team_sum<4>(total[s][h]), shift = shift_of(peak[s][h]) * (is_linear() ? rules.scale : 1.0f);
+            shrink[s][h] = inverse_of(all);
+            if (query < q.count && LANE % 4 == 0) softmaxes(query, 0) = shift, softmaxes(query, 1) = all;
         }
-        put(out, first, sums);
+        scale_rows(sums, shrink);
+        T::put(out, first, sums, 1.0f, shared.owned[0]);
         __syncthreads();
     }
 
-    // Turns a product into its weight after dropout, and the gradient of that weight into the gradient of the product.
-    template <bool IS_PLAIN> DEVICE void weigh(f32& product, f32& gradient, I query, I key, f32 shift, f32 inverse, f32 mean) const {
-        const Score score = IS_PLAIN ? Score{product * rules.scale, rules.scale} : rules.score(product, query, key);
-        const f32 weight = power(score.value - shift) * inverse;
-        product = rules.dropped(weight, query, key);
-        gradient = (rules.dropped(gradient, query, key) - mean) * weight * score.slope;
+    // A product's weight, and the derivative of its score. If scores are linear, the product has been masked, the shift is the
+    // logarithm to base 2 of the whole denominator, and the derivative is left to `slope_of_all`.
+    DEVICE Score weigh(f32 product, I query, I key, f32 shift, f32 inverse) const {
+        if (is_linear()) return {power_of_2(fmaf(product, rules.scale * LOG2_E, -shift)), 1.0f};
+        const Score score = rules.score(product, query, key);
+        return {power(score.value, shift) * inverse, score.slope};
+    }
+    DEVICE f32 slope_of_all() const { return is_linear() ? rules.scale : 1.0f; }
+
+    // Of a row of each, in four neighbouring threads.
+    static DEVICE f32 dot(Rows<I> a, Rows<I> b, I row) {
+        f32 sum = 0.0f;
+        EACH(turn, (D + 31) / 32) {
+            const int col = turn * 32 + LANE % 4 * 8;
+            if (row >= a.count || col >= a.width) continue;
+            const Pack<bf16, 8> left = load<8>(a.start + row * a.pitch + col), right = load<8>(b.start + row * b.pitch + col);
+            EACH(e, 8) sum = fmaf((f32)left.at[e], (f32)right.at[e], sum);
+        }
+        return team_sum<4>(sum);
     }
 
-    // It also writes the summary that `of_keys` needs: each query's shift, the inverse of its total, and the weighted mean of
-    // its weights' gradients.
-    template <class S, class To> DEVICE void of_queries(I first, Rows<I> d_out, Rows<I> out, Rows<I> d_q, S softmaxes, To summary) const {
+    // The summary's rows are padded with zeros to whole pieces of 16 bytes.
+    DEVICE I summary_pitch() const { return (q.count + 3) / 4 * 4; }
+
+    // For the queries from `first` on. It also writes their summary.
+    template <class S> DEVICE void of_queries(I first, Rows<I> d_out, Rows<I> out, Rows<I> d_q, S softmaxes, f32* summary) const {
+        Shared<2>& shared = *(Shared<2>*)T::memory();
         const I start = rules.first_seen(first) / N * N, end = rules.end_seen_by_any(first, OWNED);
-        Operand mine, slopes;
+        const auto fetch_keys = [&](I key) {
+            if (key >= end) return;
+            T::fetch(shared.first[slot_of(key)], k, key);
+            T::fetch(shared.second[slot_of(key)], v, key);
+        };
+        Owned queries = {shared.owned[0]}, slopes = {shared.owned[1]};
+        T::fetch(queries.tile, q, first);
+        T::fetch(slopes.tile, d_out, first);
+        fetch_keys(start);
+        ByRow shift, mean, inverse;
+        EACH(s, STRIPS) EACH(h, 2) {
+            const I query = first + T::row_of(s, 2 * h);
+            const f32 total = query < q.count ? softmaxes(query, 1) : 0.0f;
+            shift[s][h] = query < q.count ? softmaxes(query, 0) : 0.0f;
+            mean[s][h] = dot(d_out, out, query);
+            inverse[s][h] = inverse_of(total);
+            if (is_linear() && total != 0.0f) shift[s][h] = fmaf(shift[s][h], LOG2_E, log2f(total));
+        }
+        EACH(s, STRIPS) EACH(h, 2) {
+            const I query = first + T::row_of(s, 2 * h), pitch = summary_pitch();
+            if (query >= pitch || LANE % 4 != 0) continue;
+            summary[SHIFT * pitch + query] = shift[s][h];
+            summary[MEAN * pitch + query] = mean[s][h];
+            if (!is_linear()) summary[INVERSE * pitch + query] = inverse[s][h];
+        }
+        T::await_tiles();
+        queries.load();
+        slopes.load();
         Features sums = {};
-        f32 shift[2] = {}, inverse[2] = {}, mean[2] = {};
-        fetch_keys(start, end);
-        own(slopes, d_out, first);
-        own(mine, out, first);
-        EACH(k, D / 16) EACH(e, 4) EACH(h, 2) mean[e % 2] += half_of(mine[k][e], h) * half_of(slopes[k][e], h);
-        own(mine, q, first);
-        EACH(h, 2) {
-            const I query = first + row_of(2 * h);
-            mean[h] = team_sum<4>(mean[h]);
-            if (query >= q.count) continue;
-            shift[h] = softmaxes(query, 0);
-            inverse[h] = inverse_of(softmaxes(query, 1));
-            if (LANE % 4 == 0) summary(query, 0) = shift[h], summary(query, 1) = inverse[h], summary(query, 2) = mean[h];
+        Scores weights = {}, gradients = {};
+        _Pragma("unroll 1") for (I key = start; key < end; key += N) {
+            fetch_keys(key + N);
+            queries.against(weights, shared.first[slot_of(key)]);
+            slopes.against(gradients, shared.second[slot_of(key)]);
+            T::template await<1>(weights);
+            if (is_linear()) mask_keys(weights, first, key);
+            EACH(s, STRIPS) EACH(n, N / 8) EACH(e, 4) {
+                const Score weight = weigh(weights[s][n][e], first + T::row_of(s, e), key + T::col_of(n, e), shift[s][e / 2], inverse[s][e / 2]);
+                weights[s][n][e] = weight.value * weight.slope;
+            }
+            T::template await<0>(gradients, weights);
+            EACH(s, STRIPS) EACH(n, N / 8) EACH(e, 4) {
+                weights[s][n][e] *= rules.dropped(gradients[s][n][e], first + T::row_of(s, e), key + T::col_of(n, e)) - mean[s][e / 2];
+            }
+            RoundedScores rounded;
+            T::round(rounded, weights);
+            T::mix(sums, rounded, shared.first[slot_of(key)]);
+            T::template await<0>(sums);
+            T::await_tiles();
         }
-        for (I key = start; key < end; key += N) {
-            await_copies();
-            fetch_keys(key + N, end);
-            Scores weights = {}, gradients = {};
-            against(weights, mine, stage_of(key).first);
-            against(gradients, slopes, stage_of(key).second);
-#define WEIGH(is_plain) EACH(n, N / 8) EACH(e, 4) \
-    weigh<is_plain>(weights[n][e], gradients[n][e], first + row_of(e), key + col_of(n, e), shift[e / 2], inverse[e / 2], mean[e / 2])
-            if (rules.is_plain(first, OWNED, key, N)) WEIGH(true);
-            else WEIGH(false);
-#undef WEIGH
-            mix(sums, gradients, stage_of(key).first);
-        }
-        put(d_q, first, sums);
+        T::put(d_q, first, sums, slope_of_all(), shared.owned[0]);
         __syncthreads();
     }
 
-    template <class S> DEVICE void fetch_queries(I query, I end, Rows<I> d_out, S summary) const {
-        if (query >= end) return;
-        Stage& stage = stage_of(query);
-        fetch(stage.first, q, query);
-        fetch(stage.second, d_out, query);
-        if (threadIdx.x >= N) return;
-        const I own = query + threadIdx.x;
-        stage.shift[threadIdx.x] = own < q.count ? summary(own, 0) : 0.0f;
-        stage.inverse[threadIdx.x] = own < q.count ? summary(own, 1) : 0.0f;
-        stage.mean[threadIdx.x] = own < q.count ? summary(own, 2) : 0.0f;
+    // A plain load would hold the block up for a trip to memory on every turn.
+    DEVICE void fetch_summary(f32 (&to)[3][N], const f32* summary, I query) const {
+        const int row = threadIdx.x / (N / 4), col = threadIdx.x % (N / 4) * 4;
+        if (row > (is_linear() ? MEAN : INVERSE)) return;
+        copy_later(&to[row][col], summary + row * summary_pitch() + query + col, query + col < q.count);
     }
 
-    // For the keys from `first` on. Its tiles of scores are transposed.
-    template <class S> DEVICE void of_keys(I first, Rows<I> d_out, Rows<I> d_k, Rows<I> d_v, S summary) const {
+    // For the keys from `first` on. Its tiles of scores are transposed. A wide head has registers for only one gradient at a time.
+    template <bool OF_KEYS, bool OF_VALUES> DEVICE void of_keys(I first, Rows<I> d_out, Rows<I> d_k, Rows<I> d_v, const f32* summary) const {
+        Shared<2>& shared = *(Shared<2>*)T::memory();
         const I start = rules.first_seer(first) / N * N, end = first < k.count ? rules.end_seer(first + OWNED - 1) : 0;
-        Operand my_keys, my_values;
+        const auto fetch_queries = [&](I query) {
+            if (query >= end) return;
+            T::fetch(shared.first[slot_of(query)], q, query);
+            T::fetch(shared.second[slot_of(query)], d_out, query);
+            fetch_summary(shared.summary[slot_of(query)], summary, query);
+        };
+        Owned keys = {shared.owned[0]}, values = {shared.owned[1]};
+        T::fetch(keys.tile, k, first);
+        if (OF_KEYS) T::fetch(values.tile, v, first);
+        fetch_queries(start);
+        T::await_tiles();
+        keys.load();
+        if (OF_KEYS) values.load();
         Features key_sums = {}, value_sums = {};
-        fetch_queries(start, end, d_out, summary);
-        own(my_keys, k, first);
-        own(my_values, v, first);
-        for (I query = start; query < end; query += N) {
-            await_copies();
-            fetch_queries(query + N, end, d_out, summary);
-            const Stage& stage = stage_of(query);
-            Scores weights = {}, gradients = {};
-            against(weights, my_keys, stage.first);
-            against(gradients, my_values, stage.second);
-#define WEIGH(is_plain) EACH(n, N / 8) EACH(e, 4) \
-    weigh<is_plain>(weights[n][e], gradients[n][e], query + col_of(n, e), first + row_of(e), \
-        stage.shift[col_of(n, e)], stage.inverse[col_of(n, e)], stage.mean[col_of(n, e)])
-            if (rules.is_plain(query, N, first, OWNED)) WEIGH(true);
-            else WEIGH(false);
-#undef WEIGH
-            mix(value_sums, weights, stage.second);
-            mix(key_sums, gradients, stage.first);
+        Scores weights = {}, gradients = {};
+        _Pragma("unroll 1") for (I query = start; query < end; query += N) {
+            const int slot = slot_of(query);
+            const auto summary_of = [&](int row, int n, int e) { return load<2>(&shared.summary[slot][row][T::col_of(n, 0)]).at[e % 2]; };
+            fetch_queries(query + N);
+            keys.against(weights, shared.first[slot]);
+            if (OF_KEYS) values.against(gradients, shared.second[slot]);
+            T::template await<OF_KEYS>(weights);
+            if (is_linear()) mask_queries(weights, first, query);
+            Scores kept;
+            EACH(s, STRIPS) EACH(n, N / 8) EACH(e, 4) {
+                const I row = query + T::col_of(n, e), key = first + T::row_of(s, e);
+                const Score weight = weigh(weights[s][n][e], row, key, summary_of(SHIFT, n, e), summary_of(INVERSE, n, e));
+                kept[s][n][e] = rules.dropped(weight.value, row, key);
+                weights[s][n][e] = weight.value * weight.slope;
+            }
+            RoundedScores rounded_weights, rounded_gradients;
+            if constexpr (OF_VALUES) {
+                T::round(rounded_weights, kept);
+                T::mix(value_sums, rounded_weights, shared.second[slot]);
+            }
+            if constexpr (OF_KEYS) {
+                T::template await<OF_VALUES>(gradients);
+                EACH(s, STRIPS) EACH(n, N / 8) EACH(e, 4) {
+                    const f32 gradient = rules.dropped(gradients[s][n][e], query + T::col_of(n, e), first + T::row_of(s, e));
+                    weights[s][n][e] *= gradient - summary_of(MEAN, n, e);
+                }
+                T::round(rounded_gradients, weights);
+                T::mix(key_sums, rounded_gradients, shared.first[slot]);
+                T::template await<0>(key_sums);
+            }
+            if (OF_VALUES) T::template await<0>(value_sums);
+            T::await_tiles();
         }
-        put(d_k, first, key_sums);
-        put(d_v, first, value_sums);
+        if (OF_KEYS) T::put(d_k, first, key_sums, slope_of_all(), shared.owned[0]);
+        if (OF_VALUES) T::put(d_v, first, value_sums, 1.0f, shared.owned[1]);
         __syncthreads();
     }
 };
