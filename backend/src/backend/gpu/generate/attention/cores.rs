@@ -113,12 +113,15 @@ impl Generator<'_> {
         let turn = format!("block / {together} % {tiles}");
         let tile = if owns_keys { turn } else { format!("{} - {turn}", tiles - 1) };
 
+        // A block that is known to take one turn keeps no addresses in registers for the next.
+        let blocks = count * tiles;
         let shared_bytes = tiling.shared_bytes(pass);
         let body = format!(
             "const I batch = block / {together} / {tiles} * {together} + block % {together}, tile = {tile};\n{}\
              typedef CoreHead<{}<{warps}, {strips}, {features}>, {streamed}, {in_registers}, I, R> Head;\n\
              static_assert(sizeof(Head::Shared<{}>) == {shared_bytes});\n\
-             const Head head = {{{},\n{},\n{}, rules}};\nhead.{method}(tile * Head::OWNED,\n{});",
+             const Head head = {{{},\n{},\n{}, rules}};\nhead.{method}(tile * Head::OWNED,\n{});\n\
+             if (block_step >= {blocks}) break;",
             self.rules(heads),
             if tiling.uses_wgmma { "WarpgroupTiles" } else { "WarpTiles" },
             if pass == Pass::Attend { 1 } else { 2 },
@@ -135,6 +138,6 @@ impl Generator<'_> {
         self.function.alone_with = Some(warps * 32);
         self.function.resident = Some(tiling.resident);
         (self.function.operations, self.function.unit) = (heads.operations(products), Unit::Half);
-        self.launch(count * tiles, &body);
+        self.launch(blocks, &body);
     }
 }

@@ -51,7 +51,7 @@ impl Tiling {
             (true, Pass::Attend, _) => (8, 1, 64, false, 1),
             (true, Pass::OfQueries, ..=64) => (4, 1, 64, true, 3),
             (true, Pass::OfQueries, ..=128) => (8, 1, 64, true, 1),
-            (true, Pass::OfKeys { .. }, ..=64) => (4, 1, 64, true, 2),
+            (true, Pass::OfKeys { .. }, ..=64) => (4, 1, 64, false, 3),
             (true, Pass::OfKeys { .. }, ..=128) => (8, 1, 64, false, 1),
             (true, _, _) => (8, 1, 32, false, 1),
             (false, Pass::Attend, ..=64) => (4, 2, 64, true, 1),

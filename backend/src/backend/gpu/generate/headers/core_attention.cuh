@@ -133,9 +133,15 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
             queries.against(scores, shared.first[slot_of(start)]);
             T::template await<0>(scores);
             exponentiate(scores, first, start, peak, total, shrink);
-            T::round(weights, scores);
+            const auto prepare_mix = [&] {
+                T::template await<0>(sums, scores);
+                scale_rows(sums, shrink);
+                T::round(weights, scores);
+            };
             I key = start + N;
             _Pragma("unroll 1") for (; key < end; key += N) {
+                // At the end of the loop, the assembler would move its wait ahead of the softmax.
+                prepare_mix();
                 T::await_tiles();
                 fetch_ahead(key);
                 // Where nothing overlaps, this order takes fewer registers.
@@ -144,10 +150,8 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
                 if (T::IS_ASYNCHRONOUS) T::mix(sums, weights, shared.second[slot_of(key - N)]);
                 T::template await<1>(scores);
                 exponentiate(scores, first, key, peak, total, shrink);
-                T::template await<0>(sums, scores);
-                scale_rows(sums, shrink);
-                T::round(weights, scores);
             }
+            prepare_mix();
             T::await_tiles();
             T::mix(sums, weights, shared.second[slot_of(key - N)]);
             T::template await<0>(sums);
