@@ -14,17 +14,23 @@ enum Kind {
     Plain,
     Causal,
     Window,
+    WindowAndNegativeScale,
+    Padded,
     CausalWindowAndLengths,
     CapBiasAndMask,
+    LowestBias,
     Dropout,
 }
 
-const CASES: [(Extents, Kind); 9] = [
+const CASES: [(Extents, Kind); 12] = [
     ([150, 150, 32, 32], Kind::Causal),
     ([70, 130, 64, 64], Kind::Plain),
     ([65, 40, 80, 80], Kind::Causal),
     ([33, 70, 128, 128], Kind::Dropout),
-    ([140, 200, 24, 8], Kind::Window),
+    ([140, 200, 24, 8], Kind::WindowAndNegativeScale),
+    ([201, 180, 8, 8], Kind::Window),
+    ([130, 130, 32, 32], Kind::Padded),
+    ([18, 40, 16, 16], Kind::LowestBias),
     ([70, 200, 16, 40], Kind::CausalWindowAndLengths),
     ([20, 70, 16, 16], Kind::CapBiasAndMask),
     ([1, 300, 64, 64], Kind::CausalWindowAndLengths),
@@ -38,11 +44,11 @@ const WIDE_CASES: [(Extents, Kind); 2] =
 pub fn all() -> Vec<Check> {
     vec![
         Check::new("attention_options", |device| every_case::<f32>(&CASES, device, 3e-5)),
-        Check::new("wide_attention", |device| every_case::<f32>(&WIDE_CASES, device, 3e-5)),
+        Check::new("wide_heads", |device| every_case::<f32>(&WIDE_CASES, device, 3e-5)),
         Check::new("attention_in_bf16", |device| {
             every_case::<bf16>(&CASES, device.with_mixed_precision(), 2e-2)
         }),
-        Check::new("wide_attention_in_bf16", |device| {
+        Check::new("wide_heads_in_bf16", |device| {
             every_case::<bf16>(&WIDE_CASES, device.with_mixed_precision(), 2e-2)
         }),
     ]
@@ -57,7 +63,9 @@ fn options(
     Ok(match kind {
         Kind::Plain => options,
         Kind::Causal => options.causal(),
-        Kind::Window => options.window(50).scale(-0.25),
+        Kind::Window => options.window(140),
+        Kind::WindowAndNegativeScale => options.window(50).scale(-0.25),
+        Kind::Padded => options.padded(&Tensor::new([0u32, 100]).to_device(device)?).into_dyn(),
         Kind::CausalWindowAndLengths => options
             .causal()
             .window(90)
@@ -66,6 +74,10 @@ fn options(
         Kind::CapBiasAndMask => {
             let bias = normal::<f32>(&[queries, keys], 3, device)?;
             options.soft_cap(2.0).mask(&bias.lt(1.0)).bias(&bias)
+        }
+        // Some models mask with it. It hides nothing from a query that has it for every key.
+        Kind::LowestBias => {
+            options.bias(&(normal::<f32>(&[queries, 1], 3, device)?.lt(0.0).cast::<f32>() * f32::MIN))
         }
         Kind::Dropout => options.dropout(0.25, &mut Rng::new(4)),
     })

@@ -83,13 +83,16 @@ fn device_check_passes_for_both_vendors_in_both_thread_orders() {
         "tf32 convolution",
         "f32 convolution",
     ];
-    let of_cuda =
-        [&on_cublas[..], &on_cudnn, &["contraction", "replay", "mma", "approximate", "copy", "early launch"]]
-            .concat();
+    let of_cuda = [
+        &on_cublas[..],
+        &on_cudnn,
+        &["contraction", "replay", "wgmma", "approximate", "copy", "early launch"],
+    ]
+    .concat();
     let runs = [
         ("cuda", "", &all[..], &of_cuda[..]),
         ("hip", "reversed", &all, &["bf16 gemm", "contraction", "replay"]),
-        ("cuda", "reversed", &NEEDED, &["gemm", "mma"]),
+        ("cuda", "reversed", &NEEDED, &["gemm", "wgmma"]),
         ("hip", "", &NEEDED, &["gemm"]),
     ];
     for (device, order, libraries, used) in runs {
@@ -106,6 +109,22 @@ fn device_check_passes_for_both_vendors_in_both_thread_orders() {
         );
         assert_eq!(printed.contains("convolutions ran on cuDNN"), used.contains(&"convolution"));
         assert!(!counted().contains_key("odd large gemm") || device == "hip");
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
+fn attention_takes_the_tensor_cores_of_each_generation() {
+    // An sm_86 has the least shared memory.
+    for (capability, used, unused) in [("80", "mma", "wgmma"), ("86", "mma", "wgmma"), ("90", "wgmma", "mma")]
+    {
+        for check in ["attention_in_bf16", "wide_heads_in_bf16"] {
+            let (_, _, calls) = check_with("generations", "cuda", check, ("EMULATOR_CAPABILITY", capability));
+            assert!(
+                calls.contains_key(used) && !calls.contains_key(unused),
+                "{check} on sm_{capability}: {calls:?}"
+            );
+        }
     }
 }
 
