@@ -4,24 +4,38 @@
 //! ops read the result, as the backward pass does. All other ops compute in f32, on values that are widened as they are loaded.
 //!
 //! For tensor cores, every linear layer gives bf16, with a bias of bf16, and so do convolutions. That is what the libraries write.
+//! An adapter's correction is added inside the large product, and layers with one input are one product.
 
+use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::casts::{cast_under_views, push};
+use super::layers::{FEW_ROWS, Layer, layers, original, siblings, sizes};
 use super::padding::{padded, padded_size, trimmed};
-use crate::ir::{Attention, Binary, Composite, DType, Dims, Elementwise, Instr, Op, Program, View, count};
+use crate::ir::{Attention, Binary, Composite, DType, Dims, Elementwise, Instr, Op, Program, View};
 
 /// Below this many rows, columns or terms, rounding and packing an operand take longer than multiplying it in f32.
 const SMALLEST: usize = 16;
+/// From here on, the other two sides make up for a thin one on tensor cores: reading the operands takes all the time.
+const LONG_SIDE: usize = 128;
 
 pub(crate) fn autocast(program: Program, for_tensor_cores: bool) -> Program {
     let old = &program.instrs;
-    let is_taken: Vec<bool> = old.iter().map(|instr| is_taken(instr, old, for_tensor_cores)).collect();
-    let layers = layers(old, &is_taken);
-    let mut pass = Pass::default();
+    let is_taken: Vec<bool> = (0..old.len()).map(|at| is_taken(at, old, for_tensor_cores)).collect();
+    let layers = layers(old, &is_taken, for_tensor_cores);
+    let groups = if for_tensor_cores { siblings(old, &layers) } else { Vec::new() };
+    let groups: FxHashMap<usize, Vec<usize>> = groups.into_iter().map(|group| (group[0], group)).collect();
+    let mut pass = Pass { old, ..Pass::default() };
     for (at, instr) in old.iter().enumerate() {
+        if let Some(group) = groups.get(&at) {
+            pass.stacked_layers(group, &layers);
+        }
+        if let Some(new) = pass.ahead.remove(&at) {
+            pass.note(instr, new, false);
+            continue;
+        }
         if let Some(layer) = layers[at].filter(|_| for_tensor_cores) {
-            let new = pass.whole_layer(&old[layer.product], layer.bias);
+            let new = pass.layer(layer, instr);
             pass.note(instr, new, false);
             continue;
         }
@@ -55,16 +69,25 @@ pub(crate) fn autocast(program: Program, for_tensor_cores: bool) -> Program {
 }
 
 /// Whether it is an op of f32 that is to get operands of bf16.
-fn is_taken(instr: &Instr, all: &[Instr], for_tensor_cores: bool) -> bool {
+fn is_taken(at: usize, all: &[Instr], for_tensor_cores: bool) -> bool {
+    let instr = &all[at];
     let input = |at: usize| &all[instr.inputs[at] as usize];
     let is_large = |x: &Instr| x.shape.iter().rev().take(2).all(|&size| size >= SMALLEST);
+    // As the three kinds of product in a low-rank adapter are.
+    let is_thin = |long: usize, a: usize, b: usize| {
+        for_tensor_cores && long.min(a.max(b)) >= LONG_SIDE && a.min(b) > 0 && a.min(b).is_multiple_of(4)
+    };
     instr.dtype == DType::F32
         && match instr.op {
-            Op::Matmul(_) => is_large(input(0)) && is_large(input(1)) && input(0).dtype == DType::F32,
+            Op::Matmul(_) => {
+                let is_gradient_of_thin_weights = matches!(input(0).op, Op::View(View::Permute(_)))
+                    && matches!(instr.shape[..], [rows, cols] if is_thin(input(1).shape[0], rows, cols));
+                (is_large(input(0)) && is_large(input(1)) || is_gradient_of_thin_weights)
+                    && input(0).dtype == DType::F32
+            }
             Op::Composite(Composite::Linear { encoding: None, .. }) => {
-                let rows = count(&instr.shape[..instr.shape.len() - 1]);
-                rows >= SMALLEST
-                    && is_large(input(1))
+                let [rows, depth, cols] = sizes(all, at);
+                (rows >= SMALLEST && is_large(input(1)) || is_thin(rows, depth, cols))
                     && [0, 1].map(input).iter().all(|x| x.dtype != DType::F16)
             }
             Op::Composite(Composite::Attention(_)) => is_large(input(0)),
@@ -75,45 +98,28 @@ fn is_taken(instr: &Instr, all: &[Instr], for_tensor_cores: bool) -> bool {
         }
 }
 
-/// A linear layer that is taken.
-#[derive(Clone, Copy)]
-struct Layer {
-    product: usize,
-    bias: Option<usize>,
-    /// Whether several ops read its result.
-    is_shared: bool,
-}
-
-/// For each instruction, the layer whose result it is.
-fn layers(instrs: &[Instr], is_taken: &[bool]) -> Vec<Option<Layer>> {
-    let mut readers = vec![0; instrs.len()];
-    instrs.iter().flat_map(Instr::inputs).for_each(|input| readers[input] += 1);
-    let is_product =
-        |at: usize| is_taken[at] && matches!(instrs[at].op, Op::Composite(Composite::Linear { .. }));
-    let layer = |(at, instr): (usize, &Instr)| {
-        let is_shared = readers[at] > 1;
-        match (&instr.op, &instr.inputs().collect::<Vec<_>>()[..]) {
-            (Op::Map(Elementwise::Binary(Binary::Add)), &[product, bias])
-                if is_product(product) && readers[product] == 1 =>
-            {
-                let is_row = instrs[bias].shape[..] == instr.shape[instr.shape.len() - 1..];
-                is_row.then_some(Layer { product, bias: Some(bias), is_shared })
-            }
-            _ => is_product(at).then_some(Layer { product: at, bias: None, is_shared }),
-        }
-    };
-    instrs.iter().enumerate().map(layer).collect()
+/// What a product gets before it is rounded, as in `Layer`. Each is a new instruction.
+#[derive(Default)]
+struct Epilogue {
+    scale: Option<u32>,
+    correction: Option<u32>,
+    bias: Option<u32>,
 }
 
 #[derive(Default)]
-struct Pass {
+struct Pass<'a> {
+    old: &'a [Instr],
     instrs: Vec<Instr>,
     /// For each old instruction, the new one of its own type, and the one of bf16 if that is what it is widened from.
     wide: Vec<u32>,
     narrow: Vec<Option<u32>>,
+    /// What old instructions have become before their turn.
+    ahead: FxHashMap<usize, u32>,
+    /// For old weights: their rows in the stack that they are part of, which the backward pass reads too.
+    stacked: FxHashMap<usize, u32>,
 }
 
-impl Pass {
+impl Pass<'_> {
     fn push(&mut self, instr: Instr) -> u32 {
         push(&mut self.instrs, instr)
     }
@@ -149,35 +155,131 @@ impl Pass {
         trimmed(&mut self.instrs, product, &old.shape)
     }
 
-    /// The bias and the rounding are fenced in, so that they are an epilogue which a library can take.
-    fn whole_layer(&mut self, product: &Instr, bias: Option<usize>) -> u32 {
-        let mut instr = self.taken(product);
-        let last = instr.shape.len() - 1;
-        instr.inputs[0] = padded(&mut self.instrs, instr.inputs[0], last);
-        instr.inputs[1] =
-            (0..2).fold(instr.inputs[1], |weights, axis| padded(&mut self.instrs, weights, axis));
-        instr.shape[last] = padded_size(instr.shape[last]);
-        let like = |op: Op, inputs: &[u32], dtype: DType, shape: &Dims| Instr {
-            op,
-            inputs: inputs.into(),
-            dtype,
-            shape: shape.clone(),
-            slot: None,
-            origin: product.origin,
+    /// An op that is blamed on the same line as its first input.
+    fn apply(&mut self, op: Op, inputs: &[u32], shape: &[usize]) -> u32 {
+        let first = self.instrs[inputs[0] as usize].clone();
+        self.push(Instr { op, inputs: inputs.into(), shape: shape.into(), slot: None, ..first })
+    }
+
+    /// `a` in f32, combined with `b`.
+    fn combined(&mut self, op: Binary, a: u32, b: u32, shape: &[usize]) -> u32 {
+        let b = self.apply(Op::View(View::Expand), &[b], shape);
+        let b = self.cast(b, DType::F32);
+        self.apply(Op::Map(Elementwise::Binary(op)), &[a, b], shape)
+    }
+
+    /// `result` is the old instruction that ends it.
+    fn layer(&mut self, layer: Layer, result: &Instr) -> u32 {
+        let old = &self.old[layer.product];
+        let mut product = self.taken(old);
+        let [rows, ..] = sizes(self.old, layer.product);
+        if let Some(&stacked) = self.stacked.get(&original(self.old, old.inputs[1] as usize))
+            && rows > FEW_ROWS
+        {
+            product.inputs[1] = stacked;
+        }
+        let epilogue = Epilogue {
+            scale: layer.scale.map(|scale| self.wide[scale]),
+            correction: layer.correction.map(|correction| self.operand(correction)),
+            bias: layer.bias.map(|bias| self.operand(bias)),
         };
-        let shape = &instr.shape.clone();
-        let mut sums = self.push(instr);
-        if let Some(bias) = bias {
-            let row = self.operand(bias);
-            let row = padded(&mut self.instrs, row, 0);
-            let rows = self.push(like(Op::View(View::Expand), &[row], DType::BF16, shape));
-            let wide = self.cast(rows, DType::F32);
-            sums =
-                self.push(like(Op::Map(Elementwise::Binary(Binary::Add)), &[sums, wide], DType::F32, shape));
+        let rounded = self.rounded_product(product, epilogue);
+        let Some(earlier) = layer.earlier_terms else { return rounded };
+        self.combined(Binary::Add, self.wide[earlier], rounded, &result.shape)
+    }
+
+    /// The epilogue and the rounding are fenced in, so that a library can take them.
+    fn rounded_product(&mut self, mut product: Instr, epilogue: Epilogue) -> u32 {
+        let unpadded = product.shape.clone();
+        let last = unpadded.len() - 1;
+        product.inputs[0] = padded(&mut self.instrs, product.inputs[0], last);
+        for axis in 0..2 {
+            product.inputs[1] = padded(&mut self.instrs, product.inputs[1], axis);
+        }
+        product.shape[last] = padded_size(unpadded[last]);
+        let shape = product.shape.clone();
+        let mut sums = self.push(product);
+        if let Some(scale) = epilogue.scale {
+            sums = self.combined(Binary::Mul, sums, scale, &shape);
+        }
+        if let Some(correction) = epilogue.correction {
+            sums = self.combined(Binary::Add, sums, correction, &shape);
+        }
+        if let Some(bias) = epilogue.bias {
+            let row = padded(&mut self.instrs, bias, 0);
+            sums = self.combined(Binary::Add, sums, row, &shape);
         }
         let rounded = self.cast(sums, DType::BF16);
-        let fenced = self.push(like(Op::Fence, &[rounded], DType::BF16, shape));
-        trimmed(&mut self.instrs, fenced, &product.shape)
+        let fenced = self.apply(Op::Fence, &[rounded], &shape);
+        trimmed(&mut self.instrs, fenced, &unpadded)
+    }
+
+    /// The new instruction for an input or a number, whether or not its turn has come.
+    fn leaf(&mut self, old: usize) -> u32 {
+        let old = original(self.old, old);
+        if let Some(&new) = self.wide.get(old).or(self.ahead.get(&old)) {
+            return new;
+        }
+        let new = self.push(self.old[old].clone());
+        self.ahead.insert(old, new);
+        new
+    }
+
+    fn rounded_leaf(&mut self, old: usize) -> u32 {
+        let wide = self.leaf(old);
+        self.cast(wide, DType::BF16)
+    }
+
+    /// Multiplies once, by the stacked weights of all the layers whose results are the old instructions in `group`.
+    fn stacked_layers(&mut self, group: &[usize], layers: &[Option<Layer>]) {
+        let old = self.old;
+        let members: Vec<Layer> = group.iter().filter_map(|&at| layers[at]).collect();
+        let first = &old[members[0].product];
+        let [_, depth, _] = sizes(old, members[0].product);
+        let cols_of = |layer: &Layer| sizes(old, layer.product)[2];
+        let weights_of = |layer: &Layer| original(old, old[layer.product].inputs[1] as usize);
+        let all_cols = members.iter().map(cols_of).sum();
+        // First, so that nothing comes between this cast and the loop that computes the input.
+        let x = self.operand(first.inputs[0] as usize);
+
+        let [mut matrices, mut biases, mut scales] = <[Vec<u32>; 3]>::default();
+        for layer in &members {
+            matrices.push(self.rounded_leaf(weights_of(layer)));
+            let shape = Dims::from_slice(&[cols_of(layer)]);
+            let zeros =
+                Instr { op: Op::Const(0), inputs: smallvec![], shape, dtype: DType::BF16, ..first.clone() };
+            biases.push(match layer.bias {
+                Some(bias) => self.rounded_leaf(bias),
+                None => self.push(zeros),
+            });
+            if let Some(scale) = layer.scale {
+                let scale = self.leaf(scale);
+                scales.push(self.apply(Op::View(View::Expand), &[scale], &[cols_of(layer)]));
+            }
+        }
+        let stack = Op::Concat { axis: 0 };
+        let weights = self.apply(stack.clone(), &matrices, &[all_cols, depth]);
+        let mut epilogue = Epilogue::default();
+        if members.iter().any(|layer| layer.bias.is_some()) {
+            epilogue.bias = Some(self.apply(stack.clone(), &biases, &[all_cols]));
+        }
+        if !scales.is_empty() {
+            epilogue.scale = Some(self.apply(stack, &scales, &[all_cols]));
+        }
+        let last = first.shape.len() - 1;
+        let mut product = Instr { inputs: smallvec![x, weights], ..first.clone() };
+        product.shape[last] = all_cols;
+        let results = self.rounded_product(product, epilogue);
+
+        let mut start = 0;
+        for (&at, layer) in group.iter().zip(&members) {
+            let own = self.apply(Op::View(View::Narrow { axis: last, start }), &[results], &old[at].shape);
+            self.ahead.insert(at, own);
+            let own =
+                self.apply(Op::View(View::Narrow { axis: 0, start }), &[weights], &[cols_of(layer), depth]);
+            self.stacked.insert(weights_of(layer), own);
+            start += cols_of(layer);
+        }
     }
 
     /// Notes what `old` has become.

@@ -4,6 +4,7 @@ mod autocast;
 mod casts;
 mod fuse;
 mod hoist;
+mod layers;
 mod lower;
 mod memory;
 mod padding;

@@ -4,6 +4,7 @@ use smallvec::smallvec;
 
 use super::order::{dense_in_order, memory_order};
 use super::{Lowering, Operand, Results, without_broadcast};
+use crate::compile::layers::FEW_ROWS;
 use crate::compile::value::Kind;
 use crate::ir::plan::{Access, Call, Routine};
 use crate::ir::{Attention, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Encoding, Instr};
@@ -126,7 +127,8 @@ impl Lowering {
                 self.linear(inputs, transposed, encoding, &instr.shape),
             Composite::RoutedLinear { encoding, .. } => {
                 let [x, weights, index] = [0, 1, 2].map(|at| self.contiguous(&inputs[at]));
-                let weights = self.weight_matrix(&weights, true, encoding);
+                let weights = self.without_gaps(&weights);
+                let weights = self.weight_matrix(weights, true, encoding);
                 self.call(Routine::RoutedLinear(encoding), &[x, weights, index], instr)
             }
             Composite::Convolution(pass, ref geometry, types) => {
@@ -224,15 +226,14 @@ impl Lowering {
             && all.permuted(&memory_order(&all)).is_contiguous()
     }
 
+    /// As the kernels for narrow weights need them.
+    fn without_gaps(&mut self, weights: &Access) -> Access {
+        let is_whole = self.lowered.is_aligned(weights) && !self.is_generated(weights);
+        if is_whole || self.dtype(weights) == DType::F32 { weights.clone() } else { self.copy(weights) }
+    }
+
     /// As the right operand of a product.
-    fn weight_matrix(&mut self, weights: &Access, transposed: bool, encoding: Option<Encoding>) -> Access {
-        let mut weights = weights.clone();
-        // Narrow weights must have no gaps.
-        if self.dtype(&weights) != DType::F32
-            && (!self.lowered.is_aligned(&weights) || self.is_generated(&weights))
-        {
-            weights = self.copy(&weights);
-        }
+    fn weight_matrix(&mut self, mut weights: Access, transposed: bool, encoding: Option<Encoding>) -> Access {
         self.lowered.values[weights.buffer].is_weights = true;
         if let Some(values) = encoding.and_then(|encoding| encoding.decoded_shape(&weights.layout.shape)) {
             weights.layout = Layout::dense(&values);
@@ -250,9 +251,16 @@ impl Lowering {
         encoding: Option<Encoding>,
         shape: &[usize],
     ) -> Access {
-        let weights = self.weight_matrix(&inputs[1], transposed, encoding);
-        let [depth, cols] = [0, 1].map(|axis| weights.layout.shape[axis]);
+        let cols = shape[shape.len() - 1];
         let rows = count(shape) / cols;
+        // A library takes some rows of stacked weights where they lie.
+        let is_taken_in_place = self.target.half_products
+            && rows > FEW_ROWS
+            && encoding.is_none()
+            && inputs[1].layout.is_contiguous();
+        let weights = if is_taken_in_place { inputs[1].clone() } else { self.without_gaps(&inputs[1]) };
+        let weights = self.weight_matrix(weights, transposed, encoding);
+        let depth = weights.layout.shape[0];
         let x = self.view(&inputs[0], &View::Reshape, &[rows, depth], None);
         let x = self.product_operand(&x, inputs);
         let result = (Layout::dense(&[rows, cols]), DType::F32);
