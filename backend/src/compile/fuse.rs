@@ -105,7 +105,8 @@ impl Fuser<'_> {
         };
         let needs = self.needs(root);
         self.clock += 1;
-        let host = space.filter(|_| self.target.optimize).and_then(|space| self.host(space, phase, &needs));
+        let host =
+            space.filter(|_| self.target.optimize).and_then(|space| self.host(root, space, phase, &needs));
         let at = host.unwrap_or_else(|| {
             let (inlined, loads) = Default::default();
             let time = self.clock;
@@ -169,7 +170,7 @@ impl Fuser<'_> {
     }
 
     /// The latest group that a root can join: one that makes or reads the same elements as it does.
-    fn host(&self, space: Space, phase: usize, needs: &Needs) -> Option<usize> {
+    fn host(&self, root: usize, space: Space, phase: usize, needs: &Needs) -> Option<usize> {
         let aligned = needs.leaves.iter().filter(|(_, aligned)| *aligned);
         let candidates =
             aligned.flat_map(|&(leaf, _)| [self.group_of[leaf], self.last_reader[leaf]]).flatten();
@@ -187,10 +188,17 @@ impl Fuser<'_> {
                 && group.loads.iter().any(|&load| {
                     self.lowered.values[load].is_heavy() && self.lowered.values[load].len == space.len
                 });
+            // The group would otherwise store a value in f32 for this root alone, as in the gradient of a gated layer.
+            let saves_memory = self.target.shares_launches
+                && self.lowered.values[root].dtype == DType::BF16
+                && !group.has_dependents
+                && needs.leaves.iter().any(|&(leaf, _)| {
+                    self.group_of[leaf] == Some(at) && self.lowered.values[leaf].dtype == DType::F32
+                });
             !leaves_an_epilogue
                 && group.space.is_some_and(|theirs| theirs.shared_with(space).is_some())
                 // Computing a full-size value before a heavy kernel would hold it in memory through that kernel.
-                && (group.phase == phase || space.cols.is_some())
+                && (group.phase == phase || space.cols.is_some() || saves_memory)
                 && needs.leaves.iter().all(in_register)
                 && (!group.has_dependents || self.is_ready(at, needs))
                 && group.inlined.len() + group.roots.len() + needs.inlined.len() < self.target.costs.max_steps
