@@ -66,7 +66,14 @@ impl Generator<'_> {
         let layouts = [&left.layout, &right.layout, &result.layout];
         let is_uniform = self.dtype(right) == input;
         let gemm = Gemm::of(layouts, input, output).filter(|_| is_uniform);
-        if let Some((gemm, sums)) = gemm.zip(epilogue.and_then(|pass| self.only_sums(result, input, pass))) {
+        let sums = epilogue.and_then(|pass| self.only_sums(result, input, pass));
+        let only_rounds = |sums: &&Sums| {
+            sums.bias.is_none() && sums.residual.is_none() && self.dtype(sums.to) == DType::BF16
+        };
+        if self.thin_product(call, epilogue, sums.as_ref().filter(only_rounds).map(|sums| sums.to)) {
+            return;
+        }
+        if let Some((gemm, sums)) = gemm.zip(sums) {
             let output = self.dtype(sums.to);
             let gemm = Gemm { output, bias: sums.bias.is_some(), residual: sums.residual.is_some(), ..gemm };
             let operands =

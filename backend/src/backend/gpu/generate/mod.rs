@@ -20,6 +20,7 @@ mod scan;
 mod scatter;
 mod schedule;
 mod source;
+mod thin;
 mod windows;
 mod writer;
 
