@@ -8,6 +8,7 @@ mod common;
 mod elements;
 mod kernels;
 mod models;
+mod products;
 mod recurrent;
 mod sessions;
 
@@ -57,6 +58,8 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     checks.extend(recurrent::all());
     // Whole models.
     checks.extend(models::all());
+    // Linear layers in mixed precision.
+    checks.extend(products::all());
     // Decoding.
     checks.extend(sessions::all());
     if let Some(name) = names.iter().find(|&name| checks.iter().all(|check| check.name != *name)) {

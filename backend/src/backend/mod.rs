@@ -79,7 +79,7 @@ pub struct Executable {
 enum Runner {
     Reference(Program),
     Cpu(cpu::Executable),
-    Gpu(Box<gpu::Executable>),
+    Gpu(Box<gpu::Executable>, Option<Box<gpu::KeptCasts>>),
 }
 
 impl Executable {
@@ -87,7 +87,9 @@ impl Executable {
         let held = match &runner {
             Runner::Reference(program) => program.heap_bytes(),
             Runner::Cpu(executable) => executable.heap_bytes(),
-            Runner::Gpu(executable) => executable.heap_bytes(),
+            Runner::Gpu(executable, casts) => {
+                executable.heap_bytes() + casts.as_ref().map_or(0, |casts| casts.heap_bytes())
+            }
         };
         Self { runner, bytes: PlanBytes::new(size_of::<Self>() + held) }
     }
@@ -103,9 +105,10 @@ impl Executable {
             Runner::Reference(program) => bindings
                 .at(None, |bindings| reference::run(program, bindings).map(|all| bindings.outputs = all)),
             Runner::Cpu(executable) => bindings.at(None, |bindings| executable.run(bindings)),
-            Runner::Gpu(executable) => {
-                bindings.at(Some(executable.gpu()), |bindings| executable.run(bindings))
-            }
+            Runner::Gpu(executable, casts) => bindings.at(Some(executable.gpu()), |bindings| match casts {
+                Some(casts) => casts.supply(bindings, |bindings| executable.run(bindings)),
+                None => executable.run(bindings),
+            }),
         };
         bindings.results.clear();
         bindings.spares.clear();

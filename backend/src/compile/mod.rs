@@ -12,8 +12,10 @@ mod roots;
 mod simplify;
 mod tile;
 mod value;
+mod weight_casts;
 
 pub(crate) use autocast::autocast;
+pub(crate) use weight_casts::{WeightCast, WeightCasts, split_off_weight_casts};
 
 use crate::error::Result;
 use crate::ir::plan::Plan;

@@ -2,7 +2,7 @@
 
 use super::{Device, MatmulPrecision, Processor};
 use crate::backend::{Executable, Runner, cpu, gpu, profile};
-use crate::compile::{autocast, compile};
+use crate::compile::{autocast, compile, split_off_weight_casts};
 use crate::error::Result;
 use crate::ir::{Program, Target};
 
@@ -54,8 +54,13 @@ impl Device {
                 Runner::Cpu(cpu::Executable::new(compile(program, target)?, options)?)
             }
             Processor::Gpu(gpu) => {
-                let plan = compile(program, self.target())?;
-                Runner::Gpu(Box::new(gpu::Executable::new(gpu, plan, self.precision)?))
+                let executable =
+                    |program| gpu::Executable::new(gpu, compile(program, self.target())?, self.precision);
+                let keeps_casts = self.precision == MatmulPrecision::Mixed && self.target().optimize;
+                let (program, casts) =
+                    if keeps_casts { split_off_weight_casts(program) } else { (program, None) };
+                let casts = casts.map(|casts| gpu::KeptCasts::new(casts, executable)).transpose()?;
+                Runner::Gpu(Box::new(executable(program)?), casts.map(Box::new))
             }
         };
         Ok(Executable::new(runner))

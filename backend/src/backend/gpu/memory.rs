@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use super::driver::Driver;
 use super::{Address, Context, Gpu, lock};
-use crate::backend::profile;
+use crate::backend::{derived, profile};
 use crate::error::{Error, Result};
 
 /// The spare blocks, by size and address. The lowest goes first, so a repeated step meets the same addresses again.
@@ -14,17 +14,23 @@ use crate::error::{Error, Result};
 pub(super) struct Pool(Mutex<BTreeSet<(usize, Address)>>);
 
 pub(super) fn release_spare(context: &Context) -> Result<()> {
-    release_spare_of(&**context.enter()?, context)
+    release_all_of(&**context.enter()?, context)
 }
 
-/// Calls a library, and if that fails, once more with the spare blocks freed. Libraries allocate memory of their own, and do not
+/// Calls a library, and if that fails, once more with all that can be freed. Libraries allocate memory of their own, and do not
 /// all say when that is what they lack.
 pub(super) fn with_room<T>(
     driver: &dyn Driver,
     context: &Context,
     mut call: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    call().or_else(|_| release_spare_of(driver, context).and_then(|()| call()))
+    call().or_else(|_| release_all_of(driver, context).and_then(|()| call()))
+}
+
+/// The spare blocks, and the casts that are kept beside weights.
+fn release_all_of(driver: &dyn Driver, context: &Context) -> Result<()> {
+    derived::release_all(Some(context.gpu));
+    release_spare_of(driver, context)
 }
 
 fn release_spare_of(driver: &dyn Driver, context: &Context) -> Result<()> {
@@ -68,9 +74,11 @@ impl Memory {
         let size = block_size(bytes).ok_or(Error::OutOfMemory { bytes })?;
         profile::note(|profile| profile.allocations += 1);
         let mut address = driver.allocate(size)?;
-        if address.is_none() {
-            release_spare_of(driver, context)?;
-            address = driver.allocate(size)?;
+        for release in [release_spare_of, release_all_of] {
+            if address.is_none() {
+                release(driver, context)?;
+                address = driver.allocate(size)?;
+            }
         }
         Ok(Self { context, address: address.ok_or(Error::OutOfMemory { bytes })?, size })
     }

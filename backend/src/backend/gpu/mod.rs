@@ -18,6 +18,7 @@ mod frame;
 mod generate;
 #[cfg(feature = "hip")]
 mod hip;
+mod kept_casts;
 mod memory;
 mod product;
 mod profiling;
@@ -32,6 +33,7 @@ use cost::{CARDS, Card};
 pub(super) use cuda::Nccl;
 use driver::{Compiler, Driver, Function, Owned};
 pub(super) use executable::Executable;
+pub(super) use kept_casts::KeptCasts;
 pub(super) use memory::Memory;
 use memory::Pool;
 

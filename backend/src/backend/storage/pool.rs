@@ -40,7 +40,7 @@ fn spare() -> MutexGuard<'static, Spare> {
 }
 
 pub(in crate::backend) fn release_spare() {
-    derived::release_all();
+    derived::release_all(None);
     *spare() = Spare { blocks: VecDeque::new(), bytes: 0, arenas: Vec::new() };
 }
 
