@@ -6,6 +6,12 @@ tools=${SHAPEWISE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/shapewise-ci}
 export RUST_BACKTRACE=0
 # Each thing is built once and never debugged, so neither would repay its time.
 export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
+# The workloads that a GPU's speed is stated for.
+# shellcheck disable=SC2034
+gpu_workloads=(
+  llama1b_decode_{bf16,q8,q4,bf16_b16} llama1b_prompt_2048_{bf16,q4} tiny_lm_b16 gpt2_train_b16 {resnet18,mobilenet}_train_b128
+  lstm_train_b32 llama1b_lora_2048 minilm_64x128
+)
 
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
 

@@ -44,8 +44,8 @@ def ours_for(workload: str) -> list[str]:
     return [OURS, EAGER] if workload.startswith(("tiny_lm", "mlp")) else [OURS]
 
 
-def build() -> str:
-    command = ["cargo", "bench", "--bench", "workloads", "--no-run", "--message-format=json-render-diagnostics"]
+def build(*flags: str) -> str:
+    command = ["cargo", "bench", "--bench", "workloads", "--no-run", "--message-format=json-render-diagnostics", *flags]
     messages = map(json.loads, subprocess.check_output(command, text=True).splitlines())
     return next(str(m["executable"]) for m in messages if m.get("executable") and m["target"]["name"] == "workloads")
 

@@ -42,47 +42,77 @@ class Gpt(nn.Module):
         return self.rest(self.tokens(text) + self.positions)
 
 
-def on_device(device: str, build: Callable[[], Run]) -> Run:
+def captured(run: Run) -> Run:
+    """All of a run as one CUDA graph. It compiles and sets its optimizer up beforehand, on the stream that is captured."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            run()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+
+    def replay() -> Run:
+        graph.replay()
+        return run  # It owns the tensors that the graph works on.
+
+    return replay
+
+
+def on_device(device: str, build: Callable[[], Run], as_graph: bool) -> Run:
     """A GPU has only queued its work when a run returns."""
+    backend = torch.get_device_module(torch.device(device))
+    backend.set_device(torch.device(device).index or 0)
     with torch.device(device):
         run = build()
-    synchronize = torch.get_device_module(torch.device(device)).synchronize
+    if as_graph:
+        run = captured(run)
 
     def finished() -> None:
         run()
-        synchronize(device)
+        backend.synchronize(device)
 
     return finished
 
 
-def training(loss_of: Callable[[], Tensor], update: Callable[[], object], model: nn.Module, compiled: bool) -> Run:
+def autocast(model: nn.Module, mixed: bool) -> torch.autocast:
+    """A CUDA graph cannot hold the cache of cast weights."""
+    return torch.autocast(next(model.parameters()).device.type, torch.bfloat16, enabled=mixed, cache_enabled=False)
+
+
+def clipped_adamw(model: nn.Module, rate: float) -> Run:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, rate, fused=True, capturable=trained[0].is_cuda)
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
+        optimizer.step()
+
+    return update
+
+
+def training(loss_of: Callable[[], Tensor], update: Run, model: nn.Module, compiled: bool, mixed: bool = False) -> Run:
     if compiled:
         loss_of = torch.compile(loss_of)
 
-    def step() -> float:
+    def step() -> Tensor:
         model.zero_grad()
-        loss = loss_of()
+        with autocast(model, mixed):
+            loss = loss_of()
         loss.backward()
         update()
-        return loss.item()
+        return loss.detach()
 
     return step
 
 
 def language_model(model: Gpt, batch: int, compiled: bool, mixed: bool) -> Run:
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, 3e-4, fused=True)
     text, following = torch.randint(model.tokens.num_embeddings, (2, batch, len(model.positions)))
 
     def loss() -> Tensor:
-        with torch.autocast(text.device.type, torch.bfloat16, enabled=mixed):
-            return functional.cross_entropy(model(text).flatten(0, 1), following.flatten())
+        return functional.cross_entropy(model(text).flatten(0, 1), following.flatten())
 
-    def update() -> None:
-        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-        optimizer.step()
-
-    return training(loss, update, model, compiled)
+    return training(loss, clipped_adamw(model, 3e-4), model, compiled, mixed)
 
 
 def tiny_lm(batch: int, dropout: float, compiled: bool = False, mixed: bool = False) -> Run:
@@ -102,22 +132,16 @@ def mlp(batch: int, compiled: bool = False) -> Run:
     return training(lambda: functional.cross_entropy(model(images), labels), optimizer.step, model, compiled)
 
 
-def lstm_train(batch: int, compiled: bool = False) -> Run:
+def lstm_train(batch: int, compiled: bool = False, mixed: bool = False) -> Run:
     """Time comes first, which is what oneDNN's kernel takes without a copy."""
     tokens, lstm, head = nn.Embedding(100, 64), nn.LSTM(64, 128), nn.Linear(128, 100)
     model = nn.ModuleList([tokens, lstm, head])
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, 1e-3, fused=True)
     text = torch.randint(100, (201, batch))
 
     def loss() -> Tensor:
         return functional.cross_entropy(head(lstm(tokens(text[:-1]))[0]).flatten(0, 1), text[1:].flatten())
 
-    def update() -> None:
-        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-        optimizer.step()
-
-    return training(loss, update, model, compiled)
+    return training(loss, clipped_adamw(model, 1e-3), model, compiled, mixed)
 
 
 def per_example(batch: int, compiled: bool = False) -> Run:
@@ -145,24 +169,3 @@ def chain(side: int, compiled: bool = False) -> Run:
 def gemm(m: int, k: int, n: int) -> Run:
     a, b, product = torch.randn(m, k), torch.randn(k, n), torch.empty(m, n)
     return lambda: torch.mm(a, b, out=product)
-
-
-def lora(length: int) -> Run:
-    """A step of rank-8 adapters on every linear layer of SmolLM2-135M."""
-    import peft
-    import transformers
-
-    base = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, tokens = torch.optim.AdamW(trained, 5e-4, fused=True), torch.randint(49152, (1, length + 1))
-
-    def step() -> float:
-        optimizer.zero_grad()
-        loss = functional.cross_entropy(model(tokens[:, :-1], use_cache=False).logits[0], tokens[0, 1:])
-        loss.backward()
-        nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        return float(loss.item())
-
-    return step

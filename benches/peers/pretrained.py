@@ -83,15 +83,18 @@ def gguf_for(workload: str, folder: Path) -> Path:
     return path
 
 
-def llama_cpp(folder: Path, workload: str, threads: int) -> Measure:
-    """The better of its two kinds of attention."""
+def llama_cpp(folder: Path, workload: str, threads: int, gpu: int | None = None) -> Measure:
+    """The better of its two kinds of attention. A GPU may also read a prompt in one pass."""
     model, words = gguf_for(workload, folder), workload.removeprefix("llama1b_").split("_")
+    place = f"-t {threads}" if gpu is None else f"-t {threads} -ngl 99 -sm none -mg {gpu}"
     if words[0] == "decode" and len(words) == 3:
-        flags = f"-t {threads} -c 8192 -npp 1 -ntg {DECODED} -npl {words[2][1:]} --output-format jsonl".split()
+        flags = f"{place} -c 8192 -npp 1 -ntg {DECODED} -npl {words[2][1:]} --output-format jsonl".split()
         runs = [run("llama-batched-bench", "-m", model, *flags, "-fa", flash) for flash in ["off", "on"]]
         return min((json.loads(printed[printed.index("{") :])["t_tg"] * 1e3 / DECODED, peak) for printed, peak in runs)
     prompt, tokens = (0, DECODED) if words[0] == "decode" else (int(words[1]), 0)
-    flags = f"-t {threads} -p {prompt} -n {tokens} -fa 0,1 -r 3 -o json".split()
+    flags = f"{place} -p {prompt} -n {tokens} -fa 0,1 -r 3 -o json".split()
+    if gpu is not None and prompt:
+        flags += ["-ub", f"512,{prompt}"]
     printed, megabytes = run("llama-bench", "-m", model, *flags)
     return min(statistics.median(result["samples_ns"]) for result in json.loads(printed)) / 1e6 / max(tokens, 1), megabytes
 

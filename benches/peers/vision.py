@@ -5,7 +5,7 @@ import os
 
 import timm
 import torch
-from on_torch import training
+from on_torch import clipped_adamw, training
 from torch import Tensor, nn
 from torch.nn import functional
 from workloads import Run
@@ -94,17 +94,10 @@ def workload(peer: str, kind: str, batch: int, side: int | None = None, mixed: b
     labels = torch.randint(1000, (batch,))
     noise = torch.randn_like(images)
     time = torch.randn(batch, TIME)
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, 1e-3, fused=True)
 
     def loss() -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed):
-            if name == "unet":
-                return functional.mse_loss(model(images, time), noise)
-            return functional.cross_entropy(model(images), labels)
+        if name == "unet":
+            return functional.mse_loss(model(images, time), noise)
+        return functional.cross_entropy(model(images), labels)
 
-    def update() -> None:
-        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-        optimizer.step()
-
-    return training(loss, update, model, "-compile" in peer)
+    return training(loss, clipped_adamw(model, 1e-3), model, "-compile" in peer, mixed)

@@ -2,8 +2,8 @@
 
 With no names it reads them from its input, one to a line, and builds each workload only once.
 Each peer gets its best known settings. `openblas` is NumPy's, and `-last` keeps the channels of images last.
-`OMP_NUM_THREADS` sets the threads. For PyTorch, `--device cuda` chooses a GPU, and `+mixed` after the name of a
-training step of a language or image model asks for autocast.
+`OMP_NUM_THREADS` sets the threads. For PyTorch, `--device cuda` chooses a GPU, `--graph` captures each whole run as a
+CUDA graph, and `+mixed` after the name of a language, image or embedding model asks for autocast.
 """
 
 import argparse
@@ -18,6 +18,7 @@ Run = Callable[[], object]
 
 PEERS = ["torch", "torch-last", "torch-compile", "torch-compile-last", "jax", "openblas", "onnxruntime"]
 VISION = ("resnet18", "mobilenet", "unet")
+TRANSFORMERS = ("lora", "llama1b", "minilm")
 
 WARM_UP_SECONDS = 0.5
 MEASURED_SECONDS = 3.0
@@ -36,22 +37,23 @@ def times(run: Run, seconds: float) -> list[float]:
 
 
 @functools.cache
-def workload(peer: str, name: str, device: str | None) -> Run:
+def workload(peer: str, name: str, device: str | None, as_graph: bool) -> Run:
     name, mixed, _ = name.partition("+mixed")
-    kind, _, text = name.removesuffix("_nodrop").rpartition("_")
+    kind, _, text = name.removesuffix("_nodrop").removesuffix("_bf16").rpartition("_")
     arguments: list[float] = [int(size) for size in text.removeprefix("b").split("x")]
     if kind == "tiny_lm":
         arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
     if kind.startswith(VISION):
         build = functools.partial(importlib.import_module("vision").workload, peer, kind, *arguments, mixed=bool(mixed))
-    elif kind == "minilm":
+    elif kind == "minilm" and peer == "onnxruntime":
         build = functools.partial(importlib.import_module("encoder").workload, *arguments)
     else:
-        framework = importlib.import_module("on_" + peer.removesuffix("-compile"))
+        library = "transformers" if kind.startswith(TRANSFORMERS) else peer.removesuffix("-compile")
+        framework = importlib.import_module("on_" + library)
         options = {"compiled": True} if peer.endswith("-compile") else {}
         options |= {"mixed": True} if mixed else {}
         build = functools.partial(getattr(framework, kind), *arguments, **options)
-    run: Run = importlib.import_module("on_torch").on_device(device, build) if device else build()
+    run: Run = importlib.import_module("on_torch").on_device(device, build, as_graph) if device else build()
     times(run, 0.0)  # Whatever compiles does so here.
     return run
 
@@ -61,11 +63,14 @@ def main() -> None:
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--device")
+    parser.add_argument("--graph", action="store_true")
     options = parser.parse_args()
     if options.device and not options.peer.startswith("torch"):
         parser.error("only PyTorch takes --device")
+    if options.graph and not (options.device or "").startswith("cuda"):
+        parser.error("--graph needs --device cuda")
     for name in options.names or (line.strip() for line in sys.stdin):
-        run = workload(options.peer, name, options.device)
+        run = workload(options.peer, name, options.device, options.graph)
         times(run, WARM_UP_SECONDS)
         print(f"{name} {statistics.median(times(run, MEASURED_SECONDS)) * 1e3:.5f}", flush=True)
 
