@@ -2,7 +2,9 @@
 
 use shapewise::models::{LanguageModel, Llama, Tokens};
 use shapewise::network::Config;
+use shapewise::nn::{Gru, Lstm};
 use shapewise::prelude::*;
+use shapewise::shape::Dyn;
 use shapewise::train::TrainStep;
 use shapewise::{KernelProfile, Profile};
 
@@ -25,7 +27,7 @@ fn filled(sizes: &[usize], device: Device) -> DynTensor {
 }
 
 #[test]
-fn a_launch_has_its_bytes_its_operations_and_its_time() {
+fn a_launch_has_its_bytes_and_its_operations() {
     let x = filled(&[4096, 4096], h200().with_tf32());
     let [_, product, sum] = &launches(|| (x.matmul(&x).exp() + &x).eval())[..] else {
         panic!("not three launches")
@@ -33,14 +35,56 @@ fn a_launch_has_its_bytes_its_operations_and_its_time() {
     let (bytes, operations) = (4. * 4096. * 4096., 2. * 4096f64.powi(3));
     assert_eq!((product.library, product.flops, product.bytes), (Some("cuBLASLt"), operations, 2. * bytes));
     assert_eq!((sum.library, sum.bytes), (None, 3. * bytes));
-    let expected = [3e-6 + operations / (0.75 * 395e12), 3e-6 + 3. * bytes / (0.85 * 4.3e12)];
-    assert_near("times", &[product, sum].map(|launch| launch.time.as_secs_f64()), &expected, 2e-9, 0.);
+}
+
+#[test]
+fn an_h100s_estimates_are_near_its_measured_times() {
+    let h100: Device = "dry:h100".parse().unwrap();
+    let product = |device: Device, rows: usize, depth: usize, cols: usize| {
+        let (x, y) = (filled(&[rows, depth], device), filled(&[depth, cols], device));
+        launches(|| x.matmul(&y).eval()).pop().unwrap()
+    };
+    let x = filled(&[1 << 28], h100);
+    let cases = [
+        ("a loop at 2.95 TB/s", launches(|| x.exp().eval()).pop().unwrap(), 728.),
+        ("a matmul in bf16", product(h100.with_mixed_precision(), 50304, 16384, 768), 1600.),
+        ("a matmul in f32", product(h100, 16384, 3072, 768), 1546.),
+        ("a thin matmul in f32", product(h100, 2048, 8192, 8), 55.),
+    ];
+    for (name, launch, measured) in cases {
+        let estimated = launch.time.as_secs_f64() * 1e6;
+        assert!((estimated / measured - 1.).abs() < 0.15, "{name}: {estimated} µs against {measured}");
+    }
+}
+
+#[test]
+fn a_recurrent_layer_takes_one_launch_each_way_or_else_two_for_each_step() {
+    let count = |card: &str, hidden: usize, steps: usize| {
+        let (device, rng) = (Device::dry(card).unwrap(), &mut Rng::new(0));
+        let [inputs, hidden] = [8, hidden].map(Dyn::size);
+        let mut layers: (Lstm<Dyn, Dyn>, Gru<Dyn, Dyn>) =
+            (Lstm::new_sized(inputs, hidden, 1, rng), Gru::new_sized(hidden, hidden, 1, rng));
+        layers.to_device(device).unwrap();
+        let x = filled(&[32, steps, 8], device);
+        let all =
+            launches(|| value_and_grad(&layers, |layers| layers.forward(&x).square().sum_all()).1.eval());
+        all.iter().filter(|launch| launch.name.starts_with("lstm") || launch.name.starts_with("gru")).count()
+    };
+    for (card, hidden) in [("h100", 128), ("a100", 128), ("t4", 100), ("h100", 5)] {
+        // The transposed weights may take a launch too.
+        assert!((4..=6).contains(&count(card, hidden, 100)), "{hidden} units on {card}");
+    }
+    for (card, hidden, passes) in [("h100", 512, 4), ("t4", 128, 3)] {
+        // The GRU's gradient needs less shared memory than the other three passes.
+        let for_a_step = (count(card, hidden, 100) - count(card, hidden, 50)) / 50;
+        assert_eq!(for_a_step, 2 * passes, "{hidden} units on {card}");
+    }
 }
 
 #[test]
 fn it_knows_its_cards_and_their_memory() {
     assert_eq!(h200().to_string(), "dry:h200");
-    assert_contains(&error_message("dry:h201".parse::<Device>()), &["`h201`", "h200"]);
+    assert_contains(&error_message("dry:h201".parse::<Device>()), &["`h201`", "h100, h200, a100, t4"]);
     let huge = on(h200(), &vector(&[1f32])) + DynTensor::<f32>::arange_sized(Sizes::any([40_000_000_000]));
     assert_contains(&error_message(huge.eval()), &["cannot allocate"]);
 }

@@ -84,8 +84,8 @@ impl Device {
         Gpu::open(Vendor::Hip, number).map(|gpu| Self::of(Processor::Gpu(gpu)))
     }
 
-    /// A GPU that is only planned for, `h200` or `t4`. It needs no GPU and no feature, and computes nothing. Its tensors
-    /// **read as zeros**, and cannot be saved.
+    /// A GPU that is only planned for, `h100`, `h200`, `a100` or `t4`. It needs no GPU and no feature, and computes nothing.
+    /// Its tensors **read as zeros**, and cannot be saved.
     ///
     /// A [`Profile`](crate::backend::profile::Profile) of work on it has each launch with an estimated time, and the peak memory.
     ///

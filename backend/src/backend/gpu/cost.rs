@@ -24,7 +24,7 @@ pub(super) struct Cost {
     pub blocks: Option<usize>,
 }
 
-/// A GPU that a dry run can plan for. Rates are for a second.
+/// A GPU that a dry run can plan for. Rates are for a second, as its data sheet has them.
 pub(super) struct Card {
     pub name: &'static str,
     pub memory_bytes: u64,
@@ -35,15 +35,25 @@ pub(super) struct Card {
     operations: [f64; 3],
 }
 
-/// The H200's bandwidth and its rate of bf16 have been measured. The rest is from the data sheets.
-pub(super) const CARDS: [Card; 2] = [
+const H100: Card = Card {
+    name: "h100",
+    memory_bytes: 80 << 30,
+    abilities: Abilities { capability: 90, overlaps_launches: true },
+    multiprocessors: 132,
+    bandwidth: 3.35e12,
+    operations: [67e12, 495e12, 989e12],
+};
+
+pub(super) const CARDS: [Card; 4] = [
+    H100,
+    Card { name: "h200", memory_bytes: 141_000_000_000, bandwidth: 4.8e12, ..H100 },
     Card {
-        name: "h200",
-        memory_bytes: 141_000_000_000,
-        abilities: Abilities { capability: 90, overlaps_launches: true },
-        multiprocessors: 132,
-        bandwidth: 4.3e12,
-        operations: [67e12, 395e12, 790e12],
+        name: "a100",
+        memory_bytes: 80 << 30,
+        abilities: Abilities { capability: 80, overlaps_launches: false },
+        multiprocessors: 108,
+        bandwidth: 2.039e12,
+        operations: [19.5e12, 156e12, 312e12],
     },
     // Its tensor cores take neither bf16 nor TF32.
     Card {
@@ -56,21 +66,96 @@ pub(super) const CARDS: [Card; 2] = [
     },
 ];
 
-// These four are assumptions. Only a measurement may change them.
-pub(super) const LAUNCH: Duration = Duration::from_micros(3);
-const SHARE_OF_BANDWIDTH: f64 = 0.85;
-const SHARE_IN_A_LIBRARY: f64 = 0.75;
-const SHARE_IN_OUR_KERNELS: f64 = 0.3;
+/// Kernels of one kind come about equally close to a card's limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A fused loop, and any other kernel of ours that has no kind of its own.
+    Loop,
+    /// A matmul of few rows, which reads each weight once.
+    WeightStream,
+    /// The same without tensor cores, where decoding quantized weights takes longer than reading them.
+    ScalarDecoding,
+    /// On tensor cores.
+    Attention,
+    /// That of decoding, which follows a table of pages.
+    PagedAttention,
+    /// A recurrent layer's kernel, whose blocks take their steps one after another.
+    ThroughTime {
+        steps: usize,
+    },
+    LibraryMatmul,
+    LibraryConvolution,
+    /// Its input has too few channels for the library's fast kernels, as an image has.
+    LibraryNarrowConvolution,
+    /// The same in each of several groups, as in a depthwise one.
+    LibraryGroupedConvolution,
+}
+
+struct Rates {
+    /// What a launch takes with nothing to do, in microseconds.
+    latency: f64,
+    /// The shares of the card's rates.
+    bandwidth: f64,
+    arithmetic: f64,
+}
+
+// These rates and the constants after them are fitted to times that were measured on an H100. Only a measurement may change them.
+impl Kind {
+    fn rates(self) -> Rates {
+        let (latency, bandwidth, arithmetic) = match self {
+            Self::Loop => (1.8, 0.8, 0.26),
+            Self::WeightStream => (2.3, 0.94, 0.3),
+            Self::ScalarDecoding => (2.3, 0.94, 0.028),
+            Self::Attention => (4.0, 0.6, 0.17),
+            Self::PagedAttention => (9.0, 0.6, 0.17),
+            Self::ThroughTime { .. } => (5.0, 0.8, 0.4),
+            Self::LibraryMatmul => (4.5, 0.8, 0.75),
+            Self::LibraryConvolution => (8.0, 0.7, 0.45),
+            Self::LibraryNarrowConvolution => (8.0, 0.09, 0.45),
+            Self::LibraryGroupedConvolution => (8.0, 0.036, 0.45),
+        };
+        Rates { latency, bandwidth, arithmetic }
+    }
+}
+
+/// A library multiplies at least so many rows and columns, however few a matmul has.
+pub(super) const LIBRARY_TILE: usize = 64;
+/// The share of the multiprocessors that can use all of the bandwidth.
+const SATURATING_SHARE: f64 = 0.25;
+// In microseconds.
+const SAVED_BY_BEGINNING_EARLY: f64 = 1.0;
+const STEP_LATENCY: f64 = 0.4;
+const TAIL_LATENCY: f64 = 1.0;
+/// Before a tail, each block of its launch counts itself.
+const COUNTING_A_BLOCK: f64 = 0.005;
+/// From the host's first launch of a run until it has seen the last one end, apart from the launches themselves.
+pub(super) const RUN_LATENCY: Duration = Duration::from_micros(20);
 
 impl Card {
-    /// Without that of the launch itself.
-    pub fn time(&self, cost: Cost) -> Duration {
-        let peak = self.operations[cost.unit as usize];
-        let rate = peak * if cost.blocks.is_some() { SHARE_IN_OUR_KERNELS } else { SHARE_IN_A_LIBRARY };
-        let at_work =
-            cost.blocks.map_or(1.0, |blocks| (blocks as f64 / self.multiprocessors as f64).min(1.0));
-        let seconds = f64::max(cost.bytes / (self.bandwidth * SHARE_OF_BANDWIDTH), cost.operations / rate);
-        Duration::from_secs_f64(seconds / at_work)
+    /// That of a launch, with the `tail` that its last block goes on to do, if that has any bytes.
+    pub fn time(&self, kind: Kind, [main, tail]: [Cost; 2], begins_early: bool) -> Duration {
+        let mut micros = kind.rates().latency + self.working(kind, main);
+        if begins_early {
+            micros -= SAVED_BY_BEGINNING_EARLY;
+        }
+        if tail.bytes > 0.0 {
+            let counting = COUNTING_A_BLOCK * main.blocks.unwrap_or(0) as f64;
+            micros += TAIL_LATENCY + counting + self.working(Kind::Loop, tail);
+        }
+        Duration::from_secs_f64(micros / 1e6)
+    }
+
+    /// The microseconds of the slower of memory and arithmetic. A small grid gets its share of each.
+    fn working(&self, kind: Kind, cost: Cost) -> f64 {
+        let rates = kind.rates();
+        let waves = cost.blocks.map_or(1.0, |blocks| blocks.max(1) as f64 / self.multiprocessors as f64);
+        let bandwidth = self.bandwidth * rates.bandwidth * (waves / SATURATING_SHARE).min(1.0);
+        let arithmetic = self.operations[cost.unit as usize] * rates.arithmetic * waves.min(1.0);
+        let waiting = match kind {
+            Kind::ThroughTime { steps } => STEP_LATENCY * steps as f64 * waves.ceil(),
+            _ => 0.0,
+        };
+        waiting + 1e6 * f64::max(cost.bytes / bandwidth, cost.operations / arithmetic)
     }
 }
 
@@ -78,14 +163,24 @@ impl Card {
 mod tests {
     use super::*;
 
+    fn micros(kind: Kind, bytes: f64, operations: f64, blocks: usize) -> f64 {
+        H100.working(kind, Cost { bytes, operations, unit: Unit::F32, blocks: Some(blocks) })
+    }
+
     #[test]
     fn the_slower_of_memory_and_arithmetic_counts_and_a_small_grid_gets_its_share() {
-        let micros = |bytes, operations, blocks| {
-            (CARDS[0].time(Cost { bytes, operations, unit: Unit::Half, blocks }).as_secs_f64() * 1e6).round()
-        };
-        assert_eq!(micros(3.655e9, 1e9, Some(500)), 1000.0);
-        assert_eq!(micros(3.655e9, 1e9, Some(33)), 4000.0);
-        assert_eq!(micros(1e6, 5.925e11, None), 1000.0);
-        assert_eq!(micros(1e6, 5.925e11, Some(132)), 2500.0);
+        let times_as_long = |a: f64, b: f64| (a / b * 100.0).round() / 100.0;
+        let (reading, computing) = (micros(Kind::Loop, 1e9, 0.0, 500), micros(Kind::Loop, 0.0, 1e12, 500));
+        assert_eq!(times_as_long(micros(Kind::Loop, 1e9, 1e6, 500), reading), 1.0);
+        assert_eq!(times_as_long(micros(Kind::Loop, 1e9, 1e12, 500), computing), 1.0);
+        assert_eq!(times_as_long(micros(Kind::Loop, 1e9, 0.0, 11), reading), 3.0);
+        assert_eq!(times_as_long(micros(Kind::Loop, 0.0, 1e12, 33), computing), 4.0);
+    }
+
+    #[test]
+    fn steps_through_time_wait_for_each_other_and_for_a_free_multiprocessor() {
+        let waiting = |steps, blocks| micros(Kind::ThroughTime { steps }, 0.0, 0.0, blocks);
+        assert_eq!(waiting(200, 132), 2.0 * waiting(100, 1));
+        assert_eq!(waiting(200, 133), 2.0 * waiting(200, 132));
     }
 }

@@ -156,8 +156,8 @@ impl Executable {
     }
 
     fn estimate(&self, card: &Card, frame: &Frame) -> Result<()> {
-        frame.copies.iter().for_each(|&(_, _, bytes)| profiling::estimate_copy(card, "copy", bytes));
-        profiling::estimate_copy(card, "parameters", self.schedule.parameters.len() * PARAMETER_BYTES);
+        frame.copies.iter().for_each(|&(_, _, bytes)| profiling::estimate_copy(card, bytes));
+        profiling::estimate_parameters(card, self.schedule.parameters.len() * PARAMETER_BYTES);
         self.with_driver(|_, loaded| {
             for launch in &self.schedule.launches {
                 profiling::estimate(card, launch, loaded.library(launch), &self.plan, frame.bindings);

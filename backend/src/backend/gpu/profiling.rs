@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::cost::{Card, Cost, LAUNCH};
-use super::generate::Launch;
+use super::cost::{Card, Cost, Kind, LIBRARY_TILE, RUN_LATENCY, Unit};
+use super::generate::{Formula, Launch, Work};
 use crate::backend::profile::{self, KernelProfile};
 use crate::backend::{Bindings, describe};
-use crate::ir::plan::Plan;
+use crate::ir::plan::{Access, Call, Plan, Routine};
 
 /// For each kernel of a plan, in one run.
 pub(super) struct Times(Vec<(Duration, Option<&'static str>)>);
@@ -35,6 +35,63 @@ impl Times {
     }
 }
 
+/// Up to this many rows, a matmul of our own is bound by reading its weights.
+const STREAMED_ROWS: usize = 64;
+/// A library's fast convolutions take channels in multiples of this.
+const CHANNEL_MULTIPLE: usize = 8;
+
+/// That of a launch of our own, whose largest job is for `call`.
+fn own_kind(call: Option<&Call>, cost: Cost) -> Kind {
+    let Some(call) = call.filter(|_| cost.operations > 0.0) else { return Kind::Loop };
+    let is_on_tensor_cores = cost.unit != Unit::F32;
+    match call.routine {
+        Routine::Matmul(encoding) if rows(&call.inputs[0]) <= STREAMED_ROWS => {
+            if encoding.is_some() && !is_on_tensor_cores { Kind::ScalarDecoding } else { Kind::WeightStream }
+        }
+        Routine::PagedAttention(_) if call.inputs[0].layout.shape[1] == 1 => Kind::PagedAttention,
+        Routine::Attention(_) | Routine::AttentionGrad(_) | Routine::PagedAttention(_)
+            if is_on_tensor_cores =>
+        {
+            Kind::Attention
+        }
+        Routine::Recurrent(_) | Routine::RecurrentGrad(_) => {
+            Kind::ThroughTime { steps: call.inputs[1].layout.shape[0] }
+        }
+        _ => Kind::Loop,
+    }
+}
+
+fn rows(matrix: &Access) -> usize {
+    matrix.layout.shape[matrix.layout.rank() - 2]
+}
+
+fn time_of(card: &Card, launch: &Launch, call: Option<&Call>) -> Duration {
+    let [mut main, tail] = launch.costs;
+    let kind = match &launch.work {
+        Work::Library { formula, operands, .. } => match &**formula {
+            Formula::Convolution(_, geometry) => {
+                if operands[1].layout.innermost().0.is_multiple_of(CHANNEL_MULTIPLE) {
+                    Kind::LibraryConvolution
+                } else if geometry.groups == 1 {
+                    Kind::LibraryNarrowConvolution
+                } else {
+                    Kind::LibraryGroupedConvolution
+                }
+            }
+            Formula::Gemm { .. } => {
+                for side in [rows(&operands[1]), operands[0].layout.innermost().0] {
+                    main.operations *= side.max(LIBRARY_TILE) as f64 / side as f64;
+                }
+                Kind::LibraryMatmul
+            }
+            Formula::Contraction => Kind::LibraryMatmul,
+        },
+        Work::Kernel { .. } | Work::Host { .. } => own_kind(call, main),
+    };
+    let begins_early = matches!(launch.work, Work::Kernel { grid, .. } if grid.begins_early);
+    card.time(kind, [main, tail], begins_early)
+}
+
 /// It has the name of its largest job.
 pub(super) fn estimate(
     card: &Card,
@@ -45,7 +102,7 @@ pub(super) fn estimate(
 ) {
     let [main, tail] = launch.costs;
     let largest = launch.shares.iter().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |&(kernel, _)| kernel);
-    let time = LAUNCH + card.time(main) + card.time(tail);
+    let time = time_of(card, launch, plan.kernels[largest].call());
     let mut all = describe::call_of(&plan.kernels[largest], &plan.buffers, bindings, time);
     all.name.extend((launch.shares.len() > 1).then(|| format!(", among {} jobs", launch.shares.len())));
     profile::note_launch(&KernelProfile {
@@ -57,13 +114,21 @@ pub(super) fn estimate(
 }
 
 /// A copy counts as a launch too.
-pub(super) fn estimate_copy(card: &Card, name: &str, bytes: usize) {
+pub(super) fn estimate_copy(card: &Card, bytes: usize) {
+    note_transfer(card, "copy", bytes, Duration::ZERO);
+}
+
+/// The launch that sets a run's parameters also stands for what it takes to start a run and to wait for it.
+pub(super) fn estimate_parameters(card: &Card, bytes: usize) {
+    note_transfer(card, "parameters", bytes, RUN_LATENCY);
+}
+
+fn note_transfer(card: &Card, name: &str, bytes: usize, extra: Duration) {
     let cost = Cost { bytes: 2.0 * bytes as f64, ..Default::default() };
-    let time = LAUNCH + card.time(cost);
     profile::note_launch(&KernelProfile {
         name: name.to_owned(),
         calls: 1,
-        time,
+        time: card.time(Kind::Loop, [cost, Cost::default()], false) + extra,
         bytes: cost.bytes,
         ..KernelProfile::default()
     });
