@@ -107,14 +107,14 @@ mod tests {
     /// Compiles every kernel in the cache that a GPU of this capability could get. Those with the same headers share a module,
     /// since starting a compiler takes long.
     #[cfg(any(feature = "cuda", feature = "hip"))]
-    fn compile_all_cached(compiler: &dyn Compiler, capability: i32, fewest: usize) {
+    fn compile_all_cached(folder: &Path, compiler: &dyn Compiler, capability: i32, fewest: usize) {
         use std::collections::{BTreeMap, BTreeSet};
 
         use rayon::prelude::*;
 
         use super::super::generate::OWN_PART;
         let mut by_headers = BTreeMap::<String, BTreeSet<String>>::new();
-        for file in fs::read_dir(folder().unwrap()).unwrap().flatten() {
+        for file in fs::read_dir(folder).unwrap().flatten() {
             let file = fs::read(file.path()).unwrap();
             let source = CStr::from_bytes_until_nul(&file[4..]).unwrap().to_str().unwrap();
             let Some((headers, own)) = source.split_once(OWN_PART) else { continue };
@@ -149,15 +149,17 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC, and the cache that the emulated tests fill"]
     fn the_real_nvrtc_compiles_every_kernel_for_sm_90() {
-        compile_all_cached(&nvrtc(90), 90, 500);
+        compile_all_cached(&folder().unwrap(), &nvrtc(90), 90, 500);
     }
 
     #[cfg(feature = "cuda")]
     #[test]
-    #[ignore = "needs NVRTC, and the cache that dry runs of the workloads fill"]
+    #[ignore = "needs NVRTC, and for each card the cache that dry runs of the workloads fill"]
     fn the_kernels_of_the_workloads_spill_no_register() {
-        for capability in [75, 80, 90] {
-            compile_all_cached(&nvrtc(capability).refusing_spills(), capability, 50);
+        let caches = PathBuf::from(env::var_os("SHAPEWISE_CACHE").unwrap());
+        for (card, capability) in [("t4", 75), ("a100", 80), ("h100", 90)] {
+            let folder = caches.join(card).join("kernels");
+            compile_all_cached(&folder, &nvrtc(capability).refusing_spills(), capability, 50);
         }
     }
 
@@ -165,6 +167,6 @@ mod tests {
     #[test]
     #[ignore = "needs hipRTC, and the cache that the emulated tests fill"]
     fn the_real_hiprtc_compiles_every_kernel_for_gfx90a() {
-        compile_all_cached(&super::super::hip::Hiprtc::new("gfx90a").unwrap(), 0, 500);
+        compile_all_cached(&folder().unwrap(), &super::super::hip::Hiprtc::new("gfx90a").unwrap(), 0, 500);
     }
 }
