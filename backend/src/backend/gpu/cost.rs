@@ -71,10 +71,14 @@ pub(super) const CARDS: [Card; 4] = [
 pub(super) enum Kind {
     /// A fused loop, and any other kernel of ours that has no kind of its own.
     Loop,
-    /// A matmul of few rows, which reads each weight once.
+    /// A matmul with a thin side, which is bound by reading its large operand once.
     WeightStream,
     /// The same without tensor cores, where decoding quantized weights takes longer than reading them.
     ScalarDecoding,
+    /// One of more rows without tensor cores, whose blocks wait for each tile along the `depth` in turn.
+    TiledMatmul {
+        depth: usize,
+    },
     /// On tensor cores.
     Attention,
     /// That of decoding, which follows a table of pages.
@@ -103,11 +107,11 @@ struct Rates {
 impl Kind {
     fn rates(self) -> Rates {
         let (latency, bandwidth, arithmetic) = match self {
-            Self::Loop => (1.8, 0.8, 0.26),
+            Self::Loop | Self::TiledMatmul { .. } => (1.8, 0.8, 0.26),
             Self::WeightStream => (2.3, 0.94, 0.3),
             Self::ScalarDecoding => (2.3, 0.94, 0.028),
             Self::Attention => (4.0, 0.6, 0.17),
-            Self::PagedAttention => (9.0, 0.6, 0.17),
+            Self::PagedAttention => (10.0, 0.3, 0.17),
             Self::ThroughTime { .. } => (5.0, 0.8, 0.4),
             Self::LibraryMatmul => (4.5, 0.8, 0.75),
             Self::LibraryConvolution => (8.0, 0.7, 0.45),
@@ -125,6 +129,7 @@ const SATURATING_SHARE: f64 = 0.25;
 // In microseconds.
 const SAVED_BY_BEGINNING_EARLY: f64 = 1.0;
 const STEP_LATENCY: f64 = 0.4;
+const TILE_LATENCY_A_TERM: f64 = 0.075;
 const TAIL_LATENCY: f64 = 1.0;
 /// Before a tail, each block of its launch counts itself.
 const COUNTING_A_BLOCK: f64 = 0.005;
@@ -151,11 +156,12 @@ impl Card {
         let waves = cost.blocks.map_or(1.0, |blocks| blocks.max(1) as f64 / self.multiprocessors as f64);
         let bandwidth = self.bandwidth * rates.bandwidth * (waves / SATURATING_SHARE).min(1.0);
         let arithmetic = self.operations[cost.unit as usize] * rates.arithmetic * waves.min(1.0);
-        let waiting = match kind {
-            Kind::ThroughTime { steps } => STEP_LATENCY * steps as f64 * waves.ceil(),
-            _ => 0.0,
-        };
-        waiting + 1e6 * f64::max(cost.bytes / bandwidth, cost.operations / arithmetic)
+        let busy = 1e6 * f64::max(cost.bytes / bandwidth, cost.operations / arithmetic);
+        match kind {
+            Kind::ThroughTime { steps } => busy + STEP_LATENCY * steps as f64 * waves.ceil(),
+            Kind::TiledMatmul { depth } => busy.max(TILE_LATENCY_A_TERM * depth as f64),
+            _ => busy,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::cost::{Card, Cost, Kind, LIBRARY_TILE, RUN_LATENCY, Unit};
-use super::generate::{Formula, Launch, Work};
+use super::generate::{FEW_ROWS, Formula, Launch, Work};
 use crate::backend::profile::{self, KernelProfile};
 use crate::backend::{Bindings, describe};
 use crate::ir::plan::{Access, Call, Plan, Routine};
@@ -35,8 +35,6 @@ impl Times {
     }
 }
 
-/// Up to this many rows, a matmul of our own is bound by reading its weights.
-const STREAMED_ROWS: usize = 64;
 /// A library's fast convolutions take channels in multiples of this.
 const CHANNEL_MULTIPLE: usize = 8;
 
@@ -45,8 +43,16 @@ fn own_kind(call: Option<&Call>, cost: Cost) -> Kind {
     let Some(call) = call.filter(|_| cost.operations > 0.0) else { return Kind::Loop };
     let is_on_tensor_cores = cost.unit != Unit::F32;
     match call.routine {
-        Routine::Matmul(encoding) if rows(&call.inputs[0]) <= STREAMED_ROWS => {
-            if encoding.is_some() && !is_on_tensor_cores { Kind::ScalarDecoding } else { Kind::WeightStream }
+        Routine::Matmul(encoding) => {
+            let (rows, depth) = (rows(&call.inputs[0]), call.inputs[0].layout.innermost().0);
+            // The loop after a library's matmul is for the same call.
+            let multiplies = cost.operations >= 2.0 * call.outputs[0].layout.len() as f64 * depth as f64;
+            match (multiplies, is_on_tensor_cores) {
+                (false, _) => Kind::Loop,
+                (true, false) if rows > FEW_ROWS => Kind::TiledMatmul { depth },
+                (true, false) if encoding.is_some() => Kind::ScalarDecoding,
+                (true, _) => Kind::WeightStream,
+            }
         }
         Routine::PagedAttention(_) if call.inputs[0].layout.shape[1] == 1 => Kind::PagedAttention,
         Routine::Attention(_) | Routine::AttentionGrad(_) | Routine::PagedAttention(_)

@@ -9,7 +9,7 @@ use crate::ir::plan::{Access, Action, Call, Loop};
 use crate::ir::{Binary, DType, Elementwise, Encoding, Layout};
 
 /// Up to this many rows, as in decoding, a product is bound by reading its right operand.
-pub(super) const FEW_ROWS: usize = 4;
+pub(in crate::backend::gpu) const FEW_ROWS: usize = 4;
 /// The rows or columns of a tile that have a thread each.
 pub(super) const SIDE: usize = 16;
 

@@ -29,6 +29,7 @@ use std::collections::BTreeSet;
 pub(super) use elements::bits;
 pub(super) use fallback::fallback;
 use launches::Launches;
+pub(super) use matmul::FEW_ROWS;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub(super) use schedule::{Check, Formula, Launch, Parameter, STATUS_SLOTS, Schedule, Work};
 #[cfg(all(test, any(feature = "cuda", feature = "hip")))]
