@@ -5,6 +5,7 @@ mod catalog;
 mod check;
 #[path = "../common/mod.rs"]
 mod common;
+mod convolutions;
 mod elements;
 mod kernels;
 mod models;
@@ -52,6 +53,7 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     // Fused loops and reductions.
     checks.extend(elements::all());
     checks.extend(kernels::large());
+    checks.extend(convolutions::all());
     // Attention.
     checks.extend(attention::all());
     // Recurrent layers.

@@ -37,7 +37,13 @@ impl Generator<'_> {
     }
 
     /// Makes `total` write `len` partial results. Returns the loop that reduces those.
-    fn in_two_stages(&mut self, total: &mut Accumulator, len: usize, along: Along, cols: usize) -> Loop {
+    pub(super) fn in_two_stages(
+        &mut self,
+        total: &mut Accumulator,
+        len: usize,
+        along: Along,
+        cols: usize,
+    ) -> Loop {
         let partial = self.temporary(&[len], self.buffers[total.buffer].dtype);
         let buffer = std::mem::replace(&mut total.buffer, partial.buffer);
         self.reduction(partial, Some(cols), Accumulator { along, buffer, ..*total })

@@ -26,6 +26,11 @@ fn find(names: &[(usize, String)], buffer: usize) -> Option<String> {
 }
 
 impl Registers {
+    /// Notes that `pack` already holds the thread's elements of `access`.
+    pub fn provide(&mut self, access: &Access, pack: String) {
+        self.packs.push((access.clone(), pack, true));
+    }
+
     pub(super) fn position_of(&self, access: &Access) -> Option<usize> {
         self.packs.iter().position(|(kept, ..)| is_same(kept, access))
     }
@@ -85,7 +90,7 @@ impl Generator<'_> {
             && self.is_aligned(access, layout.strides[..layout.rank() - 1].iter().copied(), bytes)
     }
 
-    pub(super) fn identity(&self, total: &Accumulator) -> (DType, String) {
+    pub(in crate::backend::gpu::generate) fn identity(&self, total: &Accumulator) -> (DType, String) {
         let dtype = self.buffers[total.buffer].dtype;
         (dtype, constant(total.op.identity(dtype), dtype))
     }

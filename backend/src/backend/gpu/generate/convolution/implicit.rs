@@ -1,56 +1,16 @@
-//! A convolution and its gradients: by cuDNN, or as a product whose windows are read from the images.
-//!
-//! Images and filters have their channels last.
+//! Any convolution and its gradients, as a product whose windows are read from the images.
 
-use super::in_place::copying;
-use super::matmul::Factors;
-use super::windows::pixels;
-use super::{BUSY_BLOCKS, Formula, Generator, TILE, VECTOR_BYTES};
-use crate::backend::gpu::product::{self, Product};
-use crate::ir::plan::{Access, Accumulator, Along, Call, Loop};
-use crate::ir::{ConvPass, Convolution, DType, Reduction};
+use crate::backend::gpu::generate::matmul::Factors;
+use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, TILE};
+use crate::ir::plan::Access;
+use crate::ir::{ConvPass, Convolution, DType, Layout};
 
 /// The fewest windows that make up for writing a part of the filters' gradient out.
 const FEWEST_WINDOWS: usize = 256;
 
 impl Generator<'_> {
-    pub(super) fn convolution(
-        &mut self,
-        call: &Call,
-        pass: ConvPass,
-        geometry: &Convolution,
-        epilogue: Option<&Loop>,
-    ) {
-        let shapes =
-            pass.roles([&call.inputs[0], &call.inputs[1], &call.outputs[0]]).map(|access| &access.layout);
-        let product = product::Convolution::of(shapes, pass, self.dtype(&call.outputs[0]), geometry);
-        let [first, second] = [0, 1].map(|at| self.packed(&pixels(&call.inputs[at])));
-        let result = pixels(&call.outputs[0]);
-        let tensors = pass.roles([&first, &second, &result]);
-        let formula = Formula::Convolution(pass, geometry.clone());
-        if !self.by_library(product.map(Product::Convolution), formula, &tensors) {
-            self.implicit_product(tensors, pass, geometry);
-        }
-        epilogue.into_iter().for_each(|pass| self.loops(1, vec![pass.clone()]));
-    }
-
-    /// The same elements, aligned and without gaps.
-    fn packed(&mut self, access: &Access) -> Access {
-        if access.layout.is_contiguous() && self.is_aligned(access, [], VECTOR_BYTES) {
-            access.clone()
-        } else {
-            self.copied(access)
-        }
-    }
-
-    pub(super) fn copied(&mut self, access: &Access) -> Access {
-        let copy = self.temporary(&access.layout.shape, self.dtype(access));
-        self.loops(1, vec![copying(access, copy.clone(), &self.buffers)]);
-        copy
-    }
-
     /// One product for each group.
-    pub(super) fn implicit_product(
+    pub(in crate::backend::gpu::generate) fn implicit_product(
         &mut self,
         [x, w, y]: [&Access; 3],
         pass: ConvPass,
@@ -65,7 +25,7 @@ impl Generator<'_> {
         let tiles = groups * outputs.div_ceil(TILE) * filter.div_ceil(TILE);
         let span = windows.div_ceil(BUSY_BLOCKS.div_ceil(tiles)).max(FEWEST_WINDOWS).min(windows);
         let parts = if pass == ConvPass::WeightGrad { windows.div_ceil(span) } else { 1 };
-        let partials = (parts > 1).then(|| self.temporary(&[parts * w.layout.len()], DType::F32));
+        let partials = (parts > 1).then(|| self.temporary(&[parts, w.layout.len()], DType::F32));
         let [to_x, to_w, to_y] = [x, partials.as_ref().unwrap_or(w), y].map(|access| self.pointer(access));
         let group = format!("batch % {groups}");
         let of_x = |pixel: &str, input: &str| {
@@ -122,16 +82,8 @@ impl Generator<'_> {
         };
         let result = format!("[=](I row, I col) -> auto& {{ return {result}; }}");
         self.own_product(Factors { a, b, result, dtype: DType::F32, by_rows, sizes });
-        partials.into_iter().for_each(|partials| self.add_parts(partials, w));
-    }
-
-    fn add_parts(&mut self, partials: Access, to: &Access) {
-        let len = to.layout.len();
-        let sums = self.temporary(&[len], DType::F32);
-        let along = Along::Column { segment: partials.layout.len() / len };
-        let total = Accumulator { op: Reduction::Sum, along, register: 0, buffer: sums.buffer };
-        self.loops(1, vec![self.reduction(partials, Some(len), total)]);
-        let body = format!("{} = {};", self.element(to, "item"), self.element(&sums, "item"));
-        self.launch_each(len, &body);
+        if let Some(partials) = partials {
+            self.add_parts(partials, Layout::dense(&[w.layout.len()]), w);
+        }
     }
 }
