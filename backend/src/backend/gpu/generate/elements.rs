@@ -42,7 +42,10 @@ pub(super) fn apply(op: Elementwise, args: &[&str], from: DType, to: DType) -> S
 /// The same by the hardware's quick instruction, if `op` has one.
 pub(super) fn approximation(op: Elementwise, args: &[&str], dtype: DType) -> Option<String> {
     match (op, dtype) {
-        (Elementwise::Unary(Unary::Exp), DType::F32) => Some(format!("__expf({})", args[0])),
+        (Elementwise::Unary(Unary::Exp), DType::F32) => Some(format!("quick_exp({})", args[0])),
+        (Elementwise::Binary(Binary::Max), DType::F32) => {
+            Some(format!("quick_max({}, {})", args[0], args[1]))
+        }
         (Elementwise::Binary(Binary::Div), DType::F32) => {
             Some(format!("__fdividef({}, {})", args[0], args[1]))
         }

@@ -127,9 +127,42 @@ template <int N, class T> DEVICE void store(T* to, const Pack<T, N>& pack) {
     }
 }
 
+// The element `e` of 16-bit floats that were loaded as words.
+template <class T, int N> DEVICE T half_of(const Pack<u32, N>& pairs, int e) {
+    T half;
+    half.bits = e % 2 ? pairs.at[e / 2] >> 16 : pairs.at[e / 2];
+    return half;
+}
+
+// Starts to bring an element into the L2 cache.
+DEVICE void prefetch(const void* from) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+#endif
+}
+
 // Both pass NaN on.
 template <class T> DEVICE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+
+// Quick forms for mixed precision. The first flushes a denormal result to zero, and the second may give either of two zeros.
+DEVICE f32 quick_exp(f32 x) {
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+    return x;
+#else
+    return __expf(x);
+#endif
+}
+
+DEVICE f32 quick_max(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+    return a;
+#else
+    return larger(a, b);
+#endif
+}
 
 // As Rust's `as`.
 template <class T, class F> DEVICE T saturated(F x, T least, T most) {
@@ -158,10 +191,11 @@ template <int TEAM, class T, class Combine> DEVICE T across(T value, Combine com
 // `room` has a pack for each thread.
 template <int COLS, class T, int N, class Combine> DEVICE void down(Pack<T, N>& own, T* room, Combine combine) {
     const int thread = threadIdx.x;
-    for (int half = THREADS / 2; half >= COLS; half /= 2) {
-        if (thread >= half && thread < 2 * half) EACH(e, N) room[e * THREADS + thread] = own.at[e];
+    _Pragma("unroll") for (int rows = THREADS / COLS; rows > 1; rows = (rows + 1) / 2) {
+        const int half = (rows + 1) / 2 * COLS, end = rows * COLS;
+        if (thread >= half && thread < end) EACH(e, N) room[e * THREADS + thread] = own.at[e];
         __syncthreads();
-        if (thread < half) EACH(e, N) own.at[e] = combine(own.at[e], room[e * THREADS + thread + half]);
+        if (thread + half < end) EACH(e, N) own.at[e] = combine(own.at[e], room[e * THREADS + thread + half]);
     }
     if (COLS < THREADS) __syncthreads();
 }

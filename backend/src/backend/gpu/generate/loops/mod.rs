@@ -1,16 +1,24 @@
 //! Fused loops and their reductions. No sum uses atomics, so a run always gives the same bits.
 
 mod columns;
+mod long_rows;
+mod preload;
 mod rows;
 mod statements;
 
+pub(super) use preload::Preload;
 pub(super) use statements::Registers;
 
-use super::{Generator, THREADS};
+use super::{BUSY_BLOCKS, Generator, THREADS};
 use crate::ir::plan::{Access, Accumulator, Action, Along, Loop, Step};
 
 /// The threads that keep a large GPU busy.
 pub(super) const BUSY: usize = 1 << 16;
+/// The blocks that a large GPU runs at once, whatever registers they take. Blocks that each go through many rows must all run
+/// at once, or the last ones would have the GPU to themselves for as long again.
+const WAVE: usize = BUSY_BLOCKS / 2;
+/// The most rows that one thread should add to the totals of its columns.
+const MOST_ROWS: usize = 256;
 /// The part of a long row that a block takes.
 const PART: usize = 16 * THREADS;
 

@@ -5,10 +5,11 @@
 
 use std::fmt::Write;
 
+use super::long_rows::Cached;
 use super::statements::is_same;
-use super::{PART, Registers};
+use super::{BUSY, MOST_ROWS, PART, Registers, WAVE};
 use crate::backend::gpu::generate::elements::combiner;
-use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, THREADS};
+use crate::backend::gpu::generate::{Generator, THREADS};
 use crate::ir::DType;
 use crate::ir::plan::{Access, Accumulator, Along, Home, Loop};
 
@@ -17,30 +18,47 @@ const MOST_TURNS: usize = 4;
 /// The registers of a thread that may go to keeping things.
 const MOST_KEPT: usize = 96;
 /// With that of the totals of columns, it is within the 48 kB that every GPU has.
-const SHARED_BYTES: usize = 24 << 10;
-/// The most rows that one team should add to its columns.
-const MOST_ROWS: usize = 256;
+pub(super) const SHARED_BYTES: usize = 24 << 10;
+/// The elements of a row that a thread of a small team may take, without and with totals of columns.
+const MOST_ELEMENTS: [usize; 2] = [16, 12];
 
 /// How the rows are shared out.
 #[derive(Clone, Copy)]
-struct Teams {
-    rows: usize,
+pub(super) struct Teams {
+    pub rows: usize,
     /// Of each row.
     parts: usize,
     /// The threads of a team, and the neighbours that each takes in a turn.
     size: usize,
-    lanes: usize,
+    pub lanes: usize,
+    /// In the grid. Each takes as many rows as it must.
+    blocks: usize,
     /// Whether a loop may be one of single values.
     has_several_loops: bool,
 }
 
 impl Teams {
-    fn is_single(self, pass: &Loop) -> bool {
+    pub fn is_single(self, pass: &Loop) -> bool {
         self.has_several_loops && pass.len == self.rows && pass.accumulators.is_empty()
     }
 
-    fn turns(self, len: usize) -> usize {
+    pub fn turns(self, len: usize) -> usize {
         if self.parts > 1 { PART } else { len / self.rows }.div_ceil(self.size * self.lanes)
+    }
+
+    pub fn is_long(self, pass: &Loop) -> bool {
+        self.parts > 1 || self.turns(pass.len) > MOST_TURNS
+    }
+
+    /// Statements that do `work` on the elements from `first` on, if the thread has any of `pass` in this `turn`.
+    pub fn in_turn(self, pass: &Loop, work: &str) -> String {
+        let Self { rows, parts, size, lanes, .. } = self;
+        let cols = pass.len / rows;
+        format!(
+            "const I col = item % {parts} * {PART} + (turn * {size} + lane) * {lanes}, first = row * {cols} + col;\n\
+             if (is_due && turn < {} && col < {cols}) {{\n{work}}}\n",
+            self.turns(pass.len),
+        )
     }
 
     fn in_a_block(self) -> usize {
@@ -56,6 +74,23 @@ impl Teams {
     }
 }
 
+/// `[size, lanes]` for rows of `cols`. Many rows get the smallest team that leaves the fewest threads idle, since a
+/// smaller one exchanges less and has more loads in flight.
+fn team_for(rows: usize, cols: usize, lanes: usize, has_columns: bool) -> [usize; 2] {
+    let largest = (cols / lanes).max(1).next_power_of_two().min(THREADS);
+    if rows * largest < BUSY {
+        return [largest, lanes];
+    }
+    let elements = |[size, lanes]: [usize; 2]| cols.div_ceil(size * lanes) * lanes;
+    let fits = |team: &[usize; 2]| {
+        team[0] < largest
+            && elements(*team) <= MOST_ELEMENTS[usize::from(has_columns)].min(MOST_TURNS * team[1])
+    };
+    let smaller =
+        [32, 64, 128].into_iter().flat_map(|size| [[size, lanes], [size, lanes.min(4)]]).filter(fits);
+    smaller.chain([[largest, lanes]]).min_by_key(|&team| team[0] * elements(team)).unwrap_or([largest, lanes])
+}
+
 fn is_of_rows(total: &Accumulator) -> bool {
     total.along == Along::Row
 }
@@ -63,10 +98,11 @@ fn is_of_rows(total: &Accumulator) -> bool {
 impl Generator<'_> {
     /// With more than one of `parts` to a row, there is one loop.
     pub(super) fn by_rows(&mut self, rows: usize, parts: usize, mut loops: Vec<Loop>) {
-        let teams = Teams { rows, parts, size: 1, lanes: 1, has_several_loops: loops.len() > 1 };
+        let teams = Teams { rows, parts, size: 1, lanes: 1, blocks: 1, has_several_loops: loops.len() > 1 };
         let wide = loops.iter().filter(|pass| !teams.is_single(pass)).map(|pass| (pass, pass.len / rows));
         let lanes = self.lanes(wide.clone());
-        let size = wide.map(|(_, cols)| cols / lanes).fold(1, usize::max).next_power_of_two().min(THREADS);
+        let widest = wide.map(|(_, cols)| cols).fold(1, usize::max);
+        let [size, lanes] = team_for(rows, widest, lanes, loops.iter().any(|pass| pass.segment().is_some()));
         let teams = Teams { size, lanes, ..teams };
 
         let mut left = MOST_KEPT;
@@ -74,7 +110,9 @@ impl Generator<'_> {
             loops.iter_mut().flat_map(|pass| self.put_off_columns(pass, teams, &mut left)).collect();
         let needed = (rows * parts).div_ceil(teams.in_a_block());
         let has_columns = loops.iter().any(|pass| pass.segment().is_some());
-        let blocks = if has_columns { needed.min(BUSY_BLOCKS).max(needed / MOST_ROWS) } else { needed };
+        let blocks =
+            if has_columns { needed.div_ceil(MOST_ROWS).next_multiple_of(WAVE).min(needed) } else { needed };
+        let teams = Teams { blocks, ..teams };
         for pass in &mut loops {
             let cols = pass.len / rows;
             for total in &mut pass.accumulators {
@@ -155,13 +193,15 @@ impl Generator<'_> {
     }
 
     /// All that a team does with one row, or one part of it.
-    fn row(&mut self, loops: &[Loop], teams: Teams, registers_left: usize) -> String {
-        let Teams { rows, parts, size, lanes, .. } = teams;
+    fn row(&mut self, loops: &[Loop], teams: Teams, mut registers_left: usize) -> String {
+        let Teams { size, lanes, .. } = teams;
         let mut text = String::new();
         let mut registers = Registers::default();
         let singles = self.keep_singles(loops, teams, &mut registers, &mut text);
+        text += &self.load_row(loops, teams, &mut registers_left, &mut registers);
         self.keep_packs(loops, teams, registers_left, &mut registers, &mut text);
         let passes_through_memory = self.place_others(loops, teams, &mut registers);
+        let mut cached: Vec<Cached> = self.cache_rows(loops, teams);
         for (number, pass) in loops.iter().enumerate() {
             if teams.is_single(pass) {
                 let _ = writeln!(
@@ -171,23 +211,17 @@ impl Generator<'_> {
                 );
                 continue;
             }
-            let (cols, turns) = (pass.len / rows, teams.turns(pass.len));
             let name = |(at, total): (usize, &Accumulator)| match is_of_rows(total) {
                 true => format!("total{number}_{at}"),
                 false => format!("columns{number}_{at}[turn].at[e]"),
             };
             let totals: Vec<String> = pass.accumulators.iter().enumerate().map(name).collect();
-            let _ = writeln!(
-                text,
-                "{} {{\nconst I col = item % {parts} * {PART} + (turn * {size} + lane) * {lanes}, first = row * {cols} + col;\n\
-                 if (is_due && col < {cols}) {{\n{}}}\n}}",
-                if turns <= MOST_TURNS {
-                    format!("EACH(turn, {turns})")
-                } else {
-                    format!("for (int turn = 0; turn < {turns}; turn++)")
-                },
-                self.statements(pass, lanes, &mut registers, &totals),
-            );
+            if teams.is_long(pass) {
+                text += &self.along_long_row(loops, pass, teams, &mut cached, &mut registers, &totals);
+            } else {
+                let work = teams.in_turn(pass, &self.statements(pass, lanes, &mut registers, &totals));
+                let _ = writeln!(text, "EACH(turn, {}) {{\n{work}}}", teams.turns(pass.len));
+            }
             for (total, name) in pass.accumulators.iter().zip(&totals).filter(|(total, _)| is_of_rows(total))
             {
                 let combiner = combiner(total.op.combiner(), self.buffers[total.buffer].dtype);
@@ -196,13 +230,14 @@ impl Generator<'_> {
             text += if passes_through_memory { "__syncthreads();\n" } else { "" };
         }
         // One may be stored over another, which all threads must have loaded by then.
-        text += if loops.iter().any(|pass| teams.is_single(pass)) { "__syncthreads();\n" } else { "" };
+        let mut single_loads = loops.iter().filter(|pass| teams.is_single(pass)).flat_map(|pass| &pass.loads);
+        text += if single_loads.any(|from| !registers.holds(from)) { "__syncthreads();\n" } else { "" };
         for (to, name) in singles {
             if self.buffers[to.buffer].home != Home::Tile {
                 let _ = writeln!(text, "if (is_due && lane == 0) {} = {name};", self.element(&to, "item"));
             }
         }
-        if loops.iter().any(|pass| teams.turns(pass.len) > MOST_TURNS) {
+        if cached.is_empty() && loops.iter().any(|pass| teams.turns(pass.len) > MOST_TURNS) {
             self.function.bytes = Some(loops.iter().map(|pass| self.bytes(pass.accesses())).sum());
         }
         text
@@ -233,6 +268,61 @@ impl Generator<'_> {
         }
         registers.single = singles.iter().map(|(to, name)| (to.buffer, name.clone())).collect();
         singles
+    }
+
+    /// Loads what all loops need of a short row before the first one starts, as far as the registers go, and likewise any value
+    /// that is the same all along a row. A block that takes several rows also has the cache fetch its next.
+    fn load_row(
+        &mut self,
+        loops: &[Loop],
+        teams: Teams,
+        left: &mut usize,
+        registers: &mut Registers,
+    ) -> String {
+        let step = teams.blocks * teams.in_a_block();
+        let mut text = String::new();
+        for pass in loops.iter().filter(|pass| !teams.is_single(pass)) {
+            let (cols, turns) = (pass.len / teams.rows, teams.turns(pass.len));
+            for preload in self.preloads(pass, loops, teams.lanes) {
+                let (from, name) = (&preload.from, format!("kept{}", registers.packs.len()));
+                if registers.holds(from) {
+                    continue;
+                }
+                let mut load = |to: &str, first: &str| {
+                    let pointer = self.pointer(from);
+                    let own = format!("&{pointer}[{}]", self.distance(&from.layout, first));
+                    let mut text = format!("{to} = {};\n", preload.load(&own));
+                    if step < teams.rows {
+                        let next = self.distance(&from.layout, &format!("{first} + {}", step * cols));
+                        let _ = writeln!(
+                            text,
+                            "if (row + {step} < {}) prefetch(&{pointer}[{next}]);",
+                            teams.rows
+                        );
+                    }
+                    text
+                };
+                if from.layout.split_rows(cols).is_some_and(|(_, row)| row.extent() == (0, 0)) {
+                    let load = load(&name, &format!("row * {cols}"));
+                    let _ = writeln!(text, "{} {name};\nif (is_due) {{\n{load}}}", preload.holder());
+                    registers.add(&preload, &name);
+                } else if !teams.is_long(pass)
+                    && !from.layout.is_broadcast()
+                    && turns * preload.registers() <= *left
+                {
+                    *left -= turns * preload.registers();
+                    let own = format!("{name}[turn]");
+                    let load = teams.in_turn(pass, &load(&own, "first"));
+                    let _ = writeln!(
+                        text,
+                        "{} {name}[{turns}];\nEACH(turn, {turns}) {{\n{load}}}",
+                        preload.holder()
+                    );
+                    registers.add(&preload, &own);
+                }
+            }
+        }
+        text
     }
 
     /// Declares an array for what a later loop would load again, as far as the registers go.
@@ -267,7 +357,7 @@ impl Generator<'_> {
                         teams.lanes,
                         teams.turns(pass.len)
                     );
-                    registers.packs.push((access.clone(), format!("kept{kept}[turn]"), false));
+                    registers.packs.push((access.clone(), format!("kept{kept}[turn].at[e]"), false));
                 }
             }
         }

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use super::preload::Preload;
 use crate::backend::gpu::generate::elements::{apply, approximation, combine, constant, from_bits};
 use crate::backend::gpu::generate::{Generator, Parameter, VECTOR_BYTES};
 use crate::ir::plan::{Access, Accumulator, Action, Home, Loop, Step};
@@ -15,7 +16,7 @@ const MOST_WIDE_ARRAYS: usize = 10;
 pub(in crate::backend::gpu::generate) struct Registers {
     /// `(buffer, variable)` for those of which a thread meets one element.
     pub single: Vec<(usize, String)>,
-    /// For accesses whose elements a thread keeps: an expression for their pack, and whether that has been filled yet.
+    /// For accesses whose elements a thread keeps: an expression for the lane `e`, and whether that is filled yet.
     pub(super) packs: Vec<(Access, String, bool)>,
     /// `(buffer, start)` for those in shared memory: a pointer, and what to add to it for where the first row would lie.
     pub(super) shared: Vec<(usize, [String; 2])>,
@@ -33,6 +34,10 @@ impl Registers {
 
     pub(super) fn position_of(&self, access: &Access) -> Option<usize> {
         self.packs.iter().position(|(kept, ..)| is_same(kept, access))
+    }
+
+    pub(super) fn add(&mut self, preload: &Preload, variable: &str) {
+        self.packs.push((preload.from.clone(), preload.lane(variable), true));
     }
 
     pub(super) fn holds(&self, access: &Access) -> bool {
@@ -134,7 +139,7 @@ impl Generator<'_> {
             }
             if let Some(kept) = registers.position_of(to) {
                 registers.packs[kept].2 = true;
-                let _ = writeln!(each, "{}.at[e] = r{register};", registers.packs[kept].1);
+                let _ = writeln!(each, "{} = r{register};", registers.packs[kept].1);
             }
             if self.buffers[to.buffer].home == Home::Tile
                 && registers.shared.iter().all(|(buffer, _)| *buffer != to.buffer)
@@ -151,11 +156,9 @@ impl Generator<'_> {
         }
         for (total, sum) in pass.accumulators.iter().zip(totals) {
             let term = format!("r{}", total.register);
-            let _ = writeln!(
-                each,
-                "{sum} = {};",
-                combine(total.op.combiner(), sum, &term, pass.steps[total.register].dtype)
-            );
+            let (op, dtype) = (total.op.combiner(), pass.steps[total.register].dtype);
+            let quick = approximation(Elementwise::Binary(op), &[sum, &term], dtype).filter(|_| approximates);
+            let _ = writeln!(each, "{sum} = {};", quick.unwrap_or_else(|| combine(op, sum, &term, dtype)));
         }
         format!("{before}EACH(e, {lanes}) {{\n{each}}}\n{after}")
     }
@@ -173,8 +176,7 @@ impl Generator<'_> {
             return variable;
         }
         let kept = registers.position_of(from).map(|at| &mut registers.packs[at]);
-        let kept =
-            kept.map(|(_, pack, is_filled)| (format!("{pack}.at[e]"), std::mem::replace(is_filled, true)));
+        let kept = kept.map(|(_, lane, is_filled)| (lane.clone(), std::mem::replace(is_filled, true)));
         if let Some((lane, true)) = kept {
             return lane;
         }
@@ -189,6 +191,12 @@ impl Generator<'_> {
         } else if stride == 0 && run.is_multiple_of(lanes) {
             let _ = writeln!(before, "const auto loaded{at} = {};", self.place(from, "first", registers));
             format!("loaded{at}")
+        } else if self.buffers[from.buffer].home == Home::Iota
+            && !self.dtype(from).is_float()
+            && (stride == 1 && run.is_multiple_of(lanes))
+        {
+            let _ = writeln!(before, "const auto loaded{at} = {};", self.place(from, "first", registers));
+            format!("({})((u64)loaded{at} + e)", self.dtype(from))
         } else {
             self.place(from, "first + e", registers)
         };
