@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::casts::{cast_under_views, push};
+use super::images::{Rounding, roundings};
 use super::layers::{FEW_ROWS, Layer, layers, original, siblings, sizes};
 use super::padding::{padded, padded_size, trimmed};
 use crate::ir::{Attention, Binary, Composite, DType, Dims, Elementwise, Instr, Op, Program, View};
@@ -21,7 +22,10 @@ const LONG_SIDE: usize = 128;
 
 pub(crate) fn autocast(program: Program, for_tensor_cores: bool) -> Program {
     let old = &program.instrs;
-    let is_taken: Vec<bool> = (0..old.len()).map(|at| is_taken(at, old, for_tensor_cores)).collect();
+    let images = if for_tensor_cores { roundings(old) } else { vec![Rounding::None; old.len()] };
+    let is_taken: Vec<bool> = (0..old.len())
+        .map(|at| images[at] == Rounding::Pool || is_taken(at, old, for_tensor_cores))
+        .collect();
     let layers = layers(old, &is_taken, for_tensor_cores);
     let groups = if for_tensor_cores { siblings(old, &layers) } else { Vec::new() };
     let groups: FxHashMap<usize, Vec<usize>> = groups.into_iter().map(|group| (group[0], group)).collect();
@@ -46,9 +50,11 @@ pub(crate) fn autocast(program: Program, for_tensor_cores: bool) -> Program {
                 pass.push(new)
             }
             Op::Output(index) if is_taken[instr.inputs[0] as usize] => {
-                let is_softmaxes = index == 1
-                    && matches!(old[instr.inputs[0] as usize].op, Op::Composite(Composite::Attention(_)));
-                let dtype = if is_softmaxes { instr.dtype } else { DType::BF16 };
+                // Attention's softmaxes, and a pool's winners.
+                let tuple = &old[instr.inputs[0] as usize].op;
+                let stays = index == 1
+                    && matches!(tuple, Op::Composite(Composite::Attention(_) | Composite::Pool(..)));
+                let dtype = if stays { instr.dtype } else { DType::BF16 };
                 pass.push(Instr { dtype, ..pass.renumbered(instr) })
             }
             Op::View(View::Expand) => pass.push(pass.renumbered(instr)),
@@ -60,7 +66,8 @@ pub(crate) fn autocast(program: Program, for_tensor_cores: bool) -> Program {
             }
             _ => pass.push(pass.renumbered(instr)),
         };
-        pass.note(instr, new, !for_tensor_cores && layers[at].is_some_and(|layer| layer.is_shared));
+        let is_shared_layer = !for_tensor_cores && layers[at].is_some_and(|layer| layer.is_shared);
+        pass.note(instr, new, is_shared_layer || images[at] == Rounding::Result);
     }
     let outputs = program.outputs.iter().map(|&output| pass.wide[output] as usize).collect();
     Program { instrs: pass.instrs, outputs, donations: program.donations }
@@ -314,6 +321,10 @@ impl Pass<'_> {
             Op::Composite(Composite::Convolution(_, _, types)) => {
                 (types.result, instr.dtype) = (DType::BF16, DType::BF16);
                 &[0, 1]
+            }
+            Op::Composite(Composite::Pool(..) | Composite::PoolGrad(..)) => {
+                instr.dtype = DType::BF16;
+                &[0]
             }
             _ => &[0, 1],
         };

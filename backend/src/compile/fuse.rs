@@ -77,6 +77,8 @@ struct Needs {
     inlined: FxHashSet<usize>,
     /// `(value, whether it is read aligned)`
     leaves: smallvec::SmallVec<[(usize, bool); 8]>,
+    /// The fences that it reads aligned. Their readers may share a loop with each other, though not with what lies behind.
+    fences: smallvec::SmallVec<[usize; 2]>,
 }
 
 struct Fuser<'a> {
@@ -125,6 +127,9 @@ impl Fuser<'_> {
         if !self.is_ready(at, &needs) {
             self.groups[at].time = self.clock;
         }
+        for &fence in needs.fences.iter().filter(|_| space.is_some()) {
+            self.last_reader[fence] = Some(at);
+        }
         for &(leaf, aligned) in &needs.leaves {
             if aligned && space.is_some() {
                 self.last_reader[leaf] = Some(at);
@@ -152,7 +157,12 @@ impl Fuser<'_> {
             let value = &self.lowered.values[source.buffer];
             match value.kind {
                 _ if value.is_generated() => {}
-                Kind::Fence(behind) => needs.leaves.push((behind, false)),
+                Kind::Fence(behind) => {
+                    needs.leaves.push((behind, false));
+                    if self.target.costs.is_memory_bound && self.lowered.is_aligned(source) {
+                        needs.fences.push(source.buffer);
+                    }
+                }
                 _ if self.roles[source.buffer] != Role::Inlined => {
                     needs.leaves.push((source.buffer, self.lowered.is_aligned(source)));
                 }
@@ -172,8 +182,14 @@ impl Fuser<'_> {
     /// The latest group that a root can join: one that makes or reads the same elements as it does.
     fn host(&self, root: usize, space: Space, phase: usize, needs: &Needs) -> Option<usize> {
         let aligned = needs.leaves.iter().filter(|(_, aligned)| *aligned);
-        let candidates =
-            aligned.flat_map(|&(leaf, _)| [self.group_of[leaf], self.last_reader[leaf]]).flatten();
+        let candidates = aligned
+            .flat_map(|&(leaf, _)| [self.group_of[leaf], self.last_reader[leaf]])
+            .chain(needs.fences.iter().map(|&fence| self.last_reader[fence]))
+            .flatten();
+        let reads_row_totals = self.target.costs.is_memory_bound
+            && needs.leaves.iter().any(|&(leaf, aligned)| {
+                aligned && matches!(self.lowered.values[leaf].kind, Kind::Reduce { along: Along::Row, .. })
+            });
         let admits = |&at: &usize| {
             let group = &self.groups[at];
             let in_register = |&(leaf, aligned): &(usize, bool)| {
@@ -195,7 +211,10 @@ impl Fuser<'_> {
                 && needs.leaves.iter().any(|&(leaf, _)| {
                     self.group_of[leaf] == Some(at) && self.lowered.values[leaf].dtype == DType::F32
                 });
+            // A map of the rows' totals can run among the loops of each row, unless it is tied to a total of all rows.
+            let ties_rows = reads_row_totals && (group.accumulators > 0) != space.cols.is_some();
             !leaves_an_epilogue
+                && !ties_rows
                 && group.space.is_some_and(|theirs| theirs.shared_with(space).is_some())
                 // Computing a full-size value before a heavy kernel would hold it in memory through that kernel.
                 && (group.phase == phase || space.cols.is_some() || saves_memory)

@@ -4,12 +4,14 @@ mod autocast;
 mod casts;
 mod fuse;
 mod hoist;
+mod images;
 mod layers;
 mod lower;
 mod memory;
 mod padding;
 mod roots;
 mod simplify;
+mod statistics;
 mod tile;
 mod value;
 mod weight_casts;
@@ -24,6 +26,11 @@ use crate::ir::{Program, Target};
 /// `program` holds only the composites that `target` has kernels for.
 pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
     let program = if target.optimize { simplify::simplify(program).verified("simplify") } else { program };
+    let program = if target.optimize && target.costs.is_memory_bound && statistics::applies_to(&program) {
+        simplify::simplify(statistics::rewrite(program)).verified("statistics")
+    } else {
+        program
+    };
     let lowered = lower::lower(&program, target);
     let roots = roots::choose(&lowered, target);
     let mut kernels = fuse::fuse(&lowered, &roots, target);

@@ -1,11 +1,13 @@
 //! Decides which elementwise values are computed once, as roots, and which again in each loop that uses them.
 //!
 //! A root costs memory if another loop needs it. So a value that the backward pass needs long after the
-//! forward pass is recomputed whenever that reads no more arrays than keeping it would.
+//! forward pass is recomputed whenever that reads no more arrays than keeping it would. Where loops are bound by memory, so is
+//! one that is needed before and after a sum of columns, such as the gradient that enters a batch norm, if that reads no more bytes.
 
 use smallvec::SmallVec;
 
 use super::value::{Kind, Lowered};
+use crate::ir::plan::Along;
 use crate::ir::{Costs, DType, Elementwise, Target};
 
 /// Above this cost a value becomes a root, which also bounds the size of a loop and the depth of its expression.
@@ -27,6 +29,8 @@ struct Uses {
     needs_memory: bool,
     /// How many heavy kernels precede its last use, direct or through recomputed values.
     reach: usize,
+    /// Likewise the latest stage in which it is used.
+    last_stage: usize,
 }
 
 /// What computing a value on the spot takes.
@@ -46,9 +50,28 @@ pub(super) fn phases(lowered: &Lowered) -> Vec<usize> {
     lowered.values.iter().map(|value| value.is_heavy()).scan(0, running).collect()
 }
 
+/// For each value, its stage: the most sums of columns that must be complete, one after another, before it is computed.
+fn stages(lowered: &Lowered) -> Vec<usize> {
+    let mut stages: Vec<usize> = Vec::with_capacity(lowered.values.len());
+    for value in &lowered.values {
+        let after = |source: usize| {
+            let is_of_columns =
+                matches!(lowered.values[source].kind, Kind::Reduce { along: Along::Column { .. }, .. });
+            stages[source] + usize::from(is_of_columns)
+        };
+        let stage = match value.kind {
+            Kind::OutputOf(behind) | Kind::Fence(behind) => after(behind),
+            _ => value.sources().iter().map(|source| after(source.buffer)).max().unwrap_or(0),
+        };
+        stages.push(stage);
+    }
+    stages
+}
+
 pub(super) fn choose(lowered: &Lowered, target: Target) -> Vec<Role> {
     let phases = phases(lowered);
-    let uses = uses(lowered, &phases);
+    let stages = if target.costs.is_memory_bound { stages(lowered) } else { vec![0; phases.len()] };
+    let uses = uses(lowered, &phases, &stages);
     let mut roles = Vec::with_capacity(uses.len());
     let mut recipes = vec![Recipe::default(); uses.len()];
     for (at, value) in lowered.values.iter().enumerate() {
@@ -66,14 +89,19 @@ pub(super) fn choose(lowered: &Lowered, target: Target) -> Vec<Role> {
                 }
                 recipe.loads.sort_unstable();
                 recipe.loads.dedup();
-                let used_much_later = uses[at].reach > phases[at];
+                let outlasts_stage = uses[at].last_stage > stages[at];
+                let used_much_later = uses[at].reach > phases[at] || outlasts_stage;
+                let arrays = || recipe.loads.iter().filter(|(_, in_full)| *in_full);
+                let bytes: usize = arrays().map(|&(buffer, _)| lowered.values[buffer].dtype.size()).sum();
+                let reads_no_more = arrays().count() <= 1 || (outlasts_stage && bytes <= value.dtype.size());
                 // To compute it again, a loop would read more than it holds.
                 let narrows = *op == Some(Elementwise::Cast)
                     && value.dtype == DType::BF16
                     && (uses[at].count > 1 || used_much_later)
                     && recipe.loads.iter().any(|&(_, in_full)| in_full);
-                let inline =
-                    !narrows && recipe.is_worth_inlining(uses[at].count, used_much_later, target.costs);
+                let inline = !narrows
+                    && (uses[at].count == 1 || reads_no_more)
+                    && recipe.is_worth_inlining(uses[at].count, used_much_later, target.costs);
                 recipes[at] = recipe;
                 if inline { Role::Inlined } else { Role::Root }
             }
@@ -89,13 +117,12 @@ impl Recipe {
         if uses == 1 {
             return self.cost <= MAX_INLINED_COST && self.loads.len() <= MAX_INLINED_LOADS;
         }
-        let arrays = self.loads.iter().filter(|(_, in_full)| *in_full).count();
         let budget = if used_much_later { costs.memory_trip } else { costs.cache_trip };
-        arrays <= 1 && self.cost <= budget && self.loads.len() <= MAX_INLINED_LOADS
+        self.cost <= budget && self.loads.len() <= MAX_INLINED_LOADS
     }
 }
 
-fn uses(lowered: &Lowered, phases: &[usize]) -> Vec<Uses> {
+fn uses(lowered: &Lowered, phases: &[usize], stages: &[usize]) -> Vec<Uses> {
     let mut uses = vec![Uses::default(); lowered.values.len()];
     let keep = |uses: &mut Uses| (uses.count, uses.needs_memory) = (uses.count + 1, true);
     lowered.outputs.iter().for_each(|output| keep(&mut uses[output.buffer]));
@@ -108,10 +135,12 @@ fn uses(lowered: &Lowered, phases: &[usize]) -> Vec<Uses> {
         }
         let may_move = matches!(value.kind, Kind::Map(..)) && !uses[at].needs_memory;
         let reach = if may_move { uses[at].reach } else { phases[at] };
+        let last_stage = if may_move { uses[at].last_stage } else { stages[at] };
         for source in value.sources() {
             let used = &mut uses[source.buffer];
             used.count += usize::from(used.last_user.replace(at) != Some(at));
             used.reach = used.reach.max(reach);
+            used.last_stage = used.last_stage.max(last_stage);
             used.needs_memory |= matches!(value.kind, Kind::Call(_)) || !lowered.is_aligned(source);
         }
     }

@@ -9,6 +9,10 @@ use crate::ir::plan::{Access, Along, Buffer, Call, Kernel, Loop};
 const MAX_LOOPS: usize = 12;
 /// Loops that take turns on a single row are one task, so longer ones are better left apart.
 const MAX_ONLY_ROW: usize = 1 << 14;
+/// The longest row whose columns a GPU can total while loops take turns on it.
+const MAX_TOTALLED_ROW: usize = 1 << 13;
+/// The most kernels that a loop passes to join an earlier one.
+const MAX_PASSED: usize = 8;
 
 pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer], costs: Costs) -> Vec<Kernel> {
     let mut merged: Vec<Kernel> = Vec::with_capacity(kernels.len());
@@ -33,10 +37,50 @@ pub(super) fn merge(kernels: Vec<Kernel>, buffers: &[Buffer], costs: Costs) -> V
             Some(Kernel::Loops { rows, loops }) if continues(loops, *rows, &next, buffers, costs) => {
                 loops.push(next)
             }
+            _ if costs.is_memory_bound => join_earlier(&mut merged, next, buffers, costs),
             _ => merged.push(alone(next)),
         }
     }
     merged
+}
+
+/// Adds `next` to recent loops whose rows it needs, if the kernels since can run before or after those. So the gradient of a
+/// cross-entropy passes the check of the labels and the mean of the losses. Otherwise it becomes a kernel of its own.
+fn join_earlier(merged: &mut Vec<Kernel>, next: Loop, buffers: &[Buffer], costs: Costs) {
+    let is_light = |kernel: &&Kernel| kernel.call().is_none_or(|call| !call.routine.is_heavy());
+    let recent = merged.iter().rev().take(MAX_PASSED + 1).take_while(is_light).count();
+    let next = alone(next);
+    let host = (merged.len() - recent..merged.len()).rev().find(|&at| {
+        matches!(&merged[at], Kernel::Loops { rows, loops }
+            if *rows > 1 && must_follow(&next, &merged[at]) && continues(loops, *rows, &next.loops()[0], buffers, costs))
+    });
+    let Some(host) = host else { return merged.push(next) };
+    let mut later = vec![host];
+    for at in host + 1..merged.len() {
+        if later.iter().any(|&earlier| must_follow(&merged[at], &merged[earlier])) {
+            later.push(at);
+        }
+    }
+    if later[1..].iter().any(|&at| must_follow(&next, &merged[at])) {
+        return merged.push(next);
+    }
+    if let Kernel::Loops { loops, .. } = &mut merged[host] {
+        loops.extend_from_slice(next.loops());
+    }
+    for (moved, at) in later.into_iter().enumerate() {
+        let kernel = merged.remove(at - moved);
+        merged.push(kernel);
+    }
+}
+
+/// Calls keep their order, since that decides which of two failures is reported.
+fn must_follow(later: &Kernel, earlier: &Kernel) -> bool {
+    let touches = |kernel: &Kernel, buffer: usize| {
+        kernel.reads().map(|read| read.buffer).chain(kernel.written()).any(|own| own == buffer)
+    };
+    earlier.written().any(|buffer| touches(later, buffer))
+        || later.written().any(|buffer| touches(earlier, buffer))
+        || (later.call().is_some() && earlier.call().is_some())
 }
 
 fn alone(pass: Loop) -> Kernel {
@@ -77,6 +121,9 @@ fn continues(loops: &[Loop], rows: usize, next: &Loop, buffers: &[Buffer], costs
     let max_row = if rows == 1 { MAX_ONLY_ROW } else { costs.max_row };
     let fits = |pass: &Loop| splits_into(pass, rows, buffers) && pass.len / rows <= max_row;
     if !loops[0].reduces_rows() || loops.len() == MAX_LOOPS || !fits(&loops[0]) || !fits(next) {
+        return false;
+    }
+    if costs.is_memory_bound && next.segment().is_some() && next.len / rows > MAX_TOTALLED_ROW {
         return false;
     }
     let written_here =

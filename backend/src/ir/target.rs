@@ -53,6 +53,8 @@ pub struct Costs {
     pub max_accumulators: usize,
     /// The longest row on which several loops take turns.
     pub max_row: usize,
+    /// Whether a loop takes the time of the bytes that it moves, so that fewer of those are worth more arithmetic.
+    pub is_memory_bound: bool,
 }
 
 impl Target {

@@ -70,6 +70,7 @@ pub(super) const TARGET: Target = Target {
         max_accumulators: 4,
         // Longer rows would not stay in the second-level cache, and are better shared among threads.
         max_row: 1 << 17,
+        is_memory_bound: false,
     },
 };
 

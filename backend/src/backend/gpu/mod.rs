@@ -60,7 +60,7 @@ pub(super) const TARGET: Target = Target {
     costs: Costs {
         // Within a kernel, a kept value goes through registers or shared memory. Between two, it always goes through
         // the card's memory, and a card does about 20 operations in the time that it moves a byte.
-        cache_trip: 2,
+        cache_trip: 4,
         memory_trip: 160,
         // A thread has 255 registers.
         max_steps: 160,
@@ -68,6 +68,7 @@ pub(super) const TARGET: Target = Target {
         max_accumulators: 4,
         // Loops that take turns on a row get one block for it.
         max_row: 1 << 17,
+        is_memory_bound: true,
     },
 };
 
@@ -87,8 +88,8 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
         Composite::Convolution(..) | Composite::Attention(_) | Composite::AttentionGrad(_) => {
             dtype.wide() == DType::F32
         }
-        Composite::Pool(..) | Composite::PoolGrad(..) => dtype == DType::F32,
         Composite::Recurrent(_) | Composite::RecurrentGrad(_) => dtype == DType::F32,
+        Composite::Pool(..) | Composite::PoolGrad(..) => matches!(dtype, DType::F32 | DType::BF16),
         _ => false,
     }
 }

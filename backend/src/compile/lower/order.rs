@@ -156,9 +156,10 @@ impl Lowering {
 
     fn broadcast(&mut self, operand: Operand, shape: &[usize]) -> Access {
         let mut source = self.shaped(operand);
-        // Positions that repeat, as the classes do for each row of a loss, are quicker to load than to count again.
+        // Positions that repeat, as the classes do for each row of a loss, are quicker to load than to count again,
+        // unless loads are what takes the time.
         let is_iota = matches!(self.lowered.values[source.buffer].kind, Kind::Iota);
-        if is_iota && source.layout.len() * REPEATS <= count(shape) {
+        if is_iota && !self.target.costs.is_memory_bound && source.layout.len() * REPEATS <= count(shape) {
             source = self.in_memory(&source);
         }
         source.layout = source.layout.expand(shape);
