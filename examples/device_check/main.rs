@@ -8,6 +8,7 @@ mod common;
 mod convolutions;
 mod elements;
 mod kernels;
+mod loops;
 mod models;
 mod products;
 mod recurrent;
@@ -54,6 +55,7 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     checks.extend(elements::all());
     checks.extend(kernels::large());
     checks.extend(convolutions::all());
+    checks.extend(loops::all());
     // Attention.
     checks.extend(attention::all());
     // Recurrent layers.
