@@ -13,6 +13,7 @@ mod models;
 mod products;
 mod recurrent;
 mod sessions;
+mod streaming;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -66,6 +67,7 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     checks.extend(products::all());
     // Decoding.
     checks.extend(sessions::all());
+    checks.extend(streaming::all());
     if let Some(name) = names.iter().find(|&name| checks.iter().all(|check| check.name != *name)) {
         return Err(format!("no check is named `{name}`").into());
     }

@@ -131,30 +131,19 @@ impl<'a> Engine<'a> {
             tasks.iter_mut().map(|(sequence, _)| &mut **sequence).collect();
         self.with_runner(|runner| runner.step(&mut sequences, true))?;
 
-        let mut choices = Vec::new();
-        for (sequence, request) in tasks.iter_mut() {
-            if let Some(logits) = &sequence.logits {
-                choices.push(Choice::new(logits, &sequence.tokens, request));
-            }
-        }
         let chosen = if self.model.device().target().has_own_memory {
-            self.with_runner(|runner| runner.sampler.choose(&choices))?
+            self.with_runner(|runner| append_on_device(runner, tasks))?
         } else {
             // Not under the lock: while it waits, a thread of rayon's may take up another session's step.
-            choose_on_host(&choices)
+            let chosen = choose_on_host(&choices(tasks));
+            append(tasks, chosen)
         };
-
-        let mut chosen = chosen.into_iter();
-        let mut outcomes = Vec::new();
-        for (sequence, request) in tasks {
-            let outcome = if sequence.logits.is_some() { chosen.next() } else { None };
+        for ((_, request), outcome) in tasks.iter_mut().zip(&chosen) {
             if let Some(Ok(token)) = outcome {
-                sequence.extend(&[token]);
-                request.take(token);
+                request.take(*token);
             }
-            outcomes.push(outcome);
         }
-        Ok(outcomes)
+        Ok(chosen)
     }
 
     /// The next item of a request that runs alone. An end token is added to the sequence, but not given.
@@ -203,4 +192,54 @@ impl<'a> Engine<'a> {
         sequence.tables = tables;
         Ok(())
     }
+}
+
+/// One for each sequence that has been read to its end.
+fn choices<'c>(tasks: &'c mut [Task]) -> Vec<Choice<'c>> {
+    let mut choices = Vec::new();
+    for (sequence, request) in tasks {
+        if let Some(logits) = &sequence.logits {
+            choices.push(Choice::new(logits, &sequence.tokens, request));
+        }
+    }
+    choices
+}
+
+/// Adds the tokens of those `choices` to their sequences.
+fn append(tasks: &mut [Task], chosen: Vec<Result<u32>>) -> Vec<Option<Result<u32>>> {
+    let mut chosen = chosen.into_iter();
+    let mut outcomes = Vec::new();
+    for (sequence, _) in tasks {
+        let outcome = if sequence.logits.is_some() { chosen.next() } else { None };
+        if let Some(Ok(token)) = outcome {
+            sequence.extend(&[token]);
+        }
+        outcomes.push(outcome);
+    }
+    outcomes
+}
+
+/// Where all are decoding, the pass that reads the new tokens is queued before the host knows them. So the device never waits for the host.
+fn append_on_device(runner: &mut Runner, tasks: &mut [Task]) -> Result<Vec<Option<Result<u32>>>> {
+    let chosen = runner.sampler.choose(&choices(tasks))?;
+    let goes_on = tasks.iter().any(|(_, request)| request.generated + 1 < request.max_tokens);
+    let mut sequences: Vec<&mut Sequence> = tasks.iter_mut().map(|(sequence, _)| &mut **sequence).collect();
+    let Some(tokens) = chosen.tokens().filter(|tokens| goes_on && runner.can_read_ahead(&sequences, tokens))
+    else {
+        return Ok(append(tasks, chosen.wait()?));
+    };
+    let earlier_logits: Vec<_> = sequences.iter().map(|sequence| sequence.logits.clone()).collect();
+    runner.read_ahead(&mut sequences, tokens);
+
+    let outcomes = chosen.wait();
+    for (at, (sequence, logits)) in sequences.into_iter().zip(earlier_logits).enumerate() {
+        let last = sequence.tokens.len() - 1;
+        if let Ok(Ok(token)) = outcomes.as_ref().map(|all| &all[at]) {
+            sequence.tokens[last] = *token;
+        } else {
+            sequence.truncate(last);
+            sequence.logits = logits;
+        }
+    }
+    Ok(outcomes?.into_iter().map(Some).collect())
 }

@@ -73,6 +73,7 @@ pub(super) struct PassLayout {
     pub table_widths: Vec<usize>,
     /// Each state's number in the model, and its shape for one sequence.
     pub states: Vec<(usize, Dims)>,
+    pub vocabulary: usize,
 }
 
 impl PassLayout {
@@ -121,11 +122,15 @@ impl PassLayout {
     }
 
     /// The graph of a pass. It replaces each of `stores` by itself with the new keys or values.
+    ///
+    /// With `is_in_range`, the indices are clamped to the ranges that they lie in anyway. A GPU then has none to check, and so the
+    /// host need not wait for it.
     pub fn build(
         &self,
         model: &dyn LanguageModel,
         stores: &mut [State],
         (tokens, numbers, states): &Inputs,
+        is_in_range: bool,
     ) -> Outputs {
         let sizes @ [batch, len] = [tokens.size::<0>().get(), tokens.size::<1>().get()];
         let fields = Fields::new(sizes, &self.table_widths);
@@ -149,8 +154,13 @@ impl PassLayout {
         }
         self.stack_states(&mut cache, states, batch);
 
+        let below = |indices: &Node, size: usize| match u32::try_from(size.saturating_sub(1)) {
+            Ok(largest) if is_in_range => indices.min(f64::from(largest)),
+            _ => indices.clone(),
+        };
+        let tokens = &Tokens::wrap(below(tokens.node(), self.vocabulary));
         let positions = Positions::of(
-            field(&fields.positions).reshape(&[batch, len]),
+            below(&field(&fields.positions), model.context()).reshape(&[batch, len]),
             field(&fields.totals).unsqueeze(1),
         );
         let hidden = last_hidden_states(model, tokens, positions, &mut cache);
@@ -162,7 +172,7 @@ impl PassLayout {
             *pair = cache.layers[layer.index].clone().into_stores().expect("it was given some").map(State);
         }
         // Either way it is dense, so that the head has one plan for each number of rows.
-        let order = field(&fields.order);
+        let order = below(&field(&fields.order), batch);
         let ordered = if batch > 1 {
             hidden.node().gather_rows(&order, Location::caller())
         } else {

@@ -13,6 +13,8 @@ pub(super) struct Probe {
     pub layers: Vec<Option<LayerShape>>,
     /// Each state's number in the model, and its shape for one sequence.
     pub states: Vec<(usize, Dims)>,
+    /// The tokens that have a logit.
+    pub vocabulary: usize,
     pub rope: LengthDependence,
     /// Whether a step calls a function of the user's, as a `CustomOp::host` does.
     pub has_host_ops: bool,
@@ -46,6 +48,7 @@ impl Probe {
         Ok(Self {
             layers: cache.layers.iter().map(|layer| layer.probed_shape()).collect(),
             states,
+            vocabulary: logits.size::<2>().get(),
             rope: positions.length_dependence().clone(),
             has_host_ops: visits.iter().any(|visit| matches!(visit.node.op(), Op::Host)),
         })

@@ -7,7 +7,7 @@ use super::probe::Probe;
 use super::sampler::{LogitsRow, Sampler};
 use super::scheduler::{MAX_SEQUENCES, Pass, Scheduler};
 use super::sequence::Sequence;
-use super::{HiddenStates, Logits};
+use super::{HiddenStates, Logits, Tokens};
 use crate::DynTensor;
 use crate::backend::{Array, Device};
 use crate::error::Result;
@@ -30,19 +30,24 @@ pub(super) struct Runner<'a> {
     /// Those of a sequence that has read nothing.
     zero_states: Vec<DynTensor>,
     layout: PassLayout,
-    backbone: Backbone<'a>,
+    /// For any tokens, and for those that are known to be in the vocabulary.
+    backbones: [Backbone<'a>; 2],
     /// A step of its own, on only the rows whose logits are wanted.
     head: DecodeStep<'a, Vec<State>, HiddenStates, Logits>,
 }
 
-fn backbone<'a>(model: &Model<'a>, layout: &PassLayout) -> Backbone<'a> {
-    let (model, layout) = (model.clone(), layout.clone());
-    DecodeStep::new(move |stores: &mut Vec<State>, inputs| layout.build(&*model, stores, inputs))
+fn backbones<'a>(model: &Model<'a>, layout: &PassLayout) -> [Backbone<'a>; 2] {
+    [false, true].map(|is_in_range| {
+        let (model, layout) = (model.clone(), layout.clone());
+        DecodeStep::new(move |stores: &mut Vec<State>, inputs| {
+            layout.build(&*model, stores, inputs, is_in_range)
+        })
+    })
 }
 
 impl<'a> Runner<'a> {
     pub fn new(model: &Model<'a>, dtype: DType) -> Result<Self> {
-        let Probe { layers, states, rope, has_host_ops } = Probe::of(&**model)?;
+        let Probe { layers, states, vocabulary, rope, has_host_ops } = Probe::of(&**model)?;
         let device = model.device();
         let cache = PagedCache::new(&layers, dtype, device, model.context());
         let mut zero_states = Vec::new();
@@ -51,7 +56,12 @@ impl<'a> Runner<'a> {
             let zeros = device.hold(Array::from_vec(try_zeros::<f32>(len)?, &[len]))?;
             zero_states.push(DynTensor::wrap(Node::from_array(zeros, Some(device))));
         }
-        let layout = PassLayout { layers: cache.layers.clone(), table_widths: cache.table_widths(), states };
+        let layout = PassLayout {
+            layers: cache.layers.clone(),
+            table_widths: cache.table_widths(),
+            states,
+            vocabulary,
+        };
         let for_head = model.clone();
         Ok(Self {
             model: model.clone(),
@@ -62,7 +72,7 @@ impl<'a> Runner<'a> {
             rope,
             has_host_ops,
             zero_states,
-            backbone: backbone(model, &layout),
+            backbones: backbones(model, &layout),
             layout,
             head: DecodeStep::new(move |_, hidden| as_if_evaluating(|| for_head.head(hidden))),
         })
@@ -77,9 +87,34 @@ impl<'a> Runner<'a> {
         }
         for pass in self.scheduler.passes(&unread) {
             self.find_pages(&pass, sequences)?;
-            self.run(&pass, sequences)?;
+            self.run(&pass, sequences, None)?;
         }
         Ok(())
+    }
+
+    /// Whether `tokens`, which have a row for each of the sequences, can be their next pass. A state could not forget a token again.
+    pub fn can_read_ahead(&self, sequences: &[&mut Sequence], tokens: &Tokens) -> bool {
+        let has_room = |sequence: &&mut Sequence| {
+            sequence.logits.is_some() && sequence.tokens.len() < self.model.context()
+        };
+        !self.scheduler.is_recurrent
+            && !self.has_host_ops
+            && sequences.iter().all(has_room)
+            && tokens.node().shape()[0] == self.scheduler.padded(sequences.len())
+    }
+
+    /// Adds a 0 to each sequence, which stands for its row of `tokens`, and queues the pass that reads those.
+    pub fn read_ahead(&mut self, sequences: &mut [&mut Sequence], tokens: &Tokens) {
+        let mut unread = Vec::new();
+        for sequence in sequences.iter_mut() {
+            sequence.extend(&[0]);
+            unread.push(sequence.refresh(&self.rope));
+        }
+        if unread.iter().all(|&count| count == 1) {
+            let pass = self.scheduler.passes(&unread).remove(0);
+            // After an error the tokens are merely unread, and the next step meets it again.
+            self.find_pages(&pass, sequences).and_then(|()| self.run(&pass, sequences, Some(tokens))).ok();
+        }
     }
 
     fn find_pages(&mut self, pass: &Pass, sequences: &mut [&mut Sequence]) -> Result<()> {
@@ -106,9 +141,14 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// After an error, no sequence has read more than before.
-    fn run(&mut self, pass: &Pass, sequences: &mut [&mut Sequence]) -> Result<()> {
-        let ((hidden, states), finished) = self.run_backbone(pass, sequences)?;
+    /// After an error, no sequence has read more than before. `on_device` replaces the sequences' own tokens.
+    fn run(
+        &mut self,
+        pass: &Pass,
+        sequences: &mut [&mut Sequence],
+        on_device: Option<&Tokens>,
+    ) -> Result<()> {
+        let ((hidden, states), finished) = self.run_backbone(pass, sequences, on_device)?;
         let mut logits = Vec::new();
         let chunk = self.scheduler.steps.max_logit_rows;
         for start in (0..finished.len()).step_by(chunk) {
@@ -130,17 +170,29 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    fn run_backbone(&mut self, pass: &Pass, sequences: &[&mut Sequence]) -> Result<(Outputs, Vec<usize>)> {
+    fn run_backbone(
+        &mut self,
+        pass: &Pass,
+        sequences: &[&mut Sequence],
+        on_device: Option<&Tokens>,
+    ) -> Result<(Outputs, Vec<usize>)> {
         let table_widths = self.cache.table_widths();
         if table_widths != self.layout.table_widths {
             self.layout.table_widths = table_widths;
-            self.backbone = backbone(&self.model, &self.layout);
+            self.backbones = backbones(&self.model, &self.layout);
         }
         let ((tokens, numbers, mut states), finished) = self.layout.inputs(pass, sequences)?;
         for _padding in pass.parts.len()..pass.batch {
             states.extend_from_slice(&self.zero_states);
         }
-        Ok((self.backbone.call(&mut self.cache.stores, (tokens, numbers, states))?, finished))
+        let new_tokens = |&(at, count): &(usize, usize)| &sequences[at].tokens[sequences[at].read..][..count];
+        let are_known =
+            pass.parts.iter().flat_map(new_tokens).all(|&token| (token as usize) < self.layout.vocabulary);
+        let backbone = &mut self.backbones[usize::from(are_known && self.device.target().has_own_memory)];
+        Ok((
+            backbone.call(&mut self.cache.stores, (on_device.unwrap_or(&tokens), numbers, states))?,
+            finished,
+        ))
     }
 
     fn run_head(&mut self, hidden: &HiddenStates, start: usize, rows: usize) -> Result<Logits> {
@@ -160,7 +212,7 @@ impl<'a> Runner<'a> {
             .scheduler
             .padded(self.model.context().min(self.scheduler.steps.tokens.last().copied().unwrap_or(1)));
         for [batch, len] in self.scheduler.all_sizes().filter(|&[_, len]| len <= longest) {
-            let ((hidden, _), _) = self.run_backbone(&Pass { batch, len, parts: Vec::new() }, &[])?;
+            let ((hidden, _), _) = self.run_backbone(&Pass { batch, len, parts: Vec::new() }, &[], None)?;
             if len == 1 && batch <= max_rows {
                 let logits = self.run_head(&hidden, 0, batch)?;
                 self.sampler.warm_up(&logits)?;

@@ -7,8 +7,8 @@ use std::borrow::Cow;
 
 use rayon::prelude::*;
 
-use super::{Logits, Request, Sampling};
-use crate::backend::{Array, Device};
+use super::{Logits, Request, Sampling, Tokens};
+use crate::backend::{Array, Device, Download};
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::{DType, Reduction};
@@ -109,10 +109,40 @@ const BANNED: u8 = 2;
 /// The logits, and unless the method is greedy, the settings `[rows, SETTINGS]` and the marks `[rows, vocabulary]`.
 type Inputs = (Logits, Vec<(DynTensor<f64>, DynTensor<u8>)>);
 
+/// For the host `[rows, 2]`, the token and the highest logit, and for the next pass the tokens alone.
+type Outputs = (DynTensor<f64>, Tokens);
+
+/// Choices that the device has been asked to make.
+pub(super) struct Chosen {
+    /// For each evaluation.
+    results: Vec<(Download, Tokens)>,
+    /// For each choice, its evaluation and its row there.
+    places: Vec<[usize; 2]>,
+}
+
+impl Chosen {
+    /// The tokens as they lie on the device, if they are the first rows of one tensor, in order.
+    pub fn tokens(&self) -> Option<&Tokens> {
+        let [(_, tokens)] = &self.results[..] else { return None };
+        self.places.iter().enumerate().all(|(at, &[_, row])| row == at).then_some(tokens)
+    }
+
+    /// It does not wait for what has been queued since.
+    pub fn wait(self) -> Result<Vec<Result<u32>>> {
+        let results: Vec<Array> =
+            self.results.into_iter().map(|(result, _)| result.on_host()).collect::<Result<_>>()?;
+        let token = |[run, row]: [usize; 2]| {
+            let (token, peak) = (results[run].get::<f64>(2 * row), results[run].get::<f64>(2 * row + 1));
+            if peak.is_finite() { Ok(token as u32) } else { Err(Error::non_finite_logits(peak as f32)) }
+        };
+        Ok(self.places.into_iter().map(token).collect())
+    }
+}
+
 pub(super) struct Sampler {
     device: Device,
-    /// For each method. Each gives `[rows, 2]`: the token, and the highest logit.
-    steps: [DecodeStep<'static, Vec<State>, Inputs, DynTensor<f64>>; 3],
+    /// For each method.
+    steps: [DecodeStep<'static, Vec<State>, Inputs, Outputs>; 3],
     /// Marks of 0 on the device, for the most rows that have come up.
     no_marks: Option<Array>,
 }
@@ -121,7 +151,9 @@ impl Sampler {
     pub fn new(device: Device) -> Self {
         let step = |method| {
             DecodeStep::new(move |_: &mut Vec<State>, inputs: &Inputs| {
-                DynTensor::wrap(formula(method, inputs))
+                let [token, peak] = formula(method, inputs);
+                let both = Node::concat(&[&token.cast(DType::F64), &peak.cast(DType::F64)], 1);
+                (DynTensor::wrap(both), Tokens::wrap(token))
             })
         };
         Self { device, steps: METHODS.map(step), no_marks: None }
@@ -137,9 +169,9 @@ impl Sampler {
     }
 
     /// It runs once for each tensor of logits and each method among the choices.
-    pub fn choose(&mut self, choices: &[Choice]) -> Result<Vec<Result<u32>>> {
+    pub fn choose(&mut self, choices: &[Choice]) -> Result<Chosen> {
         let mut runs = Vec::<Run>::new();
-        let mut run_of = Vec::new();
+        let mut places = Vec::new();
         for choice in choices {
             let method = Method::of(&choice.sampling, choice.logits.all.node().shape()[2]);
             let at = runs.iter().position(|run| run.takes(method, choice)).unwrap_or(runs.len());
@@ -147,24 +179,20 @@ impl Sampler {
                 runs.push(Run { method, logits: &choice.logits.all, choices: Vec::new() });
             }
             runs[at].choices.push(choice);
-            run_of.push(at);
+            places.push([at, choice.logits.row]);
         }
         let results = runs.iter().map(|run| self.run(run.method, run.logits, &run.choices));
-        let results = results.collect::<Result<Vec<Array>>>()?;
-        let token = |(choice, run): (&Choice, usize)| {
-            let [token, peak] = [0, 1].map(|col| results[run].get::<f64>(2 * choice.logits.row + col));
-            if peak.is_finite() { Ok(token as u32) } else { Err(Error::non_finite_logits(peak as f32)) }
-        };
-        Ok(choices.iter().zip(run_of).map(token).collect())
+        Ok(Chosen { results: results.collect::<Result<_>>()?, places })
     }
 
-    fn run(&mut self, method: Method, logits: &Logits, choices: &[&Choice]) -> Result<Array> {
+    fn run(&mut self, method: Method, logits: &Logits, choices: &[&Choice]) -> Result<(Download, Tokens)> {
         let mut others = Vec::new();
         if method != Method::Greedy {
             let (rows, vocabulary) = (logits.node().shape()[0], logits.node().shape()[2]);
             others.push((settings(rows, choices), self.marks([rows, vocabulary], choices)?));
         }
-        self.steps[method as usize].call(&mut Vec::new(), (logits, others))?.node().array()
+        let (both, tokens) = self.steps[method as usize].call(&mut Vec::new(), (logits, others))?;
+        Ok((both.node().resident()?.for_later()?, tokens))
     }
 
     fn marks(&mut self, [rows, vocabulary]: [usize; 2], choices: &[&Choice]) -> Result<DynTensor<u8>> {
@@ -207,11 +235,11 @@ fn settings(rows: usize, choices: &[&Choice]) -> DynTensor<f64> {
     on_no_device(all, &[rows, SETTINGS])
 }
 
-fn formula(method: Method, (logits, others): &Inputs) -> Node {
+/// The token and the highest logit, each `[rows, 1]`.
+fn formula(method: Method, (logits, others): &Inputs) -> [Node; 2] {
     let mut logits = logits.node().squeeze(&[1]);
     let Some((settings, marks)) = others.first() else {
-        let parts = [logits.position_of(Reduction::Max, &[1]), logits.reduce(Reduction::Max, &[1])];
-        return Node::concat(&parts.map(|part| part.cast(DType::F64)).each_ref(), 1);
+        return [logits.position_of(Reduction::Max, &[1]), logits.reduce(Reduction::Max, &[1])];
     };
     let setting = |column: usize| settings.node().fixed_narrow(1, column, 1);
     let penalty = setting(PENALTY).cast(DType::F32);
@@ -241,8 +269,7 @@ fn formula(method: Method, (logits, others): &Inputs) -> Node {
     }
     let kept = sums.only_where(&ranks.le(&last), 0.0).reduce(Reduction::Max, &[1]);
     let rank = count(sums.le(kept.mul(setting(UNIFORM)))).min(&last);
-    let token = tokens.only_where(&ranks.eq(rank), 0.0).sum(&[1]);
-    Node::concat(&[&token.cast(DType::F64), &peak.cast(DType::F64)], 1)
+    [tokens.only_where(&ranks.eq(rank), 0.0).sum(&[1]), peak]
 }
 
 /// Along the rows of a matrix, in two levels, since a GPU gives each line of a `cumsum` only one warp.

@@ -26,7 +26,7 @@ auto& queue = *new Graph;
 Graph* recording;
 // As in ROCm 7.2, a recording that has failed spoils the stream until the next begins.
 bool is_spoiled;
-size_t allocated;
+size_t allocated, jobs_done;
 thread_local bool is_entered;
 char the_stream;
 
@@ -37,12 +37,20 @@ int enter() {
     return 0;
 }
 
+void run_until(size_t end) {
+    if (end <= jobs_done) return;
+    const auto last = queue.begin() + (end - jobs_done);
+    Graph due(std::make_move_iterator(queue.begin()), std::make_move_iterator(last));
+    queue.erase(queue.begin(), last);
+    jobs_done = end;
+    run_all(due);
+}
+
 int synchronize(void* stream) {
     require(is_entered && stream == &the_stream && !recording, "a wait on a wrong stream, or while recording");
     if (is_spoiled) return RECORDING_FAILED;
     trace("synchronize");
-    run_all(queue);
-    queue.clear();
+    run_until(jobs_done + queue.size());
     return 0;
 }
 
@@ -300,6 +308,23 @@ int cuFuncSetAttribute(Function* f, int attribute, int bytes) {
     require(attribute == MAX_SHARED_BYTES && bytes <= (capability() == 90 ? 227 : capability() == 80 ? 163 : capability() > 80 ? 99 : 64) << 10,
             "a kernel asks for more shared memory than this GPU has");
     return give(&f->max_shared_bytes, unsigned(bytes));
+}
+// An event counts the jobs ahead of it, from the first that was ever queued.
+int cuEventCreate(size_t** to, unsigned) { return give(to, new size_t); }
+int cuEventDestroy_v2(size_t* event) { return delete event, 0; }
+int cuEventRecord(size_t* event, void* stream) {
+    require(is_entered && stream == &the_stream && !recording, "an event on a wrong stream, or while recording");
+    return give(event, jobs_done + queue.size());
+}
+int cuEventSynchronize(size_t* event) {
+    if (*event < jobs_done + queue.size()) trace("wait with work queued");
+    run_until(*event);
+    return 0;
+}
+int cuMemcpyDtoH_v2(void* to, void* from, size_t bytes) {
+    require_inside(from, bytes);
+    std::memcpy(to, from, bytes);
+    return 0;
 }
 int cuStreamEndCapture(void*, Graph** to) { return end_recording(to, false); }
 int hipStreamEndCapture(void*, Graph** to) { return end_recording(to, true); }

@@ -51,6 +51,9 @@ std::string setting(const char* name);
 // One after another. But a block of each launch that begins early runs up to `await_previous` before the two ahead of it.
 void run_all(std::vector<Job>& jobs);
 
+// Tells it from all others, among them those of blocks that have begun early.
+const void* this_thread();
+
 // Shows each lane of a warp what all have offered. All must call it.
 void with_all_lanes(const void* offered, const std::function<void(const void* const*)>& look);
 

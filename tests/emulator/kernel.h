@@ -62,6 +62,16 @@ void begin_products(), commit_products(), await_products(unsigned pending);
 template <int PENDING> void await_products() { await_products(PENDING); }
 inline void pin(float&) {}
 inline void pin(unsigned&) {}
+// Those that streaming adds.
+inline void load_once(unsigned (&to)[4], const void* from) {
+    struct alignas(16) Vector { unsigned at[4]; };
+    const Vector loaded = *static_cast<const Vector*>(from);
+    __builtin_memcpy(to, &loaded, 16);
+}
+inline void prefetch(const void*) {}
+void copy_ahead(void* to, const void* from), end_group(), await_groups(unsigned left), __syncwarp();
+template <int LEFT> void await_groups() { await_groups(LEFT); }
+unsigned fma_pairs(unsigned a, unsigned b, unsigned c), __byte_perm(unsigned low, unsigned high, unsigned choices);
 
 // They are inexact, as a GPU's are.
 float approximate_exp(float x), approximate_quotient(float a, float b);

@@ -41,8 +41,8 @@ struct Block {
     char* shared_end;
     Launch* launch;
     unsigned index;
-    // Whether the launch ahead of it has yet to end, and which threads have asked for that.
-    bool is_early, has_awaited[MOST_THREADS];
+    // Whether the launch ahead of it has yet to end, and whether any block of its own launch has waited for that.
+    bool is_early, has_awaited;
 } blocks[AHEAD + 1];
 
 Block* current;
@@ -62,7 +62,6 @@ void wait(State state) {
 void start() {
     Launch& launch = *current->launch;
     launch.kernel(launch.is_struct ? launch.argument.data() : *reinterpret_cast<void**>(launch.argument.data()));
-    require(!launch.begins_early || current->has_awaited[threadIdx.x], "a thread that begins early never awaits the launch ahead");
     wait(State::Done);
 }
 
@@ -94,24 +93,25 @@ void begin(Block& block, Launch& launch, unsigned turn) {
         mprotect(block.shared_end = start + MOST_SHARED_BYTES, PAGE, PROT_NONE);
     }
     block.launch = &launch, block.index = is_reversed() ? launch.blocks - 1 - turn : turn;
+    if (turn == 0) block.has_awaited = false;
     enter(block);
     std::memset(shared_memory, 0xff, launch.shared_bytes);
     for (unsigned thread = 0; thread < launch.threads; thread++) {
         block.stacks[thread][STACK_WORDS - 2] = reinterpret_cast<void*>(::start);
         block.fibers[thread] = {&block.stacks[thread][STACK_WORDS - 8], State::Ready, 0};
-        block.has_awaited[thread] = false;
     }
 }
 
 // To its end, or if it is early until its threads await the launch ahead.
 void run(Block& block, bool is_early) {
     enter(block);
+    if (block.fibers[0].state == State::Done) return;
     block.is_early = is_early;
     const unsigned threads = block.launch->threads;
     for (unsigned stopped = 0; stopped == 0;) {
         for (unsigned first = 0; first < threads; first += WARP) {
             const State state = run_warp(is_reversed() ? threads - WARP - first : first);
-            stopped += state == (is_early ? State::Awaiting : State::Done) ? WARP : 0;
+            stopped += state == State::Awaiting || state == State::Done ? WARP : 0;
         }
         require(stopped == 0 || stopped == threads, "some threads never reach a barrier");
     }
@@ -119,8 +119,10 @@ void run(Block& block, bool is_early) {
 
 }  // namespace
 
+const void* this_thread() { return &current->fibers[threadIdx.x]; }
+
 void await_previous() {
-    current->has_awaited[threadIdx.x] = true;
+    current->has_awaited = true;
     if (current->is_early) wait(State::Awaiting);
 }
 
@@ -166,5 +168,6 @@ void run_all(std::vector<Job>& jobs) {
             if (turn > 0 || !has_begun) begin(block_of(at), launch, turn);
             run(block_of(at), false);
         }
+        require(!launch.begins_early || block_of(at).has_awaited, "a launch that begins early could end before the one ahead");
     }
 }

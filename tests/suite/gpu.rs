@@ -38,7 +38,7 @@ static EMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut compiler = Command::new("g++");
     compiler.args("-std=c++17 -O1 -Wall -Werror -shared -fPIC -Wl,-soname,libemulator.so -o".split(' '));
     compiler.arg(folder.join("libemulator.so")).args(
-        ["threads.cpp", "instructions.cpp", "driver.cpp", "libraries.cpp", "nccl.cpp"]
+        ["threads.cpp", "instructions.cpp", "streaming.cpp", "driver.cpp", "libraries.cpp", "nccl.cpp"]
             .map(|file| sources.join(file)),
     );
     stdout(compiler.arg("-l:libopenblas.so.0").output().expect("g++ is not installed"));

@@ -31,6 +31,7 @@ mod files;
 mod gguf;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
+mod gpu_decoding;
 mod grouped_keys;
 #[cfg(feature = "pretrained")]
 mod hub;

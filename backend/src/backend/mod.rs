@@ -27,6 +27,7 @@ pub use device::Device;
 pub use encoding::Codec;
 pub use plan_bytes::PlanBytes;
 pub use storage::{Array, Storage, Vacated};
+pub use transfer::Download;
 
 use crate::error::Result;
 use crate::ir::{Arg, Program, Site};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::gpu::Gpu;
+use super::gpu::{Gpu, Mark};
 use super::{Array, Bindings, Storage};
 use crate::error::Result;
 
@@ -14,7 +14,7 @@ impl Storage {
             (Some(memory), None) => {
                 let copy = Self::for_result(part.len())?;
                 // SAFETY: the part lies within this storage, and the copy is new and as long as the part.
-                unsafe { memory.download(part, copy.start()) }.map(|()| copy)
+                unsafe { memory.download(part, copy.start(), None) }.map(|()| copy)
             }
             (Some(_), Some(_)) => self.copied_to(None, part.clone())?.copied_to(place, 0..part.len()),
             (None, Some(gpu)) => {
@@ -41,6 +41,32 @@ impl Array {
 
     pub fn on_host(self) -> Result<Self> {
         self.at(None)
+    }
+
+    /// For reading it after more work has been queued, without waiting for that work.
+    pub fn for_later(self) -> Result<Download> {
+        Ok(Download { mark: self.storage.memory().map(|memory| memory.mark()).transpose()?, array: self })
+    }
+}
+
+/// An array that the host is going to read.
+pub struct Download {
+    /// While it is held here, no plan can overwrite it.
+    array: Array,
+    mark: Option<Mark>,
+}
+
+impl Download {
+    /// Waits for the work that makes it, and copies all its storage.
+    pub fn on_host(self) -> Result<Array> {
+        let Self { mut array, mark } = self;
+        if let Some(memory) = array.storage.memory() {
+            let copy = Storage::for_result(array.storage.bytes())?;
+            // SAFETY: the copy is new and as long as the storage, which this has held since the mark.
+            unsafe { memory.download(0..copy.bytes(), copy.start(), mark.as_ref()) }?;
+            array.storage = Arc::new(copy);
+        }
+        Ok(array)
     }
 }
 

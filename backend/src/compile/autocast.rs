@@ -92,6 +92,11 @@ fn is_taken(at: usize, all: &[Instr], for_tensor_cores: bool) -> bool {
                 (is_large(input(0)) && is_large(input(1)) || is_gradient_of_thin_weights)
                     && input(0).dtype == DType::F32
             }
+            // Tensor cores stream such weights faster than anything else can, for any number of rows.
+            Op::Composite(Composite::Linear { .. }) if for_tensor_cores && input(1).dtype != DType::F32 => {
+                [instr, input(0)].iter().all(|x| x.shape.last() >= Some(&SMALLEST))
+                    && input(0).dtype != DType::F16
+            }
             Op::Composite(Composite::Linear { encoding: None, .. }) => {
                 let [rows, depth, cols] = sizes(all, at);
                 (rows >= SMALLEST && is_large(input(1)) || is_thin(rows, depth, cols))
@@ -99,7 +104,7 @@ fn is_taken(at: usize, all: &[Instr], for_tensor_cores: bool) -> bool {
             }
             Op::Composite(Composite::Attention(_)) => is_large(input(0)),
             Op::Composite(Composite::AttentionGrad(_)) => is_large(input(Attention::GRAD_INPUTS)),
-            Op::Composite(Composite::PagedAttention(_)) => for_tensor_cores && input(0).shape[1] >= SMALLEST,
+            Op::Composite(Composite::PagedAttention(_)) => for_tensor_cores,
             Op::Composite(Composite::Convolution(..)) => for_tensor_cores,
             _ => false,
         }
@@ -200,8 +205,10 @@ impl Pass<'_> {
         let unpadded = product.shape.clone();
         let last = unpadded.len() - 1;
         product.inputs[0] = padded(&mut self.instrs, product.inputs[0], last);
-        for axis in 0..2 {
-            product.inputs[1] = padded(&mut self.instrs, product.inputs[1], axis);
+        if self.instrs[product.inputs[1] as usize].dtype == DType::BF16 {
+            for axis in 0..2 {
+                product.inputs[1] = padded(&mut self.instrs, product.inputs[1], axis);
+            }
         }
         product.shape[last] = padded_size(unpadded[last]);
         let shape = product.shape.clone();
@@ -324,6 +331,12 @@ impl Pass<'_> {
             }
             Op::Composite(Composite::Pool(..) | Composite::PoolGrad(..)) => {
                 instr.dtype = DType::BF16;
+                &[0]
+            }
+            // Weights in blocks or of f16 are rounded as they are read.
+            Op::Composite(Composite::Linear { .. })
+                if !matches!(self.instrs[instr.inputs[1] as usize].dtype, DType::F32 | DType::BF16) =>
+            {
                 &[0]
             }
             _ => &[0, 1],

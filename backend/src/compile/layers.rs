@@ -49,9 +49,9 @@ pub(super) fn layers(instrs: &[Instr], is_taken: &[bool], for_tensor_cores: bool
     instrs.iter().flat_map(Instr::inputs).for_each(|input| finder.readers[input] += 1);
     for (at, instr) in instrs.iter().enumerate() {
         let layer = match (&instr.op, &instr.inputs().collect::<Vec<_>>()[..]) {
-            (Op::Composite(Composite::Linear { .. }), _) if is_taken[at] => {
-                Some(Layer { product: at, ..Layer::default() })
-            }
+            (Op::Composite(Composite::Linear { .. }), _) if is_taken[at] => (!for_tensor_cores
+                || gives_bf16(instrs, at))
+            .then_some(Layer { product: at, ..Layer::default() }),
             (Op::Map(Elementwise::Binary(Binary::Add)), &[a, b]) if for_tensor_cores => {
                 finder.with_bias(a, b).or_else(|| finder.with_correction(a, b))
             }
@@ -64,6 +64,18 @@ pub(super) fn layers(instrs: &[Instr], is_taken: &[bool], for_tensor_cores: bool
         finder.layers.push(layer.map(|layer| Layer { is_shared: finder.readers[at] > 1, ..layer }));
     }
     finder.layers
+}
+
+/// With narrow weights, a few rows keep their results in f32, which costs nothing. So does a product whose weights would have to be
+/// padded for a library, unless they are bf16 and the rows are many.
+fn gives_bf16(instrs: &[Instr], product: usize) -> bool {
+    let [rows, depth, cols] = sizes(instrs, product);
+    let needs_no_padding = padded_size(depth) == depth && padded_size(cols) == cols;
+    match instrs[instrs[product].inputs[1] as usize].dtype {
+        DType::F32 => true,
+        DType::BF16 if rows > FEW_ROWS => true,
+        _ => rows >= 2 * VECTOR && needs_no_padding,
+    }
 }
 
 struct Finder<'a> {

@@ -31,8 +31,8 @@ pub struct Codec {
     encode: fn(&[f32], &mut [u8]),
     /// The definition: one value of a block, by its position.
     pub(super) value: fn(&[u8], usize) -> f32,
-    /// The same as the body of a GPU's function of `const u8* block` and `at`.
-    pub(super) gpu_value: &'static str,
+    /// The same for a GPU: a struct with the encoding's name, as `quantized.cuh` describes it.
+    pub(super) gpu_source: &'static str,
     /// `(blocks, first, len, to, isa)` decodes `len` values from the `first` on. They must be there, and have room.
     pub(super) decode: unsafe fn(*const u8, usize, usize, *mut f32, Isa),
     pub(super) dots: Dots,

@@ -10,8 +10,14 @@ pub(super) struct Q4_0;
 impl Format for Q4_0 {
     const ENCODING: Encoding = Encoding { name: "q4_0", values: 32, bytes: 18 };
     const ZERO: i32 = 8;
-    const GPU_VALUE: &str =
-        "return (f32)((block[2 + at % 16] >> at / 16 * 4 & 15) - 8) * (f32)*(const f16*)block;";
+    const GPU_SOURCE: &str = r"
+struct q4_0 {
+    static const int VALUES = 32, BYTES = 18, ZERO = 8, BITS = 4;
+    template <class B> static DEVICE Quants quants(B block, u32 at) {
+        return {block.word(2 + at % 16) >> at / 16 * 4 & 0x0f0f0f0fu, block.half(0), 0.0f};
+    }
+};
+";
 
     fn encode(values: &[f32], block: &mut [u8]) {
         // The extreme gets the one quant that has no opposite.

@@ -37,30 +37,26 @@ fn steps(block: &[u8], run: usize) -> [u8; 2] {
     }
 }
 
-macro_rules! gpu_value {
-    ($quant:literal) => {
-        concat!(
-            "const I run = at / 32; const u8* six = block + 4 + run % 4; \
-             const int scale = run < 4 ? six[0] & 63 : six[0] >> 6 << 4 | (six[8] & 15); \
-             const int minimum = run < 4 ? six[4] & 63 : six[4] >> 6 << 4 | six[8] >> 4; \
-             return (f32)*(const f16*)block * scale * (",
-            $quant,
-            ") - (f32)*(const f16*)(block + 2) * minimum;"
-        )
-    };
-}
-
 impl<const BITS: u8> Format for WithMinimum<BITS> {
     const ENCODING: Encoding =
         Encoding { name: if BITS == 4 { "q4_k" } else { "q5_k" }, values: 256, bytes: Self::QUANTS + 128 };
     const ZERO: i32 = 0;
     const HAS_MINIMUM: bool = true;
-    const GPU_VALUE: &str = match BITS {
-        4 => gpu_value!("block[16 + run / 2 * 32 + at % 32] >> run % 2 * 4 & 15"),
-        _ => gpu_value!(
-            "(block[48 + run / 2 * 32 + at % 32] >> run % 2 * 4 & 15) | (block[16 + at % 32] >> run & 1) << 4"
-        ),
-    };
+    const GPU_SOURCE: &str = r"
+template <int WIDTH> struct WithMinimum {
+    static const int VALUES = 256, BYTES = WIDTH == 4 ? 144 : 176, ZERO = 0, BITS = WIDTH;
+    template <class B> static DEVICE Quants quants(B block, u32 at) {
+        const u32 run = at / 32, six = 4 + run % 4;
+        const u32 scale = run < 4 ? block.byte(six) & 63 : block.byte(six) >> 6 << 4 | (block.byte(six + 8) & 15);
+        const u32 minimum = run < 4 ? block.byte(six + 4) & 63 : block.byte(six + 4) >> 6 << 4 | block.byte(six + 8) >> 4;
+        u32 bytes = block.word(BYTES - 128 + run / 2 * 32 + at % 32) >> run % 2 * 4 & 0x0f0f0f0fu;
+        if (WIDTH == 5) bytes |= (block.word(16 + at % 32) >> run & 0x01010101u) << 4;
+        return {bytes, block.half(0) * scale, block.half(2) * minimum};
+    }
+};
+typedef WithMinimum<4> q4_k;
+typedef WithMinimum<5> q5_k;
+";
 
     fn encode(values: &[f32], block: &mut [u8]) {
         let max_quant = (1 << BITS) - 1;

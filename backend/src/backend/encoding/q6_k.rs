@@ -29,10 +29,17 @@ impl Format for Q6K {
     const ENCODING: Encoding = Encoding { name: "q6_k", values: 256, bytes: 210 };
     const GROUP: usize = RUN / 2;
     const ZERO: i32 = 32;
-    const GPU_VALUE: &str = "const I run = at / 32; \
-        const int low = block[run / 4 * 64 + at % 64] >> run % 4 / 2 * 4 & 15; \
-        const int high = block[128 + run / 4 * 32 + at % 32] >> run % 4 * 2 & 3; \
-        return (f32)*(const f16*)(block + 208) * (signed char)block[192 + at / 16] * ((low | high << 4) - 32);";
+    const GPU_SOURCE: &str = r"
+struct q6_k {
+    static const int VALUES = 256, BYTES = 210, ZERO = 32, BITS = 6;
+    template <class B> static DEVICE Quants quants(B block, u32 at) {
+        const u32 run = at / 32;
+        const u32 low = block.word(run / 4 * 64 + at % 64) >> run % 4 / 2 * 4 & 0x0f0f0f0fu;
+        const u32 high = block.word(128 + run / 4 * 32 + at % 32) >> run % 4 * 2 & 0x03030303u;
+        return {low | high << 4, block.half(208) * (signed char)block.byte(192 + at / 16), 0.0f};
+    }
+};
+";
 
     fn encode(values: &[f32], block: &mut [u8]) {
         let groups = values.as_chunks::<{ Self::GROUP }>().0;

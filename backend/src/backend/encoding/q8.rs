@@ -20,7 +20,14 @@ pub(super) const CODEC: Codec = Codec {
     encoding: Encoding { name: "q8", values: VALUES, bytes: BYTES },
     encode,
     value: |block, at| decode_byte(block[at], block_scale(block)),
-    gpu_value: "return (f32)(block[at] - 128) * __uint_as_float((u32)block[32] << 16 | (u32)block[33] << 24);",
+    gpu_source: r"
+struct q8 {
+    static const int VALUES = 32, BYTES = 34, ZERO = 128, BITS = 8;
+    template <class B> static DEVICE Quants quants(B block, u32 at) {
+        return {block.word(at), __uint_as_float(block.pair(32) << 16), 0.0f};
+    }
+};
+",
     decode,
     dots: Dots {
         takes_many_rows: false,

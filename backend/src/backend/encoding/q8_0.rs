@@ -11,7 +11,14 @@ impl Format for Q8_0 {
     const ENCODING: Encoding = Encoding { name: "q8_0", values: 32, bytes: 34 };
     const ZERO: i32 = 128;
     const IS_SMALL: bool = false;
-    const GPU_VALUE: &str = "return (f32)(signed char)block[2 + at] * (f32)*(const f16*)block;";
+    const GPU_SOURCE: &str = r"
+struct q8_0 {
+    static const int VALUES = 32, BYTES = 34, ZERO = 128, BITS = 8;
+    template <class B> static DEVICE Quants quants(B block, u32 at) {
+        return {block.word(2 + at) ^ 0x80808080u, block.half(0), 0.0f};
+    }
+};
+";
 
     fn encode(values: &[f32], block: &mut [u8]) {
         let scale = put_f16(block, 0, extreme(values).abs() / 127.0);

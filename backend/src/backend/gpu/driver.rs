@@ -119,6 +119,20 @@ pub(super) trait Driver: Send {
     /// Both have that many bytes.
     unsafe fn download(&self, from: Address, to: *mut u8, bytes: usize) -> Result<()>;
 
+    /// Marks the end of what is queued now. `None` if the driver cannot wait for less than everything.
+    fn mark(&self) -> Result<Option<Owned>> {
+        Ok(None)
+    }
+
+    /// As `download`, but it waits only for what is ahead of `mark`.
+    ///
+    /// # Safety
+    /// As for that. `mark` is from `mark`, and nothing after it writes those bytes.
+    unsafe fn download_at(&self, _mark: &Owned, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { self.download(from, to, bytes) }
+    }
+
     /// Queues a copy within the GPU.
     ///
     /// # Safety

@@ -48,7 +48,7 @@ impl Fallback {
                 start.wrapping_add_signed(access.layout.offset as i64 * buffer.dtype.size() as i64)
             }
             &Parameter::Number(number) => number,
-            Parameter::Shift(_) | Parameter::Scalar(..) | Parameter::Status => {
+            Parameter::Shift(_) | Parameter::Scalar(..) | Parameter::Status | Parameter::Counters => {
                 unreachable!("a product has no run-time arguments and no checks")
             }
         }

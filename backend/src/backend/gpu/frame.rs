@@ -137,6 +137,10 @@ impl<'a> Frame<'a> {
             }
             Parameter::Number(number) => number,
             Parameter::Status => self.parameters,
+            Parameter::Counters => {
+                self.parameters
+                    + ((self.schedule.parameters.len() - self.schedule.counters) * PARAMETER_BYTES) as u64
+            }
         }
     }
 

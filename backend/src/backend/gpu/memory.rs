@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use super::driver::Driver;
+use super::driver::{Driver, Owned};
 use super::{Address, Context, Gpu, lock};
 use crate::backend::{derived, profile};
 use crate::error::{Error, Result};
@@ -44,6 +44,19 @@ fn release_spare_of(driver: &dyn Driver, context: &Context) -> Result<()> {
 fn block_size(bytes: usize) -> Option<usize> {
     let step = (1usize << bytes.max(1).ilog2() >> 3).max(512);
     bytes.max(1).checked_next_multiple_of(step)
+}
+
+/// A place in a GPU's stream.
+pub(in crate::backend) struct Mark {
+    context: &'static Context,
+    event: Option<Owned>,
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        let _driver = self.context.enter();
+        self.event.take();
+    }
 }
 
 /// A block, which is not initialized at first.
@@ -93,15 +106,28 @@ impl Memory {
         if from.is_empty() { Ok(()) } else { unsafe { self.context.enter()?.upload(from, self.address) } }
     }
 
+    /// The end of what is queued now on its GPU.
+    pub fn mark(&self) -> Result<Mark> {
+        Ok(Mark { context: self.context, event: self.context.enter()?.mark()? })
+    }
+
+    /// It waits for all that is queued, or only for what is ahead of `mark`.
+    ///
     /// # Safety
-    /// `to` has room for the part.
-    pub unsafe fn download(&self, part: Range<usize>, to: *mut u8) -> Result<()> {
+    /// `to` has room for the part. `mark` is from this memory, which has not been written since.
+    pub unsafe fn download(&self, part: Range<usize>, to: *mut u8, mark: Option<&Mark>) -> Result<()> {
         assert!(part.end <= self.size);
         if part.is_empty() {
             return Ok(());
         }
+        let (driver, from) = (self.context.enter()?, self.address + part.start as u64);
         // SAFETY: the caller's, and the part lies within this block.
-        unsafe { self.context.enter()?.download(self.address + part.start as u64, to, part.len()) }
+        unsafe {
+            match mark.and_then(|mark| mark.event.as_ref()) {
+                Some(event) => driver.download_at(event, from, to, part.len()),
+                None => driver.download(from, to, part.len()),
+            }
+        }
     }
 }
 

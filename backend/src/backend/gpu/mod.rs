@@ -34,8 +34,8 @@ pub(super) use cuda::Nccl;
 use driver::{Compiler, Driver, Function, Owned};
 pub(super) use executable::Executable;
 pub(super) use kept_casts::KeptCasts;
-pub(super) use memory::Memory;
 use memory::Pool;
+pub(super) use memory::{Mark, Memory};
 
 use crate::error::{Error, Result};
 use crate::ir::{Composite, ConvPass, Costs, DType, Steps, Target};
@@ -78,7 +78,10 @@ const MOST_POOLED: usize = 64;
 
 fn has_kernel(op: &Composite, dtype: DType) -> bool {
     match op {
-        Composite::Linear { .. } | Composite::WritePages(_) | Composite::PagedAttention(_) => true,
+        Composite::Linear { .. }
+        | Composite::RoutedLinear { .. }
+        | Composite::WritePages(_)
+        | Composite::PagedAttention(_) => true,
         Composite::Convolution(ConvPass::InputGrad, geometry, _)
             if geometry.slidings.phases() > MOST_PHASES =>
         {

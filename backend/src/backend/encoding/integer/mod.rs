@@ -32,7 +32,7 @@ pub(super) trait Format {
     /// Whether a group's products fit an i16. Otherwise the quants take whole bytes.
     const IS_SMALL: bool = true;
     /// See `Codec`.
-    const GPU_VALUE: &str;
+    const GPU_SOURCE: &str;
 
     fn encode(values: &[f32], block: &mut [u8]);
 
@@ -104,7 +104,7 @@ pub(super) const fn codec<F: Format>() -> Codec {
         encoding: F::ENCODING,
         encode: F::encode,
         value: |block, at| F::decode(block, at / RUN)[at % RUN],
-        gpu_value: F::GPU_VALUE,
+        gpu_source: F::GPU_SOURCE,
         decode: decode::<F>,
         dots: Dots {
             takes_many_rows: true,

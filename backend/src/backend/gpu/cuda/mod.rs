@@ -194,6 +194,26 @@ impl Driver for Cuda {
             .and(self.synchronize())
     }
 
+    fn mark(&self) -> Result<Option<Owned>> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the event is destroyed once, and the stream never.
+        unsafe {
+            let event = Owned::<c_void>::new(
+                |to| check(sys::cuEventCreate(to.cast(), flags)),
+                |event| sys::cuEventDestroy_v2(event.cast()),
+            )?;
+            check(sys::cuEventRecord(event.raw.cast(), self.stream)).map(|()| Some(event))
+        }
+    }
+
+    unsafe fn download_at(&self, mark: &Owned, from: Address, to: *mut u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's. The copy is on the default stream, which does not wait for ours.
+        unsafe {
+            check(sys::cuEventSynchronize(mark.raw.cast()))?;
+            check(sys::cuMemcpyDtoH_v2(to.cast(), from, bytes))
+        }
+    }
+
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
         // SAFETY: the caller's.
         check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream) })

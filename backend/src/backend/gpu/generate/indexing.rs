@@ -10,6 +10,9 @@ impl Generator<'_> {
     /// A statement that reports `index` and ends the thread, unless it is below `size`. What the thread leaves
     /// unwritten does no harm: the run fails, and a later kernel that takes it for an index checks it too.
     pub(super) fn guard(&mut self, indices: &Access, size: usize, site: usize) -> String {
+        if self.is_in_range(indices, size) {
+            return String::new();
+        }
         // A negative index is a very large one without its sign.
         let failure = self.failure(Check::Index { size, site, dtype: self.dtype(indices) }, "index");
         format!("if ((u64)index >= {size}ull) {{ {failure} return; }}")

@@ -3,7 +3,6 @@
 use super::elements::widened;
 use super::source::TILES;
 use super::{Formula, Generator, THREADS, TILE, VECTOR_BYTES, WIDEST};
-use crate::backend::Codec;
 use crate::backend::gpu::product::{Contraction, Gemm, Product};
 use crate::ir::plan::{Access, Action, Call, Loop};
 use crate::ir::{Binary, DType, Elementwise, Encoding, Layout};
@@ -38,25 +37,13 @@ pub(super) struct Factors {
     pub sizes: [usize; 4],
 }
 
-/// An expression for the value at `position` among the blocks at `pointer`.
-pub(super) fn decoded(encoding: Encoding, pointer: &str, position: &str) -> String {
-    let Encoding { values, bytes, .. } = encoding;
-    let value = Codec::of(encoding).gpu_value;
-    format!(
-        "[](const u8* block, I at) -> f32 {{ {value} }}({pointer} + {position} / {values} * {bytes}, {position} % {values})"
-    )
-}
-
 impl Generator<'_> {
-    pub(super) fn decode(&mut self, call: &Call, encoding: Encoding) {
-        let value = decoded(encoding, &self.pointer(&call.inputs[0]), "item");
-        let body = format!("{} = {value};", self.element(&call.outputs[0], "item"));
-        self.launch_each(call.outputs[0].layout.len(), &body);
-    }
-
     pub(super) fn matmul(&mut self, call: &Call, encoding: Option<Encoding>, epilogue: Option<&Loop>) {
         if self.few_rows(&[call], epilogue) {
             return;
+        }
+        if let Some(plain) = self.with_plain_weights(call, encoding) {
+            return self.matmul(&plain, None, epilogue);
         }
         let left = &call.inputs[0];
         let right = &call.inputs[1];
@@ -182,14 +169,19 @@ impl Generator<'_> {
     }
 
     /// A function from a row and a column to that element of the matrix `batch`, however it is kept.
-    fn operand(&mut self, access: &Access, encoding: Option<Encoding>, [rows, cols]: [usize; 2]) -> String {
+    pub(super) fn operand(
+        &mut self,
+        access: &Access,
+        encoding: Option<Encoding>,
+        [rows, cols]: [usize; 2],
+    ) -> String {
         self.reach(access.layout.len());
         let pointer =
             self.pointer(&encoding.map_or_else(|| access.clone(), |encoding| access.blocks(encoding)));
         let distance = self.in_matrix(&access.layout, rows, cols);
         let body = match encoding {
             Some(encoding) => {
-                format!("const I position = {distance};\nreturn {};", decoded(encoding, &pointer, "position"))
+                format!("return {}.at[0];", self.decoded(encoding, 1, &pointer, &distance))
             }
             None => format!("return {};", widened(&format!("{pointer}[{distance}]"), self.dtype(access))),
         };

@@ -5,7 +5,7 @@
 use std::fmt::Write;
 
 use super::loops::Registers;
-use super::matmul::{FEW_ROWS, decoded};
+use super::matmul::FEW_ROWS;
 use super::{BUSY_BLOCKS, Generator, THREADS};
 use crate::ir::plan::{Access, Call, Kernel, Loop, Routine};
 use crate::ir::{DType, Encoding};
@@ -87,10 +87,10 @@ impl Generator<'_> {
                 Some(encoding) => {
                     self.reach(columns.layout.len());
                     let blocks = self.pointer(&columns.blocks(encoding));
-                    let value = decoded(encoding, &blocks, &format!("({first} + e)"));
                     writeln!(
                         body,
-                        "Pack<f32, {LANES}> weights{at};\nEACH(e, {LANES}) weights{at}.at[e] = {value};"
+                        "const auto weights{at} = {};",
+                        self.decoded(encoding, LANES, &blocks, &first)
                     )
                 }
                 None => writeln!(

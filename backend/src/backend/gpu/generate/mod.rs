@@ -15,11 +15,15 @@ mod loops;
 mod matmul;
 mod matvec;
 mod pool;
+mod quantized;
+mod ranges;
 mod recurrent;
+mod routed;
 mod scan;
 mod scatter;
 mod schedule;
 mod source;
+mod streaming;
 mod thin;
 mod windows;
 mod writer;
@@ -35,6 +39,8 @@ pub(super) use schedule::{Check, Formula, Launch, Parameter, STATUS_SLOTS, Sched
 #[cfg(all(test, any(feature = "cuda", feature = "hip")))]
 pub(super) use source::OWN_PART;
 pub(super) use source::{KERNEL_NAME, PARAMETERS_A_LAUNCH, parameter_setter};
+
+use streaming::Item;
 
 use super::cost::{Cost, Unit};
 use super::driver::Abilities;
@@ -87,6 +93,9 @@ struct Generator<'a> {
     launches: Launches,
     products: Vec<Box<dyn Prepared>>,
     checks: Vec<Check>,
+    counters: usize,
+    /// For the buffers of u32 of which that is known, the largest value that they can hold.
+    largest: FxHashMap<usize, u64>,
     aligned_inputs: BTreeSet<usize>,
     /// Where the next buffer of a kernel's own would lie, and the end of the furthest.
     workspace: usize,
@@ -104,20 +113,28 @@ pub(super) fn generate(plan: &Plan, options: Options, offer: Offer) -> Generated
     let first_free = plan.arena_bytes.next_multiple_of(ALIGNMENT);
     let mut generator =
         Generator::new(options, offer, plan.buffers.clone(), &plan.results, reads, first_free);
-    let mut rest = &kernels[..];
-    while let [(number, kernel), later @ ..] = rest {
+    let items = generator.chained(kernels);
+    let first_free = generator.workspace;
+    let mut rest = &items[..];
+    while let [(number, item), later @ ..] = rest {
         if generator.workspace - first_free > FRESH_WORKSPACE_BYTES {
             generator.workspace = first_free;
         }
         generator.kernel = *number;
-        generator.written = kernel.written().collect();
-        rest = match later {
-            [(_, next), after @ ..] if generator.twin_products(kernel, next) => after,
-            _ => {
-                generator.kernel(kernel);
-                later
+        rest = later;
+        let kernel = match item {
+            Item::Kernel(kernel) => kernel,
+            Item::Chain(chain) => {
+                generator.chain(chain);
+                continue;
             }
         };
+        generator.written = kernel.written().collect();
+        generator.note_ranges(kernel);
+        match later {
+            [(_, Item::Kernel(next)), after @ ..] if generator.twin_products(kernel, next) => rest = after,
+            _ => generator.kernel(kernel),
+        }
     }
     generator.finish(copies)
 }
@@ -141,6 +158,8 @@ impl<'a> Generator<'a> {
             launches: Launches::new(options.abilities.overlaps_launches),
             products: Vec::new(),
             checks: Vec::new(),
+            counters: 0,
+            largest: FxHashMap::default(),
             aligned_inputs: BTreeSet::new(),
             workspace: first_free,
             arena_bytes: first_free,
@@ -151,11 +170,12 @@ impl<'a> Generator<'a> {
     }
 
     fn finish(self, copies: Vec<[usize; 2]>) -> Generated {
-        let Self { buffers, launches, products, checks, aligned_inputs, arena_bytes, .. } = self;
-        let (sources, launches, parameters) = launches.finish();
+        let Self { buffers, launches, products, checks, counters, aligned_inputs, arena_bytes, .. } = self;
+        let (sources, launches, mut parameters) = launches.finish();
+        parameters.extend((0..counters).map(|_| Parameter::Number(0)));
         let aligned_inputs = aligned_inputs.into_iter().collect();
         let schedule =
-            Schedule { copies, launches, parameters, checks, buffers, aligned_inputs, arena_bytes };
+            Schedule { copies, launches, parameters, counters, checks, buffers, aligned_inputs, arena_bytes };
         Generated { sources, products, schedule }
     }
 }
@@ -168,7 +188,8 @@ impl Generator<'_> {
         };
         match call.routine {
             Routine::Matmul(encoding) => self.matmul(call, encoding, epilogue),
-            Routine::Decode(encoding) => self.decode(call, encoding),
+            Routine::Decode(encoding) => self.decode(&call.inputs[0], encoding, &call.outputs[0]),
+            Routine::RoutedLinear(encoding) => self.routed(call, encoding),
             Routine::Convolution(pass, ref geometry) => self.convolution(call, pass, geometry, epilogue),
             Routine::Pool(pool, ref slidings) => self.pool(call, pool, slidings),
             Routine::PoolGrad(pool, ref slidings) => self.pool_gradient(call, pool, slidings),
@@ -186,7 +207,7 @@ impl Generator<'_> {
             Routine::PagedAttention(options) => self.paged_attention(call, options),
             Routine::WritePages(half) => self.write_pages(call, half),
             Routine::Recurrent(cell) | Routine::RecurrentGrad(cell) => self.recurrent(call, cell),
-            Routine::RoutedLinear(_) | Routine::GatherRows { .. } | Routine::ScatterRows { .. } => {
+            Routine::GatherRows { .. } | Routine::ScatterRows { .. } => {
                 unreachable!("a GPU runs the definition of {:?}", call.routine)
             }
         }
@@ -229,6 +250,12 @@ impl Generator<'_> {
     /// Whether it may be written over an input, which a run that fails must leave as it was.
     fn is_donated(&self, buffer: usize) -> bool {
         matches!(self.buffers[buffer].home, Home::Result(result) if self.results[result].donor.is_some())
+    }
+
+    /// Whether it is an input that the plan never writes, which a launch that begins early may read at once.
+    fn is_constant(&self, buffer: usize) -> bool {
+        let Home::Input(slot) = self.buffers[buffer].home else { return false };
+        self.results.iter().all(|result| result.donor != Some(slot))
     }
 
     /// Whether every element that `steps` lead to from the first of `access` is aligned to `bytes`.

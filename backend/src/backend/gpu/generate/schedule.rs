@@ -18,6 +18,8 @@ pub(in crate::backend::gpu) enum Parameter {
     Number(u64),
     /// Where the status lies.
     Status,
+    /// Where the counters lie.
+    Counters,
 }
 
 impl Parameter {
@@ -73,6 +75,8 @@ pub(in crate::backend::gpu) struct Schedule {
     pub copies: Vec<[usize; 2]>,
     pub launches: Vec<Launch>,
     pub parameters: Vec<Parameter>,
+    /// So many of the last parameters are counters, which begin as 0.
+    pub counters: usize,
     /// A kernel reports the position here, plus 1.
     pub checks: Vec<Check>,
     /// Those of the plan, and then what kernels need for themselves.

@@ -93,7 +93,7 @@ pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
             writeln!(source, "if (body == {body}) job{body}(parameters + own, blockIdx.x - first, blocks);");
     }
     if !tail.is_empty() {
-        let _ = writeln!(source, "if (!is_last_block(parameters + {first_parameter})) return;");
+        let _ = writeln!(source, "if (!is_last_block(parameters + {first_parameter}, gridDim.x)) return;");
     }
     for JobPosition { body, first_parameter, .. } in of_tail {
         let _ = writeln!(source, "job{body}(parameters + {first_parameter}, 0, 1);\n__syncthreads();");

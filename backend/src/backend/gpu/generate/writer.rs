@@ -32,10 +32,14 @@ pub(super) struct Function {
     pub resident: Option<usize>,
     /// Whether its body calls `await_previous` itself, in every thread.
     pub awaits_itself: bool,
+    /// Whether it may write its donated results although a check has failed.
+    pub may_follow_failure: bool,
     pub operations: f64,
     pub unit: Unit,
     /// Where its accesses would misstate them.
     pub bytes: Option<f64>,
+    /// The buffers of which it touches so little that their bytes do not count.
+    pub barely_touched: Vec<usize>,
 }
 
 impl Generator<'_> {
@@ -64,6 +68,12 @@ impl Generator<'_> {
         let offset = self.function.shared_bytes;
         self.function.shared_bytes += bytes.next_multiple_of(VECTOR_BYTES);
         offset
+    }
+
+    /// An expression for a pointer to so many counters, which are 0 and which the job must leave so.
+    pub(super) fn counters(&mut self, count: usize) -> String {
+        self.counters = self.counters.max(count);
+        format!("((u64*){})", self.parameter(Parameter::Counters))
     }
 
     /// Notes that the job counts up to `len`.
@@ -126,9 +136,13 @@ impl Generator<'_> {
     pub(super) fn launch(&mut self, blocks: usize, body: &str) {
         let accesses = || self.function.parameters.iter().filter_map(Parameter::access);
         let mut footprint = self.footprint(accesses());
-        let bytes = self.function.bytes.unwrap_or_else(|| self.bytes(accesses()));
+        let bytes = self.function.bytes.unwrap_or_else(|| {
+            self.bytes(accesses().filter(|access| !self.function.barely_touched.contains(&access.buffer)))
+        });
         // So the host need not wait for the checks before it queues an update.
-        let reads_status = !self.checks.is_empty() && accesses().any(|access| self.is_donated(access.buffer));
+        let reads_status = !self.checks.is_empty()
+            && !self.function.may_follow_failure
+            && accesses().any(|access| self.is_donated(access.buffer));
         if reads_status || !self.function.awaits_itself {
             self.declare("await_previous();");
         }
@@ -150,7 +164,10 @@ impl Generator<'_> {
             unit,
             ..
         } = std::mem::take(&mut self.function);
-        footprint.written.extend(has_checks.then_some(Extent::APART));
+        // All jobs share the status and the counters.
+        if has_checks || parameters.iter().any(|parameter| matches!(parameter, Parameter::Counters)) {
+            footprint.written.push(Extent::APART);
+        }
         let bits = if reach.max(blocks.saturating_mul(THREADS)) > MAX_NARROW { 64 } else { 32 };
         let body = format!(
             "{{\ntypedef i{bits} I;\ntypedef u{bits} U;\n{declarations}\

@@ -6,12 +6,14 @@
 use super::{Heads, number};
 use crate::backend::gpu::generate::in_place::updates_an_input;
 use crate::backend::gpu::generate::source::Header;
-use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, Parameter, THREADS};
+use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, Parameter, THREADS, VECTOR_BYTES, streaming};
 use crate::ir::plan::{Access, Call, Home};
 use crate::ir::{Attention, DType, Layout, PAGE, PagedInputs, PagedSizes, Pages};
 
 const HEADER: Header =
     Header { text: include_str!("../headers/paged_attention.cuh"), uses: &[&super::RULES] };
+const ON_CORES: Header =
+    Header { text: include_str!("../headers/paged_cores.cuh"), uses: &[&HEADER, &streaming::HEADER] };
 
 const WARPS: usize = THREADS / 32;
 /// From so many queries of an entry on, attention is worth a matmul.
@@ -20,32 +22,46 @@ const PROMPT_QUERIES: usize = 16;
 const MAX_GROUP: usize = 8;
 const MAX_FEATURES: usize = 512;
 const MAX_SPLITS: usize = 32;
-/// The features that a thread joins.
-const JOINED: usize = 4;
+/// Wider heads would not fit the registers of the kernel on tensor cores.
+const MAX_DIM_ON_CORES: usize = 256;
 
 type Inputs<'a> = PagedInputs<&'a Access>;
 
 impl Generator<'_> {
     pub(in crate::backend::gpu::generate) fn write_pages(&mut self, call: &Call, half: Pages) {
-        let (rows, slots, result) = (&call.inputs[1], &call.inputs[2], &call.outputs[0]);
+        let rows = &call.inputs[1];
         if !updates_an_input(call, &self.buffers) {
-            self.copy(&call.inputs[0], result);
+            self.copy(&call.inputs[0], &call.outputs[0]);
         }
-        let [kv_heads, head_dim] = [1, 2].map(|axis| rows.layout.shape[axis]);
+        let value = self.element(rows, "item");
+        let body = self.write_to_page(call, half, "item", &value);
+        self.function.bytes = Some(2.0 * self.bytes([rows]));
+        self.function.may_follow_failure = true;
+        self.launch_each(rows.layout.len(), &body);
+    }
+
+    /// Statements that write `value`, which is the element `index` of the rows.
+    pub(in crate::backend::gpu::generate) fn write_to_page(
+        &mut self,
+        call: &Call,
+        half: Pages,
+        index: &str,
+        value: &str,
+    ) -> String {
+        let (rows, slots, result) = (&call.inputs[1], &call.inputs[2], &call.outputs[0]);
+        let [_, kv_heads, head_dim] = rows.layout.shape[..] else { unreachable!("the rows have three axes") };
         let [position_stride, feature_stride] = half.strides(head_dim);
-        let body = format!(
-            "const u64 slot = {}, head = item / {head_dim} % {kv_heads}, feature = item % {head_dim};\n\
+        self.function.barely_touched.push(result.buffer);
+        format!(
+            "const u64 slot = {}, head = {index} / {head_dim} % {kv_heads}, feature = {index} % {head_dim};\n\
              const u64 part = (slot / PAGE * {kv_heads} + head) * {};\n\
-             if (slot / PAGE < {}) {}[part + slot % PAGE * {position_stride} + feature * {feature_stride}] = ({}){};",
-            self.element(slots, &format!("item / {}", kv_heads * head_dim)),
+             if (slot / PAGE < {}) {}[part + slot % PAGE * {position_stride} + feature * {feature_stride}] = ({}){value};",
+            self.element(slots, &format!("{index} / {}", kv_heads * head_dim)),
             PAGE * head_dim,
             self.page_count(result),
             self.pointer(result),
             self.dtype(result),
-            self.element(rows, "item"),
-        );
-        self.function.bytes = Some(2.0 * self.bytes([rows]));
-        self.launch_each(rows.layout.len(), &body);
+        )
     }
 
     /// As a parameter, so that a cache which has grown needs no new source.
@@ -93,14 +109,20 @@ impl Generator<'_> {
 
     fn attend_in_place(&mut self, inputs: &Inputs, sizes: PagedSizes, options: Attention, out: &Access) {
         let PagedSizes { queries, heads, head_dim, value_dim, .. } = sizes;
-        let largest = MAX_GROUP.min(MAX_FEATURES / head_dim.max(value_dim));
+        let is_on_cores = self.options.approximates
+            && self.options.abilities.has_tensor_cores()
+            && [head_dim, value_dim].iter().all(|&dim| dim.is_multiple_of(16) && dim <= MAX_DIM_ON_CORES)
+            && [inputs.q, inputs.keys, inputs.values]
+                .iter()
+                .all(|input| self.is_aligned(input, [], VECTOR_BYTES));
+        let max_features = if is_on_cores { 2 * MAX_FEATURES } else { MAX_FEATURES };
+        let largest = MAX_GROUP.min(max_features / head_dim.max(value_dim));
         let group = (1..=largest).rfind(|&group| sizes.group().is_multiple_of(group)).unwrap_or(1);
         let (rows, groups, pitch) = (sizes.batch * queries, heads / group, value_dim + 2);
         let max_splits = sizes.table_width.div_ceil(WARPS).min(MAX_SPLITS);
         let splits = (BUSY_BLOCKS / (rows * groups)).clamp(1, max_splits);
         let parts = self.temporary(&[rows, heads, splits, pitch], DType::F32);
         let window = options.window.filter(|&window| window < sizes.max_keys).unwrap_or(0);
-        let seen = format!("const Visible<I> seen(length, {} - row % {queries}, {window});\n", queries - 1);
 
         let mut score = format!("product * {}", number(f64::from_bits(options.scale)));
         if let Some(cap) = options.soft_cap.map(|cap| number(f64::from_bits(cap))) {
@@ -113,42 +135,43 @@ impl Generator<'_> {
                 self.pointer(bias)
             );
         }
+        let is_known_early = [inputs.table, inputs.sequences, inputs.lengths]
+            .iter()
+            .all(|input| self.is_constant(input.buffer));
+        // A block without pages ends at once, which leaves its room to the launch after this one.
         let body = format!(
-            "const I row = block / {splits} / {groups}, head = block / {splits} % {groups} * {group};\n\
-             const I entry = row / {queries}, kv_head = head / {};\n{}{}{seen}\
+            "const I own = block / {splits}, split = block % {splits}, row = own / {groups}, head = own % {groups} * {group};\n\
+             const I entry = row / {queries}, kv_head = head / {};\n{}{}{}\
+             const Visible<I> seen(length, {} - row % {queries}, {window});\nif (split >= seen.splits({splits})) continue;\n\
              auto score = [=](f32 product, int g, I key) {{ return {score}; }};\n\
-             attend_to_pages<{group}, {head_dim}, {value_dim}, {splits}>(seen, (I)(block % {splits}),\n\
-             {} + (row * {heads} + head) * {head_dim}, {}, {}, block_of, score,\n{} + (row * {heads} + head) * {});",
+             {}<{group}, {head_dim}, {value_dim}, {splits}>(seen, split, {} + (row * {heads} + head) * {head_dim}, {}, {}, block_of, score);\n\
+             finish_split<{group}, {value_dim}, {splits}>(split, seen.splits({splits}), {} + (row * {heads} + head) * {}, {} + own,\n\
+             {} + (row * {heads} + head) * {value_dim});",
             sizes.group(),
+            if is_known_early { "" } else { "await_previous();\n" },
             self.length(inputs, sizes),
             self.block_of(inputs, sizes),
+            queries - 1,
+            if is_on_cores { "attend_on_cores" } else { "attend_in_f32" },
             self.pointer(inputs.q),
             self.pointer(inputs.keys),
             self.pointer(inputs.values),
             self.pointer(&parts),
             splits * pitch,
-        );
-        self.share(group * (head_dim + WARPS * (PAGE + pitch)) * size_of::<f32>());
-        self.include(&HEADER);
-        let elements = (rows * Self::likely_keys(sizes) * (head_dim + value_dim)) as f64;
-        self.function.bytes = Some(elements * (groups * self.dtype(inputs.keys).size()) as f64);
-        self.function.operations = 2.0 * elements * heads as f64;
-        self.launch(rows * groups * splits, &body);
-
-        let threads = value_dim.div_ceil(JOINED);
-        let body = format!(
-            "const I at = item / {threads}, row = at / {heads}, entry = row / {queries}, first = item % {threads} * {JOINED};\n{}{seen}\
-             const auto joined = join<{JOINED}, I>({} + at * {}, 0, seen.splits({splits}), first, {value_dim});\n\
-             EACH(e, {JOINED}) if (first + e < {value_dim}) {}[at * {value_dim} + first + e] = joined.sums[e] * inverse_of(joined.total);",
-            self.length(inputs, sizes),
-            self.pointer(&parts),
-            splits * pitch,
+            if splits > 1 { self.counters(rows * groups) } else { "(u64*)0".to_owned() },
             self.pointer(out),
         );
-        self.include(&HEADER);
-        // Few of the splits have any keys, unless the sequence is long.
-        self.function.bytes = Some(2.0 * self.bytes([out]));
-        self.launch_each(rows * heads * threads, &body);
+        let of_f32 = if is_on_cores { 0 } else { head_dim + WARPS * PAGE };
+        self.share(group * (WARPS * pitch + of_f32) * size_of::<f32>());
+        self.include(if is_on_cores { &ON_CORES } else { &HEADER });
+        let element_bytes = self.dtype(inputs.keys).size();
+        self.function.resident = (is_on_cores && head_dim.max(value_dim) * element_bytes > 128).then_some(1);
+        self.function.awaits_itself = true;
+        self.function.may_follow_failure = !self.is_donated(out.buffer);
+        let elements = (rows * Self::likely_keys(sizes) * (head_dim + value_dim)) as f64;
+        self.function.bytes = Some(elements * (groups * element_bytes) as f64);
+        self.function.operations = 2.0 * elements * heads as f64;
+        self.launch(rows * groups * splits, &body);
     }
 
     /// `[batch, kv heads, keys, dim]` in the queries' type, filled up to each entry's length.

@@ -1,10 +1,11 @@
 // Attention of single queries to a paged KV cache, as in decoding.
 //
 // A block takes `GROUP` query heads that share a key head, so each page is read once for them all. Its warps take pages in turn,
-// and a long sequence is split among `SPLITS` blocks. A split leaves, for each head, its weighted sums of the values, and after
-// those its largest score and its total.
+// and a long sequence is split among `SPLITS` blocks. A warp leaves a part for each head at the start of shared memory: its
+// weighted sums of the values, and after those its largest score and its total. A split's parts are alike.
 
-#define WARPS (THREADS / 32)
+// One for each warp.
+const int PAGES_A_TURN = THREADS / 32;
 
 // The keys that one query sees.
 template <class I> struct Visible {
@@ -16,26 +17,25 @@ template <class I> struct Visible {
     }
     DEVICE I first_page() const { return first / PAGE; }
     DEVICE I end_page() const { return (end + PAGE - 1) / PAGE; }
-    // The splits that get any page.
-    DEVICE I splits(I most) const { return smaller(most, (end_page() - first_page() + WARPS - 1) / WARPS); }
+    // The splits that have any work. Without keys, the first writes zeros.
+    DEVICE I splits(I most) const { return smaller(most, larger((I)1, (end_page() - first_page() + PAGES_A_TURN - 1) / PAGES_A_TURN)); }
 };
 
 // `block_of(page)` numbers the key head's part of the sequence's page, and `score(product, head, key)` applies the options.
 template <int GROUP, int DIM, int VALUE_DIM, int SPLITS, class I, class Q, class E, class Block, class ToScore>
-DEVICE void attend_to_pages(Visible<I> seen, I split, const Q* q, const E* keys, const E* values, Block block_of, ToScore score,
-                            f32* parts) {
+DEVICE void attend_in_f32(Visible<I> seen, I split, const Q* q, const E* keys, const E* values, Block block_of, ToScore score) {
     const int COLS = (VALUE_DIM + 31) / 32, PITCH = VALUE_DIM + 2, thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
-    if (split >= seen.splits(SPLITS)) return;
-    f32* queries = SHARED(f32, 0);
+    await_previous();
+    f32* of_warps = SHARED(f32, 0);
+    f32* queries = of_warps + GROUP * PAGES_A_TURN * PITCH;
     f32* weights = queries + GROUP * DIM + warp * GROUP * PAGE;
-    f32* of_warps = queries + GROUP * DIM + WARPS * GROUP * PAGE;
     for (int at = thread; at < GROUP * DIM; at += THREADS) queries[at] = (f32)q[at];
     __syncthreads();
 
     // Each lane has a position for the scores, and some features for the sums.
     f32 peaks[GROUP], totals[GROUP] = {}, sums[GROUP][COLS] = {};
     EACH(g, GROUP) peaks[g] = MASKED;
-    for (I turn = seen.first_page() + split * WARPS; turn < seen.end_page(); turn += SPLITS * WARPS) {
+    for (I turn = seen.first_page() + split * PAGES_A_TURN; turn < seen.end_page(); turn += SPLITS * PAGES_A_TURN) {
         const I page = turn + warp, key = page * PAGE + lane;
         const bool has_page = page < seen.end_page();
         const u64 block = has_page ? block_of(page) : 0;
@@ -68,20 +68,45 @@ DEVICE void attend_to_pages(Visible<I> seen, I split, const Q* q, const E* keys,
     }
 
     EACH(g, GROUP) {
-        f32* own = of_warps + (g * WARPS + warp) * PITCH;
+        f32* own = of_warps + (g * PAGES_A_TURN + warp) * PITCH;
         const f32 total = team_sum<32>(totals[g]);
         EACH(c, COLS) if (c * 32 + lane < VALUE_DIM) own[c * 32 + lane] = sums[g][c];
         if (lane == 0) own[VALUE_DIM] = peaks[g], own[VALUE_DIM + 1] = total;
     }
+}
+
+// Feature `col` of the first `count` of `MOST` parts, joined. The loops are unrolled, so that all their loads are on their way at once.
+template <int MOST, int VALUE_DIM> DEVICE Joined<1> join_parts(const f32* parts, int count, int col) {
+    Joined<1> joined = {{}, MASKED, 0.0f};
+    EACH(at, MOST) joined.peak = larger(joined.peak, parts[smaller(at, count - 1) * (VALUE_DIM + 2) + VALUE_DIM]);
+    EACH(at, MOST) {
+        const f32* part = parts + smaller(at, count - 1) * (VALUE_DIM + 2);
+        const f32 share = at < count ? expf(part[VALUE_DIM] - shift_of(joined.peak)) : 0.0f;
+        joined.total = fmaf(share, part[VALUE_DIM + 1], joined.total);
+        joined.sums[0] = fmaf(share, part[col], joined.sums[0]);
+    }
+    return joined;
+}
+
+// Joins the warps' parts. If there are several `splits`, the last of them to get here joins theirs, so that needs no launch.
+template <int GROUP, int VALUE_DIM, int SPLITS, class Out> DEVICE void finish_split(int split, int splits, f32* parts, u64* counter, Out* out) {
+    const int PITCH = VALUE_DIM + 2;
     __syncthreads();
-    for (int at = thread; at < GROUP * VALUE_DIM; at += THREADS) {
+    for (int at = threadIdx.x; at < GROUP * VALUE_DIM; at += THREADS) {
         const int g = at / VALUE_DIM, col = at % VALUE_DIM;
-        const Joined<1> joined = join<1>(of_warps + g * WARPS * PITCH, 0, WARPS, col, VALUE_DIM);
+        const Joined<1> joined = join_parts<PAGES_A_TURN, VALUE_DIM>(SHARED(f32, 0) + g * PAGES_A_TURN * PITCH, PAGES_A_TURN, col);
+        if (SPLITS == 1 || splits == 1) {
+            out[at] = joined.sums[0] * inverse_of(joined.total);
+            continue;
+        }
         f32* part = parts + (g * SPLITS + split) * PITCH;
         part[col] = joined.sums[0];
         if (col == 0) part[VALUE_DIM] = joined.peak, part[VALUE_DIM + 1] = joined.total;
     }
     __syncthreads();
+    if (SPLITS == 1 || splits == 1 || !is_last_block(counter, splits)) return;
+    for (int at = threadIdx.x; at < GROUP * VALUE_DIM; at += THREADS) {
+        const Joined<1> joined = join_parts<SPLITS, VALUE_DIM>(parts + at / VALUE_DIM * SPLITS * PITCH, splits, at % VALUE_DIM);
+        out[at] = joined.sums[0] * inverse_of(joined.total);
+    }
 }
-
-#undef WARPS

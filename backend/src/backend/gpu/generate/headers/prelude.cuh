@@ -41,12 +41,15 @@ DEVICE void let_next_begin() {}
 DEVICE void await_previous() {}
 #endif
 
-// Whether all other blocks of the launch have come here already. If so, what they have written can be read.
-DEVICE bool is_last_block(const u64* counter) {
+// Whether the others of so many `blocks` have come here already. If so, what they have written can be read, and the counter is 0 again.
+DEVICE bool is_last_block(const u64* counter, u32 blocks) {
     __shared__ bool is_last;
     __threadfence();
     __syncthreads();
-    if (threadIdx.x == 0) is_last = atomicAdd((u64*)counter, 1ull) == gridDim.x - 1;
+    if (threadIdx.x == 0) {
+        is_last = atomicAdd((u64*)counter, 1ull) == blocks - 1;
+        if (is_last) *(u64*)counter = 0;
+    }
     __syncthreads();
     if (is_last) __threadfence();
     return is_last;
