@@ -68,7 +68,6 @@ inline void load_once(unsigned (&to)[4], const void* from) {
     const Vector loaded = *static_cast<const Vector*>(from);
     __builtin_memcpy(to, &loaded, 16);
 }
-inline void prefetch(const void*) {}
 void copy_ahead(void* to, const void* from), end_group(), await_groups(unsigned left), __syncwarp();
 template <int LEFT> void await_groups() { await_groups(LEFT); }
 unsigned fma_pairs(unsigned a, unsigned b, unsigned c), __byte_perm(unsigned low, unsigned high, unsigned choices);

@@ -8,7 +8,6 @@
 DEVICE void load_once(u32 (&to)[4], const void* from) {
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
 }
-DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
 // Starts to copy 16 aligned bytes to shared memory, as part of the group that `end_group` closes.
 DEVICE void copy_ahead(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((u32)__cvta_generic_to_shared(to)), "l"(from) : "memory");
@@ -90,13 +89,14 @@ template <class F, int DEPTH, int STRIPS, int HELD> struct BlockWeights {
             const u32 from_128 = __byte_perm(quants.bytes, 0x43u, 0x4140u + which * 0x202u);
             const u32 centred = fma_pairs(from_128, 0x3f803f80u, (0xc300u + F::ZERO) * 0x10001u);
             return fma_pairs(centred, pack(quants.scale, quants.scale), pack(-quants.minimum, -quants.minimum));
+        } else {
+            f32 values[2];
+            EACH(e, 2) {
+                const f32 centred = __uint_as_float(__byte_perm(quants.bytes, 0x4b00u, 0x5440u + 2 * which + e)) - (8388608.0f + F::ZERO);
+                values[e] = fmaf(centred, quants.scale, -quants.minimum);
+            }
+            return pack(values[0], values[1]);
         }
-        f32 values[2];
-        EACH(e, 2) {
-            const f32 centred = __uint_as_float(__byte_perm(quants.bytes, 0x4b00u, 0x5440u + 2 * which + e)) - (8388608.0f + F::ZERO);
-            values[e] = fmaf(centred, quants.scale, -quants.minimum);
-        }
-        return pack(values[0], values[1]);
     }
 };
 
