@@ -29,7 +29,7 @@ fn find(names: &[(usize, String)], buffer: usize) -> Option<String> {
 impl Registers {
     /// Notes that `pack` already holds the thread's elements of `access`.
     pub fn provide(&mut self, access: &Access, pack: String) {
-        self.packs.push((access.clone(), pack, true));
+        self.packs.push((access.clone(), format!("{pack}.at[e]"), true));
     }
 
     pub(super) fn position_of(&self, access: &Access) -> Option<usize> {
