@@ -169,9 +169,15 @@ impl Generator<'_> {
             footprint.written.push(Extent::APART);
         }
         let bits = if reach.max(blocks.saturating_mul(THREADS)) > MAX_NARROW { 64 } else { 32 };
+        // A compiler that expects further turns keeps values in registers for them.
+        let next = if blocks <= MAX_BLOCKS {
+            format!("IS_TAIL ? block + 1 : {blocks}")
+        } else {
+            "block + block_step".to_owned()
+        };
         let body = format!(
             "{{\ntypedef i{bits} I;\ntypedef u{bits} U;\n{declarations}\
-             _Pragma(\"unroll 1\") for (I block = first_block; block < {blocks}; block += block_step) {{\n{body}\n}}\n}}\n"
+             _Pragma(\"unroll 1\") for (I block = first_block; block < {blocks}; block = {next}) {{\n{body}\n}}\n}}\n"
         );
         let [launched, threads, shared_bytes] =
             [blocks.min(MAX_BLOCKS), alone_with.unwrap_or(THREADS), shared_bytes].map(|n| n as u32);
