@@ -70,6 +70,7 @@ inline void load_once(unsigned (&to)[4], const void* from) {
 }
 void copy_ahead(void* to, const void* from), end_group(), await_groups(unsigned left), __syncwarp();
 template <int LEFT> void await_groups() { await_groups(LEFT); }
+float __shfl_sync(unsigned, float value, int lane);
 unsigned fma_pairs(unsigned a, unsigned b, unsigned c), __byte_perm(unsigned low, unsigned high, unsigned choices);
 
 // They are inexact, as a GPU's are.

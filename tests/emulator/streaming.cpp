@@ -52,6 +52,12 @@ unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
     return pack(std::fma(low(a), low(b), low(c)), std::fma(high(a), high(b), high(c)));
 }
 
+float __shfl_sync(unsigned, float value, int lane) {
+    float chosen;
+    with_all_lanes(&value, [&](const void* const* all) { chosen = *static_cast<const float*>(all[lane]); });
+    return chosen;
+}
+
 void __syncwarp() { exchange_bits(0, 1); }
 
 unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {

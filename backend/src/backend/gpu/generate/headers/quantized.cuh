@@ -1,4 +1,5 @@
-// Reading quantized blocks. A format is a struct with its `VALUES` and `BYTES`, and `quants(block, at)` for a multiple of 4.
+// Reading quantized blocks. A format is a struct with the `VALUES` and the `BYTES` of a block, the `BITS` of a quant, its `ZERO`,
+// and `quants(block, at)` for a multiple of 4. Only a format whose `ZERO` is 0 may have a minimum.
 
 // Four neighbours, each of which stands for `(byte - ZERO) * scale - minimum`.
 struct Quants {

@@ -1,7 +1,7 @@
 // Products of up to 64 tokens with weights that are read once, on tensor cores. Needs sm_80.
 //
 // The weights are the left operand of `mma`, in strips of 16 rows, and the tokens are its 8 columns. The order along the depth is free if
-// both operands agree on it. So of each run of 32, lane l takes the 8 neighbours number l % 4, in its rows l / 4 and l / 4 + 8.
+// both operands agree on it. So of each run of 32, a lane takes the 8 values that are quickest to load, in its rows l / 4 and l / 4 + 8.
 
 #if __CUDA_ARCH__ >= 800
 // Not `ld.global.nc`, which the assembler may move below `await_previous`.
@@ -31,9 +31,8 @@ template <class T> DEVICE Words<4> as_pairs(const Words<4>* pieces) {
     return pairs;
 }
 template <> DEVICE Words<4> as_pairs<bf16>(const Words<4>* pieces) { return pieces[0]; }
-template <class T> DEVICE Words<4> load_pairs(const T* from) { return as_pairs<T>((const Words<4>*)from); }
 
-// Floats go straight to registers, `HELD` turns ahead. A turn is a run.
+// Floats go straight to registers, `HELD` turns ahead. A turn is a run, of which a lane has 8 neighbours.
 template <class T, int DEPTH, int STRIPS, int HELD> struct FloatWeights {
     static const int RUNS = 1, PIECES = sizeof(T) / 2, ROW_BYTES = DEPTH * sizeof(T);
     const u8* rows[STRIPS][2];
@@ -46,9 +45,11 @@ template <class T, int DEPTH, int STRIPS, int HELD> struct FloatWeights {
     template <int LEFT> DEVICE void await() {}
     DEVICE void release() {}
     DEVICE Words<4> pairs(int held, int, int s, int h, int, const u8*) const { return as_pairs<T>(raw[held][s][h]); }
+    template <class X> static DEVICE Words<4> inputs(const X* run) { return as_pairs<X>((const Words<4>*)(run + threadIdx.x % 4 * 8)); }
 };
 
-// Blocks are aligned to only 2 bytes, so a warp copies them to its `room` in shared memory, as they lie. A turn is 8 runs.
+// Blocks are aligned to only 2 bytes, so a warp copies them to its `room` in shared memory, as they lie. A turn is 8 runs. A lane has 4
+// neighbours in each half of a run, which formats of 4 bits keep in one word.
 template <class F, int DEPTH, int STRIPS, int HELD> struct BlockWeights {
     static const int RUNS = 8, TURN_BYTES = 256 / F::VALUES * F::BYTES, ROW_BYTES = DEPTH / F::VALUES * F::BYTES;
     static const bool IS_ALIGNED = TURN_BYTES % 16 == 0 && ROW_BYTES % 16 == 0;
@@ -77,22 +78,32 @@ template <class F, int DEPTH, int STRIPS, int HELD> struct BlockWeights {
         const QuantBlock<true> block = {room + place(held, s, h), (u32)(skew(turn, s, h) + run * 32 / F::VALUES * F::BYTES)};
         Words<4> pairs;
         EACH(i, 2) {
-            const Quants quants = F::quants(block, run * 32 % F::VALUES + threadIdx.x % 4 * 8 + i * 4);
+            const Quants quants = F::quants(block, run * 32 % F::VALUES + i * 16 + threadIdx.x % 4 * 4);
             EACH(j, 2) pairs.at[2 * i + j] = pair_of(quants, j);
         }
         return pairs;
     }
 
+    template <class X> static DEVICE Words<4> inputs(const X* run) {
+        const int WORDS = sizeof(X);
+        Words<4> pieces[WORDS / 2];
+        EACH(i, 2) {
+            const Words<WORDS> four = *(const Words<WORDS>*)(run + i * 16 + threadIdx.x % 4 * 4);
+            EACH(w, WORDS) pieces[(i * WORDS + w) / 4].at[(i * WORDS + w) % 4] = four.at[w];
+        }
+        return as_pairs<X>(pieces);
+    }
+
     // No conversion is needed: a small number in the low bits of a power of two is added to it.
     static DEVICE u32 pair_of(Quants quants, int which) {
         if constexpr (F::BITS < 8) {
-            const u32 from_128 = __byte_perm(quants.bytes, 0x43u, 0x4140u + which * 0x202u);
+            const u32 from_128 = __byte_perm(0x43434343u, quants.bytes, 0x0504u + which * 0x202u);
             const u32 centred = fma_pairs(from_128, 0x3f803f80u, (0xc300u + F::ZERO) * 0x10001u);
-            return fma_pairs(centred, pack(quants.scale, quants.scale), pack(-quants.minimum, -quants.minimum));
+            return fma_pairs(centred, pack(quants.scale, quants.scale), F::ZERO == 0 ? pack(-quants.minimum, -quants.minimum) : 0x80008000u);
         } else {
             f32 values[2];
             EACH(e, 2) {
-                const f32 centred = __uint_as_float(__byte_perm(quants.bytes, 0x4b00u, 0x5440u + 2 * which + e)) - (8388608.0f + F::ZERO);
+                const f32 centred = __uint_as_float(__byte_perm(0x4b000000u, quants.bytes, 0x3004u + 2 * which + e)) - (8388608.0f + F::ZERO);
                 values[e] = fmaf(centred, quants.scale, -quants.minimum);
             }
             return pack(values[0], values[1]);
@@ -134,7 +145,7 @@ template <class Weights, int TOKENS, int DEPTH, int STRIPS, int SHARERS, int HEL
                 Words<4> left[STRIPS][2];
                 EACH(s, STRIPS) EACH(h, 2) left[s][h] = weights.pairs(held, turn, s, h, run, own_room);
                 EACH(c, COLUMNS) {
-                    const Words<4> right = load_pairs(token(smaller(c * 8 + LANE / 4, TOKENS - 1)) + start + LANE % 4 * 8);
+                    const Words<4> right = Weights::inputs(token(smaller(c * 8 + LANE / 4, TOKENS - 1)) + start);
                     EACH(s, STRIPS) EACH(i, 2) {
                         const u32 a[4] = {left[s][0].at[2 * i], left[s][1].at[2 * i], left[s][0].at[2 * i + 1], left[s][1].at[2 * i + 1]};
                         mma(sums[i % CHAINS][s][c], a, right.at[2 * i], right.at[2 * i + 1]);
