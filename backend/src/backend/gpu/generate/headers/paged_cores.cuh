@@ -3,11 +3,10 @@
 // The rows, columns and depth of `mma` may stand in any order, so the keys and values go from their pages straight
 // to registers. Lane 4 g + t has the scores of head g for the positions 8 t to 8 t + 7.
 
-// Starts to bring a page of each kind to the second-level cache, which may come before `await_previous`.
-template <int DIM, int VALUE_DIM, class E> DEVICE void prefetch_page(const E* keys, const E* values, u64 block) {
-    const int LINE = 128 / sizeof(E);
-    for (int at = LANE * LINE; at < DIM * PAGE; at += 32 * LINE) prefetch(keys + block * (DIM * PAGE) + at);
-    for (int at = LANE * LINE; at < VALUE_DIM * PAGE; at += 32 * LINE) prefetch(values + block * (VALUE_DIM * PAGE) + at);
+// Starts to bring a key head's part of a page to the second-level cache, which may come before `await_previous`.
+template <int DIM, class E> DEVICE void prefetch_page(const E* pages, u64 block) {
+    const int LINE = 128 / sizeof(E), LINES = DIM * PAGE / LINE;
+    EACH(i, (LINES + 31) / 32) prefetch(pages + block * (DIM * PAGE) + (i * 32 + threadIdx.x % 32) % LINES * LINE);
 }
 
 // `N` neighbours in a page, kept as words so that a compiler does not give each half a register.
@@ -34,10 +33,10 @@ template <int GROUP, int DIM, int VALUE_DIM, int SPLITS, class I, class Q, class
 DEVICE void attend_on_cores(Visible<I> seen, I split, const Q* q, const E* keys, const E* values, Block block_of, ToScore score) {
     // The neighbouring features of the values that a lane loads at once.
     const int RUN = VALUE_DIM % 64 == 0 ? 8 : VALUE_DIM % 32 == 0 ? 4 : 2, RUNS = VALUE_DIM / (8 * RUN);
-    const int g = LANE / 4, t = LANE % 4, warp = threadIdx.x / 32;
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32;
     I page = seen.first_page() + split * PAGES_A_TURN + warp;
     u64 block = page < seen.end_page() ? block_of(page) : 0;
-    if (page < seen.end_page()) prefetch_page<DIM, VALUE_DIM>(keys, values, block);
+    if (page < seen.end_page()) prefetch_page<DIM>(keys, block), prefetch_page<VALUE_DIM>(values, block);
     await_previous();
 
     u32 queries[DIM / 16][4] = {};
@@ -56,7 +55,6 @@ DEVICE void attend_on_cores(Visible<I> seen, I split, const Q* q, const E* keys,
             EACH(i, 8) to[i].load(own_values + i * VALUE_DIM + run * 8 * RUN, is_seen(i));
         };
         page += SPLITS * PAGES_A_TURN;
-        if (page < seen.end_page()) block = block_of(page);
 
         f32 products[4][4] = {};
         EACH(step, DIM / 16) {
@@ -65,9 +63,13 @@ DEVICE void attend_on_cores(Visible<I> seen, I split, const Q* q, const E* keys,
             auto pair = [&](int i, int j) { return pack(features[i].at(j), features[i + 1].at(j)); };
             EACH(j, 4) mma(products[j], queries[step], pair(0, j), pair(2, j));
         }
+        // The branch also keeps the compiler from loading the values with the keys, for which it lacks the registers.
+        if (page < seen.end_page()) {
+            block = block_of(page);
+            prefetch_page<DIM>(keys, block), prefetch_page<VALUE_DIM>(values, block);
+        }
         Neighbours<E, RUN> rows[8];
         values_of(0, rows);
-        if (page < seen.end_page()) prefetch_page<DIM, VALUE_DIM>(keys, values, block);
 
         f32 weights[8], raised = peak;
         EACH(i, 8) {
