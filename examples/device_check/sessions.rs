@@ -15,6 +15,7 @@ pub fn all() -> Vec<Check> {
         Check::new("paged_attention", |device| paged_attention(device, 3e-5)),
         Check::new("mixed_paged_attention", |device| paged_attention(device.with_mixed_precision(), 2e-2)),
         Check::new("half_caches", half_caches),
+        Check::new("ends_of_requests", |device| Ok(vec![Output::text(&ends_of_requests(device)?)])),
         Check::new("sessions", |device| Ok(vec![Output::text(&format!("{:?}", sixteen_sessions(device)?))])),
     ]
 }
@@ -74,6 +75,23 @@ fn half_caches(device: Device) -> Result<Vec<Output>> {
         }
     }
     Ok(outputs)
+}
+
+/// A GPU reads each token before the host has seen it. Nothing may show that when a request is dropped, meets its end token,
+/// has no token to choose, or fills the context.
+fn ends_of_requests(device: Device) -> Result<String> {
+    let greedy = |max_tokens| Request::new(max_tokens, Sampling::greedy());
+    let mut session = Session::new(small_model(device)?);
+    session.push(&prompt(3))?;
+    let first: Vec<u32> = session.generate(greedy(9)).take(3).collect::<Result<_>>()?;
+    session.rewind(4);
+    let mut items: Vec<Result<u32>> = session.generate(greedy(9).stop_at(vec![first[2]])).collect();
+    let all_banned = Sampling::greedy().suppress_tokens((0..300).collect());
+    items.extend(session.generate(Request::new(9, all_banned)));
+    session.push(&prompt(96 - session.tokens().len() as u32))?;
+    items.extend(session.generate(greedy(9)));
+    let items: Vec<_> = items.into_iter().map(|item| item.map_err(|error| error.to_string())).collect();
+    Ok(format!("{items:?} {:?}", session.tokens()))
 }
 
 /// The tokens of 16 forks of one prompt, which sample in every way, are rewound and forked again, and go on.

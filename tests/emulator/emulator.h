@@ -10,6 +10,7 @@
 // EMULATOR_HUNGRY   makes the libraries fail unless so many bytes of the GPU are free
 // EMULATOR_FAILING  makes the libraries fail in "preparing" or in "running" a product
 // EMULATOR_CUDNN_VERSION is what cuDNN reports, and EMULATOR_CUDNN_WORKSPACE the bytes that it asks for a filters' gradient
+// EMULATOR_NO_WAITING lets a launch that begins early run on past `await_previous`
 // EMULATOR_TWO_GPUS makes it count two, of which a process can use one
 // EMULATOR_OLD_DRIVER, EMULATOR_NO_GRAPHS, EMULATOR_NO_ALGORITHMS and EMULATOR_WRONG_CONTRACTIONS bring about those faults of an installation
 

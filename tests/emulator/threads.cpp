@@ -123,7 +123,8 @@ const void* this_thread() { return &current->fibers[threadIdx.x]; }
 
 void await_previous() {
     current->has_awaited = true;
-    if (current->is_early) wait(State::Awaiting);
+    static const bool never_waits = !setting("EMULATOR_NO_WAITING").empty();
+    if (current->is_early && !never_waits) wait(State::Awaiting);
 }
 
 void __syncthreads() { wait(State::AtBarrier); }

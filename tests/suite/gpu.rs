@@ -340,6 +340,23 @@ fn sixteen_sessions_with_forks_and_rewinds_give_the_tokens_of_the_cpu() {
 }
 
 #[test]
+fn a_decoder_streams_its_weights_and_its_host_reads_a_token_while_the_next_pass_is_queued() {
+    for order in ["", "reversed"] {
+        let checks = "streamed_decoder streamed_q4_0 ends_of_requests";
+        let (printed, _, calls) = check_with("streaming", "cuda", checks, ("EMULATOR_REVERSED", order));
+        assert_contains(&printed, &["3 of 3 checks passed"]);
+        assert!(calls["early launch"] > 100 && calls["wait with work queued"] > 20, "{calls:?}");
+    }
+}
+
+#[test]
+fn a_launch_that_begins_early_and_does_not_wait_gives_a_wrong_result() {
+    let mut command = examples::command("device_check", &["--device", "cuda", "streamed_q4_0"]);
+    let _calls = emulate(command.env("EMULATOR_NO_WAITING", "1"), "no_waiting", &NEEDED);
+    assert_contains(&String::from_utf8_lossy(&command.output().unwrap().stdout), &["MISMATCH"]);
+}
+
+#[test]
 fn a_library_that_fails_to_run_a_product_is_replaced_by_our_kernels() {
     let checks = "bias_and_residual residual_of_one_row many_windows";
     let (printed, warnings, calls) = check_with("failing", "cuda", checks, ("EMULATOR_FAILING", "running"));
