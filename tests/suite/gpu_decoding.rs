@@ -33,25 +33,20 @@ fn launches_of_a_step(model: &dyn LanguageModel, sequences: usize) -> Result<Vec
 #[test]
 fn a_layer_takes_five_launches_with_no_tail_for_any_format_and_up_to_64_sequences() -> Result<()> {
     for precision in [Precision::BF16, Precision::F16, Precision::Q8, Precision::Q4_0, Precision::Q6K] {
-        let (shallow, deep) = (llama(3, precision)?, llama(4, precision)?);
+        let model = llama(3, precision)?;
         for sequences in [1, 16, 64] {
-            let launches = launches_of_a_step(&*deep, sequences)?;
-            assert_eq!(launches.len() - launches_of_a_step(&*shallow, sequences)?.len(), 5, "{launches:#?}");
-            // Only queries, keys and values share a launch.
-            let second = launches
-                .iter()
-                .enumerate()
-                .filter(|(_, launch)| launch.name.starts_with("paged"))
+            let launches = launches_of_a_step(&*model, sequences)?;
+            // From the attention of one layer to that of the next. Only queries, keys and values share a launch.
+            let mut layers =
+                launches.split(|launch| launch.name.starts_with("paged") && !launch.name.contains("among"));
+            let jobs = layers
                 .nth(1)
                 .unwrap()
-                .0;
-            let shared: Vec<_> = launches[second..][..5]
                 .iter()
-                .map(|launch| launch.name.split_once("among ").map(|(_, jobs)| jobs))
-                .collect();
+                .map(|launch| launch.name.split_once("among ").map(|(_, jobs)| jobs));
             assert_eq!(
-                shared,
-                [None, None, None, None, Some("3 jobs")],
+                Vec::from_iter(jobs),
+                [None, None, None, Some("3 jobs")],
                 "{precision}, {sequences}: {launches:#?}"
             );
         }
