@@ -69,7 +69,7 @@ pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
         let body = bodies.iter().position(|&known| known == job.body).unwrap_or_else(|| {
             let _ = write!(
                 source,
-                "template <bool IS_TAIL> DEVICE void job{}(const u64* parameters, u32 first_block, u32 block_step) {}",
+                "DEVICE void job{}(const u64* parameters, bool is_tail, u32 first_block, u32 block_step) {}",
                 bodies.len(),
                 job.body
             );
@@ -91,14 +91,14 @@ pub(super) fn of(main: &[Job], tail: &[Job]) -> String {
     for body in BTreeSet::from_iter(of_main.iter().map(|place| place.body)) {
         let _ = writeln!(
             source,
-            "if (body == {body}) job{body}<false>(parameters + own, blockIdx.x - first, blocks);"
+            "if (body == {body}) job{body}(parameters + own, false, blockIdx.x - first, blocks);"
         );
     }
     if !tail.is_empty() {
         let _ = writeln!(source, "if (!is_last_block(parameters + {first_parameter}, gridDim.x)) return;");
     }
     for JobPosition { body, first_parameter, .. } in of_tail {
-        let _ = writeln!(source, "job{body}<true>(parameters + {first_parameter}, 0, 1);\n__syncthreads();");
+        let _ = writeln!(source, "job{body}(parameters + {first_parameter}, true, 0, 1);\n__syncthreads();");
     }
     source + "}\n"
 }

@@ -171,7 +171,7 @@ impl Generator<'_> {
         let bits = if reach.max(blocks.saturating_mul(THREADS)) > MAX_NARROW { 64 } else { 32 };
         // A compiler that expects further turns keeps values in registers for them.
         let next = if blocks <= MAX_BLOCKS {
-            format!("IS_TAIL ? block + 1 : {blocks}")
+            format!("is_tail ? block + 1 : {blocks}")
         } else {
             "block + block_step".to_owned()
         };
