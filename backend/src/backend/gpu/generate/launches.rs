@@ -39,6 +39,8 @@ pub(super) struct Job {
     pub is_alone: bool,
     /// The blocks that a multiprocessor must have registers for. Left to itself, the compiler spills some to fit more.
     pub resident: usize,
+    /// Whether it has work to do before the launch ahead has ended, which as a tail it could not.
+    pub begins_early: bool,
     pub has_checks: bool,
     /// That of the plan.
     pub kernel: usize,
@@ -151,6 +153,7 @@ impl Launches {
             let [main, tail] = &self.open;
             let longer = total(tail.iter().chain(&jobs));
             let is_tail = (Some(1)..=Some(MOST_COUNTED_BLOCKS)).contains(&total(main).blocks)
+                && !(self.can_overlap && jobs.iter().any(|job| job.begins_early))
                 && longer.blocks <= Some(TAIL_BLOCKS)
                 && longer.bytes <= TAIL_BYTES
                 && longer.operations <= TAIL_OPERATIONS;

@@ -160,6 +160,7 @@ impl Generator<'_> {
             headers,
             alone_with,
             resident,
+            awaits_itself,
             operations,
             unit,
             ..
@@ -189,6 +190,7 @@ impl Generator<'_> {
             footprint,
             cost: Cost { bytes, operations, unit, blocks: Some(blocks) },
             is_alone: alone_with.is_some(),
+            begins_early: awaits_itself,
             resident: resident.unwrap_or(if alone_with.is_some() { 1 } else { 2 }),
             has_checks,
             kernel: self.kernel,
