@@ -68,7 +68,9 @@ fn shared_rows(pass: &Loop) -> Option<[usize; 2]> {
     let repeated = |from: &Access| {
         let layout = from.layout.coalesced();
         let (&[segment, cols], &strides) = layout.shape.last_chunk().zip(layout.strides.last_chunk())?;
-        (strides == [0, 1] && segment >= FEWEST_SHARING_ROWS).then_some([segment, cols])
+        // Rows that are no whole packs would leave a thread one element at a time.
+        (strides == [0, 1] && segment >= FEWEST_SHARING_ROWS && cols.is_multiple_of(4))
+            .then_some([segment, cols])
     };
     let all: Vec<[usize; 2]> = pass.loads.iter().filter_map(repeated).collect();
     let shortest = all.iter().copied().min()?;

@@ -230,8 +230,9 @@ impl Generator<'_> {
             text += if passes_through_memory { "__syncthreads();\n" } else { "" };
         }
         // One may be stored over another, which all threads must have loaded by then.
+        let is_own = |from: &Access| singles.iter().any(|(to, _)| to.buffer == from.buffer);
         let mut single_loads = loops.iter().filter(|pass| teams.is_single(pass)).flat_map(|pass| &pass.loads);
-        text += if single_loads.any(|from| !registers.holds(from)) { "__syncthreads();\n" } else { "" };
+        text += if single_loads.any(|from| !is_own(from)) { "__syncthreads();\n" } else { "" };
         for (to, name) in singles {
             if self.buffers[to.buffer].home != Home::Tile {
                 let _ = writeln!(text, "if (is_due && lane == 0) {} = {name};", self.element(&to, "item"));
