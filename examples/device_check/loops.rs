@@ -25,16 +25,17 @@ fn norm_in_small_teams(device: Device) -> Result<Vec<Output>> {
     }))
 }
 
-/// Rows that stay in shared memory, in packs and not, and one that is too long for that.
+/// Rows that stay in shared memory, in pairs of bf16, in packs and as single elements, and a few that are cut into parts.
 fn loss_of_long_rows(device: Device) -> Result<Vec<Output>> {
     let mut outputs = Vec::new();
-    for (classes, is_bf16) in [(9000, true), (1301, false), (8000, false)] {
-        let logits: DynTensor = normal(&[3, classes], 0, device)? * 3.0;
-        let labels = DynTensor::<u32>::from_slice(&[0, 700, classes as u32 - 1], [3])?.to_device(device)?;
+    for (rows, classes, is_bf16) in [(64, 8200, true), (3, 8000, false), (3, 1301, false), (3, 9000, true)] {
+        let logits: DynTensor = normal(&[rows, classes], 0, device)? * 3.0;
+        let labels = Vec::from_iter((0..rows).map(|row| (row * (classes - 1) / (rows - 1)) as u32));
+        let labels = DynTensor::<u32>::from_slice(&labels, [rows])?.to_device(device)?;
         let rounded = logits.cast::<bf16>();
         rounded.eval()?;
         let inputs = [if is_bf16 { rounded.cast() } else { logits }];
-        let loss = |[logits]: &[DynTensor; 1]| cross_entropy(logits, &labels);
+        let loss = |[logits]: &[DynTensor; 1]| cross_entropy(logits, &labels) * rows as f32;
         let [gradient] = grad(&inputs, loss);
         outputs.extend(Output::all(&[loss(&inputs).into_dyn(), gradient])?);
     }
@@ -57,14 +58,11 @@ fn batch_norm_columns(device: Device) -> Result<Vec<Output>> {
 fn mixed_residual_block(device: Device) -> Result<Vec<Output>> {
     let device = device.with_mixed_precision();
     let mut norm = BatchNorm::new_sized(Dyn::size(24));
+    norm.weight.set(&DynTensor::<f32>::arange_sized(Sizes::any([24])).cos().typed::<shape![Dyn]>()?)?;
     norm.to_device(device)?;
-    let inputs = [
-        normal(&[3, 24, 20, 19], 0, device)? + 0.25,
-        normal(&[24, 24, 1, 1], 1, device)? * 0.2,
-        normal(&[24, 1, 1], 2, device)?,
-    ];
-    let all = with_gradients(inputs, |[x, filters, gain]| {
-        let layer = |x: &DynTensor| norm.forward(&x.conv2d(filters, Window::<1>)) * gain;
+    let inputs = [normal(&[3, 24, 20, 19], 0, device)? + 1.0, normal(&[24, 24, 1, 1], 1, device)? * 0.2];
+    let all = with_gradients(inputs, |[x, filters]| {
+        let layer = |x: &DynTensor| norm.forward(&x.conv2d(filters, Window::<1>));
         let first = layer(x).tanh();
         let second = (layer(&first) + &first).tanh();
         layer(&second) + &second

@@ -32,6 +32,7 @@ mod gguf;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
 mod gpu_decoding;
+mod gpu_loops;
 mod grouped_keys;
 #[cfg(feature = "pretrained")]
 mod hub;
