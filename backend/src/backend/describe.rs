@@ -99,6 +99,7 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::PoolGrad(pool, _) => plain(&format!("{}_grad", pool.name())),
         Routine::Recurrent(cell) => recurrent(cell.name()),
         Routine::RecurrentGrad(cell) => recurrent(&format!("{}_grad", cell.name())),
+        Routine::PadImages { .. } => (sized("pad_images", shape(0)), 0.0),
         Routine::Decode(_) => plain("decode"),
         Routine::GatherRows { .. } => plain("gather_rows"),
         Routine::ScatterRows { .. } => plain("scatter_rows"),

@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 
 use super::{
-    Arg, Attention, Cell, ConvPass, Convolution, DType, Elementwise, Encoding, Layout, Origin, Pages, Pool,
-    Reduction, Slidings,
+    Arg, Attention, Cell, ConvPass, Convolution, DType, Dims, Elementwise, Encoding, Layout, Origin, Pages,
+    Pool, Reduction, Slidings,
 };
 
 /// Elements of a buffer, read or written in the row-major order of a layout.
@@ -170,6 +170,11 @@ pub(crate) enum Routine {
     /// The same goes for the images of these. A max pool writes its winners if it has a second output.
     Pool(Pool, Slidings),
     PoolGrad(Pool, Slidings),
+    /// Images of any layout become bf16 with their channels last, with zeros `before` each axis of positions. Their other ends,
+    /// and the channels, are cut or filled with zeros to the result's shape. Only for a target with `half_products`.
+    PadImages {
+        before: Dims,
+    },
     GatherRows {
         site: usize,
     },

@@ -183,6 +183,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::Host { slot } => host::run(call, slot, frame)?,
             Routine::RequireFinite => require_finite(call, frame)?,
             Routine::CheckOverflow { dtype, site } => check_overflow(call, dtype, site, frame)?,
+            Routine::PadImages { .. } => unreachable!("a CPU has no `half_products`"),
             Routine::Matmul(_)
             | Routine::RoutedLinear(_)
             | Routine::Convolution(..)

@@ -16,7 +16,7 @@ impl Lowering {
         self.call_into(routine, inputs, [(Layout::dense(&instr.shape), instr.dtype)]).remove(0)
     }
 
-    fn call_into(
+    pub(super) fn call_into(
         &mut self,
         routine: Routine,
         inputs: &[Access],
@@ -276,6 +276,11 @@ impl Lowering {
         types: ProductTypes,
     ) -> Access {
         let is_narrow = self.target.half_products && types.result == DType::BF16 && self.takes_bf16(inputs);
+        let padded = if is_narrow { self.padded_first_layer(pass, geometry, inputs, shape) } else { None };
+        let (geometry, inputs, whole) = match &padded {
+            Some(padded) => (&padded.geometry, &padded.inputs[..], &padded.shape[..]),
+            None => (geometry, inputs, shape),
+        };
         let [first, second] =
             [0, 1].map(|side| if is_narrow { inputs[side].clone() } else { self.widened(&inputs[side]) });
         let is_of_filters = pass == ConvPass::WeightGrad;
@@ -286,14 +291,15 @@ impl Lowering {
             self.contiguous(&second)
         };
         let layout = if is_of_filters && !self.target.filters_last {
-            Layout::dense(shape)
+            Layout::dense(whole)
         } else {
-            self.image_layout(shape)
+            self.image_layout(whole)
         };
         let routine = Routine::Convolution(pass, geometry.clone());
         let dtype = if is_narrow { DType::BF16 } else { types.accumulator };
         let mut sums = self.call_into(routine, &[first, second], [(layout, dtype)]).remove(0);
         if is_of_filters {
+            sums.layout.shape[1] = shape[1];
             // Or the weights would take on its order.
             sums = Access::dense(self.contiguous(&sums).buffer, shape);
         } else {
@@ -317,7 +323,7 @@ impl Lowering {
         results
     }
 
-    fn image_layout(&self, shape: &[usize]) -> Layout {
+    pub(super) fn image_layout(&self, shape: &[usize]) -> Layout {
         if self.target.channels_last {
             dense_in_order(shape, &channels_last(shape.len()))
         } else {

@@ -5,6 +5,7 @@
 
 mod assemble;
 mod calls;
+mod first_layer;
 mod order;
 mod reduce;
 
@@ -13,7 +14,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::value::{Kind, Lowered, Value};
 use crate::ir::plan::{Access, Routine};
-use crate::ir::{DType, Instr, Layout, Op, Origin, Program, Scalar, Target, View, count};
+use crate::ir::{DType, Dims, Instr, Layout, Op, Origin, Program, Scalar, Target, View, count};
 
 /// Each slice of a slice adds a run-time offset. After this many the data is copied, so that planning stays linear.
 const MAX_SHIFTS: usize = 16;
@@ -75,6 +76,8 @@ struct Lowering {
     origin: Origin,
     /// Copies and widenings by their source and their type, so that the forward and the backward pass share them.
     copies: FxHashMap<(Access, DType), Access>,
+    /// Likewise padded images, by their source, the zeros before it and their shape.
+    padded_images: FxHashMap<(Access, Dims, Dims), Access>,
     /// What each result of `Op::ViewAdjoint` was made of.
     adjoints: FxHashMap<Access, assemble::Adjoint>,
     /// The buffers whose axes lie in an order of the compiler's choice.
@@ -90,6 +93,7 @@ impl Lowering {
             target,
             origin: Origin::default(),
             copies: FxHashMap::default(),
+            padded_images: FxHashMap::default(),
             adjoints: FxHashMap::default(),
             reordered: FxHashSet::default(),
             orderless: FxHashMap::default(),

@@ -191,6 +191,7 @@ impl Generator<'_> {
             Routine::Decode(encoding) => self.decode(&call.inputs[0], encoding, &call.outputs[0]),
             Routine::RoutedLinear(encoding) => self.routed(call, encoding),
             Routine::Convolution(pass, ref geometry) => self.convolution(call, pass, geometry, epilogue),
+            Routine::PadImages { ref before } => self.pad_images(call, before),
             Routine::Pool(pool, ref slidings) => self.pool(call, pool, slidings),
             Routine::PoolGrad(pool, ref slidings) => self.pool_gradient(call, pool, slidings),
             Routine::Gather { axis, site } => self.gather(call, axis, site),

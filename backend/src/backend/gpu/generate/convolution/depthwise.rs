@@ -62,7 +62,7 @@ impl Generator<'_> {
             return false;
         };
         self.include(&CONVOLUTION);
-        self.function.operations = 2.0 * problem.w.layout.len() as f64 * rows(&problem.y) as f64;
+        self.function.operations = problem.operations();
         self.function.alone_with = (work.blocks() >= FEWEST_ALONE).then_some(THREADS);
         self.function.resident = Some(2);
         if problem.pass == ConvPass::WeightGrad {
@@ -85,13 +85,13 @@ impl Generator<'_> {
         let width = lanes.div_ceil(to) * from;
         let size = self.dtype(source).size();
         let is_of_weights = problem.pass == ConvPass::WeightGrad;
-        let [of_pixel, once] = self.epilogue_registers(problem, lanes);
+        let needs = self.epilogue_registers(problem, lanes);
         // About the instructions of a thread for an image, other than multiplications, if the tile fits.
         let cost = |tiling: &Tiling| {
             let (loads, pixels) = (tiling.loads(), tiling.pixels());
             let kept = match is_of_weights {
                 true => tiling.taps_at_once * from * lanes + pixels * (lanes * size).div_ceil(4) + 2 * lanes,
-                false => pixels * (lanes + of_pixel) + once,
+                false => pixels * (lanes + needs.of_pixel) + needs.of_totals,
             };
             let registers = kept + loads.iter().max()? * (width * size).div_ceil(4);
             let others =
@@ -140,7 +140,7 @@ impl Generator<'_> {
             &Pixels { lanes, count, parts, shares: work.shares(), place: &place, sum: "sums[i][e]" },
         );
         let mut tile =
-            format!("{}{}f32 sums[{count}][{lanes}] = {{}};\n", self.corner(source, work), epilogue.loads);
+            format!("{}{}f32 sums[{count}][{lanes}] = {{}};\n", self.corner(problem, work), epilogue.loads);
         for taps in work.tiling.batches() {
             let terms = work.tiling.terms(taps);
             let (loads, names) = self.load_sources(source, work, &terms);
@@ -181,7 +181,7 @@ impl Generator<'_> {
         let mut tile = format!(
             "{}Channels<{}, {lanes}> gradients[{count}];\nbool exists[{count}];\nEACH(i, {count}) {{\n{}\
              exists[i] = is_due;\ngradients[i] = load_channels<{lanes}, {}>({} + first, is_due);\n}}\n",
-            self.corner(x, work),
+            self.corner(problem, work),
             self.dtype(y),
             work.place(pitch(y)),
             self.piece(y, lanes),
@@ -233,8 +233,9 @@ impl Generator<'_> {
     }
 
     /// Statements that find the `tile` along each axis, and its `corner` in the source, which may lie outside.
-    fn corner(&mut self, source: &Access, work: &Work) -> String {
-        let mut text = self.prefetch(source, work.shares());
+    fn corner(&mut self, problem: &Problem, work: &Work) -> String {
+        let [source, _] = problem.source_and_result();
+        let mut text = self.prefetch_source(problem, work.shares());
         let mut later = work.tiling.tiles();
         let _ = writeln!(text, "const I image = (U)tile / {later}u;");
         let mut pixel = "image".to_owned();

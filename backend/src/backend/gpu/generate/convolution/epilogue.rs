@@ -51,15 +51,26 @@ pub(super) struct Pixels<'a> {
     pub sum: &'a str,
 }
 
+/// The registers that an epilogue takes of a thread.
+#[derive(Default)]
+pub(super) struct Needs {
+    /// For each of its pixels.
+    pub of_pixel: usize,
+    pub of_totals: usize,
+    /// Only after the sums.
+    pub of_channels: usize,
+}
+
 impl Generator<'_> {
-    /// The registers that an epilogue needs for each pixel that a thread takes, and those that it needs once.
-    pub(super) fn epilogue_registers(&self, problem: &Problem, lanes: usize) -> [usize; 2] {
-        let Some(pass) = problem.epilogue else { return [0, 0] };
+    pub(super) fn epilogue_registers(&self, problem: &Problem, lanes: usize) -> Needs {
+        let Some(pass) = problem.epilogue else { return Needs::default() };
         let [_, result] = problem.source_and_result();
-        let streamed =
-            pass.loads.iter().filter(|load| load.buffer != result.buffer && !load.layout.is_broadcast());
-        let of_pixel = streamed.map(|load| (lanes * self.dtype(load).size()).div_ceil(4)).sum();
-        [of_pixel, pass.accumulators.len() * lanes]
+        let mut needs = Needs { of_totals: pass.accumulators.len() * lanes, ..Needs::default() };
+        for load in pass.loads.iter().filter(|load| load.buffer != result.buffer) {
+            let kind = if load.layout.is_broadcast() { &mut needs.of_channels } else { &mut needs.of_pixel };
+            *kind += (lanes * self.dtype(load).size()).div_ceil(4);
+        }
+        needs
     }
 
     pub(super) fn fused_epilogue(&mut self, problem: &Problem, pixels: &Pixels) -> Epilogue {

@@ -6,6 +6,7 @@
 mod depthwise;
 mod epilogue;
 mod implicit;
+mod pad;
 mod thin;
 mod tiling;
 
@@ -37,6 +38,10 @@ impl Problem<'_> {
     /// The images that the windows read, and those that have an element for each sum.
     fn source_and_result(&self) -> [&Access; 2] {
         if self.pass == ConvPass::InputGrad { [&self.y, &self.x] } else { [&self.x, &self.y] }
+    }
+
+    fn operations(&self) -> f64 {
+        2.0 * self.w.layout.len() as f64 * rows(&self.y) as f64
     }
 
     /// Whether each pixel is a window of its own, so that the pass is a product of matrices.
@@ -144,6 +149,14 @@ impl Generator<'_> {
             return String::new();
         }
         format!("prefetch_share<{}, {shares}>({}, next_share);\n", images.layout.len(), self.pointer(images))
+    }
+
+    /// The same for the source, unless the windows skip some of it.
+    fn prefetch_source(&mut self, problem: &Problem, shares: usize) -> String {
+        let [source, _] = problem.source_and_result();
+        let skips = problem.pass != ConvPass::InputGrad
+            && problem.axes().iter().any(|along| along.stride > along.kernel);
+        if skips { String::new() } else { self.prefetch(source, shares) }
     }
 
     /// Adds the rows of `partials` in a fixed order, and stores the `wanted` sums in `to`.
