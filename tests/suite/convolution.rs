@@ -200,6 +200,32 @@ fn every_route_matches_the_definition_on_random_windows() {
     assert_all_routes(&routes);
 }
 
+/// A GPU has kernels of its own for these: narrow groups, first layers and 1 x 1 kernels. Small whole numbers survive bf16.
+#[test]
+fn few_channels_match_plain_loops_under_mixed_precision_and_keep_a_nan_in_its_windows() {
+    let rng = &mut Rng::new(2);
+    for number in 0..36 {
+        let mut case = Case::random(3, rng);
+        (case.groups, case.channels) = match number % 3 {
+            0 => (pick(&[5, 6, 24], rng), [pick(&[1, 1, 2, 3, 4], rng), pick(&[1, 1, 2, 3, 8], rng)]),
+            1 => (1, [pick(&[1, 3, 4, 6, 8], rng), pick(&[8, 24, 40], rng)]),
+            _ => (1, [pick(&[8, 12, 72], rng), pick(&[8, 16, 40], rng)]),
+        };
+        if number % 3 == 2 {
+            case.axes.iter_mut().for_each(|along| *along = Along::same(along.size, 1, along.stride));
+        }
+        let mut tensors = case.tensors(rng).map(|tensor| tensor.sign());
+        let mut images = tensors[0].to_vec().unwrap();
+        let at = rng.below(images.len());
+        images[at] = f32::NAN;
+        tensors[0] = tensor(&images, &case.shapes()[0]);
+        let got = case.passes::<f32>(&tensors, cpus()[0].with_mixed_precision());
+        for (pass, (got, expected)) in got.iter().zip(case.by_loops(&tensors)).enumerate() {
+            assert_near(&format!("pass {pass} of {case:?}"), got, &expected, 0.0, 1.0 / 256.0);
+        }
+    }
+}
+
 /// Each spans several tasks, passes, panels or parts of its route.
 fn large_cases() -> Vec<Case> {
     let square = |size, kernel, stride| [Along::same(size, kernel, stride); 2];

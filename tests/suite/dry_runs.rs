@@ -81,6 +81,57 @@ fn a_recurrent_layer_takes_one_launch_each_way_or_else_two_for_each_step() {
     }
 }
 
+/// Those of the three passes of a convolution that is followed by a bias and a ReLU, on images with their channels last.
+fn convolution_launches(
+    device: Device,
+    filters: [usize; 4],
+    [stride, groups]: [usize; 2],
+) -> Vec<KernelProfile> {
+    let x = filled(&[16, 32, 32, filters[1] * groups], device).permute::<axes![0, 3, 1, 2]>();
+    let (w, bias) = (filled(&filters, device), filled(&[filters[0], 1, 1], device));
+    let windows = [DynWindow::new(stride, filters[2] / 2, 1); 2];
+    let layer = |x: &DynTensor, w: &DynTensor| (x.try_conv(w, &windows, groups).unwrap() + &bias).relu();
+    launches(|| eval(&grad([&x, &w], |[x, w]| layer(x, w).square().sum_all())))
+}
+
+#[test]
+fn only_wide_convolutions_go_to_cudnn() {
+    let (exact, mixed) = (h200(), h200().with_mixed_precision());
+    let cases: [(&str, Device, [usize; 4], [usize; 2], &[&str]); 8] = [
+        ("depthwise", exact, [96, 1, 3, 3], [1, 96], &[]),
+        ("depthwise with a multiplier", mixed, [96, 1, 7, 7], [2, 48], &[]),
+        ("narrow groups", mixed, [128, 4, 3, 3], [1, 32], &[]),
+        ("1 x 1 in f32", exact, [96, 16, 1, 1], [1, 1], &["cuBLASLt"; 3]),
+        ("thin 1 x 1", mixed, [96, 16, 1, 1], [1, 1], &["cuBLASLt"]),
+        ("strided 1 x 1", mixed, [128, 64, 1, 1], [2, 1], &[]),
+        ("a first layer, whose input seldom needs a gradient", mixed, [64, 3, 7, 7], [2, 1], &["cuDNN"]),
+        ("wide", mixed, [64, 64, 3, 3], [1, 1], &["cuDNN"; 3]),
+    ];
+    for (name, device, filters, settings, expected) in cases {
+        let launches = convolution_launches(device, filters, settings);
+        assert_eq!(Vec::from_iter(launches.iter().filter_map(|launch| launch.library)), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_depthwise_convolution_runs_its_epilogue_without_storing_its_sums() {
+    let x = filled(&[16, 32, 32, 96], h200()).permute::<axes![0, 3, 1, 2]>();
+    let (w, bias) = (filled(&[96, 1, 3, 3], h200()), filled(&[96, 1, 1], h200()));
+    let y = (x.try_conv(&w, &[DynWindow::new(1, 1, 1); 2], 96).unwrap() + bias).relu();
+    let [_, fused] = &launches(|| y.eval())[..] else { panic!("not one launch after the parameters") };
+    assert_eq!(fused.bytes, 4. * 96. * (2. * 16. * 32. * 32. + 9. + 1.));
+}
+
+#[test]
+fn a_first_layers_images_are_padded_once_for_both_passes() {
+    let device = h200().with_mixed_precision();
+    let (x, w) = (filled(&[16, 3, 224, 224], device), filled(&[64, 3, 7, 7], device));
+    let launches = launches(|| grad(&w, |w| x.conv2d(w, Window::<2, 3>).square().sum_all()).eval());
+    let large = launches.iter().filter(|launch| launch.bytes > 4e6 && !launch.name.starts_with("conv"));
+    let names = Vec::from_iter(large.map(|launch| &launch.name));
+    assert!(matches!(names[..], [name] if name.starts_with("pad_images 16x3x224x224")), "{names:?}");
+}
+
 #[test]
 fn it_knows_its_cards_and_their_memory() {
     assert_eq!(h200().to_string(), "dry:h200");

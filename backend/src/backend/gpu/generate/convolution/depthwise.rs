@@ -9,8 +9,9 @@ use std::fmt::Write;
 use super::epilogue::Pixels;
 use super::tiling::{Term, Tiling};
 use super::{CONVOLUTION, Problem, channels, pitch, rows};
-use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, THREADS};
-use crate::ir::plan::Access;
+use crate::backend::gpu::generate::loops::WAVE;
+use crate::backend::gpu::generate::{Generator, THREADS};
+use crate::ir::plan::{Access, Loop};
 use crate::ir::{ConvPass, DType, Layout};
 
 /// The most inputs times outputs of a group.
@@ -82,28 +83,31 @@ impl Generator<'_> {
         if !fits_groups || !channels(result).is_multiple_of(lanes) || taps * from * lanes > MOST_UNROLLED {
             return None;
         }
+        // A pack is whole words.
+        let mut arrays = problem.epilogue.into_iter().flat_map(Loop::accesses);
+        if lanes == 2 && arrays.any(|array| self.dtype(array).size() == 1) {
+            return None;
+        }
         let width = lanes.div_ceil(to) * from;
         let size = self.dtype(source).size();
         let is_of_weights = problem.pass == ConvPass::WeightGrad;
         let needs = self.epilogue_registers(problem, lanes);
-        // About the instructions of a thread for an image, other than multiplications, if the tile fits.
+        // About the time that an image takes apart from its multiplications, if the tile fits.
         let cost = |tiling: &Tiling| {
             let (loads, pixels) = (tiling.loads(), tiling.pixels());
-            let kept = match is_of_weights {
-                true => tiling.taps_at_once * from * lanes + pixels * (lanes * size).div_ceil(4) + 2 * lanes,
-                false => pixels * (lanes + needs.of_pixel) + needs.of_totals,
+            let (kept, others) = if is_of_weights {
+                let gradients = pixels * (lanes * size).div_ceil(4);
+                ((tiling.taps_at_once * from + 2) * lanes + gradients, loads.len() * (pixels + 4))
+            } else {
+                (pixels * (lanes + needs.of_pixel) + needs.of_totals, 2 * pixels + taps * from / 2 + 4)
             };
             let registers = kept + loads.iter().max()? * (width * size).div_ceil(4);
-            let others =
-                if is_of_weights { loads.len() * (pixels + 4) } else { 2 * pixels + taps * from / 2 + 4 };
             let fits = registers <= REGISTERS && pixels * taps * from * lanes <= MOST_UNROLLED;
-            fits.then(|| tiling.tiles() * (loads.iter().sum::<usize>() + others))
+            fits.then(|| tiling.tiles() * (loads.iter().sum::<usize>() + tiling.cache_misses() + others))
         };
-        // A block's threads take neighbours along the last axis, and share those loads in the L1 cache. So upright tiles win ties.
         let candidates = Tiling::candidates(problem.axes(), problem.pass).into_iter();
-        let (_, tiling) = candidates
-            .filter_map(|tiling| Some((cost(&tiling)?, tiling)))
-            .min_by_key(|(cost, tiling)| (*cost, tiling.axes.last().map(|axis| axis.side)))?;
+        let (_, tiling) =
+            candidates.filter_map(|tiling| Some((cost(&tiling)?, tiling))).min_by_key(|&(cost, _)| cost)?;
 
         let pixels: usize = tiling.axes.iter().map(|axis| axis.result_size()).product();
         let tiles = rows(result) / pixels * tiling.tiles();
@@ -111,7 +115,7 @@ impl Generator<'_> {
         let across = threads_across(lines, lanes * size, MOST_WEIGHTS / (taps * from * lanes), tiles);
         let chunks = lines.div_ceil(across);
         let slices = if is_of_weights { tiling.batches().len() } else { 1 };
-        let parts = (BUSY_BLOCKS / 2 / (chunks * slices)).clamp(1, tiles.div_ceil(THREADS / across));
+        let parts = (WAVE / (chunks * slices)).clamp(1, tiles.div_ceil(THREADS / across));
         Some(Work { from, to, lanes, width, tiling, tiles, across, chunks, slices, parts })
     }
 

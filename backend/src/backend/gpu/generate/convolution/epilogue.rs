@@ -85,19 +85,19 @@ impl Generator<'_> {
         for (at, load) in pass.loads.iter().enumerate() {
             if load.buffer == result.buffer {
                 registers.provide(load, "result".to_owned());
-            } else if !self.comes_in_packs(load, lanes) {
                 continue;
-            } else if load.layout.coalesced().axes().eq(each_row.axes()) {
-                let from = self.element(load, &format!("channel < {cols} ? channel : 0"));
-                let _ = writeln!(epilogue.finish, "const auto of_channel{at} = load<{lanes}>(&{from});");
-                registers.provide(load, format!("of_channel{at}"));
+            }
+            let Some(preload) = self.preload(load, lanes) else { continue };
+            if load.layout.coalesced().axes().eq(each_row.axes()) {
+                let loaded = self.load_at(&preload, &format!("channel < {cols} ? channel : 0"));
+                let _ = writeln!(epilogue.finish, "const auto of_channel{at} = {loaded};");
+                registers.add(&preload, &format!("of_channel{at}"));
             } else if !load.layout.is_broadcast() {
                 epilogue.loads += &self.prefetch(load, shares);
-                let from = self.element(load, "is_due ? first : 0");
+                let _ = writeln!(epilogue.loads, "{} of_pixel{at}[{count}];", preload.holder());
                 let _ =
-                    writeln!(epilogue.loads, "Pack<{}, {lanes}> of_pixel{at}[{count}];", self.dtype(load));
-                let _ = writeln!(loads, "of_pixel{at}[i] = load<{lanes}>(&{from});");
-                registers.provide(load, format!("of_pixel{at}[i]"));
+                    writeln!(loads, "of_pixel{at}[i] = {};", self.load_at(&preload, "is_due ? first : 0"));
+                registers.add(&preload, &format!("of_pixel{at}[i]"));
             }
         }
         let _ = writeln!(epilogue.loads, "EACH(i, {count}) {{\n{place}{loads}}}");

@@ -8,8 +8,9 @@ use std::fmt::Write;
 use super::epilogue::Pixels;
 use super::{CONVOLUTION, Problem, channels, pitch, rows};
 use crate::backend::gpu::cost::Unit;
+use crate::backend::gpu::generate::loops::WAVE;
 use crate::backend::gpu::generate::source::{Header, TENSOR_CORES};
-use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, THREADS};
+use crate::backend::gpu::generate::{Generator, THREADS};
 use crate::ir::plan::Access;
 use crate::ir::{ConvPass, DType, Layout, Sliding, count};
 
@@ -160,7 +161,7 @@ impl Generator<'_> {
         };
         let height = 8 * count;
         let rounds = pixels.div_ceil(height);
-        let parts = (BUSY_BLOCKS / 2 * WARPS / slices).clamp(1, rounds);
+        let parts = (WAVE * WARPS / slices).clamp(1, rounds);
         let shares = rounds * slices;
         let place = format!(
             "const bool is_due = top + i * 8 < {pixels} && channel < {cols};\nconst I first = (top + i * 8) * {cols} + channel;\n"
@@ -234,7 +235,7 @@ impl Generator<'_> {
         let at_once = if m * n > 16 { 1 } else { 2 };
         let rounds = pixels.div_ceil(16 * at_once);
         // With fewer than 8 rounds, a warp would write more than it reads.
-        let parts = (BUSY_BLOCKS / 2 * WARPS / tiles).clamp(1, rounds.div_ceil(8));
+        let parts = (WAVE * WARPS / tiles).clamp(1, rounds.div_ceil(8));
         let prefetch = self.prefetch(y, rounds * tiles) + &self.prefetch_source(problem, rounds * tiles);
         let round = format!(
             "const u32 next_share = (round + {parts}) * {tiles} + warp % {tiles};\n{prefetch}\

@@ -50,6 +50,12 @@ impl Axis {
         let start = pixel as isize - shift;
         (start % stride as isize == 0).then_some(start / stride as isize)
     }
+
+    /// How many source pixels `taps` lead to from the tile.
+    fn sources(self, taps: Range<usize>) -> usize {
+        let pairs = taps.flat_map(|tap| (0..self.side).map(move |pixel| (pixel, tap)));
+        BTreeSet::from_iter(pairs.filter_map(|(pixel, tap)| self.offset(pixel, tap))).len()
+    }
 }
 
 /// One multiplication: of a tap's weights and a source pixel, for a pixel of the tile.
@@ -138,13 +144,15 @@ impl Tiling {
         let of_batch = |taps: Range<usize>| {
             let [first, last] = [taps.start, taps.end - 1]
                 .map(|tap| coordinates(tap, self.axes.iter().map(|axis| axis.sliding.kernel)));
-            let along = |(at, axis): (usize, &Axis)| {
-                let pairs =
-                    (first[at]..=last[at]).flat_map(|tap| (0..axis.side).map(move |pixel| (pixel, tap)));
-                BTreeSet::from_iter(pairs.filter_map(|(pixel, tap)| axis.offset(pixel, tap))).len()
-            };
-            self.axes.iter().enumerate().map(along).product()
+            self.axes.iter().enumerate().map(|(at, axis)| axis.sources(first[at]..last[at] + 1)).product()
         };
         self.batches().map(of_batch).collect()
+    }
+
+    /// How many source pixels of a tile are not in the L1 cache. A block takes neighbours along the last axis, which share theirs.
+    pub fn cache_misses(&self) -> usize {
+        let all = |axis: &Axis| axis.sources(0..axis.sliding.kernel);
+        let (last, others) = self.axes.split_last().expect("an axis");
+        others.iter().map(all).product::<usize>() * all(last).min(last.step())
     }
 }

@@ -75,12 +75,12 @@ DEVICE void total_rows(const T* own, T* room, Combine combine, Keep keep) {
 // A warp asks for one of `SHARES` equal pieces of `LEN` elements to be brought into the L2 cache. A kernel whose registers are
 // full has too few loads under way to hide the memory's latency, so in each round its warps ask for what the next will read.
 template <u64 LEN, u64 SHARES, class T> DEVICE void prefetch_share(const T* array, u32 share) {
-#ifdef __CUDA_ARCH__
     const u64 LINES = LEN * sizeof(T) / 128, SCALE = (LINES << 16) / SHARES;
     const u32 first = share * SCALE >> 16, end = (share + 1) * SCALE >> 16;
-    if (share >= SHARES) return;
-    EACH(i, SCALE / 65536 / 32 + 1) if (const u32 line = first + i * 32 + LANE; line < end) {
-        asm volatile("prefetch.global.L2 [%0];" :: "l"((const u8*)array + line * 128ull));
+    // Of longer pieces, the windows would read only a little.
+    const int TURNS = SCALE >> 16 < 256 ? (SCALE >> 16) / 32 + 1 : 0;
+    EACH(i, TURNS) {
+        const u32 line = first + i * 32 + LANE;
+        if (share < SHARES && line < end) prefetch((const u8*)array + line * 128ull);
     }
-#endif
 }

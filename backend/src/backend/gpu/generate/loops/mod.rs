@@ -16,7 +16,7 @@ use crate::ir::plan::{Access, Accumulator, Action, Along, Loop, Step};
 pub(super) const BUSY: usize = 1 << 16;
 /// The blocks that a large GPU runs at once, whatever registers they take. Blocks that each go through many rows must all run
 /// at once, or the last ones would have the GPU to themselves for as long again.
-const WAVE: usize = BUSY_BLOCKS / 2;
+pub(super) const WAVE: usize = BUSY_BLOCKS / 2;
 /// The most rows that one thread should add to the totals of its columns.
 const MOST_ROWS: usize = 256;
 /// The part of a long row that a block takes.

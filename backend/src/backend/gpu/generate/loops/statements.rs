@@ -36,7 +36,7 @@ impl Registers {
         self.packs.iter().position(|(kept, ..)| is_same(kept, access))
     }
 
-    pub(super) fn add(&mut self, preload: &Preload, variable: &str) {
+    pub fn add(&mut self, preload: &Preload, variable: &str) {
         self.packs.push((preload.from.clone(), preload.lane(variable), true));
     }
 
