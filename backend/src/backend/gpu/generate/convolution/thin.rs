@@ -26,10 +26,10 @@ const WARPS: usize = THREADS / 32;
 const DEEPEST: usize = 1024;
 /// The most multiplications for each element that a 1 x 1 convolution moves. Beyond that, a library is faster.
 const MOST_INTENSITY: usize = 96;
-/// The steps whose loads are under way together.
-const STEPS_AT_ONCE: usize = 2;
-/// With an epilogue that needs more registers than this for four pixels, a lane takes two.
-const EPILOGUE_REGISTERS: usize = 56;
+/// The registers that an epilogue may need for four pixels, if a lane is to take four, and if it is to load two steps at once.
+/// With more, the kernel would spill.
+const LIGHT_EPILOGUE: usize = 24;
+const MODERATE_EPILOGUE: usize = 64;
 
 /// The windows as the rows of a matrix. A window is a few runs of neighbouring elements, each padded to whole vectors.
 struct Windows {
@@ -153,12 +153,10 @@ impl Generator<'_> {
         let (pixels, cols) = (rows(result), channels(result));
         let (steps, slices) = (windows.depth().div_ceil(SIDE), cols.div_ceil(SIDE));
         let needs = self.epilogue_registers(problem, VECTOR);
-        // The pixels of a lane, and of a warp.
-        let count = if 4 * needs.of_pixel + needs.of_totals + needs.of_channels <= EPILOGUE_REGISTERS {
-            4
-        } else {
-            2
-        };
+        let registers = 4 * needs.of_pixel + needs.of_totals + needs.of_channels;
+        // The pixels of a lane, and the steps whose loads are under way together.
+        let count = if registers <= LIGHT_EPILOGUE { 4 } else { 2 };
+        let at_once = if count == 2 && registers <= MODERATE_EPILOGUE && steps > 3 { 2 } else { 1 };
         let height = 8 * count;
         let rounds = pixels.div_ceil(height);
         let parts = (WAVE * WARPS / slices).clamp(1, rounds);
@@ -187,12 +185,12 @@ impl Generator<'_> {
             windows.runs.len(),
             windows.run,
             windows.piece,
-            STEPS_AT_ONCE.min(steps),
+            at_once,
             self.distance(&windows.runs, "run"),
         );
         let mut body = format!(
             "const I warp = block * {WARPS} + threadIdx.x / 32, part = warp / {slices}, slice = warp % {slices};\n\
-             if (part >= {parts}) break;\nconst I channel = slice * 32 + LANE % 4 * 8;\n\
+             if (part >= {parts}) continue;\nconst I channel = slice * 32 + LANE % 4 * 8;\n\
              const Words<4>* filters = (const Words<4>*){} + slice * {steps} * 128 + LANE;\n{}\
              _Pragma(\"unroll 1\") for (I round = part; round < {rounds}; round += {parts}) {{\n\
              const I top = round * {height} + LANE / 4;\nconst u32 next_share = (round + {parts}) * {slices} + slice;\n\
@@ -211,8 +209,6 @@ impl Generator<'_> {
                 total.name, total.combiner, total.partials,
             );
         }
-        // Each block has one turn. Saying so frees a few registers.
-        body += "break;";
         self.launch((parts * slices).div_ceil(WARPS), &body);
         for pass in epilogue.later {
             self.loops(1, vec![pass]);
