@@ -46,9 +46,12 @@ impl<'a> Heads<'a> {
 
     /// Those of so many products with an element for each score that a query can see.
     fn operations(self, products: usize) -> f64 {
-        let hidden = if self.options.causal { self.queries.min(self.keys) / 2 } else { 0 };
-        let seen = (self.keys - hidden)
-            .min(self.options.window.map_or(usize::MAX, |window| window.saturating_mul(2)));
+        // Only a run knows the lengths, so the estimate is for a cache that is half full.
+        let likely = if self.options.has_lengths { self.queries.max(self.keys / 2) } else { self.keys };
+        let keys = likely.min(self.keys);
+        let hidden = if self.options.causal { self.queries.min(keys) / 2 } else { 0 };
+        let seen =
+            (keys - hidden).min(self.options.window.map_or(usize::MAX, |window| window.saturating_mul(2)));
         (products * (self.width + self.value_width)) as f64 * (self.count * self.queries) as f64 * seen as f64
     }
 }
