@@ -55,10 +55,13 @@ impl Generator<'_> {
             );
             return self.launch_each(lines, &body);
         }
+        // A galloping search finds the end of the run first, so that the loads of its values need not wait for each other.
         let body = format!(
             "{start}I at = item / {lines};\nconst auto index = index_at(at);\n{guard}\n\
              if (at == 0 || index_at(at - 1) != index) {{\n{dtype} to = {to};\n\
-             for (; at < {len} && index_at(at) == index; at++) {{\n{add}\n}}\n{to} = to;\n}}"
+             I last = at;\nfor (I leap = 1; leap > 0;) {{\n\
+             if (leap < {len} - last && index_at(last + leap) == index) last += leap, leap *= 2;\nelse leap /= 2;\n}}\n\
+             _Pragma(\"unroll 8\") for (; at <= last; at++) {{\n{add}\n}}\n{to} = to;\n}}"
         );
         self.launch_each(lines * len, &body);
     }
