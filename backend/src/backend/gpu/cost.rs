@@ -81,8 +81,12 @@ pub(super) enum Kind {
     },
     /// On tensor cores.
     Attention,
+    /// On Hopper's warpgroups.
+    WarpgroupAttention,
     /// That of decoding, which follows a table of pages.
     PagedAttention,
+    /// The same without tensor cores.
+    ScalarPagedAttention,
     /// A recurrent layer's kernel, whose blocks take their steps one after another.
     ThroughTime {
         steps: usize,
@@ -108,10 +112,12 @@ impl Kind {
     fn rates(self) -> Rates {
         let (latency, bandwidth, arithmetic) = match self {
             Self::Loop | Self::TiledMatmul { .. } => (1.8, 0.8, 0.26),
-            Self::WeightStream => (2.3, 0.94, 0.3),
+            Self::WeightStream => (2.3, 0.94, 0.125),
             Self::ScalarDecoding => (2.3, 0.94, 0.028),
             Self::Attention => (4.0, 0.6, 0.17),
-            Self::PagedAttention => (10.0, 0.3, 0.17),
+            Self::WarpgroupAttention => (4.0, 0.6, 0.25),
+            Self::PagedAttention => (4.0, 0.6, 0.17),
+            Self::ScalarPagedAttention => (10.0, 0.3, 0.17),
             Self::ThroughTime { .. } => (5.0, 0.8, 0.4),
             Self::LibraryMatmul => (4.5, 0.8, 0.75),
             Self::LibraryConvolution => (8.0, 0.7, 0.45),
@@ -124,10 +130,12 @@ impl Kind {
 
 /// A library multiplies at least so many rows and columns, however few a matmul has.
 pub(super) const LIBRARY_TILE: usize = 64;
+/// Our matmuls on tensor cores take as long for fewer rows as for these.
+pub(super) const STREAMED_TILE: usize = 16;
 /// The share of the multiprocessors that can use all of the bandwidth.
 const SATURATING_SHARE: f64 = 0.25;
 // In microseconds.
-const SAVED_BY_BEGINNING_EARLY: f64 = 1.0;
+const SAVED_BY_BEGINNING_EARLY: f64 = 1.2;
 const STEP_LATENCY: f64 = 0.4;
 const TILE_LATENCY_A_TERM: f64 = 0.075;
 const TAIL_LATENCY: f64 = 1.0;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::cost::{Card, Cost, Kind, LIBRARY_TILE, RUN_LATENCY, Unit};
+use super::cost::{Card, Cost, Kind, LIBRARY_TILE, RUN_LATENCY, STREAMED_TILE, Unit};
 use super::generate::{FEW_ROWS, Formula, Launch, Work};
 use crate::backend::profile::{self, KernelProfile};
 use crate::backend::{Bindings, describe};
@@ -39,7 +39,7 @@ impl Times {
 const CHANNEL_MULTIPLE: usize = 8;
 
 /// That of a launch of our own, whose largest job is for `call`.
-fn own_kind(call: Option<&Call>, cost: Cost) -> Kind {
+fn own_kind(card: &Card, call: Option<&Call>, cost: Cost) -> Kind {
     let Some(call) = call.filter(|_| cost.operations > 0.0) else { return Kind::Loop };
     let is_on_tensor_cores = cost.unit != Unit::F32;
     match call.routine {
@@ -54,11 +54,21 @@ fn own_kind(call: Option<&Call>, cost: Cost) -> Kind {
                 (true, _) => Kind::WeightStream,
             }
         }
-        Routine::PagedAttention(_) if call.inputs[0].layout.shape[1] == 1 => Kind::PagedAttention,
+        Routine::PagedAttention(_) if call.inputs[0].layout.shape[1] == 1 => {
+            if is_on_tensor_cores {
+                Kind::PagedAttention
+            } else {
+                Kind::ScalarPagedAttention
+            }
+        }
         Routine::Attention(_) | Routine::AttentionGrad(_) | Routine::PagedAttention(_)
             if is_on_tensor_cores =>
         {
-            Kind::Attention
+            if card.abilities.has_wgmma() {
+                Kind::WarpgroupAttention
+            } else {
+                Kind::Attention
+            }
         }
         Routine::Recurrent(_) | Routine::RecurrentGrad(_) => {
             Kind::ThroughTime { steps: call.inputs[1].layout.shape[0] }
@@ -69,6 +79,11 @@ fn own_kind(call: Option<&Call>, cost: Cost) -> Kind {
 
 fn rows(matrix: &Access) -> usize {
     matrix.layout.shape[matrix.layout.rank() - 2]
+}
+
+/// By what factor the work grows if `len` is filled up to one `tile`.
+fn padding(len: usize, tile: usize) -> f64 {
+    len.max(tile) as f64 / len as f64
 }
 
 fn time_of(card: &Card, launch: &Launch, call: Option<&Call>) -> Duration {
@@ -86,14 +101,17 @@ fn time_of(card: &Card, launch: &Launch, call: Option<&Call>) -> Duration {
             }
             Formula::Gemm { .. } => {
                 for side in [rows(&operands[1]), operands[0].layout.innermost().0] {
-                    main.operations *= side.max(LIBRARY_TILE) as f64 / side as f64;
+                    main.operations *= padding(side, LIBRARY_TILE);
                 }
                 Kind::LibraryMatmul
             }
             Formula::Contraction => Kind::LibraryMatmul,
         },
-        Work::Kernel { .. } | Work::Host { .. } => own_kind(call, main),
+        Work::Kernel { .. } | Work::Host { .. } => own_kind(card, call, main),
     };
+    if let Some(call) = call.filter(|_| kind == Kind::WeightStream && main.unit != Unit::F32) {
+        main.operations *= padding(rows(&call.inputs[0]), STREAMED_TILE);
+    }
     let begins_early = matches!(launch.work, Work::Kernel { grid, .. } if grid.begins_early);
     card.time(kind, [main, tail], begins_early)
 }

@@ -4,6 +4,7 @@
 //! are first copied out of their pages, which costs little beside its matmuls, and the usual kernels then take them.
 
 use super::{Heads, number};
+use crate::backend::gpu::cost::Unit;
 use crate::backend::gpu::generate::in_place::updates_an_input;
 use crate::backend::gpu::generate::source::Header;
 use crate::backend::gpu::generate::{BUSY_BLOCKS, Generator, Parameter, THREADS, VECTOR_BYTES, streaming};
@@ -171,6 +172,7 @@ impl Generator<'_> {
         let elements = (rows * Self::likely_keys(sizes) * (head_dim + value_dim)) as f64;
         self.function.bytes = Some(elements * (groups * element_bytes) as f64);
         self.function.operations = 2.0 * elements * heads as f64;
+        self.function.unit = if is_on_cores { Unit::Half } else { Unit::F32 };
         self.launch(rows * groups * splits, &body);
     }
 
