@@ -17,6 +17,7 @@ pub fn all() -> Vec<Check> {
         Check::new("adapters_of_rank_16", |device| adapters(device, 16, [130, 136, 128])),
         Check::new("stacked_layers", stacked_layers),
         Check::new("kept_casts", kept_casts),
+        Check::new("gelu_epilogues", gelu_epilogues),
     ]
 }
 
@@ -94,4 +95,27 @@ fn kept_casts(device: Device) -> Result<Vec<Output>> {
         run_thrice(&layers)?;
     }
     Ok(outputs)
+}
+
+/// GELU after a layer with a bias and after one without, in training and in inference. There a NaN must reach its row of the result.
+fn gelu_epilogues(device: Device) -> Result<Vec<Output>> {
+    let device = device.with_mixed_precision();
+    let mut model = Vec::from_iter(
+        [[72, 136], [136, 80], [80, 72]].into_iter().flat_map(|[inputs, outputs]| layers(inputs, &[outputs])),
+    );
+    model[1].bias = None;
+    model.to_device(device)?;
+    let forward = |model: &Vec<Layer>, x: &DynTensor| {
+        let hidden = model[0].forward(x).gelu_tanh();
+        model[2].forward(&model[1].forward(&hidden).gelu_tanh()) * 8.0
+    };
+    let x = normal::<f32>(&[2, 35, 72], 1, device)? * 4.0;
+    let (loss, mut grads) = value_and_grad(&model, |model| forward(model, &x).square().mean_all() * 8.0);
+    grads.eval()?;
+    let mut values = x.to_vec()?;
+    values[100] = f32::NAN;
+    let with_nan = DynTensor::from_vec(values, x.sizes())?.to_device(device)?;
+    let mut tensors = vec![loss.into_dyn(), forward(&model, &with_nan)];
+    tensors.extend(model.parameters().iter().filter_map(|(_, param)| grads.get(param)));
+    tensors.iter().map(|tensor| Ok(Output::of(tensor)?.within(ALLOWED))).collect()
 }

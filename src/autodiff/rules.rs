@@ -206,11 +206,9 @@ fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &N
         Composite::Sigmoid => dy.mul(y.mul(y.rsub(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),
         Composite::Expm1 => dy.mul(x.exp()),
-        Composite::GeluTanh => {
-            let (linear, cubic) = composite::gelu_coefficients();
-            let gate = x.then(Op::Composite(Composite::GeluGate));
-            let inner_derivative = x.square().mul(3.0 * cubic).add(linear);
-            dy.mul(gate.rsub(1.0).mul(x).mul(inner_derivative).add(1.0).mul(gate))
+        Composite::GeluTanh => dy.mul(x.then(Op::Composite(Composite::GeluSlope))),
+        Composite::GeluLinear { .. } | Composite::GeluLinearGrad { .. } => {
+            unreachable!("no graph has {op:?}")
         }
         Composite::GeluGate => {
             let (linear, cubic) = composite::gelu_coefficients();
@@ -238,7 +236,7 @@ fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &N
         Composite::Pool(Pool::Average, ref slidings) => {
             dy.then(Op::Composite(Composite::PoolGrad(Pool::Average, slidings.clone())))
         }
-        Composite::PoolGrad(..) | Composite::BatchNorm { .. } => {
+        Composite::PoolGrad(..) | Composite::BatchNorm { .. } | Composite::GeluSlope => {
             by_definition(op, 0, inputs, which, dy, None)?
         }
         Composite::PagedAttention(_) | Composite::WritePages(_) => {

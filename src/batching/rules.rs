@@ -119,6 +119,7 @@ fn composite(op: &Composite, node: &Node, operands: &[Operand], size: usize) -> 
         | Composite::Expm1
         | Composite::GeluTanh
         | Composite::GeluGate
+        | Composite::GeluSlope
         | Composite::CrossEntropy => on_all(op.clone()),
         Composite::Softmax { axis } => on_all(Composite::Softmax { axis: axis + 1 }),
         Composite::LogSoftmax { axis } => on_all(Composite::LogSoftmax { axis: axis + 1 }),
@@ -150,6 +151,8 @@ fn composite(op: &Composite, node: &Node, operands: &[Operand], size: usize) -> 
         Composite::Attention(_)
         | Composite::AttentionGrad(_)
         | Composite::Linear { .. }
+        | Composite::GeluLinear { .. }
+        | Composite::GeluLinearGrad { .. }
         | Composite::PagedAttention(_)
         | Composite::WritePages(_)
         | Composite::RoutedLinear { .. }

@@ -78,6 +78,23 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
         Composite::Expm1 => x.mul(0.5).unary(Unary::Tanh).mul(x.exp().add(1.0)),
         Composite::GeluTanh => x.mul(gelu_gate(x)),
         Composite::GeluGate => gelu_gate(x),
+        Composite::GeluSlope => {
+            let (linear, cubic) = gelu_coefficients();
+            let gate = x.then(Op::Composite(Composite::GeluGate));
+            let inner_derivative = x.square().mul(3.0 * cubic).add(linear);
+            gate.rsub(1.0).mul(x).mul(inner_derivative).add(1.0).mul(gate)
+        }
+        Composite::GeluLinear { transposed } => {
+            let mut sums = Weights { node: inputs[1].clone(), encoding: None }.product(x, transposed);
+            if let Some(bias) = inputs.get(2) {
+                sums = sums.add(bias.widened());
+            }
+            return smallvec![sums.composite(Composite::GeluTanh).cast(x.dtype()), sums.cast(x.dtype())];
+        }
+        Composite::GeluLinearGrad { transposed } => {
+            let sums = Weights { node: inputs[1].clone(), encoding: None }.product(x, transposed);
+            sums.mul(inputs[2].widened().composite(Composite::GeluSlope)).cast(x.dtype())
+        }
         Composite::Softmax { axis } => {
             let [powers, total, _] = exponentials(x, axis);
             powers.mul(total.recip())

@@ -1,6 +1,7 @@
 // The vendors' libraries, from their documentation. Matrix products go to a real column-major BLAS.
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <map>
 
@@ -50,8 +51,30 @@ struct Matrix {
     }
 };
 
+// The bits of `cublasLtEpilogue_t`.
+enum Epilogue : uint32_t { PLAIN = 1, BIAS = 4, GELU = 32, GRADIENT = 64, AUXILIARY = 128 };
+
+// What follows a product. The auxiliary matrix is GELU's input.
+struct Finish {
+    uint32_t epilogue = PLAIN;
+    const void* bias = nullptr;
+    void* auxiliary = nullptr;
+    int64_t leading = 0;
+
+    double operator()(double x, int row, int64_t col, int type) const {
+        const double slope = std::sqrt(2 / M_PI), cubic = 0.044715;
+        if (bias) x += read(bias, row, type);
+        if (epilogue & GRADIENT) {
+            const double at = read(auxiliary, col * leading + row, type), t = std::tanh(slope * (at + cubic * at * at * at));
+            return x * 0.5 * (1 + t + at * (1 - t * t) * slope * (1 + 3 * cubic * at * at));
+        }
+        if (auxiliary) write(auxiliary, col * leading + row, type, x);
+        return epilogue & GELU ? 0.5 * x * (1 + std::tanh(slope * (x + cubic * x * x * x))) : x;
+    }
+};
+
 void gemm(bool transpose_a, bool transpose_b, double alpha, const void* a, Matrix of_a, const void* b, Matrix of_b,
-          double beta, const void* c, const void* bias, void* d, Matrix of_d) {
+          double beta, const void* c, Finish finish, void* d, Matrix of_d) {
     const int k = transpose_a ? of_a.rows : of_a.cols;
     require((transpose_a ? of_a.cols : of_a.rows) == of_d.rows && (transpose_b ? of_b.cols : of_b.rows) == k &&
                 (transpose_b ? of_b.rows : of_b.cols) == of_d.cols && of_a.type == of_b.type &&
@@ -65,7 +88,7 @@ void gemm(bool transpose_a, bool transpose_b, double alpha, const void* a, Matri
         for (int64_t col = 0; col < of_d.cols; col++) {
             for (int row = 0; row < of_d.rows; row++) {
                 const int64_t at = col * of_d.leading + row;
-                write(d, batch * of_d.batch_stride + at, of_d.type, result[at] + (bias ? read(bias, row, of_d.type) : 0));
+                write(d, batch * of_d.batch_stride + at, of_d.type, finish(result[at], row, col, of_d.type));
             }
         }
     }
@@ -87,6 +110,17 @@ struct Layout : Attributes {
     Matrix matrix;
     Matrix whole() const { return {matrix.type, matrix.rows, matrix.cols, matrix.leading, get<int32_t>(5, 1), get<int64_t>(6, 0)}; }
 };
+
+Finish finish_of(const Operation& operation) {
+    const uint32_t epilogue = operation.get<uint32_t>(7, PLAIN), activation = epilogue & ~BIAS;
+    require(epilogue == PLAIN || epilogue == BIAS || activation == GELU || activation == (GELU | AUXILIARY) || epilogue == (GRADIENT | AUXILIARY),
+            "an epilogue that is not emulated");
+    Finish finish = {epilogue};
+    if (epilogue & BIAS) finish.bias = operation.get<void*>(8, nullptr);
+    if (epilogue & AUXILIARY) finish.auxiliary = operation.get<void*>(11, nullptr), finish.leading = operation.get<int64_t>(12, 0);
+    require(!finish.bias == !(epilogue & BIAS) && !finish.auxiliary == !(epilogue & AUXILIARY), "an epilogue lacks its address");
+    return finish;
+}
 
 // It remembers the alignments that it was chosen for.
 struct Algorithm { uint64_t alignments[8]; };
@@ -258,6 +292,10 @@ int cublasLtMatmulAlgoGetHeuristic(Handle*, Operation* operation, Layout*, Layou
     for (int operand = 0; operand < 4; operand++) to->alignments[operand] = preference->get<uint32_t>(5 + operand, 256);
     const uint64_t bias = operation->get<uint64_t>(8, 0) | 256;
     to->alignments[4] = bias & -bias;
+    const Finish finish = finish_of(*operation);
+    const uint64_t auxiliary = uintptr_t(finish.auxiliary) | 256;
+    to->alignments[5] = auxiliary & -auxiliary;
+    if (finish.auxiliary && (finish.leading % 8 != 0 || finish.leading < of_d->matrix.rows)) return 7;
     if (fails("preparing")) return 14;
     *found = setting("EMULATOR_NO_ALGORITHMS").empty();
     return 0;
@@ -277,7 +315,14 @@ int cublasLtMatmul(Handle*, Operation* operation, void* alpha, void* a, Layout* 
         trace((of_a->matrix.leading | of_b->matrix.leading | of_d->matrix.leading) % 8 ? "odd large gemm" : "even large gemm");
     }
     require(operation->scale == type && (operation->compute == 70) == (type == F64), "a wrong compute type");
-    const void* bias = operation->get<uint32_t>(7, 1) == 4 ? operation->get<void*>(8, nullptr) : nullptr;
+    const Finish finish = finish_of(*operation);
+    const void* bias = finish.bias;
+    if (finish.auxiliary) {
+        require(uintptr_t(finish.auxiliary) % algorithm->alignments[5] == 0 && uintptr_t(finish.auxiliary) % 16 == 0, "GELU's input is misaligned");
+        require(finish.auxiliary != d && of_d->whole().batches == 1, "GELU's input is the result, or a batch");
+        require_inside(finish.auxiliary, finish.leading * of_d->matrix.cols * size_of(of_d->matrix.type));
+    }
+    if (finish.epilogue & (GELU | GRADIENT)) trace(finish.epilogue & GRADIENT ? "gelu gradient" : finish.auxiliary ? "gelu with input" : "gelu");
     // Some of the real kernels read it in vectors, whatever the heuristic has seen.
     require(uintptr_t(bias) % algorithm->alignments[4] == 0 && uintptr_t(bias) % 16 == 0, "a bias is misaligned");
     require(bias != d, "a bias shares the memory of the result");
@@ -286,7 +331,7 @@ int cublasLtMatmul(Handle*, Operation* operation, void* alpha, void* a, Layout* 
     if (bias) trace("bias");
     if (factors[1] != 0) trace("residual");
     enqueue(stream, std::bind(gemm, operation->get<int32_t>(3, 0), operation->get<int32_t>(4, 0), factors[0], a, of_a->whole(), b,
-                              of_b->whole(), factors[1], c, bias, d, of_d->whole()));
+                              of_b->whole(), factors[1], c, finish, d, of_d->whole()));
     return 0;
 }
 
@@ -305,7 +350,7 @@ int hipblasGemmStridedBatchedEx(Handle* handle, int how_a, int how_b, int m, int
     trace(type_a == BF16 ? "bf16 gemm" : "gemm");
     enqueue(handle->stream, std::bind(gemm, ta, tb, read(alpha, 0, factor_type(type_c)), a, Matrix{type_a, ta ? k : m, ta ? m : k, lda, batches, stride_a},
                                       b, Matrix{type_b, tb ? n : k, tb ? k : n, ldb, batches, stride_b}, read(beta, 0, factor_type(type_c)), c,
-                                      nullptr, c, Matrix{type_c, m, n, ldc, batches, stride_c}));
+                                      Finish{}, c, Matrix{type_c, m, n, ldc, batches, stride_c}));
     return 0;
 }
 

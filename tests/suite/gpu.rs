@@ -74,7 +74,17 @@ fn calls(trace: &str) -> BTreeMap<String, usize> {
 #[ignore = "needs the emulator"]
 fn device_check_passes_for_both_vendors_in_both_thread_orders() {
     let all = [&NEEDED[..], &OPTIONAL].concat();
-    let on_cublas = ["bf16 gemm", "tf32 gemm", "bias", "residual", "bf16 result", "even large gemm"];
+    let on_cublas = [
+        "bf16 gemm",
+        "tf32 gemm",
+        "bias",
+        "residual",
+        "bf16 result",
+        "even large gemm",
+        "gelu",
+        "gelu with input",
+        "gelu gradient",
+    ];
     let on_cudnn = [
         "convolution",
         "input gradient",
@@ -358,7 +368,7 @@ fn a_launch_that_begins_early_and_does_not_wait_gives_a_wrong_result() {
 
 #[test]
 fn a_library_that_fails_to_run_a_product_is_replaced_by_our_kernels() {
-    let checks = "bias_and_residual residual_of_one_row many_windows";
+    let checks = "bias_and_residual residual_of_one_row many_windows gelu_epilogues";
     let (printed, warnings, calls) = check_with("failing", "cuda", checks, ("EMULATOR_FAILING", "running"));
     assert_contains(
         &printed,

@@ -65,6 +65,7 @@ mod plans;
 #[cfg(feature = "pretrained")]
 mod pretrained;
 mod printing;
+mod products;
 mod properties;
 mod pytorch;
 mod random;

@@ -79,16 +79,16 @@ fn routine(call: &Call) -> (String, f64) {
         let sizes = [shape(1), &shape(0)[1..]].concat();
         (sized(name, &sizes), 2.0 * count(shape(0)) as f64 * count(shape(1)) as f64)
     };
+    let product = |name: &str, epilogue: &str| {
+        let sizes = [shape(0), &[call.outputs[0].layout.innermost().0]].concat();
+        (sized(name, &sizes) + epilogue, 2.0 * count(&sizes) as f64)
+    };
     let plain = |name: &str| (sized(name, &call.outputs[0].layout.shape), 0.0);
     match call.routine {
-        Routine::Matmul(_) => {
-            let sizes = [shape(0), &[call.outputs[0].layout.innermost().0]].concat();
-            (sized("matmul", &sizes), 2.0 * count(&sizes) as f64)
-        }
-        Routine::RoutedLinear(_) => {
-            let sizes = [shape(0), &[call.outputs[0].layout.innermost().0]].concat();
-            (sized("routed_matmul", &sizes), 2.0 * count(&sizes) as f64)
-        }
+        Routine::Matmul(_) => product("matmul", ""),
+        Routine::GeluMatmul => product("matmul", " gelu"),
+        Routine::GeluMatmulGrad => product("matmul", " gelu_grad"),
+        Routine::RoutedLinear(_) => product("routed_matmul", ""),
         Routine::Attention(kind) => attention("attention", 0, 2.0, kind.causal),
         Routine::AttentionGrad(kind) => attention("attention_grad", Attention::GRAD_INPUTS, 5.0, kind.causal),
         // Its work depends on lengths that only the run knows.

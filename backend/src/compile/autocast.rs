@@ -11,7 +11,7 @@ use smallvec::smallvec;
 
 use super::casts::{cast_under_views, push};
 use super::images::{Rounding, roundings};
-use super::layers::{FEW_ROWS, Layer, layers, original, siblings, sizes};
+use super::layers::{FEW_ROWS, Gelu, Layer, layers, original, siblings, sizes};
 use super::padding::{padded, padded_size, trimmed};
 use crate::ir::{Attention, Binary, Composite, DType, Dims, Elementwise, Instr, Op, Program, View};
 
@@ -20,13 +20,22 @@ const SMALLEST: usize = 16;
 /// From here on, the other two sides make up for a thin one on tensor cores: reading the operands takes all the time.
 const LONG_SIDE: usize = 128;
 
-pub(crate) fn autocast(program: Program, for_tensor_cores: bool) -> Program {
+/// What the products will run on.
+#[derive(Clone, Copy)]
+pub(crate) struct Hardware {
+    pub has_tensor_cores: bool,
+    /// Whether a library applies GELU and its derivative inside a product, faster than a loop after it.
+    pub has_gelu_epilogues: bool,
+}
+
+pub(crate) fn autocast(program: Program, hardware: Hardware) -> Program {
+    let for_tensor_cores = hardware.has_tensor_cores;
     let old = &program.instrs;
     let images = if for_tensor_cores { roundings(old) } else { vec![Rounding::None; old.len()] };
     let is_taken: Vec<bool> = (0..old.len())
         .map(|at| images[at] == Rounding::Pool || is_taken(at, old, for_tensor_cores))
         .collect();
-    let layers = layers(old, &is_taken, for_tensor_cores);
+    let layers = layers(old, &is_taken, hardware);
     let groups = if for_tensor_cores { siblings(old, &layers) } else { Vec::new() };
     let groups: FxHashMap<usize, Vec<usize>> = groups.into_iter().map(|group| (group[0], group)).collect();
     let mut pass = Pass { old, ..Pass::default() };
@@ -195,9 +204,35 @@ impl Pass<'_> {
             correction: layer.correction.map(|correction| self.operand(correction)),
             bias: layer.bias.map(|bias| self.operand(bias)),
         };
+        if let Some(gelu) = layer.gelu {
+            return self.product_with_gelu(product, epilogue.bias, gelu);
+        }
         let rounded = self.rounded_product(product, epilogue);
         let Some(earlier) = layer.earlier_terms else { return rounded };
         self.combined(Binary::Add, self.wide[earlier], rounded, &result.shape)
+    }
+
+    fn product_with_gelu(&mut self, mut product: Instr, bias: Option<u32>, gelu: Gelu) -> u32 {
+        let Op::Composite(Composite::Linear { transposed, .. }) = product.op else {
+            unreachable!("a layer is linear")
+        };
+        let shape = product.shape.clone();
+        product.dtype = DType::BF16;
+        match gelu {
+            Gelu::Follows(activation) => {
+                product.op = Op::Composite(Composite::GeluLinear { transposed });
+                product.inputs.extend(bias);
+                let tuple = self.push(product);
+                let activated = self.apply(Op::Output(0), &[tuple], &shape);
+                self.ahead.insert(activation, activated);
+                self.apply(Op::Output(1), &[tuple], &shape)
+            }
+            Gelu::SlopeAt(input) => {
+                product.op = Op::Composite(Composite::GeluLinearGrad { transposed });
+                product.inputs.push(self.operand(input));
+                self.push(product)
+            }
+        }
     }
 
     /// The epilogue and the rounding are fenced in, so that a library can take them.

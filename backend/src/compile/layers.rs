@@ -3,8 +3,9 @@
 
 use rustc_hash::FxHashMap;
 
+use super::autocast::Hardware;
 use super::padding::padded_size;
-use crate::ir::{Binary, Composite, DType, Elementwise, Instr, Op};
+use crate::ir::{Binary, Composite, DType, Elementwise, Instr, Op, View};
 
 /// Up to this many rows, a product is bound by reading its weights, and has kernels of its own.
 pub(super) const FEW_ROWS: usize = 64;
@@ -24,8 +25,19 @@ pub(super) struct Layer {
     pub bias: Option<usize>,
     /// The earlier terms of a sum that it ends, such as the other gradients of a shared input. They are added in f32.
     pub earlier_terms: Option<usize>,
+    pub gelu: Option<Gelu>,
     /// Whether several ops read its result.
     pub is_shared: bool,
+}
+
+/// GELU's tanh form, which a library can apply to a product. The exact form differs from that by 5% at -2.7, which is far more
+/// than bf16 rounds away, so it stays a loop.
+#[derive(Clone, Copy)]
+pub(super) enum Gelu {
+    /// This later instruction applies it to the layer's result.
+    Follows(usize),
+    /// The layer ends by multiplying with its derivative at this instruction.
+    SlopeAt(usize),
 }
 
 /// The instruction whose value `at` has under another name.
@@ -44,7 +56,8 @@ pub(super) fn sizes(instrs: &[Instr], product: usize) -> [usize; 3] {
 }
 
 /// For each instruction, the layer whose result it is. Only those of tensor cores take in more than a bias.
-pub(super) fn layers(instrs: &[Instr], is_taken: &[bool], for_tensor_cores: bool) -> Vec<Option<Layer>> {
+pub(super) fn layers(instrs: &[Instr], is_taken: &[bool], hardware: Hardware) -> Vec<Option<Layer>> {
+    let for_tensor_cores = hardware.has_tensor_cores;
     let mut finder = Finder { instrs, readers: vec![0; instrs.len()], layers: Vec::new() };
     instrs.iter().flat_map(Instr::inputs).for_each(|input| finder.readers[input] += 1);
     for (at, instr) in instrs.iter().enumerate() {
@@ -62,6 +75,9 @@ pub(super) fn layers(instrs: &[Instr], is_taken: &[bool], for_tensor_cores: bool
             _ => None,
         };
         finder.layers.push(layer.map(|layer| Layer { is_shared: finder.readers[at] > 1, ..layer }));
+    }
+    if hardware.has_gelu_epilogues {
+        finder.add_gelus(is_taken);
     }
     finder.layers
 }
@@ -94,6 +110,59 @@ impl Finder<'_> {
     /// The sizes of a product that nothing has been added to, and that has one reader.
     fn bare_product(&self, at: usize) -> Option<[usize; 3]> {
         self.unfinished(at).filter(|layer| layer.product == at).map(|_| sizes(self.instrs, at))
+    }
+
+    /// GELU joins a product only where its result is rounded anyway, for the next product.
+    fn add_gelus(&mut self, is_taken: &[bool]) {
+        let instrs = self.instrs;
+        let mut is_needed_in_f32 = vec![false; instrs.len()];
+        for (at, instr) in instrs.iter().enumerate().rev() {
+            let needs_f32 = match instr.op {
+                Op::View(View::Reshape | View::Permute(_)) => is_needed_in_f32[at],
+                _ => !is_taken[at],
+            };
+            instr.inputs().for_each(|input| is_needed_in_f32[input] |= needs_f32);
+        }
+        for (at, instr) in instrs.iter().enumerate() {
+            match (&instr.op, &instr.inputs[..]) {
+                (Op::Composite(Composite::GeluTanh), &[x])
+                    if self.readers[at] > 0 && !is_needed_in_f32[at] =>
+                {
+                    if let Some(layer) = self.ready_for_gelu(x as usize) {
+                        self.layers[x as usize] = Some(Layer { gelu: Some(Gelu::Follows(at)), ..layer });
+                    }
+                }
+                (Op::Map(Elementwise::Binary(Binary::Mul)), &[dy, slope]) => {
+                    self.layers[at] = self.layers[at].or(self.with_slope(dy as usize, slope as usize));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// The layer at `at`, if it has at most a bias, weights that a library takes, and rows of whole vectors.
+    fn ready_for_gelu(&self, at: usize) -> Option<Layer> {
+        let layer = self.layers[at]?;
+        let [rows, depth, cols] = sizes(self.instrs, layer.product);
+        let weights = &self.instrs[self.instrs[layer.product].inputs[1] as usize];
+        let is_plain = matches!(weights.dtype, DType::F32 | DType::BF16)
+            && layer.scale.is_none()
+            && layer.correction.is_none()
+            && layer.gelu.is_none();
+        let is_large = rows > FEW_ROWS && depth.min(cols) > MAX_RANK;
+        (is_plain && is_large && depth.is_multiple_of(VECTOR) && cols.is_multiple_of(VECTOR)).then_some(layer)
+    }
+
+    fn with_slope(&self, product: usize, slope: usize) -> Option<Layer> {
+        self.bare_product(product)?;
+        let slope = &self.instrs[slope];
+        let (Op::Composite(Composite::GeluSlope), &[input]) = (&slope.op, &slope.inputs[..]) else {
+            return None;
+        };
+        // GELU's input is then in bf16 already.
+        let follows_layer = self.layers[input as usize].is_some_and(|layer| layer.earlier_terms.is_none());
+        let layer = Layer { gelu: Some(Gelu::SlopeAt(input as usize)), ..self.ready_for_gelu(product)? };
+        (follows_layer && slope.shape == self.instrs[product].shape).then_some(layer)
     }
 
     fn with_bias(&self, result: usize, bias: usize) -> Option<Layer> {
@@ -161,6 +230,7 @@ fn can_be_stacked(instrs: &[Instr], layer: Layer) -> bool {
         && is_parameter(product.inputs[1] as usize)
         && layer.bias.is_none_or(is_parameter)
         && layer.correction.is_none()
+        && layer.gelu.is_none()
         && rows > FEW_ROWS
         && cols <= depth
         && cols.is_multiple_of(VECTOR)

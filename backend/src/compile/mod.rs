@@ -16,7 +16,7 @@ mod tile;
 mod value;
 mod weight_casts;
 
-pub(crate) use autocast::autocast;
+pub(crate) use autocast::{Hardware, autocast};
 pub(crate) use weight_casts::{WeightCast, WeightCasts, split_off_weight_casts};
 
 use crate::error::Result;

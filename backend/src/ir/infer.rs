@@ -90,7 +90,7 @@ impl Op {
     pub fn infer_output(&self, index: usize, inputs: &[TypeRef]) -> Inferred {
         let mut result = self.infer(inputs, None)?;
         match (self, index) {
-            (_, 0) => {}
+            (_, 0) | (Self::Composite(Composite::GeluLinear { .. }), 1) => {}
             (Self::Composite(Composite::Pool(Pool::Max, slidings)), 1)
                 if slidings.taps() <= winners::MAX_TAPS =>
             {
@@ -276,7 +276,23 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
     let only = || exactly(inputs).map(|[x]| x);
     Ok(match *op {
         Composite::Relu | Composite::Sigmoid | Composite::Softplus => only()?.owned(),
-        Composite::Expm1 | Composite::GeluTanh | Composite::GeluGate => only()?.owned(),
+        Composite::Expm1 | Composite::GeluTanh | Composite::GeluGate | Composite::GeluSlope => {
+            only()?.owned()
+        }
+        Composite::GeluLinear { transposed } | Composite::GeluLinearGrad { transposed } => {
+            let (factors, rest) = inputs.split_at_checked(2).ok_or(INPUTS)?;
+            let shape =
+                Op::Composite(Composite::Linear { transposed, encoding: None }).infer(factors, None)?.shape;
+            ensure(inputs.iter().all(|input| input.dtype == DType::BF16), DTYPES)?;
+            let fits = match (op, rest) {
+                (Composite::GeluLinear { .. }, []) => true,
+                (Composite::GeluLinear { .. }, [bias]) => bias.shape == &shape[shape.len() - 1..],
+                (_, [input]) => input.shape == &shape[..],
+                _ => return Err(INPUTS),
+            };
+            ensure(fits, SHAPES)?;
+            Type { shape, dtype: DType::BF16 }
+        }
         Composite::Custom => inputs.first().ok_or(INPUTS)?.owned(),
         Composite::Softmax { axis } | Composite::LogSoftmax { axis } => along(only()?, &[axis])?,
         Composite::Standardize { ref axes, .. } => along(only()?, axes)?,

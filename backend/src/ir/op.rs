@@ -142,6 +142,17 @@ pub enum Composite {
     GeluTanh,
     /// `gelu_tanh(x) / x`, which the gradient is written in.
     GeluGate,
+    /// The derivative of `gelu_tanh`.
+    GeluSlope,
+    /// `(x, weights, bias)` of bf16, as for `Linear`, and perhaps without the bias. A tuple of bf16: `gelu_tanh` of the layer's result,
+    /// and that result. Only mixed precision makes these two ops, after the gradients are taken.
+    GeluLinear {
+        transposed: bool,
+    },
+    /// `(dy, weights, GELU's input)` of bf16: the product times GELU's derivative, in bf16.
+    GeluLinearGrad {
+        transposed: bool,
+    },
     Softmax {
         axis: usize,
     },
@@ -252,6 +263,7 @@ impl Composite {
                 | Self::Expm1
                 | Self::GeluTanh
                 | Self::GeluGate
+                | Self::GeluSlope
                 | Self::BatchNorm { .. }
                 | Self::Custom
         )
@@ -320,6 +332,7 @@ impl Op {
                     | Recurrent(_)
                     | RecurrentGrad(_)
                     | Composite::Pool(Pool::Max, _)
+                    | Composite::GeluLinear { .. }
             )
         )
     }

@@ -161,6 +161,10 @@ pub(crate) enum Routine {
     /// The right operand may be of 16-bit floats, or in an encoding, and its layout then counts values. The left one
     /// may be of 16-bit floats for a target with `half_products` or `bf16_kernels`.
     Matmul(Option<Encoding>),
+    /// `(left, right, bias)` for `Composite::GeluLinear`, as matrices. It writes GELU's input if it has a second output.
+    GeluMatmul,
+    /// `(left, right, GELU's input)`, of which the last is contiguous. The results of both are rounded.
+    GeluMatmulGrad,
     /// `(x, weights [k, matrices n], index)`, with weights as for `Matmul`. Its columns and all else are contiguous.
     RoutedLinear(Option<Encoding>),
     /// Its input is contiguous.
@@ -243,6 +247,8 @@ impl Routine {
             || matches!(
                 self,
                 Self::Matmul(_)
+                    | Self::GeluMatmul
+                    | Self::GeluMatmulGrad
                     | Self::Convolution(..)
                     | Self::Attention(_)
                     | Self::AttentionGrad(_)

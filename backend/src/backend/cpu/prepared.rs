@@ -184,6 +184,9 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::RequireFinite => require_finite(call, frame)?,
             Routine::CheckOverflow { dtype, site } => check_overflow(call, dtype, site, frame)?,
             Routine::PadImages { .. } => unreachable!("a CPU has no `half_products`"),
+            Routine::GeluMatmul | Routine::GeluMatmulGrad => {
+                unreachable!("only a GPU has {:?}", call.routine)
+            }
             Routine::Matmul(_)
             | Routine::RoutedLinear(_)
             | Routine::Convolution(..)

@@ -2,7 +2,7 @@
 
 use super::{Device, MatmulPrecision, Processor};
 use crate::backend::{Executable, Runner, cpu, gpu, profile};
-use crate::compile::{autocast, compile, split_off_weight_casts};
+use crate::compile::{Hardware, autocast, compile, split_off_weight_casts};
 use crate::error::Result;
 use crate::ir::{Program, Target};
 
@@ -23,7 +23,10 @@ impl Device {
     pub fn rounded(self, program: Program) -> Result<Program> {
         Ok(match (self.precision, self.processor) {
             (MatmulPrecision::Mixed, Processor::Cpu(_)) if self.bf16_unit()?.is_none() => program,
-            (MatmulPrecision::Mixed, _) => autocast(program, self.is_gpu()),
+            (MatmulPrecision::Mixed, _) => {
+                let has_gelu_epilogues = self.gpu().map_or(Ok(false), gpu::Gpu::has_gelu_epilogues)?;
+                autocast(program, Hardware { has_tensor_cores: self.is_gpu(), has_gelu_epilogues })
+            }
             (MatmulPrecision::F32 | MatmulPrecision::TF32, _) => program,
         })
     }

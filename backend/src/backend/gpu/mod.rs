@@ -82,6 +82,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
         | Composite::RoutedLinear { .. }
         | Composite::WritePages(_)
         | Composite::PagedAttention(_) => true,
+        Composite::GeluLinear { .. } | Composite::GeluLinearGrad { .. } => true,
         Composite::Convolution(ConvPass::InputGrad, geometry, _)
             if geometry.slidings.phases() > MOST_PHASES =>
         {
@@ -223,6 +224,11 @@ impl Gpu {
 
     pub fn allocate(self, bytes: usize) -> Result<Memory> {
         Memory::new(self.context(), bytes)
+    }
+
+    /// On other GPUs than Hopper, cuBLASLt is known to apply GELU in a slow pass of its own.
+    pub fn has_gelu_epilogues(self) -> Result<bool> {
+        Ok(self.context().enter()?.abilities().capability == 90)
     }
 
     pub fn synchronize(self) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::ir::{self, ConvPass, DType, Layout, Sliding, count};
 
 pub(super) enum Product {
-    /// Its operands are `a`, `b`, the result, the residual and the bias. The result stands in for what is absent.
+    /// Its operands are `a`, `b`, the result, the residual or GELU's input, and the bias. The result stands in for what is absent.
     Gemm(Gemm),
     /// Its operands are the input, the filters and the output, whichever of those it computes. They are packed and aligned.
     Convolution(Convolution),
@@ -87,6 +87,17 @@ pub(super) struct Gemm {
     pub bias: bool,
     /// Whether to add a matrix like the result.
     pub residual: bool,
+    /// It comes after the bias, and with no residual. All operands are then of bf16, with columns of aligned vectors.
+    pub gelu: Option<Gelu>,
+}
+
+/// What a product does with GELU's tanh form. GELU's input is a matrix like the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Gelu {
+    Apply,
+    ApplyAndKeepInput,
+    /// It multiplies by the derivative at the input, and has no bias.
+    Gradient,
 }
 
 impl Stored {
@@ -126,6 +137,7 @@ impl Gemm {
             b,
             bias: false,
             residual: false,
+            gelu: None,
         })
     }
 }

@@ -105,7 +105,7 @@ fn time_of(card: &Card, launch: &Launch, call: Option<&Call>) -> Duration {
                 }
                 Kind::LibraryMatmul
             }
-            Formula::Contraction => Kind::LibraryMatmul,
+            Formula::GeluGemm { .. } | Formula::Contraction => Kind::LibraryMatmul,
         },
         Work::Kernel { .. } | Work::Host { .. } => own_kind(card, call, main),
     };

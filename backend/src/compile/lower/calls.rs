@@ -125,6 +125,12 @@ impl Lowering {
             }
             Composite::Linear { transposed, encoding } =>
                 self.linear(inputs, transposed, encoding, &instr.shape),
+            Composite::GeluLinear { transposed } => {
+                return self.gelu_linear(Routine::GeluMatmul, inputs, transposed, &instr.shape, used);
+            }
+            Composite::GeluLinearGrad { transposed } => {
+                return self.gelu_linear(Routine::GeluMatmulGrad, inputs, transposed, &instr.shape, used);
+            }
             Composite::RoutedLinear { encoding, .. } => {
                 let [x, weights, index] = [0, 1, 2].map(|at| self.contiguous(&inputs[at]));
                 let weights = self.without_gaps(&weights);
@@ -244,15 +250,15 @@ impl Lowering {
         weights
     }
 
-    fn linear(
+    /// The two matrices that a linear layer with a result of `shape` multiplies.
+    fn factors(
         &mut self,
         inputs: &[Access],
         transposed: bool,
         encoding: Option<Encoding>,
         shape: &[usize],
-    ) -> Access {
-        let cols = shape[shape.len() - 1];
-        let rows = count(shape) / cols;
+    ) -> [Access; 2] {
+        let rows = count(&shape[..shape.len() - 1]);
         // A library takes some rows of stacked weights where they lie.
         let is_taken_in_place = self.target.half_products
             && rows > FEW_ROWS
@@ -260,11 +266,36 @@ impl Lowering {
             && inputs[1].layout.is_contiguous();
         let weights = if is_taken_in_place { inputs[1].clone() } else { self.without_gaps(&inputs[1]) };
         let weights = self.weight_matrix(weights, transposed, encoding);
-        let depth = weights.layout.shape[0];
-        let x = self.view(&inputs[0], &View::Reshape, &[rows, depth], None);
-        let x = self.product_operand(&x, inputs);
-        let result = (Layout::dense(&[rows, cols]), DType::F32);
+        let x = self.view(&inputs[0], &View::Reshape, &[rows, weights.layout.shape[0]], None);
+        [self.product_operand(&x, inputs), weights]
+    }
+
+    fn linear(
+        &mut self,
+        inputs: &[Access],
+        transposed: bool,
+        encoding: Option<Encoding>,
+        shape: &[usize],
+    ) -> Access {
+        let [x, weights] = self.factors(inputs, transposed, encoding, shape);
+        let result = (Layout::dense(&[x.layout.shape[0], weights.layout.shape[1]]), DType::F32);
         Access::dense(self.call_into(Routine::Matmul(encoding), &[x, weights], [result])[0].buffer, shape)
+    }
+
+    fn gelu_linear(
+        &mut self,
+        routine: Routine,
+        inputs: &[Access],
+        transposed: bool,
+        shape: &[usize],
+        used: usize,
+    ) -> Results {
+        let [x, weights] = self.factors(inputs, transposed, None, shape);
+        let result = (Layout::dense(&[x.layout.shape[0], weights.layout.shape[1]]), DType::BF16);
+        let mut operands = vec![x, weights];
+        operands.extend(inputs.get(2).map(|last| self.contiguous(last)));
+        let results = self.call_into(routine, &operands, vec![result; used]);
+        results.iter().map(|result| Access::dense(result.buffer, shape)).collect()
     }
 
     fn convolution(

@@ -1,4 +1,4 @@
-//! Matrix products on cuBLASLt, with their bias and residual, which have the type of the result.
+//! Matrix products on cuBLASLt, with their bias and residual, which have the type of the result, and with GELU.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -19,7 +19,7 @@ use crate::backend::gpu::Address;
 use crate::backend::gpu::driver::Owned;
 use crate::backend::gpu::foreign::{Handle, WORKSPACE_BYTES, factor, functions, pointer, succeeded, symbol};
 use crate::backend::gpu::generate::VECTOR_BYTES;
-use crate::backend::gpu::product::{Gemm, Prepared, Stored};
+use crate::backend::gpu::product::{Gelu, Gemm, Prepared, Stored};
 use crate::error::{Error, Result};
 use crate::ir::DType;
 
@@ -70,6 +70,24 @@ fn data_type(dtype: DType) -> cudaDataType_t {
         DType::BF16 => cudaDataType_t::CUDA_R_16BF,
         _ => cudaDataType_t::CUDA_R_32F,
     }
+}
+
+fn epilogue(gemm: Gemm) -> sys::cublasLtEpilogue_t {
+    use sys::cublasLtEpilogue_t::*;
+    match (gemm.gelu, gemm.bias) {
+        (None, false) => CUBLASLT_EPILOGUE_DEFAULT,
+        (None, true) => CUBLASLT_EPILOGUE_BIAS,
+        (Some(Gelu::Apply), false) => CUBLASLT_EPILOGUE_GELU,
+        (Some(Gelu::Apply), true) => CUBLASLT_EPILOGUE_GELU_BIAS,
+        (Some(Gelu::ApplyAndKeepInput), false) => CUBLASLT_EPILOGUE_GELU_AUX,
+        (Some(Gelu::ApplyAndKeepInput), true) => CUBLASLT_EPILOGUE_GELU_AUX_BIAS,
+        (Some(Gelu::Gradient), _) => CUBLASLT_EPILOGUE_DGELU,
+    }
+}
+
+/// That is cuBLASLt's word for GELU's input.
+fn has_auxiliary(gemm: Gemm) -> bool {
+    matches!(gemm.gelu, Some(Gelu::ApplyAndKeepInput | Gelu::Gradient))
 }
 
 /// # Safety
@@ -150,20 +168,25 @@ impl Cublas {
             let setter = f.MatmulDescSetAttribute;
             set(setter, &operation, CUBLASLT_MATMUL_DESC_TRANSA, i32::from(a.transposed))?;
             set(setter, &operation, CUBLASLT_MATMUL_DESC_TRANSB, i32::from(b.transposed))?;
-            if gemm.bias {
-                set(
-                    setter,
-                    &operation,
-                    CUBLASLT_MATMUL_DESC_EPILOGUE,
-                    sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS,
-                )?;
+            set(setter, &operation, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(gemm))?;
+            if has_auxiliary(gemm) {
+                set(setter, &operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, i64::from(m))?;
             }
             let mut matmul = Matmul { cublas: self, gemm, operation, layouts, algorithms: Vec::new() };
-            // A slice can start anywhere, so only what works at any alignment is taken on. A bias is aligned to a vector.
-            let [of_input, of_output] = [input, output].map(|dtype| dtype.size() as u32);
-            matmul.set_bias(self.workspace + VECTOR_BYTES as u64)?;
-            let algorithm =
-                matmul.algorithm([of_input, of_input, of_output, of_output, VECTOR_BYTES as u32])?;
+            // A slice can start anywhere, so only what works at any alignment is taken on. A bias is aligned to a vector, and
+            // so is everything around GELU.
+            let least = |dtype: DType| if gemm.gelu.is_some() { VECTOR_BYTES } else { dtype.size() } as u32;
+            let [of_input, of_output] = [input, output].map(least);
+            let aligned = self.workspace + VECTOR_BYTES as u64;
+            matmul.set_epilogue_addresses(aligned, aligned)?;
+            let algorithm = matmul.algorithm([
+                of_input,
+                of_input,
+                of_output,
+                of_output,
+                VECTOR_BYTES as u32,
+                VECTOR_BYTES as u32,
+            ])?;
             Ok(algorithm.map(|_| Box::new(matmul) as _))
         }
     }
@@ -174,22 +197,27 @@ struct Matmul {
     gemm: Gemm,
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
-    /// By the alignments of `a`, `b`, the residual, the result and the bias.
-    algorithms: Vec<([u32; 5], sys::cublasLtMatmulAlgo_t)>,
+    /// By the alignments of `a`, `b`, the residual, the result, the bias and GELU's input.
+    algorithms: Vec<([u32; 6], sys::cublasLtMatmulAlgo_t)>,
 }
 
 impl Matmul {
-    fn set_bias(&mut self, address: Address) -> Result<()> {
-        if !self.gemm.bias {
-            return Ok(());
-        }
+    fn set_epilogue_addresses(&mut self, bias: Address, auxiliary: Address) -> Result<()> {
         let setter = self.cublas.functions.MatmulDescSetAttribute;
-        // SAFETY: the attribute is a pointer, which is not followed yet.
-        unsafe { set(setter, &self.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, address) }
+        // SAFETY: the attributes are pointers, which are not followed yet.
+        unsafe {
+            if self.gemm.bias {
+                set(setter, &self.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
+            }
+            if has_auxiliary(self.gemm) {
+                set(setter, &self.operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, auxiliary)?;
+            }
+        }
+        Ok(())
     }
 
-    /// The heuristic has no preference for the last alignment: it reads the address that `set_bias` was given.
-    fn algorithm(&mut self, alignments: [u32; 5]) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
+    /// The heuristic has no preference for the epilogue's alignments: it reads the addresses that are set.
+    fn algorithm(&mut self, alignments: [u32; 6]) -> Result<Option<sys::cublasLtMatmulAlgo_t>> {
         if let Some(&(_, algorithm)) = self.algorithms.iter().find(|(known, _)| *known == alignments) {
             return Ok(Some(algorithm));
         }
@@ -250,10 +278,11 @@ impl Prepared for Matmul {
     }
 
     unsafe fn run(&mut self, operands: &[Address]) -> Result<()> {
-        let &[a, b, result, residual, bias] = operands else { unreachable!("a gemm has five operands") };
-        let alignments = [a, b, residual, result | bias, bias]
+        let &[a, b, result, matrix, bias] = operands else { unreachable!("a gemm has five operands") };
+        let residual = if self.gemm.residual { matrix } else { result };
+        let alignments = [a, b, residual, result | bias, bias, matrix]
             .map(|address| 1 << (address | BEST_ALIGNMENT).trailing_zeros());
-        self.set_bias(bias)?;
+        self.set_epilogue_addresses(bias, matrix)?;
         let lacking = |gemm| Error::device(format!("cuBLASLt has no algorithm for {gemm:?}"));
         let algorithm = self.algorithm(alignments)?.ok_or_else(|| lacking(self.gemm))?;
         let Cublas { functions: f, handle, stream, workspace } = self.cublas;

@@ -27,6 +27,9 @@ pub(in crate::backend::gpu) fn fallback(
         (&Formula::Gemm { bias, residual }, [right, left, to, addend, row]) => {
             generator.product_with_sums(left, right, to, residual.then_some(addend), bias.then_some(row));
         }
+        (&Formula::GeluGemm { bias, gelu }, [right, left, to, input, row]) => {
+            generator.product_then_gelu([left, right], bias.then_some(row), gelu, input, to);
+        }
         (Formula::Contraction, [left, right, to]) => generator.product_with_sums(left, right, to, None, None),
         (Formula::Convolution(pass, geometry), [x, w, y, ..]) => {
             generator.implicit_product([x, w, y], *pass, geometry);

@@ -114,7 +114,6 @@ impl Generator<'_> {
         self.own_product(factors);
     }
 
-    /// A library's own activations are left alone: they would round differently, and might not pass NaN on.
     fn only_sums<'a>(&self, product: &Access, input: DType, pass: &'a Loop) -> Option<Sums<'a>> {
         let [(register, to)] = &pass.stores[..] else { return None };
         let cols = product.layout.innermost().0;

@@ -8,6 +8,7 @@ mod attention;
 mod convolution;
 mod elements;
 mod fallback;
+mod gelu;
 mod in_place;
 mod indexing;
 mod launches;
@@ -188,6 +189,7 @@ impl Generator<'_> {
         };
         match call.routine {
             Routine::Matmul(encoding) => self.matmul(call, encoding, epilogue),
+            Routine::GeluMatmul | Routine::GeluMatmulGrad => self.gelu_matmul(call),
             Routine::Decode(encoding) => self.decode(&call.inputs[0], encoding, &call.outputs[0]),
             Routine::RoutedLinear(encoding) => self.routed(call, encoding),
             Routine::Convolution(pass, ref geometry) => self.convolution(call, pass, geometry, epilogue),

@@ -2,6 +2,7 @@
 
 use crate::backend::gpu::cost::Cost;
 use crate::backend::gpu::driver::Grid;
+use crate::backend::gpu::product::Gelu;
 use crate::ir::plan::{Access, Buffer, Call};
 use crate::ir::{ConvPass, Convolution, DType};
 
@@ -38,6 +39,7 @@ pub(in crate::backend::gpu) enum Check {
 /// What a library computes from the operands that `Product` lists, should our own kernels have to.
 pub(in crate::backend::gpu) enum Formula {
     Gemm { bias: bool, residual: bool },
+    GeluGemm { bias: bool, gelu: Gelu },
     Contraction,
     Convolution(ConvPass, Convolution),
 }

@@ -90,7 +90,7 @@ impl Hipblas {
     }
 
     pub fn prepare(self, gemm: Gemm) -> Option<Box<dyn Prepared>> {
-        (!gemm.bias && !gemm.residual).then(|| Box::new((self, gemm)) as _)
+        (!gemm.bias && !gemm.residual && gemm.gelu.is_none()).then(|| Box::new((self, gemm)) as _)
     }
 }
 
