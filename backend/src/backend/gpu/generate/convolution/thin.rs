@@ -29,7 +29,9 @@ const MOST_INTENSITY: usize = 96;
 /// The registers that an epilogue may need for four pixels, if a lane is to take four, and if it is to load two steps at once.
 /// With more, the kernel would spill.
 const LIGHT_EPILOGUE: usize = 24;
-const MODERATE_EPILOGUE: usize = 64;
+const MODERATE_EPILOGUE: usize = 40;
+/// Beyond this, a block needs all registers of a multiprocessor.
+const HEAVY_EPILOGUE: usize = 72;
 
 /// The windows as the rows of a matrix. A window is a few runs of neighbouring elements, each padded to whole vectors.
 struct Windows {
@@ -157,6 +159,9 @@ impl Generator<'_> {
         // The pixels of a lane, and the steps whose loads are under way together.
         let count = if registers <= LIGHT_EPILOGUE { 4 } else { 2 };
         let at_once = if count == 2 && registers <= MODERATE_EPILOGUE && steps > 3 { 2 } else { 1 };
+        if registers > HEAVY_EPILOGUE {
+            self.function.resident = Some(1);
+        }
         let height = 8 * count;
         let rounds = pixels.div_ceil(height);
         let parts = (WAVE * WARPS / slices).clamp(1, rounds);
