@@ -20,7 +20,7 @@ const WIDEST: usize = 256;
 /// Up to here, those of a key and of a value fit together.
 const WIDEST_PAIR: usize = 128;
 /// What the blocks that run together may stream, so that it comes from memory once and then from the second-level cache.
-const CACHED_BYTES: usize = 8 << 20;
+const CACHED_BYTES: f64 = 9e6;
 
 impl Generator<'_> {
     pub(super) fn cores_take(&mut self, heads: Heads, results: &[Access]) -> bool {
@@ -87,10 +87,34 @@ impl Generator<'_> {
         }
     }
 
+    /// The number of blocks, and a statement that gives each its `batch` and its `tile` of `owned` rows.
+    ///
+    /// The grid goes through the heads a few at a time. Among those, the tiles with the most work under causality come first.
+    fn grid(&self, heads: Heads, pass: Pass, owned: usize) -> (usize, String) {
+        let count = heads.count;
+        let owns_keys = matches!(pass, Pass::OfKeys { .. });
+        let (rows, streamed_bytes) = if owns_keys {
+            // The result's gradient is about as large as the queries.
+            (heads.keys, 2.0 * self.bytes(&heads.inputs[..1]))
+        } else {
+            (heads.queries, self.bytes(&heads.inputs[1..3]))
+        };
+        let most_together = ((CACHED_BYTES / streamed_bytes * count as f64) as usize).min(count);
+        let together = (1..=most_together).rfind(|&together| count.is_multiple_of(together)).unwrap_or(1);
+        let tiles = rows.div_ceil(owned);
+        let turn = format!("block / {together} % {tiles}");
+        let tile = if owns_keys { turn } else { format!("{} - {turn}", tiles - 1) };
+        let batch = format!("block / {together} / {tiles} * {together} + block % {together}");
+        (count * tiles, format!("const I batch = {batch}, tile = {tile};\n"))
+    }
+
     fn on_cores(&mut self, heads: Heads, [q, k, v]: &[Access; 3], pass: Pass, operands: &[String]) {
-        let Heads { options, count, .. } = heads;
-        let has_options =
-            options.has_mask || options.has_bias || options.soft_cap.is_some() || options.dropout.is_some();
+        let options = heads.options;
+        let has_options = options.has_mask
+            || options.has_bias
+            || options.soft_cap.is_some()
+            || options.dropout.is_some()
+            || f64::from_bits(options.scale) <= 0.0;
         let tiling =
             Tiling::new(self.options.abilities, pass, heads.width.max(heads.value_width), has_options);
         let Tiling { features, warps, strips, streamed, in_registers, .. } = tiling;
@@ -101,30 +125,18 @@ impl Generator<'_> {
                 (format!("of_keys<{keys}, {values}>"), 1 + 2 * usize::from(keys) + usize::from(values))
             }
         };
-        let owns_keys = matches!(pass, Pass::OfKeys { .. });
-        let (rows, streamed_rows) =
-            if owns_keys { (heads.keys, heads.queries) } else { (heads.queries, heads.keys) };
-        let tiles = rows.div_ceil(tiling.owned());
-
-        // The grid goes through the heads a few at a time. Among those, the tiles with the most work under causality come first.
-        let head_bytes = streamed_rows * (heads.width + heads.value_width) * DType::BF16.size();
-        let most_together = (CACHED_BYTES / head_bytes).clamp(1, count);
-        let together = (1..=most_together).rfind(|&together| count.is_multiple_of(together)).unwrap_or(1);
-        let turn = format!("block / {together} % {tiles}");
-        let tile = if owns_keys { turn } else { format!("{} - {turn}", tiles - 1) };
-
-        // A block that is known to take one turn keeps no addresses in registers for the next.
-        let blocks = count * tiles;
+        let (blocks, position) = self.grid(heads, pass, tiling.owned());
         let shared_bytes = tiling.shared_bytes(pass);
+        // The `break` tells the compiler that a block takes one turn, so it keeps no addresses in registers for the next.
         let body = format!(
-            "const I batch = block / {together} / {tiles} * {together} + block % {together}, tile = {tile};\n{}\
+            "{position}{}\
              typedef CoreHead<{}<{warps}, {strips}, {features}>, {streamed}, {in_registers}, I, R> Head;\n\
              static_assert(sizeof(Head::Shared<{}>) == {shared_bytes});\n\
              const Head head = {{{},\n{},\n{}, rules}};\nhead.{method}(tile * Head::OWNED,\n{});\n\
              if (block_step >= {blocks}) break;",
             self.rules(heads),
             if tiling.uses_wgmma { "WarpgroupTiles" } else { "WarpTiles" },
-            if pass == Pass::Attend { 1 } else { 2 },
+            pass.owned_tiles(),
             self.rows(q, false),
             self.rows(k, true),
             self.rows(v, true),

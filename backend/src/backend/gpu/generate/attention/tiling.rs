@@ -21,6 +21,13 @@ pub(super) enum Pass {
     },
 }
 
+impl Pass {
+    /// The operands of which a block keeps its own rows in shared memory.
+    pub fn owned_tiles(self) -> usize {
+        if self == Self::Attend { 1 } else { 2 }
+    }
+}
+
 /// The parameters of `core_attention.cuh`.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {
@@ -85,7 +92,7 @@ impl Tiling {
 
     /// The size of the header's `Shared`.
     pub fn shared_bytes(self, pass: Pass) -> usize {
-        let rows = self.owned() * if pass == Pass::Attend { 1 } else { 2 } + 4 * self.streamed;
+        let rows = self.owned() * pass.owned_tiles() + 4 * self.streamed;
         let pitch = if self.uses_wgmma { self.features.next_multiple_of(PANEL) } else { self.features + 8 };
         let bytes = rows * pitch * DType::BF16.size() + 2 * 3 * self.streamed * size_of::<f32>();
         if self.uses_wgmma { bytes.next_multiple_of(PANEL_ALIGNMENT) } else { bytes }

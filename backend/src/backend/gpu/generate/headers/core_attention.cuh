@@ -21,6 +21,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
     // the weighted mean of its weights' gradients, and the inverse of its total.
     enum { SHIFT, MEAN, INVERSE };
 
+    // The block's shared memory.
     template <int OWNED_TILES> struct Shared {
         OwnedTile owned[OWNED_TILES];
         // Keys and values, or queries and the result's gradient, in two slots that take turns.
@@ -28,6 +29,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
         alignas(16) f32 summary[2][3][N];
     };
 
+    // The block's own rows of one operand.
     struct Owned {
         OwnedTile& tile;
         typename T::template Operand<D> registers;
@@ -140,7 +142,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
             };
             I key = start + N;
             _Pragma("unroll 1") for (; key < end; key += N) {
-                // At the end of the loop, the assembler would move its wait ahead of the softmax.
+                // If this came at the end of the loop, the assembler would move its wait ahead of the softmax.
                 prepare_mix();
                 T::await_tiles();
                 fetch_ahead(key);
@@ -176,7 +178,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
     }
     DEVICE f32 slope_of_all() const { return is_linear() ? rules.scale : 1.0f; }
 
-    // Of a row of each, in four neighbouring threads.
+    // The dot product of a row of `a` and of `b`, which four neighbouring threads share.
     static DEVICE f32 dot(Rows<I> a, Rows<I> b, I row) {
         f32 sum = 0.0f;
         EACH(turn, (D + 31) / 32) {
@@ -249,7 +251,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
         __syncthreads();
     }
 
-    // A plain load would hold the block up for a trip to memory on every turn.
+    // Starts to copy the columns from `query` on. A plain load would hold the block up for a trip to memory on every turn.
     DEVICE void fetch_summary(f32 (&to)[3][N], const f32* summary, I query) const {
         const int row = threadIdx.x / (N / 4), col = threadIdx.x % (N / 4) * 4;
         if (row > (is_linear() ? MEAN : INVERSE)) return;

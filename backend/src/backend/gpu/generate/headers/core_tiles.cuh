@@ -19,13 +19,13 @@ template <int WARPS, int STRIPS_, int D_> struct Strips {
     static DEVICE int row_of(int s, int e) { return top_of(s) + LANE / 4 + e / 2 * 8; }
     static DEVICE int col_of(int n, int e) { return n * 8 + LANE % 4 * 2 + e % 2; }
 
-    // Two neighbouring results have the layout of one left operand, so they stay in their threads.
+    // To bf16. Two neighbouring results have the layout of one left operand, so they stay in their threads.
     template <int K> static DEVICE void round(u32 (&to)[STRIPS][K][4], const f32 (&sums)[STRIPS][2 * K][4]) {
         EACH(s, STRIPS) EACH(k, K) EACH(e, 4) to[s][k][e] = pack(sums[s][2 * k + e / 2][e % 2 * 2], sums[s][2 * k + e / 2][e % 2 * 2 + 1]);
     }
 
     // Shares the pieces of 16 bytes of a tile among the threads. `visit` gets a piece's row and column, and its place in `matrix`.
-    // The pieces of a thread are constant distances apart, so that they share one address register.
+    // The pieces of a thread are constant distances apart, so it works out only one address.
     template <int ROWS, class I, class Visit> static DEVICE void each_piece(Rows<I> matrix, I first, Visit visit) {
         const int ACROSS = D % 64 == 0 ? 8 : D % 32 == 0 ? 4 : 2, DOWN = WARPS * 32 / ACROSS;
         const int row = threadIdx.x / ACROSS % DOWN, col = threadIdx.x % ACROSS * 8;
