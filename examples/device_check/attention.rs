@@ -28,7 +28,7 @@ const CASES: [(Extents, Kind); 12] = [
     ([65, 40, 80, 80], Kind::Causal),
     ([33, 70, 128, 128], Kind::Dropout),
     ([140, 200, 24, 8], Kind::WindowAndNegativeScale),
-    ([201, 180, 8, 8], Kind::Window),
+    ([201, 180, 40, 8], Kind::Window),
     ([130, 130, 32, 32], Kind::Padded),
     ([18, 40, 16, 16], Kind::LowestBias),
     ([70, 200, 16, 40], Kind::CausalWindowAndLengths),

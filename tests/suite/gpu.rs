@@ -126,12 +126,11 @@ fn device_check_passes_for_both_vendors_in_both_thread_orders() {
 #[ignore = "needs the emulator"]
 fn attention_takes_the_tensor_cores_of_each_generation() {
     // An sm_86 has the least shared memory.
-    for (capability, used, unused) in [("80", "mma", "wgmma"), ("86", "mma", "wgmma"), ("90", "wgmma", "mma")]
-    {
+    for (capability, used) in [("80", "mma"), ("86", "mma"), ("90", "wgmma")] {
         for check in ["attention_in_bf16", "wide_heads_in_bf16"] {
             let (_, _, calls) = check_with("generations", "cuda", check, ("EMULATOR_CAPABILITY", capability));
             assert!(
-                calls.contains_key(used) && !calls.contains_key(unused),
+                calls.contains_key(used) && (capability == "90" || !calls.contains_key("wgmma")),
                 "{check} on sm_{capability}: {calls:?}"
             );
         }

@@ -5,8 +5,8 @@ use crate::ir::DType;
 
 /// The side of what `mma` multiplies, and so the rows of a strip.
 const SIDE: usize = 16;
-/// The features and the rows that `wgmma` takes at the least, and the elements in a row of its panels.
-const WGMMA_SIDE: usize = 32;
+/// The fewest rows of a streamed tile for `wgmma`, and the features in a row of its panels.
+const WGMMA_ROWS: usize = 32;
 const PANEL: usize = 64;
 const PANEL_ALIGNMENT: usize = 1024;
 
@@ -48,10 +48,11 @@ pub(super) struct Tiling {
 impl Tiling {
     /// For heads of `width`. With `has_options`, each score takes more registers.
     pub fn new(abilities: Abilities, pass: Pass, width: usize, has_options: bool) -> Self {
-        let uses_wgmma = abilities.has_wgmma();
-        let side = if uses_wgmma { WGMMA_SIDE } else { SIDE };
-        let features = width.next_multiple_of(side);
-        // The fastest on an H100 of those that spill no register.
+        // A narrower head would leave half of each panel empty.
+        let uses_wgmma = abilities.has_wgmma() && width > PANEL / 2;
+        let features = width.next_multiple_of(if uses_wgmma { PANEL } else { SIDE });
+        let fewest_rows = if uses_wgmma { WGMMA_ROWS } else { SIDE };
+        // Each is about as large as it can be without spilling a register.
         let (warps, strips, streamed, in_registers, resident) = match (uses_wgmma, pass, features) {
             (true, Pass::Attend, ..=64) => (4, 1, 64, true, 4),
             (true, Pass::Attend, ..=128) => (4, 1, 64, true, 2),
@@ -61,6 +62,8 @@ impl Tiling {
             (true, Pass::OfKeys { .. }, ..=64) => (4, 1, 64, false, 3),
             (true, Pass::OfKeys { .. }, ..=128) => (8, 1, 64, false, 1),
             (true, _, _) => (8, 1, 32, false, 1),
+            (false, Pass::Attend, ..=32) => (4, 1, 64, true, 4),
+            (false, _, ..=32) => (4, 1, 64, true, 2),
             (false, Pass::Attend, ..=64) => (4, 2, 64, true, 1),
             (false, Pass::Attend, ..=128) => (8, 1, 64, true, 1),
             (false, Pass::OfQueries, ..=64) => (4, 2, 32, true, 1),
@@ -71,12 +74,12 @@ impl Tiling {
         let mut tiling = Self { uses_wgmma, features, warps, strips, streamed, in_registers, resident };
         if has_options {
             tiling.strips = 1;
-            tiling.streamed = (streamed / 2).max(side);
+            tiling.streamed = (streamed / 2).max(fewest_rows);
             tiling.resident = resident.min(2);
         }
         // Only GPUs without `wgmma` are ever short of it.
         while tiling.shared_bytes(pass) > abilities.max_shared_bytes() {
-            if tiling.warps > 4 || tiling.streamed == side {
+            if tiling.warps > 4 || tiling.streamed == fewest_rows {
                 tiling.warps /= 2;
             } else {
                 tiling.streamed /= 2;
@@ -93,7 +96,7 @@ impl Tiling {
     /// The size of the header's `Shared`.
     pub fn shared_bytes(self, pass: Pass) -> usize {
         let rows = self.owned() * pass.owned_tiles() + 4 * self.streamed;
-        let pitch = if self.uses_wgmma { self.features.next_multiple_of(PANEL) } else { self.features + 8 };
+        let pitch = if self.uses_wgmma { self.features } else { self.features + 8 };
         let bytes = rows * pitch * DType::BF16.size() + 2 * 3 * self.streamed * size_of::<f32>();
         if self.uses_wgmma { bytes.next_multiple_of(PANEL_ALIGNMENT) } else { bytes }
     }

@@ -1,4 +1,4 @@
-// The products of `WarpTiles` by `wgmma`. `WARPS` is a multiple of 4, and `D` and a tile's rows are multiples of 32.
+// The products of `WarpTiles` by `wgmma`. `WARPS` is a multiple of 4, `D` of 64, and a tile's rows of 32.
 
 template <int WARPS, int STRIPS, int D> struct WarpgroupTiles : Strips<WARPS, STRIPS, D> {
     typedef Strips<WARPS, STRIPS, D> Base;
@@ -6,7 +6,7 @@ template <int WARPS, int STRIPS, int D> struct WarpgroupTiles : Strips<WARPS, ST
 
     template <int N> struct alignas(1024) Tile {
         static const int ROWS = N;
-        bf16 panels[(D + 63) / 64][N][64];
+        bf16 panels[D / 64][N][64];
         DEVICE bf16* at(u32 row, u32 col) { return &panels[col / 64][row][col % 64 ^ row % 8 * 8]; }
         // Of the matrix that starts there, in a row that is a multiple of 8.
         DEVICE u64 descriptor(int row, int col) const { return descriptor_of(panels) + ((col / 64 * N + row) * 8 + col % 64 / 8); }
@@ -39,9 +39,8 @@ template <int WARPS, int STRIPS, int D> struct WarpgroupTiles : Strips<WARPS, ST
         pin(weights);
         pin(sums);
         begin_products();
-        EACH(s, STRIPS) EACH(k, N / 16) {
-            EACH(n, D / 64) multiply_later<64, true>(&sums[s][n * 8], weights[s][k], tile.descriptor(k * 16, n * 64), true);
-            if constexpr (D % 64 != 0) multiply_later<32, true>(&sums[s][D / 8 - 4], weights[s][k], tile.descriptor(k * 16, D - 32), true);
+        EACH(s, STRIPS) EACH(k, N / 16) EACH(n, D / 64) {
+            multiply_later<64, true>(&sums[s][n * 8], weights[s][k], tile.descriptor(k * 16, n * 64), true);
         }
         commit_products();
     }
