@@ -91,7 +91,7 @@ fn convolution_launches(
     let (w, bias) = (filled(&filters, device), filled(&[filters[0], 1, 1], device));
     let windows = [DynWindow::new(stride, filters[2] / 2, 1); 2];
     let layer = |x: &DynTensor, w: &DynTensor| (x.try_conv(w, &windows, groups).unwrap() + &bias).relu();
-    launches(|| eval(&grad([&x, &w], |[x, w]| layer(x, w).square().sum_all())))
+    launches(|| eval(grad([&x, &w], |[x, w]| layer(x, w).square().sum_all())))
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn layers_of_one_input_are_one_product_unless_they_widen_it_or_have_few_rows() {
     let products = |rows: usize, outputs: [usize; 3]| {
         let (layers, x) =
             (outputs.map(|outputs| layer(256, outputs, device)), filled(&[rows, 256], device).unwrap());
-        launches(|| eval(&layers.each_ref().map(|layer| layer.forward(&x))))
+        launches(|| eval(layers.each_ref().map(|layer| layer.forward(&x))))
     };
     assert_eq!(library_calls(&products(512, [256, 128, 128])), ["matmul 512x256x512 cast add"]);
     let expected = ["matmul 512x256x1024 cast add", "matmul 512x256x256 cast add"];
