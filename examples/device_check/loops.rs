@@ -26,9 +26,11 @@ fn norm_in_small_teams(device: Device) -> Result<Vec<Output>> {
 }
 
 /// Rows that stay in shared memory, in pairs of bf16, in packs and as single elements, and a few that are cut into parts.
+/// One fills the 48 KiB that a kernel has without asking.
 fn loss_of_long_rows(device: Device) -> Result<Vec<Output>> {
     let mut outputs = Vec::new();
-    for (rows, classes, is_bf16) in [(64, 8200, true), (3, 8000, false), (3, 1301, false), (3, 9000, true)] {
+    let cases = [(64, 8200, true), (64, 12_288, false), (3, 8000, false), (3, 1301, false), (3, 9000, true)];
+    for (rows, classes, is_bf16) in cases {
         let logits: DynTensor = normal(&[rows, classes], 0, device)? * 3.0;
         let labels = Vec::from_iter((0..rows).map(|row| (row * (classes - 1) / (rows - 1)) as u32));
         let labels = DynTensor::<u32>::from_slice(&labels, [rows])?.to_device(device)?;

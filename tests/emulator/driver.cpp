@@ -114,7 +114,8 @@ struct Function {
     void* kernel;
     // The one that takes a struct is called through a wrapper. All others take a pointer.
     const size_t* struct_size;
-    unsigned max_shared_bytes = 48 << 10;
+    // CUDA takes a kernel's static shared memory from the 48 KiB, and most have some.
+    unsigned max_shared_bytes = 47 << 10;
 };
 
 int find(Function** to, void* module, const char* name) {

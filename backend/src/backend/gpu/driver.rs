@@ -55,8 +55,8 @@ pub(super) struct Grid {
     pub begins_early: bool,
 }
 
-/// The shared memory that a block gets on every GPU, without asking.
-pub(super) const USUAL_SHARED_BYTES: usize = 48 << 10;
+/// What a launch may have without asking: 48 KiB, less room for the few variables that a kernel declares itself.
+pub(super) const USUAL_SHARED_BYTES: usize = 47 << 10;
 
 /// What a GPU can do beyond what all can.
 #[derive(Clone, Copy, Default)]
