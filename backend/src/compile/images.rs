@@ -3,7 +3,7 @@
 //! A loop computes a norm and an activation again from the convolution's result, so those need no memory. A residual sum and
 //! a pool do, and in f32 they would move twice the bytes.
 
-use crate::ir::{Binary, Composite, DType, Elementwise, Instr, Op, View, winners};
+use crate::ir::{Binary, Composite, ConvPass, DType, Elementwise, Instr, Op, View, winners};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
@@ -45,6 +45,7 @@ pub(super) fn roundings(instrs: &[Instr]) -> Vec<Rounding> {
 fn source_of(instr: &Instr, instrs: &[Instr], sources: &[Source]) -> Source {
     let whole = || instr.inputs().filter(|&at| instrs[at].len() == instr.len()).map(|at| sources[at]);
     match instr.op {
+        Op::Composite(Composite::Convolution(ConvPass::WeightGrad, ..)) => Source::NoImage,
         Op::Composite(Composite::Convolution(..)) => Source::Image,
         Op::Composite(Composite::Pool(_, ref slidings) | Composite::PoolGrad(_, ref slidings))
             if slidings.taps() <= winners::MAX_TAPS =>

@@ -76,7 +76,11 @@ fn rounded_weights(product: &Instr, instrs: &[Instr]) -> Option<usize> {
     if let Op::View(View::Narrow { .. }) = instrs[at].op {
         at = instrs[at].inputs[0] as usize;
     }
-    let is_computed = matches!(instrs[at].op, Op::Map(Elementwise::Cast) | Op::Concat { .. });
+    // One part alone is not copied, and so may have any layout.
+    let is_computed = match instrs[at].op {
+        Op::Concat { .. } => instrs[at].inputs.len() > 1,
+        ref op => *op == Op::Map(Elementwise::Cast),
+    };
     (is_computed && instrs[at].dtype == DType::BF16).then_some(at)
 }
 
