@@ -17,6 +17,7 @@ mod value;
 mod weight_casts;
 
 pub(crate) use autocast::{Hardware, autocast};
+pub(crate) use statistics::share_statistics;
 pub(crate) use weight_casts::{WeightCast, WeightCasts, split_off_weight_casts};
 
 use crate::error::Result;
@@ -26,11 +27,6 @@ use crate::ir::{Program, Target};
 /// `program` holds only the composites that `target` has kernels for.
 pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
     let program = if target.optimize { simplify::simplify(program).verified("simplify") } else { program };
-    let program = if target.optimize && target.costs.is_memory_bound && statistics::applies_to(&program) {
-        simplify::simplify(statistics::rewrite(program)).verified("statistics")
-    } else {
-        program
-    };
     let lowered = lower::lower(&program, target);
     let roots = roots::choose(&lowered, target);
     let mut kernels = fuse::fuse(&lowered, &roots, target);

@@ -1,21 +1,22 @@
-//! Rewrites the sums of a batch norm and of its gradient, in a program whose convolutions give bf16.
+//! Rewrites the sums of a batch norm and of its gradient, for a GPU in mixed precision.
 //!
 //! These rewrites are not exact. What they change is less than the rounding of the images has.
 
 use smallvec::smallvec;
 
 use super::casts::push;
+use super::simplify::simplify;
 use crate::ir::{Binary, Composite, DType, Dims, Elementwise, Instr, Op, Program, Reduction, Scalar};
 
-pub(super) fn applies_to(program: &Program) -> bool {
+/// It leaves dead code and repeated sums, for `simplify`.
+pub(crate) fn share_statistics(program: Program) -> Program {
     let gives_bf16 = |instr: &Instr| {
         matches!(instr.op, Op::Composite(Composite::Convolution(..))) && instr.dtype == DType::BF16
     };
-    program.instrs.iter().any(gives_bf16)
-}
-
-/// It leaves dead code and repeated sums, for `simplify`.
-pub(super) fn rewrite(program: Program) -> Program {
+    if !program.instrs.iter().any(gives_bf16) {
+        return program;
+    }
+    let program = simplify(program);
     let mut instrs = Vec::with_capacity(program.instrs.len());
     let mut moved: Vec<u32> = Vec::with_capacity(program.instrs.len());
     for mut instr in program.instrs {
@@ -30,7 +31,7 @@ pub(super) fn rewrite(program: Program) -> Program {
         moved.push(rewritten.unwrap_or_else(|| push(&mut instrs, instr)));
     }
     let outputs = program.outputs.iter().map(|&output| moved[output] as usize).collect();
-    Program { instrs, outputs, donations: program.donations }
+    Program { instrs, outputs, donations: program.donations }.verified("statistics")
 }
 
 /// A sum over the batch, and the instructions before it.

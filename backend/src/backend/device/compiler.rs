@@ -2,7 +2,7 @@
 
 use super::{Device, MatmulPrecision, Processor};
 use crate::backend::{Executable, Runner, cpu, gpu, profile};
-use crate::compile::{Hardware, autocast, compile, split_off_weight_casts};
+use crate::compile::{Hardware, autocast, compile, share_statistics, split_off_weight_casts};
 use crate::error::Result;
 use crate::ir::{Program, Target};
 
@@ -59,9 +59,11 @@ impl Device {
             Processor::Gpu(gpu) => {
                 let executable =
                     |program| gpu::Executable::new(gpu, compile(program, self.target())?, self.precision);
-                let keeps_casts = self.precision == MatmulPrecision::Mixed && self.target().optimize;
-                let (program, casts) =
-                    if keeps_casts { split_off_weight_casts(program) } else { (program, None) };
+                let (program, casts) = if self.precision == MatmulPrecision::Mixed && self.target().optimize {
+                    split_off_weight_casts(share_statistics(program))
+                } else {
+                    (program, None)
+                };
                 let casts = casts.map(|casts| gpu::KeptCasts::new(casts, executable)).transpose()?;
                 Runner::Gpu(Box::new(executable(program)?), casts.map(Box::new))
             }
