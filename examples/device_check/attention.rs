@@ -48,6 +48,7 @@ pub fn all() -> Vec<Check> {
         Check::new("attention_in_bf16", |device| {
             every_case::<bf16>(&CASES, device.with_mixed_precision(), 2e-2)
         }),
+        Check::new("large_scores", |device| large_scores(device.with_mixed_precision())),
         Check::new("wide_heads_in_bf16", |device| {
             every_case::<bf16>(&WIDE_CASES, device.with_mixed_precision(), 2e-2)
         }),
@@ -95,6 +96,19 @@ fn every_case<T: Float>(cases: &[(Extents, Kind)], device: Device, allowed: f64)
             q.attention_with(&k.cast::<T>(), &v.cast::<T>(), &options).cast()
         });
         outputs.extend(Output::all(&results)?.into_iter().map(|output| output.within(allowed)));
+    }
+    Ok(outputs)
+}
+
+/// Each query takes one key alone, so its weight must be 1 in both passes. The other gradients are rounding times the scale.
+fn large_scores(device: Device) -> Result<Vec<Output>> {
+    let mut outputs = Vec::new();
+    for scale in [3e6, 2f64.powi(25), 7e10] {
+        let [q, k, v] = [0, 1, 2].map(|seed| normal::<f32>(&[1, 70, 32], seed, device));
+        let (q, k) = (q?.cast::<bf16>(), k?.cast::<bf16>());
+        let options = AttentionOptions::new().scale(scale).into_dyn();
+        let results = with_gradients([v?], |[v]| q.attention_with(&k, &v.cast::<bf16>(), &options).cast());
+        outputs.extend(Output::all(&results)?.into_iter().map(|output| output.within(2e-2)));
     }
     Ok(outputs)
 }

@@ -18,7 +18,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
     typedef f32 ByRow[STRIPS][2];
 
     // The rows of the summary, which `of_queries` leaves for `of_keys`. It has a column for each query: the shift of its softmax,
-    // the weighted mean of its weights' gradients, and the inverse of its total.
+    // the weighted mean of its weights' gradients, and the `inverse` of its total as `weigh` takes it.
     enum { SHIFT, MEAN, INVERSE };
 
     // The block's shared memory.
@@ -48,8 +48,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
 
     static DEVICE int slot_of(I first) { return (u32)first / N % 2; }
 
-    // Whether each visible score is its product times a positive scale. The scale then joins the factor that leads to base 2, and
-    // a weight takes one multiply-add and one power. A bias may be so large that the shift must be subtracted first.
+    // Whether each visible score is its product times a positive scale. Products are then masked and compared as they are.
     DEVICE bool is_linear() const { return !rules.has_mask_or_bias && rules.cap == 0.0f && rules.scale > 0.0f; }
 
     // Masks a row outside of the columns from `start` to `end`.
@@ -76,11 +75,14 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
         }
     }
 
-    // The exponential of a score less the shift. If scores are linear, both are still unscaled.
-    DEVICE f32 power(f32 score, f32 shift) const {
-        const f32 factor = rules.scale * LOG2_E;
-        return power_of_2(is_linear() ? fmaf(score, factor, -(shift * factor)) : (score - shift) * LOG2_E);
+    // A product's score less the shift, if scores are linear. It must be 0 for the highest, however large that is. So the score is rounded
+    // as the shift was, and only a scale that is a power of two leaves nothing to round.
+    DEVICE f32 gap(f32 product, f32 shift) const {
+        return __float_as_uint(rules.scale) << 9 == 0 ? fmaf(product, rules.scale, -shift) : product * rules.scale - shift;
     }
+    // The exponential of a score less the shift. If scores are linear, it takes the product.
+    DEVICE f32 power(f32 score, f32 shift) const { return power_of_2((is_linear() ? gap(score, shift) : score - shift) * LOG2_E); }
+    DEVICE f32 shift_for(f32 peak) const { return shift_of(is_linear() ? peak * rules.scale : peak); }
 
     // One step of the online softmax: turns products into weights, and says what the sums over earlier tiles must shrink by.
     DEVICE void exponentiate(Scores& scores, I first, I key, ByRow& peak, ByRow& total, ByRow& shrink) const {
@@ -94,9 +96,8 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
                 raised = fmaxf(raised, score);
             }
             raised = across<4>(raised, [](f32 a, f32 b) { return fmaxf(a, b); });
-            const f32 shift = shift_of(raised), factor = rules.scale * LOG2_E;
-            // The earlier weights were shifted by the rounded product.
-            shrink[s][h] = is_linear() ? power_of_2(peak[s][h] * factor - shift * factor) : power(peak[s][h], shift);
+            const f32 shift = shift_for(raised);
+            shrink[s][h] = power(peak[s][h], shift);
             peak[s][h] = raised;
             total[s][h] *= shrink[s][h];
             EACH(n, N / 8) EACH(e, 2) {
@@ -160,7 +161,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
         }
         EACH(s, STRIPS) EACH(h, 2) {
             const I query = first + T::row_of(s, 2 * h);
-            const f32 all = team_sum<4>(total[s][h]), shift = shift_of(peak[s][h]) * (is_linear() ? rules.scale : 1.0f);
+            const f32 all = team_sum<4>(total[s][h]), shift = shift_for(peak[s][h]);
             shrink[s][h] = inverse_of(all);
             if (query < q.count && LANE % 4 == 0) softmaxes(query, 0) = shift, softmaxes(query, 1) = all;
         }
@@ -169,10 +170,10 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
         __syncthreads();
     }
 
-    // A product's weight, and the derivative of its score. If scores are linear, the product has been masked, the shift is the
-    // logarithm to base 2 of the whole denominator, and the derivative is left to `slope_of_all`.
+    // A product's weight, and the derivative of its score. If scores are linear, the product has been masked, `inverse` is
+    // a logarithm to base 2, and the derivative is left to `slope_of_all`.
     DEVICE Score weigh(f32 product, I query, I key, f32 shift, f32 inverse) const {
-        if (is_linear()) return {power_of_2(fmaf(product, rules.scale * LOG2_E, -shift)), 1.0f};
+        if (is_linear()) return {power_of_2(fmaf(gap(product, shift), LOG2_E, inverse)), 1.0f};
         const Score score = rules.score(product, query, key);
         return {power(score.value, shift) * inverse, score.slope};
     }
@@ -212,15 +213,14 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
             const f32 total = query < q.count ? softmaxes(query, 1) : 0.0f;
             shift[s][h] = query < q.count ? softmaxes(query, 0) : 0.0f;
             mean[s][h] = dot(d_out, out, query);
-            inverse[s][h] = inverse_of(total);
-            if (is_linear() && total != 0.0f) shift[s][h] = fmaf(shift[s][h], LOG2_E, log2f(total));
+            inverse[s][h] = is_linear() ? log2f(inverse_of(total)) : inverse_of(total);
         }
         EACH(s, STRIPS) EACH(h, 2) {
             const I query = first + T::row_of(s, 2 * h), pitch = summary_pitch();
             if (query >= pitch || LANE % 4 != 0) continue;
             summary[SHIFT * pitch + query] = shift[s][h];
             summary[MEAN * pitch + query] = mean[s][h];
-            if (!is_linear()) summary[INVERSE * pitch + query] = inverse[s][h];
+            summary[INVERSE * pitch + query] = inverse[s][h];
         }
         T::await_tiles();
         queries.load();
@@ -254,7 +254,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
     // Starts to copy the columns from `query` on. A plain load would hold the block up for a trip to memory on every turn.
     DEVICE void fetch_summary(f32 (&to)[3][N], const f32* summary, I query) const {
         const int row = threadIdx.x / (N / 4), col = threadIdx.x % (N / 4) * 4;
-        if (row > (is_linear() ? MEAN : INVERSE)) return;
+        if (row > INVERSE) return;
         copy_later(&to[row][col], summary + row * summary_pitch() + query + col, query + col < q.count);
     }
 
