@@ -15,13 +15,17 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::Dims;
 use crate::memory::try_zeros;
+use crate::module::as_if_evaluating;
 use crate::nn::{Cache, KvCache, PageMap, Positions, State};
 use crate::tensor::{on_no_device, raw, shape_error};
 
 /// The tokens, the vector, and the states of each row of the batch, one row after another.
 pub(super) type Inputs = (Tokens, DynTensor<u32>, Vec<DynTensor>);
-/// The last hidden state of each row of the batch, with the wanted rows first, and the new states.
-pub(super) type Outputs = (HiddenStates, Vec<DynTensor>);
+/// A row for each of the batch, and the new states. The rows are logits if the pass `has_head`, and otherwise the last hidden
+/// states, with the wanted ones first.
+pub(super) type Outputs = (DynTensor, Vec<DynTensor>);
+/// The sequences that a pass reads to their ends, in order, each with its row of the result.
+pub(super) type Finished = Vec<(usize, usize)>;
 
 /// Where the parts of the vector lie.
 struct Fields {
@@ -74,12 +78,16 @@ pub(super) struct PassLayout {
     /// Each state's number in the model, and its shape for one sequence.
     pub states: Vec<(usize, Dims)>,
     pub vocabulary: usize,
+    pub max_rows_with_head: usize,
 }
 
 impl PassLayout {
-    /// The sequences have their pages for the new tokens. Also gives those that the pass reads to their ends, in the order of
-    /// their rows in the result.
-    pub fn inputs(&self, pass: &Pass, sequences: &[&mut Sequence]) -> Result<(Inputs, Vec<usize>)> {
+    pub fn has_head(&self, [batch, len]: [usize; 2]) -> bool {
+        len == 1 && batch <= self.max_rows_with_head
+    }
+
+    /// The sequences have their pages for the new tokens.
+    pub fn inputs(&self, pass: &Pass, sequences: &[&mut Sequence]) -> Result<(Inputs, Finished)> {
         let fields = Fields::new([pass.batch, pass.len], &self.table_widths);
         let mut tokens = vec![0; pass.batch * pass.len];
         let mut numbers = try_zeros::<u32>(fields.len)?;
@@ -110,8 +118,9 @@ impl PassLayout {
                 row.iter_mut().zip(&table.pages).for_each(|(entry, page)| *entry = page.index);
             }
             if sequence.read + count == sequence.tokens.len() {
-                numbers[fields.order.start + finished.len()] = ((next - 1) / pass.len) as u32;
-                finished.push(at);
+                let row = (next - 1) / pass.len;
+                numbers[fields.order.start + finished.len()] = row as u32;
+                finished.push((at, if self.has_head([pass.batch, pass.len]) { row } else { finished.len() }));
             }
             states.extend(sequence.states.iter().cloned());
         }
@@ -166,10 +175,13 @@ impl PassLayout {
         let hidden = last_hidden_states(model, tokens, positions, &mut cache);
         let checked = self.check(&cache, &hidden, batch);
         if shape_error::report(checked).is_none() {
-            return (hidden, Vec::new());
+            return (hidden.into_dyn(), Vec::new());
         }
         for (layer, pair) in self.layers.iter().zip(stores.as_chunks_mut().0) {
             *pair = cache.layers[layer.index].clone().into_stores().expect("it was given some").map(State);
+        }
+        if self.has_head(sizes) {
+            return (as_if_evaluating(|| model.head(&hidden)).into_dyn(), split_states(&cache, batch));
         }
         // Either way it is dense, so that the head has one plan for each number of rows.
         let order = below(&field(&fields.order), batch);
@@ -178,7 +190,7 @@ impl PassLayout {
         } else {
             hidden.node().copied()
         };
-        (HiddenStates::wrap(ordered), split_states(&cache, batch))
+        (DynTensor::wrap(ordered), split_states(&cache, batch))
     }
 
     /// Fails unless the model has used `cache` as it did for the probe.

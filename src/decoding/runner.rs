@@ -2,7 +2,7 @@
 
 use super::engine::Model;
 use super::paged_cache::PagedCache;
-use super::pass::{Inputs, Outputs, PassLayout};
+use super::pass::{Finished, Inputs, Outputs, PassLayout};
 use super::probe::Probe;
 use super::sampler::{LogitsRow, Sampler};
 use super::scheduler::{MAX_SEQUENCES, Pass, Scheduler};
@@ -32,7 +32,7 @@ pub(super) struct Runner<'a> {
     layout: PassLayout,
     /// For any tokens, and for those that are known to be in the vocabulary.
     backbones: [Backbone<'a>; 2],
-    /// A step of its own, on only the rows whose logits are wanted.
+    /// After a large pass it is a step of its own, on only the rows whose logits are wanted.
     head: DecodeStep<'a, Vec<State>, HiddenStates, Logits>,
 }
 
@@ -61,6 +61,7 @@ impl<'a> Runner<'a> {
             table_widths: cache.table_widths(),
             states,
             vocabulary,
+            max_rows_with_head: device.target().steps.max_rows_with_head,
         };
         let for_head = model.clone();
         Ok(Self {
@@ -148,13 +149,18 @@ impl<'a> Runner<'a> {
         sequences: &mut [&mut Sequence],
         on_device: Option<&Tokens>,
     ) -> Result<()> {
-        let ((hidden, states), finished) = self.run_backbone(pass, sequences, on_device)?;
+        let ((result, states), finished) = self.run_backbone(pass, sequences, on_device)?;
         let mut logits = Vec::new();
-        let chunk = self.scheduler.steps.max_logit_rows;
-        for start in (0..finished.len()).step_by(chunk) {
-            let wanted = chunk.min(finished.len() - start);
-            let all = self.run_head(&hidden, start, self.scheduler.padded(wanted))?;
-            logits.extend((0..wanted).map(|row| LogitsRow { all: all.clone(), row }));
+        if self.layout.has_head([pass.batch, pass.len]) {
+            let all = Logits::wrap(result.node().clone());
+            logits.extend(finished.iter().map(|&(_, row)| LogitsRow { all: all.clone(), row }));
+        } else {
+            let chunk = self.scheduler.steps.max_logit_rows;
+            for start in (0..finished.len()).step_by(chunk) {
+                let wanted = chunk.min(finished.len() - start);
+                let all = self.run_head(&result, start, self.scheduler.padded(wanted))?;
+                logits.extend((0..wanted).map(|row| LogitsRow { all: all.clone(), row }));
+            }
         }
 
         let mut states = states.into_iter();
@@ -164,7 +170,7 @@ impl<'a> Runner<'a> {
             sequence.states = states.by_ref().take(self.zero_states.len()).collect();
             sequence.tables.iter_mut().for_each(|table| table.slide_to(sequence.read));
         }
-        for (at, logits) in finished.into_iter().zip(logits) {
+        for ((at, _), logits) in finished.into_iter().zip(logits) {
             sequences[at].logits = Some(logits);
         }
         Ok(())
@@ -175,7 +181,7 @@ impl<'a> Runner<'a> {
         pass: &Pass,
         sequences: &[&mut Sequence],
         on_device: Option<&Tokens>,
-    ) -> Result<(Outputs, Vec<usize>)> {
+    ) -> Result<(Outputs, Finished)> {
         let table_widths = self.cache.table_widths();
         if table_widths != self.layout.table_widths {
             self.layout.table_widths = table_widths;
@@ -195,7 +201,7 @@ impl<'a> Runner<'a> {
         ))
     }
 
-    fn run_head(&mut self, hidden: &HiddenStates, start: usize, rows: usize) -> Result<Logits> {
+    fn run_head(&mut self, hidden: &DynTensor, start: usize, rows: usize) -> Result<Logits> {
         let rows = Node::from_array(hidden.node().resident()?.rows(start, rows), Some(self.device));
         self.head.call(&mut Vec::new(), HiddenStates::wrap(rows))
     }
@@ -212,10 +218,14 @@ impl<'a> Runner<'a> {
             .scheduler
             .padded(self.model.context().min(self.scheduler.steps.tokens.last().copied().unwrap_or(1)));
         for [batch, len] in self.scheduler.all_sizes().filter(|&[_, len]| len <= longest) {
-            let ((hidden, _), _) = self.run_backbone(&Pass { batch, len, parts: Vec::new() }, &[], None)?;
-            if len == 1 && batch <= max_rows {
-                let logits = self.run_head(&hidden, 0, batch)?;
-                self.sampler.warm_up(&logits)?;
+            let ((result, _), _) = self.run_backbone(&Pass { batch, len, parts: Vec::new() }, &[], None)?;
+            if self.layout.has_head([batch, len]) {
+                self.sampler.warm_up(&Logits::wrap(result.node().clone()))?;
+            } else if [batch, len] == [MAX_SEQUENCES, 1] {
+                for &rows in self.scheduler.steps.tokens.iter().take_while(|&&rows| rows <= max_rows) {
+                    let logits = self.run_head(&result, 0, rows)?;
+                    self.sampler.warm_up(&logits)?;
+                }
             }
         }
         Ok(())

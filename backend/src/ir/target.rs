@@ -39,6 +39,8 @@ pub struct Steps {
     pub max_shared_prompt: usize,
     /// The most rows whose logits are computed at once. It is one of `tokens`.
     pub max_logit_rows: usize,
+    /// A pass of up to so many single tokens ends in the head, since logits that nobody wants then cost less than a second plan.
+    pub max_rows_with_head: usize,
 }
 
 /// What fusion weighs. Arithmetic is counted as by `Elementwise::cost`.

@@ -61,6 +61,7 @@ pub(super) const TARGET: Target = Target {
         max_padding: 8,
         max_shared_prompt: usize::MAX,
         max_logit_rows: 32,
+        max_rows_with_head: 1,
     },
     costs: Costs {
         cache_trip: 2,

@@ -56,6 +56,7 @@ pub(super) const TARGET: Target = Target {
         max_padding: 256,
         max_shared_prompt: 32,
         max_logit_rows: 256,
+        max_rows_with_head: 64,
     },
     costs: Costs {
         // Within a kernel, a kept value goes through registers or shared memory. Between two, it always goes through
