@@ -21,7 +21,7 @@ pub fn all() -> Vec<Check> {
         (F16, &[[3, 320, 24], [70, 32, 16]]),
         (Q8, &[[2, 288, 20]]),
         (Q8_0, &[[1, 4352, 16], [17, 96, 33]]),
-        (Q4_0, &[[1, 512, 70], [5, 608, 19], [70, 64, 24]]),
+        (Q4_0, &[[1, 512, 70], [5, 608, 19], [1, 8448, 16], [70, 64, 24]]),
         (Q4K, &[[8, 512, 18]]),
         (Q5K, &[[1, 256, 16]]),
         (Q6K, &[[4, 768, 17]]),
@@ -37,8 +37,9 @@ pub fn all() -> Vec<Check> {
         }),
         Check::new("streamed_decoder", |device| decoder(device.with_mixed_precision())),
         Check::new("streamed_rope", |device| ropes(device.with_mixed_precision())),
-        Check::new("routed_experts", |device| experts(device, 3e-5)),
-        Check::new("streamed_experts", |device| experts(device.with_mixed_precision(), ALLOWED)),
+        // With any other encoding, a CPU rounds the input to 8 bits.
+        Check::new("routed_experts", |device| experts(Q8, device, 3e-5)),
+        Check::new("streamed_experts", |device| experts(Q4_0, device.with_mixed_precision(), ALLOWED)),
         Check::new("pages_on_cores", |device| pages(device.with_mixed_precision())),
     ]);
     checks
@@ -102,9 +103,9 @@ fn decoder(device: Device) -> Result<Vec<Output>> {
 }
 
 /// A token alone, and so many that an expert's run is cut. The router stays in f32, since it has few outputs.
-fn experts(device: Device, allowed: f64) -> Result<Vec<Output>> {
+fn experts(quantized: Precision, device: Device, allowed: f64) -> Result<Vec<Output>> {
     let mut outputs = Vec::new();
-    for (precision, tokens) in [(Precision::Q4_0, 1), (Precision::BF16, 9), (Precision::F32, 75)] {
+    for (precision, tokens) in [(quantized, 1), (Precision::BF16, 9), (Precision::F32, 75)] {
         let mut layer = MixtureOfExperts::<Const<32>, Const<64>, Const<3>>::new(2, &mut Rng::new(0));
         layer.set_precision(precision)?;
         layer.to_device(device)?;
