@@ -130,7 +130,7 @@ impl SessionBatch {
     /// Cancels a request, and gives its session back. `None` if a step has reported its end.
     pub fn leave(&mut self, ticket: Ticket) -> Option<Session> {
         if let Ok(at) = self.running.binary_search_by_key(&ticket, |member| member.ticket) {
-            return Some(self.running.remove(at).session);
+            return Some(self.running.remove(at).into_session());
         }
         if let Some(member) = self.waiting.remove(&ticket) {
             return Some(member.session);
@@ -192,7 +192,7 @@ impl SessionBatch {
                 Some(Err(error)) => Some(Err(error)),
             };
             match ending {
-                Some(ending) => events.push(Event::Finished(member.ticket, member.session, ending)),
+                Some(ending) => events.push(Event::Finished(member.ticket, member.into_session(), ending)),
                 None => self.running.push(member),
             }
         }
@@ -237,6 +237,12 @@ fn step_together(engine: &Engine, mut members: Vec<&mut Member>) -> Result<Vec<O
 }
 
 impl Member {
+    /// Its logits are a row of the whole batch's, which an idle session must not keep in memory.
+    fn into_session(mut self) -> Session {
+        self.session.sequence.logits = None;
+        self.session
+    }
+
     /// Tells of the token that has been added, and whether the request ends with it.
     fn report(&self, token: u32, events: &mut Vec<Event>) -> Option<Result<Ending>> {
         if !self.request.has_met_an_end {
