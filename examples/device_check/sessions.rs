@@ -16,6 +16,7 @@ pub fn all() -> Vec<Check> {
         Check::new("mixed_paged_attention", |device| paged_attention(device.with_mixed_precision(), 2e-2)),
         Check::new("half_caches", half_caches),
         Check::new("ends_of_requests", |device| Ok(vec![Output::text(&ends_of_requests(device)?)])),
+        Check::new("ends_in_a_batch", |device| Ok(vec![Output::text(&ends_in_a_batch(device)?)])),
         Check::new("sessions", |device| Ok(vec![Output::text(&format!("{:?}", sixteen_sessions(device)?))])),
     ]
 }
@@ -92,6 +93,49 @@ fn ends_of_requests(device: Device) -> Result<String> {
     items.extend(session.generate(greedy(9)));
     let items: Vec<_> = items.into_iter().map(|item| item.map_err(|error| error.to_string())).collect();
     Ok(format!("{items:?} {:?}", session.tokens()))
+}
+
+/// Likewise for five requests that are read ahead together, by one method and by several. One in the middle fails, one meets its
+/// end token, and one is cancelled.
+fn ends_in_a_batch(device: Device) -> Result<String> {
+    let model = small_model(device)?;
+    let start = |first: u32| {
+        let mut session = Session::new(model.clone());
+        session.push(&[first]).map(|()| session)
+    };
+    let alone: Vec<u32> = start(1)?.generate(Request::new(4, Sampling::greedy())).collect::<Result<_>>()?;
+    let mut text = String::new();
+    for other in [Sampling::greedy(), Sampling::temperature(1.5).top_k(7)] {
+        let one_token_each = Sampling::greedy().suppress_tokens((2..300).collect()).no_repeat_ngram_size(1);
+        let requests = [
+            Request::new(12, other.clone()).seed(0),
+            Request::new(12, Sampling::greedy()).stop_at(vec![alone[3]]),
+            Request::new(12, if other == Sampling::greedy() { Sampling::greedy() } else { one_token_each }),
+            Request::new(12, other).seed(3),
+            Request::new(9, Sampling::greedy()),
+        ];
+        let (mut batch, mut tickets) = (SessionBatch::new(model.clone()), Vec::new());
+        for (first, request) in (0..).zip(requests) {
+            tickets.push(batch.join(start(first)?, request));
+        }
+        for step in 0..12 {
+            if step == 6 {
+                text += &format!("{:?}", batch.leave(tickets[3]).map(|session| session.tokens().to_vec()));
+            }
+            for event in batch.step()? {
+                if let Event::Finished(_, mut session, ending) = event {
+                    let next: Vec<u32> =
+                        session.generate(Request::new(1, Sampling::greedy())).collect::<Result<_>>()?;
+                    text += &format!(
+                        "{:?} {:?} {next:?}",
+                        session.tokens(),
+                        ending.map_err(|error| error.to_string())
+                    );
+                }
+            }
+        }
+    }
+    Ok(text)
 }
 
 /// The tokens of 16 forks of one prompt, which sample in every way, are rewound and forked again, and go on.

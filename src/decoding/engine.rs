@@ -219,12 +219,13 @@ fn append(tasks: &mut [Task], chosen: Vec<Result<u32>>) -> Vec<Option<Result<u32
     outcomes
 }
 
-/// Where all are decoding, the pass that reads the new tokens is queued before the host knows them. So the device never waits for the host.
+/// Where all are decoding, the pass that reads the new tokens is queued before the host knows them, so the device does not wait.
 fn append_on_device(runner: &mut Runner, tasks: &mut [Task]) -> Result<Vec<Option<Result<u32>>>> {
     let chosen = runner.sampler.choose(&choices(tasks))?;
     let goes_on = tasks.iter().any(|(_, request)| request.generated + 1 < request.max_tokens);
     let mut sequences: Vec<&mut Sequence> = tasks.iter_mut().map(|(sequence, _)| &mut **sequence).collect();
-    let Some(tokens) = chosen.tokens().filter(|tokens| goes_on && runner.can_read_ahead(&sequences, tokens))
+    let Some(tokens) =
+        chosen.tokens.as_ref().filter(|tokens| goes_on && runner.can_read_ahead(&sequences, tokens))
     else {
         return Ok(append(tasks, chosen.wait()?));
     };

@@ -115,22 +115,17 @@ type Outputs = (DynTensor<f64>, Tokens);
 /// Choices that the device has been asked to make.
 pub(super) struct Chosen {
     /// For each evaluation.
-    results: Vec<(Download, Tokens)>,
+    results: Vec<Download>,
     /// For each choice, its evaluation and its row there.
     places: Vec<[usize; 2]>,
+    /// The tokens as they lie on the device, if the choices are the first rows of one tensor of logits, in order.
+    pub tokens: Option<Tokens>,
 }
 
 impl Chosen {
-    /// The tokens as they lie on the device, if they are the first rows of one tensor, in order.
-    pub fn tokens(&self) -> Option<&Tokens> {
-        let [(_, tokens)] = &self.results[..] else { return None };
-        self.places.iter().enumerate().all(|(at, &[_, row])| row == at).then_some(tokens)
-    }
-
     /// It does not wait for what has been queued since.
     pub fn wait(self) -> Result<Vec<Result<u32>>> {
-        let results: Vec<Array> =
-            self.results.into_iter().map(|(result, _)| result.on_host()).collect::<Result<_>>()?;
+        let results: Vec<Array> = self.results.into_iter().map(Download::on_host).collect::<Result<_>>()?;
         let token = |[run, row]: [usize; 2]| {
             let (token, peak) = (results[run].get::<f64>(2 * row), results[run].get::<f64>(2 * row + 1));
             if peak.is_finite() { Ok(token as u32) } else { Err(Error::non_finite_logits(peak as f32)) }
@@ -143,6 +138,8 @@ pub(super) struct Sampler {
     device: Device,
     /// For each method.
     steps: [DecodeStep<'static, Vec<State>, Inputs, Outputs>; 3],
+    /// Takes each row's token from those of the method whose number it is given.
+    merge: DecodeStep<'static, Vec<State>, (Vec<Tokens>, DynTensor<u8>), Tokens>,
     /// Marks of 0 on the device, for the most rows that have come up.
     no_marks: Option<Array>,
 }
@@ -156,14 +153,21 @@ impl Sampler {
                 (DynTensor::wrap(both), Tokens::wrap(token))
             })
         };
-        Self { device, steps: METHODS.map(step), no_marks: None }
+        let merge =
+            DecodeStep::new(|_: &mut Vec<State>, (tokens, methods): &(Vec<Tokens>, DynTensor<u8>)| {
+                let later = methods.node().eq(1.0).select(tokens[1].node(), tokens[2].node());
+                Tokens::wrap(methods.node().eq(0.0).select(tokens[0].node(), &later))
+            });
+        Self { device, steps: METHODS.map(step), merge, no_marks: None }
     }
 
     pub fn warm_up(&mut self, logits: &Logits) -> Result<()> {
         if self.device.target().has_own_memory {
+            let mut tokens = Vec::new();
             for method in METHODS {
-                self.run(method, logits, &[])?;
+                tokens.push((method, self.run(method, logits, &[])?.1));
             }
+            self.merged(&tokens, &[])?;
         }
         Ok(())
     }
@@ -181,8 +185,29 @@ impl Sampler {
             runs[at].choices.push(choice);
             places.push([at, choice.logits.row]);
         }
-        let results = runs.iter().map(|run| self.run(run.method, run.logits, &run.choices));
-        Ok(Chosen { results: results.collect::<Result<_>>()?, places })
+        let (mut results, mut tokens) = (Vec::new(), Vec::new());
+        for run in &runs {
+            let (result, own) = self.run(run.method, run.logits, &run.choices)?;
+            results.push(result);
+            tokens.push((run.method, own));
+        }
+        let are_in_order = places.iter().enumerate().all(|(at, &[_, row])| row == at)
+            && runs.iter().all(|run| run.logits.node().id() == runs[0].logits.node().id());
+        let tokens = match tokens.len() {
+            2.. if are_in_order => Some(self.merged(&tokens, &places)?),
+            _ => tokens.pop().filter(|_| are_in_order).map(|(_, tokens)| tokens),
+        };
+        Ok(Chosen { results, places, tokens })
+    }
+
+    /// The tokens of several methods as one tensor.
+    fn merged(&mut self, tokens: &[(Method, Tokens)], places: &[[usize; 2]]) -> Result<Tokens> {
+        let (first, any) = &tokens[0];
+        let rows = any.node().shape()[0];
+        let mut methods = vec![*first as u8; rows];
+        places.iter().for_each(|&[run, row]| methods[row] = tokens[run].0 as u8);
+        let of = |method| tokens.iter().find(|(own, _)| *own == method).map_or(any, |(_, own)| own).clone();
+        self.merge.call(&mut Vec::new(), (METHODS.map(of).to_vec(), on_no_device(methods, &[rows, 1])))
     }
 
     fn run(&mut self, method: Method, logits: &Logits, choices: &[&Choice]) -> Result<(Download, Tokens)> {

@@ -139,6 +139,16 @@ fn attention_takes_the_tensor_cores_of_each_generation() {
 
 #[test]
 #[ignore = "needs the emulator"]
+fn weights_are_streamed_where_launches_do_not_overlap() {
+    for capability in ["75", "80", "86"] {
+        let checks = "streamed_decoder streamed_experts streamed_q4_0 pages_on_cores";
+        let (_, _, calls) = check_with("no_overlap", "cuda", checks, ("EMULATOR_CAPABILITY", capability));
+        assert_eq!(["mma", "early launch"].map(|call| calls.contains_key(call)), [capability != "75", false]);
+    }
+}
+
+#[test]
+#[ignore = "needs the emulator"]
 fn tensor_cores_and_approximations_are_used_only_where_they_may_be() {
     for (capability, checks, call) in
         [("75", "attention_in_bf16", "mma"), ("90", "attention_options training exp", "approximate")]
@@ -356,6 +366,14 @@ fn a_decoder_streams_its_weights_and_its_host_reads_a_token_while_the_next_pass_
         assert_contains(&printed, &["3 of 3 checks passed"]);
         assert!(calls["early launch"] > 100 && calls["wait with work queued"] > 20, "{calls:?}");
     }
+}
+
+#[test]
+fn a_batch_is_read_ahead_whatever_its_requests_sample_by() {
+    let (printed, _, calls) = check_with("ahead", "cuda", "ends_in_a_batch", ("EMULATOR_REVERSED", ""));
+    assert_contains(&printed, &["1 of 1 checks passed"]);
+    // With a single method alone read ahead, it would be 100.
+    assert!(calls["wait with work queued"] > 110, "{calls:?}");
 }
 
 #[test]
