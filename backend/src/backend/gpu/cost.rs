@@ -107,7 +107,7 @@ struct Rates {
     arithmetic: f64,
 }
 
-// These rates and the constants after them are fitted to times that were measured on an H100. Only a measurement may change them.
+// Only a measurement may change these rates and the constants after them. docs/devices.md says where each comes from.
 impl Kind {
     fn rates(self) -> Rates {
         let (latency, bandwidth, arithmetic) = match self {

@@ -1,4 +1,4 @@
-//! How the warps of a block share a product, and how far ahead they request its weights. The figures are tuned on an H100.
+//! How the warps of a block share a product, and how far ahead they request its weights. The figures follow a prototype on an H100.
 
 use super::{Format, HEADER, Product, RUN};
 use crate::backend::gpu::cost::Unit;
