@@ -336,11 +336,11 @@ fn check_with(
 
 #[test]
 fn generated_kernels_match_the_reference() {
-    let checks = "gelu softmax gather scatter_add max_pool causal_attention norm_of_short_rows";
+    let checks = "gelu softmax sort gather scatter_add max_pool causal_attention norm_of_short_rows";
     for (device, order) in [("cuda", ""), ("hip", "reversed")] {
         let (printed, warnings, calls) =
             check_with("generated", device, checks, ("EMULATOR_REVERSED", order));
-        assert_contains(&printed, &["7 of 7 checks passed"]);
+        assert_contains(&printed, &["8 of 8 checks passed"]);
         assert_eq!(warnings, [""; 0]);
         assert!(calls["launch"] > 50 && calls["replay"] > 5, "{calls:?}");
     }
