@@ -26,6 +26,11 @@ impl Extent {
         Some(Self { home, bytes })
     }
 
+    /// These of its bytes.
+    pub fn part(self, bytes: &Range<usize>) -> Self {
+        Self { bytes: self.bytes.start + bytes.start..self.bytes.start + bytes.end, ..self }
+    }
+
     fn overlaps_any(&self, others: &[Self]) -> bool {
         let Self { home, bytes } = self;
         others.iter().any(|other| {

@@ -30,6 +30,7 @@ mod windows;
 mod writer;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 pub(super) use elements::bits;
 pub(super) use fallback::fallback;
@@ -104,6 +105,8 @@ struct Generator<'a> {
     /// The current kernel of the plan, and the buffers that it writes.
     kernel: usize,
     written: FxHashSet<usize>,
+    /// Those of which it touches only some bytes, as the parts of a concatenation do.
+    written_parts: FxHashMap<usize, Range<usize>>,
     function: writer::Function,
 }
 
@@ -122,6 +125,7 @@ pub(super) fn generate(plan: &Plan, options: Options, offer: Offer) -> Generated
             generator.workspace = first_free;
         }
         generator.kernel = *number;
+        generator.written_parts.clear();
         rest = later;
         let kernel = match item {
             Item::Kernel(kernel) => kernel,
@@ -132,6 +136,7 @@ pub(super) fn generate(plan: &Plan, options: Options, offer: Offer) -> Generated
         };
         generator.written = kernel.written().collect();
         generator.note_ranges(kernel);
+        generator.note_written_parts(kernel);
         match later {
             [(_, Item::Kernel(next)), after @ ..] if generator.twin_products(kernel, next) => rest = after,
             _ => generator.kernel(kernel),
@@ -166,6 +171,7 @@ impl<'a> Generator<'a> {
             arena_bytes: first_free,
             kernel: 0,
             written: FxHashSet::default(),
+            written_parts: FxHashMap::default(),
             function: writer::Function::default(),
         }
     }
@@ -294,9 +300,27 @@ impl Generator<'_> {
         for &Access { buffer, .. } in accesses {
             let extents =
                 if self.written.contains(&buffer) { &mut footprint.written } else { &mut footprint.read };
-            extents.extend(Extent::of(&self.buffers[buffer], self.results));
+            let whole = Extent::of(&self.buffers[buffer], self.results);
+            match self.written_parts.get(&buffer) {
+                Some(bytes) => extents.extend(whole.map(|whole| whole.part(bytes))),
+                None => extents.extend(whole),
+            }
         }
         footprint
+    }
+
+    /// Only a plain loop's accesses are known to reach no further than their layouts.
+    fn note_written_parts(&mut self, kernel: &Kernel) {
+        let Kernel::Loops { loops, .. } = kernel else { return };
+        let [pass] = &loops[..] else { return };
+        for (_, to) in &pass.stores {
+            let others = pass.stores.iter().map(|(_, to)| to).chain(&pass.loads);
+            let is_only_access = others.filter(|other| other.buffer == to.buffer).count() == 1;
+            if is_only_access && to.shifts.is_empty() && to.layout.len() > 0 {
+                let ((low, high), size) = (to.layout.extent(), self.dtype(to).size());
+                self.written_parts.insert(to.buffer, low as usize * size..(high as usize + 1) * size);
+            }
+        }
     }
 
     /// Gives a buffer that lives in a tile, and so has none, memory that lasts until the next kernel of the plan.
