@@ -78,8 +78,8 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ir::{DType, Element, Float, Index, Number};
 pub use module::{
-    Buffer, ExampleGrads, Forward, Grads, Mode, Module, Param, Precision, Traced, Visitor, per_example_grads,
-    trace, value_and_grad, value_and_grad_with,
+    Buffer, ExampleGrads, Forward, Grads, Mode, Module, Param, Precision, Traced, Trainable, Visitor,
+    per_example_grads, trace, value_and_grad, value_and_grad_with,
 };
 // The compiler's messages use the shortest path to a type, and are full of this one.
 #[doc(hidden)]
@@ -117,8 +117,8 @@ pub mod prelude {
         l1_loss, mse_loss, nll_loss, weighted_binary_cross_entropy_with_logits,
     };
     pub use crate::optim::{
-        Adam, AdamRule, AdamW, Ema, Lbfgs, Optimizer, ParamGroup, RmsProp, RmsPropRule, Schedule, Sgd,
-        SgdRule, Step, UpdateRule,
+        Adam, AdamRule, AdamW, Ema, Lbfgs, Muon, MuonRule, Optimizer, ParamGroup, RmsProp, RmsPropRule,
+        Schedule, Sgd, SgdRule, Step, UpdateRule,
     };
     pub use crate::shape::{
         Any, Ceil, Const, Dim, Dyn, Half, Idx, One, Padded, Prod, Quot, Ranked, SamePadding, Shape, Size,

@@ -50,13 +50,11 @@ pub enum Error {
     #[error("{}", lines(problem))]
     #[non_exhaustive]
     Cluster { problem: String },
-    /// An optimizer was given gradients that are not finite.
-    #[error(
-        "step refused, nothing changed: a gradient or the gradients' norm is NaN or infinite; \
-         try a lower learning rate"
-    )]
+    /// An optimizer was given gradients that are not finite. `path` is that of the first such parameter, or of a buffer
+    /// whose update is not finite. `origin` names the op, if the optimizer detects anomalies.
+    #[error("step refused, nothing changed: {}", not_finite(path.as_deref(), origin.as_deref()))]
     #[non_exhaustive]
-    NonFiniteGradients,
+    NonFiniteGradients { path: Option<String>, origin: Option<String> },
     /// An optimizer was given gradients of weights that have changed since.
     #[error(
         "refused, nothing changed: the gradient of `{}` belongs to older weights; compute it again",
@@ -227,6 +225,14 @@ pub enum Error {
     #[error("{}", lines(message))]
     #[non_exhaustive]
     Adapters { message: String },
+}
+
+fn not_finite(path: Option<&str>, origin: Option<&str>) -> String {
+    let Some(path) = path else {
+        return "a gradient or the gradients' norm is NaN or infinite; try a lower learning rate".to_owned();
+    };
+    let advice = origin.unwrap_or("try a lower learning rate, or find the op with `detect_anomaly`");
+    format!("the gradient of `{}` is NaN or infinite; {}", short_name(path), line(advice))
 }
 
 fn suggest(closest: &[String]) -> String {

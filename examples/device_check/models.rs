@@ -1,5 +1,6 @@
 //! Layers, and the training of a small decoder.
 
+use shapewise::Trainable;
 use shapewise::models::encoder::{Encoder, TextBatch};
 use shapewise::models::{Generation, LanguageModel, Llama, Sampling, Tokens};
 use shapewise::network::Config;
@@ -21,6 +22,9 @@ pub fn all() -> Vec<Check> {
         Check::new("state_space", state_space),
         Check::new("refused_step", refused_step),
         Check::new("training", |device| training(device, 20)?.iter().map(Output::of).collect()),
+        Check::new("muon", |device| muon::<f32>(device, 1e-4)),
+        Check::new("mixed_muon", |device| muon::<f32>(device.with_mixed_precision(), 3e-2)),
+        Check::new("muon_in_f64", |device| muon::<f64>(device, 1e-4)),
         Check::new("mixed_layers", mixed_layers),
         Check::new("compiled_training", compiled_training),
         Check::new("generation", generation),
@@ -112,6 +116,24 @@ fn refused_step(device: Device) -> Result<Vec<Output>> {
         outputs.push(Output::of(&weights.tensor())?);
     }
     Ok(outputs)
+}
+
+/// Two compiled steps on matrices that are stacked, beside AdamW.
+fn muon<T: Trainable>(device: Device, tolerance: f64) -> Result<Vec<Output>> {
+    let sizes: [&[usize]; 5] = [&[16, 40], &[16, 40], &[48, 24], &[48, 24], &[5]];
+    let mut weights = Vec::new();
+    for (seed, sizes) in (0..).zip(sizes) {
+        weights.push(Param::from(normal(sizes, seed, device)?.cast::<T>()));
+    }
+    let mut optimizer = AdamW::new(0.1).group(ParamGroup::new(["*"]).matrices().optimizer(Muon::new(0.5)));
+    let mut step = TrainStep::new(&mut weights, &mut optimizer, |weights, scale: &Tensor<shape![]>| {
+        weights.iter().fold(Tensor::zeros(), |sum, w| sum + w.tensor().sin().sum_all().cast::<f32>() * scale)
+    });
+    step.call(Tensor::ones())?;
+    step.call(Tensor::ones())?;
+    let norm = optimizer.gradient_norm().expect("a step has been taken").into_dyn();
+    let all = weights.iter().map(|w| w.tensor().cast::<f32>()).chain([norm]);
+    all.map(|tensor| Ok(Output::of(&tensor)?.within(tolerance))).collect()
 }
 
 #[derive(Module)]

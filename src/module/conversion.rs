@@ -6,7 +6,7 @@ use super::{Precision, Slot};
 use crate::error::Result;
 use crate::graph::Weights;
 use crate::io::{Entry, TensorFile};
-use crate::ir::{Element, Scalar, with_element};
+use crate::ir::{DType, Element, Scalar, with_element};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Conversion {
@@ -62,6 +62,9 @@ fn saved_from(entry: &Entry) -> Option<Precision> {
 }
 
 fn read_as(precision: Precision, entry: &Entry, slot: &Slot) -> Result<Weights> {
+    if slot.trained_dtype() == DType::F64 {
+        return placed(Weights { node: entry.read(DType::F64, false)?, encoding: None }, slot);
+    }
     if let Some(encoding) = precision.encoding()
         && let Some(node) = entry.blocks(encoding)?
     {

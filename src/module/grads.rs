@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 
 use super::watch::Watch;
-use super::{BufferUpdate, Module, NamedParam, Param, named_params};
+use super::{BufferUpdate, Module, NamedParam, Param, Trainable, named_params};
 use crate::autodiff;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
@@ -153,17 +153,27 @@ impl Entry {
     }
 }
 
+/// In the type of `param`, which is f32 for all those that `Module::parameters` lists.
+pub(super) fn gradient_of<S: Shape, T: Trainable>(entries: &[Entry], param: &Param<S, T>) -> Option<Node> {
+    let entry = entries.iter().find(|entry| entry.slot == param.slot().id)?;
+    entry.gradient.as_ref().map(|gradient| gradient.cast(T::DTYPE))
+}
+
 impl Grads {
     /// The gradient of one parameter. `None` if it is frozen or the loss ignores it; a step then leaves it alone.
-    pub fn get<S: Shape>(&self, param: &Param<S>) -> Option<Tensor<S>> {
-        self.entries.iter().find(|entry| entry.slot == param.slot().id)?.gradient.clone().map(Tensor::wrap)
+    pub fn get<S: Shape, T: Trainable>(&self, param: &Param<S, T>) -> Option<Tensor<S, T>> {
+        gradient_of(&self.entries, param).map(Tensor::wrap)
     }
 
     /// Replaces the gradient of one parameter: by itself with noise, say.
     ///
     /// # Errors
     /// If the parameter is of another model, or `gradient` has other run-time sizes.
-    pub fn set<S: Shape>(&mut self, param: &Param<S>, gradient: &impl TensorOf<S>) -> Result<()> {
+    pub fn set<S: Shape, T: Trainable>(
+        &mut self,
+        param: &Param<S, T>,
+        gradient: &impl TensorOf<S, T>,
+    ) -> Result<()> {
         let gradient = gradient.tensor();
         let shape = param.slot().shape();
         let Some(entry) = self.entries.iter_mut().find(|entry| entry.slot == param.slot().id) else {
@@ -177,7 +187,7 @@ impl Grads {
                 format!("the parameter has the shape {shape:?}, the gradient {}", gradient.raw),
             ));
         }
-        entry.gradient = Some(gradient.node().clone());
+        entry.gradient = Some(gradient.node().cast(param.slot().trained_dtype()));
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use super::{Item, Module, NamedParam, Visitor, tracer};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::{self, Node, Weights};
-use crate::ir::{DType, Dims, Encoding, Op};
+use crate::ir::{DType, Dims, Encoding, Float, Op};
 use crate::shape::{Any, Shape};
 use crate::tensor::{Tensor, TensorOf, raw};
 
@@ -59,7 +59,12 @@ impl Slot {
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.is_marked_frozen() || self.lock().dtype() != DType::F32
+        self.is_marked_frozen() || !matches!(self.lock().dtype(), DType::F32 | DType::F64)
+    }
+
+    /// That of its gradient and its optimizer's state.
+    pub fn trained_dtype(&self) -> DType {
+        if self.lock().dtype() == DType::F64 { DType::F64 } else { DType::F32 }
     }
 
     pub(super) fn is_marked_frozen(&self) -> bool {
@@ -130,20 +135,53 @@ impl Slot {
     }
 }
 
-/// A trainable f32 tensor of shape `S`.
+/// The element types that a [`Param`] can have: `f32` and `f64`.
+#[diagnostic::on_unimplemented(
+    message = "a parameter holds `f32` or `f64`, not `{Self}`",
+    note = "to keep frozen weights in fewer bits, call `set_precision` on the model"
+)]
+pub trait Trainable: Float + sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for f32 {}
+    impl Sealed for f64 {}
+}
+
+impl Trainable for f32 {}
+impl Trainable for f64 {}
+
+/// A trainable tensor of shape `S`, in f32 or f64.
 ///
 /// A clone has weights of its own. [`tie`](Self::tie) makes a second handle on the same ones.
-pub struct Param<S> {
+///
+/// ```
+/// # use shapewise::prelude::*;
+/// let mut scale: Param<shape![], f64> = Param::from(Tensor::new(1.0));
+/// let (_, grads) = value_and_grad(&scale, |scale| scale.tensor().square().cast::<f32>());
+/// Sgd::new(1e-12).step(&mut scale, grads)?;
+/// assert_eq!(scale.tensor().item()?, 1.0 - 2e-12);
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Param<S, T = f32> {
     handle: Handle,
-    marker: PhantomData<fn() -> S>,
+    marker: PhantomData<fn() -> (S, T)>,
 }
 
 impl<S: Shape> Param<S> {
-    /// A parameter that starts as `value`.
+    /// A parameter that starts as `value`. `Param::from` also takes f64.
     pub fn new(value: Tensor<S>) -> Self {
+        Self::from(value)
+    }
+}
+
+impl<S: Shape, T: Trainable> From<Tensor<S, T>> for Param<S, T> {
+    fn from(value: Tensor<S, T>) -> Self {
         Self::of_slot(Slot::new(Weights { node: value.raw.node, encoding: None }, false))
     }
+}
 
+impl<S: Shape, T: Trainable> Param<S, T> {
     pub(crate) fn of_slot(slot: Arc<Slot>) -> Self {
         Self { handle: Handle::new(slot), marker: PhantomData }
     }
@@ -165,8 +203,9 @@ impl<S: Shape> Param<S> {
 
     /// The current weights. A later step does not change the tensor that this returns.
     #[track_caller]
-    pub fn tensor(&self) -> Tensor<S> {
-        Tensor::wrap(self.kept().decoded())
+    pub fn tensor(&self) -> Tensor<S, T> {
+        let kept = self.kept();
+        Tensor::wrap(if T::DTYPE == DType::F64 { kept.node } else { kept.decoded() })
     }
 
     /// The weights in the precision that they are kept in.
@@ -192,7 +231,7 @@ impl<S: Shape> Param<S> {
     /// # Errors
     /// If `value` has other run-time sizes, if it is not known which clones this one is [tied](Self::tie) to, or as for
     /// [`Tensor::eval`].
-    pub fn set(&mut self, value: &impl TensorOf<S>) -> Result<()> {
+    pub fn set(&mut self, value: &impl TensorOf<S, T>) -> Result<()> {
         let value = value.tensor();
         let shape = self.slot().shape();
         if shape[..] != *value.node().shape() {
@@ -218,21 +257,21 @@ impl<S: Shape> Param<S> {
     }
 }
 
-impl<S> Clone for Param<S> {
+impl<S, T> Clone for Param<S, T> {
     fn clone(&self) -> Self {
         Self { handle: self.handle.copy(), marker: PhantomData }
     }
 }
 
 #[diagnostic::do_not_recommend]
-impl<S> Module for Param<S> {
+impl<S, T> Module for Param<S, T> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         visitor.item(Item::Param(self.handle.slot()));
     }
 }
 
 /// The shape only, so that printing a model evaluates nothing.
-impl<S> fmt::Debug for Param<S> {
+impl<S, T> fmt::Debug for Param<S, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Param {:?}", self.handle.slot().shape())
     }

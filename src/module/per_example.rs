@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::panic::Location;
 
-use super::grads::{Entry, record};
-use super::{Grads, Module, Param};
+use super::grads::{Entry, gradient_of, record};
+use super::{Grads, Module, Param, Trainable};
 use crate::graph::{self, Node};
 use crate::shape::{Concat, Dim, Shape};
 use crate::tensor::vmap::map_examples;
@@ -69,8 +69,11 @@ crate::opaque::debug_as_name!([N] ExampleGrads<N>);
 
 impl<N: Dim> ExampleGrads<N> {
     /// Those of one parameter. `None` if it is frozen or the loss ignores it.
-    pub fn get<S: Shape>(&self, param: &Param<S>) -> Option<Tensor<Concat<shape![N], S>>> {
-        self.entries.iter().find(|entry| entry.slot == param.slot().id)?.gradient.clone().map(Tensor::wrap)
+    pub fn get<S: Shape, T: Trainable>(
+        &self,
+        param: &Param<S, T>,
+    ) -> Option<Tensor<Concat<shape![N], S>, T>> {
+        gradient_of(&self.entries, param).map(Tensor::wrap)
     }
 
     /// The norm of each example's gradient, over all parameters.
@@ -78,8 +81,10 @@ impl<N: Dim> ExampleGrads<N> {
     pub fn norms(&self) -> Tensor<shape![N]> {
         let squares =
             |gradient: &Node| gradient.square().sum(&gradient.all_axes()[1..]).reshape(self.losses.shape());
-        let total =
-            self.gradients().map(squares).fold(self.losses.zeros_like(), |total, term| total.add(term));
+        let total = self
+            .gradients()
+            .map(squares)
+            .fold(self.losses.zeros_like(), |total, term| total.add(term.cast(total.dtype())));
         Tensor::wrap(total.sqrt())
     }
 
@@ -98,7 +103,7 @@ impl<N: Dim> ExampleGrads<N> {
         );
         let sum = |gradient: &Node| {
             let weights = weights.node().regroup(1..1, &vec![1; gradient.rank() - 1]);
-            gradient.mul(weights).sum(&[0]).squeeze(&[0])
+            gradient.mul(weights.cast(gradient.dtype())).sum(&[0]).squeeze(&[0])
         };
         let entry = |entry: &Entry| Entry { gradient: entry.gradient.as_ref().map(sum), ..entry.clone() };
         Grads {

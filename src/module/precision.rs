@@ -61,10 +61,11 @@ impl Precision {
         (Self::Stored, "stored"),
     ];
 
-    /// It is named as its encoding is, or its element type.
+    /// It is named as its encoding is, or its element type. Weights in f64 count as f32: neither has been narrowed.
     pub(crate) fn of(weights: &Weights) -> Self {
         let name = match weights.encoding {
             Some(encoding) => encoding.name.to_owned(),
+            None if weights.node.dtype() == DType::F64 => return Self::F32,
             None => weights.node.dtype().to_string(),
         };
         name.parse().expect("weights are kept in one of the precisions")
@@ -121,7 +122,7 @@ impl Precision {
 
     fn apply(self, path: &str, slot: &Slot) -> Result<()> {
         let old = slot.weights();
-        let &[_, cols] = &old.shape()[..] else { return Ok(()) };
+        let (&[_, cols], DType::F32) = (&old.shape()[..], slot.trained_dtype()) else { return Ok(()) };
         if self.encoding().is_some_and(|encoding| !cols.is_multiple_of(encoding.values)) {
             let has_long_blocks = matches!(self, Self::Q4K | Self::Q5K | Self::Q6K);
             return if has_long_blocks { Self::Q8_0 } else { Self::BF16 }.apply(path, slot);

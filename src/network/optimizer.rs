@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{Config, also_known};
+use super::{Config, Registry, also_known};
 use crate::error::Result;
 use crate::optim::{Optimizer, ParamGroup, Schedule, UpdateRule};
 
@@ -30,7 +30,7 @@ struct Common {
     #[serde(default)]
     schedule: Schedule,
     #[serde(default)]
-    groups: Vec<ParamGroup>,
+    groups: Vec<serde_json::Value>,
 }
 
 const COMMON: [&str; 6] = ["learning_rate", "weight_decay", "clip_norm", "clip_value", "schedule", "groups"];
@@ -44,7 +44,7 @@ impl OptimizerPlugin {
         Self(Arc::new(move |settings| Ok(Box::new(build(settings.parse()?)?))))
     }
 
-    pub(super) fn build(&self, settings: &Config) -> Result<DynOptimizer> {
+    pub(super) fn build(&self, settings: &Config, registry: &Registry) -> Result<DynOptimizer> {
         let [common, own] = settings.split(&COMMON);
         // First, so that a misspelt common field is named as that, and not as missing.
         let rule = self.0(&own).map_err(|error| also_known(error, &COMMON))?;
@@ -62,9 +62,22 @@ impl OptimizerPlugin {
         }
         // The groups need the model, and are checked at the first step.
         optimizer.core.check(&optimizer.rule, &[])?;
-        for group in groups {
-            optimizer = optimizer.group(group);
+        if !groups.is_empty() {
+            for config in common.get("groups")?.items() {
+                optimizer = optimizer.group(group(&config, registry)?);
+            }
         }
         Ok(optimizer)
     }
+}
+
+fn group(config: &Config, registry: &Registry) -> Result<ParamGroup> {
+    const OPTIMIZER: [&str; 1] = ["optimizer"];
+    let Ok(optimizer) = config.get("optimizer") else {
+        return config.parse().map_err(|error| also_known(error, &OPTIMIZER));
+    };
+    if config.get("learning_rate").or_else(|_| config.get("weight_decay")).is_ok() {
+        return Err(config.error("a group with an `optimizer` takes its rate and its weight decay from that"));
+    }
+    Ok(config.without(&OPTIMIZER).parse::<ParamGroup>()?.optimizer(registry.optimizer(&optimizer)?))
 }

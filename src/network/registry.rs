@@ -53,14 +53,17 @@ impl Registry {
     }
 
     /// The optimizer that `config` describes: its `type` and `learning_rate`, any of `weight_decay`, `clip_norm`,
-    /// `clip_value`, `schedule` and `groups`, and the settings of its rule.
+    /// `clip_value`, `schedule` and `groups`, and the settings of its rule. A group has `paths`, and any of `matrices`,
+    /// `learning_rate`, `weight_decay` and an `optimizer` of its own.
     ///
     /// # Errors
     /// If the name or a field is unknown, or a setting is missing or out of range.
     pub fn optimizer(&self, config: &Config) -> Result<DynOptimizer> {
         let (name, settings) = config.component()?;
         let plugin = self.optimizers.get(&name).map_err(|error| config.error(error))?;
-        plugin.build(&settings).map_err(|error| config.blame(format_args!("the optimizer `{name}`"), error))
+        plugin
+            .build(&settings, self)
+            .map_err(|error| config.blame(format_args!("the optimizer `{name}`"), error))
     }
 }
 

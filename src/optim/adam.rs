@@ -3,6 +3,7 @@
 use super::formula::{Formula, Numbers, Terms, update_by_formula};
 use super::{Optimizer, Step, UpdateRule};
 use crate::error::{Error, Result};
+use crate::graph::Node;
 use crate::shape::Sizes;
 use crate::tensor::DynTensor;
 
@@ -83,13 +84,13 @@ impl<const DECOUPLED: bool> Formula for AdamRule<DECOUPLED> {
         [first, 1.0 - first, second, 1.0 - second, square_bias.sqrt().recip(), eps, rate, decay].into()
     }
 
-    fn apply(&self, terms: Terms<'_>, state: &mut [DynTensor]) -> DynTensor {
+    fn apply(&self, terms: Terms<'_>, state: &mut [Node]) -> Node {
         let [first, first_rest, second, second_rest, correction, eps, rate, decay] = terms.numbers();
         let gradient = if DECOUPLED { terms.gradient.clone() } else { terms.penalized(decay) };
-        state[0] = &state[0] * first + &gradient * first_rest;
-        state[1] = &state[1] * second + &gradient * second_rest * &gradient;
-        let divisor = state[1].sqrt() * correction + eps;
-        let change = &state[0] * rate / divisor;
-        if DECOUPLED { terms.weights * decay - change } else { terms.weights - change }
+        state[0] = state[0].mul(first).add(gradient.mul(first_rest));
+        state[1] = state[1].mul(second).add(gradient.mul(second_rest).mul(&gradient));
+        let divisor = state[1].sqrt().mul(correction).add(eps);
+        let change = state[0].mul(rate).div(divisor);
+        if DECOUPLED { terms.weights.mul(decay).sub(change) } else { terms.weights.sub(change) }
     }
 }

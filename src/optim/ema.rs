@@ -52,8 +52,33 @@ impl<M: Module> Ema<M> {
     /// If the decay is not between 0 and 1, the model has other parts or sizes by now, or evaluation fails. Then
     /// nothing has changed.
     pub fn update(&mut self, model: &M) -> Result<()> {
-        Error::check_setting("the decay", self.decay, (0.0..=1.0).contains(&self.decay), "between 0 and 1")?;
-        blend(&named_params(&self.model), &named_params(model), self.decay)
+        self.lend().update(model)
+    }
+
+    pub(crate) fn lend(&mut self) -> Average<'_, M> {
+        Average { model: &mut self.model, decay: self.decay }
+    }
+}
+
+/// An [`Ema`], for code whose model need not be `Sized`.
+pub(crate) struct Average<'a, M: ?Sized> {
+    pub model: &'a mut M,
+    decay: f64,
+}
+
+impl<M: Module + ?Sized> Average<'_, M> {
+    pub fn check(&self) -> Result<()> {
+        Error::check_setting("the decay", self.decay, (0.0..=1.0).contains(&self.decay), "between 0 and 1")
+    }
+
+    pub fn update(&mut self, model: &M) -> Result<()> {
+        self.check()?;
+        blend(&named_params(self.model), &named_params(model), self.decay)
+    }
+
+    /// Makes it equal to `model`.
+    pub fn restart(&mut self, model: &M) -> Result<()> {
+        blend(&named_params(self.model), &named_params(model), 0.0)
     }
 }
 
@@ -84,7 +109,7 @@ fn blend(averages: &[NamedParam], current: &[NamedParam], decay: f64) -> Result<
         let [old, new] = [average, current].map(|named| named.slot.node());
         // Weights that both still have from the base model stay its own, so that saving adapters leaves them out.
         let is_base = average.slot.base_id().is_some_and(|id| current.slot.base_id() == Some(id));
-        if old.dtype() == DType::F32 && new.dtype() == DType::F32 && !is_base {
+        if matches!(old.dtype(), DType::F32 | DType::F64) && new.dtype() == old.dtype() && !is_base {
             slots.push(&average.slot);
             targets.push(
                 old.device().map_or(Ok(new.clone()), |device| to_device(&new, device))?.then(Op::Detach),
@@ -94,6 +119,9 @@ fn blend(averages: &[NamedParam], current: &[NamedParam], decay: f64) -> Result<
     let mut values: Vec<_> = slots.iter().map(|slot| slot.lock()).collect();
     // What stands still keeps its bits, and an infinity does not become NaN.
     let moved = |(old, target): (&Node, Node)| {
+        if decay == 0.0 {
+            return target.copied();
+        }
         old.add(target.sub(old).mul(old.number(1.0 - decay))).except_where(&old.eq(&target), old)
     };
     let blended: Vec<Node> = values.iter().map(|old| &**old).zip(targets).map(moved).collect();

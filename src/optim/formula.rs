@@ -2,56 +2,75 @@
 
 use smallvec::SmallVec;
 
-use super::Step;
+use super::{Step, UpdateRule};
 use crate::graph::Node;
-use crate::ir::{DType, Scalar};
 use crate::tensor::DynTensor;
 
 /// No formula takes more, so they need no allocation.
 pub(super) type Numbers<T> = SmallVec<[T; 8]>;
 
 /// Out of users' reach, since a formula that took a number from elsewhere would be replayed wrongly.
-pub trait Formula: std::fmt::Debug {
+pub(crate) trait Formula: std::fmt::Debug {
     /// All of the update that may differ from step to step.
     fn numbers(&self, step: &Step) -> Numbers<f64>;
 
-    /// As `UpdateRule::update`.
-    fn apply(&self, terms: Terms<'_>, state: &mut [DynTensor]) -> DynTensor;
+    fn has_matmuls(&self) -> bool {
+        false
+    }
+
+    /// As `UpdateRule::update`, but on f32 or f64.
+    fn apply(&self, terms: Terms<'_>, state: &mut [Node]) -> Node;
+}
+
+/// How the public `UpdateRule` hands one over.
+#[derive(Clone, Copy, Debug)]
+pub struct BuiltIn<'a>(pub(crate) &'a dyn Formula);
+
+impl dyn UpdateRule + '_ {
+    /// `None` for a user's rule.
+    pub(crate) fn formula(&self) -> Option<&dyn Formula> {
+        self.built_in().map(|BuiltIn(formula)| formula)
+    }
 }
 
 /// What a formula is applied to.
-#[derive(Debug)]
-pub struct Terms<'a> {
-    pub(super) numbers: Numbers<DynTensor>,
-    pub(super) weights: &'a DynTensor,
-    pub(super) gradient: &'a DynTensor,
+pub(crate) struct Terms<'a> {
+    pub(super) numbers: Numbers<Node>,
+    pub(super) weights: &'a Node,
+    pub(super) gradient: &'a Node,
     has_decay: bool,
 }
 
 impl<'a> Terms<'a> {
-    pub(super) fn new(
-        formula: &dyn Formula,
-        step: &Step,
-        weights: &'a DynTensor,
-        gradient: &'a DynTensor,
-    ) -> Self {
-        let numbers = formula.numbers(step).into_iter().map(number).map(DynTensor::wrap).collect();
+    pub(super) fn new(formula: &dyn Formula, step: &Step, weights: &'a Node, gradient: &'a Node) -> Self {
+        let number = |value| weights.number(value);
+        let numbers = formula.numbers(step).into_iter().map(number).collect();
         Self { numbers, weights, gradient, has_decay: step.weight_decay != 0.0 }
     }
 
-    pub(super) fn numbers<const N: usize>(&self) -> &[DynTensor; N] {
+    pub(super) fn numbers<const N: usize>(&self) -> &[Node; N] {
         self.numbers[..].try_into().expect("a formula takes the numbers that it has given")
     }
 
     /// The gradient with that of an L2 penalty added.
-    pub(super) fn penalized(&self, decay: &DynTensor) -> DynTensor {
-        if self.has_decay { self.gradient + self.weights * decay } else { self.gradient.clone() }
+    pub(super) fn penalized(&self, decay: &Node) -> Node {
+        if self.has_decay { self.gradient.add(self.weights.mul(decay)) } else { self.gradient.clone() }
     }
 }
 
-/// A run-time number, so that another value compiles no new plan.
-pub(super) fn number(value: f64) -> Node {
-    Node::scalar(Scalar::Float(value), &[], DType::F32)
+/// `UpdateRule::update` for a rule that has a formula.
+pub(super) fn update(
+    formula: &dyn Formula,
+    step: &Step,
+    [weights, gradient]: [&DynTensor; 2],
+    state: &mut [DynTensor],
+) -> DynTensor {
+    let mut nodes: Vec<Node> = state.iter().map(|tensor| tensor.node().clone()).collect();
+    let new = formula.apply(Terms::new(formula, step, weights.node(), gradient.node()), &mut nodes);
+    for (tensor, node) in state.iter_mut().zip(nodes) {
+        *tensor = DynTensor::wrap(node);
+    }
+    DynTensor::wrap(new)
 }
 
 /// The methods of `UpdateRule` that follow from a formula.
@@ -64,11 +83,11 @@ macro_rules! update_by_formula {
             gradient: &DynTensor,
             state: &mut [DynTensor],
         ) -> DynTensor {
-            self.apply(Terms::new(self, step, weights, gradient), state)
+            super::formula::update(self, step, [weights, gradient], state)
         }
 
-        fn formula(&self) -> Option<&dyn Formula> {
-            Some(self)
+        fn built_in(&self) -> Option<super::formula::BuiltIn<'_>> {
+            Some(super::formula::BuiltIn(self))
         }
     };
 }

@@ -1,29 +1,36 @@
 //! Optimizers, parameter groups and schedules.
 //!
 //! An [`Optimizer`] is an [`UpdateRule`] with what all rules share: the learning rate and its schedule, groups,
-//! clipping, and state that checkpoints save. [`Sgd`], [`Adam`], [`AdamW`] and [`RmsProp`] are such.
+//! clipping, and state that checkpoints save. [`Sgd`], [`Adam`], [`AdamW`], [`RmsProp`] and [`Muon`] are such.
 
 mod adam;
 mod commit;
+mod diagnosis;
 mod ema;
 mod formula;
 mod group;
 mod lbfgs;
+mod muon;
+mod norm;
 mod recorded;
 mod rms_prop;
 mod rule;
+mod rule_graph;
 mod schedule;
 mod sgd;
+mod stacking;
 pub(crate) mod state;
 mod step;
 
 use rustc_hash::FxHashMap;
 
 pub use adam::{Adam, AdamRule, AdamW};
+pub(crate) use ema::Average;
 pub use ema::Ema;
 pub use group::ParamGroup;
 pub use lbfgs::Lbfgs;
-pub(crate) use recorded::RecordedUpdate;
+pub use muon::{Muon, MuonRule};
+pub(crate) use recorded::{Fit, RecordedUpdate};
 pub use rms_prop::{RmsProp, RmsPropRule};
 pub use rule::{Step, UpdateRule};
 pub use schedule::Schedule;
@@ -31,7 +38,9 @@ pub use sgd::{Sgd, SgdRule};
 use state::State;
 
 use crate::error::Result;
+use crate::graph::Node;
 use crate::module::{Grads, Module, named_params};
+use crate::tensor::Tensor;
 
 /// Updates a model from its gradients, by the rule `R`.
 ///
@@ -58,9 +67,18 @@ pub(crate) struct Core {
     groups: Vec<ParamGroup>,
     max_norm: Option<f64>,
     max_value: Option<f64>,
-    steps: u64,
+    pub detects_anomalies: bool,
+    pub steps: u64,
+    /// That of the last step's gradients, unless it was refused.
+    last_norm: Option<Node>,
     /// By slot.
     states: FxHashMap<u64, State>,
+}
+
+impl Core {
+    pub fn gradient_norm(&self) -> Option<Tensor<()>> {
+        self.last_norm.clone().map(Tensor::wrap)
+    }
 }
 
 impl<R: UpdateRule> Optimizer<R> {
@@ -79,7 +97,7 @@ impl<R: UpdateRule> Optimizer<R> {
         self
     }
 
-    /// Gives some parameters a rate or a decay of their own. Where two groups set the same, the later one counts.
+    /// Gives some parameters a rate, a decay or a rule of their own. Where two groups set the same, the later one counts.
     #[must_use]
     pub fn group(mut self, group: ParamGroup) -> Self {
         self.core.groups.push(group);
@@ -107,6 +125,16 @@ impl<R: UpdateRule> Optimizer<R> {
         self
     }
 
+    /// Makes the error of a refused step name the op that first gave NaN or an infinity, and its line.
+    ///
+    /// That step's graph then runs once more, with a check after each op. Other steps cost no more, except that
+    /// accumulated batches keep their graphs. Of gradients that have been evaluated before the step, only the parameter is known.
+    #[must_use]
+    pub fn detect_anomaly(mut self) -> Self {
+        self.core.detects_anomalies = true;
+        self
+    }
+
     /// The rate before the schedule scales it.
     pub fn learning_rate(&self) -> f64 {
         self.core.learning_rate
@@ -127,6 +155,12 @@ impl<R: UpdateRule> Optimizer<R> {
         self.core.steps
     }
 
+    /// The norm of all gradients in the last step, before clipping. `None` before the first step, and after a refused one.
+    #[doc(alias = "grad_norm")]
+    pub fn gradient_norm(&self) -> Option<Tensor<()>> {
+        self.core.gradient_norm()
+    }
+
     /// Updates the parameters and buffers of `model`.
     ///
     /// It evaluates the loss, the gradients and the update as one plan, and overwrites the weights in place unless
@@ -142,7 +176,7 @@ impl<R: UpdateRule> Optimizer<R> {
 
 impl<R: UpdateRule> std::fmt::Debug for Optimizer<R> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Core { learning_rate, schedule, weight_decay, groups, max_norm, max_value, steps, states: _ } =
+        let Core { learning_rate, schedule, weight_decay, groups, max_norm, max_value, steps, .. } =
             &self.core;
         f.debug_struct("Optimizer")
             .field("rule", &self.rule.name())

@@ -3,6 +3,7 @@
 use super::formula::{Formula, Numbers, Terms, update_by_formula};
 use super::{Optimizer, Step, UpdateRule};
 use crate::error::{Error, Result};
+use crate::graph::Node;
 use crate::shape::Sizes;
 use crate::tensor::DynTensor;
 
@@ -97,21 +98,21 @@ impl Formula for RmsPropRule {
         ])
     }
 
-    fn apply(&self, terms: Terms<'_>, state: &mut [DynTensor]) -> DynTensor {
+    fn apply(&self, terms: Terms<'_>, state: &mut [Node]) -> Node {
         let [decay, kept, new, eps, momentum, rate] = terms.numbers();
         let gradient = terms.penalized(decay);
-        state[0] = &state[0] * kept + &gradient * new * &gradient;
+        state[0] = state[0].mul(kept).add(gradient.mul(new).mul(&gradient));
         let mut spread = state[0].clone();
         if self.centered {
-            state[1] = &state[1] * kept + &gradient * new;
+            state[1] = state[1].mul(kept).add(gradient.mul(new));
             // Rounding may take a variance below 0.
-            spread = (spread - state[1].square()).maximum(0.0);
+            spread = spread.sub(state[1].square()).max(0.0);
         }
-        let mut direction = gradient / (spread.sqrt() + eps);
+        let mut direction = gradient.div(spread.sqrt().add(eps));
         if let Some(velocity) = state.get_mut(1 + usize::from(self.centered)) {
-            *velocity = &*velocity * momentum + direction;
+            *velocity = velocity.mul(momentum).add(direction);
             direction = velocity.clone();
         }
-        terms.weights - direction * rate
+        terms.weights.sub(direction.mul(rate))
     }
 }

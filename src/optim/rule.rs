@@ -1,6 +1,6 @@
 //! What makes one optimizer differ from another.
 
-use super::formula::Formula;
+use super::formula::BuiltIn;
 use crate::error::Result;
 use crate::tensor::DynTensor;
 
@@ -55,8 +55,17 @@ pub trait UpdateRule {
         Ok(())
     }
 
+    /// Whether it can update a parameter of these sizes. If not, the step is refused with that parameter's path.
+    fn accepts(&self, sizes: &[usize]) -> bool {
+        let _ = sizes;
+        true
+    }
+
     /// Builds the new weights, and replaces the tensors in `state` by new ones of the same shapes. The gradient is
-    /// clipped already. Reading a value here works, but splits the step into several plans.
+    /// clipped already. For parameters of one shape, its matmuls are batched.
+    ///
+    /// A compiled step calls it on stand-ins, only to learn its numbers and whether its graph is still the same. Reading a
+    /// value here works, but the update is then built for each step, and runs in several plans.
     fn update(
         &self,
         step: &Step,
@@ -66,7 +75,7 @@ pub trait UpdateRule {
     ) -> DynTensor;
 
     #[doc(hidden)]
-    fn formula(&self) -> Option<&dyn Formula> {
+    fn built_in(&self) -> Option<BuiltIn<'_>> {
         None
     }
 }
@@ -88,6 +97,10 @@ impl<R: UpdateRule + ?Sized> UpdateRule for Box<R> {
         R::check(self)
     }
 
+    fn accepts(&self, sizes: &[usize]) -> bool {
+        R::accepts(self, sizes)
+    }
+
     fn update(
         &self,
         step: &Step,
@@ -98,8 +111,8 @@ impl<R: UpdateRule + ?Sized> UpdateRule for Box<R> {
         R::update(self, step, weights, gradient, state)
     }
 
-    fn formula(&self) -> Option<&dyn Formula> {
-        R::formula(self)
+    fn built_in(&self) -> Option<BuiltIn<'_>> {
+        R::built_in(self)
     }
 }
 

@@ -3,6 +3,7 @@
 use super::formula::{Formula, Numbers, Terms, update_by_formula};
 use super::{Optimizer, Step, UpdateRule};
 use crate::error::{Error, Result};
+use crate::graph::Node;
 use crate::shape::Sizes;
 use crate::tensor::DynTensor;
 
@@ -69,13 +70,13 @@ impl Formula for SgdRule {
         Numbers::from_slice(&[step.weight_decay, self.momentum, step.learning_rate])
     }
 
-    fn apply(&self, terms: Terms<'_>, state: &mut [DynTensor]) -> DynTensor {
+    fn apply(&self, terms: Terms<'_>, state: &mut [Node]) -> Node {
         let [decay, momentum, rate] = terms.numbers();
         let mut direction = terms.penalized(decay);
         if let [velocity] = state {
-            *velocity = &*velocity * momentum + &direction;
-            direction = if self.nesterov { direction + &*velocity * momentum } else { velocity.clone() };
+            *velocity = velocity.mul(momentum).add(&direction);
+            direction = if self.nesterov { direction.add(velocity.mul(momentum)) } else { velocity.clone() };
         }
-        terms.weights - direction * rate
+        terms.weights.sub(direction.mul(rate))
     }
 }

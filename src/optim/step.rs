@@ -1,15 +1,19 @@
 //! The graph of one step: the checks, clipping, and the rule's update of each parameter.
 
+use rustc_hash::FxHashMap;
+
 use super::commit::{Commit, Target};
-use super::formula::{Numbers, Terms, number};
+use super::diagnosis::{Suspect, diagnose};
+use super::norm::Clipping;
+use super::rule_graph::RuleGraph;
+use super::stacking::stack_matmuls;
 use super::state::State;
-use super::{Core, ParamGroup, Step, UpdateRule};
+use super::{Core, Step, UpdateRule};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::graph::Node;
 use crate::ir::Op;
-use crate::module::{BufferUpdate, Grads, NamedParam};
-use crate::tensor::DynTensor;
+use crate::module::{Grads, NamedParam};
 use crate::tensor::raw::to_device;
 
 /// A model's parameters and buffers, as a step finds them.
@@ -17,14 +21,18 @@ pub(super) struct Snapshot<'a> {
     /// Sorted by slot.
     pub named: &'a [NamedParam],
     pub values: Vec<&'a Node>,
-    pub is_frozen: &'a [bool],
+    /// `None` for a buffer, or a parameter that is frozen.
+    pub overrides: &'a [Option<Overrides>],
 }
 
 /// The graph of a step.
 pub(super) struct Update {
     pub changes: Vec<Change>,
-    /// To be evaluated with them.
+    /// The losses, which are to be evaluated with them.
     pub others: Vec<Node>,
+    /// That of the gradients. Evaluating it fails if the step is to be refused.
+    pub norm: Node,
+    suspects: Vec<Suspect>,
 }
 
 impl Update {
@@ -47,15 +55,23 @@ pub(super) struct Change {
 pub(super) struct StateChange {
     pub old: State,
     pub new: Vec<Node>,
-    /// The run-time numbers of the rule's formula.
-    pub numbers: Numbers<Node>,
+}
+
+/// The graph that a rule has built for the parameter at a position, from the `old` state.
+pub(super) struct RuleCall {
+    pub at: usize,
+    pub overrides: Overrides,
+    pub old: State,
+    pub graph: RuleGraph,
 }
 
 /// What a parameter's groups set.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Overrides {
-    learning_rate: Option<f64>,
-    weight_decay: Option<f64>,
+    /// Each is the position of the last group that sets it.
+    learning_rate: Option<usize>,
+    weight_decay: Option<usize>,
+    rule: Option<usize>,
 }
 
 impl Core {
@@ -67,70 +83,92 @@ impl Core {
     ) -> Result<()> {
         self.check(rule, &named)?;
         named.sort_unstable_by_key(|named| named.slot.id);
-        let is_frozen: Vec<bool> = named.iter().map(|named| named.slot.is_frozen()).collect();
+        let overrides = self.trained_overrides(&named);
+        self.last_norm = None;
         let mut commit = Commit::lock(self, &named);
         let Commit { core, values, .. } = &mut commit;
         let snapshot = Snapshot {
             named: &named,
             values: values.iter().map(|value| &**value).collect(),
-            is_frozen: &is_frozen,
+            overrides: &overrides,
         };
-        let update = core.build(rule, &snapshot, grads, |at, device| {
-            core.state_on(rule, named[at].slot.id, values[at].shape(), device)
-        })?;
+        let state_of = |at: usize, rule: &dyn UpdateRule, device| {
+            core.state_on(rule, named[at].slot.id, &values[at], device)
+        };
+        let update = core.build(rule, &snapshot, grads, state_of, |_| ())?;
 
         let targets = update.targets();
+        let Update { changes, mut others, norm, suspects } = update;
         let mut new = Vec::new();
-        for Change { at, value, state } in update.changes {
+        for Change { at, value, state } in changes {
             new.push(value);
             if let Some(state) = state {
                 core.states.insert(named[at].slot.id, state.old);
                 new.extend(state.new);
             }
         }
-        commit.evaluate(&targets, new, &update.others)
+        others.push(norm);
+        let outcome = commit.evaluate(&targets, new, &others);
+        drop(commit);
+        let norm = others.pop().expect("the norm is the last");
+        match outcome {
+            Ok(()) => {
+                self.last_norm = Some(norm);
+                Ok(())
+            }
+            Err(refusal @ Error::NonFiniteGradients { .. }) => {
+                let path = |at: usize| named[at].paths[0].clone();
+                Err(diagnose(&norm, &others, &suspects, path, self.detects_anomalies).unwrap_or(refusal))
+            }
+            Err(error) => Err(error),
+        }
     }
 
-    /// `state_of` gives the state of the parameter at a position, for a gradient on a device.
+    /// `state_of` gives the state of the parameter at a position, for its rule and a gradient on a device. `inspect` sees
+    /// each graph as its rule has built it.
     pub(super) fn build(
         &self,
         rule: &dyn UpdateRule,
-        Snapshot { named, values, is_frozen }: &Snapshot,
-        mut grads: Grads,
-        mut state_of: impl FnMut(usize, Option<Device>) -> Result<State>,
+        Snapshot { named, values, overrides }: &Snapshot,
+        grads: Grads,
+        mut state_of: impl FnMut(usize, &dyn UpdateRule, Option<Device>) -> Result<State>,
+        mut inspect: impl FnMut(&RuleCall),
     ) -> Result<Update> {
         let position = |slot: u64| named.binary_search_by_key(&slot, |named| named.slot.id).ok();
         let mut gradients = Vec::new();
+        let mut suspects = Vec::new();
         for entry in grads.entries {
             let at = position(entry.slot);
             entry.check(at.map(|at| values[at].id()))?;
             if let (Some(at), Some(gradient)) = (at, entry.gradient)
-                && !is_frozen[at]
+                && let Some(overrides) = overrides[at]
             {
-                gradients.push((at, gradient.then(Op::Detach)));
+                let gradient = gradient.then(Op::Detach);
+                suspects.push(Suspect { node: gradient.id(), at });
+                gradients.push((at, overrides, gradient));
             }
         }
-        let any_trains =
-            named.iter().zip(*is_frozen).any(|(named, is_frozen)| !named.is_buffer && !is_frozen);
-        if any_trains && gradients.is_empty() && grads.blends.is_empty() {
+        if overrides.iter().any(Option::is_some) && gradients.is_empty() && grads.blends.is_empty() {
             return Err(Error::nothing_to_train());
         }
+        for blend in &grads.blends {
+            suspects.extend(position(blend.slot).map(|at| Suspect { node: blend.toward.id(), at }));
+        }
 
-        // Every update depends on the check, so no plan can write a weight before it has passed.
-        let factor = self.checked_factor(gradients.iter().map(|(_, gradient)| gradient), &grads.blends);
-        let mut changes = Vec::with_capacity(gradients.len());
-        for (at, gradient) in gradients {
-            let mut gradient = gradient.mul(&factor);
-            if let Some(limit) = self.max_value {
-                gradient = gradient.min(number(limit)).max(number(-limit));
-            }
-            let state = state_of(at, gradient.device())?;
-            changes.push(self.update(rule, (at, &named[at]), values[at], gradient, state)?);
+        let clipping = Clipping::new(self, gradients.iter().map(|(.., gradient)| gradient), &grads.blends);
+        let mut calls = Vec::with_capacity(gradients.len());
+        for (at, overrides, gradient) in gradients {
+            let rule = self.rule_of(overrides, rule);
+            let old = state_of(at, rule, gradient.device())?;
+            let inputs = [values[at].clone(), clipping.apply(&gradient)];
+            let graph = self.call_rule(rule, overrides, &named[at].paths[0], inputs, &old)?;
+            let call = RuleCall { at, overrides, old, graph };
+            inspect(&call);
+            calls.push(call);
         }
-        // No buffer's update depends on the check, so it is an output of its own.
-        if !grads.blends.is_empty() {
-            grads.losses.push(factor);
-        }
+        stack_alike(&mut calls);
+
+        let mut changes: Vec<Change> = calls.into_iter().map(Change::from).collect();
         for (at, blend) in grads.blends.into_iter().filter_map(|blend| Some((position(blend.slot)?, blend))) {
             match changes.iter_mut().find(|change| change.at == at) {
                 Some(change) => change.value = blend.applied_to(&change.value),
@@ -140,7 +178,7 @@ impl Core {
                 }
             }
         }
-        Ok(Update { changes, others: grads.losses })
+        Ok(Update { changes, others: grads.losses, norm: clipping.norm, suspects })
     }
 
     pub(crate) fn check(&self, rule: &dyn UpdateRule, named: &[NamedParam]) -> Result<()> {
@@ -165,40 +203,15 @@ impl Core {
         Ok(())
     }
 
-    /// What to scale the gradients by. Evaluating it fails if one of them, or a buffer's news, is not finite.
-    fn checked_factor<'a>(&self, gradients: impl Iterator<Item = &'a Node>, blends: &[BufferUpdate]) -> Node {
-        // Times 0, a finite number cannot overflow the sum, and any other makes it NaN.
-        let nothing = |x: &Node| x.mul(0.0).total();
-        // Behind a fence, the norm has the same bits whether or not the gradients are computed in its plan.
-        let term = |gradient: &Node| {
-            if self.max_norm.is_some() {
-                gradient.then(Op::Fence).square().total()
-            } else {
-                nothing(gradient)
-            }
-        };
-        let terms: Vec<Node> =
-            gradients.map(term).chain(blends.iter().map(|blend| nothing(&blend.toward))).collect();
-        let total = terms
-            .into_iter()
-            .reduce(|sum, term| sum.add(term))
-            .unwrap_or_else(|| number(0.0))
-            .then(Op::RequireFinite);
-        match self.max_norm {
-            Some(max_norm) => number(max_norm).div(total.sqrt().add(1e-6)).min(1.0),
-            None => total.add(1.0),
-        }
-    }
-
-    /// That of a parameter of these sizes, on the device that its model may have moved to.
+    /// That of a parameter with these weights, on the device that its model may have moved to.
     pub(super) fn state_on(
         &self,
         rule: &dyn UpdateRule,
         slot: u64,
-        sizes: &[usize],
+        weights: &Node,
         device: Option<Device>,
     ) -> Result<State> {
-        let mut state = self.states.get(&slot).cloned().unwrap_or_else(|| State::initial(rule, sizes));
+        let mut state = self.states.get(&slot).cloned().unwrap_or_else(|| State::initial(rule, weights));
         for tensor in &mut state.tensors {
             if let Some(device) = device.filter(|&device| tensor.device().is_some_and(|own| own != device)) {
                 *tensor = to_device(tensor, device)?;
@@ -208,57 +221,94 @@ impl Core {
     }
 
     pub(super) fn overrides(&self, param: &NamedParam) -> Overrides {
-        let apply = |so_far: Overrides, group: &ParamGroup| Overrides {
-            learning_rate: group.learning_rate.or(so_far.learning_rate),
-            weight_decay: group.weight_decay.or(so_far.weight_decay),
-        };
-        self.groups.iter().filter(|group| group.holds(param)).fold(Overrides::default(), apply)
+        let mut overrides = Overrides::default();
+        for (at, group) in self.groups.iter().enumerate().filter(|(_, group)| group.holds(param)) {
+            overrides.learning_rate = group.learning_rate.map(|_| at).or(overrides.learning_rate);
+            overrides.weight_decay = group.weight_decay.map(|_| at).or(overrides.weight_decay);
+            overrides.rule = group.rule.as_ref().map(|_| at).or(overrides.rule);
+        }
+        overrides
+    }
+
+    /// As [`Snapshot::overrides`].
+    pub(super) fn trained_overrides(&self, named: &[NamedParam]) -> Vec<Option<Overrides>> {
+        let trains = |param: &NamedParam| !param.is_buffer && !param.slot.is_frozen();
+        named.iter().map(|param| trains(param).then(|| self.overrides(param))).collect()
+    }
+
+    /// A group's rule, or else the optimizer's `own`.
+    pub(super) fn rule_of<'a>(&'a self, overrides: Overrides, own: &'a dyn UpdateRule) -> &'a dyn UpdateRule {
+        match overrides.rule.and_then(|at| self.groups[at].rule.as_ref()) {
+            Some(group) => &*group.rule,
+            None => own,
+        }
     }
 
     /// For the next update of a parameter that has had so many.
     pub(super) fn settings(&self, overrides: Overrides, updates: u64) -> Step {
+        let learning_rate = overrides.learning_rate.and_then(|at| self.groups[at].learning_rate);
+        let weight_decay = overrides.weight_decay.and_then(|at| self.groups[at].weight_decay);
         Step {
-            learning_rate: overrides.learning_rate.unwrap_or(self.learning_rate)
-                * self.schedule.factor(self.steps),
-            weight_decay: overrides.weight_decay.unwrap_or(self.weight_decay),
+            learning_rate: learning_rate.unwrap_or(self.learning_rate) * self.schedule.factor(self.steps),
+            weight_decay: weight_decay.unwrap_or(self.weight_decay),
             count: updates + 1,
         }
     }
 
-    /// The new weights and state of one parameter.
-    fn update(
+    /// The graph of the new weights and state of one parameter.
+    pub(super) fn call_rule(
         &self,
         rule: &dyn UpdateRule,
-        (at, param): (usize, &NamedParam),
-        weights: &Node,
-        gradient: Node,
-        old: State,
-    ) -> Result<Change> {
-        let step = self.settings(self.overrides(param), old.steps);
-        let mut state: Vec<DynTensor> = old.tensors.iter().cloned().map(DynTensor::wrap).collect();
-        let [weights, gradient] = [weights.clone(), gradient].map(DynTensor::wrap);
-        let (numbers, new) = match rule.formula() {
-            Some(formula) => {
-                let terms = Terms::new(formula, &step, &weights, &gradient);
-                (
-                    terms.numbers.iter().map(|number| number.node().clone()).collect(),
-                    formula.apply(terms, &mut state),
-                )
-            }
-            None => (Numbers::new(), rule.update(&step, &weights, &gradient, &mut state)),
-        };
-        let befores = [weights.node()].into_iter().chain(&old.tensors);
-        for (before, after) in befores.zip([&new].into_iter().chain(&state)) {
-            if before.shape() != after.node().shape() {
-                let (name, path, before) = (rule.name(), &param.paths[0], before.shape());
+        overrides: Overrides,
+        path: &str,
+        [weights, gradient]: [Node; 2],
+        old: &State,
+    ) -> Result<RuleGraph> {
+        let name = rule.name();
+        if !rule.accepts(weights.shape()) {
+            let problem = format!(
+                "the rule `{name}` cannot update `{path}` of the shape {:?}; give the rule to a `ParamGroup` of what it \
+                 suits, such as its `matrices()`",
+                weights.shape()
+            );
+            return Err(Error::shape("step", problem));
+        }
+        let inputs = [weights.clone(), gradient].into_iter().chain(old.tensors.iter().cloned()).collect();
+        let graph = RuleGraph::build(rule, &self.settings(overrides, old.steps), inputs);
+        for (before, after) in [&weights].into_iter().chain(&old.tensors).zip(&graph.outputs) {
+            let (before, after) = (before.shape(), after.shape());
+            if before != after {
                 let problem =
-                    format!("for `{path}`, the rule `{name}` turned the shape {before:?} into {}", after.raw);
+                    format!("for `{path}`, the rule `{name}` turned the shape {before:?} into {after:?}");
                 return Err(Error::shape("step", problem));
             }
         }
+        Ok(graph)
+    }
+}
+
+/// Batches the matmuls of the calls that have the same settings and shape.
+fn stack_alike(calls: &mut [RuleCall]) {
+    let mut kinds = FxHashMap::default();
+    let mut sets: Vec<Vec<&mut RuleGraph>> = Vec::new();
+    for RuleCall { overrides, old, graph, .. } in calls.iter_mut().filter(|call| call.graph.may_multiply) {
+        let weights = &graph.outputs[0];
+        let kind = (*overrides, old.steps, weights.shape().to_vec(), weights.dtype(), weights.device());
+        let set = *kinds.entry(kind).or_insert(sets.len());
+        if set == sets.len() {
+            sets.push(Vec::new());
+        }
+        sets[set].push(graph);
+    }
+    sets.iter_mut().for_each(|set| stack_matmuls(set));
+}
+
+impl From<RuleCall> for Change {
+    fn from(RuleCall { at, old, graph, .. }: RuleCall) -> Self {
+        let mut new = graph.into_outputs();
+        let value = new.remove(0);
         // Gradients tell parameters apart by their nodes, so a rule must not give two the same one.
-        let value = if new.node().is_shared() { new.node().then(Op::Detach) } else { new.raw.node };
-        let new = state.into_iter().map(|tensor| tensor.raw.node).collect();
-        Ok(Change { at, value, state: Some(StateChange { old, new, numbers }) })
+        let value = if value.is_shared() { value.then(Op::Detach) } else { value };
+        Self { at, value, state: Some(StateChange { old, new }) }
     }
 }

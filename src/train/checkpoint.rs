@@ -20,6 +20,8 @@ use crate::tensor::{Rng, on_cpu};
 
 const OPTIMIZER: &str = "shapewise.optimizer";
 const PROGRESS: &str = "shapewise.progress";
+/// What the names of a `Trainer`'s moving average begin with.
+const AVERAGE: &str = "shapewise.average.";
 /// In the JSON under those keys.
 const MAX_OPTIMIZER_VALUES: usize = 10_000;
 const MAX_PROGRESS_VALUES: usize = 1_000_000;
@@ -145,15 +147,25 @@ impl Checkpoint {
         self.restore_parts(Parts::of(model), &optimizer.rule, &mut optimizer.core)
     }
 
-    fn restore_parts(&self, parts: Parts, rule: &dyn UpdateRule, core: &mut Core) -> Result<Progress> {
+    pub(super) fn has_average(&self) -> bool {
+        self.file.entries().iter().any(|entry| entry.name().starts_with(AVERAGE))
+    }
+
+    pub(super) fn restore_parts(
+        &self,
+        parts: Parts,
+        rule: &dyn UpdateRule,
+        core: &mut Core,
+    ) -> Result<Progress> {
         let mut matching = Matching::new(&self.file);
-        let state = self.optimizer.find(rule, &parts.named, &self.file, &mut matching)?;
+        let state = self.optimizer.find((core, rule), &parts.named, &self.file, &mut matching)?;
         let weights = matching.weights(parts.named);
+        let average = matching.weights(parts.average);
         // A model may have gained dropout since, through its config or a later release.
         let mut saved = parts.streams;
         saved.retain(|(name, _)| self.file.entry(name).is_some());
         let streams: Vec<&Entry> = saved.iter().filter_map(|(name, _)| matching.need(name, &[2])).collect();
-        matching.finish(|name| name == crate::io::CHECKSUM)?;
+        matching.finish(|name| name == crate::io::CHECKSUM || name.starts_with(AVERAGE))?;
 
         let read = |entry: &Entry| {
             let array = entry.read(DType::I64, false)?.array()?;
@@ -161,8 +173,10 @@ impl Checkpoint {
         };
         let streams = streams.into_iter().map(read).collect::<Result<Vec<_>>>()?;
         let (weights, state) = (weights.read(Conversion::restoring(&self.file))?, state.read()?);
+        let average = average.read(Conversion::Lossless)?;
 
         weights.commit();
+        average.commit();
         core.restore(&self.optimizer, state);
         saved.iter().zip(streams).for_each(|((_, stream), state)| stream.set_state(state));
         Ok(self.progress.clone())
@@ -180,6 +194,8 @@ pub(super) struct Parts {
     pub named: Vec<NamedParam>,
     /// With the name of each one's tensor.
     pub streams: Vec<(String, Stream)>,
+    /// The tensors of a moving average, under their names in the file.
+    average: Vec<NamedParam>,
 }
 
 impl Parts {
@@ -190,11 +206,34 @@ impl Parts {
                 streams.push((format!("{RESERVED}random.{path}"), stream.shared()));
             }
         });
-        Self { named: named_params(model), streams }
+        Self { named: named_params(model), streams, average: Vec::new() }
+    }
+
+    /// Weights in fewer bits are never averaged, so the model's own serve.
+    pub fn with_average<M: Module + ?Sized>(self, average: Option<&M>) -> Self {
+        let mut average = average.map(named_params).unwrap_or_default();
+        average.retain(|param| param.slot.node().dtype() == param.slot.trained_dtype());
+        for param in &mut average {
+            param.paths = vec![format!("{AVERAGE}{}", param.paths[0])];
+        }
+        Self { average, ..self }
+    }
+
+    /// With the weights of `model`, which is built alike, in the place of its own. `core` gets the states under those.
+    pub fn with_weights_of<M: Module + ?Sized>(self, model: &M, core: &mut Core) -> Self {
+        let named = named_params(model);
+        core.move_states(&self.named, &named);
+        Self { named, ..self }
     }
 }
 
-fn write(path: &Path, parts: &Parts, rule: &dyn UpdateRule, core: &Core, progress: &Progress) -> Result<()> {
+pub(super) fn write(
+    path: &Path,
+    parts: &Parts,
+    rule: &dyn UpdateRule,
+    core: &Core,
+    progress: &Progress,
+) -> Result<()> {
     let progress = to_json(progress);
     check_json(progress.as_bytes(), MAX_PROGRESS_VALUES).map_err(|problem| {
         Error::file(path, format!("it was not written: in its `{PROGRESS}`: {problem}"))
@@ -204,6 +243,9 @@ fn write(path: &Path, parts: &Parts, rule: &dyn UpdateRule, core: &Core, progres
         // Signed, since PyTorch barely supports unsigned 64 bits.
         tensors
             .push(name.clone(), on_cpu(Array::from_vec(stream.state().map(u64::cast_signed).into(), &[2])));
+    }
+    for param in &parts.average {
+        tensors.push(param.paths[0].clone(), param.slot.node());
     }
     let optimizer = core.save(rule, &parts.named, &mut tensors)?;
     tensors

@@ -6,9 +6,12 @@ use crate::error::{Error, Result};
 use crate::graph::{Interface, Node, Scopes};
 use crate::ir::Site;
 use crate::module::{Form, Grads, Module, NamedParam, Recordings, named_params, record_gradients};
-use crate::optim::{Optimizer, RecordedUpdate, UpdateRule};
-use crate::tensor::tensors::nodes;
+use crate::optim::{Fit, Optimizer, RecordedUpdate, UpdateRule};
+use crate::tensor::tensors::{map_nodes, nodes};
 use crate::tensor::{Rng, Tensor, Tensors};
+
+/// A user's rule that has built so many graphs is taken to build a new one for each step.
+const MAX_RULE_GRAPHS: usize = 16;
 
 /// From a model, a batch and a generator to the loss and what a call returns.
 type Function<'a, M, X, Y> = dyn Fn(&M, &X, &mut Rng) -> (Tensor<()>, Y) + 'a;
@@ -19,6 +22,10 @@ pub(super) struct Compiled<'a, M: ?Sized, X, Y> {
     pub rng: Rng,
     whole: Recordings<Y, Details<RecordedUpdate>>,
     gradients: Recordings<Y, Details<GradientOutputs>>,
+    /// Those of the optimizer, for the current call.
+    numbers: Vec<u64>,
+    /// How many more graphs a user's rule may build. At 0, only the gradients are compiled.
+    rule_graphs_left: usize,
 }
 
 struct Closure<'a, M: ?Sized, X, Y> {
@@ -43,22 +50,35 @@ struct Details<T> {
 }
 
 impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'_, M, X, Y> {
-    /// Makes the graph for `batch` the current one of `graphs`. `finish` adds to the interface what is to become of the gradients.
-    fn prepare<T>(
+    /// Whether `graphs` has one for `batch` whose details `fit`. That is then the current one.
+    fn choose<T>(
         &mut self,
         graphs: &mut Recordings<Y, Details<T>>,
         model: &M,
         batch: &impl Tensors<Owned = X>,
-        mut finish: impl FnMut(&[NamedParam], Grads, &mut Interface, &Scopes) -> Result<T>,
-    ) -> Result<()> {
-        let fits = |details: &Details<T>, device: Device| {
+        mut fit: impl FnMut(&T, &[NamedParam]) -> bool,
+    ) -> bool {
+        let is_known = graphs.choose(batch, |details: &Details<T>, device: Device| {
             self.named.iter().zip(&details.forms).all(|(named, form)| form.admits_slot(&named.slot, device))
-        };
-        let is_known = graphs.choose(batch, fits);
+                && fit(&details.rest, &self.named)
+        });
         if !is_known {
             self.named = named_params(model);
             self.named.sort_unstable_by_key(|named| named.slot.id);
         }
+        is_known
+    }
+
+    /// Records the graph for `batch` unless it `is_known`, and checks it now and then. `finish` adds to the interface what is
+    /// to become of the gradients.
+    fn prepare<T>(
+        &mut self,
+        graphs: &mut Recordings<Y, Details<T>>,
+        is_known: bool,
+        model: &M,
+        batch: &impl Tensors<Owned = X>,
+        mut finish: impl FnMut(&[NamedParam], Grads, &mut Interface, &Scopes) -> Result<T>,
+    ) -> Result<()> {
         let versions = || self.named.iter().map(|named| named.slot.lock().id()).collect::<Vec<_>>();
         let mut build = |batch: &X, scopes: &Scopes| {
             // With another seed for each run, whatever is drawn and not found among the keys shows as another graph.
@@ -85,13 +105,21 @@ impl<M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Closure<'
 impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compiled<'a, M, X, Y> {
     pub fn new(function: impl Fn(&M, &X, &mut Rng) -> (Tensor<()>, Y) + 'a, rng: Rng, site: Site) -> Self {
         let closure = Closure { function: Box::new(function), site, named: Vec::new() };
-        Self { closure, rng, whole: Recordings::default(), gradients: Recordings::default() }
+        Self {
+            closure,
+            rng,
+            whole: Recordings::default(),
+            gradients: Recordings::default(),
+            numbers: Vec::new(),
+            rule_graphs_left: MAX_RULE_GRAPHS,
+        }
     }
 
     /// For when the model may have changed in any way.
     pub fn forget(&mut self) {
         self.whole = Recordings::default();
         self.gradients = Recordings::default();
+        self.rule_graphs_left = MAX_RULE_GRAPHS;
     }
 
     /// One whole step.
@@ -101,24 +129,84 @@ impl<'a, M: Module + ?Sized, X: Tensors<Owned = X>, Y: Tensors<Owned = Y>> Compi
         optimizer: &mut Optimizer<R>,
         batch: &impl Tensors<Owned = X>,
     ) -> Result<Y> {
-        // A user's rule may compute its numbers in any way, so it has to be asked each time.
-        if optimizer.rule.formula().is_none() {
-            let (results, grads) = self.gradients(model, batch)?;
+        if self.rule_graphs_left == 0 || !self.prepare_whole(model, optimizer, batch)? {
+            (self.rule_graphs_left, self.whole) = (0, Recordings::default());
+            let (results, grads) = self.gradients_for(optimizer, model, batch)?;
             return optimizer.step(model, grads).map(|()| results);
         }
         let Optimizer { core, rule } = optimizer;
-        self.closure.prepare(&mut self.whole, model, batch, |named, grads, interface, scopes| {
-            RecordedUpdate::new((core, rule), named, grads, interface, scopes)
-        })?;
-        self.whole.call(batch, |replay, Details { draws, rest: update, .. }| {
+        let rng = self.rng.clone();
+        let outcome = self.whole.call(batch, |replay, Details { draws, rest: update, .. }| {
             draws.bind(replay, &mut self.rng);
-            update.run((core, rule), &self.closure.named, replay)
-        })
+            update.run((core, rule), &self.closure.named, &self.numbers, replay)
+        });
+        let Err(Error::NonFiniteGradients { .. }) = outcome else { return outcome };
+        // The ordinary step has the same bits, and a graph in which to find the cause.
+        self.rng = rng;
+        self.whole.rewind_draws();
+        let (results, grads) = self.lazy_gradients(model, batch);
+        optimizer.step(model, grads).map(|()| results)
     }
 
-    /// The results and the gradients, all evaluated.
-    pub fn gradients(&mut self, model: &M, batch: &impl Tensors<Owned = X>) -> Result<(Y, Grads)> {
-        self.closure.prepare(&mut self.gradients, model, batch, |_, mut grads, interface, _| {
+    /// Makes the graph of the next whole step the current one, and finds its numbers. False if a user's rule allows none.
+    fn prepare_whole<R: UpdateRule>(
+        &mut self,
+        model: &M,
+        Optimizer { core, rule }: &Optimizer<R>,
+        batch: &impl Tensors<Owned = X>,
+    ) -> Result<bool> {
+        let mut has_other_graph = false;
+        let is_known = self.closure.choose(&mut self.whole, model, batch, |update, named| {
+            let fit = update.find_numbers((core, rule), named, &mut self.numbers);
+            has_other_graph |= fit == Fit::OtherGraph;
+            fit == Fit::Yes
+        });
+        if !is_known {
+            self.rule_graphs_left -= usize::from(has_other_graph);
+            if !RecordedUpdate::is_possible((core, rule), &self.closure.named) {
+                return Ok(false);
+            }
+        }
+        self.closure.prepare(
+            &mut self.whole,
+            is_known,
+            model,
+            batch,
+            |named, grads, interface, scopes| {
+                RecordedUpdate::new((core, rule), named, grads, interface, scopes)
+            },
+        )?;
+        let update = &self.whole.details().rest;
+        Ok(is_known || update.find_numbers((core, rule), &self.closure.named, &mut self.numbers) == Fit::Yes)
+    }
+
+    /// The results and the gradients, for a step of `optimizer`. One that detects anomalies needs their graph.
+    pub fn gradients_for<R>(
+        &mut self,
+        optimizer: &Optimizer<R>,
+        model: &M,
+        batch: &impl Tensors<Owned = X>,
+    ) -> Result<(Y, Grads)> {
+        if optimizer.core.detects_anomalies {
+            Ok(self.lazy_gradients(model, batch))
+        } else {
+            self.gradients(model, batch)
+        }
+    }
+
+    /// As in the ordinary loop.
+    fn lazy_gradients(&mut self, model: &M, batch: &impl Tensors<Owned = X>) -> (Y, Grads) {
+        let batch = map_nodes(batch, Node::clone);
+        let function = |model: &M| (self.closure.function)(model, &batch, &mut self.rng);
+        let (_, results, mut grads) = record_gradients(model, self.closure.site, function);
+        grads.losses.extend(nodes(&results));
+        (results, grads)
+    }
+
+    /// All evaluated.
+    fn gradients(&mut self, model: &M, batch: &impl Tensors<Owned = X>) -> Result<(Y, Grads)> {
+        let is_known = self.closure.choose(&mut self.gradients, model, batch, |_, _| true);
+        self.closure.prepare(&mut self.gradients, is_known, model, batch, |_, mut grads, interface, _| {
             grads.losses.clear();
             let first = interface.outputs.len();
             grads.for_each_node(|node| {

@@ -19,4 +19,4 @@ pub use cluster::Cluster;
 pub use history::History;
 pub use log::Verbosity;
 pub use step::TrainStep;
-pub use trainer::Trainer;
+pub use trainer::{Trainer, TrainerState};

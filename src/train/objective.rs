@@ -9,11 +9,14 @@ use crate::optim::{Optimizer, UpdateRule};
 use crate::tensor::{Rng, Tensor, Tensors};
 
 pub(super) trait Objective<M: Module + ?Sized, R: UpdateRule, B> {
-    fn gradients(&mut self, model: &M, batch: &B) -> Result<(Measured, Grads)>;
+    fn gradients(&mut self, model: &M, optimizer: &Optimizer<R>, batch: &B) -> Result<(Measured, Grads)>;
+
+    /// For when the model may have changed in any way.
+    fn forget(&mut self) {}
 
     /// A step on this batch alone.
     fn step(&mut self, model: &mut M, optimizer: &mut Optimizer<R>, batch: &B) -> Result<Measured> {
-        let (loss, grads) = self.gradients(model, batch)?;
+        let (loss, grads) = self.gradients(model, optimizer, batch)?;
         optimizer.step(model, grads).map(|()| loss)
     }
 }
@@ -26,7 +29,7 @@ pub(super) struct Rebuilt<F> {
 impl<M: Module + ?Sized, R: UpdateRule, B, F: Fn(&M, &B) -> Result<Tensor<()>>> Objective<M, R, B>
     for Rebuilt<F>
 {
-    fn gradients(&mut self, model: &M, batch: &B) -> Result<(Measured, Grads)> {
+    fn gradients(&mut self, model: &M, _: &Optimizer<R>, batch: &B) -> Result<(Measured, Grads)> {
         let (value, grads) = try_value_and_grad(model, self.site, |model| (self.loss)(model, batch))?;
         Ok((Measured { value, divisors: grads.divisors.clone() }, grads))
     }
@@ -54,8 +57,12 @@ pub(super) fn compiled<'a, M: Module + ?Sized, B: Tensors<Owned = B>>(
 impl<M: Module + ?Sized, R: UpdateRule, B: Tensors<Owned = B>> Objective<M, R, B>
     for Compiled<'_, M, B, Counted>
 {
-    fn gradients(&mut self, model: &M, batch: &B) -> Result<(Measured, Grads)> {
-        Compiled::gradients(self, model, batch).map(|(loss, grads)| (measured(loss), grads))
+    fn gradients(&mut self, model: &M, optimizer: &Optimizer<R>, batch: &B) -> Result<(Measured, Grads)> {
+        self.gradients_for(optimizer, model, batch).map(|(loss, grads)| (measured(loss), grads))
+    }
+
+    fn forget(&mut self) {
+        Compiled::forget(self);
     }
 
     fn step(&mut self, model: &mut M, optimizer: &mut Optimizer<R>, batch: &B) -> Result<Measured> {

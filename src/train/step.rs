@@ -105,7 +105,7 @@ where
         Self { model, optimizer, compiled: Compiled::new(function, rng, Location::caller()) }
     }
 
-    /// Takes a step on `batch`. With a rule of one's own, the update alone is still built each time.
+    /// Takes a step on `batch`.
     ///
     /// # Errors
     /// If the closure cannot be compiled, or as for [`Optimizer::step`]. Then the weights and the optimizer are as they were.
@@ -130,12 +130,13 @@ where
         self.apply(cluster.average(self.model, grads, examples)?).map(|()| results)
     }
 
-    /// The first half of a step, for gradients that are to be accumulated or changed. They are evaluated.
+    /// The first half of a step, for gradients that are to be accumulated or changed. They are evaluated, unless the
+    /// optimizer [detects anomalies](Optimizer::detect_anomaly).
     ///
     /// # Errors
     /// If the closure cannot be compiled, or as for [`Tensor::eval`].
     pub fn gradients(&mut self, batch: impl Tensors<Owned = X>) -> Result<(Y, Grads)> {
-        self.compiled.gradients(self.model, &batch)
+        self.compiled.gradients_for(self.optimizer, self.model, &batch)
     }
 
     /// The second half.

@@ -220,7 +220,7 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             Ok(orders)
         }
         Op::RequireFinite if inputs[0].values.iter().any(|x| !x.to_f64().is_finite()) => {
-            Err(Error::NonFiniteGradients)
+            Err(Error::non_finite_gradients(None, None))
         }
         Op::CheckOverflow(dtype) if inputs[0].values.iter().any(|x| x.to_int() != 0) => {
             Err(Error::Overflow { dtype, site: arg().site() })

@@ -30,7 +30,7 @@ constructors! {
     NewerFormat { path: PathBuf, found: u64, newest: u64 }
     NoGradient { op: &'static str }
     NoValue {}
-    NonFiniteGradients {}
+    NonFiniteGradients { path: Option<String>, origin: Option<String> }
     NonFiniteLogits { highest: f32 }
     NotCompilable { problem: &'static str }
     NothingToTrain {}

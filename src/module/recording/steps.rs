@@ -135,6 +135,11 @@ impl<Y: Tensors<Owned = Y>, T> Recordings<Y, T> {
         Err(error)
     }
 
+    /// Takes back the random keys of the last call, so that the closure draws them again.
+    pub fn rewind_draws(&self) {
+        self.graphs[0].recording.keys.iter().for_each(|source| source.rewind());
+    }
+
     /// One call of the current graph. `run` binds the closure's own inputs and runs the replay.
     pub fn call(
         &mut self,

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::{LossPlugin, OptimizerPlugin, Registry};
 use crate::error::Result;
 use crate::nn;
-use crate::optim::{AdamRule, RmsPropRule, SgdRule};
+use crate::optim::{AdamRule, MuonRule, RmsPropRule, SgdRule};
 use crate::tensor::{DynTensor, Tensor};
 
 pub(super) fn add_all(registry: &mut Registry) -> Result<()> {
@@ -42,6 +42,7 @@ pub(super) fn add_all(registry: &mut Registry) -> Result<()> {
 
     registry.optimizers.add("sgd", OptimizerPlugin::new(Ok::<SgdRule, _>))?;
     registry.optimizers.add("rmsprop", OptimizerPlugin::new(Ok::<RmsPropRule, _>))?;
+    registry.optimizers.add("muon", OptimizerPlugin::new(Ok::<MuonRule, _>))?;
     registry.optimizers.add("adam", OptimizerPlugin::new(Ok::<AdamRule<false>, _>))?;
     registry.optimizers.add("adamw", OptimizerPlugin::new(Ok::<AdamRule<true>, _>))
 }

@@ -1,7 +1,7 @@
 //! Finds how far to go along a direction: to where the loss has fallen enough, and its slope has flattened enough.
 //! Those are the strong Wolfe conditions.
 
-use super::{Point, dot};
+use super::{Point, Real, dot};
 use crate::error::Result;
 
 /// The share of the fall that the first slope promises, which the loss must make.
@@ -19,13 +19,13 @@ struct Sample {
 }
 
 /// A point that meets the conditions, or else the lowest that has fallen enough, if any has.
-pub(super) fn search(
-    start: &Point,
-    direction: &[f32],
+pub(super) fn search<T: Real>(
+    start: &Point<T>,
+    direction: &[T],
     mut length: f64,
-    at: &mut dyn FnMut(f64) -> Result<Point>,
-) -> Result<Option<Point>> {
-    let sample = |length: f64, point: &Point| Sample {
+    at: &mut dyn FnMut(f64) -> Result<Point<T>>,
+) -> Result<Option<Point<T>>> {
+    let sample = |length: f64, point: &Point<T>| Sample {
         length,
         loss: point.loss,
         slope: dot(&point.gradient, direction),

@@ -3,21 +3,23 @@
 mod line_search;
 
 use std::collections::VecDeque;
+use std::ops::{Add, Mul};
 use std::panic::Location;
 use std::sync::Arc;
 
 use crate::backend::Array;
 use crate::error::{Error, Result};
-use crate::graph::Node;
-use crate::ir::count;
+use crate::graph::{Node, walk};
+use crate::ir::{DType, Element, Elementwise, Op, count};
 use crate::memory::{try_collect, try_with_capacity};
-use crate::module::{Module, Slot, slots, try_value_and_grad};
+use crate::module::{Grads, Module, Slot, slots, try_value_and_grad};
 use crate::tensor::{Tensor, on_cpu};
 
 /// The limited-memory BFGS method, for smooth losses that are the same on every call: full batches, and no dropout.
 ///
 /// It calls the loss itself, many times in a step, so it is no [`Optimizer`](super::Optimizer). It updates no buffers, and
-/// checkpoints do not save what it remembers.
+/// checkpoints do not save what it remembers. With parameters in f64 it computes in f64, and so takes a loss as it was before
+/// its last `cast`.
 ///
 /// ```
 /// # use shapewise::{optim::Lbfgs, prelude::*};
@@ -32,10 +34,30 @@ pub struct Lbfgs {
     max_iterations: usize,
     history: usize,
     tolerances: Tolerances,
-    /// The slots that `pairs` belong to.
+    /// The slots that the pairs belong to.
     slots: Vec<u64>,
-    /// Oldest first.
-    pairs: VecDeque<Arc<Pair>>,
+    /// Oldest first. They are in f64 if any parameter is.
+    pairs: Pairs<f32>,
+    pairs_in_f64: Pairs<f64>,
+}
+
+type Pairs<T> = VecDeque<Arc<Pair<T>>>;
+
+/// The element type of the vectors.
+trait Real: Element + Into<f64> + Add<Output = Self> + Mul<Output = Self> {
+    fn of(value: f64) -> Self;
+}
+
+impl Real for f32 {
+    fn of(value: f64) -> Self {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    fn of(value: f64) -> Self {
+        value
+    }
 }
 
 crate::opaque::debug_as_name!([] Lbfgs);
@@ -47,21 +69,22 @@ struct Tolerances {
 }
 
 /// One move, and what it did to the gradient.
-struct Pair {
-    moved: Vec<f32>,
-    change: Vec<f32>,
+struct Pair<T> {
+    moved: Vec<T>,
+    change: Vec<T>,
     /// Their dot product.
     curvature: f64,
 }
 
 /// The loss and its gradient at some weights.
-struct Point {
-    weights: Vec<f32>,
+struct Point<T> {
+    weights: Vec<T>,
     loss: f64,
-    gradient: Vec<f32>,
+    gradient: Vec<T>,
 }
 
-type Evaluate<'a> = dyn FnMut(Vec<f32>) -> Result<Point> + 'a;
+type Evaluate<'a, T> = dyn FnMut(Vec<T>) -> Result<Point<T>> + 'a;
+type Differentiate<'a> = dyn FnMut() -> Result<(Tensor<()>, Grads)> + 'a;
 
 impl Default for Lbfgs {
     fn default() -> Self {
@@ -79,6 +102,7 @@ impl Lbfgs {
             tolerances: Tolerances { gradient: 1e-7, change: 1e-9 },
             slots: Vec::new(),
             pairs: VecDeque::new(),
+            pairs_in_f64: VecDeque::new(),
         }
     }
 
@@ -122,31 +146,19 @@ impl Lbfgs {
         let trained: Vec<Arc<Slot>> =
             slots(model).into_iter().map(|(_, slot)| slot).filter(|slot| !slot.is_frozen()).collect();
         let originals: Vec<Node> = trained.iter().map(|slot| slot.node()).collect();
-        let mut evaluate = |weights: Vec<f32>| {
-            set(&trained, &weights)?;
-            let (value, mut grads) = try_value_and_grad(&*model, site, |model| Ok(loss(model)))?;
-            if !trained.is_empty() && grads.entries.iter().all(|entry| entry.gradient.is_none()) {
-                return Err(Error::nothing_to_train());
-            }
-            grads.eval()?;
-            let entries =
-                grads.entries.iter().filter(|entry| trained.iter().any(|slot| slot.id == entry.slot));
-            let gradients = entries
-                .zip(&originals)
-                .map(|(entry, like)| entry.gradient.clone().unwrap_or_else(|| like.zeros_like()));
-            Ok(Point {
-                weights,
-                loss: value.item()?.into(),
-                gradient: joined(&gradients.collect::<Vec<_>>())?,
-            })
-        };
         let mut next = self.clone();
         next.slots = trained.iter().map(|slot| slot.id).collect();
         if next.slots != self.slots {
             next.pairs.clear();
+            next.pairs_in_f64.clear();
         }
-        let outcome = joined(&originals).and_then(|weights| next.minimize(weights, &mut evaluate));
-        match outcome.and_then(|end| set(&trained, &end.weights).map(|()| end.loss)) {
+        let differentiate = &mut || try_value_and_grad(&*model, site, |model| Ok(loss(model)));
+        let outcome = if originals.iter().any(|weights| weights.dtype() == DType::F64) {
+            self.descend(&mut next.pairs_in_f64, &trained, &originals, differentiate)
+        } else {
+            self.descend(&mut next.pairs, &trained, &originals, differentiate)
+        };
+        match outcome {
             Ok(loss) => {
                 *self = next;
                 Ok(loss as f32)
@@ -158,7 +170,41 @@ impl Lbfgs {
         }
     }
 
-    fn minimize(&mut self, weights: Vec<f32>, evaluate: &mut Evaluate) -> Result<Point> {
+    /// Moves the `trained` slots on from their `originals`, and gives the loss there.
+    fn descend<T: Real>(
+        &self,
+        pairs: &mut Pairs<T>,
+        trained: &[Arc<Slot>],
+        originals: &[Node],
+        differentiate: &mut Differentiate,
+    ) -> Result<f64> {
+        let mut evaluate = |weights: Vec<T>| {
+            set(trained, &weights)?;
+            let (loss, mut grads) = differentiate()?;
+            if !trained.is_empty() && grads.entries.iter().all(|entry| entry.gradient.is_none()) {
+                return Err(Error::nothing_to_train());
+            }
+            let loss = if T::DTYPE == DType::F64 { before_rounding(loss.node()) } else { loss.raw.node };
+            grads.losses.push(loss.clone());
+            grads.eval()?;
+            let entries =
+                grads.entries.iter().filter(|entry| trained.iter().any(|slot| slot.id == entry.slot));
+            let gradients = entries
+                .zip(originals)
+                .map(|(entry, like)| entry.gradient.clone().unwrap_or_else(|| like.zeros_like()));
+            let gradient = joined(&gradients.collect::<Vec<_>>())?;
+            Ok(Point { weights, loss: loss.array()?.get::<T>(0).into(), gradient })
+        };
+        let end = self.minimize(pairs, joined(originals)?, &mut evaluate)?;
+        set(trained, &end.weights).map(|()| end.loss)
+    }
+
+    fn minimize<T: Real>(
+        &self,
+        pairs: &mut Pairs<T>,
+        weights: Vec<T>,
+        evaluate: &mut Evaluate<T>,
+    ) -> Result<Point<T>> {
         let Tolerances { gradient: flat, change: negligible } = self.tolerances;
         Error::check_not_negative("the learning rate", self.fixed_rate.unwrap_or(1.0))?;
         [flat, negligible]
@@ -166,13 +212,13 @@ impl Lbfgs {
             .try_for_each(|tolerance| Error::check_not_negative("a tolerance", tolerance))?;
         let mut here = evaluate(weights)?.finite()?;
         for _ in 0..self.max_iterations {
-            let direction = self.direction(&here.gradient)?;
+            let direction = direction(pairs, &here.gradient)?;
             if largest(&here.gradient) <= flat || dot(&here.gradient, &direction) > -negligible {
                 break;
             }
             // Until a curvature is known, the gradient's size says nothing of how far to go.
-            let size: f64 = here.gradient.iter().map(|&x| f64::from(x.abs())).sum();
-            let length = if self.pairs.is_empty() { size.recip().min(1.0) } else { 1.0 };
+            let size: f64 = here.gradient.iter().map(|&x| x.into().abs()).sum();
+            let length = if pairs.is_empty() { size.recip().min(1.0) } else { 1.0 };
             let mut at = |length: f64| evaluate(plus(&here.weights, length, &direction)?);
             let found = match self.fixed_rate {
                 Some(rate) => Some(at(length * rate)?.finite()?),
@@ -181,7 +227,7 @@ impl Lbfgs {
             let Some(there) = found else { break };
             let moved = plus(&there.weights, -1.0, &here.weights)?;
             let has_settled = largest(&moved) <= negligible || (there.loss - here.loss).abs() < negligible;
-            self.remember(moved, plus(&there.gradient, -1.0, &here.gradient)?);
+            self.remember(pairs, moved, plus(&there.gradient, -1.0, &here.gradient)?);
             here = there;
             if has_settled {
                 break;
@@ -191,53 +237,60 @@ impl Lbfgs {
     }
 
     /// A move along which the loss does not curve upwards would spoil the estimate, and is left out.
-    fn remember(&mut self, moved: Vec<f32>, change: Vec<f32>) {
+    fn remember<T: Real>(&self, pairs: &mut Pairs<T>, moved: Vec<T>, change: Vec<T>) {
         let curvature = dot(&moved, &change);
-        if curvature > 1e-10 {
-            self.pairs.push_back(Arc::new(Pair { moved, change, curvature }));
+        let least = if T::DTYPE == DType::F64 { 1e-30 } else { 1e-10 };
+        if curvature > least {
+            pairs.push_back(Arc::new(Pair { moved, change, curvature }));
         }
-        self.pairs.drain(..self.pairs.len().saturating_sub(self.history));
-    }
-
-    /// Minus the gradient, times the estimate of the inverse Hessian: Nocedal's two-loop recursion.
-    fn direction(&self, gradient: &[f32]) -> Result<Vec<f32>> {
-        let mut direction = try_collect(gradient.iter().map(|x| -x))?;
-        let mut shares = Vec::new();
-        for pair in self.pairs.iter().rev() {
-            let share = dot(&pair.moved, &direction) / pair.curvature;
-            add(&mut direction, -share, &pair.change);
-            shares.push(share);
-        }
-        let scale =
-            self.pairs.back().map_or(1.0, |newest| newest.curvature / dot(&newest.change, &newest.change));
-        direction.iter_mut().for_each(|x| *x *= scale as f32);
-        for (pair, share) in self.pairs.iter().zip(shares.into_iter().rev()) {
-            let correction = share - dot(&pair.change, &direction) / pair.curvature;
-            add(&mut direction, correction, &pair.moved);
-        }
-        Ok(direction)
+        pairs.drain(..pairs.len().saturating_sub(self.history));
     }
 }
 
-impl Point {
+/// Minus the gradient, times the estimate of the inverse Hessian: Nocedal's two-loop recursion.
+fn direction<T: Real>(pairs: &Pairs<T>, gradient: &[T]) -> Result<Vec<T>> {
+    let mut direction = try_collect(gradient.iter().map(|&x| x * T::of(-1.0)))?;
+    let mut shares = Vec::new();
+    for pair in pairs.iter().rev() {
+        let share = dot(&pair.moved, &direction) / pair.curvature;
+        add(&mut direction, -share, &pair.change);
+        shares.push(share);
+    }
+    let scale = pairs.back().map_or(1.0, |newest| newest.curvature / dot(&newest.change, &newest.change));
+    direction.iter_mut().for_each(|x| *x = *x * T::of(scale));
+    for (pair, share) in pairs.iter().zip(shares.into_iter().rev()) {
+        let correction = share - dot(&pair.change, &direction) / pair.curvature;
+        add(&mut direction, correction, &pair.moved);
+    }
+    Ok(direction)
+}
+
+impl<T: Real> Point<T> {
     fn is_finite(&self) -> bool {
-        self.loss.is_finite() && self.gradient.iter().all(|x| x.is_finite())
+        self.loss.is_finite() && self.gradient.iter().all(|&x| x.into().is_finite())
     }
 
     fn finite(self) -> Result<Self> {
-        if self.is_finite() { Ok(self) } else { Err(Error::non_finite_gradients()) }
+        if self.is_finite() { Ok(self) } else { Err(Error::non_finite_gradients(None, None)) }
     }
 }
 
-fn joined(nodes: &[Node]) -> Result<Vec<f32>> {
+/// A loss in f64. If it was cast to f32 at its end, with all its digits.
+fn before_rounding(loss: &Node) -> Node {
+    let is_cast = |node: &Node| node.id() == loss.id() && *node.op() == Op::Map(Elementwise::Cast);
+    let (visits, _) = walk(&[loss], |node, _| is_cast(node));
+    visits[0].node.cast(DType::F64)
+}
+
+fn joined<T: Real>(nodes: &[Node]) -> Result<Vec<T>> {
     let mut all = try_with_capacity(nodes.iter().map(Node::len).sum())?;
     for node in nodes {
-        all.extend_from_slice(&node.array()?.dense()?);
+        all.extend_from_slice(&node.cast(T::DTYPE).array()?.dense()?);
     }
     Ok(all)
 }
 
-fn set(slots: &[Arc<Slot>], mut weights: &[f32]) -> Result<()> {
+fn set<T: Real>(slots: &[Arc<Slot>], mut weights: &[T]) -> Result<()> {
     for slot in slots {
         let shape = slot.shape();
         let own = weights.split_off(..count(&shape)).expect("there is a weight for each element");
@@ -247,19 +300,19 @@ fn set(slots: &[Arc<Slot>], mut weights: &[f32]) -> Result<()> {
     Ok(())
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+fn dot<T: Real>(a: &[T], b: &[T]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| a.into() * b.into()).sum()
 }
 
-fn largest(x: &[f32]) -> f64 {
-    x.iter().fold(0.0, |largest, &x| f64::from(x.abs()).max(largest))
+fn largest<T: Real>(x: &[T]) -> f64 {
+    x.iter().fold(0.0, |largest, &x| x.into().abs().max(largest))
 }
 
-fn add(sum: &mut [f32], factor: f64, term: &[f32]) {
-    sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += factor as f32 * term);
+fn add<T: Real>(sum: &mut [T], factor: f64, term: &[T]) {
+    sum.iter_mut().zip(term).for_each(|(sum, &term)| *sum = *sum + T::of(factor) * term);
 }
 
-fn plus(start: &[f32], factor: f64, term: &[f32]) -> Result<Vec<f32>> {
+fn plus<T: Real>(start: &[T], factor: f64, term: &[T]) -> Result<Vec<T>> {
     let mut sum = try_collect(start.iter().copied())?;
     add(&mut sum, factor, term);
     Ok(sum)

@@ -7,6 +7,7 @@ use super::link::{Call, Link};
 use crate::backend::{Array, Collective, Device};
 use crate::error::{Error, Result};
 use crate::graph::{self, Node};
+use crate::ir::DType;
 use crate::memory::try_zeros;
 use crate::module::{Grads, NamedParam};
 
@@ -64,7 +65,8 @@ pub(super) fn average(
 
     let ranges = buckets(&terms);
     let pack = |range: &Range<usize>| {
-        let weighted = |term: &Node| term.mul(term.number(examples as f64)).reshape(&[term.len()]);
+        let weighted =
+            |term: &Node| term.mul(term.number(examples as f64)).cast(DType::F32).reshape(&[term.len()]);
         let pieces: Vec<Node> = terms[range.clone()].iter().map(weighted).collect();
         Node::concat(&pieces.iter().collect::<Vec<_>>(), 0)
     };
@@ -96,7 +98,7 @@ pub(super) fn average(
             let sums = sum(link, collective.as_ref(), &bucket, device.unwrap_or_default())?;
             let (sums, mut start) = (Node::from_array(sums, device), 0);
             for like in &shapes[range] {
-                let sum = sums.narrow(0, start, like.len()).reshape(like.shape());
+                let sum = sums.narrow(0, start, like.len()).reshape(like.shape()).cast(like.dtype());
                 means.push(sum.div(sum.number(total as f64)));
                 start += like.len();
             }

@@ -1,6 +1,8 @@
 //! The training loop's settings, and the calls that start it.
 
 mod epochs;
+mod hooks;
+mod monitor;
 mod resume;
 mod step;
 mod validation;
@@ -9,13 +11,17 @@ use std::panic::Location;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 
+use hooks::Hook;
+pub use hooks::TrainerState;
+use monitor::Monitor;
+
 use super::log::Log;
 use super::objective::{Objective, Rebuilt, compiled};
 use super::{Batches, Cluster, Dataset, History, Verbosity};
 use crate::backend::Device;
 use crate::error::{Error, Result};
 use crate::module::Module;
-use crate::optim::{Optimizer, UpdateRule};
+use crate::optim::{Average, Ema, Optimizer, UpdateRule};
 use crate::tensor::{Tensor, Tensors};
 
 type Measure<'a, M, D> = dyn Fn(&M, &<D as Dataset>::Batch) -> Result<Tensor<()>> + 'a;
@@ -50,6 +56,12 @@ pub struct Trainer<'a, M: ?Sized, R, D: Dataset> {
     accumulated: usize,
     checkpoint: Option<(PathBuf, u64)>,
     stop: Option<&'a AtomicBool>,
+    /// Whether a hook has asked to stop.
+    is_stopping: bool,
+    step_hooks: Vec<Box<Hook<'a, M>>>,
+    epoch_hooks: Vec<Box<Hook<'a, M>>>,
+    monitor: Monitor,
+    average: Option<Average<'a, M>>,
     cluster: Option<&'a Cluster>,
     log: Log,
     /// Where the user has made it, for errors.
@@ -75,6 +87,11 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             accumulated: 1,
             checkpoint: None,
             stop: None,
+            is_stopping: false,
+            step_hooks: Vec::new(),
+            epoch_hooks: Vec::new(),
+            monitor: Monitor::default(),
+            average: None,
             cluster: None,
             log: Log::default(),
             site: Location::caller(),
@@ -146,6 +163,62 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         Self { stop: Some(flag), ..self }
     }
 
+    /// Calls `hook` after each step, on every rank. If it fails, the run saves its checkpoint and returns that error.
+    #[must_use]
+    #[doc(alias = "callback")]
+    pub fn after_step(mut self, hook: impl FnMut(&mut TrainerState<M>) -> Result<()> + 'a) -> Self {
+        self.step_hooks.push(Box::new(hook));
+        self
+    }
+
+    /// The same after each epoch, whose measures are then the last of the history.
+    #[must_use]
+    pub fn after_epoch(mut self, hook: impl FnMut(&mut TrainerState<M>) -> Result<()> + 'a) -> Self {
+        self.epoch_hooks.push(Box::new(hook));
+        self
+    }
+
+    /// Ends the run once this many epochs in a row have not beaten the best one.
+    ///
+    /// The best has the lowest validation loss, or without validation the lowest loss, unless
+    /// [`best_by_highest`](Self::best_by_highest) or [`best_by_lowest`](Self::best_by_lowest) names another measure.
+    #[must_use]
+    pub fn early_stopping(mut self, patience: usize) -> Self {
+        self.monitor.patience = Some(patience);
+        self
+    }
+
+    /// Saves a [`Checkpoint`](super::Checkpoint) after each epoch that is the best so far. Its weights are those that were
+    /// validated, and `load_weights` takes them.
+    #[must_use]
+    pub fn keep_best(mut self, path: impl Into<PathBuf>) -> Self {
+        self.monitor.best_path = Some(path.into());
+        self
+    }
+
+    /// The best epoch is the one in which this [`metric`](Self::metric) is highest.
+    #[must_use]
+    pub fn best_by_highest(mut self, measure: &str) -> Self {
+        (self.monitor.measure, self.monitor.wants_highest) = (Some(measure.to_owned()), true);
+        self
+    }
+
+    /// The best epoch is the one in which this metric, `loss` or `validation_loss` is lowest.
+    #[must_use]
+    pub fn best_by_lowest(mut self, measure: &str) -> Self {
+        (self.monitor.measure, self.monitor.wants_highest) = (Some(measure.to_owned()), false);
+        self
+    }
+
+    /// Updates `average` after each step, and validates that in the model's place. Checkpoints hold it too.
+    #[must_use]
+    pub fn ema(self, average: &'a mut Ema<M>) -> Self
+    where
+        M: Sized,
+    {
+        Self { average: Some(average.lend()), ..self }
+    }
+
     /// Trains on all ranks of `cluster`, from the weights of rank 0. All are given the same batches and optimizer,
     /// and each takes its share of every batch. All get the same history. Rank 0 alone logs and saves, and to resume,
     /// every rank must see the checkpoint.
@@ -207,8 +280,9 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
         let validation = self.validation.map_or("nothing".to_owned(), |batches| batches.order.to_string());
         let Self { epochs, accumulated, batches: Batches { order, .. }, metrics, .. } = self;
         let counted = if self.count.is_some() { " by `count_by`" } else { "" };
+        let averaged = if self.average.is_some() { " of a moving average" } else { "" };
         format!(
-            "{epochs} epochs of {order}, {accumulated} a step{counted}, with {} metrics on {validation}",
+            "{epochs} epochs of {order}, {accumulated} a step{counted}, with {} metrics{averaged} on {validation}",
             metrics.len()
         )
     }
@@ -221,10 +295,32 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             ("the number of validation batches", validated),
             ("the number of batches to accumulate", self.accumulated),
             ("the number of steps between checkpoints", every),
+            ("the patience", self.monitor.patience.unwrap_or(1)),
         ];
-        counts
+        for (name, count) in counts {
+            Error::check_setting(name, count as f64, count > 0, "at least 1")?;
+        }
+        self.average.as_ref().map_or(Ok(()), Average::check)?;
+        if let Some((path, _)) = &self.checkpoint
+            && self.monitor.best_path.as_ref() == Some(path)
+        {
+            return Err(Error::file(path, "it is the path of both the latest checkpoint and the best"));
+        }
+        let monitored = self.monitor.measure(self.validation.is_some());
+        if !self.measure_names().any(|name| name == monitored) {
+            let known = self.measure_names().map(str::to_owned).collect();
+            return Err(Error::unknown_name("measure", monitored.to_owned(), known));
+        }
+        Ok(())
+    }
+
+    /// Those of each epoch of the history.
+    fn measure_names(&self) -> impl Iterator<Item = &str> {
+        let validated = self.validation.map(|_| "validation_loss");
+        ["loss", "learning_rate"]
             .into_iter()
-            .try_for_each(|(name, count)| Error::check_setting(name, count as f64, count > 0, "at least 1"))
+            .chain(validated)
+            .chain(self.metrics.iter().map(|(name, _)| &name[..]))
     }
 }
 

@@ -11,7 +11,7 @@ use crate::train::{Cluster, Dataset};
 
 impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
     /// Takes one step on `batches`, which have these `indices` in the epoch, and adds their losses to `mean`.
-    /// Returns false if nothing in them counts.
+    /// Returns the step's own loss, or `None` if nothing in them counts.
     pub(super) fn step(
         &mut self,
         indices: Range<usize>,
@@ -19,7 +19,7 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
         objective: &mut Minimized<M, R, D>,
         mean: &mut Mean,
         cluster: &Cluster,
-    ) -> Result<bool> {
+    ) -> Result<Option<f64>> {
         let own_examples = |index| cluster.share(self.batches.order.size_of(index)).len();
         let is_accumulated = indices.len() > 1;
         // Counts are known only once their batches have been fetched, so their total divides the sum afterwards.
@@ -33,16 +33,19 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
             let share = Share::of(&batch, own_examples(index), self.count.as_deref())?;
             if !is_accumulated && cluster.ranks() == 1 && share.size() > 0 {
                 let loss = objective.step(self.model, self.optimizer, &batch)?;
-                mean.add(loss.value.item()?.into(), loss.weight(share), cluster)?;
-                return Ok(true);
+                let value = loss.value.item()?.into();
+                mean.add(value, loss.weight(share), cluster)?;
+                return Ok(Some(value));
             }
-            let (loss, mut grads) = objective.gradients(self.model, &batch)?;
+            let (loss, mut grads) = objective.gradients(self.model, self.optimizer, &batch)?;
             let weight = loss.gradient_weight(share)?;
             total_weight += weight;
             grads.reweigh(weight, if is_accumulated { divisor } else { share.size() } as f64);
             match &mut sum {
                 Some(sum) => {
-                    sum.eval()?;
+                    if !self.optimizer.core.detects_anomalies {
+                        sum.eval()?;
+                    }
                     sum.accumulate(grads)?;
                 }
                 None => sum = Some(grads),
@@ -53,7 +56,7 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
         let total = losses.iter().fold(0, |total: usize, (_, share)| total.saturating_add(share.size()));
         if self.count.is_some() {
             if !cluster.any(total > 0)? {
-                return Ok(false);
+                return Ok(None);
             }
             if is_accumulated {
                 sum.scale(1.0 / total.max(1) as f64);
@@ -61,9 +64,10 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
         }
         let grads = cluster.average_by_weight(&*self.model, sum, total, total_weight)?;
         self.optimizer.step(self.model, grads)?;
+        let before = mean.clone();
         for (loss, share) in losses {
             mean.add(loss.value.item()?.into(), loss.weight(share), cluster)?;
         }
-        Ok(true)
+        Ok(Some((mean.sum - before.sum) / (mean.weight - before.weight)))
     }
 }

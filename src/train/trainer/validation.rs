@@ -13,7 +13,8 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
     pub(super) fn validate(&mut self, loss: &Measure<M, D>, cluster: &Cluster) -> Result<Vec<f64>> {
         let Some(batches) = self.validation else { return Ok(Vec::new()) };
         let mut means = vec![Mean::default(); 1 + self.metrics.len()];
-        evaluating(self.model, |model| {
+        let model = self.average.as_mut().map_or(&mut *self.model, |average| &mut *average.model);
+        evaluating(model, |model| {
             for (index, batch) in shares(batches, 0, 0, cluster, device_of(model)).enumerate() {
                 let batch = batch?;
                 let examples = cluster.share(batches.order.size_of(index)).len();

@@ -212,7 +212,7 @@ unsafe fn require_finite(call: &Call, frame: &Frame) -> Result<()> {
         unsafe {
             let value = *frame.origin::<T>(from).offset(from.layout.address(index));
             if !value.to_scalar().to_f64().is_finite() {
-                return Err(Error::NonFiniteGradients);
+                return Err(Error::non_finite_gradients(None, None));
             }
             frame.origin::<T>(to).add(index).write(value);
         }

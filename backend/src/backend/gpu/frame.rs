@@ -170,7 +170,7 @@ impl<'a> Frame<'a> {
         let [check, value] = status;
         match check.checked_sub(1).map(|check| &self.schedule.checks[check as usize]) {
             None => Ok(()),
-            Some(Check::Finite) => Err(Error::NonFiniteGradients),
+            Some(Check::Finite) => Err(Error::non_finite_gradients(None, None)),
             Some(&Check::Overflow { dtype, site }) => {
                 Err(Error::Overflow { dtype, site: self.bindings.args[site].site() })
             }
