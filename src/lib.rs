@@ -101,7 +101,7 @@ pub use tensor::{
 pub mod prelude {
     // Its methods, under no name that could clash.
     pub use crate::MergeAxes as _;
-    pub use crate::io::{NamedTensors, TensorFile};
+    pub use crate::io::{NamedTensors, TensorFile, TokenType};
     pub use crate::nn::{
         Activation, AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, BlockNames,
         Cache, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d,
@@ -125,7 +125,7 @@ pub mod prelude {
         Sizes, Sum, Twice, Window,
     };
     pub use crate::train::{
-        Batches, Checkpoint, Cluster, Dataset, History, Progress, TrainStep, Trainer, Verbosity,
+        Batches, Checkpoint, Cluster, Dataset, History, Progress, TokenFile, TrainStep, Trainer, Verbosity,
     };
     pub use crate::{
         AttentionOptions, Buffer, CustomOp, DType, Device, DynTensor, Error, Forward, Grads, Mode, Module,

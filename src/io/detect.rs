@@ -39,15 +39,24 @@ pub(super) fn format(bytes: &[u8]) -> Parsed<Format> {
         {
             return Ok(Format::Safetensors);
         }
-        _ if text.starts_with(b"version https://git-lfs") => {
-            "it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
-        }
-        _ if matches!(text, [b'<', b'!' | b'?' | b'h' | b'H', ..]) => {
-            "it is an HTML page, not the file itself; download it again from a direct link"
-        }
         _ if text.starts_with(b"{") => return Ok(Format::ShardIndex),
-        _ if bytes.len() <= 8 => "it is truncated: it ends before any header does",
-        _ => "it is not a safetensors, npy, npz or IDX file, or its first bytes are damaged",
+        _ => failed_download(bytes).unwrap_or(match bytes.len() {
+            ..=8 => "it is truncated: it ends before any header does",
+            _ => "it is not a safetensors, npy, npz or IDX file, or its first bytes are damaged",
+        }),
     };
     Err(why.to_owned())
+}
+
+/// What a download has left in the place of the file, if it has.
+pub(super) fn failed_download(bytes: &[u8]) -> Option<&'static str> {
+    match without_bom(bytes).trim_ascii_start() {
+        text if text.starts_with(b"version https://git-lfs") => {
+            Some("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
+        }
+        [b'<', b'!' | b'?' | b'h' | b'H', ..] => {
+            Some("it is an HTML page, not the file itself; download it again from a direct link")
+        }
+        _ => None,
+    }
 }

@@ -33,6 +33,7 @@ mod replace;
 mod safetensors;
 mod shards;
 mod stored;
+mod tokens;
 
 pub use config::Config;
 pub(crate) use convert::first_out_of_range;
@@ -46,6 +47,8 @@ pub(crate) use own::OwnFormat;
 pub(crate) use replace::replace;
 pub(crate) use safetensors::{CHECKSUM, PRECISIONS};
 pub(crate) use shards::files_of_index;
+pub(crate) use tokens::TokenReader;
+pub use tokens::TokenType;
 
 #[cfg(feature = "pretrained")]
 pub(crate) use crate::backend::Bytes;

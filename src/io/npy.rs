@@ -41,10 +41,10 @@ const TYPES: [(&str, Stored); 12] = [
 ];
 
 pub(super) struct Header {
-    stored: Stored,
-    order: ByteOrder,
-    shape: Vec<usize>,
-    is_column_major: bool,
+    pub stored: Stored,
+    pub order: ByteOrder,
+    pub shape: Vec<usize>,
+    pub is_column_major: bool,
     pub len: usize,
     pub data_len: usize,
 }

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 use std::panic::Location;
+use std::sync::Arc;
 
+use super::Transformed;
+use super::prefetch::{Request, Shared};
 use crate::backend::{Array, Device};
 use crate::error::{Error, Result};
 use crate::graph::Node;
@@ -14,7 +17,7 @@ use crate::tensor::{Rng, Tensors, eval};
 /// Examples that can be fetched by number.
 ///
 /// A tensor, or a tuple of tensors, is one if the first axis of each is a run-time dim that counts the examples.
-/// Implement it for data that does not fit in memory, or that is augmented.
+/// So is a [`TokenFile`](super::TokenFile). Implement it for other data that does not fit in memory.
 pub trait Dataset {
     /// Some of the examples.
     type Batch;
@@ -41,6 +44,17 @@ pub trait Dataset {
         let _ = device;
         Ok(batch)
     }
+
+    /// The same examples, with `transform` applied to each batch: to normalize or to augment it.
+    fn transformed<Y: Tensors<Owned = Y>>(
+        self,
+        transform: impl Fn(Self::Batch, &mut Rng) -> Y + Send + Sync + 'static,
+    ) -> Transformed<Self, Y>
+    where
+        Self: Sized,
+    {
+        Transformed::new(self, transform)
+    }
 }
 
 impl<X: Tensors> Dataset for X {
@@ -66,14 +80,29 @@ impl<X: Tensors> Dataset for X {
     }
 
     fn batch_to_device(&self, batch: X::Owned, device: Device) -> Result<X::Owned> {
-        let mut outcome = Ok(());
-        let moved = map_nodes(&batch, |node| match node.device().unwrap_or_default() == device {
-            true => node.clone(),
-            false => raw::to_device(node, device)
-                .map_err(|error| outcome = Err(error))
-                .unwrap_or_else(|()| node.clone()),
-        });
-        outcome.map(|()| moved)
+        moved_to(&batch, device)
+    }
+}
+
+/// Each of the tensors on `device`.
+pub(super) fn moved_to<X: Tensors>(batch: &X, device: Device) -> Result<X::Owned> {
+    let mut outcome = Ok(());
+    let moved = map_nodes(batch, |node| match node.device().unwrap_or_default() == device {
+        true => node.clone(),
+        false => raw::to_device(node, device)
+            .map_err(|error| outcome = Err(error))
+            .unwrap_or_else(|()| node.clone()),
+    });
+    outcome.map(|()| moved)
+}
+
+/// Fails unless a dataset of `count` examples has all of these.
+pub(super) fn check_examples(examples: &[usize], count: usize) -> Result<()> {
+    match examples.iter().find(|&&example| example >= count) {
+        Some(example) => {
+            Err(Error::invalid_input(format_args!("there is no example {example} among {count}")))
+        }
+        None => Ok(()),
     }
 }
 
@@ -110,9 +139,16 @@ fn common_rows(tensors: &[Raw]) -> Result<usize> {
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Batches<D> {
-    pub(super) data: D,
+pub struct Batches<D: Dataset> {
+    source: Source<D>,
     pub(super) order: Order,
+}
+
+/// The dataset, and who fetches from it.
+#[derive(Clone)]
+enum Source<D: Dataset> {
+    Caller(D),
+    Workers { data: Shared<D>, workers: usize },
 }
 
 /// All that decides which examples a batch holds.
@@ -131,7 +167,8 @@ impl<D: Dataset> Batches<D> {
     /// If `batch_size` is 0, or the tensors disagree on the number of examples.
     pub fn new(data: D, batch_size: usize) -> Result<Self> {
         Error::check_setting("the batch size", batch_size as f64, batch_size > 0, "at least 1")?;
-        Ok(Self { order: Order { examples: data.count()?, batch_size, seed: None, only_full: false }, data })
+        let order = Order { examples: data.count()?, batch_size, seed: None, only_full: false };
+        Ok(Self { source: Source::Caller(data), order })
     }
 
     /// In a new random order each epoch, which takes 8 bytes an example. If there is no room, each batch is an error.
@@ -146,6 +183,48 @@ impl<D: Dataset> Batches<D> {
     pub fn only_full(mut self) -> Self {
         self.order.only_full = true;
         self
+    }
+
+    /// Has so many threads fetch and evaluate the next batches while the caller works. PyTorch's `num_workers`.
+    ///
+    /// The batches and their order are the same as without, bit for bit. An error or a panic in the dataset reaches the caller in
+    /// its batch's place. Each worker is at most two batches ahead. The threads belong to an epoch's iterator, and dropping that
+    /// waits only for the batches that they have begun. With 0, the caller fetches each batch itself.
+    #[must_use]
+    #[doc(alias = "num_workers")]
+    pub fn prefetched(self, workers: usize) -> Self
+    where
+        D: Send + Sync + 'static,
+        D::Batch: Tensors + Send,
+    {
+        self.prefetched_with(workers, |batch| eval(batch))
+    }
+
+    /// [`prefetched`](Self::prefetched) for a batch of any type, such as a struct of one's own. A worker calls `evaluate` on it, which
+    /// should [`eval`] its tensors, or their work is left to the caller.
+    #[must_use]
+    pub fn prefetched_with(
+        self,
+        workers: usize,
+        evaluate: impl Fn(&D::Batch) -> Result<()> + Send + Sync + 'static,
+    ) -> Self
+    where
+        D: Send + Sync + 'static,
+        D::Batch: Send,
+    {
+        let data = match self.source {
+            Source::Caller(data) => Arc::new(data),
+            Source::Workers { data, .. } => data.into_data(),
+        };
+        Self { source: Source::Workers { data: Shared::new(data, evaluate), workers }, order: self.order }
+    }
+
+    /// The examples.
+    pub fn dataset(&self) -> &D {
+        match &self.source {
+            Source::Caller(data) => data,
+            Source::Workers { data, .. } => data.data(),
+        }
     }
 
     /// The number of batches in an epoch.
@@ -177,25 +256,71 @@ impl<D: Dataset> Batches<D> {
         first: usize,
         part: impl Fn(usize) -> Range<usize>,
     ) -> impl ExactSizeIterator<Item = Result<D::Batch>> {
+        let requests = self.requests(epoch, first, part);
+        match &self.source {
+            Source::Workers { data, workers } if *workers > 0 => {
+                Epoch::Prefetched(data.prefetch(requests, *workers))
+            }
+            _ => Epoch::Direct(requests.map(|request| {
+                let Request { examples, mut rng } = request?;
+                self.dataset().batch(&examples, &mut rng)
+            })),
+        }
+    }
+
+    /// What [`parts_from`](Self::parts_from) asks of the dataset.
+    fn requests(
+        &self,
+        epoch: usize,
+        first: usize,
+        part: impl Fn(usize) -> Range<usize>,
+    ) -> impl ExactSizeIterator<Item = Result<Request>> {
         let order = self.order;
         let shuffled = order.seed.map(|seed| order.shuffled(seed, epoch));
-        let seeds = Rng::new(Rng::new(!self.order.seed.unwrap_or(0)).skipped(epoch as u64).next_u64());
+        let seeds = Rng::new(Rng::new(!order.seed.unwrap_or(0)).skipped(epoch as u64).next_u64());
         (first..self.len()).map(move |batch| {
-            let size = self.order.size_of(batch);
+            let size = order.size_of(batch);
             let part = Some(part(size)).filter(|part| !part.is_empty()).unwrap_or(0..size.min(2));
-            let rng = &mut Rng::new(seeds.skipped(batch as u64).next_u64() ^ part.start as u64);
+            let rng = Rng::new(seeds.skipped(batch as u64).next_u64() ^ part.start as u64);
             let start = batch * order.batch_size;
             let places = start + part.start..start + part.end;
-            match &shuffled {
-                None => self.data.batch(&try_collect(places)?, rng),
-                Some(Ok(examples)) => self.data.batch(&examples[places], rng),
+            let examples = match &shuffled {
+                None => try_collect(places),
+                Some(Ok(examples)) => try_collect(examples[places].iter().copied()),
                 Some(Err(_)) => Err(Error::out_of_memory(order.examples.saturating_mul(size_of::<usize>()))),
-            }
+            };
+            Ok(Request { examples: examples?, rng })
         })
     }
 }
 
-impl<D> std::fmt::Debug for Batches<D> {
+/// The batches of an epoch, whoever fetches them.
+enum Epoch<A, B> {
+    Direct(A),
+    Prefetched(B),
+}
+
+impl<A: ExactSizeIterator, B: Iterator<Item = A::Item>> Iterator for Epoch<A, B> {
+    type Item = A::Item;
+
+    fn next(&mut self) -> Option<A::Item> {
+        match self {
+            Self::Direct(batches) => batches.next(),
+            Self::Prefetched(batches) => batches.next(),
+        }
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        match self {
+            Self::Direct(batches) => batches.size_hint(),
+            Self::Prefetched(batches) => batches.size_hint(),
+        }
+    }
+}
+
+impl<A: ExactSizeIterator, B: Iterator<Item = A::Item>> ExactSizeIterator for Epoch<A, B> {}
+
+impl<D: Dataset> std::fmt::Debug for Batches<D> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Batches of {}", self.order)
     }

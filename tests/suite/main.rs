@@ -62,6 +62,7 @@ mod optimizers;
 mod own_models;
 mod padding;
 mod plans;
+mod prefetching;
 #[cfg(feature = "pretrained")]
 mod pretrained;
 mod printing;
@@ -81,6 +82,7 @@ mod settings_of_inputs;
 mod small_models;
 mod steps;
 mod threads;
+mod token_files;
 mod tracing;
 mod trainer_hooks;
 mod training;

@@ -333,7 +333,7 @@ fn shares<D: Dataset>(
     device: Option<Device>,
 ) -> impl Iterator<Item = Result<D::Batch>> {
     batches.parts_from(epoch, first, |size| cluster.share(size)).map(move |batch| match device {
-        Some(device) => batches.data.batch_to_device(batch?, device),
+        Some(device) => batches.dataset().batch_to_device(batch?, device),
         None => batch,
     })
 }
