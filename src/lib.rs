@@ -40,6 +40,7 @@
 //! | Feature | What it adds |
 //! |---|---|
 //! | `cuda`, `hip` | [`Device::cuda`] and [`Device::hip`] |
+//! | `image` | `ImageFolder`, a dataset of pictures |
 //! | `mpi` | several ranks in a [`Cluster`](train::Cluster) |
 //! | `pretrained` | the Hugging Face hub, tokenizers and image files, for [`models`] |
 //! | `ndarray` | conversions to and from its arrays |
@@ -57,6 +58,7 @@ extern crate self as shapewise;
 mod autodiff;
 mod batching;
 mod decoding;
+pub mod distributions;
 mod graph;
 pub mod io;
 mod memory;
@@ -88,6 +90,7 @@ use shapewise_backend::{backend, error, ir};
 pub use shapewise_macros::Module;
 #[cfg(feature = "onnx")]
 pub use shapewise_macros::onnx;
+pub use tensor::augment::{Border, ImageShape};
 pub use tensor::{
     AttentionOptions, Bitwise, CustomOp, DynTensor, Examples, Logical, MergeAxes, Nested, Operand, Prefixed,
     Resampling, Rng, Tensor, TensorOf, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute,
@@ -100,8 +103,10 @@ pub use tensor::{
 /// define, such as `Config`, `Mlp` and `Norm`, stay in their modules, and so do the pretrained [`models`].
 pub mod prelude {
     // Its methods, under no name that could clash.
+    pub use crate::Border;
     pub use crate::MergeAxes as _;
     pub use crate::io::{NamedTensors, TensorFile, TokenType};
+    pub use crate::nn::soft_cross_entropy;
     pub use crate::nn::{
         Activation, AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, BlockNames,
         Cache, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d,
@@ -124,6 +129,8 @@ pub mod prelude {
         Any, Ceil, Const, Dim, Dyn, Half, Idx, One, Padded, Prod, Quot, Ranked, SamePadding, Shape, Size,
         Sizes, Sum, Twice, Window,
     };
+    #[cfg(feature = "image")]
+    pub use crate::train::ImageFolder;
     pub use crate::train::{
         Batches, Checkpoint, Cluster, Dataset, History, Progress, TokenFile, TrainStep, Trainer, Verbosity,
     };
@@ -181,4 +188,6 @@ mod manual {
         Performance "../docs/performance.md"
         Architecture "../docs/architecture.md"
     }
+    #[cfg(feature = "image")]
+    pages! { Data "../docs/data.md" }
 }

@@ -11,6 +11,7 @@ mod kernels;
 mod loops;
 mod models;
 mod products;
+mod randomness;
 mod recurrent;
 mod sessions;
 mod streaming;
@@ -61,6 +62,7 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     checks.extend(attention::all());
     // Recurrent layers.
     checks.extend(recurrent::all());
+    checks.extend(randomness::all());
     // Whole models.
     checks.extend(models::all());
     // Linear layers in mixed precision.

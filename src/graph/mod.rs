@@ -3,6 +3,7 @@
 //! Ops here take shapes that fit, by NumPy's rules, and `Op::infer` holds them to that. The checks that explain a shape error are in `tensor`.
 
 pub(crate) mod attention;
+mod beta;
 mod bits;
 mod cache;
 mod capture;
@@ -15,6 +16,7 @@ mod elementwise;
 mod eval;
 mod expand;
 mod fingerprint;
+mod gamma;
 mod listing;
 mod means;
 mod movement;
@@ -34,6 +36,7 @@ mod walk;
 mod weights;
 mod window;
 
+pub(crate) use beta::sample_beta;
 pub(crate) use bits::BitOp;
 pub(crate) use einsum::{Term, einsum};
 pub(crate) use elementwise::{SELU_ALPHA, SELU_SCALE};

@@ -22,6 +22,8 @@ mod file;
 pub(crate) mod folder;
 mod gguf;
 mod idx;
+#[cfg(feature = "image")]
+pub(crate) mod image;
 pub(crate) mod limits;
 mod member;
 mod named;

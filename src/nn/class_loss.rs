@@ -7,7 +7,7 @@ use super::loss::{mean, weigh, weighted};
 use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Composite, DType, Op, Reduction, Scalar};
-use crate::shape::{At, ClassWeights, DimAt, Indexes, Labels, Shape, Without, check};
+use crate::shape::{At, ClassWeights, DimAt, Indexes, Labels, Shape, Targets, Without, check};
 use crate::tensor::raw::{self, Raw};
 use crate::tensor::shape_error;
 use crate::{Float, Tensor, shape};
@@ -27,6 +27,17 @@ where
 {
     const { check::require([check::same_shape(S::Without::AXES, L::AXES)]) };
     Tensor::checked(CrossEntropy::new().mean(&logits.raw, &labels.raw, None))
+}
+
+/// [`cross_entropy`] for targets that give each class a probability, as from [`mixup`](Tensor::mixup) or a teacher. They have the
+/// shape of the logits, and a gradient too.
+#[track_caller]
+pub fn soft_cross_entropy<S: At<-1> + Targets<R>, R: Shape, T: Float>(
+    logits: &Tensor<S, T>,
+    targets: &Tensor<R, T>,
+) -> Tensor<(), T> {
+    const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+    Tensor::checked(CrossEntropy::new().soft_mean(&logits.raw, &targets.raw))
 }
 
 /// The mean of `-log_probabilities[label]`, for `[.., classes]` and labels `[..]`.
@@ -159,6 +170,17 @@ impl CrossEntropy {
         Tensor::checked(self.mean(&logits.raw, &labels.raw, Some(&class_weights.raw)))
     }
 
+    /// [`soft_cross_entropy`] with this label smoothing. There are no labels, so none is ignored.
+    #[track_caller]
+    pub fn soft_loss<S: At<-1> + Targets<R>, R: Shape, T: Float>(
+        &self,
+        logits: &Tensor<S, T>,
+        targets: &Tensor<R, T>,
+    ) -> Tensor<(), T> {
+        const { check::require([check::same_shape(S::AXES, R::AXES)]) };
+        Tensor::checked(self.soft_mean(&logits.raw, &targets.raw))
+    }
+
     /// The loss of each row, which is 0 for an ignored one.
     #[track_caller]
     pub fn unreduced<S, L: Shape, T: Float>(
@@ -206,6 +228,22 @@ impl CrossEntropy {
             None => mean(&losses),
         };
         Ok(loss.cast(logits.node.dtype()))
+    }
+
+    #[track_caller]
+    fn soft_mean(&self, logits: &Raw, targets: &Raw) -> Result<Node> {
+        const LOSS: &str = "soft_cross_entropy";
+        let last = logits.axis(LOSS, -1)?;
+        if logits.node.shape() != targets.node.shape() {
+            return logits.mismatch(LOSS, targets, "there must be one target for each logit");
+        }
+        let mut targets = targets.node.widened();
+        if self.smoothing > 0.0 {
+            let even = targets.number(self.smoothing / logits.node.shape()[last] as f64);
+            targets = targets.mul(targets.number(1.0 - self.smoothing)).add(even);
+        }
+        let losses = weighted(&targets, &losses_by_class(&logits.node.widened(), last)).sum(&[last]);
+        Ok(mean(&losses.squeeze(&[last])).cast(logits.node.dtype()))
     }
 
     #[track_caller]

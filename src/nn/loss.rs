@@ -191,7 +191,7 @@ fn huber(distance: &Node, delta: f64) -> Result<Node> {
 }
 
 /// A term with the weight 0 adds nothing even if it is infinite, where the product would be NaN.
-pub(super) fn weighted(weight: &Node, term: &Node) -> Node {
+pub(crate) fn weighted(weight: &Node, term: &Node) -> Node {
     let is_void = weight.eq(0.0).min(term.abs().eq(f64::INFINITY));
     weight.mul(term.except_where(&is_void, 0.0))
 }

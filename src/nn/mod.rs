@@ -30,7 +30,7 @@ pub use crate::tensor::DynWindow;
 pub use activation::*;
 pub use batch_norm::BatchNorm;
 pub use cache::*;
-pub use class_loss::{CrossEntropy, cross_entropy, nll_loss};
+pub use class_loss::{CrossEntropy, cross_entropy, nll_loss, soft_cross_entropy};
 pub use convolution::*;
 pub use decode_state::DecodeState;
 pub use decode_step::DecodeStep;

@@ -118,6 +118,16 @@ pub const fn narrow(len: Size, size: Size) -> Verdict {
     at_most(len, size, "cannot narrow to # elements an axis of #")
 }
 
+/// The padding is on both sides.
+pub const fn crop(kept: Size, size: Size, padding: usize) -> Verdict {
+    let Some(size) = size else { return None };
+    at_most(
+        kept,
+        Some(size.saturating_add(padding.saturating_mul(2))),
+        "cannot crop # pixels out of #, padding included",
+    )
+}
+
 /// Padding by reflection leaves the edge itself out.
 pub const fn reflect(size: Size, before: usize, after: usize) -> Verdict {
     let padding = if before > after { before } else { after };

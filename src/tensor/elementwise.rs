@@ -68,6 +68,10 @@ impl<S: Shape, T: Element> Tensor<S, T> {
         atanh = x.in_wide_type(Node::atanh);
         /// The error function.
         erf = x.erf();
+        /// `log |Γ(x)|`, which is infinite at 0 and at the negative integers. It is computed in f64.
+        lgamma = x.lgamma();
+        /// The derivative of [`lgamma`](Self::lgamma), which is NaN at the negative integers. It is computed in f64.
+        digamma = x.digamma();
         /// Rounds down.
         floor = x.unary(Unary::Floor);
         /// Rounds up.

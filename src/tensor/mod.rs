@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod attention;
+pub(crate) mod augment;
 mod convert;
 mod create;
 mod custom;

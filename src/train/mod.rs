@@ -6,6 +6,8 @@ mod cluster;
 mod compiled;
 mod draws;
 mod history;
+#[cfg(feature = "image")]
+mod image_folder;
 mod log;
 mod measure;
 mod objective;
@@ -20,6 +22,8 @@ pub use batches::{Batches, Dataset};
 pub use checkpoint::{Checkpoint, Progress};
 pub use cluster::Cluster;
 pub use history::History;
+#[cfg(feature = "image")]
+pub use image_folder::ImageFolder;
 pub use log::Verbosity;
 pub use step::TrainStep;
 pub use token_file::TokenFile;

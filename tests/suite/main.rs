@@ -3,6 +3,7 @@
 mod adapters;
 mod as_written;
 mod attention;
+mod augmentation;
 mod autograd;
 mod blocks;
 mod by_value;
@@ -18,6 +19,7 @@ mod convolution;
 mod custom_ops;
 mod decoders;
 mod devices;
+mod distributions;
 mod dropout;
 mod dry_runs;
 mod dynamic;
@@ -36,6 +38,8 @@ mod gpu_loops;
 mod grouped_keys;
 #[cfg(feature = "pretrained")]
 mod hub;
+#[cfg(feature = "image")]
+mod image_folders;
 mod image_layouts;
 mod inference;
 mod kernels;

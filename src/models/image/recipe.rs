@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::processors;
-use super::resample::{Axis, Filter};
 use crate::error::Result;
 use crate::io::Config;
+use crate::io::image::{Axis, Filter, covering};
 use crate::models::fields::Fields;
 use crate::models::settings::{self, Keys};
 use crate::models::{ModelFiles, limits};
@@ -157,16 +157,5 @@ impl Recipe {
         [0, 1].map(|axis| {
             Axis::new(source[axis], resized[axis], self.size[axis], self.rounds_down, self.filter)
         })
-    }
-}
-
-/// The size, in the picture's own proportions, that covers `least`.
-fn covering(source: [usize; 2], least: [f64; 2]) -> [f64; 2] {
-    let sides = source.map(|side| side as f64);
-    // timm rounds down for a square input, and to the nearest for any other.
-    if least[0] == least[1] {
-        sides.map(|side| (least[0] * side / sides[0].min(sides[1])).floor())
-    } else {
-        sides.map(|side| (side / (sides[0] / least[0]).min(sides[1] / least[1])).round_ties_even())
     }
 }

@@ -3,6 +3,7 @@
 //! They take axes and windows as values, and return a shape error as an error that names the op and the shapes.
 
 mod attention;
+mod augment;
 mod indexing;
 mod linear;
 mod movement;

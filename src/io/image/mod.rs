@@ -1,0 +1,39 @@
+//! Pictures: finding them in folders, decoding them, and resizing them.
+
+mod classes;
+mod resample;
+mod truncation;
+
+use std::io::Cursor;
+use std::path::Path;
+
+pub(crate) use classes::list_classes;
+use image::{DynamicImage, ImageDecoder, ImageError, ImageReader};
+pub(crate) use resample::{Axis, Filter, covering, resample};
+use truncation::is_truncated;
+
+use crate::backend::Bytes;
+use crate::error::{Error, Result};
+use crate::memory::check_room;
+
+/// The picture in a file, turned as its EXIF data says. Its first bytes tell the format.
+pub(crate) fn upright(path: &Path) -> Result<DynamicImage> {
+    let unreadable = |error: ImageError| Error::file(path, format!("it cannot be read as an image: {error}"));
+    let file = Bytes::of_file(path).map_err(Error::io("read", path))?;
+    let format = image::guess_format(&file).map_err(unreadable)?;
+    if is_truncated(format, &file) {
+        return Err(Error::file(path, "it is truncated: the file ends before the image does"));
+    }
+    let reader = ImageReader::with_format(Cursor::new(&file[..]), format);
+    let mut decoder = reader.into_decoder().map_err(unreadable)?;
+    image::Limits::default().reserve(decoder.total_bytes()).map_err(unreadable)?;
+    if decoder.total_bytes() == 0 {
+        return Err(Error::file(path, "it is an image without pixels"));
+    }
+    // Decoding it and turning it can each take a second copy.
+    check_room(2 * decoder.total_bytes() as usize)?;
+    let orientation = decoder.orientation().map_err(unreadable)?;
+    let mut image = DynamicImage::from_decoder(decoder).map_err(unreadable)?;
+    image.apply_orientation(orientation);
+    Ok(image)
+}
