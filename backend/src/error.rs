@@ -34,6 +34,13 @@ pub enum Error {
     #[error("a total overflows {dtype}, in the op built at {site}; `cast` the tensor to a wider type first")]
     #[non_exhaustive]
     Overflow { dtype: DType, site: &'static Location<'static> },
+    /// An id of packed documents came back after another one.
+    #[error(
+        "a document's id comes back after another id in its row, in the ids given at {site}; keep the tokens of each \
+         document together, and give each stretch of padding an id of its own"
+    )]
+    #[non_exhaustive]
+    SplitDocument { site: &'static Location<'static> },
     /// A tensor has more bytes than an address can count.
     #[error("a tensor of shape {} is too large: its size in bytes overflows", short_shape(sizes))]
     #[non_exhaustive]

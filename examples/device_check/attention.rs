@@ -20,6 +20,10 @@ enum Kind {
     CapBiasAndMask,
     LowestBias,
     Dropout,
+    Documents,
+    CausalDocuments,
+    PaddedDocuments,
+    DocumentsWindowCapAndDropout,
 }
 
 const CASES: [(Extents, Kind); 12] = [
@@ -41,12 +45,24 @@ const CASES: [(Extents, Kind); 12] = [
 const WIDE_CASES: [(Extents, Kind); 2] =
     [([70, 135, 256, 256], Kind::Causal), ([20, 40, 192, 136], Kind::CapBiasAndMask)];
 
+const DOCUMENT_CASES: [(Extents, Kind); 5] = [
+    ([330, 330, 64, 64], Kind::CausalDocuments),
+    ([280, 280, 16, 40], Kind::Documents),
+    ([140, 140, 32, 32], Kind::PaddedDocuments),
+    ([150, 150, 80, 80], Kind::DocumentsWindowCapAndDropout),
+    ([3, 3, 20, 9], Kind::Documents),
+];
+
 pub fn all() -> Vec<Check> {
     vec![
         Check::new("attention_options", |device| every_case::<f32>(&CASES, device, 3e-5)),
         Check::new("wide_heads", |device| every_case::<f32>(&WIDE_CASES, device, 3e-5)),
         Check::new("attention_in_bf16", |device| {
             every_case::<bf16>(&CASES, device.with_mixed_precision(), 2e-2)
+        }),
+        Check::new("documents", |device| every_case::<f32>(&DOCUMENT_CASES, device, 3e-5)),
+        Check::new("documents_in_bf16", |device| {
+            every_case::<bf16>(&DOCUMENT_CASES, device.with_mixed_precision(), 2e-2)
         }),
         Check::new("large_scores", |device| large_scores(device.with_mixed_precision())),
         Check::new("wide_heads_in_bf16", |device| {
@@ -81,7 +97,23 @@ fn options(
             options.bias(&(normal::<f32>(&[queries, 1], 3, device)?.lt(0.0).cast::<f32>() * f32::MIN))
         }
         Kind::Dropout => options.dropout(0.25, &mut Rng::new(4)),
+        Kind::Documents => documents(queries, device)?,
+        Kind::CausalDocuments => documents(queries, device)?.causal(),
+        Kind::PaddedDocuments => {
+            documents(queries, device)?.padded(&Tensor::new([30u32, 100]).to_device(device)?).into_dyn()
+        }
+        Kind::DocumentsWindowCapAndDropout => {
+            documents(queries, device)?.window(70).soft_cap(2.0).dropout(0.25, &mut Rng::new(4))
+        }
     })
+}
+
+/// Some are one token long, one covers whole tiles, and one starts where a tile does.
+fn documents(len: usize, device: Device) -> Result<AttentionOptions<Any, Any, Any>> {
+    const STARTS: [usize; 5] = [1, 2, 50, 256, 270];
+    let ids = (0..len).map(|at| STARTS.iter().filter(|&&start| at < start).count() as u32);
+    let ids = Tensor::<shape![Dyn], u32>::from_vec(ids.collect(), [len])?;
+    Ok(AttentionOptions::new().documents(&ids.to_device(device)?).into_dyn())
 }
 
 /// Two heads share their keys, and the queries are a slice of wider rows.

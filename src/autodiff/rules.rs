@@ -62,7 +62,7 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
         | Op::Iota
         | Op::ArgSort { .. }
         | Op::Host
-        | Op::CheckOverflow(_)
+        | Op::Check(_)
         | Op::Detach
         | Op::Decode(_) => {
             unreachable!("the reverse walk stops at {}", y.op().name())

@@ -47,13 +47,8 @@ pub(super) fn of(node: &Node, operands: &[Operand], size: usize) -> Results {
         Op::Overwrite { axis } => on_all(Op::Overwrite { axis: axis + 1 }),
         Op::CumSum { axis } => on_all(Op::CumSum { axis: axis + 1 }),
         Op::ArgSort { axis, descending } => on_all(Op::ArgSort { axis: axis + 1, descending }),
-        Op::AddN
-        | Op::Decode(_)
-        | Op::RequireFinite
-        | Op::CheckOverflow(_)
-        | Op::Alias
-        | Op::Detach
-        | Op::Fence => on_all(node.op().clone()),
+        Op::AddN | Op::Decode(_) | Op::RequireFinite | Op::Check(_) | Op::Alias | Op::Detach | Op::Fence =>
+            on_all(node.op().clone()),
         Op::Matmul(types) => matmul([operands[0], operands[1]], types),
         Op::Recurrence => return folded(node, operands, size, &[0, 1]),
         Op::Host => each_in_turn(node, operands, size),

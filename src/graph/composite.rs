@@ -149,6 +149,11 @@ impl Node {
         self.composite(Composite::Standardize { axes: axes.into(), eps: eps.to_bits() })
     }
 
+    /// With a root mean square of 1 along `axis`.
+    pub fn rms_normalize(&self, axis: usize, eps: f64) -> Self {
+        self.in_wide_type(|x| x.mul(x.square().mean(&[axis]).add(eps).sqrt().recip()))
+    }
+
     /// `vector` in a shape that broadcasts along this node's axis 1.
     pub fn per_channel(&self, vector: &Self) -> Self {
         let size = |axis| if axis == 1 { vector.len() } else { 1 };

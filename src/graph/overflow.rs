@@ -1,7 +1,7 @@
 //! Totals of integers keep their type, so one that does not fit it is an error.
 
 use super::Node;
-use crate::ir::{Arg, DType, Elementwise, Op, Reduction, Site};
+use crate::ir::{Arg, DType, Elementwise, Op, Reduction, Requirement, Site};
 
 impl Node {
     /// `total` of this node, where that may add or multiply many elements.
@@ -17,11 +17,15 @@ impl Node {
         // with a 0, which fits.
         let distance = total(&self.cast(DType::F64)).sub(wrapped.cast(DType::F64)).abs();
         let half_the_range = 2f64.powi(8 * dtype.size() as i32 - 1);
-        let has_wrapped =
-            distance.gt(half_the_range).reduce(Reduction::Max, &distance.all_axes()).reshape(&[]);
-        let checked = Self::with_argument(Op::CheckOverflow(dtype), &[&has_wrapped], Arg::Site(site));
-        // So that nothing reads the total without the check.
-        wrapped.except_where(&checked, 0.0)
+        wrapped.failing_if(&distance.gt(half_the_range), Requirement::NoOverflow(dtype), site)
+    }
+
+    /// This node. Evaluating it is the error of `requirement` if any of `is_unmet` is true.
+    pub fn failing_if(&self, is_unmet: &Self, requirement: Requirement, site: Site) -> Self {
+        let anywhere = is_unmet.reduce(Reduction::Max, &is_unmet.all_axes()).reshape(&[]);
+        let checked = Self::with_argument(Op::Check(requirement), &[&anywhere], Arg::Site(site));
+        // So that nothing reads it without the check.
+        self.except_where(&checked, 0.0)
     }
 
     /// Whether this is a cast of booleans to a type that can count `len` of them. Their totals need no check.

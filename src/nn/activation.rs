@@ -71,9 +71,12 @@ pub enum Activation {
     GeluTanh,
     /// [`Tensor::relu`].
     Relu,
+    /// The square of [`Tensor::relu`], as in Primer and nanochat.
+    #[doc(alias = "relu2")]
+    ReluSquared,
     /// [`Tensor::silu`].
     Silu,
-    /// Any function that keeps the shape, such as `|x| x.relu().square()`.
+    /// Any function that keeps the shape, such as `|x| x.mish()`.
     Custom(fn(&DynTensor) -> DynTensor),
 }
 
@@ -84,6 +87,7 @@ impl Activation {
             "gelu" => Some(Self::Gelu),
             "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Some(Self::GeluTanh),
             "relu" => Some(Self::Relu),
+            "relu2" => Some(Self::ReluSquared),
             "silu" | "swish" => Some(Self::Silu),
             _ => None,
         }
@@ -104,6 +108,7 @@ impl<S: Shape> Forward<Tensor<S>> for Activation {
             Self::Gelu => x.gelu(),
             Self::GeluTanh => x.gelu_tanh(),
             Self::Relu => x.relu(),
+            Self::ReluSquared => x.relu().square(),
             Self::Silu => x.silu(),
             Self::Custom(function) => function(&x.clone().into_dyn()).fit(),
         }

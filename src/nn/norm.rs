@@ -39,6 +39,13 @@ impl<D: Dim> LayerNorm<D> {
     pub fn eps(self, eps: f64) -> Self {
         Self { eps, ..self }
     }
+
+    /// The same norm with neither a scale nor a shift. PyTorch's `elementwise_affine=False`.
+    #[doc(alias = "elementwise_affine")]
+    #[must_use]
+    pub fn without_weights(self) -> WeightlessNorm<D> {
+        WeightlessNorm { width: self.weight.tensor().size::<0>(), eps: self.eps, subtracts_mean: true }
+    }
 }
 
 impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
@@ -97,6 +104,13 @@ impl<D: Dim> RmsNorm<D> {
     pub fn eps(self, eps: f64) -> Self {
         Self { eps, ..self }
     }
+
+    /// The same norm with no scale. PyTorch's `elementwise_affine=False`.
+    #[doc(alias = "elementwise_affine")]
+    #[must_use]
+    pub fn without_weights(self) -> WeightlessNorm<D> {
+        WeightlessNorm { width: self.weight.tensor().size::<0>(), eps: self.eps, subtracts_mean: false }
+    }
 }
 
 impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
@@ -109,13 +123,46 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for RmsNorm<D> {
         if shape_error::report(x.raw.has_features("RmsNorm", weight.len())).is_none() {
             return x.clone();
         }
-        let mean_square = x.node().square().mean(&[x.node().rank() - 1]);
+        let normalized = x.node().rms_normalize(x.node().rank() - 1, self.eps);
         let scale = if self.is_zero_centered { weight.node().add(1.0) } else { weight.node().clone() };
-        Tensor::wrap(x.node().mul(mean_square.add(self.eps).sqrt().recip()).mul(scale))
+        Tensor::wrap(normalized.mul(scale))
     }
 }
 
-/// Either kind of norm, for a layer that takes both. Each converts with `into`, and keeps its paths.
+/// A norm that has no parameters: `[.., D] -> [.., D]`. It comes from [`LayerNorm::without_weights`] or
+/// [`RmsNorm::without_weights`].
+#[derive(Clone, Copy, Debug)]
+pub struct WeightlessNorm<D: Dim> {
+    width: Size<D>,
+    eps: f64,
+    subtracts_mean: bool,
+}
+
+#[diagnostic::do_not_recommend]
+impl<D: Dim> Module for WeightlessNorm<D> {
+    fn visit(&self, _: &mut Visitor<'_>) {}
+}
+
+impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for WeightlessNorm<D> {
+    type Output = Tensor<after!(S: Project<D> => S)>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
+        let name = if self.subtracts_mean { "LayerNorm" } else { "RmsNorm" };
+        if shape_error::report(x.raw.has_features(name, self.width.get())).is_none() {
+            return x.clone();
+        }
+        let last = x.node().rank() - 1;
+        if self.subtracts_mean {
+            Tensor::wrap(x.node().standardize(&[last], self.eps))
+        } else {
+            Tensor::wrap(x.node().rms_normalize(last, self.eps))
+        }
+    }
+}
+
+/// Any of these norms, for a layer that takes them all. Each converts with `into`, and keeps its paths.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Norm<D: Dim> {
@@ -123,6 +170,8 @@ pub enum Norm<D: Dim> {
     Layer(LayerNorm<D>),
     /// As in T5 and Llama.
     Rms(RmsNorm<D>),
+    /// Either of those without its parameters, as in OLMo and nanochat.
+    Weightless(WeightlessNorm<D>),
 }
 
 impl<D: Dim> From<LayerNorm<D>> for Norm<D> {
@@ -137,12 +186,19 @@ impl<D: Dim> From<RmsNorm<D>> for Norm<D> {
     }
 }
 
+impl<D: Dim> From<WeightlessNorm<D>> for Norm<D> {
+    fn from(norm: WeightlessNorm<D>) -> Self {
+        Self::Weightless(norm)
+    }
+}
+
 #[diagnostic::do_not_recommend]
 impl<D: Dim> Module for Norm<D> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         match self {
             Self::Layer(norm) => norm.visit(visitor),
             Self::Rms(norm) => norm.visit(visitor),
+            Self::Weightless(norm) => norm.visit(visitor),
         }
     }
 }
@@ -155,6 +211,7 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for Norm<D> {
         match self {
             Self::Layer(norm) => norm.forward(x),
             Self::Rms(norm) => norm.forward(x),
+            Self::Weightless(norm) => norm.forward(x),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Where each token of a forward pass stands in its own sequence.
 
+use std::panic::Location;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::error::Result;
@@ -55,6 +56,14 @@ impl Positions {
         let indices = indices.node().clone();
         let lengths = indices.reduce(crate::ir::Reduction::Max, &[1]).add(1.0);
         Self::of(indices, lengths)
+    }
+
+    /// Positions that start from 0 in each packed document, for the `ids` of
+    /// [`AttentionOptions::documents`](crate::AttentionOptions::documents).
+    #[track_caller]
+    pub fn in_documents<B: Dim, L: Dim>(ids: &Tensor<shape![B, L], u32>) -> Self {
+        let starts = ids.node().document_bounds(Location::caller()).fixed_narrow(2, 0, 1).squeeze(&[2]);
+        Self::from_tensor(&Tensor::<shape![B, L], u32>::wrap(starts.positions(1).sub(&starts)))
     }
 
     pub(crate) fn of(indices: Node, lengths: Node) -> Self {

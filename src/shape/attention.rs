@@ -77,6 +77,24 @@ where
     type Out = shape![..P::Out, after!(D: KeyWidth<C> => T), after!(U: KeyCount<W> => E)];
 }
 
+/// The shape of the ids of packed documents: `[batch, length]`, with any number of axes for the batch.
+#[diagnostic::on_unimplemented(
+    message = "the ids of documents need a shape `[batch, length]`, found `{Self}`"
+)]
+pub trait DocumentIds: Shape {
+    /// `[batch, 1, length, length]`: the shape of the mask that they stand for.
+    type Mask: Shape;
+}
+impl<L: Dim> DocumentIds for shape![L] {
+    type Mask = shape![L, L];
+}
+impl<P: Shape, B: Dim, L: Dim> DocumentIds for shape![..P, B, L] {
+    type Mask = shape![..P, B, 1, L, L];
+}
+impl DocumentIds for Any {
+    type Mask = Self;
+}
+
 macro_rules! untyped {
     ($([$($generic:ident),*] $queries:ty, $keys:ty, $values:ty;)*) => {$(
         #[diagnostic::do_not_recommend]

@@ -115,6 +115,11 @@ shape_comparison! {
     label = "for `[batch, heads, length, width]`, the lengths are `[batch, 1]`"
 }
 shape_comparison! {
+    /// The shape of the mask that the ids of packed documents stand for, and that of attention's scores.
+    DocumentsOf: expands, "attention: the documents' ids stand for a mask `{A}`, which does not broadcast to the scores' `{B}`",
+    label = "for `[batch, heads, length, width]`, the ids are `[batch, length]`"
+}
+shape_comparison! {
     /// The axes before the length in the two sequences of cross-attention.
     SameBatch: equal, "cross-attention: the input's leading axes are `{A}`, but the memory's are `{B}`"
 }

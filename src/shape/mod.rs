@@ -34,7 +34,7 @@ use generic_array::ArrayLength;
 
 pub use align::{Both, Broadcast, SameShape};
 use align::{Resembles, StretchesTo};
-pub use attention::{Attend, HeadCount, LeadingAxes, ShareKeys};
+pub use attention::{Attend, DocumentIds, HeadCount, LeadingAxes, ShareKeys};
 pub use axis::{At, Ax, AxisList, Before, DimAt, Insert, Over, Permutes, Pick, Swap, With, Without};
 pub use class::NoFormula;
 pub use compare::Stretch;
@@ -44,9 +44,9 @@ pub use indices::{Coordinates, Idx, IndexedAxis, Indexes};
 pub(crate) use kernel_window::Rule;
 pub use kernel_window::{ConvInput, Doubling, FitsKernel, Halving, KernelWindow, SamePadding, Transpose};
 pub use messages::{
-    BiasOf, Channels, ClassWeights, ConvChannels, ExpandsTo, Features, FurtherAxes, IndexAxes, InnerAxes,
-    Joins, KeyCount, KeyWidth, Labels, LengthsOf, MappedAxis, MaskOf, PaddingMask, Same, SameBatch,
-    ScanInput, Targets,
+    BiasOf, Channels, ClassWeights, ConvChannels, DocumentsOf, ExpandsTo, Features, FurtherAxes, IndexAxes,
+    InnerAxes, Joins, KeyCount, KeyWidth, Labels, LengthsOf, MappedAxis, MaskOf, PaddingMask, Same,
+    SameBatch, ScanInput, Targets,
 };
 pub use rules::*;
 pub use simplify::{Simplify, SimplifyShape};

@@ -2,11 +2,11 @@
 
 use std::marker::PhantomData;
 
-use super::raw::Options;
-use super::{Rng, Tensor};
+use super::raw::{Documents, Options};
+use super::{Rng, Tensor, shape_error};
 use crate::ir::{Element, Float};
 use crate::shape::compare::after;
-use crate::shape::{Any, Attend, BiasOf, LengthsOf, MaskOf, Shape, check};
+use crate::shape::{Any, Attend, BiasOf, DocumentIds, DocumentsOf, LengthsOf, MaskOf, Shape, check};
 
 /// Options for [`Tensor::attention_with`], which gives `softmax(cap(scale q k^T) + bias) v` over the keys that each of
 /// `T` queries sees of `U`. The last query goes with the last key.
@@ -20,20 +20,21 @@ use crate::shape::{Any, Attend, BiasOf, LengthsOf, MaskOf, Shape, check};
 /// # Ok::<(), Error>(())
 /// ```
 ///
-/// Its type has the shapes of its mask, its bias and its lengths, which the compiler checks against the scores'. Where
-/// one variable must hold options with and without them, use [`into_dyn`](Self::into_dyn).
+/// Its type has the shapes of its mask, its bias, its lengths and its documents, which the compiler checks against the
+/// scores'. Where one variable must hold options with and without them, use [`into_dyn`](Self::into_dyn).
 ///
 /// Setting an option again replaces it, so add two biases, or join two masks, beforehand.
 ///
 /// No `T x U` scores are held under any of them, except for the gradient of a bias. Each new value of a number here compiles a plan.
-pub struct AttentionOptions<Mask = (), Bias = (), Lengths = ()> {
+pub struct AttentionOptions<Mask = (), Bias = (), Lengths = (), Ids = Any> {
     pub(crate) raw: Options,
-    shapes: PhantomData<fn() -> (Mask, Bias, Lengths)>,
+    #[allow(clippy::type_complexity, reason = "it only lists the parameters")]
+    shapes: PhantomData<fn() -> (Mask, Bias, Lengths, Ids)>,
 }
 
-crate::opaque::debug_as_name!([M, B, L] AttentionOptions<M, B, L>);
+crate::opaque::debug_as_name!([M, B, L, I] AttentionOptions<M, B, L, I>);
 
-impl<M, B, L> Clone for AttentionOptions<M, B, L> {
+impl<M, B, L, I> Clone for AttentionOptions<M, B, L, I> {
     fn clone(&self) -> Self {
         Self::wrap(self.raw.clone())
     }
@@ -52,7 +53,7 @@ impl AttentionOptions {
     }
 }
 
-impl<M, B, L> AttentionOptions<M, B, L> {
+impl<M, B, L, I> AttentionOptions<M, B, L, I> {
     pub(crate) fn wrap(raw: Options) -> Self {
         Self { raw, shapes: PhantomData }
     }
@@ -83,25 +84,50 @@ impl<M, B, L> AttentionOptions<M, B, L> {
 
     /// A query sees only the keys where `mask`, which broadcasts to `[.., T, U]`, is true.
     #[must_use]
-    pub fn mask<S>(self, mask: &Tensor<S, bool>) -> AttentionOptions<S, B, L> {
+    pub fn mask<S>(self, mask: &Tensor<S, bool>) -> AttentionOptions<S, B, L, I> {
         AttentionOptions::wrap(Options { mask: Some(mask.raw.clone()), ..self.raw })
     }
 
     /// Only the first so many keys count, and the last query goes with the last of those. `lengths` broadcasts to the
     /// leading axes, so for `[batch, heads, T, D]` it is `[batch, 1]`.
     #[must_use]
-    pub fn lengths<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S> {
+    pub fn lengths<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S, I> {
         AttentionOptions::wrap(Options { lengths: Some(lengths.raw.clone()), ..self.raw })
     }
 
     /// For sequences that attend to themselves both ways. The padding after their `lengths` gives zeros, and costs no work.
-    pub fn padded<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S> {
+    /// It goes with neither [`causal`](Self::causal) nor a [`window`](Self::window).
+    pub fn padded<S>(self, lengths: &Tensor<S, u32>) -> AttentionOptions<M, B, S, I> {
         Self::wrap(Options { is_padded: true, ..self.raw }).lengths(lengths)
+    }
+
+    /// For rows into which several documents are packed: a query sees only the keys that have its own id. For
+    /// `[batch, heads, T, D]`, the `ids` are `[batch, T]`, and there must be `T` keys too.
+    ///
+    /// No mask is built, and the kernels skip the blocks of keys that belong to other documents. Other ids compile no new plan.
+    ///
+    /// Ids may be any numbers, in any order, but a document's tokens must be consecutive. If an id comes back later in its
+    /// row, evaluating the result gives [`Error::SplitDocument`](crate::Error::SplitDocument).
+    ///
+    /// ```
+    /// # use shapewise::{AttentionOptions, prelude::*};
+    /// let q = Tensor::<shape![4, 8]>::zeros();
+    /// let v = Tensor::new([[1.0f32], [3.0], [10.0], [20.0]]);
+    /// let options = AttentionOptions::new().causal().documents(&Tensor::new([7u32, 7, 2, 2]));
+    /// assert_eq!(q.attention_with(&q, &v, &options).to_vec()?, [1.0, 2.0, 10.0, 15.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "segment_ids", alias = "cu_seqlens", alias = "varlen")]
+    #[must_use]
+    #[track_caller]
+    pub fn documents<S: DocumentIds>(self, ids: &Tensor<S, u32>) -> AttentionOptions<M, B, L, S::Mask> {
+        let documents = shape_error::report(Documents::new(&ids.raw));
+        AttentionOptions::wrap(Options { documents, ..self.raw })
     }
 
     /// Adds `bias`, which broadcasts to `[.., T, U]`, to the scores. It gets a gradient.
     #[must_use]
-    pub fn bias<S, T: Float>(self, bias: &Tensor<S, T>) -> AttentionOptions<M, S, L> {
+    pub fn bias<S, T: Float>(self, bias: &Tensor<S, T>) -> AttentionOptions<M, S, L, I> {
         AttentionOptions::wrap(Options { bias: Some(bias.raw.clone()), ..self.raw })
     }
 
@@ -188,6 +214,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
             impl Shape + MaskOf<S::Scores>,
             impl Shape,
             impl Shape + LengthsOf<S::Leading>,
+            impl Shape + DocumentsOf<S::Scores>,
         >,
     ) -> Tensor<<S as Attend<K, V>>::Out, T>
     where
@@ -202,16 +229,17 @@ impl<S: Shape, T: Element> Tensor<S, T> {
     /// # Panics
     /// If an option is out of its range.
     #[track_caller]
-    pub fn attention_with<K: Shape, V: Shape, M, B, L>(
+    pub fn attention_with<K: Shape, V: Shape, M, B, L, I>(
         &self,
         keys: &Tensor<K, T>,
         values: &Tensor<V, T>,
-        options: &AttentionOptions<M, B, L>,
+        options: &AttentionOptions<M, B, L, I>,
     ) -> Tensor<after!(M: MaskOf<S::Scores> => <S as Attend<K, V>>::Out), T>
     where
         M: Shape + MaskOf<S::Scores>,
         B: Shape + BiasOf<S::Scores>,
         L: Shape + LengthsOf<S::Leading>,
+        I: Shape + DocumentsOf<S::Scores>,
         S: Attend<K, V>,
         T: Float,
     {
@@ -219,6 +247,7 @@ impl<S: Shape, T: Element> Tensor<S, T> {
             check::require([
                 check::attention(S::AXES, K::AXES, V::AXES),
                 check::options(S::Scores::AXES, [M::AXES, B::AXES, L::AXES]),
+                check::expands(I::AXES, S::Scores::AXES),
             ])
         };
         Tensor::checked(self.raw.attention(&keys.raw, &values.raw, &options.raw))

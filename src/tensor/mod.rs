@@ -13,6 +13,7 @@ mod indexing;
 mod linear;
 mod merge;
 mod movement;
+mod norm;
 mod padding;
 pub(crate) mod pattern;
 mod positions;

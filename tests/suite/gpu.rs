@@ -127,7 +127,7 @@ fn device_check_passes_for_both_vendors_in_both_thread_orders() {
 fn attention_takes_the_tensor_cores_of_each_generation() {
     // An sm_86 has the least shared memory.
     for (capability, used) in [("80", "mma"), ("86", "mma"), ("90", "wgmma")] {
-        for check in ["attention_in_bf16", "wide_heads_in_bf16"] {
+        for check in ["attention_in_bf16", "wide_heads_in_bf16", "documents_in_bf16"] {
             let (_, _, calls) = check_with("generations", "cuda", check, ("EMULATOR_CAPABILITY", capability));
             assert!(
                 calls.contains_key(used) && (capability == "90" || !calls.contains_key("wgmma")),

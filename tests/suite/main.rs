@@ -64,6 +64,7 @@ mod networks;
 mod onnx;
 mod optimizers;
 mod own_models;
+mod packed;
 mod padding;
 mod plans;
 mod prefetching;

@@ -111,6 +111,6 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::ArgSort { .. } => plain("argsort"),
         Routine::Host { .. } => plain("host"),
         Routine::RequireFinite => plain("require_finite"),
-        Routine::CheckOverflow { .. } => plain("check_overflow"),
+        Routine::Check { .. } => plain("check"),
     }
 }

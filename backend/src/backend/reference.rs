@@ -222,10 +222,10 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
         Op::RequireFinite if inputs[0].values.iter().any(|x| !x.to_f64().is_finite()) => {
             Err(Error::non_finite_gradients(None, None))
         }
-        Op::CheckOverflow(dtype) if inputs[0].values.iter().any(|x| x.to_int() != 0) => {
-            Err(Error::Overflow { dtype, site: arg().site() })
+        Op::Check(requirement) if inputs[0].values.iter().any(|x| x.to_int() != 0) => {
+            Err(requirement.error(arg().site()))
         }
-        Op::RequireFinite | Op::CheckOverflow(_) | Op::Alias | Op::Detach | Op::Fence | Op::Recompute => {
+        Op::RequireFinite | Op::Check(_) | Op::Alias | Op::Detach | Op::Fence | Op::Recompute => {
             Dense::new(shape, |at| inputs[0].at(&at))
         }
         Op::Host => unreachable!("`run` calls host kernels"),

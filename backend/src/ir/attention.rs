@@ -24,6 +24,8 @@ pub struct Attention {
     pub has_lengths: bool,
     /// The queries past the length see no key. It goes with neither causality nor a window.
     pub is_padded: bool,
+    /// A query sees only the keys of its own document. There are as many queries as keys.
+    pub has_documents: bool,
     pub has_bias: bool,
 }
 
@@ -37,6 +39,8 @@ pub struct AttentionInputs<T> {
     pub mask: Option<T>,
     /// u32 `[.., 1, 1]`: the number of keys that count, which then stands for `n`.
     pub lengths: Option<T>,
+    /// u32 `[.., m, 2]`: where each position's document starts and ends. Documents follow one another, so both grow.
+    pub documents: Option<T>,
     /// `[.., m, n]`, of the accumulator's type.
     pub bias: Option<T>,
     /// The two halves of dropout's key.
@@ -46,7 +50,7 @@ pub struct AttentionInputs<T> {
 impl<T> AttentionInputs<T> {
     /// In the op's order.
     pub fn into_list(self) -> SmallVec<[T; 4]> {
-        let optional = [self.mask, self.lengths, self.bias].into_iter().flatten();
+        let optional = [self.mask, self.lengths, self.documents, self.bias].into_iter().flatten();
         [self.q, self.k, self.v]
             .into_iter()
             .chain(optional)
@@ -71,12 +75,13 @@ impl Attention {
             has_mask: false,
             has_lengths: false,
             is_padded: false,
+            has_documents: false,
             has_bias: false,
         }
     }
 
     pub fn input_count(&self) -> usize {
-        let flags = [self.has_mask, self.has_lengths, self.has_bias];
+        let flags = [self.has_mask, self.has_lengths, self.has_documents, self.has_bias];
         3 + flags.into_iter().filter(|&has| has).count() + 2 * usize::from(self.dropout.is_some())
     }
 
@@ -90,6 +95,7 @@ impl Attention {
             v: next(),
             mask: self.has_mask.then(&mut next),
             lengths: self.has_lengths.then(&mut next),
+            documents: self.has_documents.then(&mut next),
             bias: self.has_bias.then(&mut next),
             random_key: self.dropout.map(|_| [next(), next()]),
         }

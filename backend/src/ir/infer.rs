@@ -190,7 +190,7 @@ impl Op {
                 ensure(x.matches_apart_from(stated?, axis) && stated?.shape[axis] <= x.shape[axis], SHAPES)?;
                 Type { shape: Dims::from_slice(stated?.shape), dtype: DType::U32 }
             }
-            Self::CheckOverflow(_) => {
+            Self::Check(_) => {
                 ensure(only()?.dtype == DType::Bool, DTYPES)?;
                 only()?.owned()
             }
@@ -453,11 +453,13 @@ fn attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
     let optional = [
         (inputs.mask, [queries, keys], DType::Bool),
         (inputs.lengths, [1, 1], DType::U32),
+        (inputs.documents, [queries, 2], DType::U32),
         (inputs.bias, [queries, keys], options.types.accumulator),
     ];
     for (input, matrix, dtype) in optional {
         ensure(input.is_none_or(|x| is(x, matrix) && x.dtype == dtype), "an option's input does not fit")?;
     }
+    ensure(!options.has_documents || queries == keys, SHAPES)?;
     let word = TypeRef { shape: &[], dtype: DType::U32 };
     ensure(inputs.random_key.is_none_or(|halves| halves == [word; 2]), "the random key does not fit")?;
     let shape = batch.iter().copied().chain([queries, value_width]).collect();
@@ -480,8 +482,11 @@ fn paged_attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
     let scores = TypeRef { shape: &[batch, heads, queries, max_keys], dtype: DType::F32 };
     let is_covered = max_keys <= sizes.table_width.saturating_mul(PAGE);
     ensure(is_covered && bias.is_none_or(|bias| bias == scores), "the bias does not fit")?;
-    let is_plain =
-        !options.has_mask && !options.has_lengths && !options.is_padded && options.dropout.is_none();
+    let is_plain = !options.has_mask
+        && !options.has_lengths
+        && !options.has_documents
+        && !options.is_padded
+        && options.dropout.is_none();
     ensure(options.causal && is_plain && options.types.accumulator == DType::F32, "it lacks an option")?;
     product([batch, queries, heads, sizes.value_dim][..].into(), &[q], options.types)
 }

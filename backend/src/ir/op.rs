@@ -3,7 +3,7 @@
 use std::panic::Location;
 
 use super::{
-    Attention, Cell, ConvPass, Convolution, DType, Dims, Encoding, Pages, Pool, ProductTypes, Slidings,
+    Attention, Cell, ConvPass, Convolution, Dims, Encoding, Pages, Pool, ProductTypes, Requirement, Slidings,
     Strides, View,
 };
 
@@ -63,8 +63,8 @@ pub enum Op {
     Host,
     /// Its input, or an error if that is not finite.
     RequireFinite,
-    /// Its boolean input, or an error if that is true: a total has overflowed this type.
-    CheckOverflow(DType),
+    /// Its boolean input, or an error if that is true, which says that the requirement is not met.
+    Check(Requirement),
     /// Its input under a new identity.
     Alias,
     /// Its input, with no gradient.
@@ -347,9 +347,7 @@ impl Op {
                     | Composite::PagedAttention(_)
                     | Composite::WritePages(_)
             ),
-            Self::Gather { .. } | Self::Scatter { .. } | Self::Overwrite { .. } | Self::CheckOverflow(_) => {
-                true
-            }
+            Self::Gather { .. } | Self::Scatter { .. } | Self::Overwrite { .. } | Self::Check(_) => true,
             other => matches!(other, Self::Input(_) | Self::Scalar | Self::Host | Self::Recompute),
         }
     }

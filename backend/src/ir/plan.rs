@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::{
     Arg, Attention, Cell, ConvPass, Convolution, DType, Dims, Elementwise, Encoding, Layout, Origin, Pages,
-    Pool, Reduction, Slidings,
+    Pool, Reduction, Requirement, Slidings,
 };
 
 /// Elements of a buffer, read or written in the row-major order of a layout.
@@ -211,8 +211,8 @@ pub(crate) enum Routine {
         slot: usize,
     },
     RequireFinite,
-    CheckOverflow {
-        dtype: DType,
+    Check {
+        requirement: Requirement,
         site: usize,
     },
     /// It writes its softmaxes if it has a second output.
@@ -236,7 +236,7 @@ impl Routine {
                     | Self::Scatter { .. }
                     | Self::Host { .. }
                     | Self::RequireFinite
-                    | Self::CheckOverflow { .. }
+                    | Self::Check { .. }
             )
     }
 

@@ -1,5 +1,6 @@
 //! Attention as a node, and its definition in primitives.
 
+mod documents;
 pub(super) mod paged;
 
 use smallvec::smallvec;
@@ -19,6 +20,7 @@ impl Node {
         let options = Attention {
             has_mask: inputs.mask.is_some(),
             has_lengths: inputs.lengths.is_some(),
+            has_documents: inputs.documents.is_some(),
             has_bias: inputs.bias.is_some(),
             ..options
         };
@@ -28,6 +30,7 @@ impl Node {
             v: expand(inputs.v, matrix(inputs.v)),
             mask: inputs.mask.map(|mask| expand(mask, scores)),
             lengths: inputs.lengths.map(|lengths| expand(lengths, [1, 1])),
+            documents: inputs.documents.map(|bounds| expand(bounds, matrix(bounds))),
             bias: inputs.bias.map(|bias| expand(&bias.widened(), scores)),
             random_key: inputs.random_key.map(|halves| halves.map(Self::clone)),
         };
@@ -105,6 +108,10 @@ fn visibility(options: &Attention, inputs: &AttentionInputs<&Node>, scores: &Nod
         options.window.map(|window| key.sub(&own_key).abs().lt(window as f64)),
         inputs.lengths.map(|_| key.lt(&keys)),
         options.is_padded.then(|| query.lt(&keys)),
+        inputs.documents.map(|bounds| {
+            let [start, end] = [0, 1].map(|side| bounds.fixed_narrow(last, side, 1).cast(DType::I64));
+            start.le(&key).min(key.lt(&end))
+        }),
         inputs.mask.cloned(),
     ];
     conditions.into_iter().flatten().collect()

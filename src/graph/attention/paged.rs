@@ -57,6 +57,7 @@ pub(in crate::graph) fn define(options: &Attention, inputs: &[&Node], site: Arg)
         v: &v,
         mask: None,
         lengths: Some(&lengths),
+        documents: None,
         bias: bias.as_ref(),
         random_key: None,
     };

@@ -239,6 +239,9 @@ impl KvCache {
         if options.mask.is_some() || options.lengths.is_some() || options.dropout.is_some() {
             return raw::fail(OP, "it takes no mask, lengths or dropout");
         }
+        if options.documents.is_some() {
+            return raw::fail(OP, "it takes no documents: each row of a cache is one sequence");
+        }
         let mut axes = queries.axes_of_scores(news[0]);
         // A bias is for all the keys that there is room for, and so has a dim of its own.
         axes[0] = &Axis::DYN;

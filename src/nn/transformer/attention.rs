@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::attention_pass::{AttentionPass, KeysAndValues, Qkv};
 use super::{AttentionNames, Part, Projection, projection};
-use crate::nn::{Dropout, KvCache, Optional, RmsNorm, Rotation};
+use crate::nn::{Dropout, KvCache, Norm, Optional, Rotation};
 use crate::shape::compare::after;
 use crate::shape::describe::Axis;
 use crate::shape::{At, Before, Dim, Dyn, Project, SameBatch, Sequence, Shape, Size, check};
@@ -174,8 +174,8 @@ impl<E: Dim> AttentionConfig<E> {
 pub struct MultiHeadAttention<D: Dim, E: Dim = Dyn> {
     qkv: Qkv<Projection>,
     out: Projection,
-    query_norm: Option<RmsNorm<E>>,
-    key_norm: Option<RmsNorm<E>>,
+    query_norm: Option<Norm<E>>,
+    key_norm: Option<Norm<E>>,
     dropout: Option<Dropout>,
     config: AttentionConfig<E>,
     pub(super) names: AttentionNames,
@@ -203,8 +203,12 @@ impl<D: Dim, E: Dim> Module for MultiHeadAttention<D, E> {
 
 impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
     /// With a copy of `norm` for each head's queries and another for its keys, before the rotation, as in Qwen3.
+    ///
+    /// A rotation keeps lengths, so an RMS norm without weights gives the same before it as after it.
+    #[doc(alias = "qk_norm")]
     #[must_use]
-    pub fn head_norms(self, norm: RmsNorm<E>) -> Self {
+    pub fn head_norms(self, norm: impl Into<Norm<E>>) -> Self {
+        let norm = norm.into();
         Self { query_norm: Some(norm.clone()), key_norm: Some(norm), ..self }
     }
 
@@ -239,14 +243,14 @@ impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
         self.forward_with(x, rotation, &AttentionOptions::new(), cache)
     }
 
-    /// The same with a mask, a bias or lengths, which are checked against the scores `[.., heads, length, keys]` when
+    /// The same with a mask, a bias, lengths or documents, which are checked against the scores `[.., heads, length, keys]` when
     /// the op is built. A scale, a window or a soft cap in `options` replaces the layer's own.
     #[track_caller]
-    pub fn forward_with<S: Project<D> + Sequence, M, B, L>(
+    pub fn forward_with<S: Project<D> + Sequence, M, B, L, I>(
         &self,
         x: &Tensor<S>,
         rotation: impl Optional<Rotation<E>>,
-        options: &AttentionOptions<M, B, L>,
+        options: &AttentionOptions<M, B, L, I>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };

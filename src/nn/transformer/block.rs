@@ -166,8 +166,8 @@ impl<D: Dim, E: Dim> Module for NormsAroundMlp<'_, D, E> {
 }
 
 impl<D: Dim, E: Dim> TransformerBlock<D, E> {
-    /// With a copy of `norm`, a `LayerNorm` or an `RmsNorm`, before each of the two layers. `mlp` is an [`Mlp`] or a
-    /// [`MixtureOfExperts`].
+    /// With a copy of `norm`, a `LayerNorm` or an `RmsNorm` with or without weights, before each of the two layers. `mlp`
+    /// is an [`Mlp`] or a [`MixtureOfExperts`].
     pub fn new(
         norm: impl Into<Norm<D>>,
         attn: MultiHeadAttention<D, E>,
@@ -253,16 +253,28 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
         rotation: impl Optional<Rotation<E>>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
-        self.feed_forward(&self.attend(x, rotation, &AttentionOptions::new(), cache))
+        self.forward_with(x, rotation, &AttentionOptions::new(), cache)
+    }
+
+    /// The same with a mask, a bias, lengths or documents, as in [`MultiHeadAttention::forward_with`].
+    #[track_caller]
+    pub fn forward_with<S: Project<D> + Sequence, M, B, L, I>(
+        &self,
+        x: &Tensor<S>,
+        rotation: impl Optional<Rotation<E>>,
+        options: &AttentionOptions<M, B, L, I>,
+        cache: Option<&mut KvCache>,
+    ) -> Tensor<S> {
+        self.feed_forward(&self.attend(x, rotation, options, cache))
     }
 
     /// The first half of the block: [`MultiHeadAttention::forward_with`], with its norm and its residual connection.
     #[track_caller]
-    pub fn attend<S: Project<D> + Sequence, M, B, L>(
+    pub fn attend<S: Project<D> + Sequence, M, B, L, I>(
         &self,
         x: &Tensor<S>,
         rotation: impl Optional<Rotation<E>>,
-        options: &AttentionOptions<M, B, L>,
+        options: &AttentionOptions<M, B, L, I>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
         let residual = self.around_attention(&self.attn_norm, self.attn_out_norm.as_ref());

@@ -1,5 +1,7 @@
 //! Attention: how the heads of queries and keys meet, and what its options must fit.
 
+use std::panic::Location;
+
 use super::{Raw, fail, require_share};
 use crate::error::Result;
 use crate::graph::{Key, Node};
@@ -19,8 +21,54 @@ pub(crate) struct Options {
     pub mask: Option<Raw>,
     pub lengths: Option<Raw>,
     pub is_padded: bool,
+    pub documents: Option<Documents>,
     pub bias: Option<Raw>,
     pub dropout: Option<(f64, Key)>,
+}
+
+/// The ids of packed documents, and their bounds, which all layers that take these options share.
+#[derive(Clone)]
+pub(crate) struct Documents {
+    ids: Raw,
+    bounds: Node,
+}
+
+impl Documents {
+    const OP: &str = "attention's documents";
+
+    #[track_caller]
+    pub fn new(ids: &Raw) -> Result<Self> {
+        ids.axis(Self::OP, -1)?;
+        Ok(Self { ids: ids.clone(), bounds: ids.node.document_bounds(Location::caller()) })
+    }
+
+    /// `scores` are the axes `[.., heads, T, U]`, from the last. The ids have no heads, and one length.
+    fn line_up(&self, scores: &[&'static Axis]) -> Result<()> {
+        let mut axes = vec![scores[1]];
+        axes.extend(scores.iter().skip(3));
+        self.ids.lines_up(Self::OP, &axes)
+    }
+
+    /// The bounds for scores of these sizes, with a 1 for the heads.
+    #[track_caller]
+    fn bounds_for(&self, scores: &[usize]) -> Result<Node> {
+        let (leading, &[queries, keys]) = scores.split_last_chunk().expect("scores have two axes");
+        let len = self.ids.size(Self::OP, -1)?;
+        if queries != len || keys != len {
+            return fail(
+                Self::OP,
+                format_args!(
+                    "the ids are for {len} positions, but there are {queries} queries and {keys} keys"
+                ),
+            );
+        }
+        let batch = &leading[..leading.len().saturating_sub(1)];
+        self.ids.expands_to(Self::OP, &[batch, &[len]].concat())?;
+        Ok(match self.ids.node.rank() {
+            1 => self.bounds.clone(),
+            rank => self.bounds.unsqueeze(rank - 1),
+        })
+    }
 }
 
 impl Options {
@@ -29,6 +77,7 @@ impl Options {
         let leading = scores.get(2..).unwrap_or_default();
         self.mask.iter().try_for_each(|mask| mask.lines_up("attention's mask", scores))?;
         self.bias.iter().try_for_each(|bias| bias.lines_up("attention's bias", scores))?;
+        self.documents.iter().try_for_each(|documents| documents.line_up(scores))?;
         self.lengths.iter().try_for_each(|lengths| lengths.lines_up("attention's lengths", leading))
     }
 
@@ -41,6 +90,12 @@ impl Options {
         }
         if self.window == Some(0) {
             return fail(OP, "the window must be at least 1");
+        }
+        if self.is_padded && (self.causal || self.window.is_some()) {
+            return fail(
+                OP,
+                "`padded` goes with neither `causal` nor a window; hide the padding with `documents`",
+            );
         }
         let rate = self.dropout.as_ref().map(|&(rate, _)| rate);
         rate.into_iter().try_for_each(|rate| require_share(OP, "the rate of dropout", rate))?;
@@ -170,12 +225,17 @@ impl Raw {
             .lengths
             .as_ref()
             .map(|Self { node, .. }| heads.split(&node.regroup(node.rank()..node.rank(), &[1, 1])));
+        let documents = match &options.documents {
+            Some(documents) => Some(heads.split(&documents.bounds_for(&scores)?)),
+            None => None,
+        };
         let inputs = AttentionInputs {
             q: &q,
             k: &k,
             v: &v,
             mask: mask.as_ref(),
             lengths: lengths.as_ref(),
+            documents: documents.as_ref(),
             bias: bias.as_ref(),
             random_key: options.dropout.as_ref().map(|(_, key)| key.0.each_ref()),
         };

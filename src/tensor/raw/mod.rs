@@ -12,7 +12,7 @@ mod window;
 
 use std::fmt;
 
-pub(crate) use attention::{Heads, Options};
+pub(crate) use attention::{Documents, Heads, Options};
 pub(crate) use reduce::{Over, Reducer};
 pub(crate) use window::settings;
 

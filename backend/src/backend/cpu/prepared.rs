@@ -8,7 +8,7 @@ use super::{
 };
 use crate::error::{Error, Result};
 use crate::ir::plan::{Buffer, Call, Kernel, Plan, Routine};
-use crate::ir::{ConvPass, DType, Element, vec_bytes, with_element};
+use crate::ir::{ConvPass, DType, Element, Requirement, vec_bytes, with_element};
 
 pub(super) enum Prepared {
     Loops(loops::Tiled),
@@ -182,7 +182,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, frame),
             Routine::Host { slot } => host::run(call, slot, frame)?,
             Routine::RequireFinite => require_finite(call, frame)?,
-            Routine::CheckOverflow { dtype, site } => check_overflow(call, dtype, site, frame)?,
+            Routine::Check { requirement, site } => check(call, requirement, site, frame)?,
             Routine::PadImages { .. } => unreachable!("a CPU has no `half_products`"),
             Routine::GeluMatmul | Routine::GeluMatmulGrad => {
                 unreachable!("only a GPU has {:?}", call.routine)
@@ -222,13 +222,13 @@ unsafe fn require_finite(call: &Call, frame: &Frame) -> Result<()> {
 
 /// # Safety
 /// See `Frame`.
-unsafe fn check_overflow(call: &Call, dtype: DType, site: usize, frame: &Frame) -> Result<()> {
+unsafe fn check(call: &Call, requirement: Requirement, site: usize, frame: &Frame) -> Result<()> {
     let from = &call.inputs[0];
     for index in 0..from.layout.len() {
         // SAFETY: both accesses have a boolean `index`.
         unsafe {
             if *frame.origin::<bool>(from).offset(from.layout.address(index)) {
-                return Err(Error::Overflow { dtype, site: frame.args[site].site() });
+                return Err(requirement.error(frame.args[site].site()));
             }
             frame.origin::<bool>(&call.outputs[0]).add(index).write(false);
         }

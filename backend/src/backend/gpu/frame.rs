@@ -171,8 +171,8 @@ impl<'a> Frame<'a> {
         match check.checked_sub(1).map(|check| &self.schedule.checks[check as usize]) {
             None => Ok(()),
             Some(Check::Finite) => Err(Error::non_finite_gradients(None, None)),
-            Some(&Check::Overflow { dtype, site }) => {
-                Err(Error::Overflow { dtype, site: self.bindings.args[site].site() })
+            Some(&Check::Requirement { requirement, site }) => {
+                Err(requirement.error(self.bindings.args[site].site()))
             }
             Some(&Check::Index { size, site, dtype }) => Err(Error::Index {
                 index: Scalar::decode(value, dtype).to_int(),

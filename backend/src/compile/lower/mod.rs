@@ -156,8 +156,8 @@ impl Lowering {
             Op::ArgSort { axis, descending } => self.argsort(&inputs[0], axis, descending, shape),
             Op::Host => self.call(Routine::Host { slot: instr.slot() }, inputs, instr),
             Op::RequireFinite => self.call(Routine::RequireFinite, inputs, instr),
-            Op::CheckOverflow(dtype) => {
-                self.call(Routine::CheckOverflow { dtype, site: instr.slot() }, inputs, instr)
+            Op::Check(requirement) => {
+                self.call(Routine::Check { requirement, site: instr.slot() }, inputs, instr)
             }
             Op::Map(_) | Op::Reduce(..) | Op::Composite(_) | Op::Output(_) => {
                 unreachable!("it is lowered apart")

@@ -6,7 +6,8 @@ use crate::nn::transformer::attention_pass::{AttentionPass, Qkv};
 use crate::nn::{Dense, Dropout, KvCache};
 use crate::shape::compare::after;
 use crate::shape::{
-    At, BiasOf, Const, Dim, LengthsOf, MaskOf, PaddingMask, Prod, Project, Sequence, Shape, Size, check,
+    At, BiasOf, Const, Dim, DocumentsOf, LengthsOf, MaskOf, PaddingMask, Prod, Project, Sequence, Shape,
+    Size, check,
 };
 use crate::tensor::raw::{self, Raw};
 use crate::tensor::shape_error;
@@ -147,18 +148,24 @@ impl<D: Dim, H: Dim> SelfAttention<D, H> {
 
     /// With a scale, a bias, a window or any other options. The scores have the shape `[.., H, length, length]`.
     #[track_caller]
-    pub fn forward_with<S, M, B, L>(&self, x: &Tensor<S>, options: &AttentionOptions<M, B, L>) -> Tensor<S>
+    pub fn forward_with<S, M, B, L, I>(
+        &self,
+        x: &Tensor<S>,
+        options: &AttentionOptions<M, B, L, I>,
+    ) -> Tensor<S>
     where
         S: Project<D> + Sequence,
         M: Shape + MaskOf<S::Scores<H, S::Length>>,
         B: Shape + BiasOf<S::Scores<H, S::Length>>,
         L: Shape + LengthsOf<S::Heads<H>>,
+        I: Shape + DocumentsOf<S::Scores<H, S::Length>>,
     {
         const {
             let options = [M::AXES, B::AXES, L::AXES];
             check::require([
                 check::features(D::SIZE, S::AXES),
                 check::options(S::Scores::<H, S::Length>::AXES, options),
+                check::expands(I::AXES, S::Scores::<H, S::Length>::AXES),
             ])
         };
         let pass = AttentionPass {

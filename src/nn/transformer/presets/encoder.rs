@@ -6,7 +6,9 @@ use super::{FeedForward, SelfAttention};
 use crate::nn::transformer::block::Residual;
 use crate::nn::{Dropout, LayerNorm};
 use crate::shape::compare::after;
-use crate::shape::{At, BiasOf, Dim, LengthsOf, MaskOf, PaddingMask, Project, Sequence, Shape, Size, check};
+use crate::shape::{
+    At, BiasOf, Dim, DocumentsOf, LengthsOf, MaskOf, PaddingMask, Project, Sequence, Shape, Size, check,
+};
 use crate::tensor::shape_error;
 use crate::{AttentionOptions, Forward, Module, Rng, Tensor};
 
@@ -82,12 +84,17 @@ impl<D: Dim, H: Dim, F: Dim> EncoderBlock<D, H, F> {
 
     /// As [`SelfAttention::forward_with`].
     #[track_caller]
-    pub fn forward_with<S, M, B, L>(&self, x: &Tensor<S>, options: &AttentionOptions<M, B, L>) -> Tensor<S>
+    pub fn forward_with<S, M, B, L, I>(
+        &self,
+        x: &Tensor<S>,
+        options: &AttentionOptions<M, B, L, I>,
+    ) -> Tensor<S>
     where
         S: Project<D> + Sequence,
         M: Shape + MaskOf<S::Scores<H, S::Length>>,
         B: Shape + BiasOf<S::Scores<H, S::Length>>,
         L: Shape + LengthsOf<S::Heads<H>>,
+        I: Shape + DocumentsOf<S::Scores<H, S::Length>>,
     {
         let attn = Residual::new(&self.attn_norm, self.is_pre_norm, &self.dropout);
         let x = attn.add(x, self.attn.forward_with(&attn.input(x), options));

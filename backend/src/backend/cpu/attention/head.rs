@@ -13,6 +13,8 @@ use crate::ir::{Attention, dropout};
 pub(super) struct Head {
     pub mask: Option<Matrix<bool>>,
     bias: Option<Matrix<f32>>,
+    /// Where each query's document starts and ends.
+    documents: Option<Matrix<u32>>,
     dropout: Option<Dropout>,
     causal: bool,
     is_padded: bool,
@@ -31,6 +33,7 @@ pub(super) struct Operands {
     pub mask: Option<Matrix<bool>>,
     pub bias: Option<Matrix<f32>>,
     pub length: Option<u32>,
+    pub documents: Option<Matrix<u32>>,
     pub random_key: Option<[u32; 2]>,
 }
 
@@ -73,6 +76,7 @@ impl Head {
         Self {
             mask: inputs.mask,
             bias: inputs.bias,
+            documents: inputs.documents,
             dropout,
             causal: options.causal,
             is_padded: options.is_padded,
@@ -86,9 +90,9 @@ impl Head {
         }
     }
 
-    /// The keys that causality and the window let `query` see. Both ends grow with the query, up to the padding.
+    /// The keys that causality, the window and its document let `query` see. Both ends grow with the query, up to the padding.
     #[inline(always)]
-    pub fn visible(&self, query: usize) -> Range<usize> {
+    pub unsafe fn visible(&self, query: usize) -> Range<usize> {
         if self.is_padded && query >= self.keys {
             return 0..0;
         }
@@ -96,14 +100,19 @@ impl Head {
         let through =
             |ahead: usize| (query + 1 + self.keys).saturating_add(ahead).saturating_sub(self.queries);
         let window = self.window.unwrap_or(usize::MAX);
-        let end = through(if self.causal { 0 } else { window - 1 }).min(self.keys);
-        through(0).saturating_sub(window).min(end)..end
+        let mut start = through(0).saturating_sub(window);
+        let mut end = through(if self.causal { 0 } else { window - 1 }).min(self.keys);
+        if let Some(bounds) = self.documents {
+            start = start.max(*bounds.at(query, 0) as usize);
+            end = end.min(*bounds.at(query, 1) as usize);
+        }
+        start.min(end)..end
     }
 
     /// The keys from the first to the last that any of `queries` may see.
-    pub fn visible_to_any(&self, queries: &Range<usize>) -> Range<usize> {
-        let furthest = if self.is_padded { queries.start } else { queries.end - 1 };
-        self.visible(queries.start).start..self.visible(furthest).end
+    pub unsafe fn visible_to_any(&self, queries: &Range<usize>) -> Range<usize> {
+        let end = if self.is_padded { self.keys.clamp(queries.start + 1, queries.end) } else { queries.end };
+        self.visible(queries.start).start..self.visible(end - 1).end
     }
 
     /// The keys of `span` from the first to the last that any of `queries` does see, counted from its start.

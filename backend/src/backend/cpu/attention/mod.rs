@@ -242,6 +242,7 @@ impl Kernel {
             mask: inputs.mask.map(|mask| mask.matrix(frame, index)),
             bias: inputs.bias.map(|bias| bias.matrix(frame, index)),
             length: inputs.lengths.map(|lengths| *lengths.matrix(frame, index).start),
+            documents: inputs.documents.map(|bounds| bounds.matrix(frame, index)),
             random_key: inputs.random_key.map(|halves| halves.map(|half| *half.matrix(frame, 0).start)),
         };
         Head::new(&self.options, operands, index, sizes)

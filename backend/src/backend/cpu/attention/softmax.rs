@@ -76,7 +76,7 @@ struct Row {
 
 impl Row {
     #[inline(always)]
-    fn new<S: Floats>(strip: &Strip, query: usize) -> Self {
+    unsafe fn new<S: Floats>(strip: &Strip, query: usize) -> Self {
         let own = within(strip.head.visible(query), &strip.span);
         let mut visible = own.start.max(strip.seen.start)..own.end.min(strip.seen.end);
         if visible.is_empty() {

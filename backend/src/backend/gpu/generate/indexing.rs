@@ -1,10 +1,10 @@
-//! Gather, overwrite, and the checks for finite values and for overflow. Every index is checked before it is used.
+//! Gather, overwrite, and the checks for finite values and other requirements. Every index is checked before it is used.
 
 use super::elements::widened;
 use super::in_place::{copying, places};
 use super::{Check, Generator};
 use crate::ir::plan::{Access, Call};
-use crate::ir::{DType, Layout};
+use crate::ir::{Layout, Requirement};
 
 impl Generator<'_> {
     /// A statement that reports `index` and ends the thread, unless it is below `size`. What the thread leaves
@@ -48,13 +48,13 @@ impl Generator<'_> {
         }
     }
 
-    pub(super) fn check_overflow(&mut self, call: &Call, dtype: DType, site: usize) {
+    pub(super) fn check(&mut self, call: &Call, requirement: Requirement, site: usize) {
         let to = &call.outputs[0];
         let body = format!(
-            "const auto has_wrapped = {};\n{} = has_wrapped;\nif (has_wrapped) {}",
+            "const auto is_unmet = {};\n{} = is_unmet;\nif (is_unmet) {}",
             self.element(&call.inputs[0], "item"),
             self.element(to, "item"),
-            self.failure(Check::Overflow { dtype, site }, "0"),
+            self.failure(Check::Requirement { requirement, site }, "0"),
         );
         self.launch_each(to.layout.len(), &body);
     }

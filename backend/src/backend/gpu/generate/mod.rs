@@ -210,7 +210,7 @@ impl Generator<'_> {
             Routine::ArgSort { axis, descending } => self.argsort(call, axis, descending),
             Routine::Host { slot } => self.on_host(call, slot),
             Routine::RequireFinite => self.require_finite(call),
-            Routine::CheckOverflow { dtype, site } => self.check_overflow(call, dtype, site),
+            Routine::Check { requirement, site } => self.check(call, requirement, site),
             Routine::Attention(options) => self.attention(call, options),
             Routine::AttentionGrad(options) => self.attention_gradients(call, options),
             Routine::PagedAttention(options) => self.paged_attention(call, options),

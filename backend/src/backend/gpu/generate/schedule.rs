@@ -4,7 +4,7 @@ use crate::backend::gpu::cost::Cost;
 use crate::backend::gpu::driver::Grid;
 use crate::backend::gpu::product::Gelu;
 use crate::ir::plan::{Access, Buffer, Call};
-use crate::ir::{ConvPass, Convolution, DType};
+use crate::ir::{ConvPass, Convolution, DType, Requirement};
 
 /// The first parameters are no kernel's: they tell which check has failed, and on what value.
 pub(in crate::backend::gpu) const STATUS_SLOTS: usize = 2;
@@ -33,7 +33,7 @@ impl Parameter {
 pub(in crate::backend::gpu) enum Check {
     Index { size: usize, site: usize, dtype: DType },
     Finite,
-    Overflow { dtype: DType, site: usize },
+    Requirement { requirement: Requirement, site: usize },
 }
 
 /// What a library computes from the operands that `Product` lists, should our own kernels have to.

@@ -46,7 +46,8 @@ impl<'a> Heads<'a> {
 
     /// Those of so many products with an element for each score that a query can see.
     fn operations(self, products: usize) -> f64 {
-        // Only a run knows the lengths, so the estimate is for a cache that is half full.
+        // Only a run knows the lengths, so the estimate is for a cache that is half full. Likewise it is for one document
+        // in each row, which is the most work.
         let likely = if self.options.has_lengths { self.queries.max(self.keys / 2) } else { self.keys };
         let keys = likely.min(self.keys);
         let hidden = if self.options.causal { self.queries.min(keys) / 2 } else { 0 };
@@ -113,6 +114,9 @@ impl Generator<'_> {
         // Adding this zero changes no value, so the compiler leaves it out.
         let bias =
             inputs.bias.map_or_else(|| "[](I, I) { return -0.0f; }".to_owned(), |bias| self.matrix(bias));
+        let bounds = inputs
+            .documents
+            .map_or_else(|| "[](I, I) { return 0u; }".to_owned(), |bounds| self.matrix(bounds));
         let counted = inputs.lengths.map_or_else(
             || keys.to_string(),
             |lengths| format!("(I)smaller({}(0, 0), {keys}u)", self.matrix(lengths)),
@@ -126,10 +130,11 @@ impl Generator<'_> {
             format!("(u64)batch * {per_head}ull, {offset}u, {{{low}, {high}}}, {threshold}u, {boost}")
         });
         format!(
-            "auto mask = {mask};\nauto bias = {bias};\nauto hash = [](u32 a, u32 b) {{ return {}; }};\n\
-             typedef Rules<I, decltype(mask), decltype(bias), decltype(hash)> R;\n\
-             const R rules = {{{queries}, {counted}, {keys}, {}, {}, {}, {}, {}, {}, {}, mask, bias, hash, {{{}}}}};\n",
+            "auto mask = {mask};\nauto bias = {bias};\nauto bounds = {bounds};\nauto hash = [](u32 a, u32 b) {{ return {}; }};\n\
+             typedef Rules<I, decltype(mask), decltype(bias), decltype(hash), {}, decltype(bounds)> R;\n\
+             const R rules = {{{queries}, {counted}, {keys}, {}, {}, {}, {}, {}, {}, {}, mask, bias, bounds, hash, {{{}}}}};\n",
             apply(Elementwise::Binary(Binary::Hash), &["a", "b"], DType::U32, DType::U32),
+            options.has_documents,
             options.causal,
             options.is_padded,
             options.window.filter(|&window| window < queries + keys).unwrap_or(0),

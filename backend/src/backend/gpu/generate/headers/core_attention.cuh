@@ -59,16 +59,16 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
 
     // Only tiles on the diagonal or at an end pay for masks.
     DEVICE void mask_keys(Scores& products, I first, I key) const {
-        if (rules.is_plain(first, OWNED, key, N)) return;
+        if (rules.is_plain(first, OWNED, key, N) && rules.is_one_document(first, OWNED, key, N)) return;
         EACH(s, STRIPS) EACH(h, 2) {
             const I query = first + T::row_of(s, 2 * h);
-            keep_columns(products, s, h, rules.window ? rules.first_seen(query) - key : 0, rules.end_seen(query) - key);
+            keep_columns(products, s, h, rules.window || R::HAS_DOCUMENTS ? rules.first_seen(query) - key : 0, rules.end_seen(query) - key);
         }
     }
 
     // Likewise for a transposed tile.
     DEVICE void mask_queries(Scores& products, I first, I query) const {
-        if (rules.is_plain(query, N, first, OWNED)) return;
+        if (rules.is_plain(query, N, first, OWNED) && rules.is_one_document(first, OWNED, query, N)) return;
         EACH(s, STRIPS) EACH(h, 2) {
             const I key = first + T::row_of(s, 2 * h);
             keep_columns(products, s, h, rules.first_seer(key) - query, key < rules.keys ? rules.end_seer(key) - query : 0);

@@ -17,7 +17,8 @@ struct Dropout {
     f32 boost;
 };
 
-template <class I, class Mask, class Bias, class Hash> struct Rules {
+template <class I, class Mask, class Bias, class Hash, bool DOCUMENTS, class Bounds> struct Rules {
+    static const bool HAS_DOCUMENTS = DOCUMENTS;
     // `keys` are those that count.
     I queries, keys, all_keys;
     // If it is padded, the queries past those keys see none.
@@ -29,33 +30,52 @@ template <class I, class Mask, class Bias, class Hash> struct Rules {
     bool has_mask_or_bias, drops;
     Mask mask;
     Bias bias;
+    // Where the document of a position starts and ends.
+    Bounds bounds;
     Hash hash;
     Dropout dropout;
 
+    // The start or the end of a range, cut to the document of the query or key `own`. Past the row, that is the last one.
+    DEVICE I start_within(I own, I start) const { return DOCUMENTS ? larger(start, (I)bounds(smaller(own, queries - 1), 0)) : start; }
+    DEVICE I end_within(I own, I end) const { return DOCUMENTS ? smaller(end, (I)bounds(smaller(own, queries - 1), 1)) : end; }
+
     // The keys that causality and the window let a query see. Both ends grow with the query, up to the padding.
-    DEVICE I end_seen(I query) const {
+    DEVICE I end_in_reach(I query) const {
         if (is_padded) return query < keys ? keys : 0;
         const I own = query + keys - queries;
         return causal || window ? larger((I)0, smaller(keys, own + (causal ? 1 : window))) : keys;
     }
-    DEVICE I end_seen_by_any(I query, I rows) const { return end_seen(is_padded ? query : query + rows - 1); }
+    DEVICE I first_in_reach(I query) const {
+        return window ? smaller(larger((I)0, query + keys - queries - window + 1), end_in_reach(query)) : 0;
+    }
+
+    // Those of them that are in its document.
+    DEVICE I end_seen(I query) const { return end_within(query, end_in_reach(query)); }
+    DEVICE I end_seen_by_any(I query, I rows) const {
+        return end_within(query + rows - 1, end_in_reach(is_padded ? query : query + rows - 1));
+    }
     DEVICE I first_seen(I query) const {
-        return window ? smaller(larger((I)0, query + keys - queries - window + 1), end_seen(query)) : 0;
+        return DOCUMENTS ? smaller(start_within(query, first_in_reach(query)), end_seen(query)) : first_in_reach(query);
     }
 
     // Likewise the queries that may see a key.
     DEVICE I first_seer(I key) const {
         const I own = key + queries - keys;
-        return causal || window ? larger((I)0, own - (causal ? 0 : window - 1)) : 0;
+        return start_within(key, causal || window ? larger((I)0, own - (causal ? 0 : window - 1)) : 0);
     }
     DEVICE I end_seer(I key) const {
-        return is_padded ? smaller(queries, keys) : window ? smaller(queries, key + queries - keys + window) : queries;
+        return end_within(key, is_padded ? smaller(queries, keys) : window ? smaller(queries, key + queries - keys + window) : queries);
     }
 
-    // Whether each score of a tile is just its scaled product.
+    // Whether each score of a tile is just its scaled product, if the tile lies in one document.
     DEVICE bool is_plain(I query, I rows, I key, I cols) const {
         if (is_padded && query + rows > keys) return false;
-        return !has_mask_or_bias && cap == 0.0f && first_seen(query + rows - 1) <= key && key + cols <= end_seen(query);
+        return !has_mask_or_bias && cap == 0.0f && first_in_reach(query + rows - 1) <= key && key + cols <= end_in_reach(query);
+    }
+
+    // Whether two runs of positions lie in one document. It reads only the bounds of the first, which a block can keep.
+    DEVICE bool is_one_document(I own, I owned, I other, I others) const {
+        return start_within(own + owned - 1, other) == other && end_within(own, other + others) == other + others;
     }
 
     DEVICE Score score(f32 product, I query, I key) const {

@@ -123,7 +123,8 @@ template <int M, class I, class Q, class K, class V, class R> struct Head {
     template <int W, class D, class S, class ToK, class ToV>
     DEVICE void of_keys(I key, I first, D d_out, S summary, ToK d_k, ToV d_v) {
         f32 key_sums[N][W] = {}, value_sums[N][W] = {};
-        for (I query = 0; query < queries; query += SIDE * M) {
+        const I start = rules.start_within(key, 0) / (SIDE * M) * (SIDE * M), end = rules.end_within(key + TILE - 1, queries);
+        for (I query = start; query < end; query += SIDE * M) {
             if (key < first_seen(query) || key >= end_seen(query)) continue;
             f32 weights[M][N] = {}, gradients[M][N] = {};
             weigh(weights, gradients, query, key, d_out, summary);
