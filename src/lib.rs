@@ -118,8 +118,8 @@ pub mod prelude {
         MaxPool2d, Mish, MixtureOfExperts, MlpConfig, MultiHeadAttention, PRelu, Pairing, Positions, Relu,
         Relu6, RmsNorm, RopeScaling, Rotary, Rotation, SameConv1d, SameConv2d, SelectiveScan, SelfAttention,
         Selu, Sigmoid, Silu, Softmax, Softplus, SwiGlu, Tanh, TransformerBlock, UpConv2d, Upsample2d,
-        binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div_loss,
-        l1_loss, mse_loss, nll_loss, weighted_binary_cross_entropy_with_logits,
+        WeightlessNorm, binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss,
+        kl_div_loss, l1_loss, mse_loss, nll_loss, weighted_binary_cross_entropy_with_logits,
     };
     pub use crate::optim::{
         Adam, AdamRule, AdamW, Ema, Lbfgs, Muon, MuonRule, Optimizer, ParamGroup, RmsProp, RmsPropRule,

@@ -23,7 +23,7 @@ EAGER = "shapewise-eager"
 STEPS = ["tiny_lm_b1", "tiny_lm_b16", "tiny_lm_b16_nodrop", "mlp_b64", "chain_2048"]
 PRODUCTS = ["64x64x64", "256x256x256", "1024x1024x1024", "2048x2048x2048", "2048x192x768", "192x2048x768", "1x768x50257"]
 NETWORKS = ["resnet18_train_b8", "mobilenet_train_b8", "unet_train_b8", "resnet18_b1", "mobilenet_b1"]
-RESEARCH = ["lstm_train_b32", "per_example_b128"]
+RESEARCH = ["lstm_train_b32", "per_example_b128", "nanochat_train_b8"]
 PACKAGES = {peer: "numpy" if peer == "openblas" else peer.partition("-")[0] for peer in PEERS}
 
 # Milliseconds, by workload and framework, one for each round.
@@ -35,7 +35,7 @@ def peers_for(workload: str) -> list[str]:
         return ["onnxruntime"]
     if workload.startswith(VISION):
         return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
-    if workload.startswith(("lstm", "per_example", "gpt2")) or workload.endswith("+mixed"):
+    if workload.startswith(("lstm", "per_example", "gpt2", "nanochat")) or workload.endswith("+mixed"):
         return ["torch", "torch-compile"]
     return ["torch", "openblas" if workload.startswith("gemm") else "torch-compile", "jax"]
 

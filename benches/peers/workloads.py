@@ -45,6 +45,9 @@ def workload(peer: str, name: str, device: str | None, as_graph: bool) -> Run:
         arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
     if kind.startswith(VISION):
         build = functools.partial(importlib.import_module("vision").workload, peer, kind, *arguments, mixed=bool(mixed))
+    elif kind == "nanochat_train":
+        pretraining = importlib.import_module("nanochat").nanochat_train
+        build = functools.partial(pretraining, *arguments, compiled=peer.endswith("-compile"), mixed=bool(mixed))
     elif kind == "minilm" and peer == "onnxruntime":
         build = functools.partial(importlib.import_module("encoder").workload, *arguments)
     else:

@@ -1,4 +1,7 @@
-//! The workloads of a recurrent network and of per-example gradients.
+//! The workloads of a recurrent network, of per-example gradients and of `examples/pretrain`.
+
+#[path = "../../examples/pretrain/model.rs"]
+mod nanochat;
 
 use shapewise::nn::Lstm;
 use shapewise::per_example_grads;
@@ -11,7 +14,7 @@ dim!(Batch, Length);
 const VOCABULARY: usize = 100;
 const LENGTH: usize = 200;
 
-/// `lstm_train_bN`, `lstm_new_length_bN` or `per_example_bN`.
+/// `lstm_train_bN`, `lstm_new_length_bN`, `per_example_bN` or `nanochat_train_bN`.
 pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
     let (kind, batch) = name.rsplit_once("_b")?;
     let batch = Batch::size(batch.parse().ok()?);
@@ -20,6 +23,7 @@ pub fn workload(name: &str, setup: Setup) -> Option<Result<Run>> {
         "lstm_train" => lstm(batch, setup),
         "lstm_new_length" => lstm_at_new_lengths(batch, device),
         "per_example" => per_example(batch, device),
+        "nanochat_train" => pretraining(batch.get(), setup),
         _ => return None,
     })
 }
@@ -80,4 +84,15 @@ fn per_example(batch: Size<Batch>, device: Device) -> Result<Run> {
         .1
         .eval()
     }))
+}
+
+fn pretraining(batch: usize, setup: Setup) -> Result<Run> {
+    use nanochat::{Batch, Gpt, Seq, Vocab};
+    let rng = &mut Rng::new(0);
+    let mut tokens = || {
+        Tensor::randint_sized(sizes![Batch::size(batch), Seq::size(256)], 0, 1024, rng)
+            .to_device(setup.device)
+    };
+    let batch = (tokens()?, tokens()?);
+    steps(Gpt::new(Vocab::size(1024), 0, rng), setup, nanochat::optimizer(), batch, Gpt::loss)
 }

@@ -70,6 +70,7 @@ mod plans;
 mod prefetching;
 #[cfg(feature = "pretrained")]
 mod pretrained;
+mod pretraining;
 mod printing;
 mod products;
 mod properties;
