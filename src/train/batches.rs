@@ -189,7 +189,7 @@ impl<D: Dataset> Batches<D> {
     ///
     /// The batches and their order are the same as without, bit for bit. An error or a panic in the dataset reaches the caller in
     /// its batch's place. Each worker is at most two batches ahead. The threads belong to an epoch's iterator, and dropping that
-    /// waits only for the batches that they have begun. With 0, the caller fetches each batch itself.
+    /// waits only for the batches that they have begun. With 0, the caller fetches and evaluates each batch.
     #[must_use]
     #[doc(alias = "num_workers")]
     pub fn prefetched(self, workers: usize) -> Self
@@ -258,12 +258,10 @@ impl<D: Dataset> Batches<D> {
     ) -> impl ExactSizeIterator<Item = Result<D::Batch>> {
         let requests = self.requests(epoch, first, part);
         match &self.source {
-            Source::Workers { data, workers } if *workers > 0 => {
-                Epoch::Prefetched(data.prefetch(requests, *workers))
-            }
-            _ => Epoch::Direct(requests.map(|request| {
+            Source::Workers { data, workers } => Epoch::Prefetched(data.prefetch(requests, *workers)),
+            Source::Caller(data) => Epoch::Direct(requests.map(|request| {
                 let Request { examples, mut rng } = request?;
-                self.dataset().batch(&examples, &mut rng)
+                data.batch(&examples, &mut rng)
             })),
         }
     }

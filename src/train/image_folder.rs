@@ -12,7 +12,7 @@ use crate::io::image::{Axis, Filter, covering, list_classes, resample, upright};
 use crate::ir::count;
 use crate::memory::try_with_capacity;
 use crate::shape::{Dim, Shape, Size, check};
-use crate::{Rng, Tensor, axes, shape};
+use crate::{Rng, Tensor, shape};
 
 /// The pictures under a folder that has a folder for each class, in batches of the shape `S` with their labels. torchvision's
 /// `ImageFolder`.
@@ -144,9 +144,9 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim> Dataset for ImageFolder<shape![B, C, H, W]>
 
     fn batch(&self, examples: &[usize], _: &mut Rng) -> Result<Self::Batch> {
         let sizes = self.pictures.sizes(examples.len());
-        let pixels = Tensor::<shape![B, H, W, C], u8>::from_vec(self.pictures.read(examples)?, sizes)?;
+        let pixels = Tensor::<shape![B, C, H, W], u8>::from_vec(self.pictures.read(examples)?, sizes)?;
         let labels = examples.iter().map(|&example| self.files()[example].1).collect();
-        let images = pixels.permute::<axes![0, 3, 1, 2]>().cast::<f32>() / 255.0;
+        let images = pixels.cast::<f32>() / 255.0;
         Ok((images, Tensor::from_vec(labels, [examples.len()])?))
     }
 
@@ -175,9 +175,9 @@ struct Pictures {
 }
 
 impl Pictures {
-    /// Of so many pictures, with the channels last.
+    /// Of a batch of so many.
     fn sizes(&self, pictures: usize) -> [usize; 4] {
-        [pictures, self.size[0], self.size[1], if self.is_grey { 1 } else { 3 }]
+        [pictures, if self.is_grey { 1 } else { 3 }, self.size[0], self.size[1]]
     }
 
     fn read(&self, examples: &[usize]) -> Result<Vec<u8>> {
@@ -185,10 +185,14 @@ impl Pictures {
         let mut pixels = try_with_capacity(count(&self.sizes(examples.len())))?;
         for &example in examples {
             let colours = self.colours(&self.files[example].0)?;
+            let (colours, _) = colours.as_chunks();
             if self.is_grey {
-                pixels.extend(colours.as_chunks().0.iter().map(|&pixel| luma(pixel)));
+                pixels.extend(colours.iter().map(|&pixel| luma(pixel)));
             } else {
-                pixels.extend_from_slice(&colours);
+                // Channel by channel, since flips and crops are slow along rows of three.
+                for channel in 0..3 {
+                    pixels.extend(colours.iter().map(|pixel| pixel[channel]));
+                }
             }
         }
         Ok(pixels)

@@ -120,6 +120,9 @@ impl<R: ExactSizeIterator<Item = Result<Request>>, B> Iterator for Prefetch<R, B
     type Item = Result<B>;
 
     fn next(&mut self) -> Option<Result<B>> {
+        if self.workers.count == 0 {
+            return Some(self.requests.next()?.and_then(&*self.workers.fetch).map(self.typed_batch));
+        }
         self.send_requests();
         let batch = self.pending.pop_front()?.and_then(|worker| self.workers.receive(worker));
         self.send_requests();

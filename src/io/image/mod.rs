@@ -4,7 +4,8 @@ mod classes;
 mod resample;
 mod truncation;
 
-use std::io::Cursor;
+use std::fs::File;
+use std::io::{Cursor, Read};
 use std::path::Path;
 
 pub(crate) use classes::list_classes;
@@ -12,15 +13,21 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageReader};
 pub(crate) use resample::{Axis, Filter, covering, resample};
 use truncation::is_truncated;
 
-use crate::backend::Bytes;
 use crate::error::{Error, Result};
 use crate::memory::check_room;
 
-/// The picture in a file, turned as its EXIF data says. Its first bytes tell the format.
+/// The bytes that tell a picture's format.
+const SIGNATURE: u64 = 32;
+
+/// The picture in a file, turned as its EXIF data says.
 pub(crate) fn upright(path: &Path) -> Result<DynamicImage> {
     let unreadable = |error: ImageError| Error::file(path, format!("it cannot be read as an image: {error}"));
-    let file = Bytes::of_file(path).map_err(Error::io("read", path))?;
+    // It is read and not mapped, which for a small picture would cost more, and would interrupt all other threads.
+    let mut source = File::open(path).map_err(Error::io("read", path))?;
+    let mut file = Vec::new();
+    (&mut source).take(SIGNATURE).read_to_end(&mut file).map_err(Error::io("read", path))?;
     let format = image::guess_format(&file).map_err(unreadable)?;
+    source.read_to_end(&mut file).map_err(Error::io("read", path))?;
     if is_truncated(format, &file) {
         return Err(Error::file(path, "it is truncated: the file ends before the image does"));
     }

@@ -1,52 +1,32 @@
 //! Random crops, flips and mixup.
 
 use std::panic::Location;
+use std::sync::Arc;
 
 use super::{Raw, fail, require_share};
 use crate::error::Result;
 use crate::graph::{Node, sample_beta};
-use crate::ir::{DType, Scalar, Site, count};
-use crate::shape::check;
+use crate::ir::{DType, Op, Reduction, Scalar, Site, count};
+use crate::shape::{Any, Shape, check};
 use crate::tensor::Rng;
 use crate::tensor::augment::Border;
 
-/// One axis of a crop.
-struct Cut {
-    /// That of the images.
-    size: usize,
-    /// `[images, kept, 1]`: where each pixel of the crop lies. Those in the padding are outside `0..size`.
-    positions: Node,
-}
-
-impl Cut {
-    fn random(images: usize, size: usize, kept: usize, padding: usize, rng: &mut Rng) -> Self {
-        let places = (size + 2 * padding - kept + 1) as u64;
-        let starts =
-            rng.key().below(&rng.key(), &[images, 1, 1], places).cast(DType::I64).sub(padding as f64);
-        Self { size, positions: starts.add(Node::iota(&[kept, 1], DType::I64)) }
+/// `[starts, len]`: the elements of the vector `source` from each of `starts` on. A CPU copies each run in one go.
+fn runs(source: &Node, starts: &Node, len: usize, site: Site) -> Node {
+    let windows = source.then(Op::Detach).unfold(0, source.len() - len + 1, len, 1, 1);
+    let runs = windows.gather_rows(starts, site);
+    if !source.dtype().is_float() {
+        return runs;
     }
-
-    /// The pixel of the image that stands for each position.
-    fn sources(&self, border: Border) -> Node {
-        let last = (self.size - 1) as f64;
-        match border {
-            Border::Reflect => self.positions.abs().rsub(last).abs().rsub(last),
-            Border::Zeros | Border::Edge => self.positions.max(0.0).min(last),
-        }
-    }
-
-    fn is_inside(&self) -> Node {
-        self.positions.gt(-1.0).min(self.positions.lt(self.size as f64))
-    }
-
-    /// `[images, a, b, size] -> [images, kept, a, b]`. One index serves a whole line of `a b` elements, which a CPU copies in one go.
-    fn apply(&self, images: &Node, border: Border, site: Site) -> Node {
-        let &[count, a, b, size] = images.shape() else { unreachable!("images have four axes") };
-        let kept = self.positions.shape()[1];
-        let lines = images.reshape(&[count, a * b, size]).t();
-        let index = self.sources(border).cast(DType::U32).expand(&[count, kept, a * b]);
-        lines.gather(1, &index, site).reshape(&[count, kept, a, b])
-    }
+    // The gradient of the gather itself would have an element for each of every window.
+    let rule = move |inputs: &[&Node], _: &Node, dy: &Node| {
+        let [source, starts] = [inputs[0], inputs[1]];
+        let dtype = if DType::U32.holds(source.len()) { DType::U32 } else { DType::U64 };
+        let positions = starts.cast(dtype).unsqueeze(1).add(Node::iota(&[len], dtype));
+        let [positions, dy] = [&positions, dy].map(|each| each.reshape(&[dy.len()]));
+        vec![source.zeros_like().scatter(0, &positions, &dy, Some(Reduction::Sum), site), starts.zeros_like()]
+    };
+    runs.with_gradient(&[source.clone(), starts.clone()], Arc::new(rule))
 }
 
 impl Raw {
@@ -71,28 +51,33 @@ impl Raw {
     ) -> Result<Node> {
         const OP: &str = "random_crop";
         let (leading, [channels, height, width]) = self.image_axes(OP)?;
-        if i32::try_from(padding).is_err() {
-            return fail(OP, format_args!("a padding of {padding} is too large"));
-        }
-        for (size, kept) in [height, width].into_iter().zip(kept) {
-            self.positions_fit(OP, size)?;
+        let mut padded = Self::new(self.node.clone(), Any::AXES);
+        for (axis, size, kept) in [(-2, height, kept[0]), (-1, width, kept[1])] {
             self.require(OP, check::not_empty(OP, Some(size)))?;
             self.require(OP, check::crop(Some(kept), Some(size), padding))?;
-            if border == Border::Reflect {
-                self.require(OP, check::reflect(Some(size), padding, padding))?;
-            }
+            padded.node = match border {
+                Border::Zeros => {
+                    let zero = Node::constant(0.0, &[], self.node.dtype());
+                    padded.node.pad(self.axis(OP, axis)?, padding, padding, &zero)
+                }
+                Border::Reflect => padded.pad_reflect(axis, padding, padding)?,
+                Border::Edge => padded.pad_edge(axis, padding, padding)?,
+            };
         }
-        let images = count(leading);
-        let rows = Cut::random(images, height, kept[0], padding, rng);
-        let columns = Cut::random(images, width, kept[1], padding, rng);
-        let site = Location::caller();
-        // Each cut brings its axis to the front, so the channels end up last, which is how convolutions keep them.
-        let narrowed = columns.apply(&self.node.reshape(&[images, channels, height, width]), border, site);
-        let mut cropped = rows.apply(&narrowed, border, site).permute(&[0, 3, 1, 2]);
-        if border == Border::Zeros && padding > 0 {
-            cropped = cropped.only_where(&rows.is_inside().min(columns.is_inside().t()).unsqueeze(1), 0.0);
+        let shape = [leading, &[channels], &kept].concat();
+        if count(&shape) == 0 {
+            return Ok(Node::constant(0.0, &shape, self.node.dtype()));
         }
-        Ok(cropped.reshape(&[leading, &[channels], &kept].concat()))
+
+        let (images, [.., height, width]) = (count(leading), padded.image_axes(OP)?.1);
+        let [top, left] = [height - kept[0], width - kept[1]]
+            .map(|spare| rng.key().below(&rng.key(), &[images, 1, 1], spare as u64 + 1));
+        // Where each row of each channel of a crop begins among all the padded pixels.
+        let planes = Node::iota(&[images, channels, 1], DType::U64);
+        let corners = planes.mul(height as f64).add(top).mul(width as f64).add(left);
+        let starts = corners.add(Node::iota(&[kept[0]], DType::U64).mul(width as f64));
+        let [pixels, starts] = [padded.node, starts].map(|each| each.reshape(&[each.len()]));
+        Ok(runs(&pixels, &starts, kept[1], Location::caller()).reshape(&shape))
     }
 
     pub(crate) fn random_flip(
@@ -113,7 +98,7 @@ impl Raw {
         const OP: &str = "mixup";
         if self.size(OP, 0)? != targets.size(OP, 0)? {
             return self.mismatch(OP, targets, "there must be one target for each example");
-        } else if !(alpha as f32 > 0.0 && (alpha as f32).is_finite()) {
+        } else if !(f32::MIN_POSITIVE..=f32::MAX).contains(&(alpha as f32)) {
             return fail(OP, format_args!("alpha must be finite and above 0, but is {alpha}"));
         }
         let alpha = Node::scalar(Scalar::Float(alpha), &[], DType::F32);
