@@ -41,8 +41,13 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim> ImageFolder<shape![B, C, H, W]> {
     /// # Errors
     /// If a folder cannot be listed, there is no class, a class has no picture, or a picture has another format, such as TIFF.
     pub fn open(root: impl AsRef<Path>) -> Result<Self> {
-        const { check::require([check::all_constant("open", <shape![H, W]>::AXES)]) };
-        Self::open_sized(root, Size::constant(), Size::constant())
+        const {
+            check::require([
+                holds_pictures(B::SIZE, C::SIZE),
+                check::all_constant("open", <shape![H, W]>::AXES),
+            ])
+        };
+        Self::of(root.as_ref(), [Size::<H>::constant().get(), Size::<W>::constant().get()])
     }
 
     /// [`open`](Self::open) for a run-time height and width.
@@ -50,18 +55,16 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim> ImageFolder<shape![B, C, H, W]> {
     /// # Errors
     /// As for `open`, or if a size is 0.
     pub fn open_sized(root: impl AsRef<Path>, height: Size<H>, width: Size<W>) -> Result<Self> {
-        const {
-            let has_channels = matches!(C::SIZE, Some(1 | 3));
-            let text =
-                "an `ImageFolder` needs a shape `[Batch, 1 or 3, height, width]`, with a run-time dim first";
-            check::require([check::unless(B::SIZE.is_none() && has_channels, text, &[])])
-        };
-        let size = [height.get(), width.get()];
+        const { check::require([holds_pictures(B::SIZE, C::SIZE)]) };
+        Self::of(root.as_ref(), [height.get(), width.get()])
+    }
+
+    fn of(root: &Path, size: [usize; 2]) -> Result<Self> {
         for side in size {
             let is_valid = (1..=u16::MAX.into()).contains(&side);
             Error::check_setting("the side of an image", side as f64, is_valid, "from 1 to 65535")?;
         }
-        let root = root.as_ref().to_owned();
+        let root = root.to_owned();
         let (mut classes, mut files) = (Vec::new(), Vec::new());
         for (label, (class, paths)) in (0..).zip(list_classes(&root)?) {
             classes.push(class);
@@ -71,6 +74,11 @@ impl<B: Dim, C: Dim, H: Dim, W: Dim> ImageFolder<shape![B, C, H, W]> {
             Pictures { root, classes, files, size, is_grey: C::SIZE == Some(1), is_stretched: false };
         Ok(Self { pictures, marker: PhantomData })
     }
+}
+
+const fn holds_pictures(first_axis: Option<usize>, channels: Option<usize>) -> check::Verdict {
+    let text = "an `ImageFolder` needs a shape `[Batch, 1 or 3, height, width]`, with a run-time dim first";
+    check::unless(first_axis.is_none() && matches!(channels, Some(1 | 3)), text, &[])
 }
 
 impl<S> ImageFolder<S> {

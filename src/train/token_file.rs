@@ -46,7 +46,8 @@ impl<B: Dim, L: Dim> TokenFile<B, L> {
     /// # Errors
     /// If it cannot be read, is truncated, has too few tokens for one window, or looks like something else, such as text.
     pub fn open(path: impl AsRef<Path>, length: Size<L>) -> Result<Self> {
-        Self::open_shards([path], length)
+        const { check::require([counts_windows(B::SIZE)]) };
+        Self::of(Source::of_files(vec![TokenReader::open(path.as_ref(), None)?]), length)
     }
 
     /// [`open`](Self::open) for several files, which make one stream in the order given. They all stay open.
@@ -54,6 +55,7 @@ impl<B: Dim, L: Dim> TokenFile<B, L> {
     /// # Errors
     /// As for `open`.
     pub fn open_shards(paths: impl IntoIterator<Item: AsRef<Path>>, length: Size<L>) -> Result<Self> {
+        const { check::require([counts_windows(B::SIZE)]) };
         let open = |path: &Path| TokenReader::open(path, None);
         let files = paths.into_iter().map(|path| open(path.as_ref())).collect::<Result<_>>()?;
         Self::of(Source::of_files(files), length)
@@ -64,6 +66,7 @@ impl<B: Dim, L: Dim> TokenFile<B, L> {
     /// # Errors
     /// If it cannot be read, ends inside a token, or has too few for one window.
     pub fn open_raw(path: impl AsRef<Path>, token_type: TokenType, length: Size<L>) -> Result<Self> {
+        const { check::require([counts_windows(B::SIZE)]) };
         Self::of(Source::of_files(vec![TokenReader::open(path.as_ref(), Some(token_type))?]), length)
     }
 
@@ -72,17 +75,11 @@ impl<B: Dim, L: Dim> TokenFile<B, L> {
     /// # Errors
     /// If there are too few for one window.
     pub fn from_tokens(tokens: impl IntoIterator<Item: Into<u32>>, length: Size<L>) -> Result<Self> {
+        const { check::require([counts_windows(B::SIZE)]) };
         Self::of(Source::Memory(tokens.into_iter().map(Into::into).collect()), length)
     }
 
     fn of(source: Source, length: Size<L>) -> Result<Self> {
-        const {
-            check::require([check::unless(
-                B::SIZE.is_none(),
-                "the first axis of a `TokenFile` must be a run-time dim, such as `Batch`",
-                &[],
-            )])
-        };
         let length = length.get();
         Error::check_setting("the length of a window", length as f64, length > 0, "at least 1")?;
         let windows = Windows { tokens: 0..source.len(), source: Arc::new(source), length, stride: length };
@@ -138,6 +135,14 @@ impl<B: Dim, L: Dim> TokenFile<B, L> {
         self.windows.read(positions.start, count, &mut tokens)?;
         Ok(tokens)
     }
+}
+
+const fn counts_windows(first_axis: Option<usize>) -> check::Verdict {
+    check::unless(
+        first_axis.is_none(),
+        "the first axis of a `TokenFile` must be a run-time dim, such as `Batch`",
+        &[],
+    )
 }
 
 impl<B: Dim, L: Dim> Dataset for TokenFile<B, L> {

@@ -105,6 +105,9 @@ fn they_have_gradients_and_are_the_same_on_every_device() -> Result<()> {
     let (images, targets) =
         (normal(&[3, 2, 4, 3], rng).cast::<f64>(), normal(&[3, 1, 1, 1], rng).cast::<f64>());
     gradcheck((&images, &targets), |(images, targets)| augmented(images, targets))?;
+    let crop = |image: &DynTensor<f64>| image.random_crop::<3, 3, 1>(Border::Edge, &mut Rng::new(0));
+    gradcheck(&images, |images| vmap(images, crop))?;
+    gradcheck(&images, |images| vmap(images, |image| grad(image, |image| crop(image).sin().sum_all())))?;
     let expected = values(&augmented(&images, &targets));
     for device in devices() {
         let got = values(&augmented(&on(device, &images), &on(device, &targets)));
