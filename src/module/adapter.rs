@@ -1,12 +1,28 @@
 //! A linear layer's room for a low-rank adapter, which can be filled through `&self` on a walk over a model.
 
+use std::cell::Cell;
 use std::sync::{Arc, PoisonError, RwLock};
 
+use super::mode::with_flag;
 use super::setting::{Change, Setting};
 use super::{Mode, Module, Param, Slot, Stream, Visitor};
 use crate::graph::Node;
 use crate::shape::Any;
 use crate::tensor::Rng;
+
+thread_local! {
+    static ARE_DISABLED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread builds its graphs without adapters.
+pub(super) fn are_disabled() -> bool {
+    ARE_DISABLED.get()
+}
+
+/// Builds a graph in which no layer has an adapter. The model may be shared, so it is the thread that is switched.
+pub(crate) fn without_adapters<R>(build: impl FnOnce() -> R) -> R {
+    with_flag(&ARE_DISABLED, build)
+}
 
 /// Adds `scale * up * down` to a layer's weights.
 #[derive(Clone, Debug)]
@@ -76,6 +92,11 @@ impl AdapterSlot {
     /// What it adds to the layer's output.
     #[track_caller]
     pub fn correction(&self, x: &Node) -> Option<Node> {
+        if are_disabled() {
+            // So that a recording knows that it has a layer which the switch concerns.
+            self.revision.read(Change::Adapter);
+            return None;
+        }
         self.with(|Adapter { down, up, scale, dropout }| {
             let x = match dropout {
                 Some((rate, stream)) if self.mode.is_training() => stream.key().dropout(x, *rate),

@@ -28,7 +28,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub(crate) use adapter::{Adapter, AdapterSlot};
+pub(crate) use adapter::{Adapter, AdapterSlot, without_adapters};
 pub use buffer::Buffer;
 pub(crate) use buffer::BufferUpdate;
 pub(crate) use conversion::Conversion;

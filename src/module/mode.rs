@@ -1,12 +1,13 @@
 //! Whether a layer is being trained.
 
 use std::cell::Cell;
+use std::thread::LocalKey;
 
 use super::setting::{Change, Setting};
 use super::{Item, Module, Visitor, for_each};
 
 thread_local! {
-    static IS_DECODING: Cell<bool> = const { Cell::new(false) };
+    static IS_EVALUATING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// A field for a layer that acts differently in training. [`Module::set_training`] sets it, and it starts as training.
@@ -16,9 +17,10 @@ pub struct Mode {
 }
 
 impl Mode {
-    /// Whether the layer is in training mode. While a language model decodes, none of its layers is.
+    /// Whether the layer is in training mode. None is while a language model decodes, or inside
+    /// [`Lora::disabled`](crate::nn::Lora::disabled).
     pub fn is_training(&self) -> bool {
-        !IS_DECODING.get() && self.evaluating.read(Change::Mode) == 0
+        !IS_EVALUATING.get() && self.evaluating.read(Change::Mode) == 0
     }
 
     pub(super) fn set(&self, training: bool) {
@@ -60,15 +62,20 @@ pub(crate) fn evaluating<M: Module + ?Sized, R>(model: &mut M, work: impl FnOnce
 
 /// Builds a graph with every layer in evaluation mode, for a model that is shared and so cannot be switched.
 pub(crate) fn as_if_evaluating<R>(build: impl FnOnce() -> R) -> R {
+    with_flag(&IS_EVALUATING, build)
+}
+
+/// Runs `work` with this thread's `flag` set.
+pub(super) fn with_flag<R>(flag: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> R) -> R {
     /// Also after a panic.
-    struct Restore(bool);
+    struct Restore(&'static LocalKey<Cell<bool>>, bool);
 
     impl Drop for Restore {
         fn drop(&mut self) {
-            IS_DECODING.set(self.0);
+            self.0.set(self.1);
         }
     }
 
-    let _restore = Restore(IS_DECODING.replace(true));
-    build()
+    let _restore = Restore(flag, flag.replace(true));
+    work()
 }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::tracer;
+use super::{adapter, tracer};
 
 /// The value of a setting whose owner has been dropped.
 const DROPPED: u64 = u64::MAX;
@@ -15,6 +15,7 @@ const DROPPED: u64 = u64::MAX;
 pub(super) enum Change {
     Mode,
     Adapter,
+    AdaptersSwitched,
     Frozen,
     Replaced,
 }
@@ -24,6 +25,7 @@ impl Change {
         match self {
             Self::Mode => "`set_training` has switched a layer's mode",
             Self::Adapter => "an adapter has been attached, loaded or merged",
+            Self::AdaptersSwitched => "`Lora::disabled` has switched the adapters off, or has ended",
             Self::Frozen => "a parameter has been frozen or thawed",
             Self::Replaced => "a layer or a parameter has been replaced or dropped",
         }
@@ -75,7 +77,10 @@ impl Reading {
 }
 
 /// The settings that one graph was built under.
-pub(super) struct Settings(Vec<Reading>);
+pub(super) struct Settings {
+    readings: Vec<Reading>,
+    are_adapters_disabled: bool,
+}
 
 impl Settings {
     /// Without those of the traced function's own temporary layers.
@@ -87,21 +92,24 @@ impl Settings {
         }
         readings.sort_by_key(|reading| Arc::as_ptr(&reading.setting));
         readings.dedup_by_key(|reading| Arc::as_ptr(&reading.setting));
-        Self(readings)
+        Self { readings, are_adapters_disabled: adapter::are_disabled() }
     }
 
     /// What has changed since, if anything has.
     pub fn change(&self) -> Option<Change> {
-        let changed = self.0.iter().find(|reading| reading.now() != reading.value)?;
+        if self.are_adapters_disabled != adapter::are_disabled() && !self.all_are_dropped() {
+            return Some(Change::AdaptersSwitched);
+        }
+        let changed = self.readings.iter().find(|reading| reading.now() != reading.value)?;
         Some(if changed.now() == DROPPED { Change::Replaced } else { changed.change })
     }
 
     pub fn any_is_dropped(&self) -> bool {
-        self.0.iter().any(|reading| reading.now() == DROPPED)
+        self.readings.iter().any(|reading| reading.now() == DROPPED)
     }
 
     /// Whether every layer has been dropped. Whether weights are frozen is kept with them, and so lives on in a trace.
     pub fn all_are_dropped(&self) -> bool {
-        self.0.iter().all(|reading| reading.now() == DROPPED || reading.change == Change::Frozen)
+        self.readings.iter().all(|reading| reading.now() == DROPPED || reading.change == Change::Frozen)
     }
 }

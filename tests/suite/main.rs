@@ -30,6 +30,7 @@ mod encoder_inputs;
 mod encoders;
 mod examples;
 mod files;
+mod fine_tuning;
 mod gguf;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
@@ -79,6 +80,8 @@ mod random;
 mod recipes;
 mod recurrent;
 mod released;
+#[cfg(feature = "pretrained")]
+mod reply_masks;
 mod rows;
 mod saved_folders;
 mod sessions;

@@ -10,6 +10,8 @@ use super::{json, python};
 pub(super) const NAME: &str = "chat template";
 /// Some models have a second template, for conversations with tools.
 pub(super) const FOR_TOOLS: &str = "tool_use";
+/// The variable that is written at both ends of `{% generation %}`. It is empty unless the replies are looked for.
+pub(super) const REPLY_MARK: &str = "shapewise_reply_mark";
 /// The instructions that one rendering may take. A template comes with a model, and must not run for ever.
 const FUEL: u64 = 50_000_000;
 
@@ -48,13 +50,16 @@ pub(super) fn failure(problem: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, problem.to_string())
 }
 
-/// `{% generation %}` marks the replies for training, and renders as its contents. Python reads any line end as `\n`.
+/// `{% generation %}` marks the replies for training, and renders as its contents between two `REPLY_MARK`s. Python reads
+/// any line end as `\n`.
 fn without_generation_tags(source: &str) -> String {
+    // The mark stands between two tags, so that white space is trimmed on both sides as it is for one.
+    let marked = |tag: &str| format!("{tag} %}}{{{{ {REPLY_MARK} }}}}{{% {tag}");
     let rewrite = |(at, piece): (usize, &str)| {
         let tag = piece.split_once("%}").filter(|_| at > 0).map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
         match tag {
-            Some("generation") => piece.replacen("generation", "if true", 1),
-            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+            Some("generation") => piece.replacen("generation", &marked("if true"), 1),
+            Some("endgeneration") => piece.replacen("endgeneration", &marked("endif"), 1),
             _ => piece.to_owned(),
         }
     };

@@ -3,6 +3,7 @@
 mod jinja;
 mod json;
 mod python;
+mod replies;
 
 use std::collections::BTreeSet;
 
@@ -11,11 +12,14 @@ use minijinja::Environment;
 use minijinja::value::{Serde, Value, ValueKind};
 use serde::Serialize;
 
-use super::text::{Guard, Rewrite, declared};
+use super::text::{Encoded, Guard, Rewrite, declared};
 use super::{ModelFiles, Tokenizer};
 use crate::error::{Error, Result};
 
 type Fields = IndexMap<String, Value>;
+
+/// The variable that makes a template end on the start of a reply.
+const ADD_PROMPT: &str = "add_generation_prompt";
 
 /// One turn of a conversation.
 #[derive(Clone, Debug)]
@@ -35,6 +39,10 @@ impl Message {
         self
     }
 
+    fn is_reply(&self) -> bool {
+        self.0.get("role").and_then(Value::as_str) == Some("assistant")
+    }
+
     /// As transformers hands it to a template.
     fn prepared(&self) -> Fields {
         let mut fields = self.0.clone();
@@ -51,7 +59,7 @@ impl Message {
     /// For the template, with its texts rewritten.
     fn to_value(&self, rewrite: Rewrite) -> Value {
         let mut fields = self.prepared();
-        let is_reply = fields.get("role").and_then(Value::as_str) == Some("assistant");
+        let is_reply = self.is_reply();
         for (name, value) in &mut fields {
             // A role such as `user` is the program's word, even where the tokenizer has a special token for it.
             let is_word = value.as_str().is_some_and(|text| text.chars().all(char::is_alphabetic));
@@ -111,8 +119,8 @@ impl ChatTemplate {
         })
     }
 
-    /// With a variable that the template knows, such as `tools` or `enable_thinking`. To write a whole conversation for
-    /// training, set `add_generation_prompt` to false.
+    /// With a variable that the template knows, such as `tools` or `enable_thinking`. To write a whole conversation,
+    /// and no prompt for a further reply, set `add_generation_prompt` to false.
     #[must_use]
     pub fn with(mut self, variable: &str, value: impl Serialize) -> Self {
         self.variables.insert(variable.to_owned(), Serde(value).into());
@@ -134,7 +142,17 @@ impl ChatTemplate {
     /// # Errors
     /// As for [`render`](Self::render), or if the tokenizer fails.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
-        let mut context = self.context();
+        self.encode_then(tokenizer, messages, self.context(), |_, _, encoded| Ok(encoded.tokens))
+    }
+
+    /// Encodes the messages, and hands the result to `finish` with the guard and the context that it was made with.
+    fn encode_then<R>(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        mut context: Fields,
+        finish: impl FnOnce(&Guard, Fields, Encoded) -> Result<R>,
+    ) -> Result<R> {
         let mut texts = BTreeSet::new();
         let rendered = self.render_with(messages, context.clone(), &mut |text, is_reply| {
             texts.insert((text.to_owned(), is_reply));
@@ -142,14 +160,16 @@ impl ChatTemplate {
         })?;
         let guard = Guard::new(tokenizer, &self.source, &rendered)?;
         context.insert(json::STAND_INS.to_owned(), guard.stand_ins().into());
-        guard.encode(&texts, |rewrite| self.render_with(messages, context.clone(), rewrite))
+        let encoded = guard.encode(&texts, |rewrite| self.render_with(messages, context.clone(), rewrite))?;
+        finish(&guard, context, encoded)
     }
 
     /// What a template is given beside the user's variables and messages.
     fn context(&self) -> Fields {
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|variable| (variable.to_owned(), Value::from(()))));
-        context.insert("add_generation_prompt".to_owned(), true.into());
+        context.insert(ADD_PROMPT.to_owned(), true.into());
+        context.insert(jinja::REPLY_MARK.to_owned(), "".into());
         context.insert("strftime_now".to_owned(), jinja::clock());
         context
     }

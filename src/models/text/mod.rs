@@ -15,7 +15,7 @@ use std::path::Path;
 use batch::Batching;
 use class::Class;
 use declared::Table;
-pub(super) use guard::{Guard, Rewrite};
+pub(super) use guard::{Encoded, Guard, Rewrite};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use stream::Stream;
@@ -151,6 +151,14 @@ impl Tokenizer {
     fn tokens_of(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         check_room(text.len().saturating_mul(ROOM_TO_ENCODE))?;
         Ok(self.inner.encode_fast(text, add_special_tokens).map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// The added tokens in `text`, such as `<|im_end|>`, apart from those that are white space.
+    pub(super) fn added_tokens_in(&self, text: &str) -> Result<Vec<u32>> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let mut tokens = self.encode(text)?;
+        tokens.retain(|id| added.get(id).is_some_and(|token| !token.content.trim().is_empty()));
+        Ok(tokens)
     }
 
     /// The text of `tokens`, without special ones.

@@ -14,8 +14,8 @@ use crate::error::{Error, Result};
 use crate::graph::{Node, Weights};
 use crate::io::NamedTensors;
 use crate::module::{
-    Adapter, AdapterSlot, Item, NamedParam, Slot, base, check_patterns, for_each, matches, named_params,
-    weights,
+    Adapter, AdapterSlot, Item, NamedParam, Slot, as_if_evaluating, base, check_patterns, for_each, matches,
+    named_params, weights, without_adapters,
 };
 use crate::shape::Sizes;
 use crate::{Module, Param, Rng, Tensor};
@@ -94,6 +94,30 @@ impl Lora {
         }
         install(model, adapters);
         Ok(())
+    }
+
+    /// Runs `work` with all adapters switched off and all layers in evaluation mode, so that a model is its own
+    /// reference model, as for DPO. PEFT's `disable_adapter`.
+    ///
+    /// It copies no weights and changes no model, so it may stand inside a loss, also that of a
+    /// [`TrainStep`](crate::train::TrainStep). It applies to the ops that this thread builds inside `work`, whenever they are
+    /// evaluated. The results are the base model's, unless you have trained other weights besides the adapters.
+    ///
+    /// ```
+    /// # use shapewise::prelude::*;
+    /// # let rng = &mut Rng::new(0);
+    /// # let (mut model, x) = (Linear::<8, 4>::new(rng), Tensor::<shape![2, 8]>::ones());
+    /// Lora::new(2).attach(&mut model, rng)?;
+    /// let (drift, _) = value_and_grad(&model, |model| {
+    ///     let reference = Lora::disabled(|| model.forward(&x));
+    ///     mse_loss(&model.forward(&x), &reference)
+    /// });
+    /// assert_eq!(drift.item()?, 0.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "disable_adapter")]
+    pub fn disabled<R>(work: impl FnOnce() -> R) -> R {
+        without_adapters(|| as_if_evaluating(work))
     }
 
     /// Adds the adapters into the weights and removes them, so that they cost no more time.

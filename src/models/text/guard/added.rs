@@ -1,6 +1,7 @@
 //! A tokenizer's added tokens, and encoding a text in which some of them are to stay text.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 
 use tokenizers::{
     AddedToken, Model, NormalizedString, OffsetReferential, OffsetType, PreTokenizer, Tokenizer,
@@ -77,9 +78,14 @@ impl<'a> AddedTokens<'a> {
         found.map(|(&token, &kind)| (token, kind))
     }
 
-    /// The tokens of `text`, with none added around it. No guarded token begins at the byte offsets `from_messages`.
-    /// `separator` is a character that the text lacks.
-    pub fn encode(&self, text: &str, from_messages: &BTreeSet<usize>, separator: char) -> Result<Vec<u32>> {
+    /// The tokens of `text`, with none added around it, and the bytes of each. No guarded token begins at the byte offsets
+    /// `from_messages`. `separator` is a character that the text lacks.
+    pub fn encode(
+        &self,
+        text: &str,
+        from_messages: &BTreeSet<usize>,
+        separator: char,
+    ) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
         check_room(text.len().saturating_mul(ROOM_TO_ENCODE))?;
         let added = self.tokenizer.get_added_vocabulary();
         let special = |id: u32| added.get_added_tokens_decoder().get(&id).filter(|token| token.special);
@@ -118,7 +124,13 @@ impl<'a> AddedTokens<'a> {
             spelt.map_or(Ok(tokens), |token| Err(refusal(&token.content).into()))
         };
         pieces.tokenize(tokenize).map_err(failure)?;
-        Ok(pieces.into_encoding(None, 0, OffsetType::None).map_err(failure)?.get_ids().to_vec())
+        let encoding = pieces.into_encoding(None, 0, OffsetType::Byte).map_err(failure)?;
+
+        let separators: Vec<usize> = text.match_indices(separator).map(|(at, _)| at).collect();
+        let unbroken =
+            |at: usize| at - separators.partition_point(|&place| place < at) * separator.len_utf8();
+        let bytes = encoding.get_offsets().iter().map(|&(start, end)| unbroken(start)..unbroken(end));
+        Ok((encoding.get_ids().to_vec(), bytes.collect()))
     }
 
     /// With `separator` after the first letter of each guarded token from the messages, so that the search for added

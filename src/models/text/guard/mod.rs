@@ -8,6 +8,7 @@
 mod added;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
 
 use added::{AddedTokens, Kind};
 
@@ -38,6 +39,14 @@ struct Prompt {
     from_messages: BTreeSet<usize>,
 }
 
+/// A prompt and its tokens.
+pub(in crate::models) struct Encoded {
+    pub text: String,
+    pub tokens: Vec<u32>,
+    /// For each token, the part of the text that it stands for.
+    pub bytes: Vec<Range<usize>>,
+}
+
 pub(in crate::models) struct Guard<'a> {
     added: AddedTokens<'a>,
     /// What the template writes for the messages as they are.
@@ -46,6 +55,8 @@ pub(in crate::models) struct Guard<'a> {
     stand_ins: HashMap<char, char>,
     /// One more character that the prompt lacks.
     separator: char,
+    /// And another, with which a caller can find places in it.
+    pub mark: char,
 }
 
 impl<'a> Guard<'a> {
@@ -55,11 +66,12 @@ impl<'a> Guard<'a> {
         let mut free = PRIVATE_USE.filter(|letter| !taken.contains(letter));
         let exhausted = || Error::invalid_input("a conversation cannot have every character for private use");
         let separator = free.next().ok_or_else(exhausted)?;
+        let mark = free.next().ok_or_else(exhausted)?;
         let mut stand_ins = HashMap::new();
         for letter in added.first_letters() {
             stand_ins.insert(letter, free.next().ok_or_else(exhausted)?);
         }
-        Ok(Self { added, rendered, stand_ins, separator })
+        Ok(Self { added, rendered, stand_ins, separator, mark })
     }
 
     /// The characters that a rendering must not escape.
@@ -67,12 +79,19 @@ impl<'a> Guard<'a> {
         self.stand_ins.values().collect()
     }
 
+    /// What `render` writes if it sees the messages as it does in [`encode`](Self::encode).
+    pub fn text(&self, render: impl Fn(Rewrite) -> Result<String>) -> Result<String> {
+        let special = BTreeSet::from([Site::Special]);
+        let text = render(&mut |text, is_reply| self.with_stand_ins(text, is_reply, &special))?;
+        Ok(self.without_stand_ins(&text).text)
+    }
+
     /// The prompt's tokens. `texts` has all that `render` passes to a [`Rewrite`].
     pub fn encode(
         &self,
         texts: &BTreeSet<(String, bool)>,
         render: impl Fn(Rewrite) -> Result<String>,
-    ) -> Result<Vec<u32>> {
+    ) -> Result<Encoded> {
         let render_with = |sites: &BTreeSet<Site>| -> Result<Prompt> {
             let text = render(&mut |text, is_reply| self.with_stand_ins(text, is_reply, sites))?;
             Ok(self.without_stand_ins(&text))
@@ -101,7 +120,8 @@ impl<'a> Guard<'a> {
         for (text, is_reply) in texts {
             self.find_quoted_syntax(text, *is_reply, &chosen, &mut prompt);
         }
-        self.added.encode(&prompt.text, &prompt.from_messages, self.separator)
+        let (tokens, bytes) = self.added.encode(&prompt.text, &prompt.from_messages, self.separator)?;
+        Ok(Encoded { text: prompt.text, tokens, bytes })
     }
 
     /// With their byte offsets. The model's own replies keep the tokens that are not special, such as `<think>`.
