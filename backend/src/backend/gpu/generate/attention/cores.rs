@@ -115,8 +115,8 @@ impl Generator<'_> {
             || options.soft_cap.is_some()
             || options.dropout.is_some()
             || f64::from_bits(options.scale) <= 0.0;
-        let tiling =
-            Tiling::new(self.options.abilities, pass, heads.width.max(heads.value_width), has_options);
+        let width = heads.width.max(heads.value_width);
+        let tiling = Tiling::new(self.options.abilities, pass, width, has_options, options.has_documents);
         let Tiling { features, warps, strips, streamed, in_registers, .. } = tiling;
         let (method, products) = match pass {
             Pass::Attend => ("attend".to_owned(), 2),

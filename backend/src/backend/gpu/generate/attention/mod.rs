@@ -51,8 +51,9 @@ impl<'a> Heads<'a> {
         let likely = if self.options.has_lengths { self.queries.max(self.keys / 2) } else { self.keys };
         let keys = likely.min(self.keys);
         let hidden = if self.options.causal { self.queries.min(keys) / 2 } else { 0 };
-        let seen =
-            (keys - hidden).min(self.options.window.map_or(usize::MAX, |window| window.saturating_mul(2)));
+        let sides = if self.options.causal { 1 } else { 2 };
+        let seen = (keys - hidden)
+            .min(self.options.window.map_or(usize::MAX, |window| window.saturating_mul(sides)));
         (products * (self.width + self.value_width)) as f64 * (self.count * self.queries) as f64 * seen as f64
     }
 }

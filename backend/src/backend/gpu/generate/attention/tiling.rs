@@ -46,8 +46,14 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// For heads of `width`. With `has_options`, each score takes more registers.
-    pub fn new(abilities: Abilities, pass: Pass, width: usize, has_options: bool) -> Self {
+    /// For heads of `width`. With `has_options`, each score takes more registers, and with `has_documents` each row.
+    pub fn new(
+        abilities: Abilities,
+        pass: Pass,
+        width: usize,
+        has_options: bool,
+        has_documents: bool,
+    ) -> Self {
         // A narrower head would leave half of each panel empty.
         let uses_wgmma = abilities.has_wgmma() && width > PANEL / 2;
         let features = width.next_multiple_of(if uses_wgmma { PANEL } else { SIDE });
@@ -72,8 +78,10 @@ impl Tiling {
             (false, _, _) => (8, 1, 32, false, 1),
         };
         let mut tiling = Self { uses_wgmma, features, warps, strips, streamed, in_registers, resident };
-        if has_options {
+        if has_options || has_documents {
             tiling.strips = 1;
+        }
+        if has_options {
             tiling.streamed = (streamed / 2).max(fewest_rows);
             tiling.resident = resident.min(2);
         }

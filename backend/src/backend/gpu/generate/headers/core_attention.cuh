@@ -57,8 +57,17 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
         EACH(n, N / 8) EACH(e, 2) if (n * 8 + e < own_start || n * 8 + e >= own_end) scores[s][n][2 * h + e] = MASKED;
     }
 
+    // The same row, as a value that the compiler takes for new on each turn of a loop. It would otherwise keep the addresses
+    // of the rows' documents in registers, and spill others.
+    static DEVICE I afresh(I row) {
+        int zero = 0;
+        asm volatile("" : "+r"(zero));
+        return row + zero;
+    }
+
     // Only tiles on the diagonal or at an end pay for masks.
     DEVICE void mask_keys(Scores& products, I first, I key) const {
+        if constexpr (R::HAS_DOCUMENTS) first = afresh(first);
         if (rules.is_plain(first, OWNED, key, N) && rules.is_one_document(first, OWNED, key, N)) return;
         EACH(s, STRIPS) EACH(h, 2) {
             const I query = first + T::row_of(s, 2 * h);
@@ -68,6 +77,7 @@ template <class T, int N, bool IN_REGISTERS, class I, class R> struct CoreHead {
 
     // Likewise for a transposed tile.
     DEVICE void mask_queries(Scores& products, I first, I query) const {
+        if constexpr (R::HAS_DOCUMENTS) first = afresh(first);
         if (rules.is_plain(query, N, first, OWNED) && rules.is_one_document(first, OWNED, query, N)) return;
         EACH(s, STRIPS) EACH(h, 2) {
             const I key = first + T::row_of(s, 2 * h);
