@@ -263,3 +263,16 @@ fn documents_that_do_not_fit_say_why() {
     let empty = DynTensor::<f32>::ones_sized(Sizes::any([2, 2, 0, 4]));
     assert!(empty.attention_with(&empty, &empty, &documents(&[2, 0])).to_vec().unwrap().is_empty());
 }
+
+#[test]
+fn a_gpu_holds_no_mask_for_documents() -> Result<()> {
+    const LEN: usize = 1 << 15;
+    let device: Device = "dry:h100+mixed".parse()?;
+    let ids = on(device, &ids_of(&[&[LEN / 4; 4]])).into_dyn();
+    let inputs = [0; 3].map(|_| on(device, &DynTensor::ones_sized(Sizes::any([1, 1, LEN, 16]))));
+    let (_, profile) = Profile::record(|| {
+        both_passes(&inputs, &AttentionOptions::new().causal().documents(&ids).into_dyn())
+    });
+    assert!((LEN..LEN * LEN / 16).contains(&profile.peak_bytes), "{profile}");
+    Ok(())
+}
