@@ -7,6 +7,8 @@
 
 #[path = "workloads/encoder.rs"]
 mod encoder;
+#[path = "workloads/experts.rs"]
+mod experts;
 #[path = "../examples/tiny_lm/model.rs"]
 mod gpt;
 #[path = "workloads/mobilenet.rs"]
@@ -93,6 +95,7 @@ fn main() -> ExitCode {
         let Some(run) = workload(kind, setup, &cluster)
             .or_else(|| pretrained::workload(kind, setup))
             .or_else(|| encoder::workload(kind, setup))
+            .or_else(|| experts::workload(kind, setup))
             .or_else(|| research::workload(kind, setup))
             .or_else(|| vision::workload(kind, setup))
         else {

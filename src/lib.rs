@@ -106,7 +106,7 @@ pub mod prelude {
     pub use crate::Border;
     pub use crate::MergeAxes as _;
     pub use crate::io::{NamedTensors, TensorFile, TokenType};
-    pub use crate::nn::soft_cross_entropy;
+    pub use crate::nn::{Routing, soft_cross_entropy};
     pub use crate::nn::{
         Activation, AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, BlockNames,
         Cache, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d,

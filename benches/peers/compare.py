@@ -16,14 +16,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from workloads import PEERS, VISION
+from workloads import EXPERTS, PEERS, VISION
 
 OURS = "shapewise"
 EAGER = "shapewise-eager"
 STEPS = ["tiny_lm_b1", "tiny_lm_b16", "tiny_lm_b16_nodrop", "mlp_b64", "chain_2048"]
 PRODUCTS = ["64x64x64", "256x256x256", "1024x1024x1024", "2048x2048x2048", "2048x192x768", "192x2048x768", "1x768x50257"]
 NETWORKS = ["resnet18_train_b8", "mobilenet_train_b8", "unet_train_b8", "resnet18_b1", "mobilenet_b1"]
-RESEARCH = ["lstm_train_b32", "per_example_b128", "nanochat_train_b8"]
+RESEARCH = ["lstm_train_b32", "per_example_b128", "nanochat_train_b8", "moe_train_e4", "moe_train_e32", "topk_8"]
 PACKAGES = {peer: "numpy" if peer == "openblas" else peer.partition("-")[0] for peer in PEERS}
 
 # Milliseconds, by workload and framework, one for each round.
@@ -33,6 +33,8 @@ Times = dict[str, dict[str, list[float]]]
 def peers_for(workload: str) -> list[str]:
     if workload.startswith("minilm"):
         return ["onnxruntime"]
+    if workload.startswith(EXPERTS):
+        return ["torch", "torch-compile"]
     if workload.startswith(VISION):
         return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
     if workload.startswith(("lstm", "per_example", "gpt2", "nanochat")) or workload.endswith("+mixed"):

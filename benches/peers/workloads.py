@@ -18,6 +18,7 @@ Run = Callable[[], object]
 
 PEERS = ["torch", "torch-last", "torch-compile", "torch-compile-last", "jax", "openblas", "onnxruntime"]
 VISION = ("resnet18", "mobilenet", "unet")
+EXPERTS = ("moe_train", "topk")
 TRANSFORMERS = ("lora", "llama1b", "minilm")
 
 WARM_UP_SECONDS = 0.5
@@ -40,7 +41,7 @@ def times(run: Run, seconds: float) -> list[float]:
 def workload(peer: str, name: str, device: str | None, as_graph: bool) -> Run:
     name, mixed, _ = name.partition("+mixed")
     kind, _, text = name.removesuffix("_nodrop").removesuffix("_bf16").rpartition("_")
-    arguments: list[float] = [int(size) for size in text.removeprefix("b").split("x")]
+    arguments: list[float] = [int(size) for size in text.lstrip("be").split("x")]
     if kind == "tiny_lm":
         arguments.append(0.0 if name.endswith("_nodrop") else 0.1)
     if kind.startswith(VISION):
@@ -48,6 +49,9 @@ def workload(peer: str, name: str, device: str | None, as_graph: bool) -> Run:
     elif kind == "nanochat_train":
         pretraining = importlib.import_module("nanochat").nanochat_train
         build = functools.partial(pretraining, *arguments, compiled=peer.endswith("-compile"), mixed=bool(mixed))
+    elif kind in EXPERTS:
+        compiled = peer.endswith("-compile")
+        build = functools.partial(importlib.import_module("experts").workload, kind, *arguments, compiled, bool(mixed))
     elif kind == "minilm" and peer == "onnxruntime":
         build = functools.partial(importlib.import_module("encoder").workload, *arguments)
     else:

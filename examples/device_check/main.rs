@@ -7,6 +7,7 @@ mod check;
 mod common;
 mod convolutions;
 mod elements;
+mod experts;
 mod kernels;
 mod loops;
 mod models;
@@ -63,6 +64,8 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     // Recurrent layers.
     checks.extend(recurrent::all());
     checks.extend(randomness::all());
+    // Mixtures of experts.
+    checks.extend(experts::all());
     // Whole models.
     checks.extend(models::all());
     // Linear layers in mixed precision.

@@ -105,7 +105,7 @@ fn decoder(device: Device) -> Result<Vec<Output>> {
 /// A token alone, and so many that an expert's run is cut. The router stays in f32, since it has few outputs.
 fn experts(quantized: Precision, device: Device, allowed: f64) -> Result<Vec<Output>> {
     let mut outputs = Vec::new();
-    for (precision, tokens) in [(quantized, 1), (Precision::BF16, 9), (Precision::F32, 75)] {
+    for (precision, tokens) in [(quantized, 1), (Precision::BF16, 9), (Precision::F32, 30), (quantized, 75)] {
         let mut layer = MixtureOfExperts::<Const<32>, Const<64>, Const<3>>::new(2, &mut Rng::new(0));
         layer.set_precision(precision)?;
         layer.to_device(device)?;

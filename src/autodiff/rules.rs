@@ -196,12 +196,16 @@ fn of_composite(op: &Composite, y: &Node, inputs: &[&Node], which: usize, dy: &N
         }
         Composite::Linear { transposed: true, .. } => dy.as_rows().t().matmul(&x.as_rows()),
         Composite::Linear { transposed: false, .. } => x.as_rows().t().matmul(&dy.as_rows()),
-        Composite::RoutedLinear { matrices, encoding } => {
-            let for_all = dy.unsqueeze(1).expand(&[dy.shape()[0], matrices, dy.shape()[1]]);
-            let d_all =
-                composite::chosen_parts(&for_all, inputs[2]).regroup(1..3, &[matrices * dy.shape()[1]]);
-            let weights = Weights { node: inputs[1].clone(), encoding };
-            if which == 0 { weights.product(&d_all, false) } else { d_all.t().matmul(x) }
+        Composite::RoutedLinear { matrices, transposed, encoding } if which == 0 => {
+            Weights { node: inputs[1].clone(), encoding }.routed_product(dy, inputs[2], matrices, !transposed)
+        }
+        Composite::RoutedLinear { matrices, transposed: true, .. } => {
+            dy.routed_weight_gradient(x, inputs[2], matrices)
+        }
+        Composite::RoutedLinear { matrices, .. } => x.routed_weight_gradient(dy, inputs[2], matrices),
+        Composite::RoutedWeightGrad { matrices } => {
+            let weights = Weights { node: dy.clone(), encoding: None };
+            weights.routed_product(inputs[1 - which], inputs[2], matrices, which == 0)
         }
         Composite::Sigmoid => dy.mul(y.mul(y.rsub(1.0))),
         Composite::Softplus => dy.mul(x.composite(Composite::Sigmoid)),

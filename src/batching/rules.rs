@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use super::{Operand, map, stacked};
 use crate::graph::composite::{Results, define};
-use crate::graph::{Key, Node};
+use crate::graph::{Key, Node, Weights};
 use crate::ir::{Binary, Composite, ConvPass, Convolution, Dims, Elementwise, Op, ProductTypes, View};
 
 /// Whether `node` is random by a key that the mapped function has drawn.
@@ -142,6 +142,9 @@ fn composite(op: &Composite, node: &Node, operands: &[Operand], size: usize) -> 
         Composite::GatherRows if are_shared(&[0]) => folded(node, operands, size, &[1]),
         Composite::Recurrent(_) if are_shared(&[0, 3]) => recurrent(node, operands, size),
         Composite::RecurrentGrad(_) if are_shared(&[0]) => recurrent(node, operands, size),
+        Composite::RoutedLinear { matrices, .. } | Composite::RoutedWeightGrad { matrices } => {
+            smallvec![routed(op, matrices, node, operands, size)]
+        }
         Composite::Custom => smallvec![custom(node, operands, size)],
         Composite::Attention(_)
         | Composite::AttentionGrad(_)
@@ -150,7 +153,6 @@ fn composite(op: &Composite, node: &Node, operands: &[Operand], size: usize) -> 
         | Composite::GeluLinearGrad { .. }
         | Composite::PagedAttention(_)
         | Composite::WritePages(_)
-        | Composite::RoutedLinear { .. }
         | Composite::BatchNorm { .. }
         | Composite::GatherRows
         | Composite::ScatterRows { .. }
@@ -206,6 +208,28 @@ fn as_groups(pass: ConvPass, geometry: &Convolution, operands: &[Operand], size:
     let geometry = Convolution { groups: geometry.groups * size, ..geometry.clone() };
     let second = merged(&operands[1].for_all(size), second_axis);
     separated(&merged(&operands[0].for_all(size), 1).convolution(&second, pass, &geometry), result_axis, size)
+}
+
+/// The rows of all examples make one grouped matmul. Where each has `matrices` of its own, or their gradient, those are stacked.
+fn routed(op: &Composite, matrices: usize, node: &Node, operands: &[Operand], size: usize) -> Node {
+    if size == 0 {
+        return Node::constant(0.0, &stacked(size, node.shape()), node.dtype());
+    }
+    let all = |at: usize| merged(&operands[at].for_all(size), 0);
+    let stacked_index = || {
+        let index = operands[2].for_all(size);
+        merged(&index.add(index.positions(0).mul(matrices as f64)), 0)
+    };
+    let result = match *op {
+        Composite::RoutedLinear { transposed, encoding, .. } if operands[1].batch.is_none() => {
+            let weights = Weights { node: operands[1].example.clone(), encoding };
+            weights.unsorted_routed_product(&all(0), &all(2), matrices, transposed)
+        }
+        Composite::RoutedLinear { transposed, encoding, .. } => Weights { node: all(1), encoding }
+            .routed_product(&all(0), &stacked_index(), size * matrices, transposed),
+        _ => all(0).routed_weight_gradient(&all(1), &stacked_index(), size * matrices),
+    };
+    separated(&result, 0, size)
 }
 
 /// A user's gradient rule is mapped too, once it is needed.

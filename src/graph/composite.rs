@@ -48,11 +48,6 @@ pub(crate) fn class_probabilities(logits: &Node) -> Node {
     powers.mul(total.recip())
 }
 
-/// `[rows, parts, n]` with zeros in all but the part that each row's `index` names.
-pub(crate) fn chosen_parts(parts: &Node, index: &Node) -> Node {
-    parts.only_where(&parts.positions(1).eq(index.reshape(&[index.len(), 1, 1])), 0.0)
-}
-
 /// `arg` is the op's own run-time argument. A definition can make no other.
 pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Results {
     let x = inputs[0];
@@ -64,12 +59,12 @@ pub(crate) fn define(op: &Composite, inputs: &[&Node], arg: Option<Arg>) -> Resu
         Composite::Linear { transposed, encoding } => {
             Weights { node: inputs[1].clone(), encoding }.decoded_product(x, transposed)
         }
-        Composite::RoutedLinear { matrices, encoding } => {
-            let all = Weights { node: inputs[1].clone(), encoding }.decoded_product(x, true);
-            chosen_parts(&all.regroup(1..2, &[matrices, all.shape()[1] / matrices]), inputs[2])
-                .sum(&[1])
-                .squeeze(&[1])
+        Composite::RoutedLinear { matrices, transposed, encoding } => {
+            Weights { node: inputs[1].clone(), encoding }
+                .define_routed_product(x, inputs[2], matrices, transposed)
         }
+        Composite::RoutedWeightGrad { matrices } =>
+            x.define_routed_weight_gradient(inputs[1], inputs[2], matrices),
         Composite::Custom => x.clone(),
         Composite::Relu => x.max(0.0),
         Composite::Sigmoid => x.neg().exp().add(1.0).recip(),

@@ -57,18 +57,6 @@ impl Weights {
         Node::new(Op::Composite(Composite::Linear { transposed, encoding: self.encoding }), &[x, &self.node])
     }
 
-    /// See `Composite::RoutedLinear`. It is fastest if rows with one index are neighbours.
-    #[track_caller]
-    pub fn routed_product(&self, x: &Node, index: &Node, matrices: usize) -> Node {
-        if x.len() == 0 || self.node.len() == 0 {
-            return Node::constant(0.0, &[index.len(), self.shape()[0] / matrices], DType::F32);
-        }
-        Node::new(
-            Op::Composite(Composite::RoutedLinear { matrices, encoding: self.encoding }),
-            &[x, &self.node, index],
-        )
-    }
-
     #[track_caller]
     pub(super) fn decoded_product(&self, x: &Node, transposed: bool) -> Node {
         let matrix = if transposed { self.decoded().t() } else { self.decoded() };

@@ -1,8 +1,9 @@
 //! A mixture of experts.
 
+use super::routing::Routes;
 use super::{Dense, Matrix, init};
 use crate::error::Result;
-use crate::graph::Node;
+use crate::graph::{Grouping, Node};
 use crate::ir::{Composite, DType};
 use crate::shape::compare::after;
 use crate::shape::{Dim, Prod, Project, Shape, Size, check};
@@ -15,8 +16,10 @@ const LAYER: &str = "MixtureOfExperts";
 /// `E` experts, each a [`SwiGlu`](super::SwiGlu) through `F` features, of which a router chooses a few for each position:
 /// `[.., D] -> [.., D]`.
 ///
-/// A CPU multiplies only by the chosen experts. Gradients, and a GPU, do the work of all.
+/// Only the chosen experts are multiplied, in the backward pass too, and no token is dropped. One plan serves any choices.
+/// [`Routing`](super::Routing) gives the loss that keeps the router's choices even.
 #[derive(Module, Clone, Debug)]
+#[doc(alias = "MoE")]
 pub struct MixtureOfExperts<D: Dim, F: Dim, E: Dim> {
     /// Scores the experts. It stays f32 in any precision.
     #[module(rename = "gate")]
@@ -81,18 +84,20 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
         let site = std::panic::Location::caller();
         let (rows, logits) = (x.node.as_rows(), logits.as_rows());
         let experts = logits.shape()[1];
-        let [mut weights, choices] =
-            logits.composite(Composite::Softmax { axis: 1 }).sorted(1, true, self.chosen);
+        let probabilities = logits.composite(Composite::Softmax { axis: 1 });
+        let [mut weights, choices] = probabilities.sorted(1, true, self.chosen);
         if self.is_normalized {
             weights = weights.div(weights.sum(&[1]));
         }
-        // In the order of the experts, so that each one's weights are read once.
-        let [routes, order] = choices.reshape(&[choices.len()]).sorted(0, false, choices.len());
-        let inputs = rows.gather_rows(&order.div(Node::constant(self.chosen as f64, &[], DType::U32)), site);
-        let gate = self.gate.kept().routed_product(&inputs, &routes, experts);
-        let up = self.up.kept().routed_product(&inputs, &routes, experts);
-        let outputs = self.down.kept().routed_product(&gate.silu().mul(up), &routes, experts);
-        let [_, places] = order.sorted(0, false, order.len());
+        Routes { logits, probabilities, choices: choices.clone() }.note();
+
+        // Each choice is a row, and those of one expert are neighbours.
+        let Grouping { index, sources, places } = Grouping::new(&choices.reshape(&[choices.len()]));
+        let inputs =
+            rows.gather_rows(&sources.div(Node::constant(self.chosen as f64, &[], DType::U32)), site);
+        let gate = self.gate.kept().routed_product(&inputs, &index, experts, true);
+        let up = self.up.kept().routed_product(&inputs, &index, experts, true);
+        let outputs = self.down.kept().routed_product(&gate.silu().mul(up), &index, experts, true);
         let by_choice = outputs.gather_rows(&places.reshape(choices.shape()), site);
         Ok(by_choice.mul(weights.unsqueeze(2)).sum(&[1]).reshape(x.node.shape()))
     }

@@ -23,6 +23,7 @@ mod pool;
 mod positions;
 mod recurrent;
 mod rotary;
+mod routing;
 mod state_space;
 mod transformer;
 
@@ -47,6 +48,7 @@ pub use pool::*;
 pub use positions::*;
 pub use recurrent::{Bidirectional, Directions, Forwards, Gru, Lstm, Optional, RecurrentState};
 pub use rotary::{Pairing, RopeScaling, Rotary, Rotation};
+pub use routing::Routing;
 pub use state_space::{CausalConv1d, SelectiveScan};
 pub use transformer::*;
 

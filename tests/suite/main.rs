@@ -29,6 +29,7 @@ mod elements;
 mod encoder_inputs;
 mod encoders;
 mod examples;
+mod experts;
 mod files;
 mod fine_tuning;
 mod gguf;

@@ -88,7 +88,8 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::Matmul(_) => product("matmul", ""),
         Routine::GeluMatmul => product("matmul", " gelu"),
         Routine::GeluMatmulGrad => product("matmul", " gelu_grad"),
-        Routine::RoutedLinear(_) => product("routed_matmul", ""),
+        Routine::RoutedLinear { .. } => product("routed_matmul", ""),
+        Routine::RoutedWeightGrad => product("routed_matmul_weight_grad", ""),
         Routine::Attention(kind) => attention("attention", 0, 2.0, kind.causal),
         Routine::AttentionGrad(kind) => attention("attention_grad", Attention::GRAD_INPUTS, 5.0, kind.causal),
         // Its work depends on lengths that only the run knows.

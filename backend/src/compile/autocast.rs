@@ -111,6 +111,18 @@ fn is_taken(at: usize, all: &[Instr], for_tensor_cores: bool) -> bool {
                 (rows >= SMALLEST && is_large(input(1)) || is_thin(rows, depth, cols))
                     && [0, 1].map(input).iter().all(|x| x.dtype != DType::F16)
             }
+            // A forward pass streams weights in blocks or of f16 as they are.
+            Op::Composite(Composite::RoutedLinear { transposed: true, .. })
+                if !matches!(input(1).dtype, DType::F32 | DType::BF16) =>
+            {
+                false
+            }
+            Op::Composite(
+                Composite::RoutedLinear { matrices, .. } | Composite::RoutedWeightGrad { matrices },
+            ) => {
+                let rows = input(0).shape[0];
+                for_tensor_cores && rows > FEW_ROWS && rows >= SMALLEST * matrices
+            }
             Op::Composite(Composite::Attention(_)) => is_large(input(0)),
             Op::Composite(Composite::AttentionGrad(_)) => is_large(input(Attention::GRAD_INPUTS)),
             Op::Composite(Composite::PagedAttention(_)) => for_tensor_cores,
@@ -369,7 +381,7 @@ impl Pass<'_> {
                 &[0]
             }
             // Weights in blocks or of f16 are rounded as they are read.
-            Op::Composite(Composite::Linear { .. })
+            Op::Composite(Composite::Linear { .. } | Composite::RoutedLinear { .. })
                 if !matches!(self.instrs[instr.inputs[1] as usize].dtype, DType::F32 | DType::BF16) =>
             {
                 &[0]

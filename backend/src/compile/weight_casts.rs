@@ -68,8 +68,10 @@ pub(crate) fn split_off_weight_casts(program: Program) -> (Program, Option<Weigh
 
 /// The matrix of bf16 that a linear layer computes to multiply by it, or by some of its rows.
 fn rounded_weights(product: &Instr, instrs: &[Instr]) -> Option<usize> {
-    use Composite::{GeluLinear, GeluLinearGrad, Linear};
-    let Op::Composite(Linear { .. } | GeluLinear { .. } | GeluLinearGrad { .. }) = product.op else {
+    use Composite::{GeluLinear, GeluLinearGrad, Linear, RoutedLinear};
+    let Op::Composite(Linear { .. } | GeluLinear { .. } | GeluLinearGrad { .. } | RoutedLinear { .. }) =
+        product.op
+    else {
         return None;
     };
     let mut at = product.inputs[1] as usize;

@@ -341,14 +341,24 @@ fn composite(op: &Composite, inputs: &[TypeRef]) -> Inferred {
             let cols = if transposed { first } else { second };
             Type { shape: rows.iter().copied().chain([cols]).collect(), dtype: DType::F32 }
         }
-        Composite::RoutedLinear { matrices, encoding } => {
+        Composite::RoutedLinear { matrices, transposed, encoding } => {
             let [x, weights, index] = exactly(inputs)?;
-            let all =
-                Op::Composite(Composite::Linear { transposed: true, encoding }).infer(&[x, weights], None)?;
-            ensure(x.dtype == DType::F32 && index.dtype == DType::U32, DTYPES)?;
-            let &[rows, cols] = &all.shape[..] else { return Err(SHAPES) };
-            ensure(index.shape == [rows] && matrices > 0 && cols.is_multiple_of(matrices), SHAPES)?;
-            x.with_shape([rows, cols / matrices][..].into())
+            let stack = encoding.map_or(Ok(weights.owned()), |it| Op::Decode(it).infer(&[weights], None))?;
+            ensure([x.dtype, stack.dtype].map(DType::wide) == [DType::F32; 2], DTYPES)?;
+            ensure(index.dtype == DType::U32, DTYPES)?;
+            let (&[rows, depth], &[stacked, k]) = (x.shape, &stack.shape[..]) else { return Err(SHAPES) };
+            ensure(index.shape == [rows] && matrices > 0 && stacked.is_multiple_of(matrices), SHAPES)?;
+            let [inner, cols] = if transposed { [k, stacked / matrices] } else { [stacked / matrices, k] };
+            ensure(depth == inner, SHAPES)?;
+            Type { shape: [rows, cols][..].into(), dtype: DType::F32 }
+        }
+        Composite::RoutedWeightGrad { matrices } => {
+            let [dy, x, index] = exactly(inputs)?;
+            ensure([dy.dtype, x.dtype].map(DType::wide) == [DType::F32; 2], DTYPES)?;
+            ensure(index.dtype == DType::U32, DTYPES)?;
+            let (&[rows, n], &[other_rows, k]) = (dy.shape, x.shape) else { return Err(SHAPES) };
+            ensure(rows == other_rows && index.shape == [rows] && matrices > 0, SHAPES)?;
+            Type { shape: [matrices.saturating_mul(n), k][..].into(), dtype: DType::F32 }
         }
         Composite::Convolution(pass, ref geometry, types) => {
             convolution(pass, geometry, exactly(inputs)?, types)?

@@ -195,11 +195,17 @@ pub enum Composite {
         transposed: bool,
         encoding: Option<Encoding>,
     },
-    /// `(x [rows, k], weights, index [rows])`: each row times the transpose of the matrix `[n, k]` that its u32 names, of
-    /// the `matrices` that the weights hold one below the other. An index out of range gives zeros.
+    /// `(x, weights, index [rows])`: each row times the matrix `[n, k]` that its u32 names, or its transpose, in f32. The weights
+    /// hold the `matrices` one below the other. The indices are in rising order, and below that number.
     RoutedLinear {
         matrices: usize,
+        transposed: bool,
         encoding: Option<Encoding>,
+    },
+    /// `(dy [rows, n], x [rows, k], index [rows])`: the gradient `[matrices n, k]` of those weights, in f32. Each matrix is the
+    /// transpose of `dy` times `x`, over the rows that have chosen it.
+    RoutedWeightGrad {
+        matrices: usize,
     },
     /// The weight is `[outputs, inputs / groups, kernel..]`.
     Convolution(ConvPass, Convolution, ProductTypes),

@@ -165,8 +165,14 @@ pub(crate) enum Routine {
     GeluMatmul,
     /// `(left, right, GELU's input)`, of which the last is contiguous. The results of both are rounded.
     GeluMatmulGrad,
-    /// `(x, weights [k, matrices n], index)`, with weights as for `Matmul`. Its columns and all else are contiguous.
-    RoutedLinear(Option<Encoding>),
+    /// `(x, weights, index)`, with weights as for `Matmul`: `[k, matrices n]` if transposed, and otherwise `[matrices n, k]`.
+    /// Their axis `k` and all else are contiguous.
+    RoutedLinear {
+        transposed: bool,
+        encoding: Option<Encoding>,
+    },
+    /// `(the transpose of dy, x, index)`, of which `dy` and the others are contiguous.
+    RoutedWeightGrad,
     /// Its input is contiguous.
     Decode(Encoding),
     /// The images lie `as_pixels`. So does the weight for a target with `filters_last`, and otherwise it is contiguous.
@@ -249,6 +255,8 @@ impl Routine {
                 Self::Matmul(_)
                     | Self::GeluMatmul
                     | Self::GeluMatmulGrad
+                    | Self::RoutedLinear { .. }
+                    | Self::RoutedWeightGrad
                     | Self::Convolution(..)
                     | Self::Attention(_)
                     | Self::AttentionGrad(_)
@@ -269,7 +277,9 @@ impl Call {
     /// Its inputs as they lie in memory.
     pub fn stored_inputs(&self) -> impl Iterator<Item = Access> {
         self.inputs.iter().enumerate().map(|(at, input)| match self.routine {
-            Routine::Matmul(Some(encoding)) | Routine::RoutedLinear(Some(encoding)) if at == 1 => {
+            Routine::Matmul(Some(encoding)) | Routine::RoutedLinear { encoding: Some(encoding), .. }
+                if at == 1 =>
+            {
                 input.blocks(encoding)
             }
             _ => input.clone(),

@@ -16,8 +16,6 @@ pub struct Target {
     pub bf16_kernels: bool,
     /// Whether each kernel costs a launch, which independent neighbours can share.
     pub shares_launches: bool,
-    /// Whether its sort can stop after the first positions.
-    pub partial_sorts: bool,
     /// Whether its convolutions and pools keep the channels of a position together. Otherwise images are row-major.
     pub channels_last: bool,
     /// Whether the same goes for the filters of its convolutions, and for their gradient.

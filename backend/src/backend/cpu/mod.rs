@@ -52,7 +52,6 @@ pub(super) const TARGET: Target = Target {
     half_products: false,
     bf16_kernels: false,
     shares_launches: false,
-    partial_sorts: true,
     channels_last: true,
     filters_last: false,
     has_own_memory: false,
@@ -84,6 +83,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
             false
         }
         Composite::GatherRows | Composite::ScatterRows { .. } | Composite::Linear { .. } => true,
+        Composite::RoutedWeightGrad { .. } => true,
         Composite::RoutedLinear { .. } | Composite::WritePages(_) | Composite::PagedAttention(_) => true,
         Composite::Attention(_) | Composite::AttentionGrad(_) | Composite::Convolution(..) => {
             dtype.wide() == DType::F32

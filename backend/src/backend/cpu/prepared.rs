@@ -50,8 +50,8 @@ impl Prepared {
             Routine::Matmul(_) => {
                 Self::MatmulF64(Box::new(Matmul::new(call, None, epilogue, buffers, options)?))
             }
-            Routine::RoutedLinear(encoding) => {
-                Self::Routed(Box::new(Routed::new(call, encoding, buffers, options.isa)))
+            Routine::RoutedLinear { .. } | Routine::RoutedWeightGrad => {
+                Self::Routed(Box::new(Routed::new(call, buffers, options.isa)))
             }
             Routine::Convolution(ConvPass::WeightGrad, ref geometry) => {
                 Self::WeightGrad(Box::new(conv::WeightGrad::new(call, geometry, options)))
@@ -130,7 +130,8 @@ impl Prepared {
             Self::Pool(kernel) => kernel.scratch(),
             Self::Attention(attention) => attention.scratch(),
             Self::PagedAttention(attention) => attention.scratch(),
-            Self::Recurrent(_) | Self::Routed(_) => Need::default(),
+            Self::Routed(kernel) => kernel.scratch(),
+            Self::Recurrent(_) => Need::default(),
             Self::Call(call, _) => match call.routine {
                 Routine::ArgSort { axis, .. } => {
                     sort::scratch(call, axis, buffers[call.inputs[0].buffer].dtype)
@@ -179,7 +180,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::WritePages(half) => paged::write(call, half, frame),
             Routine::Recurrence => scan::recurrence(call, isa, frame),
             Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
-            Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, frame),
+            Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, isa, frame),
             Routine::Host { slot } => host::run(call, slot, frame)?,
             Routine::RequireFinite => require_finite(call, frame)?,
             Routine::Check { requirement, site } => check(call, requirement, site, frame)?,
@@ -188,7 +189,8 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
                 unreachable!("only a GPU has {:?}", call.routine)
             }
             Routine::Matmul(_)
-            | Routine::RoutedLinear(_)
+            | Routine::RoutedLinear { .. }
+            | Routine::RoutedWeightGrad
             | Routine::Convolution(..)
             | Routine::Pool(..)
             | Routine::PoolGrad(..)

@@ -46,7 +46,6 @@ pub(super) const TARGET: Target = Target {
     half_products: true,
     bf16_kernels: true,
     shares_launches: true,
-    partial_sorts: false,
     channels_last: true,
     filters_last: true,
     has_own_memory: true,
@@ -81,6 +80,7 @@ fn has_kernel(op: &Composite, dtype: DType) -> bool {
     match op {
         Composite::Linear { .. }
         | Composite::RoutedLinear { .. }
+        | Composite::RoutedWeightGrad { .. }
         | Composite::WritePages(_)
         | Composite::PagedAttention(_) => true,
         Composite::GeluLinear { .. } | Composite::GeluLinearGrad { .. } => true,

@@ -92,21 +92,6 @@ impl Lowering {
         self.rounded(sums, types)
     }
 
-    pub(super) fn argsort(
-        &mut self,
-        keys: &Access,
-        axis: usize,
-        descending: bool,
-        shape: &[usize],
-    ) -> Access {
-        let sorted = if self.target.partial_sorts { shape } else { &keys.layout.shape };
-        let result = (Layout::dense(sorted), DType::U32);
-        let routine = Routine::ArgSort { axis, descending };
-        let mut order = self.call_into(routine, std::slice::from_ref(keys), [result]).remove(0);
-        order.layout.shape[axis] = shape[axis];
-        order
-    }
-
     /// `used` is the number of its results that are read.
     pub(super) fn composite(
         &mut self,
@@ -131,11 +116,18 @@ impl Lowering {
             Composite::GeluLinearGrad { transposed } => {
                 return self.gelu_linear(Routine::GeluMatmulGrad, inputs, transposed, &instr.shape, used);
             }
-            Composite::RoutedLinear { encoding, .. } => {
-                let [x, weights, index] = [0, 1, 2].map(|at| self.contiguous(&inputs[at]));
+            Composite::RoutedLinear { transposed, encoding, .. } => {
+                let x = self.routed_operand(&inputs[0]);
+                let [weights, index] = [1, 2].map(|at| self.contiguous(&inputs[at]));
                 let weights = self.without_gaps(&weights);
-                let weights = self.weight_matrix(weights, true, encoding);
-                self.call(Routine::RoutedLinear(encoding), &[x, weights, index], instr)
+                let weights = self.weight_matrix(weights, transposed, encoding);
+                self.call(Routine::RoutedLinear { transposed, encoding }, &[x, weights, index], instr)
+            }
+            Composite::RoutedWeightGrad { .. } => {
+                let [dy, x] = [0, 1].map(|at| self.routed_operand(&inputs[at]));
+                let index = self.contiguous(&inputs[2]);
+                let left = dy.with_layout(dy.layout.permuted(&[1, 0]));
+                self.call(Routine::RoutedWeightGrad, &[left, x, index], instr)
             }
             Composite::Convolution(pass, ref geometry, types) => {
                 self.convolution(pass, geometry, inputs, &instr.shape, types)
@@ -230,6 +222,12 @@ impl Lowering {
         (0..).zip(parts).all(is_in_place)
             && layout.innermost().1 == 1
             && all.permuted(&memory_order(&all)).is_contiguous()
+    }
+
+    /// Rows as the kernels of grouped matmuls take them.
+    fn routed_operand(&mut self, rows: &Access) -> Access {
+        let rows = if self.target.half_products { rows.clone() } else { self.widened(rows) };
+        self.contiguous(&rows)
     }
 
     /// As the kernels for narrow weights need them.

@@ -153,7 +153,9 @@ impl Lowering {
             }
             Op::Recurrence => self.call(Routine::Recurrence, inputs, instr),
             Op::CumSum { axis } => self.call(Routine::CumSum { axis }, inputs, instr),
-            Op::ArgSort { axis, descending } => self.argsort(&inputs[0], axis, descending, shape),
+            Op::ArgSort { axis, descending } => {
+                self.call(Routine::ArgSort { axis, descending }, inputs, instr)
+            }
             Op::Host => self.call(Routine::Host { slot: instr.slot() }, inputs, instr),
             Op::RequireFinite => self.call(Routine::RequireFinite, inputs, instr),
             Op::Check(requirement) => {

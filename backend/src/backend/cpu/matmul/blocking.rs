@@ -10,7 +10,7 @@ use crate::backend::cpu::operands::STRIP;
 use crate::backend::cpu::simd::SQUARE;
 
 /// Up to this many rows, the product is bound by reading the right operand, so packing it cannot pay.
-const FEW_ROWS: usize = 4;
+pub(super) const FEW_ROWS: usize = 4;
 /// The shortest run of a row of that operand that is worth streaming by itself.
 const SHORTEST_STREAM: usize = 128;
 /// The elements of the right operand that a task of dot products should have, and must have.

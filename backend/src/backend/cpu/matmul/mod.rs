@@ -3,6 +3,7 @@
 #[cfg(feature = "blas")]
 mod blas;
 mod blocking;
+mod groups;
 mod kept;
 mod kernels;
 mod micro;

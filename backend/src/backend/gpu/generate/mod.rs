@@ -9,6 +9,7 @@ mod convolution;
 mod elements;
 mod fallback;
 mod gelu;
+mod grouped;
 mod in_place;
 mod indexing;
 mod launches;
@@ -26,6 +27,7 @@ mod schedule;
 mod source;
 mod streaming;
 mod thin;
+mod top_k;
 mod windows;
 mod writer;
 
@@ -197,7 +199,8 @@ impl Generator<'_> {
             Routine::Matmul(encoding) => self.matmul(call, encoding, epilogue),
             Routine::GeluMatmul | Routine::GeluMatmulGrad => self.gelu_matmul(call),
             Routine::Decode(encoding) => self.decode(&call.inputs[0], encoding, &call.outputs[0]),
-            Routine::RoutedLinear(encoding) => self.routed(call, encoding),
+            Routine::RoutedLinear { transposed, encoding } => self.routed(call, transposed, encoding),
+            Routine::RoutedWeightGrad => self.grouped_weight_gradient(call),
             Routine::Convolution(pass, ref geometry) => self.convolution(call, pass, geometry, epilogue),
             Routine::PadImages { ref before } => self.pad_images(call, before),
             Routine::Pool(pool, ref slidings) => self.pool(call, pool, slidings),

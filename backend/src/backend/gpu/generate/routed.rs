@@ -1,7 +1,7 @@
 //! Products of each row with the matrix of the expert that it has chosen.
 //!
-//! The rows are cut into groups, and a block takes a run of one expert within a group. So where they are sorted by expert, a matrix
-//! is read once for many rows. Any other order gives the same result.
+//! The rows are cut into groups, and a block takes a run of one expert within a group. They are sorted by expert, so a matrix
+//! is read once for many rows. Many rows of bf16 are left to `grouped`.
 
 use super::matmul::SIDE;
 use super::streaming::{MAX_TOKENS, STRIP, Tiling};
@@ -10,10 +10,14 @@ use crate::ir::plan::Call;
 use crate::ir::{DType, Encoding};
 
 impl Generator<'_> {
-    pub(super) fn routed(&mut self, call: &Call, encoding: Option<Encoding>) {
+    pub(super) fn routed(&mut self, call: &Call, transposed: bool, encoding: Option<Encoding>) {
+        if self.grouped_product(call, transposed, encoding) {
+            return;
+        }
         let (input, weights, result) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
         let [rows, cols] = result.layout.shape[..] else { unreachable!("the result is a matrix") };
-        let (depth, experts) = (input.layout.shape[1], weights.layout.shape[1] / cols);
+        let depth = input.layout.shape[1];
+        let experts = weights.layout.len() / (depth * cols);
         // Most runs then fit a group.
         let group = (2 * rows.div_ceil(experts)).next_power_of_two().clamp(SIDE / 2, MAX_TOKENS);
 
@@ -41,14 +45,20 @@ impl Generator<'_> {
             );
             (cols.div_ceil(STRIP * in_block), body)
         } else {
+            let (stack, element) = if transposed {
+                ([depth, experts * cols], format!("b(k, expert * {cols} + first + col)"))
+            } else {
+                ([experts * depth, cols], format!("b(expert * {depth} + k, first + col)"))
+            };
+            let by_rows = !transposed;
             let body = format!(
                 "const I batch = 0, first = tile * {TILE};\nauto a = {};\nauto b = {};\nauto result = {};\n\
                  f32 sums[{}][{TILE} / SIDE] = {{}};\n\
-                 if (is_known) add_product<true, false>(sums, {}, len, (I){depth}, (I){cols} - first,\n\
-                 [&](I row, I k) {{ return a(top + row, k); }}, [&](I k, I col) {{ return b(k, expert * {cols} + first + col); }});\n\
+                 if (is_known) add_product<true, {by_rows}>(sums, {}, len, (I){depth}, (I){cols} - first,\n\
+                 [&](I row, I k) {{ return a(top + row, k); }}, [&](I k, I col) {{ return {element}; }});\n\
                  store_tile(sums, top, top + len, first, (I){cols}, result);",
                 self.operand(input, None, [rows, depth]),
-                self.operand(weights, encoding, [depth, experts * cols]),
+                self.operand(weights, encoding, stack),
                 self.matrix(result),
                 group.div_ceil(SIDE),
                 self.stage(DType::F32),

@@ -51,15 +51,20 @@ impl Generator<'_> {
 
     /// A merge sort. In each round, every element finds its place by a binary search in the neighbouring run.
     pub(super) fn argsort(&mut self, call: &Call, axis: usize, descending: bool) {
+        if self.top_k(call, axis, descending) {
+            return;
+        }
         let source = &call.inputs[0];
         let result = &call.outputs[0];
-        let len = result.layout.shape[axis];
+        let (len, wanted) = (source.layout.shape[axis], result.layout.shape[axis]);
         let rounds = len.next_power_of_two().ilog2().max(1) as usize;
-        let turns = [result.clone(), self.temporary(&result.layout.shape, DType::U32)];
+        let whole =
+            if wanted == len { result.clone() } else { self.temporary(&source.layout.shape, DType::U32) };
+        let turns = [whole, self.temporary(&source.layout.shape, DType::U32)];
         let before = if descending { "precedes(b, a)" } else { "precedes(a, b)" };
         for round in 0..rounds {
             let from = &turns[(rounds - round) % 2];
-            let to = &turns[(rounds - round - 1) % 2];
+            let to = if round + 1 == rounds { result } else { &turns[(rounds - round - 1) % 2] };
             let body = format!(
                 "const I run = (I){}, line = item / {len}, at = item % {len};\n\
                  auto position = [&](I at) {{ return run == 1 ? (u32)at : {}; }};\n\
@@ -70,13 +75,14 @@ impl Generator<'_> {
                  while (low < high) {{\nconst I middle = low + (high - low) / 2;\n\
                  const bool is_earlier = own & 1 ? !before(value(at), value(middle)) : before(value(middle), value(at));\n\
                  if (is_earlier) low = middle + 1;\nelse high = middle;\n}}\n\
-                 {} = position(at);",
+                 const I place = at - (own & 1) * run + low - first;\nif (place < {}) {} = position(at);",
                 self.parameter(Parameter::Number(1 << round)),
                 self.in_line(from, axis, "line", "at"),
                 widened(&self.in_line(source, axis, "line", "position(at)"), self.dtype(source)),
-                self.in_line(to, axis, "line", "at - (own & 1) * run + low - first"),
+                to.layout.shape[axis],
+                self.in_line(to, axis, "line", "place"),
             );
-            self.launch_each(result.layout.len(), &body);
+            self.launch_each(source.layout.len(), &body);
         }
     }
 }

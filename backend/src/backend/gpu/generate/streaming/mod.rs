@@ -58,7 +58,10 @@ impl Product {
 impl Generator<'_> {
     /// `None` unless tensor cores may stream the weights of this product, whatever its rows.
     pub(super) fn streamable(&mut self, call: &Call) -> Option<Product> {
-        let (Routine::Matmul(encoding) | Routine::RoutedLinear(encoding)) = call.routine else { return None };
+        let (Routine::Matmul(encoding) | Routine::RoutedLinear { transposed: true, encoding }) = call.routine
+        else {
+            return None;
+        };
         let (input, weights, result) = (&call.inputs[0], &call.inputs[1], &call.outputs[0]);
         let may_round = self.options.approximates && self.options.abilities.has_tensor_cores();
         let are_matrices =
