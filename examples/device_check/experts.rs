@@ -51,14 +51,14 @@ fn trained(sizes: [usize; 3], precision: Precision, device: Device, allowed: f64
     Ok(Output::all(&tensors)?.into_iter().map(|output| output.within(allowed)).collect())
 }
 
-/// With ties and NaN: lines for a warp and for a block, more positions than either takes, and a strided axis.
+/// With ties and NaN: lines for a warp and for a block, more positions than either takes, and a strided axis of bf16.
 fn top_k(device: Device) -> Result<Vec<Output>> {
     let mut positions = Vec::new();
     for [lines, len, wanted] in [[11, 70, 8], [2, 1100, 3], [3, 100, 40]] {
         let x = (normal::<f32>(&[lines, len], 0, device)? * 4.0).round();
         let x = &x * ((&x - 9.0) / (&x - 9.0));
         positions.push(x.topk_sized::<1, _>(Dyn::size(wanted)).1);
-        positions.push(x.topk_sized::<0, _>(Dyn::size(1)).1);
+        positions.push(x.cast::<bf16>().topk_sized::<0, _>(Dyn::size(1)).1);
     }
     Output::all(&positions)
 }

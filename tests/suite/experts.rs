@@ -128,6 +128,37 @@ fn the_kernels_give_what_the_definitions_do() -> Result<()> {
 }
 
 #[test]
+fn experts_in_the_formats_of_gguf_pass_gradients_back() -> Result<()> {
+    let x = normal(&[7, 256], &mut Rng::new(1));
+    for precision in [Precision::Q4_0, Precision::Q4K, Precision::Q6K] {
+        let gradient = |is_decoded: bool| {
+            let mut layer = mixture([256, 256, 3], Device::cpu());
+            layer.set_precision(precision)?;
+            if is_decoded {
+                layer.set_precision(Precision::F32)?;
+            }
+            Ok::<_, Error>(values(&grad(&x, |x| loss(&layer, x))))
+        };
+        // The forward pass rounds the input of two products in a row to 8 bits.
+        let error = relative_error(&gradient(false)?, &gradient(true)?);
+        assert!(error < 2e-2, "{precision} is off by {error}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_recomputed_layer_has_the_same_gradients_and_an_empty_batch_no_loss() {
+    let layer = mixture([6, 5, 4], Device::cpu());
+    let x = normal(&[9, 6], &mut Rng::new(1));
+    let recomputed = grad(&x, |x| {
+        let (y, routing) = Routing::record(|| shapewise::recompute(|| layer.forward(x)));
+        y.sin().sum_all() + routing.balance_loss()
+    });
+    assert_all_near("recomputed", &[recomputed], &[values(&grad(&x, |x| loss(&layer, x)))]);
+    assert_values(&loss(&layer, &tensor::<f32>(&[], &[0, 6])), &[0.0]);
+}
+
+#[test]
 fn the_threads_change_no_bit() {
     let x = normal(&[400, 48], &mut Rng::new(1)) + 1.0;
     let run = || passes(&mixture([48, 80, 5], Device::cpu()), &x).iter().map(bits).collect::<Vec<_>>();

@@ -122,20 +122,20 @@ fn few_smallest<'a, T: Element, E: Entry>(
     let (blocks, rest) = line.as_chunks::<LANES>();
     let mut least = [E::narrowed(u64::MAX); LANES];
     for block in blocks {
-        for lane in 0..LANES {
-            least[lane] = least[lane].min(E::narrowed(rank(block[lane]) ^ flip));
+        for (least, &value) in least.iter_mut().zip(block) {
+            *least = E::narrowed(rank(value) ^ flip).min(*least);
         }
     }
     // Counting has no branch to mispredict, as a selection would.
     let mut lower = [0u32; LANES];
     for other in least {
-        for lane in 0..LANES {
-            lower[lane] += u32::from(other < least[lane]);
+        for (lower, &own) in lower.iter_mut().zip(&least) {
+            *lower += u32::from(other < own);
         }
     }
     let mut bound = E::narrowed(0);
-    for lane in 0..LANES {
-        bound = bound.max(if lower[lane] < wanted as u32 { least[lane] } else { E::narrowed(0) });
+    for (&lower, &own) in lower.iter().zip(&least) {
+        bound = bound.max(if lower < wanted as u32 { own } else { E::narrowed(0) });
     }
 
     let mut candidates = Candidates::new(wanted, room);

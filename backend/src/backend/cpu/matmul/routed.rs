@@ -130,6 +130,9 @@ impl Routed {
 
     /// Those of a group of `len` rows.
     fn tiles(&self, len: usize) -> Option<Tiles> {
+        if len == 0 && self.stack != Stack::Result {
+            return None;
+        }
         let work = (self.a.rows * self.a.cols).saturating_mul(self.c.cols);
         let all_tasks = tasks_for(work).min(tasks_for(work / TASK_FACTOR).max(TASKS));
         let tasks = (all_tasks * len + self.rows() / 2) / self.rows();
@@ -137,7 +140,6 @@ impl Routed {
         let (rows, shape) = match self.stack {
             // Strips cost more to pack than panels.
             Stack::Result => (self.a.rows, TileShape { aspect: 0.25, ..packed }),
-            _ if len == 0 => return None,
             _ if self.takes_dots(len) => {
                 (len, TileShape { unit: INTEGER_COLS, max_cols: self.c.cols, aspect: 8.0 })
             }

@@ -42,7 +42,8 @@ DEVICE void product_on_cores(Rows<I> a, Rows<I> b, I depth, f32* to, I pitch, I 
             lefts[turn ^ 1].fetch(a, done + PRODUCT_STEP);
             rights[turn ^ 1].fetch(b, done + PRODUCT_STEP);
         }
-        EACH(k, PRODUCT_STEP / 16) {
+        // Unrolled any further, it spills registers on sm_90.
+        _Pragma("unroll 2") for (int k = 0; k < PRODUCT_STEP / 16; k++) {
             u32 left[2][4], right[4];
             EACH(s, 2) lefts[turn].load(left[s], top + s * 16 + odd, k * 16 + late);
             EACH(n, 4) {
