@@ -96,6 +96,7 @@ pub use tensor::{
     Resampling, Rng, Tensor, TensorOf, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute,
     vmap,
 };
+pub use tensor::{Steps, scan};
 
 /// What most programs need: `use shapewise::prelude::*;`.
 ///
@@ -121,10 +122,12 @@ pub mod prelude {
         WeightlessNorm, binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss,
         kl_div_loss, l1_loss, mse_loss, nll_loss, weighted_binary_cross_entropy_with_logits,
     };
+    pub use crate::nn::{Ctc, ctc_loss};
     pub use crate::optim::{
         Adam, AdamRule, AdamW, Ema, Lbfgs, Muon, MuonRule, Optimizer, ParamGroup, RmsProp, RmsPropRule,
         Schedule, Sgd, SgdRule, Step, UpdateRule,
     };
+    pub use crate::scan;
     pub use crate::shape::{
         Any, Ceil, Const, Dim, Dyn, Half, Idx, One, Padded, Prod, Quot, Ranked, SamePadding, Shape, Size,
         Sizes, Sum, Twice, Window,

@@ -112,7 +112,8 @@ pub enum Error {
     /// A tensor was read that has no value.
     #[error(
         "a function cannot read values while it is being traced: they may change from call to call; \
-         inside `vmap`, an example has no value to read, or to update a buffer with, as `BatchNorm` does in training"
+         inside `vmap`, an example has no value to read, or to update a buffer with, as `BatchNorm` does in training; \
+         nor has a step inside `scan`, whose function runs only once: return the tensor as an output instead"
     )]
     #[non_exhaustive]
     NoValue,

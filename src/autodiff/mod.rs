@@ -1,9 +1,11 @@
 //! Reverse-mode differentiation. Gradients are more graph, so they fuse and can be differentiated again.
 
 mod cotangent;
+mod for_loop;
 mod rules;
 
 use cotangent::Cotangent;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::error::Error;
@@ -88,6 +90,8 @@ fn pull_back_along(visits: &[Visit], seeds: &[(&Node, Node)], variables: &[Node]
     for (output, seed) in seeds {
         sums[position(visits, output).expect("the walk starts there")].add(seed.clone());
     }
+    // For each `ForLoop`, the gradients of its results. One backward loop takes them all.
+    let mut loop_seeds = FxHashMap::<usize, Vec<(usize, Node)>>::default();
     for (at, visit) in
         visits.iter().enumerate().rev().filter(|(at, visit)| is_active[*at] && !visit.inputs.is_empty())
     {
@@ -95,6 +99,14 @@ fn pull_back_along(visits: &[Visit], seeds: &[(&Node, Node)], variables: &[Node]
         // Unfinished, so that the slices of all aliases of a variable are joined at once.
         if *visit.node.op() == Op::Alias {
             sums[visit.inputs[0] as usize].absorb(sum);
+            continue;
+        }
+        if let Some(seeds) = loop_seeds.remove(&at) {
+            let inputs: Vec<&Node> = visit.inputs().map(|input| &visits[input].node).collect();
+            let wanted: Vec<bool> = visit.inputs().map(|input| is_active[input]).collect();
+            for (which, gradient) in for_loop::gradients(&visit.node, &inputs, &wanted, &seeds) {
+                sums[visit.inputs[which] as usize].add(gradient);
+            }
             continue;
         }
         let Some(d_result) = sum.finish(&visit.node) else { continue };
@@ -128,6 +140,9 @@ fn pull_back_along(visits: &[Visit], seeds: &[(&Node, Node)], variables: &[Node]
                 if is_active[formula] {
                     sums[formula].add(d_result.failing_like(|| Error::no_gradient(CAPTURED)));
                 }
+            }
+            (&Op::Output(index), _) if matches!(inputs[0].op(), Op::ForLoop(_)) => {
+                loop_seeds.entry(visit.inputs[0] as usize).or_default().push((index, d_result));
             }
             // Straight to the tuple's inputs, so that one op can give all their gradients.
             (&Op::Output(index), _) => {

@@ -53,7 +53,7 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
         }
         Op::CumSum { axis } => dy.flip(axis).cumsum(axis).flip(axis),
         Op::Composite(ref op) => of_composite(op, y, inputs, which, dy)?,
-        Op::Concat { .. } | Op::Recompute | Op::Output(_) => {
+        Op::Concat { .. } | Op::Recompute | Op::Output(_) | Op::ForLoop(_) => {
             unreachable!("the reverse walk handles all of their inputs at once")
         }
         Op::Input(_)

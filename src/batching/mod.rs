@@ -1,7 +1,9 @@
 //! `vmap`: rewrites the graph of one example into that of a batch, whose values have one more axis in front.
 
+mod for_loop;
 mod rules;
 
+use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use crate::graph::composite::Results;
@@ -50,6 +52,13 @@ fn rewrite<'a>(
     let mut is_fresh: Vec<bool> = Vec::with_capacity(visits.len());
     // For each visit, an id below those of the nodes that it becomes.
     let mut starts = Vec::with_capacity(visits.len());
+    // For each tuple, the indices of the results that are read.
+    let mut used = FxHashMap::<usize, Vec<usize>>::default();
+    for visit in visits {
+        if let (&Op::Output(index), Some(tuple)) = (visit.node.op(), visit.inputs().next()) {
+            used.entry(tuple).or_default().push(index);
+        }
+    }
     for (visit, site) in visits.iter().zip(sites(visits)) {
         let node = &visit.node;
         starts.push(Node::fresh_id());
@@ -72,6 +81,7 @@ fn rewrite<'a>(
                     Arg::Bits(starts[first])
                 )]
             }
+            (Op::ForLoop(_), _) => for_loop::batched(node, &operands, size, &used[&rewritten.len()]),
             _ => rules::of(node, &operands, size),
         };
         let passes_on = node.op().is_identity() && operands.first().is_some_and(|operand| operand.is_fresh);

@@ -55,7 +55,8 @@ pub(super) fn of(node: &Node, operands: &[Operand], size: usize) -> Results {
         Op::Composite(ref op) => return composite(op, node, operands, size),
         Op::Input(_) | Op::Const(_) | Op::Scalar | Op::Iota =>
             unreachable!("all examples share {}", node.op().name()),
-        Op::Recompute | Op::Output(_) => unreachable!("the rewrite handles {}", node.op().name()),
+        Op::Recompute | Op::Output(_) | Op::ForLoop(_) =>
+            unreachable!("the rewrite handles {}", node.op().name()),
     }]
 }
 

@@ -50,7 +50,7 @@ impl Probe {
             states,
             vocabulary: logits.size::<2>().get(),
             rope: positions.length_dependence().clone(),
-            has_host_ops: visits.iter().any(|visit| matches!(visit.node.op(), Op::Host)),
+            has_host_ops: visits.iter().any(|visit| visit.node.has_host_kernel()),
         })
     }
 }

@@ -10,9 +10,10 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::expand::expand;
+use super::for_loop::trimmed;
 use crate::backend::{Device, Executable, PlanBytes};
 use crate::error::{Error, Result};
-use crate::ir::Program;
+use crate::ir::{Op, Program};
 
 const MAX_PLANS: usize = 256;
 const USED_ONCE: Limit = Limit { bytes: 16 << 20, largest_plans: 2 };
@@ -42,11 +43,26 @@ pub(super) fn executable(device: Device, program: Program) -> Result<Arc<Executa
 }
 
 pub(super) fn compile(device: Device, program: Program) -> Result<Executable> {
-    let expanded = expand(device.rounded(program.verified("capture"))?, device.target());
+    let mut program = program.verified("capture");
+    if program.instrs.iter().any(|instr| matches!(instr.op, Op::ForLoop(_))) {
+        program = trimmed(program).verified("trim");
+    }
+    device.prepare(for_device(device, program)?)
+}
+
+/// In the device's precision and in the ops that it has kernels for, as are the bodies of its loops.
+fn for_device(device: Device, mut program: Program) -> Result<Program> {
+    for instr in &mut program.instrs {
+        if let Op::ForLoop(for_loop) = &mut instr.op {
+            let body = &mut Arc::make_mut(for_loop).body;
+            *body = for_device(device, std::mem::take(body))?;
+        }
+    }
+    let expanded = expand(device.rounded(program)?, device.target());
     if let Some(instr) = expanded.instrs.iter().find(|instr| instr.len() > MAX_ELEMENTS) {
         return Err(Error::too_large(instr.shape.to_vec()));
     }
-    device.prepare(expanded)
+    Ok(expanded)
 }
 
 struct Cache<P>(Mutex<Plans<P>>);

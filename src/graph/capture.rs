@@ -49,7 +49,8 @@ impl Capture {
                     is_missing_a_value |= matches!(value, Value::Lent) || matches!(node.op(), Op::Input(_));
                     has_lost_a_value |= matches!(value, Value::Lost);
                     let kernel = node.host_kernel().map(|kernel| bindings.push_kernel(kernel));
-                    (kernel.or_else(|| node.arg().map(|arg| bindings.push(arg, None))), None)
+                    let slot = kernel.or_else(|| node.body().map(|body| body.bind(&mut bindings)));
+                    (slot.or_else(|| node.arg().map(|arg| bindings.push(arg, None))), None)
                 }
             };
             let is_pending = strides.is_none();

@@ -1,4 +1,4 @@
-//! Nodes that carry more than an op: a user's kernel or gradient rule, the reason that no gradient can pass, or a loss's divisor.
+//! Nodes that carry more than an op: a user's kernel or gradient rule, the reason that no gradient can pass, a loss's divisor, or a loop's body.
 
 use std::sync::Arc;
 
@@ -18,6 +18,7 @@ pub(super) enum Attachment {
     Cut(&'static str),
     /// A loss, with its divisor if that is not the number of its elements.
     Mean(Option<Node>),
+    Body(Arc<super::for_loop::Body>),
 }
 
 impl Node {
@@ -54,7 +55,7 @@ impl Node {
     pub(super) fn host_kernel(&self) -> Option<HostKernel> {
         match self.attachment()? {
             Attachment::Kernel(kernel) => Some(kernel.clone()),
-            Attachment::Gradient(_) | Attachment::Cut(_) | Attachment::Mean(_) => None,
+            Attachment::Gradient(_) | Attachment::Cut(_) | Attachment::Mean(_) | Attachment::Body(_) => None,
         }
     }
 

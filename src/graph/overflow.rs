@@ -1,4 +1,4 @@
-//! Totals of integers keep their type, so one that does not fit it is an error.
+//! Checks that run inside a plan. Totals of integers keep their type, so one that does not fit it is an error.
 
 use super::Node;
 use crate::ir::{Arg, DType, Elementwise, Op, Reduction, Requirement, Site};

@@ -8,6 +8,7 @@ mod batch_norm;
 mod cache;
 mod class_loss;
 mod convolution;
+mod ctc;
 mod decode_state;
 mod decode_step;
 mod dense;
@@ -33,6 +34,7 @@ pub use batch_norm::BatchNorm;
 pub use cache::*;
 pub use class_loss::{CrossEntropy, cross_entropy, nll_loss, soft_cross_entropy};
 pub use convolution::*;
+pub use ctc::{Ctc, ctc_loss};
 pub use decode_state::DecodeState;
 pub use decode_step::DecodeStep;
 pub use dense::{Dense, Linear};
@@ -55,6 +57,7 @@ pub use transformer::*;
 /// The losses without their mean: one for each element, or for each row of classes. PyTorch's `reduction="none"`.
 pub mod unreduced {
     pub use super::class_loss::each::*;
+    pub use super::ctc::each::*;
     pub use super::loss::each::*;
 }
 

@@ -142,6 +142,11 @@ shape_comparison! {
     /// The classes of a loss, and the shape of their weights.
     ClassWeights: equal, "the loss needs class weights of shape `{A}`, found `{B}`"
 }
+shape_comparison! {
+    /// The axes that number the sequences of a CTC loss, and those of its targets or its lengths.
+    CtcSequences: equal, "ctc_loss: the sequences have the leading axes `{A}`, but their targets or lengths have `{B}`",
+    label = "the log-probabilities are `[.., frames, classes]`, the targets `[.., labels]`, and both lengths `[..]`"
+}
 
 // Patterns
 

@@ -43,6 +43,7 @@ pub use dim::{Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Size, Span, Sum, Twi
 pub use indices::{Coordinates, Idx, IndexedAxis, Indexes};
 pub(crate) use kernel_window::Rule;
 pub use kernel_window::{ConvInput, Doubling, FitsKernel, Halving, KernelWindow, SamePadding, Transpose};
+pub use messages::CtcSequences;
 pub use messages::{
     BiasOf, Channels, ClassWeights, ConvChannels, DocumentsOf, ExpandsTo, Features, FurtherAxes, IndexAxes,
     InnerAxes, Joins, KeyCount, KeyWidth, Labels, LengthsOf, MappedAxis, MaskOf, PaddingMask, Same,

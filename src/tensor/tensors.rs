@@ -44,6 +44,10 @@ impl Nodes {
     pub(super) fn next<S: Shape, T: Element>(&mut self) -> Tensor<S, T> {
         Tensor::wrap(self.0.next().expect("there is a node for each tensor"))
     }
+
+    pub(super) fn rest(self) -> Vec<Node> {
+        self.0.collect()
+    }
 }
 
 /// The same arrangement, with each node replaced by one of the same shape and type.
@@ -81,6 +85,17 @@ impl<S: Shape, T: Element> Tensors for Tensor<S, T> {
     fn prefixed<P: Shape>(&self, nodes: &mut Nodes) -> Self::Prefixed<P> {
         nodes.next()
     }
+}
+
+/// No tensors, as the outputs of a [`scan`](crate::scan) that has only a carry.
+#[diagnostic::do_not_recommend]
+impl Tensors for () {
+    type Owned = ();
+    type Prefixed<P: Shape> = ();
+
+    fn map_raw(&self, _: &mut dyn FnMut(&Raw) -> Raw) {}
+
+    fn prefixed<P: Shape>(&self, _: &mut Nodes) {}
 }
 
 impl<X: Tensors + ?Sized> Tensors for &X {

@@ -123,7 +123,7 @@ pub(crate) fn map_examples<X: Examples, R>(
     (result.expect("the function has run"), outputs)
 }
 
-fn batch_size(op: &'static str, batches: &[Node]) -> Result<usize> {
+pub(super) fn batch_size(op: &'static str, batches: &[Node]) -> Result<usize> {
     let size = |batch: &Node| batch.shape().first().copied();
     match batches.first().and_then(size) {
         Some(first) if batches.iter().all(|batch| size(batch) == Some(first)) => Ok(first),

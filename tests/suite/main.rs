@@ -16,6 +16,7 @@ mod checkpoints;
 mod cluster;
 mod common;
 mod convolution;
+mod ctc;
 mod custom_ops;
 mod decoders;
 mod devices;
@@ -85,6 +86,7 @@ mod released;
 mod reply_masks;
 mod rows;
 mod saved_folders;
+mod scan;
 mod sessions;
 mod settings;
 #[cfg(feature = "pretrained")]

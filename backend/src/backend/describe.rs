@@ -113,5 +113,6 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::Host { .. } => plain("host"),
         Routine::RequireFinite => plain("require_finite"),
         Routine::Check { .. } => plain("check"),
+        Routine::ForLoop { .. } => unreachable!("a profile has the kernels of its body instead"),
     }
 }

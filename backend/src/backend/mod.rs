@@ -30,7 +30,7 @@ pub use storage::{Array, Storage, Vacated};
 pub use transfer::Download;
 
 use crate::error::Result;
-use crate::ir::{Arg, Program, Site};
+use crate::ir::{Arg, ForLoop, Origin, Program, Site};
 
 /// From dense inputs to a dense output of the op's shape and type. It must not panic.
 pub type HostKernel = Arc<dyn Fn(Vec<Array>) -> Result<Array> + Send + Sync>;
@@ -51,6 +51,8 @@ pub struct Bindings {
     /// A run's results, and the address of each of its buffers. They are here so that a repeated run allocates nothing.
     results: Vec<Arc<Storage>>,
     starts: Vec<cpu::Address>,
+    /// For a step of a `ForLoop` on a GPU, the byte of its storage at which each result starts. Otherwise it is empty.
+    result_offsets: Vec<isize>,
 }
 
 impl Bindings {
@@ -63,6 +65,20 @@ impl Bindings {
     pub fn push_kernel(&mut self, kernel: HostKernel) -> u32 {
         self.kernels.push(kernel);
         self.push(Arg::Bits(self.kernels.len() as u64 - 1), None)
+    }
+
+    /// Those for the body of the `ForLoop` that has `slot` and `origin` in this run, with an empty slot for each of its `inputs`.
+    fn of_body(&self, for_loop: &ForLoop, inputs: usize, slot: usize, origin: Origin) -> Self {
+        let slots = for_loop.arguments + inputs;
+        let mut args = self.args[slot - for_loop.arguments..slot].to_vec();
+        args.resize(slots, Arg::Bits(0));
+        Self {
+            args,
+            inputs: vec![None; slots],
+            sites: Vec::from_iter(self.sites.get(origin.0 as usize).copied()),
+            kernels: self.kernels.clone(),
+            ..Self::default()
+        }
     }
 
     /// The memory of the input in `slot`, and its offset there.

@@ -2,6 +2,10 @@
 //!
 //! It shares neither the compiler nor any kernel with the other devices, which are tested against it.
 
+mod for_loop;
+
+use rustc_hash::FxHashMap;
+
 use super::storage::Counted;
 use super::{Array, Bindings, Codec};
 use crate::error::{Error, Result};
@@ -29,6 +33,10 @@ impl Dense {
 
     fn to_array(&self, dtype: DType) -> Result<Array> {
         with_element!(dtype, T => Ok(Array::from_vec(try_collect(self.values.iter().map(|&x| T::from_scalar(x)))?, &self.shape)))
+    }
+
+    fn copied(&self) -> Result<Self> {
+        Self::new(&self.shape, |at| self.at(&at))
     }
 
     /// The element at `position`, which may be of a shape that this one broadcasts to.
@@ -65,9 +73,32 @@ fn moved(position: &[usize], axis: usize, to: usize) -> Dims {
 }
 
 pub(super) fn run(program: &Program, bindings: &Bindings) -> Result<Vec<Array>> {
+    let done = all_values(program, bindings, &|_| None)?;
+    program.outputs.iter().map(|&at| done[at].to_array(program.instrs[at].dtype)).collect()
+}
+
+/// That of each instruction. `given` has those of a loop's inputs, which stay in f64 from step to step.
+fn all_values(
+    program: &Program,
+    bindings: &Bindings,
+    given: &dyn Fn(&Instr) -> Option<Result<Dense>>,
+) -> Result<Vec<Dense>> {
     let mut done: Vec<Dense> = Vec::new();
+    let mut tuples = FxHashMap::<usize, Vec<Dense>>::default();
     for instr in &program.instrs {
         let inputs: Vec<&Dense> = instr.inputs().map(|input| &done[input]).collect();
+        let of_a_loop = match instr.op {
+            Op::ForLoop(ref op) => {
+                tuples.insert(done.len(), for_loop::run(op, instr, &inputs, bindings)?);
+                Some(Dense::new(&[], |_| Scalar::Int(0)))
+            }
+            Op::Output(index) => tuples.get(&(instr.inputs[0] as usize)).map(|all| all[index].copied()),
+            _ => given(instr),
+        };
+        if let Some(value) = of_a_loop {
+            done.push(value?);
+            continue;
+        }
         done.push(if instr.op == Op::Host {
             let arrays = instr.inputs().map(|input| done[input].to_array(program.instrs[input].dtype));
             Dense::of(&bindings.kernels[bindings.args[instr.slot()].bits() as usize](
@@ -77,7 +108,7 @@ pub(super) fn run(program: &Program, bindings: &Bindings) -> Result<Vec<Array>> 
             evaluate(instr, &inputs, bindings)?
         });
     }
-    program.outputs.iter().map(|&at| done[at].to_array(program.instrs[at].dtype)).collect()
+    Ok(done)
 }
 
 fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Dense> {
@@ -228,7 +259,7 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
         Op::RequireFinite | Op::Check(_) | Op::Alias | Op::Detach | Op::Fence | Op::Recompute => {
             Dense::new(shape, |at| inputs[0].at(&at))
         }
-        Op::Host => unreachable!("`run` calls host kernels"),
+        Op::Host | Op::ForLoop(_) => unreachable!("`all_values` runs {}", instr.op.name()),
         Op::Composite(_) | Op::Output(_) => unreachable!("composites are expanded for this device"),
     }
 }

@@ -6,7 +6,7 @@ use super::gpu::Gpu;
 use super::{Array, Bindings, Storage};
 use crate::error::Result;
 use crate::ir::plan::{Access, Buffer, Call, Home, Kernel, Loop, Plan};
-use crate::ir::vec_bytes;
+use crate::ir::{Arg, vec_bytes};
 
 /// The accesses whose bounds depend on the run, which are those of inputs and slices, with their extents.
 pub(super) struct Bounds(Vec<(Access, (isize, isize))>);
@@ -41,16 +41,27 @@ impl Bounds {
     }
 
     pub fn check(&self, buffers: &[Buffer], bindings: &Bindings) {
+        self.check_within(buffers, &bindings.args, |slot, buffer| {
+            let (storage, offset) = bindings.input(slot);
+            (-offset, (storage.bytes() / buffer.dtype.size()) as isize - offset - 1)
+        });
+    }
+
+    /// `extent` gives the lowest and the highest address that may be read of the input in a slot.
+    pub fn check_within(
+        &self,
+        buffers: &[Buffer],
+        args: &[Arg],
+        extent: impl Fn(usize, &Buffer) -> (isize, isize),
+    ) {
         for (access, (low, high)) in &self.0 {
             let buffer = &buffers[access.buffer];
-            let (len, offset) = match buffer.home {
-                Home::Input(slot) => {
-                    (bindings.input(slot).0.bytes() / buffer.dtype.size(), bindings.input(slot).1)
-                }
-                _ => (buffer.len, 0),
+            let (lowest, highest) = match buffer.home {
+                Home::Input(slot) => extent(slot, buffer),
+                _ => (0, buffer.len as isize - 1),
             };
-            let offset = offset + access.shift(&bindings.args);
-            assert!(offset + low >= 0 && offset + high < len as isize, "a kernel reaches outside a buffer");
+            let shift = access.shift(args);
+            assert!(shift + low >= lowest && shift + high <= highest, "a kernel reaches outside a buffer");
         }
     }
 }

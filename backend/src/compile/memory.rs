@@ -43,7 +43,8 @@ pub(super) fn plan(
     for (time, kernel) in kernels.iter().enumerate() {
         planner.place(time, kernel)?;
     }
-    Ok(Plan { buffers: planner.buffers, kernels, outputs, results, arena_bytes: planner.arena.peak })
+    let arena_bytes = planner.arena.peak;
+    Ok(Plan { buffers: planner.buffers, kernels, outputs, results, arena_bytes, varying: 0..0 })
 }
 
 /// The first and the last kernel that touch a buffer.

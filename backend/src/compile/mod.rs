@@ -2,6 +2,7 @@
 
 mod autocast;
 mod casts;
+mod for_loop;
 mod fuse;
 mod hoist;
 mod images;
@@ -17,6 +18,7 @@ mod value;
 mod weight_casts;
 
 pub(crate) use autocast::{Hardware, autocast};
+pub(crate) use for_loop::{compile_body, input_layout};
 pub(crate) use statistics::share_statistics;
 pub(crate) use weight_casts::{WeightCast, WeightCasts, split_off_weight_casts};
 
@@ -26,8 +28,16 @@ use crate::ir::{Program, Target};
 
 /// `program` holds only the composites that `target` has kernels for.
 pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
+    let donations = program.donations.clone();
+    planned(lowered(program, target), &donations, target)
+}
+
+fn lowered(program: Program, target: Target) -> value::Lowered {
     let program = if target.optimize { simplify::simplify(program).verified("simplify") } else { program };
-    let lowered = lower::lower(&program, target);
+    lower::lower(&program, target)
+}
+
+fn planned(lowered: value::Lowered, donations: &[(usize, usize)], target: Target) -> Result<Plan> {
     let roots = roots::choose(&lowered, target);
     let mut kernels = fuse::fuse(&lowered, &roots, target);
     let buffers = lowered.buffers();
@@ -38,5 +48,5 @@ pub(crate) fn compile(program: Program, target: Target) -> Result<Plan> {
         kernels = tile::merge(kernels, &buffers, target.costs);
     }
     let outputs = lowered.outputs.iter().map(|output| lowered.unfenced(output)).collect();
-    memory::plan(kernels, buffers, outputs, &program.donations, target)
+    memory::plan(kernels, buffers, outputs, donations, target)
 }

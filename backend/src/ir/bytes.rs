@@ -1,7 +1,7 @@
 //! About how much of the heap programs and plans hold. Shapes of very many axes count as the usual ones do.
 
-use super::Program;
 use super::plan::{Kernel, Loop, Plan};
+use super::{Instr, Op, Program};
 
 /// What a vector has allocated, without what its items hold.
 pub(crate) fn vec_bytes<T>(items: &Vec<T>) -> usize {
@@ -10,7 +10,12 @@ pub(crate) fn vec_bytes<T>(items: &Vec<T>) -> usize {
 
 impl Program {
     pub fn heap_bytes(&self) -> usize {
-        vec_bytes(&self.instrs) + vec_bytes(&self.outputs) + vec_bytes(&self.donations)
+        let body = |instr: &Instr| match &instr.op {
+            Op::ForLoop(for_loop) => for_loop.body.heap_bytes(),
+            _ => 0,
+        };
+        let bodies: usize = self.instrs.iter().map(body).sum();
+        vec_bytes(&self.instrs) + vec_bytes(&self.outputs) + vec_bytes(&self.donations) + bodies
     }
 }
 

@@ -88,6 +88,9 @@ impl Op {
 
     /// The type of one of a tuple's results.
     pub fn infer_output(&self, index: usize, inputs: &[TypeRef]) -> Inferred {
+        if let Self::ForLoop(for_loop) = self {
+            return for_loop.result_type(index).ok_or("there is no such result");
+        }
         let mut result = self.infer(inputs, None)?;
         match (self, index) {
             (_, 0) | (Self::Composite(Composite::GeluLinear { .. }), 1) => {}
@@ -198,6 +201,7 @@ impl Op {
                 only()?.owned()
             }
             Self::Composite(ref op) => composite(op, inputs)?,
+            Self::ForLoop(ref for_loop) => for_loop.infer(inputs)?,
         })
     }
 }

@@ -1,6 +1,7 @@
 //! The primitives, and the composites that are defined in them.
 
 use std::panic::Location;
+use std::sync::Arc;
 
 use super::{
     Attention, Cell, ConvPass, Convolution, Dims, Encoding, Pages, Pool, ProductTypes, Requirement, Slidings,
@@ -74,6 +75,8 @@ pub enum Op {
     /// Its input. The backward pass rebuilds the nodes from the argument's id on.
     Recompute,
     Composite(Composite),
+    /// A tuple: what its body makes of the inputs, step by step.
+    ForLoop(Arc<super::ForLoop>),
     /// One of the results of a tuple: an op that has several. Nothing else reads a tuple, and none is ever evaluated.
     Output(usize),
 }
@@ -316,6 +319,8 @@ impl Op {
             Self::Map(op) => op.name(),
             Self::Reduce(op, _) => snake_case(op),
             Self::View(view) => snake_case(view),
+            Self::Check(fault) => fault.name().to_owned(),
+            Self::ForLoop(_) => "for_loop".to_owned(),
             Self::Composite(Composite::Linear { .. }) => "matmul".to_owned(),
             Self::Composite(Composite::Convolution(pass, ..)) => pass.name().to_owned(),
             Self::Composite(Composite::Pool(pool, _)) => pool.name().to_owned(),
@@ -327,8 +332,11 @@ impl Op {
         }
     }
 
-    /// Whether it has several results. It is then of the first one's type.
+    /// Whether it has several results. A composite is then of the first one's type.
     pub fn is_tuple(&self) -> bool {
+        if let Self::ForLoop(_) = self {
+            return true;
+        }
         use Composite::{Attention, AttentionGrad, Recurrent, RecurrentGrad};
         matches!(
             self,
@@ -354,6 +362,7 @@ impl Op {
                     | Composite::WritePages(_)
             ),
             Self::Gather { .. } | Self::Scatter { .. } | Self::Overwrite { .. } | Self::Check(_) => true,
+            Self::ForLoop(_) => true,
             other => matches!(other, Self::Input(_) | Self::Scalar | Self::Host | Self::Recompute),
         }
     }

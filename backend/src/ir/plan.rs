@@ -1,5 +1,8 @@
 //! A compiled program: kernels in order, and a home for every buffer. A backend runs it.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::{
@@ -221,6 +224,13 @@ pub(crate) enum Routine {
         requirement: Requirement,
         site: usize,
     },
+    /// The carries are contiguous, and a stacked output is `[steps, pitch]`. After the results comes a spare buffer for
+    /// each carry.
+    ForLoop {
+        for_loop: Arc<super::ForLoop>,
+        slot: usize,
+        target: super::Target,
+    },
     /// It writes its softmaxes if it has a second output.
     Attention(Attention),
     AttentionGrad(Attention),
@@ -243,6 +253,7 @@ impl Routine {
                     | Self::Host { .. }
                     | Self::RequireFinite
                     | Self::Check { .. }
+                    | Self::ForLoop { .. }
             )
     }
 
@@ -257,6 +268,7 @@ impl Routine {
                     | Self::GeluMatmulGrad
                     | Self::RoutedLinear { .. }
                     | Self::RoutedWeightGrad
+                    | Self::ForLoop { .. }
                     | Self::Convolution(..)
                     | Self::Attention(_)
                     | Self::AttentionGrad(_)
@@ -357,12 +369,15 @@ pub(crate) struct Plan {
     pub outputs: Vec<Access>,
     pub results: Vec<ResultBuffer>,
     pub arena_bytes: usize,
+    /// In the body of a `ForLoop`, the slots of the inputs that change from step to step.
+    pub varying: Range<usize>,
 }
 
 impl Plan {
-    /// The slot of a buffer that is an input, unless a result may overwrite it.
+    /// The slot of a buffer that is an input, unless a result may overwrite it or it varies.
     pub fn unchanged_input(&self, buffer: &Buffer) -> Option<usize> {
         let Home::Input(slot) = buffer.home else { return None };
-        self.results.iter().all(|result| result.donor != Some(slot)).then_some(slot)
+        let is_donor = self.results.iter().any(|result| result.donor == Some(slot));
+        (!is_donor && !self.varying.contains(&slot)).then_some(slot)
     }
 }

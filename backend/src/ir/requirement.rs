@@ -9,6 +9,8 @@ pub enum Requirement {
     NoOverflow(DType),
     /// The positions of each packed document are consecutive.
     WholeDocuments,
+    /// An op can take the values of its input. The text says what is wrong with others.
+    ValidInput(&'static str),
 }
 
 impl Requirement {
@@ -17,6 +19,9 @@ impl Requirement {
         match self {
             Self::NoOverflow(dtype) => Error::Overflow { dtype, site },
             Self::WholeDocuments => Error::SplitDocument { site },
+            Self::ValidInput(problem) => {
+                Error::invalid_input(format_args!("{problem}, in the op built at {site}"))
+            }
         }
     }
 }

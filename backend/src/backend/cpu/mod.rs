@@ -7,6 +7,7 @@ mod caches;
 mod chunk;
 mod conv;
 mod floats;
+mod for_loop;
 mod host;
 mod indexing;
 pub(super) mod isa;
@@ -117,7 +118,7 @@ unsafe impl Sync for Address {}
 
 /// The memory of one run, as every kernel sees it.
 ///
-/// Each `unsafe fn` that takes a frame requires the same of it: it was made by `Executable::run` for the
+/// Each `unsafe fn` that takes a frame requires the same of it: it was made by `Executable::run` or a `ForLoop` for the
 /// plan that the kernel is part of, and all earlier kernels have finished. Then every access of the kernel
 /// lies inside its buffer (`Bounds`), whatever the kernel reads has been written, and the
 /// memory planner has given it what it writes to itself.
@@ -215,16 +216,26 @@ impl Executable {
             workspace: arena_start.wrapping_add(self.plan.arena_bytes),
             scratch: Scratch::new(arena_start.wrapping_add(scratch_offset), scratch_bytes),
         };
+        // SAFETY: the frame was just made for this plan.
+        unsafe { self.run_waves(&frame) }?;
+        run::set_outputs(&self.plan, bindings);
+        Ok(())
+    }
+
+    /// # Safety
+    /// See `Frame`.
+    unsafe fn run_waves(&self, frame: &Frame) -> Result<()> {
         let profiling = profile::is_recording();
         for wave in &self.waves {
-            let started = profiling.then(Instant::now);
-            // SAFETY: the frame was just made for this plan, and waves run one after another.
-            unsafe { wave.run(&self.kernels, &frame) }?;
+            // The body of a `ForLoop` notes its own kernels.
+            let is_noted = profiling && !matches!(self.kernels[wave.kernels.start], Prepared::ForLoop(_));
+            let started = is_noted.then(Instant::now);
+            // SAFETY: the caller's, and waves run one after another.
+            unsafe { wave.run(&self.kernels, frame) }?;
             if let Some(started) = started {
-                profile::unclocked(|| self.note(wave, started.elapsed(), bindings));
+                profile::unclocked(|| self.note(wave, started.elapsed(), frame.bindings));
             }
         }
-        run::set_outputs(&self.plan, bindings);
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The kernel for each routine, with whatever could be worked out before it runs.
 
+use super::for_loop;
 use super::matmul::{Matmul, Routed};
 use super::scratch::Need;
 use super::{
@@ -12,6 +13,7 @@ use crate::ir::{ConvPass, DType, Element, Requirement, vec_bytes, with_element};
 
 pub(super) enum Prepared {
     Loops(loops::Tiled),
+    ForLoop(Box<for_loop::Kernel>),
     MatmulF32(Box<Matmul<f32>>),
     MatmulF64(Box<Matmul<f64>>),
     MatmulBF16(Box<bfloat::Matmul>),
@@ -42,6 +44,9 @@ impl Prepared {
             ))));
         }
         Ok(match call.routine {
+            Routine::ForLoop { ref for_loop, slot, target } => {
+                Self::ForLoop(Box::new(for_loop::Kernel::new(call, for_loop, slot, target, options)?))
+            }
             Routine::Matmul(encoding) if buffers[call.outputs[0].buffer].dtype == DType::F32 => {
                 Self::MatmulF32(Box::new(
                     Matmul::new(call, encoding, epilogue, buffers, options)?.keeping_weights(call, plan),
@@ -79,6 +84,7 @@ impl Prepared {
     pub fn heap_bytes(&self) -> usize {
         match self {
             Self::Loops(_) => 0,
+            Self::ForLoop(kernel) => kernel.heap_bytes(),
             Self::MatmulF32(kernel) => size_of_val(&**kernel),
             Self::MatmulF64(kernel) => size_of_val(&**kernel),
             Self::MatmulBF16(kernel) => size_of_val(&**kernel),
@@ -107,6 +113,7 @@ impl Prepared {
     pub fn workspace_bytes(&self) -> usize {
         match self {
             Self::Loops(loops) => loops.workspace_bytes(),
+            Self::ForLoop(kernel) => kernel.workspace_bytes(),
             Self::MatmulF32(matmul) => matmul.workspace_bytes(),
             Self::MatmulF64(matmul) => matmul.workspace_bytes(),
             Self::MatmulBF16(matmul) => matmul.workspace_bytes(),
@@ -122,6 +129,7 @@ impl Prepared {
     pub fn scratch(&self, buffers: &[Buffer]) -> Need {
         match self {
             Self::Loops(loops) => loops.scratch(),
+            Self::ForLoop(kernel) => kernel.scratch(),
             Self::MatmulF32(matmul) => matmul.scratch(),
             Self::MatmulF64(matmul) => matmul.scratch(),
             Self::MatmulBF16(matmul) => matmul.scratch(),
@@ -148,6 +156,7 @@ impl Prepared {
         unsafe {
             match self {
                 Self::Loops(loops) => loops.run(frame),
+                Self::ForLoop(kernel) => kernel.run(frame)?,
                 Self::MatmulF32(matmul) => matmul.run(frame),
                 Self::MatmulF64(matmul) => matmul.run(frame),
                 Self::MatmulBF16(matmul) => matmul.run(frame),
@@ -196,6 +205,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             | Routine::PoolGrad(..)
             | Routine::Recurrent(_)
             | Routine::RecurrentGrad(_)
+            | Routine::ForLoop { .. }
             | Routine::PagedAttention(_)
             | Routine::Attention(_)
             | Routine::AttentionGrad(_) => unreachable!("{:?} is prepared", call.routine),

@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Instant;
 
+use rustc_hash::FxHashMap;
+
 use super::cost::Card;
 use super::driver::{Driver, Function, Owned};
 use super::fallback::Fallback;
@@ -19,26 +21,37 @@ use super::{Address, Context, Gpu, cache, load_kernel, lock, memory};
 use crate::backend::device::MatmulPrecision;
 use crate::backend::run::{self, Bounds};
 use crate::backend::{Array, Bindings, profile};
+use crate::compile::compile_body;
 use crate::error::Result;
-use crate::ir::plan::{Call, Plan};
+use crate::ir::plan::{Call, Plan, Routine};
 use crate::ir::{vec_bytes, with_element};
 
 /// A loop's results take turns on a few addresses, and each combination needs its own recording.
 const MAX_RECORDINGS: usize = 8;
 
 pub(crate) struct Executable {
-    context: &'static Context,
+    pub(super) context: &'static Context,
     plan: Plan,
     options: Options,
-    schedule: Schedule,
-    table: Table,
-    bounds: Bounds,
-    /// Each is a host kernel, or launches that run without the host.
+    pub(super) schedule: Schedule,
+    pub(super) table: Table,
+    pub(super) bounds: Bounds,
+    /// Those of its `ForLoop`s, by their kernels.
+    bodies: FxHashMap<usize, Self>,
+    /// Each is a host kernel, a `ForLoop`, or launches that run without the host.
     stages: Vec<Range<usize>>,
     /// Those of its kernels' binaries.
     code_bytes: usize,
     /// Locked only while the driver is entered.
     loaded: Mutex<Option<Loaded>>,
+}
+
+/// One pass through the launches: a whole run, or one step of a `ForLoop`.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    pub is_first: bool,
+    /// Otherwise a check that fails leaves its status for a later step to find.
+    pub waits_for_checks: bool,
 }
 
 struct Loaded {
@@ -63,8 +76,11 @@ impl Loaded {
     }
 }
 
+fn is_queued(launch: &Launch) -> bool {
+    !matches!(launch.work, Work::Host { .. } | Work::ForLoop(_))
+}
+
 fn stages(launches: &[Launch]) -> Vec<Range<usize>> {
-    let is_queued = |launch: &Launch| !matches!(launch.work, Work::Host { .. });
     let mut stages = Vec::new();
     let mut start = 0;
     for stage in launches.chunk_by(|a, b| is_queued(a) && is_queued(b)) {
@@ -77,6 +93,14 @@ fn stages(launches: &[Launch]) -> Vec<Range<usize>> {
 
 impl Executable {
     pub(in crate::backend) fn new(gpu: Gpu, plan: Plan, precision: MatmulPrecision) -> Result<Self> {
+        let mut bodies = FxHashMap::default();
+        for (at, kernel) in plan.kernels.iter().enumerate() {
+            if let Some(call @ Call { routine: Routine::ForLoop { for_loop, target, .. }, .. }) =
+                kernel.call()
+            {
+                bodies.insert(at, Self::new(gpu, compile_body(for_loop, call, *target)?, precision)?);
+            }
+        }
         let context = gpu.context();
         let driver = context.enter()?;
         let options = Options {
@@ -115,6 +139,7 @@ impl Executable {
             table: Table::new(&schedule),
             schedule,
             bounds,
+            bodies,
             stages,
             code_bytes: binaries.iter().map(Vec::len).sum(),
             loaded: Mutex::new(Some(loaded)),
@@ -130,7 +155,8 @@ impl Executable {
         let Schedule { launches, parameters, buffers, .. } = &self.schedule;
         let schedule = vec_bytes(launches) + vec_bytes(parameters) + vec_bytes(buffers);
         let table = vec_bytes(&self.table.places) + vec_bytes(&self.table.entries);
-        self.plan.heap_bytes() + self.bounds.heap_bytes() + schedule + table + self.code_bytes
+        let bodies: usize = self.bodies.values().map(Self::heap_bytes).sum();
+        self.plan.heap_bytes() + self.bounds.heap_bytes() + schedule + table + self.code_bytes + bodies
     }
 
     /// All inputs lie on this GPU.
@@ -140,14 +166,28 @@ impl Executable {
         run::find_results(&self.plan, bindings, Some(self.gpu()), |bytes| {
             frame::allocate(self.context, bytes)
         })?;
-        let frame = Frame::new(self.context, &self.schedule, &self.table, bindings)?;
-        match self.gpu().dry_card().filter(|_| profile::is_recording()) {
-            Some(card) => self.estimate(card, &frame)?,
-            None => self.run_stages(&frame)?,
-        }
+        let arena = frame::arena(self.context, &self.schedule)?;
+        let frame = Frame::new(self.context, &self.schedule, &self.table, bindings, arena)?;
+        self.run_in(&frame, Part { is_first: true, waits_for_checks: true })?;
         drop(frame);
         run::set_outputs(&self.plan, bindings);
         Ok(())
+    }
+
+    pub(super) fn run_in(&self, frame: &Frame, part: Part) -> Result<()> {
+        match self.gpu().dry_card().filter(|_| profile::is_recording()) {
+            Some(card) => self.estimate(card, frame, part),
+            None => self.run_stages(frame, part),
+        }
+    }
+
+    /// Whether all its launches run without the host.
+    pub(super) fn is_queued_whole(&self) -> bool {
+        self.schedule.launches.iter().all(is_queued)
+    }
+
+    fn body_of(&self, launch: &Launch) -> &Self {
+        &self.bodies[&launch.shares[0].0]
     }
 
     fn with_driver(&self, work: impl FnOnce(&dyn Driver, &mut Loaded) -> Result<()>) -> Result<()> {
@@ -155,23 +195,25 @@ impl Executable {
         work(&**driver, lock(&self.loaded).as_mut().expect("only `drop` unloads it"))
     }
 
-    fn estimate(&self, card: &Card, frame: &Frame) -> Result<()> {
+    fn estimate(&self, card: &Card, frame: &Frame, part: Part) -> Result<()> {
         frame.copies.iter().for_each(|&(_, _, bytes)| profiling::estimate_copy(card, bytes));
-        profiling::estimate_parameters(card, self.schedule.parameters.len() * PARAMETER_BYTES);
-        self.with_driver(|_, loaded| {
-            for launch in &self.schedule.launches {
+        profiling::estimate_parameters(card, self.schedule.parameters.len() * PARAMETER_BYTES, part.is_first);
+        self.schedule.launches.iter().try_for_each(|launch| match &launch.work {
+            Work::ForLoop(call) => self.body_of(launch).run_as_body(call, frame),
+            _ => self.with_driver(|_, loaded| {
                 profiling::estimate(card, launch, loaded.library(launch), &self.plan, frame.bindings);
-            }
-            Ok(())
+                Ok(())
+            }),
         })
     }
 
-    fn run_stages(&self, frame: &Frame) -> Result<()> {
+    fn run_stages(&self, frame: &Frame, part: Part) -> Result<()> {
         let mut times = profile::is_recording().then(|| Times::new(&self.plan));
-        frame.prepare(&**self.context.enter()?)?;
+        frame.prepare(&**self.context.enter()?, part.is_first)?;
         for (at, stage) in self.stages.iter().enumerate() {
             let launches = &self.schedule.launches[stage.clone()];
             match (&launches[0].work, &mut times) {
+                (Work::ForLoop(call), _) => self.body_of(&launches[0]).run_as_body(call, frame)?,
                 (Work::Host { call, slot }, times) => {
                     let started = Instant::now();
                     self.call_host(call, *slot, frame)?;
@@ -184,7 +226,7 @@ impl Executable {
                     self.with_driver(|driver, loaded| self.queue_or_replay(at, driver, loaded, frame))?
                 }
             }
-            if launches.iter().any(|launch| launch.has_checks) {
+            if part.waits_for_checks && launches.iter().any(|launch| launch.has_checks) {
                 frame.read_status()?;
             }
         }
@@ -316,7 +358,7 @@ fn queue_one(launch: &Launch, driver: &dyn Driver, loaded: &mut Loaded, frame: &
                     None => loaded.products[product].run(&addresses),
                 }
             }
-            Work::Host { .. } => unreachable!("a host kernel is a stage of its own"),
+            Work::Host { .. } | Work::ForLoop(_) => unreachable!("it is a stage of its own"),
         }
     }
 }

@@ -27,6 +27,12 @@ pub(super) fn allocate(context: &'static Context, bytes: usize) -> Result<Storag
     Memory::new(context, bytes).map(|memory| Storage::on_gpu(memory, bytes))
 }
 
+/// The memory of a schedule's buffers, which its parameters follow.
+pub(super) fn arena(context: &'static Context, schedule: &Schedule) -> Result<Arc<Storage>> {
+    let bytes = schedule.arena_bytes.saturating_add(schedule.parameters.len() * PARAMETER_BYTES);
+    allocate(context, bytes).map(Arc::new)
+}
+
 /// Queues the writing of `values`.
 ///
 /// # Safety
@@ -71,10 +77,9 @@ impl<'a> Frame<'a> {
         schedule: &'a Schedule,
         table: &'a Table,
         bindings: &'a Bindings,
+        arena: Arc<Storage>,
     ) -> Result<Self> {
-        let Schedule { parameters, buffers, arena_bytes, .. } = schedule;
-        let arena =
-            Arc::new(allocate(context, arena_bytes.saturating_add(parameters.len() * PARAMETER_BYTES))?);
+        let Schedule { buffers, arena_bytes, .. } = schedule;
         let start = |storage: &Storage| {
             storage
                 .memory()
@@ -144,8 +149,8 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Queues the copies, and the parameters.
-    pub fn prepare(&self, driver: &dyn Driver) -> Result<()> {
+    /// Queues the copies, and the parameters. Without `clears_status`, that stays as an earlier frame has left it in this arena.
+    pub fn prepare(&self, driver: &dyn Driver, clears_status: bool) -> Result<()> {
         // SAFETY: each is of what the plan reads of an input, to memory of this run that has room for it.
         self.copies.iter().try_for_each(|&(from, to, bytes)| unsafe { driver.copy(from, to, bytes) })?;
         let value = |(entry, parameter): (&Entry, &Parameter)| match *entry {
@@ -155,9 +160,12 @@ impl<'a> Frame<'a> {
             }
             Entry::Other => self.parameter(parameter),
         };
-        let all = self.table.entries.iter().zip(&self.schedule.parameters).map(value);
+        let first = if clears_status { 0 } else { STATUS_SLOTS };
+        let all = self.table.entries.iter().zip(&self.schedule.parameters).skip(first).map(value);
         // SAFETY: the arena ends in room for all parameters.
-        unsafe { set_parameters(self.context, driver, all, self.parameters) }
+        unsafe {
+            set_parameters(self.context, driver, all, self.parameters + (first * PARAMETER_BYTES) as u64)
+        }
     }
 
     /// Waits for all that is queued, and fails if a check has.
@@ -187,7 +195,9 @@ impl<'a> Frame<'a> {
 fn holder<'a>(buffer: &Buffer, bindings: &'a Bindings, arena: &'a Arc<Storage>) -> (&'a Arc<Storage>, isize) {
     match buffer.home {
         Home::Input(slot) => (bindings.input(slot).0, bindings.input(slot).1 * buffer.dtype.size() as isize),
-        Home::Result(result) => (&bindings.results[result], 0),
+        Home::Result(result) => {
+            (&bindings.results[result], bindings.result_offsets.get(result).copied().unwrap_or(0))
+        }
         Home::Arena(offset) => (arena, offset as isize),
         home => unreachable!("a buffer in {home:?} has no memory"),
     }

@@ -12,6 +12,7 @@ mod driver;
 mod dry;
 mod executable;
 mod fallback;
+mod for_loop;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod foreign;
 mod frame;

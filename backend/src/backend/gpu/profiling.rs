@@ -27,6 +27,10 @@ impl Times {
 
     pub fn note(self, plan: &Plan, bindings: &Bindings) {
         for (kernel, (time, library)) in plan.kernels.iter().zip(self.0) {
+            // Its body has noted its own kernels.
+            if kernel.call().is_some_and(|call| matches!(call.routine, Routine::ForLoop { .. })) {
+                continue;
+            }
             profile::note_kernel(&KernelProfile {
                 library,
                 ..describe::call_of(kernel, &plan.buffers, bindings, time)
@@ -107,7 +111,7 @@ fn time_of(card: &Card, launch: &Launch, call: Option<&Call>) -> Duration {
             }
             Formula::GeluGemm { .. } | Formula::Contraction => Kind::LibraryMatmul,
         },
-        Work::Kernel { .. } | Work::Host { .. } => own_kind(card, call, main),
+        Work::Kernel { .. } | Work::Host { .. } | Work::ForLoop(_) => own_kind(card, call, main),
     };
     if let Some(call) = call.filter(|_| kind == Kind::WeightStream && main.unit != Unit::F32) {
         main.operations *= padding(rows(&call.inputs[0]), STREAMED_TILE);
@@ -142,9 +146,10 @@ pub(super) fn estimate_copy(card: &Card, bytes: usize) {
     note_transfer(card, "copy", bytes, Duration::ZERO);
 }
 
-/// The launch that sets a run's parameters also stands for what it takes to start a run and to wait for it.
-pub(super) fn estimate_parameters(card: &Card, bytes: usize) {
-    note_transfer(card, "parameters", bytes, RUN_LATENCY);
+/// The launch that sets a run's parameters also stands for what it takes to start a run and to wait for it. The later steps of a
+/// `ForLoop` start no run.
+pub(super) fn estimate_parameters(card: &Card, bytes: usize, starts_a_run: bool) {
+    note_transfer(card, "parameters", bytes, if starts_a_run { RUN_LATENCY } else { Duration::ZERO });
 }
 
 fn note_transfer(card: &Card, name: &str, bytes: usize, extra: Duration) {

@@ -6,6 +6,7 @@
 mod assemble;
 mod calls;
 mod first_layer;
+mod for_loop;
 mod order;
 mod reduce;
 
@@ -117,6 +118,7 @@ impl Lowering {
                 let inputs: Vec<Access> = operands.iter().map(|&operand| self.shaped(operand)).collect();
                 match instr.op {
                     Op::Composite(ref op) => return self.composite(op, &inputs, instr, used_results),
+                    Op::ForLoop(ref for_loop) => return self.for_loop(for_loop, &inputs, instr.slot()),
                     _ => self.primitive(instr, &inputs),
                 }
             }
@@ -161,7 +163,7 @@ impl Lowering {
             Op::Check(requirement) => {
                 self.call(Routine::Check { requirement, site: instr.slot() }, inputs, instr)
             }
-            Op::Map(_) | Op::Reduce(..) | Op::Composite(_) | Op::Output(_) => {
+            Op::Map(_) | Op::Reduce(..) | Op::Composite(_) | Op::ForLoop(_) | Op::Output(_) => {
                 unreachable!("it is lowered apart")
             }
             Op::Alias | Op::Detach | Op::Recompute | Op::Fence => unreachable!("it computes nothing"),

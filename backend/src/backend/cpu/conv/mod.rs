@@ -196,7 +196,7 @@ impl Kernel {
     unsafe fn kept_weights(&self, frame: &Frame, weights: *mut f32) -> Option<Arc<Storage>> {
         let (slot, key) = self.kept_as.as_ref()?;
         let storage = frame.bindings.input(*slot).0;
-        storage.derived.get(weights.byte_offset_from(storage.start()), key, || {
+        storage.derived.get(weights.addr().wrapping_sub(storage.start().addr()) as isize, key, || {
             let packed = derived::storage_within(MOST_KEPT_BYTES, self.packing.len() * size_of::<f32>())?;
             self.packing.pack(frame, weights, packed.start().cast());
             Some(packed)

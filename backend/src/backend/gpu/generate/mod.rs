@@ -214,6 +214,7 @@ impl Generator<'_> {
             Routine::Host { slot } => self.on_host(call, slot),
             Routine::RequireFinite => self.require_finite(call),
             Routine::Check { requirement, site } => self.check(call, requirement, site),
+            Routine::ForLoop { .. } => self.launches.add_host(Work::ForLoop(call.clone()), self.kernel),
             Routine::Attention(options) => self.attention(call, options),
             Routine::AttentionGrad(options) => self.attention_gradients(call, options),
             Routine::PagedAttention(options) => self.paged_attention(call, options),

@@ -61,6 +61,8 @@ pub(in crate::backend::gpu) enum Work {
         call: Call,
         slot: usize,
     },
+    /// The host queues the launches of its body for each step.
+    ForLoop(Call),
 }
 
 pub(in crate::backend::gpu) struct Launch {
@@ -89,12 +91,12 @@ pub(in crate::backend::gpu) struct Schedule {
 }
 
 impl Schedule {
-    /// All that reach memory, apart from the dense result of a host kernel.
+    /// All that reach memory, apart from the dense results of a host kernel or a `ForLoop`.
     pub fn accesses(&self) -> impl Iterator<Item = &Access> {
         let by_kernels = self.parameters.iter().filter_map(Parameter::access);
         by_kernels.chain(self.launches.iter().flat_map(|launch| match &launch.work {
             Work::Library { operands, .. } => &operands[..],
-            Work::Host { call, .. } => &call.inputs,
+            Work::Host { call, .. } | Work::ForLoop(call) => &call.inputs,
             Work::Kernel { .. } => &[],
         }))
     }
