@@ -17,6 +17,8 @@ mod mobilenet;
 mod pretrained;
 #[path = "workloads/research.rs"]
 mod research;
+#[path = "workloads/sequences.rs"]
+mod sequences;
 #[path = "../examples/diffusion/unet.rs"]
 mod unet;
 #[path = "workloads/vision.rs"]
@@ -97,6 +99,7 @@ fn main() -> ExitCode {
             .or_else(|| encoder::workload(kind, setup))
             .or_else(|| experts::workload(kind, setup))
             .or_else(|| research::workload(kind, setup))
+            .or_else(|| sequences::workload(kind, setup))
             .or_else(|| vision::workload(kind, setup))
         else {
             eprintln!("error: unknown workload `{name}`; the standard ones are {}", STANDARD.join(", "));

@@ -35,6 +35,8 @@ def peers_for(workload: str) -> list[str]:
         return ["onnxruntime"]
     if workload.startswith(EXPERTS):
         return ["torch", "torch-compile"]
+    if workload.startswith(("ctc", "scan")):  # `torch.compile` calls the same kernel for CTC, and unrolls a loop.
+        return ["torch"]
     if workload.startswith(VISION):
         return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
     if workload.startswith(("lstm", "per_example", "gpt2", "nanochat")) or workload.endswith("+mixed"):

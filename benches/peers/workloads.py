@@ -52,6 +52,8 @@ def workload(peer: str, name: str, device: str | None, as_graph: bool) -> Run:
     elif kind in EXPERTS:
         compiled = peer.endswith("-compile")
         build = functools.partial(importlib.import_module("experts").workload, kind, *arguments, compiled, bool(mixed))
+    elif kind.startswith(("ctc", "scan")):
+        build = functools.partial(getattr(importlib.import_module("sequences"), kind), *arguments)
     elif kind == "minilm" and peer == "onnxruntime":
         build = functools.partial(importlib.import_module("encoder").workload, *arguments)
     else:

@@ -14,6 +14,7 @@ mod models;
 mod products;
 mod randomness;
 mod recurrent;
+mod sequences;
 mod sessions;
 mod streaming;
 
@@ -66,6 +67,7 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     checks.extend(randomness::all());
     // Mixtures of experts.
     checks.extend(experts::all());
+    checks.extend(sequences::all());
     // Whole models.
     checks.extend(models::all());
     // Linear layers in mixed precision.

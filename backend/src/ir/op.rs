@@ -319,7 +319,7 @@ impl Op {
             Self::Map(op) => op.name(),
             Self::Reduce(op, _) => snake_case(op),
             Self::View(view) => snake_case(view),
-            Self::Check(fault) => fault.name().to_owned(),
+            Self::Check(_) => "check".to_owned(),
             Self::ForLoop(_) => "for_loop".to_owned(),
             Self::Composite(Composite::Linear { .. }) => "matmul".to_owned(),
             Self::Composite(Composite::Convolution(pass, ..)) => pass.name().to_owned(),
