@@ -5,7 +5,12 @@ use shapewise::prelude::*;
 use crate::check::{Check, Output, normal, with_gradients};
 
 pub fn all() -> Vec<Check> {
-    vec![Check::new("scan", recurrence), Check::new("nested_scan", nested), Check::new("ctc_loss", ctc)]
+    vec![
+        Check::new("scan", recurrence),
+        Check::new("nested_scan", nested),
+        Check::new("scan_in_bf16", mixed),
+        Check::new("ctc_loss", ctc),
+    ]
 }
 
 /// With a library's products, a check of indices and random numbers, on slices that are not aligned to a vector.
@@ -29,6 +34,21 @@ fn nested(device: Device) -> Result<Vec<Output>> {
             scan(first, xs, |state, rows| scan(state, rows, |state, x| ((state * x).sin(), state + x)));
         outer.1 + outer.0
     }))
+}
+
+/// The weights are cast before the loop.
+fn mixed(device: Device) -> Result<Vec<Output>> {
+    let device = device.with_mixed_precision();
+    let mut layer = Linear::<32, 32>::new(&mut Rng::new(0));
+    layer.to_device(device)?;
+    let xs = normal::<f32>(&[3, 16, 32], 1, device)?.typed::<shape![3, 16, 32]>()?;
+    let last = |layer: &Linear<32, 32>| {
+        scan(xs.at::<0>(0), &xs, |state, x| ((layer.forward(state) + x).tanh(), ())).0
+    };
+    let (_, grads) = value_and_grad(&layer, |layer| last(layer).square().sum_all());
+    let mut tensors = vec![last(&layer).into_dyn()];
+    tensors.extend(layer.parameters().iter().filter_map(|(_, param)| grads.get(param)));
+    Ok(Output::all(&tensors)?.into_iter().map(|output| output.within(2e-2)).collect())
 }
 
 /// With repeated labels, an empty target and one that cannot be aligned.

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::expand::expand;
-use super::for_loop::trimmed;
+use super::for_loop::{hoisted, trimmed};
 use crate::backend::{Device, Executable, PlanBytes};
 use crate::error::{Error, Result};
 use crate::ir::{Op, Program};
@@ -44,10 +44,14 @@ pub(super) fn executable(device: Device, program: Program) -> Result<Arc<Executa
 
 pub(super) fn compile(device: Device, program: Program) -> Result<Executable> {
     let mut program = program.verified("capture");
-    if program.instrs.iter().any(|instr| matches!(instr.op, Op::ForLoop(_))) {
+    if has_for_loops(&program) {
         program = trimmed(program).verified("trim");
     }
     device.prepare(for_device(device, program)?)
+}
+
+fn has_for_loops(program: &Program) -> bool {
+    program.instrs.iter().any(|instr| matches!(instr.op, Op::ForLoop(_)))
 }
 
 /// In the device's precision and in the ops that it has kernels for, as are the bodies of its loops.
@@ -62,7 +66,7 @@ fn for_device(device: Device, mut program: Program) -> Result<Program> {
     if let Some(instr) = expanded.instrs.iter().find(|instr| instr.len() > MAX_ELEMENTS) {
         return Err(Error::too_large(instr.shape.to_vec()));
     }
-    Ok(expanded)
+    Ok(if has_for_loops(&expanded) { hoisted(expanded) } else { expanded })
 }
 
 struct Cache<P>(Mutex<Plans<P>>);

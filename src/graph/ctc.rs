@@ -3,8 +3,10 @@
 //! An alignment is at a label, or at the blank before it. The two kinds of state are kept apart, so both are reached by one
 //! `logaddexp`, where the usual form takes a sum of three. The gradient is the loop's own.
 
+use std::sync::Arc;
+
 use super::{Node, StepGraph};
-use crate::ir::{DType, Requirement, Site};
+use crate::ir::{Composite, DType, Op, Requirement, Site};
 
 const INPUT_LENGTHS: Requirement =
     Requirement::ValidInput("ctc_loss: an input length is negative, or more than the frames that there are");
@@ -36,7 +38,7 @@ impl Node {
         let of_labels =
             self.gather(2, &labels.unsqueeze(1).expand(&[batch, frames, states]), site).transpose(0, 1);
         let of_blank = of_labels.fixed_narrow(2, states - 1, 1);
-        let is_given = Self::iota(&[frames, 1, 1], DType::U32).lt(&input_lengths);
+        let numbers = Self::iota(&[frames], DType::U32);
         // Between two equal labels there must be a blank.
         let may_skip_blank = labels.ne(labels.delayed(1));
 
@@ -45,18 +47,33 @@ impl Node {
             |at_label: &Self| at_label.fixed_narrow(1, 0, states - 1).pad(1, 1, 0, &impossible);
         let nowhere = impossible.expand(labels.shape());
         let first = [nowhere.except_where(&labels.positions(1).eq(0.0), 0.0), nowhere];
-        let step = StepGraph::of(frames, &first, &[of_blank, of_labels, is_given], |carries, frame| {
-            let ([at_blank, at_label], [of_blank, of_labels, is_given]) = (carries, frame) else {
+        let step = StepGraph::of(frames, &first, &[of_blank, of_labels, numbers], |carries, frame| {
+            let ([at_blank, at_label], [of_blank, of_labels, number]) = (carries, frame) else {
                 unreachable!("these are what the loop is given")
             };
-            let to_blank = at_blank.logaddexp(&at_earlier_label(at_label));
-            let to_label = at_label.logaddexp(&may_skip_blank.select(&to_blank, at_blank));
+            let is_given = number.lt(&input_lengths);
+            let to_blank = either(at_blank, &at_earlier_label(at_label));
+            let to_label = either(at_label, &may_skip_blank.select(&to_blank, at_blank));
             let next_blank = is_given.select(&to_blank.add(of_blank), at_blank);
             (vec![next_blank, is_given.select(&to_label.add(of_labels), at_label)], Vec::new())
         });
         let (last, _) = step.repeated(Some(site));
-        last[0].logaddexp(&at_earlier_label(&last[1])).gather(1, &target_lengths, site).neg()
+        either(&last[0], &at_earlier_label(&last[1])).gather(1, &target_lengths, site).neg()
     }
+}
+
+/// `logaddexp`, with a gradient that reads only the two operands. The loop then keeps no masks and no powers.
+fn either(a: &Node, b: &Node) -> Node {
+    let gradients = |operands: &[&Node], _: &Node, dy: &Node| {
+        let (a, b) = (operands[0], operands[1]);
+        // The difference of two equal infinities would be NaN.
+        let gap = a.sub(b).except_where(&a.max(b).eq(f64::NEG_INFINITY), 0.0);
+        let of_a = dy.mul(gap.composite(Composite::Sigmoid));
+        vec![of_a.clone(), dy.sub(of_a)]
+    };
+    a.then(Op::Detach)
+        .logaddexp(&b.then(Op::Detach))
+        .with_gradient(&[a.clone(), b.clone()], Arc::new(gradients))
 }
 
 /// As u32. Evaluating them is an error unless all are from 0 to `most`.

@@ -49,7 +49,7 @@ shape_comparison! {
 }
 comparison! {
     /// The first axes of two tensors that are mapped together.
-    MappedAxis, or [(A, A)], "`vmap` maps the first axis of all its tensors, but one has {A} and another {B}"
+    MappedAxis, or [(A, A)], "`vmap` and `scan` go along the first axis of all their tensors, but one has {A} and another {B}"
 }
 
 // Indices

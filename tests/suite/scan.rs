@@ -439,6 +439,23 @@ fn a_dry_run_has_the_launches_of_each_step() -> Result<()> {
 }
 
 #[test]
+fn mixed_precision_casts_the_weights_once_for_all_steps() -> Result<()> {
+    const WIDTH: usize = 1024;
+    let device: Device = "dry:h100+mixed".parse()?;
+    let mut layer = Linear::<WIDTH, WIDTH>::new(&mut Rng::new(0));
+    layer.to_device(device)?;
+    let first = Tensor::<shape![16, { WIDTH }]>::ones().to_device(device)?;
+    let bytes = |steps: usize| {
+        let inner = |x: &Tensor<shape![16, { WIDTH }]>| scan(x, 1, |x, _| (layer.forward(x).tanh(), ()));
+        let (outcome, profile) = Profile::record(|| scan(&first, steps, |x, _| inner(x)).0.eval());
+        outcome.map(|()| profile.estimated_launches().iter().map(|launch| launch.bytes).sum::<f64>())
+    };
+    let for_each_weight = (bytes(2)? - bytes(1)?) / (WIDTH * WIDTH) as f64;
+    assert!((2.0..3.0).contains(&for_each_weight), "a step moves {for_each_weight} bytes for each weight");
+    Ok(())
+}
+
+#[test]
 fn mistakes_are_named() -> Result<()> {
     let x = vector(&[1f32, 2.]);
     scan(&x, 2, |carry, _| {

@@ -3,10 +3,12 @@
 //! In the graph, every value of the body is one of the op's stacked results. So a gradient can ask later for those that it
 //! needs, without a second forward pass. `trim` drops the others before a plan is compiled.
 
+mod hoist;
 mod trim;
 
 use std::sync::Arc;
 
+pub(super) use hoist::hoisted;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 pub(super) use trim::trimmed;

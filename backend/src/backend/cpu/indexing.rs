@@ -2,12 +2,12 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use super::chunk::{chunks, nth_chunk};
+use super::chunk::nth_chunk;
 use super::lane::{Stored, with_combiner};
 use super::{Frame, team};
 use crate::error::{Error, Result};
 use crate::ir::plan::Call;
-use crate::ir::{Element, Layout, Reduction, with_element};
+use crate::ir::{DType, Element, Layout, Reduction, with_element};
 
 /// The elements that are worth a task of their own.
 pub(super) const TASK: usize = 1 << 14;
@@ -38,35 +38,42 @@ impl<'a> Walk<'a> {
         self.indexed.len().checked_div(self.row_len()).unwrap_or(0)
     }
 
-    /// Calls `visit(position, address, stride, length)` on each run of a row that has one index.
+    /// Calls `visit(column, address, stride, length)` on each run of a row that has one index.
     ///
     /// # Safety
     /// See `Frame`.
     #[inline(always)]
     unsafe fn row(&self, row: usize, mut visit: impl FnMut(usize, isize, isize, usize)) -> Result<()> {
         let indices = &self.call.inputs[1];
-        let first = row * self.row_len();
+        let row_len = self.row_len();
+        let first = row * row_len;
         let index_start = indices.layout.address(first);
         let index_stride = indices.layout.innermost().1;
         let start = self.indexed.address(first);
         let stride = self.indexed.innermost().1;
-        for cols in chunks(0..self.row_len(), if index_stride == 0 { self.row_len() } else { 1 }) {
-            let address = index_start + cols.start as isize * index_stride;
+        let (dtype, words) = (self.frame.dtype(indices), self.frame.origin::<u32>(indices));
+        let length = if index_stride == 0 { row_len } else { 1 };
+        let mut col = 0;
+        while col < row_len {
+            let address = index_start + col as isize * index_stride;
             // SAFETY: the address is that of one of the index tensor's elements.
-            let index = with_element!(self.frame.dtype(indices), T => unsafe { *self.frame.origin::<T>(indices).offset(address) }.to_scalar().to_int());
-            if !(0..self.axis_size as i128).contains(&index) {
+            let index = unsafe {
+                match dtype {
+                    DType::U32 => i128::from(*words.offset(address)),
+                    _ => {
+                        with_element!(dtype, T => (*self.frame.origin::<T>(indices).offset(address)).to_scalar().to_int())
+                    }
+                }
+            };
+            if index < 0 || index >= self.axis_size as i128 {
                 return Err(Error::Index {
                     index,
                     size: self.axis_size,
                     site: self.frame.args[self.site].site(),
                 });
             }
-            visit(
-                first + cols.start,
-                start + cols.start as isize * stride + index as isize * self.axis_stride,
-                stride,
-                cols.len(),
-            );
+            visit(col, start + col as isize * stride + index as isize * self.axis_stride, stride, length);
+            col += length;
         }
         Ok(())
     }
@@ -85,10 +92,10 @@ pub(super) unsafe fn gather(call: &Call, axis: usize, site: usize, frame: &Frame
         let copy = |row| {
             // SAFETY: the walk gives addresses inside the source, and each task has its own rows of the result.
             with_element!(frame.dtype(source), T => unsafe {
-                walk.row(row, |position, address, stride, length| {
-                    let from = frame.origin::<T>(source).offset(address);
-                    let to = frame.origin::<T>(result).add(position);
-                    copy_run(from, stride, to, length);
+                let (from, to) = (frame.origin::<T>(source), frame.origin::<T>(result).add(row * walk.row_len()));
+                walk.row(row, |col, address, stride, length| match length {
+                    1 => to.add(col).write(*from.offset(address)),
+                    _ => copy_run(from.offset(address), stride, to.add(col), length),
                 })
             })
         };
@@ -198,12 +205,14 @@ unsafe fn scatter_as<T: Copy>(
     let walk = Walk::new(call, &result.layout, axis, site, frame);
     // SAFETY: the walk gives addresses inside the result, and the values have the index's shape.
     (0..walk.rows()).try_for_each(|row| unsafe {
-        walk.row(row, |position, address, stride, length| {
-            let from = frame.origin::<T>(values).offset(values.layout.address(position));
-            let to = frame.origin::<T>(result).offset(address);
-            match (values.layout.innermost().1, stride) {
+        let first = frame.origin::<T>(values).offset(values.layout.address(row * walk.row_len()));
+        let (step, origin) = (values.layout.innermost().1, frame.origin::<T>(result));
+        walk.row(row, |col, address, stride, length| {
+            let (from, to) = (first.offset(col as isize * step), origin.offset(address));
+            match (step, stride) {
+                _ if length == 1 => *to = combine(*to, *from),
                 (1, 1) => (0..length).for_each(|i| *to.add(i) = combine(*to.add(i), *from.add(i))),
-                (step, _) => (0..length as isize).for_each(|i| {
+                _ => (0..length as isize).for_each(|i| {
                     *to.offset(i * stride) = combine(*to.offset(i * stride), *from.offset(i * step))
                 }),
             }
