@@ -39,8 +39,10 @@ impl Node {
             self.gather(2, &labels.unsqueeze(1).expand(&[batch, frames, states]), site).transpose(0, 1);
         let of_blank = of_labels.fixed_narrow(2, states - 1, 1);
         let numbers = Self::iota(&[frames], DType::U32);
+        // A step compares its number with these in registers, which is quicker than to load masks.
+        let ends = input_lengths.expand(labels.shape());
         // Between two equal labels there must be a blank.
-        let may_skip_blank = labels.ne(labels.delayed(1));
+        let ends_of_skipping = ends.only_where(&labels.ne(labels.delayed(1)), 0.0);
 
         let impossible = Self::constant(f64::NEG_INFINITY, &[], self.dtype());
         let at_earlier_label =
@@ -51,7 +53,7 @@ impl Node {
             let ([at_blank, at_label], [of_blank, of_labels, number]) = (carries, frame) else {
                 unreachable!("these are what the loop is given")
             };
-            let is_given = number.lt(&input_lengths);
+            let (is_given, may_skip_blank) = (number.lt(&ends), number.lt(&ends_of_skipping));
             let to_blank = either(at_blank, &at_earlier_label(at_label));
             let to_label = either(at_label, &may_skip_blank.select(&to_blank, at_blank));
             let next_blank = is_given.select(&to_blank.add(of_blank), at_blank);

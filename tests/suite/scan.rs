@@ -396,21 +396,74 @@ fn a_host_kernel_runs_once_a_step_and_keeps_its_rule() -> Result<()> {
 }
 
 #[test]
-fn the_plan_does_not_grow_with_the_steps_and_the_forward_pass_runs_once() -> Result<()> {
-    let (field, points) = field_and_points(0.0, Device::cpu());
-    let graph = |steps| ode_loss(&field, &points, steps).graph_text().lines().count();
-    assert_eq!(graph(16_000), graph(2));
-
-    let profile = |steps| -> Result<Profile> {
-        let (loss, grads) = value_and_grad(&field, |field| ode_loss(field, &points, steps));
-        let (outcome, profile) = Profile::record(|| eval((&loss, grads.get(&field.0.weight).as_slice())));
-        outcome.map(|()| profile)
+fn the_plan_is_as_small_for_any_number_of_steps() -> Result<()> {
+    // A profile counts the plans of the whole process.
+    if child_path().is_none() {
+        let output = child("", "".as_ref()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        return Ok(());
+    }
+    let plan_bytes = |steps: usize| {
+        let last = |x: &Tensor<shape![]>| scan(x, steps, |carry, _| ((carry * x).sin(), ())).0;
+        let (outcome, profile) = Profile::record(|| grad(Tensor::new(1f32), last).eval());
+        outcome.map(|()| profile.plan_bytes)
     };
-    let (short, long) = (profile(2)?, profile(50)?);
-    assert_eq!((long.kernels().len(), long.plans_compiled), (short.kernels().len(), 1));
-    let activations = long.kernels().into_iter().filter(|kernel| kernel.name.contains("tanh"));
-    assert_eq!(activations.map(|kernel| kernel.calls).sum::<usize>(), 4 * 50);
+    let (of_one, of_both) = (plan_bytes(10)?, plan_bytes(16_000)?);
+    assert!(of_one < 100_000, "{of_one}");
+    assert_eq!(of_both, 2 * of_one);
     Ok(())
+}
+
+#[test]
+fn a_gradient_repeats_no_forward_pass() -> Result<()> {
+    let (field, points) = field_and_points(0.0, Device::cpu());
+    let (loss, grads) = value_and_grad(&field, |field| ode_loss(field, &points, 50));
+    let (outcome, profile) = Profile::record(|| eval((&loss, grads.get(&field.0.weight).as_slice())));
+    let activations = profile.kernels().into_iter().filter(|kernel| kernel.name.contains("tanh"));
+    assert_eq!((activations.map(|kernel| kernel.calls).sum::<usize>(), profile.plans_compiled), (4 * 50, 1));
+    outcome
+}
+
+#[test]
+fn a_large_body_has_the_same_bits_on_any_number_of_threads() {
+    let inputs = || {
+        let rng = &mut Rng::new(0);
+        [&[300, 130][..], &[3, 300, 130], &[130, 130]].map(|sizes| normal(sizes, rng) * 0.1)
+    };
+    let step: StepFunction = |carry, x, weights| (cell(carry, x, weights).0, carry.softmax::<-1>());
+    let [alone, shared] = [1, 3].map(|threads| {
+        with_threads(threads, || {
+            let results = first_order(&|inputs| scanned(step, inputs), &inputs());
+            eval(&results).map(|()| results).unwrap()
+        })
+    });
+    assert!(alone.iter().map(bits).eq(shared.iter().map(bits)));
+    assert_same("threads", shared, &first_order(&|inputs| unrolled(step, inputs), &inputs()));
+}
+
+#[test]
+fn layers_with_kernels_of_their_own_give_each_example_its_gradient() {
+    type Layers = (Gru<Const<3>, Const<3>>, Linear<3, 3>);
+    type Chunk = Tensor<shape![1, 2, 3]>;
+    let rng = &mut Rng::new(0);
+    let layers: Layers = (Gru::new(1, rng), Linear::new(rng));
+    let examples = Tensor::<shape![2, 4, 1, 2, 3]>::normal(rng);
+    let step = |(gru, linear): &Layers, carry: &Chunk, x: &Chunk| -> Chunk {
+        linear.forward(&gru.forward(&(carry + x))).respell()
+    };
+    let (_, grads) = per_example_grads(&layers, &examples, |layers, xs| {
+        scan(Chunk::zeros(), xs, |carry, x| (step(layers, carry, x), ())).0.sum_all()
+    });
+    for example in 0..2 {
+        let (_, expected) = value_and_grad(&layers, |layers| {
+            let xs = examples.at::<0>(example);
+            (0..4).fold(Chunk::zeros(), |carry, at| step(layers, &carry, &xs.at::<0>(at))).sum_all()
+        });
+        for (path, param) in layers.parameters() {
+            let got = grads.get(&param).unwrap().at::<0>(example);
+            assert_near(&path, &values(&got), &values(&expected.get(&param).unwrap()), 1e-5, 0.);
+        }
+    }
 }
 
 #[test]

@@ -16,9 +16,7 @@ pub(super) use trim::trimmed;
 use super::custom::Attachment;
 use super::{Key, Node, Visit, sites, walk};
 use crate::backend::{Bindings, HostKernel};
-use crate::ir::{
-    Arg, Binary, Composite, DType, Elementwise, ForLoop, Instr, Op, Origin, Program, Site, Strides,
-};
+use crate::ir::{Arg, Binary, Composite, Elementwise, ForLoop, Instr, Op, Origin, Program, Site, Strides};
 
 /// A value that each step hands to the next.
 pub(crate) struct Carry {
@@ -266,8 +264,7 @@ fn drawn_keys(roots: &[&Node], start: u64) -> Vec<Node> {
         keys.extend(inputs.iter().rev().take(halves).map(|&at| at as usize));
     }
     let is_drawn = |&at: &usize| is_new_number[at] && keys.contains(&at);
-    let drawn = (0..visits.len()).filter(is_drawn).map(|at| visits[at].node.clone());
-    drawn.inspect(|half| debug_assert!(half.dtype() == DType::U32 && half.rank() == 0)).collect()
+    (0..visits.len()).filter(is_drawn).map(|at| visits[at].node.clone()).collect()
 }
 
 impl Node {
