@@ -229,7 +229,7 @@ pub(crate) enum Routine {
     ForLoop {
         for_loop: Arc<super::ForLoop>,
         slot: usize,
-        target: super::Target,
+        target: Box<super::Target>,
     },
     /// It writes its softmaxes if it has a second output.
     Attention(Attention),

@@ -44,8 +44,8 @@ impl Prepared {
             ))));
         }
         Ok(match call.routine {
-            Routine::ForLoop { ref for_loop, slot, target } => {
-                Self::ForLoop(Box::new(for_loop::Kernel::new(call, for_loop, slot, target, options)?))
+            Routine::ForLoop { ref for_loop, slot, ref target } => {
+                Self::ForLoop(Box::new(for_loop::Kernel::new(call, for_loop, slot, **target, options)?))
             }
             Routine::Matmul(encoding) if buffers[call.outputs[0].buffer].dtype == DType::F32 => {
                 Self::MatmulF32(Box::new(

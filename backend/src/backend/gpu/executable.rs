@@ -98,7 +98,7 @@ impl Executable {
             if let Some(call @ Call { routine: Routine::ForLoop { for_loop, target, .. }, .. }) =
                 kernel.call()
             {
-                bodies.insert(at, Self::new(gpu, compile_body(for_loop, call, *target)?, precision)?);
+                bodies.insert(at, Self::new(gpu, compile_body(for_loop, call, **target)?, precision)?);
             }
         }
         let context = gpu.context();

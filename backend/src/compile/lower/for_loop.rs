@@ -33,7 +33,7 @@ impl Lowering {
             let pitch = Layout::dense(&shape[1..]).len().next_multiple_of(alignment.div_ceil(dtype.size()));
             (Layout::dense(&[for_loop.steps, pitch]), *dtype)
         });
-        let routine = Routine::ForLoop { for_loop: for_loop.clone(), slot, target: self.target };
+        let routine = Routine::ForLoop { for_loop: for_loop.clone(), slot, target: Box::new(self.target) };
         let mut results = self.call_into(routine, &operands, carries.clone().chain(rows).chain(carries));
         results.truncate(types.len());
         for (result, Type { shape, .. }) in results[for_loop.carries..].iter_mut().zip(stacked) {
