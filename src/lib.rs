@@ -43,6 +43,7 @@
 //! | `image` | `ImageFolder`, a dataset of pictures |
 //! | `mpi` | several ranks in a [`Cluster`](train::Cluster) |
 //! | `pretrained` | the Hugging Face hub, tokenizers and image files, for [`models`] |
+//! | `linalg` | `cholesky`, `solve`, `qr`, `eigh`, `svd` and their like |
 //! | `ndarray` | conversions to and from its arrays |
 //! | `blas` | f32 products by OpenBLAS or MKL |
 //!
@@ -83,6 +84,8 @@ pub use module::{
     Buffer, ExampleGrads, Forward, Grads, Mode, Module, Param, Precision, Traced, Trainable, Visitor,
     per_example_grads, trace, value_and_grad, value_and_grad_with,
 };
+pub use module::complex::ComplexParam;
+
 // The compiler's messages use the shortest path to a type, and are full of this one.
 #[doc(hidden)]
 pub use shape::Const;
@@ -91,6 +94,7 @@ pub use shapewise_macros::Module;
 #[cfg(feature = "onnx")]
 pub use shapewise_macros::onnx;
 pub use tensor::augment::{Border, ImageShape};
+pub use tensor::Complex;
 pub use tensor::{
     AttentionOptions, Bitwise, CustomOp, DynTensor, Examples, Logical, MergeAxes, Nested, Operand, Prefixed,
     Resampling, Rng, Tensor, TensorOf, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute,
@@ -143,6 +147,7 @@ pub mod prelude {
         gradcheck, hvp, jacobian, jvp, per_example_grads, rearrange, recompute, shape, sizes, trace,
         value_and_grad, value_and_grad_with, vmap,
     };
+    pub use crate::{Complex, ComplexParam};
 }
 
 /// What the macros expand to. It is no part of the API.

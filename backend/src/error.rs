@@ -121,6 +121,10 @@ pub enum Error {
     #[error("the op `{}` {}", short_name(name), lines(problem))]
     #[non_exhaustive]
     Op { name: String, problem: String },
+    /// A factorization or a solve, perhaps in a gradient, met a matrix that is singular, not positive definite or not finite.
+    #[error("{op}: {problem}")]
+    #[non_exhaustive]
+    Matrix { op: &'static str, problem: String },
     /// `gradcheck` found a wrong gradient. Inputs and elements count from 0.
     #[error(
         "the gradient of element {element} of input {input} is {gradient}, but finite differences give {estimate}"

@@ -2,6 +2,7 @@
 
 mod cotangent;
 mod for_loop;
+mod numerical;
 mod rules;
 
 use cotangent::Cotangent;

@@ -51,6 +51,7 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
             let d_terms = inputs[0].flip(1).delayed(1).recurrence(&dy.flip(1), 1).flip(1);
             if which == 0 { d_terms.mul(y.delayed(1)) } else { d_terms }
         }
+        Op::Numerical(op) => super::numerical::gradient(op, y, inputs, which, dy),
         Op::CumSum { axis } => dy.flip(axis).cumsum(axis).flip(axis),
         Op::Composite(ref op) => of_composite(op, y, inputs, which, dy)?,
         Op::Concat { .. } | Op::Recompute | Op::Output(_) | Op::ForLoop(_) => {

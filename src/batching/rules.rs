@@ -51,6 +51,8 @@ pub(super) fn of(node: &Node, operands: &[Operand], size: usize) -> Results {
             on_all(node.op().clone()),
         Op::Matmul(types) => matmul([operands[0], operands[1]], types),
         Op::Recurrence => return folded(node, operands, size, &[0, 1]),
+        Op::Numerical(op) if op.is_solve() => Node::solve(op, &Vec::from_iter(&aligned())),
+        Op::Numerical(_) => on_all(node.op().clone()),
         Op::Host => each_in_turn(node, operands, size),
         Op::Composite(ref op) => return composite(op, node, operands, size),
         Op::Input(_) | Op::Const(_) | Op::Scalar | Op::Iota =>

@@ -19,6 +19,8 @@ mod expand;
 mod fingerprint;
 mod gamma;
 mod for_loop;
+mod fourier;
+mod linalg;
 mod listing;
 mod means;
 mod movement;

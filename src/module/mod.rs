@@ -3,6 +3,7 @@
 mod adapter;
 pub(crate) mod base;
 mod buffer;
+pub(crate) mod complex;
 mod containers;
 mod conversion;
 mod grads;

@@ -1,8 +1,10 @@
 //! The checks that need arithmetic. Each is a `const fn` on sizes that may be unknown, so the one function
 //! refuses a mistake in constants when the program is built, and a mistake in run-time sizes when it runs.
 
+mod numerical;
 mod operands;
 
+pub use numerical::*;
 pub use operands::*;
 
 use super::describe::Part::{Axis as Dim, Number, Shape, Text};

@@ -139,6 +139,9 @@ dim!(@impl [D: Dim] Flat<D>: Formula = *D::AXIS, operands: D, D);
 /// What a layer that upsamples gives: `D` for a [`Half<D>`], and for any other dim its [`Prod`] with 2.
 pub type Twice<D> = <D as Dim>::Doubled;
 
+/// What `rfft` gives for `D` real values: `D / 2 + 1` frequencies.
+pub type Bins<D> = Sum<Quot<D, Const<2>>, Const<1>>;
+
 macro_rules! arithmetic {
     ($($(#[$doc:meta])* $name:ident, $operator:ident, $method:ident, $by_number:ty;)*) => {$(
         $(#[$doc])*

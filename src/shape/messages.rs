@@ -148,6 +148,17 @@ shape_comparison! {
     label = "the log-probabilities are `[.., frames, classes]`, the targets `[.., labels]`, and both lengths `[..]`"
 }
 
+// Linear algebra
+
+comparison! {
+    /// The rows and the columns of a matrix that must be square.
+    SquareSides, or [(A, A)], "the matrix must be square, but has {A} rows and {B} columns"
+}
+comparison! {
+    /// The side of a matrix, and the rows of the right-hand side that it is solved for.
+    Equations, or [(A, A)], "cannot solve: the matrix has {A} rows, the right-hand side has {B}"
+}
+
 // Patterns
 
 comparison! {

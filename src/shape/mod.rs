@@ -22,6 +22,8 @@ mod evaluate;
 mod formulas;
 mod indices;
 mod kernel_window;
+#[cfg(feature = "linalg")]
+mod matrices;
 pub mod messages;
 #[allow(missing_debug_implementations, reason = "its type has no values")]
 mod named;
@@ -39,11 +41,13 @@ pub use axis::{At, Ax, AxisList, Before, DimAt, Insert, Over, Permutes, Pick, Sw
 pub use class::NoFormula;
 pub use compare::Stretch;
 use describe::Axes;
-pub use dim::{Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Size, Span, Sum, Twice};
+pub use dim::{Bins, Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Size, Span, Sum, Twice};
 pub use indices::{Coordinates, Idx, IndexedAxis, Indexes};
 pub(crate) use kernel_window::Rule;
 pub use kernel_window::{ConvInput, Doubling, FitsKernel, Halving, KernelWindow, SamePadding, Transpose};
 pub use messages::CtcSequences;
+#[cfg(feature = "linalg")]
+pub use matrices::{Matrices, Solves, Square};
 pub use messages::{
     BiasOf, Channels, ClassWeights, ConvChannels, DocumentsOf, ExpandsTo, Features, FurtherAxes, IndexAxes,
     InnerAxes, Joins, KeyCount, KeyWidth, Labels, LengthsOf, MappedAxis, MaskOf, PaddingMask, Same,

@@ -3,13 +3,17 @@
 mod arithmetic;
 mod attention;
 pub(crate) mod augment;
+mod complex;
 mod convert;
 mod create;
 mod custom;
 mod dynamic;
 mod elementwise;
+mod fourier;
 mod gradcheck;
 mod indexing;
+#[cfg(feature = "linalg")]
+mod linalg;
 mod linear;
 mod merge;
 mod movement;
@@ -35,6 +39,7 @@ use std::panic::Location;
 
 pub use arithmetic::{Bitwise, Logical, Operand};
 pub use attention::AttentionOptions;
+pub use complex::Complex;
 pub use create::Nested;
 pub(crate) use create::{on_cpu, on_no_device};
 pub use custom::CustomOp;

@@ -110,6 +110,7 @@ fn routine(call: &Call) -> (String, f64) {
         Routine::Recurrence => plain("recurrence"),
         Routine::CumSum { .. } => plain("cumsum"),
         Routine::ArgSort { .. } => plain("argsort"),
+        Routine::Numerical(op) => (sized(op.name(), shape(op.inputs_read() - 1)), 0.0),
         Routine::Host { .. } => plain("host"),
         Routine::RequireFinite => plain("require_finite"),
         Routine::Check { .. } => plain("check"),

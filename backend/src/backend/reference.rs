@@ -1,6 +1,7 @@
 //! The reference device: each primitive by its definition, one element at a time, in f64.
 //!
 //! It shares neither the compiler nor any kernel with the other devices, which are tested against it.
+//! FFTs and factorizations are the exception: it runs the same kernels, in f64.
 
 mod for_loop;
 
@@ -260,6 +261,11 @@ fn evaluate(instr: &Instr, inputs: &[&Dense], bindings: &Bindings) -> Result<Den
             Dense::new(shape, |at| inputs[0].at(&at))
         }
         Op::Host | Op::ForLoop(_) => unreachable!("`all_values` runs {}", instr.op.name()),
+        Op::Numerical(op) => {
+            let arrays = inputs.iter().map(|input| input.to_array(DType::F64)).collect::<Result<Vec<_>>>()?;
+            let exact = Dense::of(&super::cpu::numerical::on_arrays(op, &arrays, shape)?)?;
+            Dense::new(shape, |at| exact.at(&at).cast(dtype))
+        }
         Op::Composite(_) | Op::Output(_) => unreachable!("composites are expanded for this device"),
     }
 }

@@ -25,6 +25,7 @@ constructors! {
     Config { place: String, problem: String }
     ForeignGradients { path: String }
     Lost {}
+    Matrix { op: &'static str, problem: String }
     Mismatch { path: PathBuf, missing: Vec<String>, unexpected: Vec<String>, misshapen: Vec<(String, Vec<usize>, Vec<usize>)> }
     NameTaken { kind: &'static str, name: String }
     NewerFormat { path: PathBuf, found: u64, newest: u64 }

@@ -125,6 +125,7 @@ impl Op {
                 stated?.owned()
             }
             Self::Host => stated?.owned(),
+            Self::Numerical(op) => super::numerical::infer(op, inputs).ok_or(SHAPES)?,
             Self::Output(_) => only().and(stated)?.owned(),
             Self::Map(op) => map(op, inputs, stated)?,
             Self::Reduce(_, ref axes) => reduced(only()?, axes)?,

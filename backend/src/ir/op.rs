@@ -4,7 +4,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::{
-    Attention, Cell, ConvPass, Convolution, Dims, Encoding, Pages, Pool, ProductTypes, Requirement, Slidings,
+    Attention, Cell, ConvPass, Convolution, Dims, Encoding, Numerical, Pages, Pool, ProductTypes, Requirement, Slidings,
     Strides, View,
 };
 
@@ -60,6 +60,8 @@ pub enum Op {
         axis: usize,
         descending: bool,
     },
+    /// An FFT or a factorization, which every device runs on the host.
+    Numerical(Numerical),
     /// A user's function of its inputs, which is a run-time argument.
     Host,
     /// Its input, or an error if that is not finite.
@@ -321,6 +323,7 @@ impl Op {
             Self::View(view) => snake_case(view),
             Self::Check(_) => "check".to_owned(),
             Self::ForLoop(_) => "for_loop".to_owned(),
+            Self::Numerical(op) => op.name().to_owned(),
             Self::Composite(Composite::Linear { .. }) => "matmul".to_owned(),
             Self::Composite(Composite::Convolution(pass, ..)) => pass.name().to_owned(),
             Self::Composite(Composite::Pool(pool, _)) => pool.name().to_owned(),

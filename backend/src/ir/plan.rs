@@ -216,6 +216,8 @@ pub(crate) enum Routine {
         axis: usize,
         descending: bool,
     },
+    /// It gets only the inputs that it reads, and each of their items is contiguous.
+    Numerical(super::Numerical),
     Host {
         slot: usize,
     },
@@ -246,6 +248,7 @@ impl Routine {
     pub fn can_fail(&self) -> bool {
         let checks_rows = matches!(self, Self::GatherRows { .. } | Self::ScatterRows { .. });
         checks_rows
+            || matches!(self, Self::Numerical(op) if !op.is_fft())
             || matches!(
                 self,
                 Self::Gather { .. }
@@ -273,6 +276,7 @@ impl Routine {
                     | Self::Attention(_)
                     | Self::AttentionGrad(_)
                     | Self::PagedAttention(_)
+                    | Self::Numerical(_)
             )
     }
 }

@@ -4,7 +4,10 @@
 
 mod attention;
 mod augment;
+mod fourier;
 mod indexing;
+#[cfg(feature = "linalg")]
+mod linalg;
 mod linear;
 mod movement;
 mod reduce;
@@ -13,6 +16,8 @@ mod window;
 use std::fmt;
 
 pub(crate) use attention::{Documents, Heads, Options};
+#[cfg(feature = "linalg")]
+pub(crate) use linalg::System;
 pub(crate) use reduce::{Over, Reducer};
 pub(crate) use window::settings;
 

@@ -17,6 +17,7 @@ mod lane;
 mod loops;
 mod math;
 mod matmul;
+pub(super) mod numerical;
 pub(super) mod operands;
 mod paged;
 mod pool;

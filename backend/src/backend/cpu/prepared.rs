@@ -190,6 +190,7 @@ unsafe fn run_call(call: &Call, isa: Isa, frame: &Frame) -> Result<()> {
             Routine::Recurrence => scan::recurrence(call, isa, frame),
             Routine::CumSum { axis } => scan::cumsum(call, axis, frame),
             Routine::ArgSort { axis, descending } => sort::argsort(call, axis, descending, isa, frame),
+            Routine::Numerical(op) => super::numerical::run(op, call, frame)?,
             Routine::Host { slot } => host::run(call, slot, frame)?,
             Routine::RequireFinite => require_finite(call, frame)?,
             Routine::Check { requirement, site } => check(call, requirement, site, frame)?,

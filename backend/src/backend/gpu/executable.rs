@@ -20,7 +20,7 @@ use super::warning::warn_once;
 use super::{Address, Context, Gpu, cache, load_kernel, lock, memory};
 use crate::backend::device::MatmulPrecision;
 use crate::backend::run::{self, Bounds};
-use crate::backend::{Array, Bindings, profile};
+use crate::backend::{Array, Bindings, cpu, profile};
 use crate::compile::compile_body;
 use crate::error::Result;
 use crate::ir::plan::{Call, Plan, Routine};
@@ -214,9 +214,9 @@ impl Executable {
             let launches = &self.schedule.launches[stage.clone()];
             match (&launches[0].work, &mut times) {
                 (Work::ForLoop(call), _) => self.body_of(&launches[0]).run_as_body(call, frame)?,
-                (Work::Host { call, slot }, times) => {
+                (Work::Host { call }, times) => {
                     let started = Instant::now();
-                    self.call_host(call, *slot, frame)?;
+                    self.call_host(call, frame)?;
                     times.iter_mut().for_each(|times| times.add(&launches[0], None, started.elapsed()));
                 }
                 (_, Some(times)) => {
@@ -320,12 +320,19 @@ impl Executable {
     }
 
     /// The driver is not entered meanwhile, since the kernel may use this GPU itself.
-    fn call_host(&self, call: &Call, slot: usize, frame: &Frame) -> Result<()> {
+    fn call_host(&self, call: &Call, frame: &Frame) -> Result<()> {
         let dense = |array: Array| with_element!(array.dtype, T => Ok(Array::from_vec(array.clone().on_host()?.to_vec::<T>()?, &array.layout.shape)));
-        let kernel = &frame.bindings.kernels[frame.bindings.args[slot].bits() as usize];
-        let result =
-            kernel(call.inputs.iter().map(|input| dense(frame.array(input))).collect::<Result<_>>()?)?;
+        let inputs = || call.inputs.iter().map(|input| dense(frame.array(input))).collect::<Result<Vec<_>>>();
         let to = &call.outputs[0];
+        let result = match call.routine {
+            // A dry run has no values, and a factorization would refuse its zeros.
+            Routine::Numerical(_) if self.gpu().dry_card().is_some() => return Ok(()),
+            Routine::Numerical(op) => cpu::numerical::on_arrays(op, &inputs()?, &to.layout.shape)?,
+            Routine::Host { slot } => {
+                frame.bindings.kernels[frame.bindings.args[slot].bits() as usize](inputs()?)?
+            }
+            _ => unreachable!("{:?} runs on the GPU", call.routine),
+        };
         assert_eq!((result.layout(), result.dtype), (&to.layout, self.schedule.buffers[to.buffer].dtype));
         let bytes = &result.storage.as_slice()[..to.layout.len() * result.dtype.size()];
         // SAFETY: the output is dense, and has as many elements of the same type.

@@ -7,6 +7,7 @@ mod assemble;
 mod calls;
 mod first_layer;
 mod for_loop;
+mod numerical;
 mod order;
 mod reduce;
 
@@ -158,6 +159,7 @@ impl Lowering {
             Op::ArgSort { axis, descending } => {
                 self.call(Routine::ArgSort { axis, descending }, inputs, instr)
             }
+            Op::Numerical(op) => self.numerical(op, inputs, instr),
             Op::Host => self.call(Routine::Host { slot: instr.slot() }, inputs, instr),
             Op::RequireFinite => self.call(Routine::RequireFinite, inputs, instr),
             Op::Check(requirement) => {

@@ -211,7 +211,7 @@ impl Generator<'_> {
             Routine::Recurrence => self.recurrence(call),
             Routine::CumSum { axis } => self.cumsum(call, axis),
             Routine::ArgSort { axis, descending } => self.argsort(call, axis, descending),
-            Routine::Host { slot } => self.on_host(call, slot),
+            Routine::Host { .. } | Routine::Numerical(_) => self.on_host(call),
             Routine::RequireFinite => self.require_finite(call),
             Routine::Check { requirement, site } => self.check(call, requirement, site),
             Routine::ForLoop { .. } => self.launches.add_host(Work::ForLoop(call.clone()), self.kernel),
@@ -226,8 +226,8 @@ impl Generator<'_> {
         }
     }
 
-    fn on_host(&mut self, call: &Call, slot: usize) {
-        self.launches.add_host(Work::Host { call: call.clone(), slot }, self.kernel);
+    fn on_host(&mut self, call: &Call) {
+        self.launches.add_host(Work::Host { call: call.clone() }, self.kernel);
     }
 
     /// False if no library takes it. Otherwise that is also given the workspace that it asks for, as a last operand.

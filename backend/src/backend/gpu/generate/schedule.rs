@@ -59,7 +59,6 @@ pub(in crate::backend::gpu) enum Work {
     },
     Host {
         call: Call,
-        slot: usize,
     },
     /// The host queues the launches of its body for each step.
     ForLoop(Call),
