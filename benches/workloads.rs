@@ -17,6 +17,8 @@ mod mobilenet;
 mod pretrained;
 #[path = "workloads/research.rs"]
 mod research;
+#[path = "workloads/science.rs"]
+mod science;
 #[path = "workloads/sequences.rs"]
 mod sequences;
 #[path = "../examples/diffusion/unet.rs"]
@@ -100,6 +102,7 @@ fn main() -> ExitCode {
             .or_else(|| experts::workload(kind, setup))
             .or_else(|| research::workload(kind, setup))
             .or_else(|| sequences::workload(kind, setup))
+            .or_else(|| science::workload(kind, setup))
             .or_else(|| vision::workload(kind, setup))
         else {
             eprintln!("error: unknown workload `{name}`; the standard ones are {}", STANDARD.join(", "));

@@ -80,11 +80,11 @@ pub use backend::{Device, InstructionSet};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ir::{DType, Element, Float, Index, Number};
+pub use module::complex::ComplexParam;
 pub use module::{
     Buffer, ExampleGrads, Forward, Grads, Mode, Module, Param, Precision, Traced, Trainable, Visitor,
     per_example_grads, trace, value_and_grad, value_and_grad_with,
 };
-pub use module::complex::ComplexParam;
 
 // The compiler's messages use the shortest path to a type, and are full of this one.
 #[doc(hidden)]
@@ -93,8 +93,8 @@ use shapewise_backend::{backend, error, ir};
 pub use shapewise_macros::Module;
 #[cfg(feature = "onnx")]
 pub use shapewise_macros::onnx;
-pub use tensor::augment::{Border, ImageShape};
 pub use tensor::Complex;
+pub use tensor::augment::{Border, ImageShape};
 pub use tensor::{
     AttentionOptions, Bitwise, CustomOp, DynTensor, Examples, Logical, MergeAxes, Nested, Operand, Prefixed,
     Resampling, Rng, Tensor, TensorOf, Tensors, einsum, eval, grad, gradcheck, hvp, jacobian, jvp, recompute,
@@ -111,7 +111,6 @@ pub mod prelude {
     pub use crate::Border;
     pub use crate::MergeAxes as _;
     pub use crate::io::{NamedTensors, TensorFile, TokenType};
-    pub use crate::nn::{Routing, soft_cross_entropy};
     pub use crate::nn::{
         Activation, AttentionConfig, AvgPool, AvgPool1d, AvgPool2d, BatchNorm, Bidirectional, BlockNames,
         Cache, CausalConv1d, CausalSelfAttention, Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d,
@@ -127,6 +126,7 @@ pub mod prelude {
         kl_div_loss, l1_loss, mse_loss, nll_loss, weighted_binary_cross_entropy_with_logits,
     };
     pub use crate::nn::{Ctc, ctc_loss};
+    pub use crate::nn::{Routing, soft_cross_entropy};
     pub use crate::optim::{
         Adam, AdamRule, AdamW, Ema, Lbfgs, Muon, MuonRule, Optimizer, ParamGroup, RmsProp, RmsPropRule,
         Schedule, Sgd, SgdRule, Step, UpdateRule,
@@ -182,6 +182,7 @@ mod manual {
         Tensors "../docs/tensors.md"
         Shapes "../docs/shapes.md"
         Autograd "../docs/autograd.md"
+        Science "../docs/science.md"
         Training "../docs/training.md"
         Decoder "../docs/decoder.md"
         Devices "../docs/devices.md"

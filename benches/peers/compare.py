@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from workloads import EXPERTS, PEERS, VISION
+from workloads import EXPERTS, PEERS, SCIENCE, VISION
 
 OURS = "shapewise"
 EAGER = "shapewise-eager"
@@ -35,7 +35,7 @@ def peers_for(workload: str) -> list[str]:
         return ["onnxruntime"]
     if workload.startswith(EXPERTS):
         return ["torch", "torch-compile"]
-    if workload.startswith(("ctc", "scan")):  # `torch.compile` calls the same kernel for CTC, and unrolls a loop.
+    if workload.startswith(("ctc", "scan", *SCIENCE)):  # `torch.compile` calls the same kernels, and unrolls a loop.
         return ["torch"]
     if workload.startswith(VISION):
         return [peer for peer in PEERS if peer.startswith("torch")] if "_train" in workload else ["torch-last", "onnxruntime"]
@@ -55,7 +55,7 @@ def build(*flags: str) -> str:
 
 
 def measure(workloads: list[str], rounds: int, threads: int) -> Times:
-    ours = build()
+    ours = build(*(["--features", "linalg"] if any(name.startswith("cholesky") for name in workloads) else []))
     if hasattr(os, "sched_setaffinity"):  # JAX takes its number of threads from this alone.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     os.environ.update(dict.fromkeys(["RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(threads)))

@@ -19,6 +19,7 @@ Run = Callable[[], object]
 PEERS = ["torch", "torch-last", "torch-compile", "torch-compile-last", "jax", "openblas", "onnxruntime"]
 VISION = ("resnet18", "mobilenet", "unet")
 EXPERTS = ("moe_train", "topk")
+SCIENCE = ("fft", "cholesky")
 TRANSFORMERS = ("lora", "llama1b", "minilm")
 
 WARM_UP_SECONDS = 0.5
@@ -54,6 +55,8 @@ def workload(peer: str, name: str, device: str | None, as_graph: bool) -> Run:
         build = functools.partial(importlib.import_module("experts").workload, kind, *arguments, compiled, bool(mixed))
     elif kind.startswith(("ctc", "scan")):
         build = functools.partial(getattr(importlib.import_module("sequences"), kind), *arguments)
+    elif kind in SCIENCE:
+        build = functools.partial(getattr(importlib.import_module("science"), kind), *arguments)
     elif kind == "minilm" and peer == "onnxruntime":
         build = functools.partial(importlib.import_module("encoder").workload, *arguments)
     else:

@@ -11,6 +11,7 @@ mod experts;
 mod kernels;
 mod loops;
 mod models;
+mod numerical;
 mod products;
 mod randomness;
 mod recurrent;
@@ -68,6 +69,8 @@ fn run(Options { device, names }: &Options) -> Result<ExitCode, Failure> {
     // Mixtures of experts.
     checks.extend(experts::all());
     checks.extend(sequences::all());
+    // FFTs and linear algebra.
+    checks.extend(numerical::all());
     // Whole models.
     checks.extend(models::all());
     // Linear layers in mixed precision.

@@ -1,7 +1,7 @@
 //! The gradients of FFTs and factorizations. Each is a formula in ops that have gradients themselves.
 
 use crate::graph::Node;
-use crate::ir::Numerical;
+use crate::ir::{Numerical, Op};
 
 /// As `rules::gradient`. Where the inputs' gradients share work, the compiler merges it.
 pub(super) fn gradient(op: Numerical, y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> Node {
@@ -25,10 +25,15 @@ pub(super) fn gradient(op: Numerical, y: &Node, inputs: &[&Node], which: usize, 
             let d_rows = Node::numerical(adjoint, &[inputs[0], dy, inputs[2]]);
             if which == 1 { d_rows } else { solved_matrix(y, &d_rows, transposed) }
         }
-        Numerical::Slogdet { .. } => {
+        Numerical::Slogdet { must_be_positive } => {
             // The solutions for the rows of the identity are the rows of A⁻ᵀ.
             let solve = Numerical::Solve { transposed: false };
-            let [_, d_log] = dy.slogdet_parts();
+            let [_, mut d_log] = dy.slogdet_parts();
+            if must_be_positive {
+                // The sign is 1. Reading it makes the gradient fail where the value does, and so refuses a step.
+                let [sign, _] = y.slogdet_parts();
+                d_log = d_log.mul(sign.then(Op::Detach));
+            }
             Node::numerical(solve, &[inputs[0], &x.identity_like(), x])
                 .mul(d_log.reshape(&[d_log.shape(), &[1, 1]].concat()))
         }

@@ -12,10 +12,12 @@ const INPUT_LENGTHS: Requirement =
     Requirement::ValidInput("ctc_loss: an input length is negative, or more than the frames that there are");
 const TARGET_LENGTHS: Requirement =
     Requirement::ValidInput("ctc_loss: a target length is negative, or more than the labels that there are");
-const LABELS: Requirement =
-    Requirement::ValidInput("ctc_loss: a label of the targets is negative, or not below the number of classes");
-const BLANKS: Requirement =
-    Requirement::ValidInput("ctc_loss: a label of the targets is the blank; give the blank a class of its own");
+const LABELS: Requirement = Requirement::ValidInput(
+    "ctc_loss: a label of the targets is negative, or not below the number of classes",
+);
+const BLANKS: Requirement = Requirement::ValidInput(
+    "ctc_loss: a label of the targets is the blank; give the blank a class of its own",
+);
 
 impl Node {
     /// `-log p(target)` for each sequence of these log-probabilities `[batch, frames, classes]`. The targets are

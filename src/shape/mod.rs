@@ -45,9 +45,9 @@ pub use dim::{Bins, Const, Dim, Dyn, Flat, Half, One, Prod, Quot, Size, Span, Su
 pub use indices::{Coordinates, Idx, IndexedAxis, Indexes};
 pub(crate) use kernel_window::Rule;
 pub use kernel_window::{ConvInput, Doubling, FitsKernel, Halving, KernelWindow, SamePadding, Transpose};
-pub use messages::CtcSequences;
 #[cfg(feature = "linalg")]
 pub use matrices::{Matrices, Solves, Square};
+pub use messages::CtcSequences;
 pub use messages::{
     BiasOf, Channels, ClassWeights, ConvChannels, DocumentsOf, ExpandsTo, Features, FurtherAxes, IndexAxes,
     InnerAxes, Joins, KeyCount, KeyWidth, Labels, LengthsOf, MappedAxis, MaskOf, PaddingMask, Same,

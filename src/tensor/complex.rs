@@ -204,6 +204,7 @@ macro_rules! operator {
         operator!(@impl [] (), $left, T, $operator $method |$a, $b| $real);
     };
     (@impl [$($generics:tt)*] $shape:ty, $left:ty, $right:ty, $operator:ident $method:ident |$a:ident, $b:ident| $parts:expr) => {
+        #[allow(clippy::suspicious_arithmetic_impl, reason = "a quotient is a product with the reciprocal")]
         impl<S: Shape + Broadcast<$shape>, T: Float, $($generics)*> ops::$operator<$right> for $left {
             type Output = Complex<Both<S, $shape>, T>;
 

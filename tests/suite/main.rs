@@ -33,6 +33,7 @@ mod examples;
 mod experts;
 mod files;
 mod fine_tuning;
+mod fourier;
 mod gguf;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
@@ -48,6 +49,8 @@ mod inference;
 mod kernels;
 mod layers;
 mod limits;
+#[cfg(feature = "linalg")]
+mod linalg;
 mod logs;
 mod losses;
 mod math;
@@ -87,6 +90,7 @@ mod reply_masks;
 mod rows;
 mod saved_folders;
 mod scan;
+mod science_cases;
 mod sessions;
 mod settings;
 #[cfg(feature = "pretrained")]

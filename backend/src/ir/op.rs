@@ -4,8 +4,8 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::{
-    Attention, Cell, ConvPass, Convolution, Dims, Encoding, Numerical, Pages, Pool, ProductTypes, Requirement, Slidings,
-    Strides, View,
+    Attention, Cell, ConvPass, Convolution, Dims, Encoding, Numerical, Pages, Pool, ProductTypes,
+    Requirement, Slidings, Strides, View,
 };
 
 /// A line of source.

@@ -16,7 +16,7 @@ impl Lowering {
         let shape = &access.layout.shape;
         let leading = shape.len() - op.item_rank();
         let item = Layout::from_axes(access.layout.axes().skip(leading), 0);
-        if item.is_contiguous() && !self.is_generated(access) {
+        if item.len() == 0 || (item.is_contiguous() && !self.is_generated(access)) {
             return access.clone();
         }
         let mut distinct = without_broadcast(access);
