@@ -10,7 +10,7 @@ export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
 # shellcheck disable=SC2034
 gpu_workloads=(
   llama1b_decode_{bf16,q8,q4,bf16_b16} llama1b_prompt_2048_{bf16,q4} tiny_lm_b16 gpt2_train_b16 {resnet18,mobilenet}_train_b128
-  lstm_train_b32 llama1b_lora_2048 minilm_64x128 moe_train_e32 topk_8
+  lstm_train_b32 nanochat_train_b8 llama1b_lora_2048 minilm_64x128 moe_train_e32 topk_8
 )
 
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }

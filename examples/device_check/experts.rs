@@ -56,7 +56,7 @@ fn top_k(device: Device) -> Result<Vec<Output>> {
     let mut positions = Vec::new();
     for [lines, len, wanted] in [[11, 70, 8], [2, 1100, 3], [3, 100, 40]] {
         let x = (normal::<f32>(&[lines, len], 0, device)? * 4.0).round();
-        let x = &x * ((&x - 9.0) / (&x - 9.0));
+        let x = x.masked_fill(&x.eq(9.0), f32::NAN);
         positions.push(x.topk_sized::<1, _>(Dyn::size(wanted)).1);
         positions.push(x.cast::<bf16>().topk_sized::<0, _>(Dyn::size(1)).1);
     }

@@ -123,7 +123,7 @@ fn muon<T: Trainable>(device: Device, tolerance: f64) -> Result<Vec<Output>> {
     let sizes: [&[usize]; 5] = [&[16, 40], &[16, 40], &[48, 24], &[48, 24], &[5]];
     let mut weights = Vec::new();
     for (seed, sizes) in (0..).zip(sizes) {
-        weights.push(Param::from(normal(sizes, seed, device)?.cast::<T>()));
+        weights.push(Param::from(normal::<f32>(sizes, seed, device)?.cast::<T>()));
     }
     let mut optimizer = AdamW::new(0.1).group(ParamGroup::new(["*"]).matrices().optimizer(Muon::new(0.5)));
     let mut step = TrainStep::new(&mut weights, &mut optimizer, |weights, scale: &Tensor<shape![]>| {

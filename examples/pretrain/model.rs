@@ -20,8 +20,8 @@ pub struct Gpt {
 
 impl Gpt {
     pub fn new(vocab: Size<Vocab>, bos: u32, rng: &mut Rng) -> Self {
-        let (width, norm) = (Width::size(), RmsNorm::new().eps(1e-6).without_weights());
-        let attention = AttentionConfig::new(4, HeadDim::size()).kv_heads(2).causal().without_bias();
+        let (width, norm) = (Width::size(128), RmsNorm::new().eps(1e-6).without_weights());
+        let attention = AttentionConfig::new(4, HeadDim::size(32)).kv_heads(2).causal().without_bias();
         let qk_norm = RmsNorm::new().eps(1e-6).without_weights();
         let mlp = MlpConfig::new(512, Activation::ReluSquared).without_bias();
         let block = |_| {

@@ -5,10 +5,12 @@ use std::process::{Command, Output};
 
 use crate::common::{assert_contains, chosen_device, fixture_file, folder};
 
-const FEATURES: [(bool, &str); 7] = [
+const FEATURES: [(bool, &str); 9] = [
     (cfg!(feature = "blas"), "--features=blas"),
     (cfg!(feature = "cuda"), "--features=cuda"),
     (cfg!(feature = "hip"), "--features=hip"),
+    (cfg!(feature = "image"), "--features=image"),
+    (cfg!(feature = "linalg"), "--features=linalg"),
     (cfg!(feature = "mpi"), "--features=mpi"),
     (cfg!(feature = "ndarray"), "--features=ndarray"),
     (cfg!(feature = "onnx"), "--features=onnx"),

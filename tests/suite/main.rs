@@ -45,6 +45,8 @@ mod hub;
 #[cfg(feature = "image")]
 mod image_folders;
 mod image_layouts;
+#[cfg(feature = "image")]
+mod image_training;
 mod inference;
 mod kernels;
 mod layers;
@@ -91,6 +93,7 @@ mod rows;
 mod saved_folders;
 mod scan;
 mod science_cases;
+mod scientific_models;
 mod sessions;
 mod settings;
 #[cfg(feature = "pretrained")]
