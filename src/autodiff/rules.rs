@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::pull_back;
 use crate::graph::{Node, Weights, attention, composite};
-use crate::ir::{Arg, Site, View, inverse_permutation, winners};
+use crate::ir::{Arg, Numerical, Site, View, inverse_permutation, winners};
 use crate::ir::{
     Binary, Cell, Composite, ConvPass, Convolution, DType, Dims, Elementwise, Op, Pool, Reduction, Unary,
 };
@@ -51,6 +51,8 @@ pub(super) fn gradient(y: &Node, inputs: &[&Node], which: usize, dy: &Node) -> O
             let d_terms = inputs[0].flip(1).delayed(1).recurrence(&dy.flip(1), 1).flip(1);
             if which == 0 { d_terms.mul(y.delayed(1)) } else { d_terms }
         }
+        // The gradient goes to the matrix, and not to its factors.
+        Op::Numerical(Numerical::Solve { .. } | Numerical::Slogdet { .. }) if which == 0 => return None,
         Op::Numerical(op) => super::numerical::gradient(op, y, inputs, which, dy),
         Op::CumSum { axis } => dy.flip(axis).cumsum(axis).flip(axis),
         Op::Composite(ref op) => of_composite(op, y, inputs, which, dy)?,

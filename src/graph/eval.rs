@@ -3,7 +3,7 @@
 use super::capture::Capture;
 use super::donate::{Loan, wait_for_lenders};
 use super::node::{Node, Ready, Value};
-use super::{cache, sites};
+use super::{cache, for_loop, sites};
 use crate::backend::{Array, Device, profile};
 use crate::error::Result;
 
@@ -42,6 +42,7 @@ pub(crate) fn evaluate_donating(outputs: &[&Node], donations: &[(usize, &Node)])
     if outputs.iter().all(|output| output.is_evaluated()) {
         return Ok(());
     }
+    for_loop::require_no_noise_of_a_step(outputs)?;
     let mut capture = Capture::new(outputs, |_| false);
     if capture.is_missing_a_value {
         drop(capture);

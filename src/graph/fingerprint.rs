@@ -43,7 +43,7 @@ pub(crate) fn fingerprint(interface: &Interface, start: u64) -> Result<u64> {
             if let Some(Arg::Bits(bits)) = node.arg().filter(|_| is_fixed) {
                 bits.hash(&mut hasher);
             }
-            node.body().iter().flat_map(|body| body.numbers()).for_each(|bits| bits.hash(&mut hasher));
+            node.numbers_in_body().for_each(|bits| bits.hash(&mut hasher));
         }
         hashes.push(hasher.finish());
     }

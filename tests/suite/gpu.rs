@@ -198,7 +198,7 @@ fn device_check_fails_on_a_wrong_kernel() {
 fn the_tests_of_the_ops_and_the_examples_pass() {
     let mut command = Command::new(std::env::current_exe().unwrap());
     let of_ops = "pytorch:: edge_cases:: elements:: random:: custom_ops:: properties::every_op properties::random kernels:: \
-        layers:: optimizers:: inference:: scan:: ctc:: devices::mixed convolution::few_channels --skip large --skip threads";
+        layers:: optimizers:: inference:: scan:: ctc:: linalg:: fourier:: experts:: devices::mixed convolution::few_channels --skip large --skip threads";
     let of_examples =
         "examples::xor examples::plugin examples::autograd examples::inspect pretrained::finetune";
     command.args(of_ops.split_whitespace()).args(of_examples.split(' '));

@@ -110,6 +110,8 @@ fn decompositions_give_back_matrices_of_any_rank() {
     let sizes =
         [(1, 1, 1), (5, 5, 0), (6, 6, 2), (7, 3, 1), (3, 7, 2), (60, 50, 50), (60, 50, 9), (50, 60, 9)];
     let mut matrices = sizes.map(|(m, n, rank)| of_rank(m, n, rank)).to_vec();
+    // From 128 on, faer divides and conquers.
+    matrices.extend([(200, 150, 9), (150, 200, 3), (150, 150, 150)].map(|(m, n, rank)| of_rank(m, n, rank)));
     matrices.extend([identity(4), identity(4).triu(1), identity(5).roll::<1>(1).triu(0)]);
     for a in matrices {
         let k = a.sizes()[0].min(a.sizes()[1]);
@@ -126,6 +128,23 @@ fn decompositions_give_back_matrices_of_any_rank() {
         let (w, v) = symmetric.eigh();
         assert_same("V W V", &(&v * &w).matmul(&v.t()), &symmetric);
         assert!(values(&w).is_sorted());
+    }
+}
+
+#[test]
+fn a_decomposition_scales_with_its_matrix() {
+    let x = normal(&[140, 140], &mut Rng::new(0)).cast::<f64>();
+    let a = &x + x.t();
+    let parts = |scale: f64| {
+        let a = &a * scale;
+        let ((q, r), (w, v), (u, s, vt)) = (a.qr(), a.eigh(), a.svd());
+        [q, r / scale, w / scale, v, u, s / scale, vt].map(|part| values(&part))
+    };
+    let expected = parts(1.0);
+    for scale in [1e-150, 1e-20, 1e150] {
+        for (got, expected) in parts(scale).iter().zip(&expected) {
+            assert_near(&format!("at {scale:e}"), got, expected, 1e-9, 0.0);
+        }
     }
 }
 

@@ -33,7 +33,7 @@ fn cell(carry: &DynTensor, x: &DynTensor, weights: &DynTensor) -> Results {
     (next.clone(), next)
 }
 
-const STEPS: [(&str, StepFunction); 10] = [
+const STEPS: &[(&str, StepFunction)] = &[
     ("a cell", cell),
     ("inputs passed on", |carry, x, _| (x.clone(), carry.clone())),
     ("the carry passed on", |carry, x, _| (carry.clone(), (carry * x).sum::<0>())),
@@ -50,6 +50,19 @@ const STEPS: [(&str, StepFunction); 10] = [
     }),
     ("a gradient", |carry, x, weights| {
         (carry - grad(carry, |carry| cell(carry, x, weights).0.square().sum_all()) * 0.1, carry * x)
+    }),
+    ("an FFT", |carry, x, _| {
+        let spectrum = carry.rfft::<1>() * x.rfft::<1>();
+        (spectrum.irfft_sized::<1, _>(Dyn::size(3)).tanh(), spectrum.im)
+    }),
+    #[cfg(feature = "linalg")]
+    ("a solve", |carry, x, weights| {
+        let matrix = (x.t().matmul(carry) + weights).tanh() + DynTensor::eye_sized(weights.sizes()) * 4.0;
+        (matrix.solve(&(carry + x).t()).t(), matrix.logdet() * x)
+    }),
+    ("packed documents", |carry, x, _| {
+        let options = AttentionOptions::new().documents(&x.argmax::<1>()).into_dyn();
+        (carry.attention_with(x, x, &options), carry * x)
     }),
 ];
 
@@ -111,7 +124,7 @@ fn a_recurrent_layer_and_its_gradients_match_pytorch() -> Result<()> {
 #[test]
 fn values_and_gradients_are_those_of_the_unrolled_loop() {
     // A carry ends in either of its two buffers.
-    for ((name, step), steps) in STEPS.into_iter().flat_map(|step| [1, 2, 5].map(|steps| (step, steps))) {
+    for ((name, step), steps) in STEPS.iter().flat_map(|&step| [1, 2, 5].map(|steps| (step, steps))) {
         let expected = first_order(&|inputs| unrolled(step, inputs), &inputs(steps, Device::reference(), 0));
         for device in devices() {
             let got = first_order(&|inputs| scanned(step, inputs), &inputs(steps, device, 0));
@@ -146,7 +159,7 @@ fn higher_derivatives_and_batches_are_those_of_the_unrolled_loop() {
         all
     };
     let device = cpus()[0];
-    for (name, step) in STEPS {
+    for &(name, step) in STEPS {
         let expected = transformed(&|inputs| unrolled(step, inputs), Device::reference());
         assert_same(name, transformed(&|inputs| scanned(step, inputs), device), &expected);
     }
@@ -526,4 +539,19 @@ fn mistakes_are_named() -> Result<()> {
         assert!(matches!(picked.to_vec(), Err(Error::Index { index: 7, size: 2, .. })), "{device}");
     }
     Ok(())
+}
+
+#[test]
+fn noise_that_would_differ_between_steps_cannot_be_read_in_one() -> Result<()> {
+    let rng = &mut Rng::new(0);
+    let shared = Tensor::<shape![3]>::normal(rng);
+    let (_, drawn) = scan((), 2, |(), _| {
+        let noise = Tensor::<shape![3]>::normal(rng);
+        assert_contains(&error_message(noise.to_vec()), &["inside `scan`"]);
+        assert!((&shared * 2.0).to_vec().is_ok());
+        ((), noise)
+    });
+    let drawn = drawn.to_vec()?;
+    assert_ne!(drawn[..3], drawn[3..]);
+    Tensor::<shape![3]>::normal(rng).eval()
 }

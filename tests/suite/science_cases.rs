@@ -114,7 +114,7 @@ impl Case {
             };
             let examples = [0.0, 1.0, 2.0].map(example);
             let expected = stacked(examples.each_ref().map(|example| run(example)));
-            let got = vmap(stacked(examples), run);
+            let got = vmap(stacked(examples), |example| run(example.as_slice()));
             eval((&got, &expected)).unwrap();
             assert_all_near(&format!("{}, mapping {mapped:?}", self.name), &got, &expected, 1e-11);
         }

@@ -322,7 +322,7 @@ impl Op {
             Self::Reduce(op, _) => snake_case(op),
             Self::View(view) => snake_case(view),
             Self::Check(_) => "check".to_owned(),
-            Self::ForLoop(_) => "for_loop".to_owned(),
+            Self::ForLoop(_) => "scan".to_owned(),
             Self::Numerical(op) => op.name().to_owned(),
             Self::Composite(Composite::Linear { .. }) => "matmul".to_owned(),
             Self::Composite(Composite::Convolution(pass, ..)) => pass.name().to_owned(),

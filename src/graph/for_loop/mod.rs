@@ -4,19 +4,22 @@
 //! needs, without a second forward pass. `trim` drops the others before a plan is compiled.
 
 mod hoist;
+mod random;
 mod trim;
 
 use std::sync::Arc;
 
 pub(super) use hoist::hoisted;
-use rustc_hash::{FxHashMap, FxHashSet};
+pub(super) use random::require_no_noise_of_a_step;
+use random::{OpenStep, drawn_keys};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 pub(super) use trim::trimmed;
 
 use super::custom::Attachment;
 use super::{Key, Node, Visit, sites, walk};
 use crate::backend::{Bindings, HostKernel};
-use crate::ir::{Arg, Binary, Composite, Elementwise, ForLoop, Instr, Op, Origin, Program, Site, Strides};
+use crate::ir::{Arg, ForLoop, Instr, Op, Origin, Program, Site, Strides};
 
 /// A value that each step hands to the next.
 pub(crate) struct Carry {
@@ -89,7 +92,7 @@ impl Body {
     }
 
     /// The arguments that are numbers, such as the starts of slices.
-    pub fn numbers(&self) -> impl Iterator<Item = u64> {
+    fn numbers(&self) -> impl Iterator<Item = u64> {
         self.arguments.iter().filter_map(|argument| match argument {
             Argument::Plain(Arg::Bits(bits)) => Some(*bits),
             _ => None,
@@ -137,8 +140,10 @@ impl StepGraph {
         let current: Vec<Node> = carries.iter().map(Node::placeholder).collect();
         let mut slices: Vec<Sliced> = sequences.iter().cloned().map(Sliced::new).collect();
         let start = Node::fresh_id();
+        let open = OpenStep::since(start);
         let (next, outputs) =
             step(&current, &slices.iter().map(|slice| slice.one.clone()).collect::<Vec<_>>());
+        drop(open);
         // The keys of all steps are a random tensor themselves, so a `vmap` or a loop around this one draws them anew.
         for half in drawn_keys(&next.iter().chain(&outputs).collect::<Vec<_>>(), start) {
             slices.push(Sliced { all: Key::first_round(&[steps], &half), one: half });
@@ -245,31 +250,19 @@ fn places(visits: &[Visit], roots: &[usize], given: &FxHashMap<u64, usize>) -> V
     places
 }
 
-/// The halves of the random keys under `roots` that have been drawn since `start`.
-fn drawn_keys(roots: &[&Node], start: u64) -> Vec<Node> {
-    let (visits, _) = walk(roots, |node, _| node.id() > start);
-    let mut is_new_number = Vec::with_capacity(visits.len());
-    let mut keys = FxHashSet::default();
-    for Visit { node, inputs, .. } in &visits {
-        let passes_on =
-            node.op().is_identity() && inputs.first().is_some_and(|&at| is_new_number[at as usize]);
-        is_new_number.push(passes_on || (node.id() > start && *node.op() == Op::Scalar));
-        let halves = match node.op() {
-            Op::Map(Elementwise::Binary(Binary::Hash)) => 1,
-            Op::Composite(Composite::Attention(options) | Composite::AttentionGrad(options)) => {
-                2 * usize::from(options.dropout.is_some())
-            }
-            _ => 0,
-        };
-        keys.extend(inputs.iter().rev().take(halves).map(|&at| at as usize));
-    }
-    let is_drawn = |&at: &usize| is_new_number[at] && keys.contains(&at);
-    (0..visits.len()).filter(is_drawn).map(|at| visits[at].node.clone()).collect()
-}
-
 impl Node {
     pub(super) fn body(&self) -> Option<&Body> {
         if let Attachment::Body(body) = self.attachment()? { Some(body) } else { None }
+    }
+
+    /// For a `ForLoop`, the run-time numbers of its body. Any other node has none.
+    pub fn numbers_in_body(&self) -> impl Iterator<Item = u64> {
+        self.body().into_iter().flat_map(Body::numbers)
+    }
+
+    /// For a `ForLoop`: the line that built the instruction at `position` of its body.
+    pub fn site_in_body(&self, position: usize) -> Option<Site> {
+        self.body()?.extras[position].site
     }
 
     /// Whether it calls a user's function on the host.

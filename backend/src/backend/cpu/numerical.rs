@@ -141,5 +141,7 @@ fn explain(op: Numerical, batch: &[usize], Failure { item, problem }: Failure) -
         rest /= size;
     }
     let place = if batch.is_empty() { String::new() } else { format!(" at {position:?}") };
-    Error::matrix(op.name(), format!("the matrix{place} {problem}"))
+    // No user calls it by that name.
+    let name = if op == Numerical::Lu { "solve, inverse or determinant" } else { op.name() };
+    Error::matrix(name, format!("the matrix{place} {problem}"))
 }
