@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::base::Provenance;
@@ -24,6 +25,7 @@ pub(crate) struct Slot {
     /// That of the weights. It is locked only while they are.
     encoding: Mutex<Option<Encoding>>,
     frozen: Setting,
+    matrices: AtomicUsize,
     pub(super) ties: Ties,
     pub(super) provenance: Mutex<Provenance>,
     pub(super) precision_notes: Mutex<PrecisionNotes>,
@@ -43,6 +45,7 @@ impl Slot {
             weights: Mutex::new(own_node(&node)),
             encoding: Mutex::new(encoding),
             frozen: Setting::new(frozen.into()),
+            matrices: AtomicUsize::new(1),
             ties: Ties::default(),
             provenance: Mutex::default(),
             precision_notes: Mutex::default(),
@@ -54,12 +57,27 @@ impl Slot {
     pub(super) fn copy(&self) -> Arc<Self> {
         let copy = Self::new(self.weights(), self.is_marked_frozen());
         copy.inherit_base(self);
+        copy.set_matrices(self.matrices());
         *copy.precision_notes() = *self.precision_notes();
         copy
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.is_marked_frozen() || !matches!(self.lock().dtype(), DType::F32 | DType::F64)
+        self.is_marked_frozen() || self.is_narrow()
+    }
+
+    /// Whether the weights are kept in less than f32.
+    pub fn is_narrow(&self) -> bool {
+        !matches!(self.lock().dtype(), DType::F32 | DType::F64)
+    }
+
+    /// How many matrices lie one below the other in the weights, as those of experts do.
+    pub fn matrices(&self) -> usize {
+        self.matrices.load(Relaxed)
+    }
+
+    pub fn set_matrices(&self, count: usize) {
+        self.matrices.store(count, Relaxed);
     }
 
     /// That of its gradient and its optimizer's state.
@@ -91,6 +109,13 @@ impl Slot {
         let mut node = self.lock();
         *self.encoding() = weights.encoding;
         *node = weights.node;
+    }
+
+    /// In their own precision, and without a copy.
+    pub fn take_weights_of(&self, other: &Self) {
+        let Weights { node, encoding } = other.weights();
+        self.set_weights(Weights { node: own_node(&node), encoding });
+        self.inherit_base(other);
     }
 
     /// `value`, evaluated, in the precision and on the device of these weights.

@@ -69,6 +69,9 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
             init::as_in_pytorch(sizes![experts * intermediate_size, width], intermediate_size, rng);
         let (up, _) = init::as_in_pytorch(sizes![experts * intermediate_size, width], intermediate_size, rng);
         let (down, _) = init::as_in_pytorch(sizes![experts * width, intermediate_size], width, rng);
+        for slot in [gate.slot(), up.slot(), down.slot()] {
+            slot.set_matrices(experts.get());
+        }
         Self { router, gate, up, down, chosen, is_normalized: false }
     }
 

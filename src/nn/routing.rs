@@ -59,7 +59,7 @@ crate::opaque::debug_as_name!([] Routing);
 impl Routing {
     /// The result of `forward`, and the routing of the mixtures that it has called on this thread.
     ///
-    /// Under [`vmap`](crate::vmap), record inside the mapped function.
+    /// Under [`vmap`](crate::vmap) or [`scan`](crate::scan), record inside its function, and return the loss from that.
     pub fn record<Y>(forward: impl FnOnce() -> Y) -> (Y, Self) {
         /// Ends a recording, also after a panic.
         struct End;

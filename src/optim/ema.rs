@@ -76,6 +76,15 @@ impl<M: Module + ?Sized> Average<'_, M> {
         blend(&named_params(self.model), &named_params(model), self.decay)
     }
 
+    /// Takes the weights that `model` keeps in less than f32, which are never averaged.
+    pub fn take_narrow_weights(&mut self, model: &M) {
+        for (average, current) in named_params(self.model).iter().zip(named_params(model)) {
+            if current.slot.is_narrow() && average.slot.shape() == current.slot.shape() {
+                average.slot.take_weights_of(&current.slot);
+            }
+        }
+    }
+
     /// Makes it equal to `model`.
     pub fn restart(&mut self, model: &M) -> Result<()> {
         blend(&named_params(self.model), &named_params(model), 0.0)

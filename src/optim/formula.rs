@@ -38,6 +38,7 @@ pub(crate) struct Terms<'a> {
     pub(super) numbers: Numbers<Node>,
     pub(super) weights: &'a Node,
     pub(super) gradient: &'a Node,
+    pub(super) matrices: usize,
     has_decay: bool,
 }
 
@@ -45,7 +46,7 @@ impl<'a> Terms<'a> {
     pub(super) fn new(formula: &dyn Formula, step: &Step, weights: &'a Node, gradient: &'a Node) -> Self {
         let number = |value| weights.number(value);
         let numbers = formula.numbers(step).into_iter().map(number).collect();
-        Self { numbers, weights, gradient, has_decay: step.weight_decay != 0.0 }
+        Self { numbers, weights, gradient, matrices: step.matrices, has_decay: step.weight_decay != 0.0 }
     }
 
     pub(super) fn numbers<const N: usize>(&self) -> &[Node; N] {

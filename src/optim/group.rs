@@ -61,8 +61,8 @@ impl ParamGroup {
         Self { weight_decay: Some(weight_decay), ..self }
     }
 
-    /// Updates them by the rule, the rate and the weight decay of a new `optimizer`. The schedule, the clipping and the
-    /// checkpoint are those of the optimizer that gets this group.
+    /// Updates them by the rule, the rate and the weight decay of a new `optimizer`, unless the group sets the last two itself.
+    /// The schedule, the clipping and the checkpoint are those of the optimizer that gets this group.
     ///
     /// ```
     /// # use shapewise::prelude::*;
@@ -74,9 +74,11 @@ impl ParamGroup {
         let had_shared_settings = core.schedule != Schedule::default()
             || core.max_norm.or(core.max_value).is_some()
             || !core.groups.is_empty()
+            || core.detects_anomalies
             || core.steps > 0;
         let rule = Some(GroupRule { rule: Arc::new(rule), had_shared_settings });
-        Self { rule, ..self }.learning_rate(core.learning_rate).weight_decay(core.weight_decay)
+        let learning_rate = self.learning_rate.or(Some(core.learning_rate));
+        Self { rule, learning_rate, weight_decay: self.weight_decay.or(Some(core.weight_decay)), ..self }
     }
 
     pub(super) fn holds(&self, param: &NamedParam) -> bool {
@@ -94,8 +96,8 @@ impl ParamGroup {
         if let Some(GroupRule { rule, had_shared_settings }) = &self.rule {
             if *had_shared_settings {
                 return Err(Error::unsupported(format!(
-                    "a group's optimizer `{}` has a schedule, clipping, groups or steps; only the optimizer that holds \
-                     the group can have those",
+                    "a group's optimizer `{}` has a schedule, clipping, groups, steps or `detect_anomaly`; only the \
+                     optimizer that holds the group can have those",
                     rule.name()
                 )));
             }

@@ -62,6 +62,8 @@ pub struct Optimizer<R> {
 #[derive(Clone, Default)]
 pub(crate) struct Core {
     pub learning_rate: f64,
+    /// What `scale_learning_rates` has multiplied the groups' own rates by.
+    pub group_scale: Option<f64>,
     pub schedule: Schedule,
     weight_decay: f64,
     groups: Vec<ParamGroup>,
@@ -76,6 +78,11 @@ pub(crate) struct Core {
 }
 
 impl Core {
+    pub fn scale_learning_rates(&mut self, factor: f64) {
+        self.learning_rate *= factor;
+        self.group_scale = Some(self.group_scale.unwrap_or(1.0) * factor);
+    }
+
     pub fn gradient_norm(&self) -> Option<Tensor<()>> {
         self.last_norm.clone().map(Tensor::wrap)
     }
@@ -128,7 +135,8 @@ impl<R: UpdateRule> Optimizer<R> {
     /// Makes the error of a refused step name the op that first gave NaN or an infinity, and its line.
     ///
     /// That step's graph then runs once more, with a check after each op. Other steps cost no more, except that
-    /// accumulated batches keep their graphs. Of gradients that have been evaluated before the step, only the parameter is known.
+    /// accumulated batches keep their graphs, and so are not compiled. Of gradients that have been evaluated before the
+    /// step, as those that ranks exchange are, only the parameter is known.
     #[must_use]
     pub fn detect_anomaly(mut self) -> Self {
         self.core.detects_anomalies = true;
@@ -143,6 +151,11 @@ impl<R: UpdateRule> Optimizer<R> {
     /// Sets the rate before the schedule scales it. Groups with their own keep theirs. It compiles no new plan.
     pub fn set_learning_rate(&mut self, learning_rate: f64) {
         self.core.learning_rate = learning_rate;
+    }
+
+    /// Multiplies the rate, and those of all groups, as when the loss has stopped falling. A checkpoint keeps the result.
+    pub fn scale_learning_rates(&mut self, factor: f64) {
+        self.core.scale_learning_rates(factor);
     }
 
     /// The rate of the next step.

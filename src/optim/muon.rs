@@ -11,7 +11,8 @@ use crate::tensor::DynTensor;
 /// Muon, as in PyTorch: each step is the momentum with its singular values brought near 1. Its weight decay is decoupled.
 ///
 /// It is for the matrices of hidden layers, so it usually is the [optimizer of a group](super::ParamGroup::optimizer). Filters
-/// count as a matrix with a row for each output channel. The products are in bf16 under mixed precision, and otherwise in f32.
+/// count as a matrix with a row for each output channel, and each expert of a mixture as a matrix of its own.
+/// The products are in bf16 under mixed precision, and otherwise in f32.
 pub type Muon = Optimizer<MuonRule>;
 
 /// The rule of [`Muon`].
@@ -41,16 +42,18 @@ impl Muon {
         Self::with_rule(MuonRule::default(), learning_rate)
     }
 
-    /// Plain momentum: each step keeps this share of the gradients' running mean.
+    /// Each step keeps this share of the gradients' running mean.
     #[must_use]
-    pub fn momentum(self, momentum: f64) -> Self {
-        Self { rule: MuonRule { momentum, nesterov: false, ..self.rule }, ..self }
+    pub fn momentum(mut self, momentum: f64) -> Self {
+        self.rule.momentum = momentum;
+        self
     }
 
-    /// Nesterov's momentum, which looks one step ahead.
+    /// With plain momentum, which does not look one step ahead.
     #[must_use]
-    pub fn nesterov(self, momentum: f64) -> Self {
-        Self { rule: MuonRule { momentum, nesterov: true, ..self.rule }, ..self }
+    pub fn without_nesterov(mut self) -> Self {
+        self.rule.nesterov = false;
+        self
     }
 
     /// The number of Newton-Schulz iterations. PyTorch's `ns_steps`.
@@ -121,22 +124,25 @@ impl Formula for MuonRule {
         let direction = if self.nesterov { blended(&state[0]) } else { state[0].clone() };
 
         let sizes = direction.shape();
-        let (rows, columns) = (sizes[0], count(&sizes[1..]));
+        let (rows, columns) = (sizes[0] / terms.matrices.max(1), count(&sizes[1..]));
         let scale = if self.match_adamw {
             0.2 * (rows.max(columns) as f64).sqrt()
         } else {
             (rows as f64 / columns.max(1) as f64).max(1.0).sqrt()
         };
-        let change = orthogonalized(&direction.reshape(&[rows, columns]), self.iterations).reshape(sizes);
+        let stack: &[usize] =
+            if terms.matrices == 1 { &[rows, columns] } else { &[terms.matrices, rows, columns] };
+        let change = orthogonalized(&direction.reshape(stack), self.iterations).reshape(sizes);
         terms.weights.mul(decay).sub(change.mul(rate.mul(scale)))
     }
 }
 
 /// The Newton-Schulz iteration, with the Gram matrix of the shorter side.
-fn orthogonalized(matrix: &Node, iterations: usize) -> Node {
+fn orthogonalized(matrices: &Node, iterations: usize) -> Node {
     let [a, b, c] = COEFFICIENTS;
-    let is_tall = matrix.shape()[0] > matrix.shape()[1];
-    let mut x = matrix.div(matrix.square().total().sqrt().max(SMALLEST_NORM));
+    let [rows, columns] = [2, 1].map(|back| matrices.rank() - back);
+    let is_tall = matrices.shape()[rows] > matrices.shape()[columns];
+    let mut x = matrices.div(matrices.square().sum(&[rows, columns]).sqrt().max(SMALLEST_NORM));
     for _ in 0..iterations {
         let gram = if is_tall { x.t().matmul(&x) } else { x.matmul(&x.t()) };
         let factor = gram.matmul(&gram).mul(c).add(gram.mul(b));

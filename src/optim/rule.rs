@@ -126,4 +126,6 @@ pub struct Step {
     pub weight_decay: f64,
     /// Which update of this parameter it is, from 1.
     pub count: u64,
+    /// How many matrices lie one below the other in the parameter: one for each expert of a mixture, and otherwise 1.
+    pub matrices: usize,
 }

@@ -123,7 +123,7 @@ impl Listing {
 
     fn hash_op(&self, node: &Node, hasher: &mut FxHasher) {
         let is_data = matches!(node.op(), Op::Input(_));
-        if node.id() < self.start || *node.op() == Op::Host || is_data && node.len() > MAX_COMPARED_ELEMENTS {
+        if node.id() < self.start || node.has_host_kernel() || is_data && node.len() > MAX_COMPARED_ELEMENTS {
             node.id().hash(hasher);
         } else if is_data {
             let mut bytes = Vec::new();
@@ -133,6 +133,7 @@ impl Listing {
             }
         } else {
             node.op().hash(hasher);
+            node.numbers_in_body().for_each(|bits| bits.hash(hasher));
             if let Some(Arg::Bits(bits)) = node.arg().filter(|_| *node.op() != Op::Scalar) {
                 bits.hash(hasher);
             }

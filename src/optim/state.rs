@@ -42,6 +42,8 @@ pub(crate) struct Summary {
     group_rules: BTreeMap<String, u32>,
     pub steps: u64,
     learning_rate: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    group_scale: Option<f64>,
     schedule: Schedule,
 }
 
@@ -139,7 +141,14 @@ impl Core {
         let (steps, learning_rate, schedule) = (self.steps, self.learning_rate, self.schedule.clone());
         let stepped = named.iter().filter(|param| self.states.contains_key(&param.slot.id));
         let group_rules = self.group_rules(rule, stepped);
-        Ok(Summary { rule: rule.name().to_owned(), group_rules, steps, learning_rate, schedule })
+        Ok(Summary {
+            rule: rule.name().to_owned(),
+            group_rules,
+            steps,
+            learning_rate,
+            group_scale: self.group_scale,
+            schedule,
+        })
     }
 
     /// As in `Summary`. Two rules may name their states alike, so the tensors alone would not show that they have changed places.
@@ -171,6 +180,7 @@ impl Core {
     pub fn restore(&mut self, summary: &Summary, staged: Staged) {
         (self.steps, self.learning_rate, self.schedule) =
             (summary.steps, summary.learning_rate, summary.schedule.clone());
+        self.group_scale = summary.group_scale;
         self.states = staged.0;
         self.last_norm = None;
     }

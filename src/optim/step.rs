@@ -65,13 +65,15 @@ pub(super) struct RuleCall {
     pub graph: RuleGraph,
 }
 
-/// What a parameter's groups set.
+/// What sets the update of a parameter apart, beside its shape.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Overrides {
     /// Each is the position of the last group that sets it.
     learning_rate: Option<usize>,
     weight_decay: Option<usize>,
     rule: Option<usize>,
+    /// As [`Step::matrices`].
+    matrices: usize,
 }
 
 impl Core {
@@ -189,6 +191,7 @@ impl Core {
 
     pub(super) fn check_numbers(&self) -> Result<()> {
         Error::check_not_negative("the learning rate", self.learning_rate)?;
+        Error::check_not_negative("the factor of the groups' rates", self.group_scale.unwrap_or(1.0))?;
         Error::check_not_negative("the weight decay", self.weight_decay)?;
         self.schedule.check()?;
         Error::check_not_negative(
@@ -221,7 +224,7 @@ impl Core {
     }
 
     pub(super) fn overrides(&self, param: &NamedParam) -> Overrides {
-        let mut overrides = Overrides::default();
+        let mut overrides = Overrides { matrices: param.slot.matrices(), ..Overrides::default() };
         for (at, group) in self.groups.iter().enumerate().filter(|(_, group)| group.holds(param)) {
             overrides.learning_rate = group.learning_rate.map(|_| at).or(overrides.learning_rate);
             overrides.weight_decay = group.weight_decay.map(|_| at).or(overrides.weight_decay);
@@ -247,11 +250,13 @@ impl Core {
     /// For the next update of a parameter that has had so many.
     pub(super) fn settings(&self, overrides: Overrides, updates: u64) -> Step {
         let learning_rate = overrides.learning_rate.and_then(|at| self.groups[at].learning_rate);
+        let learning_rate = learning_rate.map(|rate| rate * self.group_scale.unwrap_or(1.0));
         let weight_decay = overrides.weight_decay.and_then(|at| self.groups[at].weight_decay);
         Step {
             learning_rate: learning_rate.unwrap_or(self.learning_rate) * self.schedule.factor(self.steps),
             weight_decay: weight_decay.unwrap_or(self.weight_decay),
             count: updates + 1,
+            matrices: overrides.matrices,
         }
     }
 

@@ -276,3 +276,20 @@ fn a_gpu_holds_no_mask_for_documents() -> Result<()> {
     assert!((LEN..LEN * LEN / 16).contains(&profile.peak_bytes), "{profile}");
     Ok(())
 }
+
+#[test]
+fn a_gpu_is_estimated_to_take_little_longer_on_packed_documents_than_on_separate_rows() -> Result<()> {
+    let device: Device = "dry:h100+mixed".parse()?;
+    let seconds = |rows: usize, options: Options| {
+        let sizes = Sizes::any([rows, 12, 8192 / rows, 64]);
+        let inputs = [0; 3].map(|_| on(device, &DynTensor::ones_sized(sizes.clone())));
+        let (_, profile) = Profile::record(|| both_passes(&inputs, &options.causal()));
+        profile.estimated_launches().iter().map(|launch| launch.time.as_secs_f64()).sum::<f64>()
+    };
+    let ids = on(device, &ids_of(&[&[1024; 8]])).into_dyn();
+    // A dry run has no values, so the window tells it what the kernels read from the ids.
+    let packed = seconds(1, AttentionOptions::new().documents(&ids).window(1024).into_dyn());
+    let separate = seconds(8, AttentionOptions::new().into_dyn());
+    assert!(packed < 1.2 * separate, "{packed} against {separate}");
+    Ok(())
+}

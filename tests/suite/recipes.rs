@@ -85,7 +85,8 @@ fn check<T: Trainable>(
 #[test]
 fn muon_beside_adamw_follows_pytorch() -> Result<()> {
     check::<f32>("muon", &beside_adamw(Muon::new(0.02)).clip_norm(20.0), 1e-5)?;
-    let plain = Muon::new(0.02).momentum(0.8).iterations(3).weight_decay(0.0).match_adamw();
+    let plain =
+        Muon::new(0.02).momentum(0.8).without_nesterov().iterations(3).weight_decay(0.0).match_adamw();
     check::<f32>("plain_muon", &beside_adamw(plain), 1e-5)?;
     check::<f32>("muon_in_bf16", &beside_adamw(Muon::new(0.02)), 5e-3)
 }
@@ -344,5 +345,72 @@ fn a_refused_step_names_the_parameter_and_on_request_the_op_and_its_line() -> Re
         }
         assert!(afterwards.iter().all(|masks| *masks == afterwards[0]));
     }
+    Ok(())
+}
+
+#[test]
+fn a_refused_step_names_the_op_inside_a_scan_and_the_line_of_a_hopeless_alignment() {
+    fn message(loss: impl Fn(&Param<shape![]>) -> Tensor<shape![]>) -> String {
+        let mut w = Param::new(Tensor::new(2f32));
+        let (_, grads) = value_and_grad(&w, loss);
+        error_message(Sgd::new(0.1).detect_anomaly().step(&mut w, grads))
+    }
+    // The logarithms are 0.7, -0.4 and NaN. The running maximum begins at a harmless infinity.
+    let line = line!() + 3;
+    let in_scan = message(|w| {
+        let first = (w.tensor(), Tensor::new(f32::NEG_INFINITY));
+        let ((x, most), ()) = scan(first, 5, |(x, most), _| ((x.log(), most.maximum(x)), ()));
+        x * most
+    });
+    assert_contains(&in_scan, &["`log` gave NaN at", &format!("recipes.rs:{line}:")]);
+
+    let line = line!() + 3;
+    let of_ctc = message(|w| {
+        let scores = (Tensor::<shape![1, 2, 3]>::ones() * w.tensor()).log_softmax::<2>();
+        ctc_loss(&scores, &Tensor::new([[1u32, 1]]), &Tensor::new([2u32]), &Tensor::new([2u32]))
+    });
+    assert_contains(&of_ctc, &["gave an infinity", &format!("recipes.rs:{line}:")]);
+}
+
+#[test]
+fn muon_takes_each_expert_as_a_matrix_of_its_own() -> Result<()> {
+    let mut layer = MixtureOfExperts::<Const<4>, Const<6>, Const<3>>::new(1, &mut Rng::new(0)).clone();
+    let apart = |layer: &dyn Module| -> Vec<DynTensor> {
+        let stacks = layer.parameters().into_iter().filter(|(path, _)| path.starts_with("experts"));
+        let split = |stack: DynTensor| {
+            let rows = stack.sizes()[0] / 3;
+            [0, 1, 2].map(|expert| stack.narrow_sized::<0, _>(expert * rows, Dyn::size(rows)))
+        };
+        stacks.flat_map(|(_, stack)| split(stack.tensor())).collect()
+    };
+    // Each expert's gradient is of another size.
+    let loss = |matrices: Vec<DynTensor>| {
+        (1u8..).zip(matrices).fold(Tensor::zeros(), |sum, (at, w)| sum + (w * f32::from(at)).sin().sum_all())
+    };
+    let mut singles: Vec<_> = apart(&layer).into_iter().map(Param::new).collect();
+    let (_, grads) = value_and_grad(&singles, |singles| loss(singles.iter().map(Param::tensor).collect()));
+    Muon::new(0.1).step(&mut singles, grads)?;
+    let (_, grads) = value_and_grad(&layer, |layer| loss(apart(layer)));
+    Muon::new(0.1).step(&mut layer, grads)?;
+    for (got, expected) in apart(&layer).iter().zip(&singles) {
+        assert_near("an expert", &values(got), &values(&expected.tensor()), 1e-5, 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn all_rates_scale_together_and_a_checkpoint_keeps_them() -> Result<()> {
+    let path = folder("scaled_rates").join("run");
+    // The group's own settings count, though they come first.
+    let group = ParamGroup::new(["1"]).learning_rate(8.0).optimizer(Sgd::new(100.0));
+    let [mut first, mut resumed] = [(); 2].map(|()| Sgd::new(4.0).group(group.clone()));
+    let mut weights = [0f32; 2].map(|value| Param::new(Tensor::new(value)));
+    first.scale_learning_rates(0.5);
+    first.scale_learning_rates(0.5);
+    Checkpoint::save(&path, &weights, &first, &Progress::new(Rng::new(0)))?;
+    Checkpoint::open(&path)?.restore(&mut weights, &mut resumed)?;
+    let (_, grads) = value_and_grad(&weights, |[a, b]| a.tensor() + b.tensor());
+    resumed.step(&mut weights, grads)?;
+    assert_eq!(weights.map(|w| w.tensor().item().unwrap()), [-1.0, -2.0]);
     Ok(())
 }

@@ -101,7 +101,8 @@ impl Lora {
     ///
     /// It copies no weights and changes no model, so it may stand inside a loss, also that of a
     /// [`TrainStep`](crate::train::TrainStep). It applies to the ops that this thread builds inside `work`, whenever they are
-    /// evaluated. The results are the base model's, unless you have trained other weights besides the adapters.
+    /// evaluated. The results are the base model's, unless other weights have changed: by training, or by
+    /// loading a PEFT folder with `modules_to_save` or an embedding's adapter, which is merged.
     ///
     /// ```
     /// # use shapewise::prelude::*;
