@@ -160,7 +160,8 @@ impl Checkpoint {
         let mut matching = Matching::new(&self.file);
         let state = self.optimizer.find((core, rule), &parts.named, &self.file, &mut matching)?;
         let weights = matching.weights(parts.named);
-        let average = matching.weights(parts.average);
+        let is_saved = |param: &NamedParam| self.file.entry(&param.paths[0]).is_some();
+        let average = matching.weights(parts.average.into_iter().filter(is_saved).collect());
         // A model may have gained dropout since, through its config or a later release.
         let mut saved = parts.streams;
         saved.retain(|(name, _)| self.file.entry(name).is_some());
@@ -173,7 +174,7 @@ impl Checkpoint {
         };
         let streams = streams.into_iter().map(read).collect::<Result<Vec<_>>>()?;
         let (weights, state) = (weights.read(Conversion::restoring(&self.file))?, state.read()?);
-        let average = average.read(Conversion::Lossless)?;
+        let average = average.read(Conversion::restoring(&self.file))?;
 
         weights.commit();
         average.commit();
@@ -209,10 +210,8 @@ impl Parts {
         Self { named: named_params(model), streams, average: Vec::new() }
     }
 
-    /// Weights in fewer bits are never averaged, so the model's own serve.
     pub fn with_average<M: Module + ?Sized>(self, average: Option<&M>) -> Self {
         let mut average = average.map(named_params).unwrap_or_default();
-        average.retain(|param| param.slot.node().dtype() == param.slot.trained_dtype());
         for param in &mut average {
             param.paths = vec![format!("{AVERAGE}{}", param.paths[0])];
         }
@@ -244,7 +243,8 @@ pub(super) fn write(
         tensors
             .push(name.clone(), on_cpu(Array::from_vec(stream.state().map(u64::cast_signed).into(), &[2])));
     }
-    for param in &parts.average {
+    // Weights in fewer bits are never averaged, so the model's own serve.
+    for param in parts.average.iter().filter(|param| !param.slot.is_narrow()) {
         tensors.push(param.paths[0].clone(), param.slot.node());
     }
     let optimizer = core.save(rule, &parts.named, &mut tensors)?;

@@ -183,6 +183,30 @@ fn a_trainer_shares_its_batches_and_only_rank_0_logs() -> Result<()> {
 }
 
 #[test]
+fn a_hook_that_fails_on_one_rank_ends_the_run_on_all_and_loses_no_step() -> Result<()> {
+    let mut w = Param::new(Tensor::new(0f32));
+    let Some(folder) = child_path() else {
+        let folder = folder("ranks_failing_hook");
+        assert_eq!(stdout(on_ranks(2, &folder)).matches("1 passed").count(), 2);
+        w.load_weights(folder.join("run"))?;
+        assert_values(&w.tensor(), &[-3.0]);
+        return Ok(());
+    };
+    let cluster = Cluster::join()?;
+    let batches = Batches::new(Tensor::<shape![Batch]>::from_vec(vec![1.; 10], [10])?, 2)?;
+    let outcome = Trainer::new(&mut w, &mut Sgd::new(1.0), &batches)
+        .cluster(&cluster)
+        .checkpoint(folder.join("run"), 100)
+        .after_step(|state| match (cluster.rank(), state.steps()) {
+            (1, 3) => Err(Error::custom("the disk is full")),
+            _ => Ok(()),
+        })
+        .fit(|w, x| x.mean_all() * w.tensor());
+    assert_contains(&error_message(outcome), &[["on another rank", "the disk is full"][cluster.rank()]]);
+    Ok(())
+}
+
+#[test]
 fn ranks_whose_optimizers_or_first_weights_differ_are_refused() -> Result<()> {
     if child_path().is_none() {
         assert_eq!(stdout(on_ranks(2, &folder("ranks_drift"))).matches("1 passed").count(), 2);

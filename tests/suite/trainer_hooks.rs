@@ -1,6 +1,7 @@
 //! Hooks, early stopping, the best checkpoint and the moving average of a `Trainer`.
 
 use shapewise::prelude::*;
+use shapewise::train::TrainerState;
 
 use crate::common::*;
 
@@ -144,5 +145,70 @@ fn an_average_is_validated_saved_and_resumed() -> Result<()> {
         .checkpoint(&best, 100)
         .fit(distance)?;
     assert_values(&average.model().tensor(), &[10.0]);
+    Ok(())
+}
+
+#[test]
+fn a_resumed_run_sets_its_rate_again_before_the_first_step() -> Result<()> {
+    let (path, batches) = (folder("hook_at_start").join("run"), targets(&[64.]));
+    let halve = |state: &mut TrainerState<Point>| {
+        state.set_learning_rate(0.5f64.powi(1 + state.history().len() as i32));
+        Ok(())
+    };
+    let mut point = origin();
+    for epochs in [2, 3] {
+        let mut optimizer = Sgd::new(0.5);
+        let run = trainer(&mut point, &mut optimizer, &batches).epochs(epochs).checkpoint(&path, 100);
+        run.on_start(halve).after_epoch(halve).fit(distance)?;
+    }
+    // A half, a quarter and an eighth of the way.
+    assert_values(&point.tensor(), &[43.0]);
+    Ok(())
+}
+
+#[test]
+fn a_run_that_dies_is_resumed_no_earlier_than_its_best_epoch() -> Result<()> {
+    let (folder, batches) = (folder("best_then_killed"), targets(&[8.]));
+    let (mut point, mut optimizer) = (origin(), Sgd::new(0.5));
+    let run = trainer(&mut point, &mut optimizer, &batches).epochs(9).checkpoint(folder.join("last"), 100);
+    let run = run.keep_best(folder.join("best")).after_step(|state| {
+        assert!(state.steps() < 4, "killed");
+        Ok(())
+    });
+    assert_contains(&panic_message(|| run.fit(distance)), &["killed"]);
+    let mut point = origin();
+    point.load_weights(folder.join("last"))?;
+    assert_values(&point.tensor(), &[7.0]);
+    Ok(())
+}
+
+#[test]
+fn a_resumed_average_has_the_checkpoints_narrow_weights() -> Result<()> {
+    let (path, batches) = (folder("averaged_bf16").join("run"), targets(&[8.]));
+    let run = |seed, precision, epochs| {
+        let mut model = (origin(), Linear::<2, 2>::new(&mut Rng::new(seed)));
+        model.1.set_precision(precision)?;
+        let (mut average, mut optimizer) = (Ema::new(&model, 0.5), Sgd::new(0.5));
+        let run = Trainer::new(&mut model, &mut optimizer, &batches).verbosity(Verbosity::Silent);
+        run.epochs(epochs).ema(&mut average).checkpoint(&path, 100).fit(|model, y| distance(&model.0, y))?;
+        Ok::<_, Error>(weights(&average.model().1))
+    };
+    let first = run(0, Precision::BF16, 1)?;
+    assert_eq!(run(1, Precision::BF16, 2)?, first);
+    assert_eq!(run(2, Precision::F32, 3)?, first);
+    Ok(())
+}
+
+#[test]
+fn an_infinite_loss_does_not_hide_those_of_later_steps() -> Result<()> {
+    let (batches, mut losses) = (targets(&[f32::INFINITY, 1., 2., 4.]), Vec::new());
+    trainer(&mut origin(), &mut Sgd::new(0.0), &batches)
+        .accumulate(2)
+        .after_step(|state| {
+            losses.push(state.loss());
+            Ok(())
+        })
+        .fit(|point, target| point.tensor() + target.sum_all())?;
+    assert_eq!(losses, [f64::INFINITY, 3.0]);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! A run from its start to its end: epochs, batches, and when to log and save.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
 use indicatif::ProgressBar;
@@ -54,6 +54,7 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
         loss: &Measure<M, D>,
         cluster: &Cluster,
     ) -> Result<()> {
+        self.call_hooks(After::Resuming, f64::NAN, run, objective);
         let per_epoch = self.batches.len();
         let done = run.history.len().saturating_mul(per_epoch).saturating_add(run.batch);
         let bar = self.log.bar(self.epochs.saturating_mul(per_epoch), done);
@@ -68,21 +69,28 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
             if let Err(error) = self.log.write(&run.history).and_then(|()| self.keep_if_best(run)) {
                 return self.save(run).and(Err(error));
             }
-            self.call_hooks(After::Epoch, training_loss, run, objective)?;
+            self.call_hooks(After::Epoch, training_loss, run, objective);
+            // A resumed run must know of the best epoch, or it would put an earlier one in its place.
+            if self.best_path(run).is_some() {
+                self.save(run)?;
+            }
         }
+        let saved = self.save(run).and(self.require_sound_hooks(cluster));
         // A rule of the user's may have settings that differ between the ranks.
-        self.save(run).and(cluster.require_same_weights(&*self.model))
+        saved.and(cluster.require_same_weights(&*self.model))
     }
 
     fn epochs_since_best(&self, run: &Run) -> usize {
         self.monitor.epochs_since_best(&run.history, self.validation.is_some())
     }
 
+    /// Where to keep the last epoch, if that is the best.
+    fn best_path(&self, run: &Run) -> Option<&Path> {
+        self.monitor.best_path.as_deref().filter(|_| self.epochs_since_best(run) == 0)
+    }
+
     fn keep_if_best(&self, run: &Run) -> Result<()> {
-        match &self.monitor.best_path {
-            Some(path) if self.epochs_since_best(run) == 0 => self.save_best(path, run),
-            _ => Ok(()),
-        }
+        self.best_path(run).map_or(Ok(()), |path| self.save_best(path, run))
     }
 
     /// Whether it reached the end of the epoch.
@@ -117,7 +125,7 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
             if let Some(average) = &mut self.average {
                 average.update(self.model)?;
             }
-            self.call_hooks(After::Step, loss, run, objective)?;
+            self.call_hooks(After::Step, loss, run, objective);
             let is_due = |&(_, every): &(PathBuf, u64)| self.optimizer.steps().is_multiple_of(every);
             if self.checkpoint.as_ref().is_some_and(is_due) {
                 self.save(run)?;

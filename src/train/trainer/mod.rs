@@ -58,6 +58,8 @@ pub struct Trainer<'a, M: ?Sized, R, D: Dataset> {
     stop: Option<&'a AtomicBool>,
     /// Whether a hook has asked to stop.
     is_stopping: bool,
+    hook_error: Option<Error>,
+    start_hooks: Vec<Box<Hook<'a, M>>>,
     step_hooks: Vec<Box<Hook<'a, M>>>,
     epoch_hooks: Vec<Box<Hook<'a, M>>>,
     monitor: Monitor,
@@ -88,6 +90,8 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
             checkpoint: None,
             stop: None,
             is_stopping: false,
+            hook_error: None,
+            start_hooks: Vec::new(),
             step_hooks: Vec::new(),
             epoch_hooks: Vec::new(),
             monitor: Monitor::default(),
@@ -175,6 +179,14 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
     #[must_use]
     pub fn after_epoch(mut self, hook: impl FnMut(&mut TrainerState<M>) -> Result<()> + 'a) -> Self {
         self.epoch_hooks.push(Box::new(hook));
+        self
+    }
+
+    /// The same before the first step, once any checkpoint has been read. Here a resumed run can do again what its hooks
+    /// did earlier, such as to lower the rate or to thaw a part.
+    #[must_use]
+    pub fn on_start(mut self, hook: impl FnMut(&mut TrainerState<M>) -> Result<()> + 'a) -> Self {
+        self.start_hooks.push(Box::new(hook));
         self
     }
 

@@ -21,7 +21,8 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
             opened => opened?,
         };
         let run = Run::of(checkpoint.progress(), &self.subject, self.batches.order, path)?;
-        let settings = (self.optimizer.core.learning_rate, self.optimizer.core.schedule.clone());
+        let core = &self.optimizer.core;
+        let settings = (core.learning_rate, core.group_scale, core.schedule.clone());
         let has_average = checkpoint.has_average();
         if has_average && self.average.is_none() {
             return Err(Error::file(
@@ -31,10 +32,14 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
         }
         let parts = Parts::of(self.model).with_average(self.averaged_model().filter(|_| has_average));
         checkpoint.restore_parts(parts, &self.optimizer.rule, &mut self.optimizer.core)?;
-        if let Some(average) = self.average.as_mut().filter(|_| !has_average) {
-            average.restart(self.model)?;
+        if let Some(average) = &mut self.average {
+            average.take_narrow_weights(self.model);
+            if !has_average {
+                average.restart(self.model)?;
+            }
         }
-        (self.optimizer.core.learning_rate, self.optimizer.core.schedule) = settings;
+        let core = &mut self.optimizer.core;
+        (core.learning_rate, core.group_scale, core.schedule) = settings;
         self.log.say(&format!("resuming from {} after step {}", path.display(), self.optimizer.steps()));
         Ok(run)
     }

@@ -64,10 +64,12 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
         }
         let grads = cluster.average_by_weight(&*self.model, sum, total, total_weight)?;
         self.optimizer.step(self.model, grads)?;
-        let before = mean.clone();
+        let mut own = Mean::default();
         for (loss, share) in losses {
-            mean.add(loss.value.item()?.into(), loss.weight(share), cluster)?;
+            own.add(loss.value.item()?.into(), loss.weight(share), cluster)?;
         }
-        Ok(Some((mean.sum - before.sum) / (mean.weight - before.weight)))
+        mean.sum += own.sum;
+        mean.weight += own.weight;
+        Ok(Some(own.mean()))
     }
 }
