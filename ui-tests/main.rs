@@ -84,6 +84,15 @@ fn wrong_inputs_of_an_onnx_model_do_not_compile() {
 }
 
 #[test]
+#[cfg(feature = "linalg")]
+fn wrong_matrices_do_not_compile() {
+    if run_in_a_child(!is_pinned_compiler()) {
+        return;
+    }
+    assert_none_compiles("ui-tests/linalg", None);
+}
+
+#[test]
 fn mistakes_do_not_compile() {
     if run_in_a_child(!is_pinned_compiler()) {
         return;
@@ -94,7 +103,7 @@ fn mistakes_do_not_compile() {
 
 #[test]
 fn each_mistake_gets_one_error_that_points_at_the_users_line() {
-    for case in [cases("ui-tests/check"), cases("ui-tests/build"), cases("ui-tests/onnx")].concat() {
+    for case in ["ui-tests/check", "ui-tests/build", "ui-tests/linalg", "ui-tests/onnx"].map(cases).concat() {
         let message = std::fs::read_to_string(case.with_extension("stderr")).unwrap();
         let name = case.file_name().unwrap().to_str().unwrap();
         let errors = message.lines().filter(|line| line.starts_with("error")).count();
