@@ -26,7 +26,7 @@ pub struct Corpus {
 impl Corpus {
     pub fn read(path: Option<&Path>) -> Result<Self, String> {
         let mut training = match path {
-            None => MANUAL.into(),
+            None => prose(MANUAL).into_bytes(),
             Some(path) => match std::fs::read(path) {
                 Ok(text) if text.len() >= SHORTEST => text,
                 Ok(text) if text.is_empty() => return Err(format!("the corpus {} is empty", path.display())),
@@ -48,6 +48,12 @@ impl Corpus {
     pub fn fingerprint(&self) -> String {
         format!("{:08x}", crc32fast::hash(&self.training))
     }
+}
+
+/// The lines that are plain sentences. In a minute, a model cannot learn to spell both those and code.
+fn prose(markdown: &str) -> String {
+    let is_prose = |line: &&str| line.len() > 40 && !line.contains(['`', '|', ';', '{', '}', '[']);
+    markdown.split_inclusive('\n').filter(is_prose).collect::<String>().replace('*', "")
 }
 
 /// This rank's share of `size` random windows of `text`, and the same windows one byte on.

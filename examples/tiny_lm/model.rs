@@ -28,11 +28,14 @@ impl Gpt {
             decoder: Decoder::new(4, dropout, rng),
             head: Dense::new(rng),
         };
-        // As in GPT-2: matrices start small, and biases at zero.
         for (path, mut param) in model.parameters() {
             let sizes = param.tensor().sizes();
-            if sizes.len() == 2 {
-                param.set(&Init::Normal(0.02).tensor(sizes, rng))?;
+            if path == "positions.weight" {
+                param.set(&(sinusoids() * 0.4).into_dyn())?;
+            } else if path == "tokens.weight" {
+                param.set(&Init::Normal(0.3).tensor(sizes, rng))?;
+            } else if sizes.len() == 2 {
+                param.set(&Init::Normal(0.05).tensor(sizes, rng))?;
             } else if path.ends_with("bias") {
                 param.set(&Tensor::zeros_sized(sizes))?;
             }
@@ -49,4 +52,12 @@ impl Gpt {
     pub fn loss(&self, text: &Bytes, next: &Bytes) -> Tensor<shape![]> {
         cross_entropy(&self.forward(text), next)
     }
+}
+
+/// The positions of the first transformer. From random ones, attention takes thousands of steps to learn which bytes
+/// are neighbours.
+fn sinusoids() -> Tensor<shape![Const<CONTEXT>, Width]> {
+    let frequencies = (Tensor::<shape![96]>::linspace(0., 1.) * -100f32.ln()).exp();
+    let angles = Tensor::<shape![Const<CONTEXT>]>::arange().unsqueeze::<1>() * frequencies;
+    angles.sin().cat::<1, _>(&angles.cos()).into()
 }

@@ -10,16 +10,16 @@ use crate::common::{On, at_least_one, not_empty, not_negative, positive, share};
 #[derive(Parser)]
 #[command(name = "tiny_lm", allow_negative_numbers = true)]
 pub struct Options {
-    /// Any file of text; its last tenth is held out [default: this project's manual]
+    /// Any file of text; its last tenth is held out [default: the prose of this project's manual]
     pub corpus: Option<PathBuf>,
     /// Training steps in all, which counts those of a run that is resumed
-    #[arg(long, default_value_t = 1000)]
+    #[arg(long, default_value_t = 800)]
     pub steps: u64,
     /// Windows of 128 bytes in each step, on all ranks together
-    #[arg(long, default_value_t = 1, value_parser = at_least_one)]
+    #[arg(long, default_value_t = 4, value_parser = at_least_one)]
     pub batch_size: usize,
     /// AdamW's learning rate
-    #[arg(long, default_value_t = 3e-4, value_parser = positive)]
+    #[arg(long, default_value_t = 1e-3, value_parser = positive)]
     pub learning_rate: f64,
     /// The share of activations that dropout zeros
     #[arg(long, default_value_t = 0.1, value_parser = share)]
@@ -49,7 +49,7 @@ pub struct Options {
     #[arg(long, default_value_t = 200)]
     pub generate: usize,
     /// Higher is bolder; 0 always takes the likeliest byte
-    #[arg(long, default_value_t = 0.8, value_parser = not_negative)]
+    #[arg(long, default_value_t = 0.5, value_parser = not_negative)]
     pub temperature: f64,
     /// Samples among this many of the likeliest bytes
     #[arg(long, default_value_t = 40, value_parser = at_least_one)]

@@ -95,6 +95,22 @@ fn tiny_lm_needs_no_corpus() {
 }
 
 #[test]
+#[ignore = "it trains for up to a minute"]
+fn most_words_of_tiny_lms_first_sample_are_real() {
+    let words = |text: &str| -> Vec<String> {
+        text.split(|c: char| !c.is_alphabetic())
+            .filter(|word| word.len() > 2)
+            .map(str::to_lowercase)
+            .collect()
+    };
+    let manual = words(concat!(include_str!("../../README.md"), include_str!("../../docs/architecture.md")));
+    let printed = stdout(run("tiny_lm", &["--generate", "1000"], &[]));
+    let sample = words(printed.rsplit_once("validation loss").unwrap().1);
+    let real = sample.iter().filter(|word| manual.contains(word)).count();
+    assert!(sample.len() > 50 && 2 * real > sample.len(), "{real} real words in {printed}");
+}
+
+#[test]
 fn tiny_lm_names_the_cause_of_bad_input_in_one_line() {
     let (empty, short) = (file("empty.txt", b""), file("short.txt", &[b'a'; 1289]));
     let cases: [(&[&str], &str, &str); 10] = [
