@@ -217,6 +217,11 @@ impl<S: Shape, T: Trainable> Param<S, T> {
         Param::of_slot(self.slot().clone())
     }
 
+    /// The same parameter under other dims of the same sizes.
+    pub(crate) fn retyped<R>(self) -> Param<R, T> {
+        Param { handle: self.handle, marker: PhantomData }
+    }
+
     pub(crate) fn slot(&self) -> &Arc<Slot> {
         self.handle.slot()
     }

@@ -19,6 +19,13 @@ pub struct Dense<I: Dim, O: Dim> {
     adapter: AdapterSlot,
 }
 
+impl<I: Dim, O: Dim> Dense<I, O> {
+    /// The same layer, with the number of its outputs no longer in its type.
+    pub(super) fn with_dyn_outputs(self) -> Dense<I, crate::shape::Dyn> {
+        Dense { weight: self.weight.retyped(), bias: self.bias.map(Param::retyped), adapter: self.adapter }
+    }
+}
+
 impl<I: Dim, O: Dim> Clone for Dense<I, O> {
     fn clone(&self) -> Self {
         let weight = self.untied().as_ref().unwrap_or(&self.weight).clone();

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::graph::{Grouping, Node};
 use crate::ir::{Composite, DType};
 use crate::shape::compare::after;
-use crate::shape::{Dim, Prod, Project, Shape, Size, check};
+use crate::shape::{Dim, Dyn, Prod, Project, Shape, Size, check};
 use crate::tensor::raw::{self, Raw};
 use crate::tensor::shape_error;
 use crate::{Forward, Module, Param, Precision, Rng, Tensor, shape, sizes};
@@ -79,6 +79,13 @@ impl<D: Dim, F: Dim, E: Dim> MixtureOfExperts<D, F, E> {
     #[must_use]
     pub fn normalized(self) -> Self {
         Self { is_normalized: true, ..self }
+    }
+
+    /// The same layer, with only its width in its type.
+    pub(super) fn with_dyn_sizes(self) -> MixtureOfExperts<D, Dyn, Dyn> {
+        let Self { router, gate, up, down, chosen, is_normalized } = self;
+        let (gate, up, down) = (gate.retyped(), up.retyped(), down.retyped());
+        MixtureOfExperts { router: router.with_dyn_outputs(), gate, up, down, chosen, is_normalized }
     }
 
     #[track_caller]

@@ -334,3 +334,14 @@ fn top_k_takes_the_first_of_a_stable_sort_at_any_length() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_block_takes_a_mixture_of_constant_sizes() -> Result<()> {
+    let rng = &mut Rng::new(0);
+    let experts = MixtureOfExperts::<Const<8>, Const<6>, Const<4>>::new(2, rng).normalized();
+    let attention = AttentionConfig::new(2, Size::<Const<4>>::fixed()).build(Size::fixed(), rng);
+    let block = TransformerBlock::new(RmsNorm::new(), attention, experts.clone());
+    let x = Tensor::<shape![3, 8]>::normal(rng);
+    assert_eq!(block.mlp.forward(&x).to_vec()?, experts.forward(&x).to_vec()?);
+    Ok(())
+}

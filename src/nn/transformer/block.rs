@@ -66,9 +66,9 @@ impl<D: Dim> From<Mlp<D>> for BlockMlp<D> {
     }
 }
 
-impl<D: Dim> From<MixtureOfExperts<D, Dyn, Dyn>> for BlockMlp<D> {
-    fn from(experts: MixtureOfExperts<D, Dyn, Dyn>) -> Self {
-        Self::Experts(experts)
+impl<D: Dim, F: Dim, E: Dim> From<MixtureOfExperts<D, F, E>> for BlockMlp<D> {
+    fn from(experts: MixtureOfExperts<D, F, E>) -> Self {
+        Self::Experts(experts.with_dyn_sizes())
     }
 }
 
