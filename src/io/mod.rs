@@ -46,7 +46,7 @@ pub use idx::find_idx;
 pub use named::NamedTensors;
 pub use npy::save_npy;
 pub(crate) use own::OwnFormat;
-pub(crate) use replace::replace;
+pub(crate) use replace::{replace, require_writable};
 pub(crate) use safetensors::{CHECKSUM, PRECISIONS};
 pub(crate) use shards::files_of_index;
 pub(crate) use tokens::TokenReader;

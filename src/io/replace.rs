@@ -27,6 +27,11 @@ pub(crate) fn replace(path: &Path, write: Writer) -> Result<()> {
     stage(path, write)?.commit()
 }
 
+/// Fails if [`replace`] could not begin to write `path`, and leaves the file alone.
+pub(crate) fn require_writable(path: &Path) -> Result<()> {
+    stage(path, &mut |_| Ok(())).map(drop)
+}
+
 /// The first half of [`replace`]: writes and syncs the new file, and leaves the old one alone.
 pub(super) fn stage(path: &Path, write: Writer) -> Result<Partial> {
     write_beside(path, write).map_err(Error::io("write", path))
@@ -38,7 +43,11 @@ fn write_beside(path: &Path, write: Writer) -> io::Result<Partial> {
     let links = std::iter::successors(Some(std::path::absolute(path)?), follow);
     let target = links.take(MAX_LINKS).last().filter(|target| !target.is_symlink());
     let target = target.ok_or_else(|| io::Error::other("its links go in a circle"))?;
-    let old = target.metadata().ok();
+    let old = match target.metadata() {
+        // Making the folder would only say that a file exists.
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => return Err(error),
+        found => found.ok(),
+    };
     let Some(folder) = target.parent().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file)) else {
         return Err(io::Error::other("it is a folder or a device, not a file"));
     };

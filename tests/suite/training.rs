@@ -336,7 +336,11 @@ fn a_loop_that_cannot_work_says_so_before_it_trains() -> Result<()> {
         message
     };
     assert_contains(&refusal(&none, &|it| it), &["training batches must be at least 1"]);
-    assert_contains(&refusal(&some, &|it| it.metric("loss again", loss)), &["validation batches"]);
+    assert_contains(&refusal(&some, &|it| it.metric("loss again", loss)), &["`loss again`", "`validate_on`"]);
+    assert_contains(
+        &refusal(&some, &|it| it.keep_best(folder.join("notes.txt/best"))),
+        &["cannot write", "notes.txt/best: Not a directory"],
+    );
     assert_contains(&refusal(&some, &|it| it.csv(&folder)), &["cannot write", "hopeless"]);
     assert_contains(
         &refusal(&some, &|it| it.checkpoint(folder.join("notes.txt"), 5)),

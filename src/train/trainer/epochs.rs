@@ -8,6 +8,7 @@ use indicatif::ProgressBar;
 use super::hooks::After;
 use super::{Measure, Minimized, Trainer, shares};
 use crate::error::Result;
+use crate::io::require_writable;
 use crate::module::{Module, device_of};
 use crate::optim::UpdateRule;
 use crate::train::log::Log;
@@ -39,6 +40,9 @@ impl<M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'_, M, R, D> {
         }
         // Now, so that a path that cannot be written shows before any work is at stake.
         self.save(&run)?;
+        if let Some(path) = self.monitor.best_path.as_ref().filter(|_| cluster.rank() == 0) {
+            require_writable(path)?;
+        }
         self.log.write(&run.history)?;
         let trained = self.train(&mut run, objective, loss, cluster);
         // After an error too, since the chart may show its cause.

@@ -301,10 +301,14 @@ impl<'a, M: Module + ?Sized, R: UpdateRule, D: Dataset> Trainer<'a, M, R, D> {
 
     fn check(&self) -> Result<()> {
         let every = self.checkpoint.as_ref().map_or(1, |&(_, every)| every as usize);
-        let validated = self.validation.map_or(usize::from(self.metrics.is_empty()), Batches::len);
+        if let (Some((name, _)), None) = (self.metrics.first(), self.validation) {
+            return Err(Error::invalid_input(format!(
+                "the metric `{name}` needs validation batches; call `validate_on`"
+            )));
+        }
         let counts = [
             ("the number of training batches", self.batches.len()),
-            ("the number of validation batches", validated),
+            ("the number of validation batches", self.validation.map_or(1, Batches::len)),
             ("the number of batches to accumulate", self.accumulated),
             ("the number of steps between checkpoints", every),
             ("the patience", self.monitor.patience.unwrap_or(1)),
