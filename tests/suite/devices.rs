@@ -36,7 +36,7 @@ fn a_gpu_that_is_not_there_is_an_error() {
     for (name, is_built) in [("cuda", cfg!(feature = "cuda")), ("hip", cfg!(feature = "hip"))] {
         let message = error_message(format!("{name}:4096").parse::<Device>());
         assert_contains(&message, &[&format!("cannot use {name}:4096: ")]);
-        assert_eq!(message.contains(&format!("add `--features {name}`")), !is_built);
+        assert_eq!(message.contains(&format!("shapewise's feature `{name}`")), !is_built);
     }
     assert_contains(
         &failure(run("tiny_lm", &["--device", "cuda:4096"], &[])),

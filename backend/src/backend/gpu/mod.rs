@@ -181,7 +181,7 @@ impl Gpu {
             Vendor::Hip => hip::open(number, visible),
             Vendor::Dry => Ok(dry::open(&CARDS[number])),
             #[allow(unreachable_patterns, reason = "it depends on the features")]
-            _ => Err(Error::device(format!("this program was built without it; add `--features {vendor}`"))),
+            _ => Err(Error::device(format!("this program was built without shapewise's feature `{vendor}`"))),
         };
         // So that a compiler that is too old or too new for this GPU shows now, and `Device::best` passes it over.
         let tried = opened.and_then(|(driver, compiler)| {
