@@ -282,7 +282,7 @@ fn a_gpu_is_estimated_to_take_little_longer_on_packed_documents_than_on_separate
     let device: Device = "dry:h100+mixed".parse()?;
     let seconds = |rows: usize, options: Options| {
         let sizes = Sizes::any([rows, 12, 8192 / rows, 64]);
-        let inputs = [0; 3].map(|_| on(device, &DynTensor::ones_sized(sizes.clone())));
+        let inputs = [0; 3].map(|_| on(device, &DynTensor::ones_sized(sizes)));
         let (_, profile) = Profile::record(|| both_passes(&inputs, &options.causal()));
         profile.estimated_launches().iter().map(|launch| launch.time.as_secs_f64()).sum::<f64>()
     };
