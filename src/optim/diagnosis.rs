@@ -100,7 +100,7 @@ fn outlines(visits: &[Visit], losses: &[Node]) -> Vec<Outline> {
             name: op.node.op().name(),
             site,
             inputs: op.inputs().collect(),
-            is_forward: forward.contains(&visit.node.id()),
+            is_forward: forward.contains(&op.node.id()),
             is_data: visit.inputs.is_empty(),
             is_literal: matches!(visit.node.op(), Op::Const(_) | Op::Scalar),
             for_loop: matches!(op.node.op(), Op::ForLoop(_)).then(|| op.node.clone()),
