@@ -277,19 +277,38 @@ fn a_gpu_holds_no_mask_for_documents() -> Result<()> {
     Ok(())
 }
 
+#[derive(Module)]
+struct Gpt2Sized {
+    blocks: Vec<TransformerBlock<Const<768>, Const<64>>>,
+    head: Dense<Const<768>, Const<50304>>,
+}
+
 #[test]
 fn a_gpu_is_estimated_to_take_little_longer_on_packed_documents_than_on_separate_rows() -> Result<()> {
-    let device: Device = "dry:h100+mixed".parse()?;
-    let seconds = |rows: usize, options: Options| {
-        let sizes = Sizes::any([rows, 12, 8192 / rows, 64]);
-        let inputs = [0; 3].map(|_| on(device, &DynTensor::ones_sized(sizes)));
-        let (_, profile) = Profile::record(|| both_passes(&inputs, &options.causal()));
-        profile.estimated_launches().iter().map(|launch| launch.time.as_secs_f64()).sum::<f64>()
+    let (device, rng): (Device, _) = ("dry:h100+mixed".parse()?, &mut Rng::new(0));
+    let block = |_| {
+        let attention = AttentionConfig::new(12, Size::fixed()).causal().build(Size::fixed(), rng);
+        let mlp = MlpConfig::new(3072, Activation::GeluTanh).build(Size::fixed(), rng);
+        TransformerBlock::new(RmsNorm::new(), attention, mlp)
     };
-    let ids = on(device, &ids_of(&[&[1024; 8]])).into_dyn();
-    // A dry run has no values, so the window tells it what the kernels read from the ids.
-    let packed = seconds(1, AttentionOptions::new().documents(&ids).window(1024).into_dyn());
-    let separate = seconds(8, AttentionOptions::new().into_dyn());
+    let mut model = Gpt2Sized { blocks: (0..12).map(block).collect(), head: Dense::new(rng) };
+    model.to_device(device)?;
+    let seconds = |ids: Ids, options: fn(&Ids) -> Options| {
+        let ids = on(device, &ids);
+        let sizes = Sizes::new([ids.size::<0>().get(), ids.size::<1>().get(), 768])?;
+        let (x, options) = (on(device, &Tensor::<shape![Batch, Seq, 768]>::ones_sized(sizes)), options(&ids));
+        let (_, mut grads) = value_and_grad(&model, |model| {
+            let last = model.blocks.iter().fold(x, |x, block| block.forward_with(&x, None, &options, None));
+            cross_entropy(&model.head.forward(&last), &ids.eq(0).cast::<u32>())
+        });
+        let (outcome, profile) = Profile::record(|| grads.eval());
+        outcome
+            .map(|_| profile.estimated_launches().iter().map(|launch| launch.time.as_secs_f64()).sum::<f64>())
+    };
+    // A dry run cannot see the ids. A window bounds the keys that they leave, at about twice their number.
+    let packed =
+        seconds(ids_of(&[&[1024; 8]]), |ids| AttentionOptions::new().documents(ids).window(1024).into_dyn())?;
+    let separate = seconds(ids_of(&[&[1024][..]; 8]), |_| AttentionOptions::new().into_dyn())?;
     assert!(packed < 1.2 * separate, "{packed} against {separate}");
     Ok(())
 }
