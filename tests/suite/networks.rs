@@ -289,7 +289,7 @@ fn a_registry_is_a_value_whose_names_are_checked() -> Result<()> {
     assert_eq!(relu(&registry)?, -2.);
     assert!(registry.ops.replace("relu", triple).is_some());
     assert_eq!((relu(&registry)?, relu(&untouched)?), (-3., 0.));
-    assert_eq!(registry.optimizers.names().collect::<Vec<_>>(), ["adam", "adamw", "rmsprop", "sgd"]);
+    assert_eq!(registry.optimizers.names().collect::<Vec<_>>(), ["adam", "adamw", "muon", "rmsprop", "sgd"]);
     for (name, closest) in [("MSE", "`mse`, "), ("crossentropy", "`cross_entropy`, "), ("kl", "`kl_div`, ")] {
         assert_contains(
             &error_message(registry.losses.get(name)),
