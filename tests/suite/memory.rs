@@ -20,9 +20,10 @@ fn assert_out_of_memory<R>(result: Result<R>) {
 
 /// Runs the calling test again, in a process with that limit.
 fn in_a_gigabyte() -> Result<()> {
-    // Each thread's stack and heap count against the limit too.
+    // Each thread's stack and heap count against the limit too, and with `blas` a buffer of 128 MiB.
     let mut limited = child("ulimit -v 1000000", "".as_ref());
-    let output = limited.env("RAYON_NUM_THREADS", "2").env("MALLOC_ARENA_MAX", "1").output().unwrap();
+    limited.envs([("RAYON_NUM_THREADS", "2"), ("OPENBLAS_NUM_THREADS", "1"), ("MALLOC_ARENA_MAX", "1")]);
+    let output = limited.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(())
 }
