@@ -148,9 +148,11 @@ pub(super) fn fetched(
 }
 
 pub(super) fn compile_error(compiler: &str, status: impl std::fmt::Display, log: &[u8]) -> Error {
-    let log = CStr::from_bytes_until_nul(log).map_or(log, CStr::to_bytes);
+    let log = String::from_utf8_lossy(CStr::from_bytes_until_nul(log).map_or(log, CStr::to_bytes));
+    // A message shows only so many lines, which warnings must not use up.
+    let first_error = log.lines().position(|line| line.contains("error")).unwrap_or(0);
     Error::device(format!(
         "{compiler} could not compile a kernel ({status}); check that it is complete, and as new as the GPU:\n{}",
-        String::from_utf8_lossy(log)
+        log.lines().skip(first_error).collect::<Vec<_>>().join("\n")
     ))
 }
