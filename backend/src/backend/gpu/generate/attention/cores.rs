@@ -116,7 +116,11 @@ impl Generator<'_> {
             || options.dropout.is_some()
             || f64::from_bits(options.scale) <= 0.0;
         let width = heads.width.max(heads.value_width);
-        let tiling = Tiling::new(self.options.abilities, pass, width, has_options, options.has_documents);
+        let mut tiling = Tiling::new(self.options.abilities, pass, width, has_options, options.has_documents);
+        // The tightest tiling has no register for a number of keys that is not a constant.
+        if options.has_lengths {
+            tiling.resident = tiling.resident.min(3);
+        }
         let Tiling { features, warps, strips, streamed, in_registers, .. } = tiling;
         let (method, products) = match pass {
             Pass::Attend => ("attend".to_owned(), 2),

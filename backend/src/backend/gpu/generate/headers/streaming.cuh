@@ -136,7 +136,7 @@ template <class Weights, int TOKENS, int DEPTH, int STRIPS, int SHARERS, int HEL
         u8* own_room = room(threadIdx.x / 32);
         f32 sums[CHAINS][STRIPS][COLUMNS][4] = {};
         if (OWN == HELD) weights.template await<0>();
-        _Pragma("unroll 2") for (int round = 0; round < OWN; round += HELD) EACH(held, HELD) {
+        _Pragma("unroll 1") for (int round = 0; round < OWN; round += HELD) EACH(held, HELD) {
             const int own = round + held, turn = first_turn() + own;
             if (OWN > HELD) weights.template await<HELD - 1>();
             EACH(run, RUNS) {

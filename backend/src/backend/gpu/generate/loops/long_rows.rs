@@ -4,7 +4,7 @@
 use std::fmt::Write;
 
 use super::Registers;
-use super::preload::{BATCH_REGISTERS, batches};
+use super::preload::batches;
 use super::rows::{SHARED_BYTES, Teams};
 use super::statements::is_same;
 use crate::backend::gpu::generate::{Generator, THREADS};
@@ -12,6 +12,8 @@ use crate::ir::plan::{Access, Loop};
 
 /// Of a block's shared memory, what the driver and the exchanges within a team take.
 const RESERVED_BYTES: usize = 2 << 10;
+/// For a batch of loads. It is less than in a loop on its own, since the other loops' totals stay in registers.
+const BATCH_REGISTERS: usize = 28;
 
 /// A row in shared memory. Each thread reads only what it has put there, so no barrier is needed.
 pub(super) struct Cached {

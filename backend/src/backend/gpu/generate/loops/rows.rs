@@ -105,7 +105,12 @@ impl Generator<'_> {
         let [size, lanes] = team_for(rows, widest, lanes, loops.iter().any(|pass| pass.segment().is_some()));
         let teams = Teams { size, lanes, ..teams };
 
-        let mut left = MOST_KEPT;
+        // Each loop beyond a norm's few has addresses and totals that take registers too.
+        let more_loops = loops.iter().filter(|pass| !teams.is_single(pass)).count().saturating_sub(4);
+        let mut left = MOST_KEPT.saturating_sub(8 * more_loops);
+        if more_loops > 4 {
+            self.function.resident = Some(1);
+        }
         let mut later: Vec<Loop> =
             loops.iter_mut().flat_map(|pass| self.put_off_columns(pass, teams, &mut left)).collect();
         let needed = (rows * parts).div_ceil(teams.in_a_block());

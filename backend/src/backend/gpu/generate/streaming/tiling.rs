@@ -45,8 +45,11 @@ impl Tiling {
         let sums_bytes = strips * tokens * SUMS_PITCH * size_of::<f32>();
         let (held, staged_bytes) = match product.format {
             Format::Floats(dtype) => {
-                let registers = if strips * tokens > MAX_TOKENS { 32 } else { 64 };
-                ((registers / (strips * 4 * dtype.size())).clamp(1, own), 0)
+                let of_a_turn = strips * 4 * dtype.size();
+                // Were all turns requested at once, the compiler would load all their inputs at once too.
+                let has_many_inputs = tokens > 8 && own * of_a_turn <= 64;
+                let registers = if strips * tokens > MAX_TOKENS || has_many_inputs { 32 } else { 64 };
+                ((registers / of_a_turn).clamp(1, own), 0)
             }
             Format::Blocks(encoding) => {
                 let turn_bytes = STAGED / encoding.values * encoding.bytes;
