@@ -10,7 +10,7 @@ use crate::Precision;
 use crate::error::Result;
 use crate::io::Config;
 use crate::models::fields::Fields;
-use crate::models::settings::architectures as keys;
+use crate::models::settings::decoders as keys;
 use crate::models::transformer::dropout_rate;
 use crate::models::{ModelFiles, limits};
 

@@ -5,6 +5,7 @@
 //! implements, under one name each.
 
 pub(super) mod architectures;
+pub(super) mod decoders;
 pub(super) mod generation;
 pub(super) mod sentence;
 
