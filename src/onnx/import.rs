@@ -6,29 +6,10 @@ use super::call::fail;
 use super::graph::{Attribute, Constant, Graph, Step};
 use super::tensors::Reader;
 use super::trainable::Trainable;
+use super::weights::{Weight, weight};
 use super::{Operators, fold, ops, proto};
-use crate::backend::Array;
 use crate::error::{Error, Result, short_name};
-use crate::graph::Node;
 use crate::ir::DType;
-use crate::shape::Any;
-use crate::{Buffer, Module, Param, Tensor};
-
-/// One of the model's own tensors.
-#[derive(Clone)]
-pub(super) struct Weight {
-    pub name: String,
-    pub edge: usize,
-    /// That which the graph expects. The weights themselves are f32.
-    pub dtype: DType,
-    pub holder: Holder,
-}
-
-#[derive(Clone)]
-pub(super) enum Holder {
-    Param(Param<Any>),
-    Buffer(Buffer<Any>),
-}
 
 fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
@@ -223,25 +204,4 @@ fn inputs_where(graph: &proto::Graph, test: fn(&str, usize) -> bool) -> HashSet<
         names.extend(chosen.map(|(_, name)| &name[..]));
     }
     names
-}
-
-fn weight(
-    name: &str,
-    edge: usize,
-    array: Array,
-    is_statistic: bool,
-    trainable: &Trainable,
-) -> Result<Weight> {
-    let dtype = array.dtype();
-    let array = Node::from_array(array, None).cast(DType::F32).array()?;
-    let trains = trainable.contains(name, &array.layout().shape, &array.dense()?);
-    let tensor = Tensor::wrap(crate::tensor::on_cpu(array));
-    let holder = if is_statistic {
-        Holder::Buffer(Buffer::new(tensor))
-    } else {
-        let mut param = Param::new(tensor);
-        param.set_frozen(!trains);
-        Holder::Param(param)
-    };
-    Ok(Weight { name: name.to_owned(), edge, dtype, holder })
 }

@@ -8,11 +8,13 @@ mod fold;
 mod graph;
 mod import;
 mod ops;
+mod origin;
 mod proto;
 mod signature;
 mod tensors;
 mod trainable;
 mod value;
+mod weights;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -20,11 +22,12 @@ use std::sync::Arc;
 
 pub use call::Call;
 use graph::{Function, Graph};
-use import::{Holder, Importer, Weight};
+use import::Importer;
 use prost::Message;
 pub use signature::Port;
+use value::Edge;
 pub use value::Value;
-use value::{Edge, Origin};
+use weights::{Holder, Weight};
 
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
@@ -172,18 +175,8 @@ impl Model {
         let mut edges: Vec<Option<Edge>> =
             inputs.into_iter().map(|input| Some(input.clone().into())).collect();
         edges.resize(self.program.edges, None);
-        for Weight { edge, dtype, holder, .. } in &self.weights {
-            edges[*edge] = Some(match holder {
-                Holder::Buffer(buffer) => buffer.tensor().node().cast(*dtype).into(),
-                Holder::Param(param) => {
-                    let kept = param.kept();
-                    let mut edge = Edge::from(kept.decoded().cast(*dtype));
-                    if *dtype == crate::DType::F32 {
-                        edge.origin = Origin::Weights(kept);
-                    }
-                    edge
-                }
-            });
+        for weight in &self.weights {
+            edges[weight.edge] = Some(weight.read());
         }
         let outputs =
             shape_error::attempt(|| graph.build(&mut edges, *opset)).map_err(Error::custom).flatten();

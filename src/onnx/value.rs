@@ -1,11 +1,11 @@
 //! What flows along the edges of a graph.
 
 use std::cell::OnceCell;
-use std::rc::Rc;
 
 use super::fold::Small;
+use super::origin::Origin;
 use crate::error::{Error, Result};
-use crate::graph::{Node, Weights};
+use crate::graph::Node;
 use crate::ir::{DType, Element, Scalar, with_element};
 use crate::shape::Shape;
 use crate::tensor::Tensor;
@@ -50,30 +50,6 @@ impl Value {
         }
         crate::DynTensor::<T>::wrap(self.0.clone()).typed()
     }
-}
-
-/// The product of queries and keys, as far as an exported attention has got with it.
-#[derive(Clone)]
-pub(super) struct Scores {
-    pub queries: Node,
-    pub transposed_keys: Node,
-    pub scale: f64,
-    pub bias: Option<Node>,
-}
-
-/// What a value is besides its node, which lets a later operator take a faster way. Nodes are lazy, so those that it
-/// passes by cost nothing.
-#[derive(Clone, Default)]
-pub(super) enum Origin {
-    #[default]
-    Other,
-    /// A parameter as it is kept.
-    Weights(Weights),
-    Scores(Rc<Scores>),
-    /// The softmax of such scores.
-    Attended(Rc<Scores>),
-    /// Where that is NaN, which is in the rows that see no key.
-    Unattended(Rc<Scores>),
 }
 
 /// A value while a graph is being built.

@@ -10,8 +10,9 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Binary, Composite, DType};
 use crate::onnx::call::Call;
+use crate::onnx::origin::{Origin, Scores};
 use crate::onnx::tensors::element_type;
-use crate::onnx::value::{Edge, Origin, Scores};
+use crate::onnx::value::Edge;
 
 /// A function of floats, which is rounded once.
 pub(super) fn real(call: &Call, formula: impl FnOnce(&Node) -> Node) -> Result<Outputs> {

@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, Dims, Reduction, count};
 use crate::onnx::call::{Call, position};
+use crate::onnx::origin::Origin;
 use crate::onnx::tensors::checked_shape;
-use crate::onnx::value::Origin;
 
 pub(super) fn gather(call: &Call) -> Result<Outputs> {
     let (x, given) = (call.node(0)?, call.edge(1)?);

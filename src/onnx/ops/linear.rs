@@ -11,7 +11,8 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Binary, DType};
 use crate::onnx::call::Call;
-use crate::onnx::value::{Edge, Origin, Scores};
+use crate::onnx::origin::{Origin, Scores};
+use crate::onnx::value::Edge;
 use crate::tensor::raw::Options;
 
 /// `x` times the matrix `right` or its transpose. Weights are multiplied in the precision that they are kept in.

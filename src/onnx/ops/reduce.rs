@@ -8,7 +8,8 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Binary, DType, Reduction, count};
 use crate::onnx::call::{Call, position, positions};
-use crate::onnx::value::{Edge, Origin};
+use crate::onnx::origin::Origin;
+use crate::onnx::value::Edge;
 use crate::tensor::raw::{Over, Reducer};
 
 /// `formula` keeps the axes, which it is given in order. Floats are rounded once.
