@@ -53,6 +53,10 @@
 #![warn(missing_debug_implementations)]
 #![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
+// Only the example `serve` uses these, and a dev-dependency cannot be optional.
+#[cfg(feature = "server")]
+use {axum as _, subtle as _, tokio as _, tokio_stream as _};
+
 // The derive names this crate as users do.
 extern crate self as shapewise;
 

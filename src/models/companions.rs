@@ -52,7 +52,7 @@ pub(super) fn read(files: &ModelFiles) -> Result<Companions> {
             generation[token] = files.config().or(token, Value::Null)?;
         }
         let companions = [(GENERATION.to_owned(), json_file(&generation))].into_iter();
-        #[cfg(feature = "pretrained")]
+        #[cfg(feature = "tokenizers")]
         if gguf.metadata.items("tokenizer.ggml.tokens").len() > 0 {
             let tokenizer =
                 super::text::as_files(files)?.into_iter().map(|(name, bytes)| (name.to_owned(), bytes));

@@ -22,5 +22,5 @@ pub(super) const CONTEXT: usize = 1 << 31;
 pub(super) const KERNEL: usize = 1024;
 pub(super) const IMAGE_SIDE: usize = 1 << 14;
 /// Of each file of a tokenizer.
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "tokenizers")]
 pub(super) const TOKENIZER_MIB: u64 = 256;

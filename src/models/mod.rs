@@ -1,8 +1,9 @@
 //! Pretrained models that load unchanged Hugging Face files, or GGUF.
 //!
-//! From a folder they need no feature. The hub, tokenizers and image files need the feature `pretrained`.
+//! From a folder they need no feature. The features `hub`, `tokenizers`, `image` and `audio` add what lies around them, and
+//! `pretrained` is all four.
 
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "tokenizers")]
 pub mod chat;
 mod companions;
 pub mod decoder;
@@ -11,9 +12,9 @@ mod fields;
 mod folder;
 mod gguf;
 mod gpt2;
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "hub")]
 mod hub;
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "image")]
 mod image;
 mod language;
 mod limits;
@@ -28,7 +29,7 @@ pub mod session;
 mod settings;
 mod store;
 pub mod t5;
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "tokenizers")]
 mod text;
 mod tied;
 mod transformer;
@@ -38,13 +39,13 @@ pub mod whisper;
 use dims::{Batch, Classes, Height, Seq, Vocab, Width};
 pub use folder::ModelFiles;
 pub use gpt2::Gpt2;
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "image")]
 pub use image::read_image;
 pub use language::load_language_model;
 pub use llama::Llama;
 pub use mamba::Mamba;
 pub use resnet::{Images, ResNet};
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "tokenizers")]
 pub use text::Tokenizer;
 
 #[doc(inline)]

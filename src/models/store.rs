@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "hub")]
 use super::hub::Repository;
 use crate::error::{Error, Result};
 
@@ -48,14 +48,17 @@ impl FileStore {
 }
 
 /// Without the feature there is none.
-#[cfg(not(feature = "pretrained"))]
+#[cfg(not(feature = "hub"))]
 #[derive(Clone, Debug)]
 enum Repository {}
 
-#[cfg(not(feature = "pretrained"))]
+#[cfg(not(feature = "hub"))]
 impl Repository {
     fn open(name: &Path, _landmark: &str, _update: bool) -> Result<Self> {
-        Err(Error::file(name, "it is no folder, and a name on the hub needs the feature `pretrained`"))
+        Err(Error::file(
+            name,
+            "it is no folder, and a name on the hub needs the feature `pretrained` or `hub`",
+        ))
     }
 
     fn required(&self, _file: &str) -> Result<Option<PathBuf>> {

@@ -26,20 +26,26 @@ mod dry_runs;
 mod dynamic;
 mod edge_cases;
 mod elements;
+mod encoder_families;
 #[cfg(feature = "pretrained")]
 mod encoder_inputs;
 mod encoders;
 mod examples;
 mod experts;
+mod families;
 mod files;
 mod fine_tuning;
 mod fourier;
+#[cfg(feature = "pretrained")]
+mod from_bytes;
 mod gguf;
 #[cfg(all(feature = "cuda", feature = "hip", target_arch = "x86_64", target_os = "linux"))]
 mod gpu;
 mod gpu_decoding;
 mod gpu_loops;
 mod grouped_keys;
+#[cfg(feature = "llguidance")]
+mod guided;
 #[cfg(feature = "pretrained")]
 mod hub;
 #[cfg(feature = "image")]
@@ -70,6 +76,10 @@ mod narrow_weights;
 mod networks;
 #[cfg(feature = "onnx")]
 mod onnx;
+#[cfg(feature = "onnx")]
+mod onnx_control;
+#[cfg(feature = "onnx")]
+mod onnx_quantized;
 mod optimizers;
 mod own_models;
 mod packed;
@@ -89,19 +99,26 @@ mod recurrent;
 mod released;
 #[cfg(feature = "pretrained")]
 mod reply_masks;
+mod requests;
 mod rows;
 mod saved_folders;
 mod scan;
 mod science_cases;
 mod scientific_models;
+#[cfg(feature = "server")]
+mod server;
 mod sessions;
 mod settings;
 #[cfg(feature = "pretrained")]
 mod settings_of_inputs;
 mod small_models;
+#[cfg(feature = "pretrained")]
+mod speech;
 mod steps;
 mod threads;
 mod token_files;
+#[cfg(feature = "pretrained")]
+mod tool_calls;
 mod tracing;
 mod trainer_hooks;
 mod training;

@@ -15,7 +15,6 @@ const PRECISION: u32 = 22;
 pub(crate) enum Filter {
     Bilinear,
     /// Only the pretrained models ask for it.
-    #[cfg_attr(not(feature = "pretrained"), allow(dead_code))]
     Bicubic,
 }
 

@@ -55,7 +55,7 @@ impl Module for Encoder {
 }
 
 /// The context of the encoder that `config` describes, and `None` if it describes none.
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "tokenizers")]
 pub(super) fn context_of(config: &Config) -> Option<usize> {
     let family = Family::of(config).ok()?;
     Some(family.positions(&family.keys.apply(config).ok()?).ok()?.len())

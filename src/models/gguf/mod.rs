@@ -43,7 +43,7 @@ impl Gguf {
     }
 
     /// Empty if there is no such list.
-    #[cfg(feature = "pretrained")]
+    #[cfg(feature = "tokenizers")]
     pub fn list<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
         self.metadata.items(key).map(|item| self.parse(key, item)).collect()
     }

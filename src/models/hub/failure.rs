@@ -52,7 +52,7 @@ impl Failure {
             return Err(self);
         }
         if seconds > 1 {
-            eprintln!("warning: the hub is busy or out of reach; trying again in {seconds} seconds");
+            log::warn!("the hub is busy or out of reach; trying again in {seconds} seconds");
         }
         std::thread::sleep(Duration::from_secs(seconds));
         Ok(())

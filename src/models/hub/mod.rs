@@ -152,10 +152,7 @@ impl Repository {
                 }),
             };
             if let Err(cause) = &answer {
-                eprintln!(
-                    "warning: {} is loaded from its cached files alone: {cause}",
-                    self.given_name.display()
-                );
+                log::warn!("{} is loaded from its cached files alone: {cause}", self.given_name.display());
             }
             answer.is_ok()
         })

@@ -1,14 +1,14 @@
 //! Whisper: from speech to text.
 
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "audio")]
 mod audio;
 mod mel;
 mod prompts;
 mod transcript;
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "audio")]
 mod wav;
 
-#[cfg(feature = "pretrained")]
+#[cfg(feature = "audio")]
 pub use audio::read_wav;
 use prompts::Prompts;
 

@@ -132,7 +132,7 @@ fn connect(link: &Link, device: Device) -> Option<Collective> {
     let name = link.bytes_of(0, Collective::NAME_BYTES, || link.or_abort(Collective::new_name()));
     let joined = Collective::join(device, &name, link.transport.rank(), link.transport.ranks());
     if let Err(error) = &joined {
-        eprintln!("warning: {error}, so gradients are summed on the host; do two ranks share a GPU?");
+        log::warn!("{error}, so gradients are summed on the host; do two ranks share a GPU?");
     }
     if all_have(joined.is_ok()) { joined.ok() } else { None }
 }

@@ -11,6 +11,6 @@ pub(super) fn warn_once(what: &str, cause: impl Display) {
     static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let is_new = lock(&PRINTED).insert(what.to_owned());
     if is_new {
-        eprintln!("warning: {what}: {cause}");
+        log::warn!("{what}: {cause}");
     }
 }

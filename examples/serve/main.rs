@@ -1,0 +1,3 @@
+//! An HTTP server with the API of OpenAI.
+
+fn main() {}
