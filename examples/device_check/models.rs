@@ -52,8 +52,9 @@ fn narrow_weights(device: Device) -> Result<Vec<Output>> {
 }
 
 fn gguf_weights(device: Device) -> Result<Vec<Output>> {
+    use Precision::*;
     let mut tensors = Vec::new();
-    for precision in [Precision::Q8_0, Precision::Q4_0, Precision::Q4K, Precision::Q5K, Precision::Q6K] {
+    for precision in [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2K, Q3K, Q4K, Q5K, Q6K, IQ4NL, IQ4XS, MXFP4] {
         let mut layer = Linear::<256, 19>::new(&mut Rng::new(0));
         layer.set_precision(precision)?;
         layer.to_device(device)?;

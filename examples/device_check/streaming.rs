@@ -16,7 +16,7 @@ pub fn all() -> Vec<Check> {
     use Precision::*;
     let mut checks = Vec::new();
     // `[tokens, depth, columns]`: rows that are aligned or not, a last turn that is short, and more turns than are held.
-    let shapes: [(Precision, &[[usize; 3]]); 8] = [
+    let shapes: [(Precision, &[[usize; 3]]); 16] = [
         (BF16, &[[1, 96, 40], [9, 4352, 17], [64, 64, 32]]),
         (F16, &[[3, 320, 24], [70, 32, 16]]),
         (Q8, &[[2, 288, 20]]),
@@ -25,6 +25,14 @@ pub fn all() -> Vec<Check> {
         (Q4K, &[[8, 512, 18]]),
         (Q5K, &[[1, 256, 16]]),
         (Q6K, &[[4, 768, 17]]),
+        (Q4_1, &[[2, 288, 17]]),
+        (Q5_0, &[[1, 288, 17]]),
+        (Q5_1, &[[3, 256, 16]]),
+        (Q2K, &[[1, 512, 17]]),
+        (Q3K, &[[2, 768, 17]]),
+        (IQ4NL, &[[1, 288, 17]]),
+        (IQ4XS, &[[2, 768, 17]]),
+        (MXFP4, &[[2, 288, 19]]),
     ];
     for (precision, shapes) in shapes {
         checks.push(Check::new(&format!("streamed_{precision}"), move |device| {

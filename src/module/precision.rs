@@ -13,11 +13,11 @@ use crate::ir::{DType, Encoding};
 
 /// How [`Module::set_precision`](super::Module::set_precision) keeps weight matrices. Products are still totalled in f32.
 ///
-/// `Q8_0` to `Q6K` are GGUF's formats, and the fastest: on a CPU, their products round the input to 8 bits, with a scale
+/// `Q8_0` to `MXFP4` are GGUF's formats, and the fastest: on a CPU, their products round the input to 8 bits, with a scale
 /// for each 32 values, and multiply in integers. A matrix whose rows are no whole blocks of 256 is `Q8_0` instead, and if
 /// they are none of 32, bf16.
 ///
-/// It reads and prints as `f32`, `bf16`, `f16`, `q8`, `q8_0`, `q4_0`, `q4_k`, `q5_k`, `q6_k` or `stored`.
+/// It reads and prints as `f32`, `bf16`, `f16`, `q8` or `stored`, or by GGUF's name, such as `q4_0`, `q4_k` or `iq4_xs`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 #[doc(alias = "quantization")]
@@ -43,12 +43,28 @@ pub enum Precision {
     Q5K,
     /// 6.6 bits, in blocks of 256.
     Q6K,
+    /// 5 bits, in blocks of 32.
+    Q4_1,
+    /// 5.5 bits, in blocks of 32.
+    Q5_0,
+    /// 6 bits, in blocks of 32.
+    Q5_1,
+    /// 2.6 bits, in blocks of 256.
+    Q2K,
+    /// 3.4 bits, in blocks of 256.
+    Q3K,
+    /// 4.5 bits, in blocks of 32, with levels that lie closer together around 0.
+    IQ4NL,
+    /// 4.25 bits, in blocks of 256, with the same levels.
+    IQ4XS,
+    /// 4.25 bits: floats of 4 bits, and a power of two for each 32.
+    MXFP4,
     /// For loading a pretrained model: each matrix as its file has it. Anywhere else it changes nothing.
     Stored,
 }
 
 impl Precision {
-    const NAMES: [(Self, &str); 10] = [
+    const NAMES: [(Self, &str); 18] = [
         (Self::F32, "f32"),
         (Self::BF16, "bf16"),
         (Self::F16, "f16"),
@@ -58,6 +74,14 @@ impl Precision {
         (Self::Q4K, "q4_k"),
         (Self::Q5K, "q5_k"),
         (Self::Q6K, "q6_k"),
+        (Self::Q4_1, "q4_1"),
+        (Self::Q5_0, "q5_0"),
+        (Self::Q5_1, "q5_1"),
+        (Self::Q2K, "q2_k"),
+        (Self::Q3K, "q3_k"),
+        (Self::IQ4NL, "iq4_nl"),
+        (Self::IQ4XS, "iq4_xs"),
+        (Self::MXFP4, "mxfp4"),
         (Self::Stored, "stored"),
     ];
 
@@ -123,8 +147,8 @@ impl Precision {
     fn apply(self, path: &str, slot: &Slot) -> Result<()> {
         let old = slot.weights();
         let (&[_, cols], DType::F32) = (&old.shape()[..], slot.trained_dtype()) else { return Ok(()) };
-        if self.encoding().is_some_and(|encoding| !cols.is_multiple_of(encoding.values)) {
-            let has_long_blocks = matches!(self, Self::Q4K | Self::Q5K | Self::Q6K);
+        if let Some(encoding) = self.encoding().filter(|encoding| !cols.is_multiple_of(encoding.values)) {
+            let has_long_blocks = encoding.values > 32;
             return if has_long_blocks { Self::Q8_0 } else { Self::BF16 }.apply(path, slot);
         }
         if self == Self::of(&old) || self == Self::Stored {
@@ -199,7 +223,8 @@ impl FromStr for Precision {
         let named = Self::NAMES.into_iter().find(|(_, known)| name.eq_ignore_ascii_case(known));
         let (precision, _) = named.ok_or_else(|| {
             Error::unsupported(
-                "expected f32, bf16, f16 or q8; GGUF's q8_0, q4_0, q4_k, q5_k or q6_k; or stored",
+                "expected f32, bf16, f16 or q8; GGUF's q8_0, q4_0, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, \
+                 iq4_nl, iq4_xs or mxfp4; or stored",
             )
         })?;
         Ok(precision)

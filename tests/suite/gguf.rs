@@ -11,8 +11,10 @@ use crate::common::*;
 use crate::decoders::{assert_stored, expected, load};
 use crate::models::model_fixture;
 
-const INTEGER: [Precision; 5] =
-    [Precision::Q8_0, Precision::Q4_0, Precision::Q4K, Precision::Q5K, Precision::Q6K];
+const INTEGER: [Precision; 13] = {
+    use Precision::*;
+    [Q8_0, Q4_0, Q4K, Q5K, Q6K, Q4_1, Q5_0, Q5_1, Q2K, Q3K, IQ4NL, IQ4XS, MXFP4]
+};
 
 pub fn gguf_fixture(name: &str) -> PathBuf {
     fixture_file("../gguf").join(name)
@@ -39,6 +41,20 @@ fn each_type_decodes_as_in_pythons_package() -> Result<()> {
         let last_rows = values(&wanted.get::<Any, f32>(entry.name())?);
         let all = values(&file.get::<Any, f32>(entry.name())?);
         assert_near(entry.name(), &all[all.len() - last_rows.len()..], &last_rows, 0., 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn any_block_of_each_type_decodes_to_the_bits_of_pythons_package() -> Result<()> {
+    let file = TensorFile::open(gguf_fixture("types.gguf"))?;
+    let wanted = TensorFile::open(gguf_fixture("types.safetensors"))?;
+    for precision in INTEGER {
+        let name = format!("{precision}.weight");
+        let bits = |file: &TensorFile| -> Result<Vec<u32>> {
+            Ok(file.get::<shape![2, 512], f32>(&name)?.to_vec()?.into_iter().map(f32::to_bits).collect())
+        };
+        assert_eq!(bits(&file)?, bits(&wanted)?, "{precision}");
     }
     Ok(())
 }
@@ -80,12 +96,14 @@ fn lora_trains_beside_four_bits() -> Result<()> {
 fn quantizing_loses_no_more_than_llama_cpps_formats_should() -> Result<()> {
     let exact = normal(&[16, 512], &mut Rng::new(0));
     // A uniform grid of b bits over about 4.2 standard deviations errs by 4.2 / 2^b / sqrt(12) of one.
-    for (precision, bits) in INTEGER.into_iter().zip([8, 4, 4, 5, 6]) {
+    // MXFP4's levels are not evenly spaced, and its scale is a power of two: its error is known to be 0.11.
+    let bits = [8., 4., 4., 5., 6., 4., 5., 5., 2., 3., 4., 4., 3.5];
+    for (precision, bits) in INTEGER.into_iter().zip(bits) {
         let mut table = Embedding::new_sized(Dyn::size(16), Dyn::size(512), &mut Rng::new(0));
         table.set_precision(precision)?;
         table.weight.set(&exact.fit())?;
         let error = (table.weight.tensor().into_dyn() - &exact).square().mean_all().sqrt().item()?;
-        let expected = 4.2 / (1 << bits) as f32 / 12f32.sqrt();
+        let expected = 4.2 / 2f32.powf(bits) / 12f32.sqrt();
         assert!(error < 1.25 * expected && error > 0.5 * expected, "{precision} errs by {error}");
         assert_contains(&table.summary(), &[&format!("frozen, {precision}")]);
     }
@@ -171,7 +189,7 @@ fn what_a_header_claims_is_checked_and_what_is_not_implemented_is_named() {
         ("attn_q.weight", 0, &[9], "9 axes"),
         ("attn_q.weight", 4, &[1], "no whole blocks of q4_k"),
         ("attn_q.weight", 12, &(1u64 << 40).to_le_bytes(), "reaches past its end"),
-        ("attn_q.weight", 20, &[11], "`blk.0.attn_q.weight` has the type Q3_K, which is not implemented"),
+        ("attn_q.weight", 20, &[16], "`blk.0.attn_q.weight` has the type IQ2_XXS, which is not implemented"),
         ("llama.attention.head_count", 4, &[0], "`num_attention_heads` must be"),
     ];
     for (landmark, skip, new, cause) in cases {

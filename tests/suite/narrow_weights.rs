@@ -8,9 +8,9 @@ use shapewise::prelude::*;
 use crate::common::*;
 use crate::small_models::*;
 
-const NARROW: [Precision; 8] = {
+const NARROW: [Precision; 16] = {
     use Precision::*;
-    [BF16, F16, Q8, Q8_0, Q4_0, Q4K, Q5K, Q6K]
+    [BF16, F16, Q8, Q8_0, Q4_0, Q4K, Q5K, Q6K, Q4_1, Q5_0, Q5_1, Q2K, Q3K, IQ4NL, IQ4XS, MXFP4]
 };
 
 fn layer(precision: Precision, seed: u64) -> Result<Linear<256, 2>> {

@@ -1,6 +1,12 @@
 //! The formats of quantized weights. A new one is a file here, and a row of `CODECS`.
 
+#![allow(clippy::upper_case_acronyms, reason = "the formats have GGUF's names")]
+
 mod integer;
+mod iq4;
+mod mxfp4;
+mod q2_k;
+mod q3_k;
 mod q4_0;
 mod q4_k;
 mod q6_k;
@@ -15,13 +21,21 @@ use crate::error::Result;
 use crate::ir::Encoding;
 use crate::memory::try_zeros;
 
-const CODECS: [&Codec; 6] = [
+const CODECS: &[&Codec] = &[
     &q8::CODEC,
     &integer::codec::<q8_0::Q8_0>(),
     &integer::codec::<q4_0::Q4_0>(),
+    &integer::codec::<q4_0::Q4_1>(),
+    &integer::codec::<q4_0::Q5_0>(),
+    &integer::codec::<q4_0::Q5_1>(),
+    &integer::codec::<q2_k::Q2K>(),
+    &integer::codec::<q3_k::Q3K>(),
     &integer::codec::<q4_k::Q4K>(),
     &integer::codec::<q4_k::Q5K>(),
     &integer::codec::<q6_k::Q6K>(),
+    &integer::codec::<iq4::IQ4NL>(),
+    &integer::codec::<iq4::IQ4XS>(),
+    &integer::codec::<mxfp4::MXFP4>(),
 ];
 
 /// All that any device knows of an encoding.
@@ -52,7 +66,7 @@ pub(super) struct Dots {
 
 impl Codec {
     pub fn named(name: &str) -> Option<&'static Self> {
-        CODECS.into_iter().find(|codec| codec.encoding.name == name)
+        CODECS.iter().copied().find(|codec| codec.encoding.name == name)
     }
 
     pub fn of(encoding: Encoding) -> &'static Self {

@@ -14,8 +14,8 @@ pub(super) struct Inputs {
     /// What takes the weights' zero out of the sum over each group.
     pub offsets: [i32; 2],
     pub scale: f32,
-    /// Minus the sum of the values, which a group's minimum is multiplied by.
-    pub negated_sum: f32,
+    /// Minus the sum of each group's values, which its minimum is multiplied by.
+    pub negated_sums: [f32; 2],
 }
 
 /// A run in whole multiples of `scale`, with the sum of each half of those.
@@ -48,11 +48,12 @@ pub(super) unsafe fn quantize(
                     };
                     let word =
                         |at: usize| i32::from_le_bytes(std::array::from_fn(|i| bytes[4 * at + i] as u8));
+                    let first = if by_halves { low } else { low + high };
                     to.write(Inputs {
                         words: std::array::from_fn(word),
-                        offsets: [-zero * if by_halves { low } else { low + high }, -zero * high],
+                        offsets: [-zero * first, -zero * high],
                         scale,
-                        negated_sum: -scale * (low + high) as f32,
+                        negated_sums: [-scale * first as f32, -scale * high as f32],
                     });
                     to = to.add(1);
                 }

@@ -26,6 +26,10 @@ pub(in crate::backend::encoding) trait Lanes {
     unsafe fn shift_left(a: Self::Words, bits: u32) -> Self::Words;
     /// It copies the sign.
     unsafe fn shift_right(a: Self::Words, bits: u32) -> Self::Words;
+    /// The low 32 bits of each product.
+    unsafe fn multiply(a: Self::Words, b: Self::Words) -> Self::Words;
+    /// The entry of `table` that each byte chooses. All must be below 16.
+    unsafe fn look_up(table: [u8; 16], choices: Self::Words) -> Self::Words;
     unsafe fn to_floats(a: Self::Words) -> Floats<Self>;
     /// Of the f16 in the low half of each word.
     unsafe fn widen_f16(a: Self::Words) -> Floats<Self>;
@@ -47,6 +51,12 @@ pub(in crate::backend::encoding) trait Lanes {
     #[inline(always)]
     unsafe fn end<const IS_SMALL: bool>(sums: Self::Words, _offset: Self::Words) -> Self::Words {
         sums
+    }
+
+    /// The same bits.
+    #[inline(always)]
+    unsafe fn as_floats(a: Self::Words) -> Floats<Self> {
+        std::mem::transmute_copy(&a)
     }
 
     /// The bits of `mask`, after a move by `bits` to the left, or to the right if that is negative.
@@ -98,6 +108,14 @@ impl Lanes for Portable {
         a.map(|word| word >> bits)
     }
 
+    unsafe fn multiply(a: [i32; 4], b: [i32; 4]) -> [i32; 4] {
+        std::array::from_fn(|lane| a[lane].wrapping_mul(b[lane]))
+    }
+
+    unsafe fn look_up(table: [u8; 16], choices: [i32; 4]) -> [i32; 4] {
+        choices.map(|word| i32::from_le_bytes(word.to_le_bytes().map(|choice| table[usize::from(choice)])))
+    }
+
     unsafe fn to_floats(a: [i32; 4]) -> [f32; 4] {
         a.map(|word| word as f32)
     }
@@ -137,6 +155,7 @@ pub(super) mod x86 {
     /// What both widths write alike. Without VNNI, products go through sums of pairs in 16 bits.
     macro_rules! shared {
         ($words:ty, $floats:ty: $splat:ident $and:ident $xor:ident $left:ident $right:ident $convert:ident
+         $multiply:ident $repeat:ident $shuffle:ident
          $low_32:ident $high_32:ident $low_64:ident $high_64:ident
          $dot:ident $pairs:ident $widen:ident $add_16:ident $add_32:ident) => {
             type Words = $words;
@@ -175,6 +194,16 @@ pub(super) mod x86 {
             #[inline(always)]
             unsafe fn shift_right(a: $words, bits: u32) -> $words {
                 $right(a, $splat(bits as i32))
+            }
+
+            #[inline(always)]
+            unsafe fn multiply(a: $words, b: $words) -> $words {
+                $multiply(a, b)
+            }
+
+            #[inline(always)]
+            unsafe fn look_up(table: [u8; 16], choices: $words) -> $words {
+                $shuffle($repeat(std::mem::transmute::<[u8; 16], __m128i>(table)), choices)
             }
 
             #[inline(always)]
@@ -223,6 +252,7 @@ pub(super) mod x86 {
 
         shared!(__m256i, __m256: _mm256_set1_epi32 _mm256_and_si256 _mm256_xor_si256 _mm256_sllv_epi32
             _mm256_srav_epi32 _mm256_cvtepi32_ps
+            _mm256_mullo_epi32 _mm256_broadcastsi128_si256 _mm256_shuffle_epi8
             _mm256_unpacklo_epi32 _mm256_unpackhi_epi32 _mm256_unpacklo_epi64 _mm256_unpackhi_epi64
             _mm256_dpbusd_avx_epi32 _mm256_maddubs_epi16 _mm256_madd_epi16 _mm256_add_epi16 _mm256_add_epi32);
 
@@ -261,6 +291,7 @@ pub(super) mod x86 {
 
         shared!(__m512i, __m512: _mm512_set1_epi32 _mm512_and_si512 _mm512_xor_si512 _mm512_sllv_epi32
             _mm512_srav_epi32 _mm512_cvtepi32_ps
+            _mm512_mullo_epi32 _mm512_broadcast_i32x4 _mm512_shuffle_epi8
             _mm512_unpacklo_epi32 _mm512_unpackhi_epi32 _mm512_unpacklo_epi64 _mm512_unpackhi_epi64
             _mm512_dpbusd_epi32 _mm512_maddubs_epi16 _mm512_madd_epi16 _mm512_add_epi16 _mm512_add_epi32);
 
@@ -351,6 +382,16 @@ pub(super) mod arm {
         #[inline(always)]
         unsafe fn shift_right(a: int32x4_t, bits: u32) -> int32x4_t {
             vshlq_s32(a, vdupq_n_s32(-(bits as i32)))
+        }
+
+        #[inline(always)]
+        unsafe fn multiply(a: int32x4_t, b: int32x4_t) -> int32x4_t {
+            vmulq_s32(a, b)
+        }
+
+        #[inline(always)]
+        unsafe fn look_up(table: [u8; 16], choices: int32x4_t) -> int32x4_t {
+            vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(choices)))
         }
 
         #[inline(always)]

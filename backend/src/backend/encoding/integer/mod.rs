@@ -8,11 +8,13 @@
 
 mod inputs;
 mod lanes;
+mod levels;
 mod product;
 
 use half::f16;
 use inputs::Inputs;
 pub(super) use lanes::{Floats, Lanes};
+pub(super) use levels::Levels;
 
 use super::{Codec, Dots};
 use crate::backend::cpu::Isa;
@@ -64,6 +66,18 @@ impl Blocks {
         let [e, f, g, h] = self.words::<L>(offset + 16);
         [a, b, c, d, e, f, g, h]
     }
+
+    /// The run that the halves of the 16 bytes from `offset` on make, as `nibbles` gives it.
+    #[inline(always)]
+    pub unsafe fn nibbles<L: Lanes>(self, offset: usize) -> [L::Words; 8] {
+        let packed = self.words::<L>(offset);
+        let mut words = [packed[0]; 8];
+        for at in 0..4 {
+            words[at] = L::field(packed[at], 0, 0x0f0f_0f0f);
+            words[at + 4] = L::field(packed[at], -4, 0x0f0f_0f0f);
+        }
+        words
+    }
 }
 
 /// The weights of each column that share a scale.
@@ -73,6 +87,17 @@ pub(super) struct Group<L: Lanes> {
     pub minimum: Floats<L>,
     /// Four quants each. Half a run takes the first half.
     pub words: [L::Words; RUN / 4],
+}
+
+/// The low halves of the first 16 bytes, and then their high ones.
+#[inline(always)]
+pub(super) fn nibbles(bytes: &[u8]) -> [u8; RUN] {
+    let mut halves = [0; RUN];
+    for (at, &byte) in bytes[..RUN / 2].iter().enumerate() {
+        halves[at] = byte & 15;
+        halves[at + RUN / 2] = byte >> 4;
+    }
+    halves
 }
 
 #[inline(always)]

@@ -132,7 +132,7 @@ unsafe fn add_group<F: Format, L: Lanes>(
     let scale = L::Simd::mul((*group).scale, L::Simd::splat(inputs.scale));
     let total = L::Simd::mul_add(L::to_floats(sums), scale, total);
     if F::HAS_MINIMUM {
-        L::Simd::mul_add((*group).minimum, L::Simd::splat(inputs.negated_sum), total)
+        L::Simd::mul_add((*group).minimum, L::Simd::splat(inputs.negated_sums[half]), total)
     } else {
         total
     }

@@ -7,7 +7,7 @@ struct Quants {
     f32 scale, minimum;
 };
 
-// A block that lies `start` bytes after `base`, which is even. With `BY_WORDS`, `base` is aligned to 4, and the word after the block may be read.
+// A block that lies `start` bytes after `base`. With `BY_WORDS`, `base` is aligned to 4, and the word after the block may be read.
 template <bool BY_WORDS> struct QuantBlock {
     const u8* base;
     u32 start;
@@ -20,7 +20,15 @@ template <bool BY_WORDS> struct QuantBlock {
         const u32* words = (const u32*)base + (start + at) / 4;
         return (u32)(((u64)words[1] << 32 | words[0]) >> (start + at) % 4 * 8);
     }
+    // For a format whose blocks have an odd size, and so may begin anywhere.
+    DEVICE u32 odd_word(u32 at) const { return BY_WORDS ? word(at) : byte(at) | byte(at + 1) << 8 | byte(at + 2) << 16 | byte(at + 3) << 24; }
 };
+
+// For each byte of `choices`, that one of the 16 bytes of a table.
+DEVICE u32 looked_up(u32 choices, u32 first, u32 second, u32 third, u32 fourth) {
+    const u32 selectors = __byte_perm(choices | choices >> 4, 0, 0x20) & 0x7777, is_late = (choices >> 3 & 0x01010101u) * 255;
+    return (__byte_perm(first, second, selectors) & ~is_late) | (__byte_perm(third, fourth, selectors) & is_late);
+}
 
 template <class F> DEVICE f32 value_of(Quants quants, int which) {
     return (f32)((int)(quants.bytes >> 8 * which & 255) - F::ZERO) * quants.scale - quants.minimum;

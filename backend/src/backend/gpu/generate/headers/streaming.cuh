@@ -48,18 +48,18 @@ template <class T, int DEPTH, int STRIPS, int HELD> struct FloatWeights {
     template <class X> static DEVICE Words<4> inputs(const X* run) { return as_pairs<X>((const Words<4>*)(run + threadIdx.x % 4 * 8)); }
 };
 
-// Blocks are aligned to only 2 bytes, so a warp copies them to its `room` in shared memory, as they lie. A turn is 8 runs. A lane has 4
+// Blocks are aligned to 2 bytes at best, so a warp copies them to its `room` in shared memory, as they lie. A turn is 8 runs. A lane has 4
 // neighbours in each half of a run, which formats of 4 bits keep in one word.
 template <class F, int DEPTH, int STRIPS, int HELD> struct BlockWeights {
     static const int RUNS = 8, TURN_BYTES = 256 / F::VALUES * F::BYTES, ROW_BYTES = DEPTH / F::VALUES * F::BYTES;
     static const bool IS_ALIGNED = TURN_BYTES % 16 == 0 && ROW_BYTES % 16 == 0;
     // An odd pitch spreads the rows over the banks.
-    static const int PIECES = (TURN_BYTES + (IS_ALIGNED ? 0 : 14) + 15) / 16, PITCH = (PIECES | 1) * 16;
+    static const int PIECES = (TURN_BYTES + (IS_ALIGNED ? 0 : 14 + F::BYTES % 2) + 15) / 16, PITCH = (PIECES | 1) * 16;
     const u8* rows[STRIPS][2];
 
     static DEVICE int place(int held, int s, int h) { return (((held * STRIPS + s) * 2 + h) * 8 + LANE / 4) * PITCH; }
     // How far a turn begins after a multiple of 16 bytes.
-    DEVICE int skew(int turn, int s, int h) const { return IS_ALIGNED ? 0 : ((u32)(u64)rows[s][h] + turn * TURN_BYTES) & 14; }
+    DEVICE int skew(int turn, int s, int h) const { return IS_ALIGNED ? 0 : ((u32)(u64)rows[s][h] + turn * TURN_BYTES) & (14 + F::BYTES % 2); }
 
     DEVICE void request(int held, int turn, bool exists, u8* room) {
         if (exists) EACH(s, STRIPS) EACH(h, 2) EACH(i, (PIECES + 3) / 4) {

@@ -56,7 +56,8 @@ impl Tiling {
                 let is_aligned = [turn_bytes, depth / encoding.values * encoding.bytes]
                     .iter()
                     .all(|bytes| bytes % 16 == 0);
-                let pitch = ((turn_bytes + if is_aligned { 0 } else { 14 }).div_ceil(16) | 1) * 16;
+                let max_skew = if is_aligned { 0 } else { 14 + encoding.bytes % 2 };
+                let pitch = ((turn_bytes + max_skew).div_ceil(16) | 1) * 16;
                 let bytes = strips * STRIP * pitch;
                 let held = (MAX_SHARED_BYTES / (warps * bytes)).clamp(1, own);
                 // The word after the last block is read too.
