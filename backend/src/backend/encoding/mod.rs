@@ -8,10 +8,12 @@ mod mxfp4;
 mod q2_k;
 mod q3_k;
 mod q4_0;
+mod q4_f32;
 mod q4_k;
 mod q6_k;
 mod q8;
 mod q8_0;
+mod whole_bytes;
 
 use rayon::prelude::*;
 
@@ -36,6 +38,9 @@ const CODECS: &[&Codec] = &[
     &integer::codec::<iq4::IQ4NL>(),
     &integer::codec::<iq4::IQ4XS>(),
     &integer::codec::<mxfp4::MXFP4>(),
+    &integer::codec::<q4_f32::Q4F32>(),
+    &q4_f32::EXACT,
+    &whole_bytes::CODEC,
 ];
 
 /// All that any device knows of an encoding.

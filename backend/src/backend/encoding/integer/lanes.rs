@@ -15,12 +15,15 @@ pub(in crate::backend::encoding) trait Lanes {
     const PANELS: usize;
     /// Whether `add_products` takes the weights' bytes as signed.
     const SIGNED: bool = false;
+    /// Whether `add_products` needs its limit on neighbours.
+    const SATURATES: bool = false;
 
     /// Runs `work` compiled for these instructions.
     unsafe fn enable(work: impl FnOnce());
     /// The four words at `start + lane * stride + offset`, each in that lane of its own vector.
     unsafe fn transposed(start: *const u8, stride: usize, offset: usize) -> [Self::Words; 4];
     unsafe fn splat(word: i32) -> Self::Words;
+    unsafe fn add(a: Self::Words, b: Self::Words) -> Self::Words;
     unsafe fn and(a: Self::Words, b: Self::Words) -> Self::Words;
     unsafe fn xor(a: Self::Words, b: Self::Words) -> Self::Words;
     unsafe fn shift_left(a: Self::Words, bits: u32) -> Self::Words;
@@ -41,6 +44,16 @@ pub(in crate::backend::encoding) trait Lanes {
         inputs: Self::Words,
     ) -> Self::Words;
 
+    /// Adds to each lane the products of its two i16 of `a` with those of `b`.
+    #[inline(always)]
+    unsafe fn add_pairs(sums: Self::Words, a: Self::Words, b: Self::Words) -> Self::Words {
+        let low = Self::multiply(
+            Self::shift_right(Self::shift_left(a, 16), 16),
+            Self::shift_right(Self::shift_left(b, 16), 16),
+        );
+        Self::add(sums, Self::add(low, Self::multiply(Self::shift_right(a, 16), Self::shift_right(b, 16))))
+    }
+
     /// What `add_products` starts from, for sums that are to include `offset`.
     #[inline(always)]
     unsafe fn begin<const IS_SMALL: bool>(offset: Self::Words) -> Self::Words {
@@ -59,6 +72,12 @@ pub(in crate::backend::encoding) trait Lanes {
         std::mem::transmute_copy(&a)
     }
 
+    /// The same bits.
+    #[inline(always)]
+    unsafe fn as_words(a: Floats<Self>) -> Self::Words {
+        std::mem::transmute_copy(&a)
+    }
+
     /// The bits of `mask`, after a move by `bits` to the left, or to the right if that is negative.
     #[inline(always)]
     unsafe fn field(a: Self::Words, bits: i32, mask: i32) -> Self::Words {
@@ -71,7 +90,7 @@ pub(in crate::backend::encoding) trait Lanes {
     }
 }
 
-pub(super) struct Portable;
+pub struct Portable;
 
 impl Lanes for Portable {
     type Simd = Arrays<f32, 4, false>;
@@ -90,6 +109,10 @@ impl Lanes for Portable {
 
     unsafe fn splat(word: i32) -> [i32; 4] {
         [word; 4]
+    }
+
+    unsafe fn add(a: [i32; 4], b: [i32; 4]) -> [i32; 4] {
+        std::array::from_fn(|lane| a[lane].wrapping_add(b[lane]))
     }
 
     unsafe fn and(a: [i32; 4], b: [i32; 4]) -> [i32; 4] {
@@ -137,7 +160,7 @@ impl Lanes for Portable {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub(super) mod x86 {
+pub mod x86 {
     use std::arch::x86_64::*;
 
     use super::Lanes;
@@ -159,6 +182,7 @@ pub(super) mod x86 {
          $low_32:ident $high_32:ident $low_64:ident $high_64:ident
          $dot:ident $pairs:ident $widen:ident $add_16:ident $add_32:ident) => {
             type Words = $words;
+            const SATURATES: bool = !VNNI;
 
             #[inline(always)]
             unsafe fn transposed(start: *const u8, stride: usize, offset: usize) -> [$words; 4] {
@@ -174,6 +198,16 @@ pub(super) mod x86 {
             #[inline(always)]
             unsafe fn splat(word: i32) -> $words {
                 $splat(word)
+            }
+
+            #[inline(always)]
+            unsafe fn add(a: $words, b: $words) -> $words {
+                $add_32(a, b)
+            }
+
+            #[inline(always)]
+            unsafe fn add_pairs(sums: $words, a: $words, b: $words) -> $words {
+                $add_32(sums, $widen(a, b))
             }
 
             #[inline(always)]
@@ -312,7 +346,7 @@ pub(super) mod x86 {
 }
 
 #[cfg(target_arch = "aarch64")]
-pub(super) mod arm {
+pub mod arm {
     use std::arch::aarch64::*;
     use std::arch::asm;
 
@@ -362,6 +396,11 @@ pub(super) mod arm {
         #[inline(always)]
         unsafe fn splat(word: i32) -> int32x4_t {
             vdupq_n_s32(word)
+        }
+
+        #[inline(always)]
+        unsafe fn add(a: int32x4_t, b: int32x4_t) -> int32x4_t {
+            vaddq_s32(a, b)
         }
 
         #[inline(always)]

@@ -7,9 +7,10 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "each function has the requirement that `Codec` or `Dots` states")]
 
 mod inputs;
-mod lanes;
+pub(super) mod lanes;
 mod levels;
 mod product;
+pub(super) mod unscaled;
 
 use half::f16;
 use inputs::Inputs;
@@ -162,7 +163,8 @@ unsafe fn decode<F: Format>(from: *const u8, first: usize, len: usize, to: *mut 
 
 /// Evaluates `$body` with `$L` standing for the best lanes that go with `$isa` on this CPU.
 macro_rules! with_lanes {
-    ($isa:expr, $L:ident => $body:expr) => {
+    ($isa:expr, $L:ident => $body:expr) => {{
+        use $crate::backend::encoding::integer::lanes;
         with_lanes!($isa, $L => $body;
             "x86_64" Avx512 if is_x86_feature_detected!("avx512vnni") => lanes::x86::Avx512<true>,
             "x86_64" Avx512 if true => lanes::x86::Avx512<false>,
@@ -170,7 +172,7 @@ macro_rules! with_lanes {
             "x86_64" Avx2 if true => lanes::x86::Avx2<false>,
             "aarch64" Neon if std::arch::is_aarch64_feature_detected!("dotprod") => lanes::arm::Dot,
         )
-    };
+    }};
     ($isa:expr, $L:ident => $body:expr; $($arch:literal $set:ident if $has:expr => $lanes:ty,)*) => {
         match $isa.set() {
             $(#[cfg(target_arch = $arch)]
@@ -185,6 +187,7 @@ macro_rules! with_lanes {
         }
     };
 }
+pub(super) use with_lanes;
 
 unsafe fn prepare<F: Format>(a: Matrix<f32>, sizes: [usize; 2], to: *mut u8, isa: Isa) {
     // Whole bytes are signed in a file, and some lanes take them so.

@@ -23,15 +23,19 @@ const FETCHES_BY_PANEL: usize = 4;
 
 /// The columns that the lanes of one vector take.
 #[derive(Clone, Copy)]
-struct Panel {
-    col: usize,
-    lanes: usize,
-    blocks: Blocks,
+pub(super) struct Panel {
+    pub col: usize,
+    pub lanes: usize,
+    pub blocks: Blocks,
 }
 
 /// Each column that is left over is a panel of its own, so that no lane reads past the weights.
 #[inline(always)]
-fn panels<L: Lanes>(right: *const u8, row_bytes: usize, cols: usize) -> impl Iterator<Item = Panel> {
+pub(super) fn panels<L: Lanes>(
+    right: *const u8,
+    row_bytes: usize,
+    cols: usize,
+) -> impl Iterator<Item = Panel> {
     let lanes = L::Simd::LANES;
     let panel = move |col: usize, lanes: usize, stride: usize| Panel {
         col,
@@ -62,7 +66,7 @@ pub(super) unsafe fn multiply<F: Format, L: Lanes>(
         let bytes = L::PANELS * L::Simd::LANES * row_bytes;
         let fetches = (rows * FETCHES_BY_ROW + L::PANELS * FETCHES_BY_PANEL) * depth / RUN;
         let step = bytes.div_ceil(fetches).min(LINE_BYTES);
-        let mut ahead = Ahead { next: first.blocks.first.wrapping_add(bytes), step };
+        let mut ahead = Ahead::new(first.blocks.first.wrapping_add(bytes), step);
         for start in (0..depth).step_by(DEPTH) {
             let len = DEPTH.min(depth - start);
             for at in 0..L::PANELS {
@@ -86,14 +90,18 @@ pub(super) unsafe fn multiply<F: Format, L: Lanes>(
 
 /// Memory that is prefetched bit by bit.
 #[derive(Clone, Copy)]
-struct Ahead {
+pub(super) struct Ahead {
     next: *const u8,
     step: usize,
 }
 
 impl Ahead {
+    pub fn new(next: *const u8, step: usize) -> Self {
+        Self { next, step }
+    }
+
     #[inline(always)]
-    fn fetch(&mut self, times: usize) {
+    pub fn fetch(&mut self, times: usize) {
         for _ in 0..times {
             prefetch_far(self.next);
             self.next = self.next.wrapping_add(self.step);
