@@ -7,10 +7,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use shapewise::io::{NamedTensors, TensorFile};
-use shapewise::onnx::{Model, Value};
+use shapewise::io::TensorFile;
+use shapewise::onnx::{Model, Port, save_npz};
 use shapewise::prelude::*;
-use shapewise::{DType, Element};
 
 /// Prints a model's signature, and with files runs it. Arrays go by the graph's names.
 #[derive(Parser)]
@@ -29,27 +28,6 @@ struct Options {
     on: common::On,
 }
 
-/// Calls a function that is generic over the element type, for the one that `$dtype` names.
-macro_rules! for_dtype {
-    ($dtype:expr, $function:ident $arguments:tt) => {
-        for_dtype!($dtype, $function $arguments; F64 f64, F16 f16, BF16 bf16, I64 i64, I32 i32, U64 u64, U32 u32, U8 u8, Bool bool)
-    };
-    ($dtype:expr, $function:ident $arguments:tt; $($name:ident $type:ty),*) => {
-        match $dtype {
-            $(DType::$name => $function::<$type> $arguments,)*
-            _ => $function::<f32> $arguments,
-        }
-    };
-}
-
-fn read<T: Element>(file: &TensorFile, name: &str, device: Device) -> Result<Value> {
-    Ok(file.get::<Any, T>(name)?.to_device(device)?.into())
-}
-
-fn add<T: Element>(tensors: NamedTensors, name: &str, value: &Value) -> Result<NamedTensors> {
-    Ok(tensors.with(name, &value.typed::<Any, T>()?))
-}
-
 fn main() -> ExitCode {
     common::run(|options: Options, _| {
         let mut model = Model::open(&options.model)?;
@@ -59,14 +37,9 @@ fn main() -> ExitCode {
         if let (Some(from), Some(to)) = (&options.inputs, &options.outputs) {
             let (file, device) = (TensorFile::open(from)?, options.on.device);
             model.to_device(device)?;
-            let inputs =
-                model.inputs().iter().map(|port| for_dtype!(port.dtype(), read(&file, port.name(), device)));
+            let inputs = model.inputs().iter().map(|port| port.read(&file)?.to_device(device));
             let outputs = model.forward(&inputs.collect::<Result<Vec<_>>>()?)?;
-            let mut tensors = NamedTensors::new();
-            for (port, value) in model.outputs().iter().zip(&outputs) {
-                tensors = for_dtype!(value.dtype(), add(tensors, port.name(), value))?;
-            }
-            tensors.save_npz(to)?;
+            save_npz(to, model.outputs().iter().map(Port::name).zip(&outputs))?;
         }
         Ok(ExitCode::SUCCESS)
     })

@@ -140,9 +140,10 @@ impl Dims {
         let tensor = port.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
         let tensor = tensor.ok_or_else(|| format!("`{}` is no tensor", port.name))?;
         let element = match tensor.element_type {
-            1 => quote!(f32),
+            // Tensors of f32 and i32 also hold the narrower types that have no Rust type here.
+            1 | 17..=20 | 23 | 24 => quote!(f32),
             2 => quote!(u8),
-            6 => quote!(i32),
+            3..=6 | 21 | 22 | 25 | 26 => quote!(i32),
             7 => quote!(i64),
             9 => quote!(bool),
             10 => quote!(#library::f16),

@@ -1,6 +1,6 @@
 //! Tensors with names, to be saved together.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use super::limits::{MAX_TENSORS, check_axes, check_name, check_tensors};
@@ -154,8 +154,13 @@ impl NamedTensors {
     /// # Errors
     /// As for [`save_safetensors`](Self::save_safetensors).
     pub fn save_npz(&self, path: impl AsRef<Path>) -> Result<()> {
-        let arrays = self.arrays(path.as_ref(), super::npy::storable, false)?;
-        replace(path.as_ref(), &mut |file| super::npz::write(&arrays, file))
+        self.save_narrowed_npz(path.as_ref(), &HashMap::new())
+    }
+
+    /// The same, where `codes` has NumPy's narrower integer types, such as `i1`, for some tensors of i32.
+    pub(crate) fn save_narrowed_npz(&self, path: &Path, codes: &HashMap<String, &str>) -> Result<()> {
+        let arrays = self.arrays(path, super::npy::storable, false)?;
+        replace(path, &mut |file| super::npz::write(&arrays, codes, file))
     }
 
     /// Fails if the file could not be read back.

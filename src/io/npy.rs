@@ -131,11 +131,14 @@ pub(super) fn storable(node: &Node) -> Node {
     if node.dtype() == DType::BF16 { node.widened() } else { node.clone() }
 }
 
-pub(super) fn write(array: &Array, sink: &mut dyn Write) -> io::Result<()> {
+/// `narrow` is the code of an integer type of one or two bytes, for an array of i32 whose values fit it.
+pub(super) fn write(array: &Array, narrow: Option<&str>, sink: &mut dyn Write) -> io::Result<()> {
     check_axes(array.layout().shape.len()).map_err(io::Error::other)?;
     let stored = Stored::As(array.dtype());
     let (code, _) = TYPES.into_iter().find(|(_, theirs)| *theirs == stored).expect("the array is storable");
-    let order = if array.dtype().size() == 1 { '|' } else { '<' };
+    let code = narrow.unwrap_or(code);
+    let is_byte = code.ends_with('1');
+    let order = if is_byte { '|' } else { '<' };
     let sizes: String = array.layout().shape.iter().map(|size| format!("{size},")).collect();
     let text = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
     let before = NPY_MAGIC.len() + 4;
@@ -144,7 +147,15 @@ pub(super) fn write(array: &Array, sink: &mut dyn Write) -> io::Result<()> {
         &[NPY_MAGIC, &[1, 0], &u16::try_from(length).map_err(io::Error::other)?.to_le_bytes()].concat(),
     )?;
     writeln!(sink, "{text:0$}", length - 1)?;
-    array.write_to(sink)
+    if narrow.is_none() {
+        return array.write_to(sink);
+    }
+    let size = if is_byte { 1 } else { 2 };
+    for chunk in array.dense::<i32>().map_err(io::Error::other)?.chunks(1 << 16) {
+        let low_bytes = chunk.iter().flat_map(|value| value.to_le_bytes().into_iter().take(size));
+        sink.write_all(&low_bytes.collect::<Vec<u8>>())?;
+    }
+    Ok(())
 }
 
 /// Saves one tensor as an npy file, for `numpy.load`. `bf16` is saved as `f32`.
@@ -154,5 +165,5 @@ pub(super) fn write(array: &Array, sink: &mut dyn Write) -> io::Result<()> {
 pub fn save_npy<S: Shape, T: Element>(path: impl AsRef<Path>, tensor: &Tensor<S, T>) -> Result<()> {
     require_values(tensor.node(), path.as_ref())?;
     let array = storable(tensor.node()).array()?;
-    replace(path.as_ref(), &mut |file| write(&array, file))
+    replace(path.as_ref(), &mut |file| write(&array, None, file))
 }

@@ -1,5 +1,6 @@
 //! NumPy's npz: a zip archive of npy files.
 
+use std::collections::HashMap;
 use std::io::{self, Cursor, Read, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
@@ -52,12 +53,16 @@ pub(super) fn read(bytes: &Bytes, path: &Arc<Path>) -> Parsed<Vec<Entry>> {
     Ok(entries)
 }
 
-pub(super) fn write(arrays: &[(&str, Array)], sink: impl Write + Seek) -> io::Result<()> {
+pub(super) fn write(
+    arrays: &[(&str, Array)],
+    codes: &HashMap<String, &str>,
+    sink: impl Write + Seek,
+) -> io::Result<()> {
     let mut archive = ZipWriter::new(sink);
     let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
     for (name, array) in arrays {
         archive.start_file(format!("{name}.npy"), options)?;
-        npy::write(array, &mut archive)?;
+        npy::write(array, codes.get(*name).copied(), &mut archive)?;
     }
     archive.finish()?;
     Ok(())

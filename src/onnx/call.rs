@@ -4,7 +4,8 @@ use std::fmt::Display;
 
 use smallvec::SmallVec;
 
-use super::graph::{Attribute, Constant, Step};
+use super::constant::Constant;
+use super::graph::{Attribute, Step};
 use super::value::{Edge, Value};
 use crate::error::{Error, Result};
 use crate::graph::Node;
@@ -83,7 +84,7 @@ impl<'a> Call<'a> {
 
     /// The input at a position, unless the node leaves it out.
     pub fn input(&self, at: usize) -> Option<Value> {
-        self.optional(at).cloned().map(Value)
+        self.edges.get(at).copied().flatten().map(Value::from)
     }
 
     pub(super) fn edge(&self, at: usize) -> Result<&'a Edge> {

@@ -5,8 +5,8 @@
 use smallvec::SmallVec;
 
 use super::call::Call;
+use super::element::ElementType;
 use super::ops::{self, Range};
-use super::tensors::element_type;
 use crate::backend::Array;
 use crate::graph::Node;
 use crate::ir::Element as _;
@@ -104,9 +104,9 @@ pub(super) fn folder(operator: &str) -> Option<Folder> {
                 .is_float()
                 .then(|| map(Elementwise::Unary(Unary::Sqrt), &inputs[..1], inputs[0].dtype))?
         },
-        "Cast" => {
-            |call, inputs| map(Elementwise::Cast, &inputs[..1], element_type(call.int("to").ok()??).ok()?)
-        }
+        "Cast" => |call, inputs| {
+            map(Elementwise::Cast, &inputs[..1], ElementType::native(call.int("to").ok()??).ok()?)
+        },
         "Where" => |_, inputs| match inputs {
             [condition, yes, no] if condition.dtype == DType::Bool && yes.dtype == no.dtype => {
                 map(Elementwise::Select, inputs, yes.dtype)

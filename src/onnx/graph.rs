@@ -5,32 +5,13 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::call::{Call, fail};
-use super::fold::{Folder, Small};
-use super::ops::Outputs;
+use super::constant::Constant;
+use super::fold::Folder;
+use super::ops::{self, Outputs};
 use super::value::Edge;
-use crate::backend::Array;
 use crate::error::{Error, Result, short_name};
-use crate::graph::Node;
 
 pub(super) type Function = Arc<dyn Fn(&Call) -> Result<Outputs> + Send + Sync>;
-
-pub(super) enum Constant {
-    Small(Small),
-    Large(Node),
-}
-
-impl Constant {
-    pub fn new(array: Array) -> Self {
-        Small::of(&array).map_or_else(|| Self::Large(Node::from_array(array, None)), Self::Small)
-    }
-
-    pub fn edge(&self) -> Edge {
-        match self {
-            Self::Small(small) => small.clone().into(),
-            Self::Large(node) => node.clone().into(),
-        }
-    }
-}
 
 pub(super) enum Attribute {
     Int(i64),
@@ -105,10 +86,16 @@ impl Step {
                 _ => fail(format_args!("it has no `{name}`")),
             };
         };
-        let folded = self.folder.filter(|_| !call.edges.is_empty()).and_then(|fold| {
+        let has_narrow_type = call.edges.iter().flatten().any(|edge| edge.narrow_type().is_some());
+        let folded = self.folder.filter(|_| !call.edges.is_empty() && !has_narrow_type).and_then(|fold| {
             let smalls = call.edges.iter().map(|edge| edge.and_then(|edge| edge.small.as_ref()));
             fold(&call, &smalls.collect::<Option<SmallVec<[_; 8]>>>()?)
         });
-        folded.map_or_else(|| function(&call), |small| Ok(smallvec::smallvec![small.into()]))
+        let mut outputs =
+            folded.map_or_else(|| function(&call), |small| Ok(smallvec::smallvec![small.into()]))?;
+        if has_narrow_type {
+            ops::pass_on_type(&self.operator, &call, &mut outputs);
+        }
+        Ok(outputs)
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::call::fail;
-use super::graph::{Attribute, Constant, Graph, Step};
+use super::element::ElementType;
+use super::graph::{Attribute, Graph, Step};
 use super::tensors::Reader;
 use super::trainable::Trainable;
 use super::weights::{Weight, weight};
@@ -121,15 +122,16 @@ impl<'a> Importer<'a> {
             [ops::is_setting, ops::is_statistic].map(|test| inputs_where(source, test));
         let trainable = Trainable::of(source);
         for tensor in &source.initializers {
-            let array = self.reader.read(tensor)?;
+            let stored = self.reader.read(tensor)?;
             let edge = self.define(&tensor.name)?;
             let is_learnt =
-                matches!(array.dtype(), DType::F32 | DType::F16 | DType::BF16) && !tensor.sizes.is_empty();
+                matches!(stored.element_type, ElementType::Native(DType::F32 | DType::F16 | DType::BF16))
+                    && !tensor.sizes.is_empty();
             if is_learnt && self.scopes.len() == 1 && !settings.contains(&tensor.name[..]) {
                 let is_statistic = statistics.contains(&tensor.name[..]);
-                self.weights.push(weight(&tensor.name, edge, array, is_statistic, &trainable)?);
+                self.weights.push(weight(&tensor.name, edge, stored.array, is_statistic, &trainable)?);
             } else {
-                graph.constants.push((edge, Constant::new(array)));
+                graph.constants.push((edge, stored.into()));
             }
         }
         for node in &source.nodes {
@@ -171,7 +173,7 @@ impl<'a> Importer<'a> {
             (1, ..) => Attribute::Float(attribute.float),
             (2, ..) => Attribute::Int(attribute.int),
             (3, ..) => Attribute::Text(text(&attribute.text)),
-            (4, Some(tensor), _) => Attribute::Tensor(Constant::new(self.reader.read(tensor)?)),
+            (4, Some(tensor), _) => Attribute::Tensor(self.reader.read(tensor)?.into()),
             (5, _, Some(graph)) if graph.inputs.is_empty() => {
                 self.scopes.push(HashMap::new());
                 let graph = self.graph(graph)?;

@@ -4,9 +4,13 @@
 //! gives a model with a typed `forward`. `docs/onnx.md` lists the operators.
 
 mod call;
+mod constant;
+mod element;
+mod files;
 mod fold;
 mod graph;
 mod import;
+mod minifloat;
 mod ops;
 mod origin;
 mod proto;
@@ -21,6 +25,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use call::Call;
+pub use element::ElementType;
+pub use files::save_npz;
 use graph::{Function, Graph};
 use import::Importer;
 use prost::Message;
@@ -31,7 +37,6 @@ use weights::{Holder, Weight};
 
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
-use crate::graph::Node;
 use crate::tensor::shape_error;
 use crate::{Module, Visitor};
 
@@ -62,7 +67,7 @@ impl Operators {
         name: &str,
         build: impl Fn(&Call) -> Result<Vec<Value>> + Send + Sync + 'static,
     ) -> Self {
-        let function = move |call: &Call| Ok(build(call)?.into_iter().map(|value| value.0.into()).collect());
+        let function = move |call: &Call| Ok(build(call)?.iter().map(Edge::from).collect());
         self.0.insert(name.to_owned(), Arc::new(function));
         self
     }
@@ -170,21 +175,19 @@ impl Model {
     /// If the inputs do not fit the signature, or an operator cannot take what it is given.
     pub fn forward(&self, inputs: &[Value]) -> Result<Vec<Value>> {
         let Program { path, graph, opset, .. } = &*self.program;
-        let inputs: Vec<&Node> = inputs.iter().map(|input| &input.0).collect();
-        signature::check(self.inputs(), &inputs).map_err(|problem| Error::file(path, problem))?;
-        let mut edges: Vec<Option<Edge>> =
-            inputs.into_iter().map(|input| Some(input.clone().into())).collect();
+        signature::check(self.inputs(), inputs).map_err(|problem| Error::file(path, problem))?;
+        let mut edges: Vec<Option<Edge>> = inputs
+            .iter()
+            .zip(self.inputs())
+            .map(|(input, port)| Some((&input.cast(port.element_type())).into()))
+            .collect();
         edges.resize(self.program.edges, None);
         for weight in &self.weights {
             edges[weight.edge] = Some(weight.read());
         }
         let outputs =
             shape_error::attempt(|| graph.build(&mut edges, *opset)).map_err(Error::custom).flatten();
-        Ok(outputs
-            .map_err(|error| about(path, error))?
-            .iter()
-            .map(|edge| Value(edge.node().clone()))
-            .collect())
+        Ok(outputs.map_err(|error| about(path, error))?.iter().map(Value::from).collect())
     }
 }
 

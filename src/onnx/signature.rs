@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use super::{proto, tensors};
+use super::element::ElementType;
+use super::proto;
+use super::value::Value;
 use crate::error::{Error, Escaped, Result, short_name};
-use crate::graph::Node;
 use crate::ir::DType;
 
 #[derive(Clone, Debug)]
@@ -18,7 +19,7 @@ enum Axis {
 #[derive(Clone, Debug)]
 pub struct Port {
     name: String,
-    dtype: DType,
+    element_type: ElementType,
     /// `None` if not even their number is known.
     axes: Option<Vec<Axis>>,
 }
@@ -38,7 +39,7 @@ impl Port {
         };
         Ok(Self {
             name: info.name.clone(),
-            dtype: tensors::element_type(tensor.element_type.into()).map_err(|error| about(&error))?,
+            element_type: ElementType::of(tensor.element_type.into()).map_err(|error| about(&error))?,
             axes: tensor.shape.as_ref().map(|shape| shape.axes.iter().map(axis).collect()),
         })
     }
@@ -48,9 +49,14 @@ impl Port {
         &self.name
     }
 
-    /// Its element type.
+    /// The element type of the tensors that hold it.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.element_type.dtype()
+    }
+
+    /// Its element type in the file, which may be narrower.
+    pub fn element_type(&self) -> ElementType {
+        self.element_type
     }
 }
 
@@ -65,22 +71,25 @@ impl fmt::Display for Port {
             .axes
             .as_ref()
             .map_or("..".to_owned(), |axes| axes.iter().map(axis).collect::<Vec<_>>().join(", "));
-        write!(f, "{} {} [{axes}]", Escaped(&self.name), self.dtype)
+        write!(f, "{} {} [{axes}]", Escaped(&self.name), self.element_type)
     }
 }
 
 /// Axes of one name must have one size.
-pub(super) fn check(ports: &[Port], inputs: &[&Node]) -> Result<(), String> {
+pub(super) fn check(ports: &[Port], inputs: &[Value]) -> Result<(), String> {
     if ports.len() != inputs.len() {
         return Err(format!("it takes {} inputs, but is given {}", ports.len(), inputs.len()));
     }
     let mut named: Vec<(&str, usize)> = Vec::new();
     for (port, input) in ports.iter().zip(inputs) {
-        let mismatch = || format!("it takes `{port}`, but is given {} {:?}", input.dtype(), input.shape());
-        if port.dtype != input.dtype() || port.axes.as_ref().is_some_and(|axes| axes.len() != input.rank()) {
+        let mismatch =
+            || format!("it takes `{port}`, but is given {} {:?}", input.element_type(), input.sizes());
+        if port.dtype() != input.dtype()
+            || port.axes.as_ref().is_some_and(|axes| axes.len() != input.sizes().len())
+        {
             return Err(mismatch());
         }
-        for (axis, &size) in port.axes.iter().flatten().zip(input.shape()) {
+        for (axis, &size) in port.axes.iter().flatten().zip(input.sizes()) {
             match axis {
                 Axis::Fixed(fixed) if *fixed != size => return Err(mismatch()),
                 Axis::Named(name) => match named.iter().find(|(known, _)| known == name) {

@@ -5,63 +5,16 @@ use std::path::{Component, Path};
 
 use half::{bf16, f16};
 
+use super::element::ElementType;
 use super::proto;
 use crate::backend::{Array, ByteOrder, Bytes};
 use crate::error::{Error, Result, short_name};
 use crate::io::limits::MAX_AXES;
-use crate::ir::{DType, Dims, Element};
+use crate::ir::{DType, Dims, Element, count};
 use crate::memory::try_collect;
 
 /// Far beyond any memory, and far enough below an address's limit that no stride or padding overflows.
 const MAX_ELEMENTS: usize = 1 << 44;
-
-/// By their numbers.
-const TYPES: [&str; 27] = [
-    "UNDEFINED",
-    "FLOAT",
-    "UINT8",
-    "INT8",
-    "UINT16",
-    "INT16",
-    "INT32",
-    "INT64",
-    "STRING",
-    "BOOL",
-    "FLOAT16",
-    "DOUBLE",
-    "UINT32",
-    "UINT64",
-    "COMPLEX64",
-    "COMPLEX128",
-    "BFLOAT16",
-    "FLOAT8E4M3FN",
-    "FLOAT8E4M3FNUZ",
-    "FLOAT8E5M2",
-    "FLOAT8E5M2FNUZ",
-    "UINT4",
-    "INT4",
-    "FLOAT4E2M1",
-    "FLOAT8E8M0",
-    "UINT2",
-    "INT2",
-];
-
-pub(super) fn element_type(number: i64) -> Result<DType> {
-    Ok(match usize::try_from(number).ok().and_then(|number| TYPES.get(number)) {
-        Some(&"FLOAT") => DType::F32,
-        Some(&"DOUBLE") => DType::F64,
-        Some(&"FLOAT16") => DType::F16,
-        Some(&"BFLOAT16") => DType::BF16,
-        Some(&"INT64") => DType::I64,
-        Some(&"INT32") => DType::I32,
-        Some(&"UINT64") => DType::U64,
-        Some(&"UINT32") => DType::U32,
-        Some(&"UINT8") => DType::U8,
-        Some(&"BOOL") => DType::Bool,
-        Some(name) => return Err(Error::custom(format_args!("the element type {name} is not implemented"))),
-        None => return Err(Error::custom(format_args!("the element type {number} is not implemented"))),
-    })
-}
 
 /// Sizes that a tensor can have.
 pub(super) fn checked_shape<N: TryInto<usize> + Copy + std::fmt::Debug>(sizes: &[N]) -> Result<Dims> {
@@ -76,6 +29,19 @@ pub(super) fn checked_shape<N: TryInto<usize> + Copy + std::fmt::Debug>(sizes: &
         shape.iter().fold(1usize, |len, &size| len.saturating_mul(size.max(1))) <= MAX_ELEMENTS
     };
     shape.filter(fits).ok_or_else(|| Error::custom(format_args!("no tensor can have the shape {sizes:?}")))
+}
+
+fn listed<T: Element>(values: impl ExactSizeIterator<Item = T>, shape: &[usize]) -> Result<Array> {
+    if values.len() != count(shape) {
+        return Err(Error::custom(format_args!("it has {} values for the shape {shape:?}", values.len())));
+    }
+    Ok(Array::from_vec(try_collect(values)?, shape))
+}
+
+/// A tensor of a file. A narrow type of up to 8 bits has a byte for each value, and any other has its values.
+pub(super) struct Stored {
+    pub array: Array,
+    pub element_type: ElementType,
 }
 
 /// Reads the tensors of one model.
@@ -93,53 +59,92 @@ impl<'a> Reader<'a> {
         Self { model, contents, files: HashMap::new() }
     }
 
-    pub fn read(&mut self, tensor: &proto::Tensor) -> Result<Array> {
-        self.values(tensor).map_err(|error| {
+    pub fn read(&mut self, tensor: &proto::Tensor) -> Result<Stored> {
+        self.stored(tensor).map_err(|error| {
             Error::custom(format_args!("in the tensor `{}`: {error}", short_name(&tensor.name)))
         })
     }
 
-    fn values(&mut self, tensor: &proto::Tensor) -> Result<Array> {
-        fn listed<T: Element>(values: impl ExactSizeIterator<Item = T>, shape: &[usize]) -> Result<Array> {
-            if values.len() != crate::ir::count(shape) {
-                return Err(Error::custom(format_args!(
-                    "it has {} values for the shape {shape:?}",
-                    values.len()
-                )));
-            }
-            Ok(Array::from_vec(try_collect(values)?, shape))
-        }
-        let dtype = element_type(tensor.element_type.into())?;
+    fn stored(&mut self, tensor: &proto::Tensor) -> Result<Stored> {
+        let element_type = ElementType::of(tensor.element_type.into())?;
         let shape = checked_shape(&tensor.sizes)?;
-        let len = crate::ir::count(&shape) * dtype.size();
+        let array = match element_type {
+            ElementType::Native(dtype) => self.native(tensor, dtype, &shape)?,
+            ElementType::I16 | ElementType::U16 => self.words(tensor, element_type, &shape)?,
+            _ if element_type.bits() == 8 => self.native(tensor, DType::U8, &shape)?,
+            _ => self.unpacked(tensor, element_type, &shape)?,
+        };
+        Ok(Stored { array, element_type })
+    }
+
+    /// Its `len` bytes, unless it has a list of numbers instead.
+    fn raw(&mut self, tensor: &proto::Tensor, len: usize) -> Result<Option<Bytes>> {
         if tensor.location == 1 {
-            return Array::from_bytes(&self.external(tensor, len)?, ByteOrder::Little, dtype, &shape, false);
+            return self.external(tensor, len).map(Some);
         }
-        if !tensor.raw.is_empty() {
-            if tensor.raw.len() != len {
-                return Err(Error::custom(format_args!(
-                    "it has {} bytes, and needs {len}",
-                    tensor.raw.len()
-                )));
-            }
+        match tensor.raw.len() {
+            0 => Ok(None),
             // As a part of the file, whose pages are let go of once they are copied.
-            let bytes = self.contents.part_under(&tensor.raw).expect("decoding copies no raw data");
-            return Array::from_bytes(&bytes, ByteOrder::Little, dtype, &shape, false);
+            found if found == len => {
+                Ok(Some(self.contents.part_under(&tensor.raw).expect("decoding copies no raw data")))
+            }
+            found => Err(Error::custom(format_args!("it has {found} bytes, and needs {len}"))),
+        }
+    }
+
+    fn native(&mut self, tensor: &proto::Tensor, dtype: DType, shape: &[usize]) -> Result<Array> {
+        if let Some(bytes) = self.raw(tensor, count(shape) * dtype.size())? {
+            return Array::from_bytes(&bytes, ByteOrder::Little, dtype, shape, false);
         }
         let ints = tensor.ints.iter().copied();
         match dtype {
-            DType::F32 => listed(tensor.floats.iter().copied(), &shape),
-            DType::F64 => listed(tensor.doubles.iter().copied(), &shape),
-            DType::F16 => listed(ints.map(|bits| f16::from_bits(bits as u16)), &shape),
-            DType::BF16 => listed(ints.map(|bits| bf16::from_bits(bits as u16)), &shape),
-            DType::I64 => listed(tensor.longs.iter().copied(), &shape),
-            DType::I32 => listed(ints, &shape),
-            DType::U64 => listed(tensor.unsigned.iter().copied(), &shape),
-            DType::U32 => listed(tensor.unsigned.iter().map(|&value| value as u32), &shape),
-            DType::U8 => listed(ints.map(|value| value as u8), &shape),
-            DType::Bool => listed(ints.map(|value| value != 0), &shape),
+            DType::F32 => listed(tensor.floats.iter().copied(), shape),
+            DType::F64 => listed(tensor.doubles.iter().copied(), shape),
+            DType::F16 => listed(ints.map(|bits| f16::from_bits(bits as u16)), shape),
+            DType::BF16 => listed(ints.map(|bits| bf16::from_bits(bits as u16)), shape),
+            DType::I64 => listed(tensor.longs.iter().copied(), shape),
+            DType::I32 => listed(ints, shape),
+            DType::U64 => listed(tensor.unsigned.iter().copied(), shape),
+            DType::U32 => listed(tensor.unsigned.iter().map(|&value| value as u32), shape),
+            DType::U8 => listed(ints.map(|value| value as u8), shape),
+            DType::Bool => listed(ints.map(|value| value != 0), shape),
             other => Err(Error::custom(format_args!("a list of {other} is not implemented"))),
         }
+    }
+
+    /// Integers of 16 bits, as i32.
+    fn words(&mut self, tensor: &proto::Tensor, element_type: ElementType, shape: &[usize]) -> Result<Array> {
+        let value = |bits: u16| match element_type {
+            ElementType::I16 => i32::from(bits.cast_signed()),
+            _ => i32::from(bits),
+        };
+        match self.raw(tensor, 2 * count(shape))? {
+            Some(bytes) => {
+                listed(bytes.as_chunks().0.iter().map(|&pair| value(u16::from_le_bytes(pair))), shape)
+            }
+            None => listed(tensor.ints.iter().map(|&bits| value(bits as u16)), shape),
+        }
+    }
+
+    /// Values that share a byte, from its low bits on, with a byte for each.
+    fn unpacked(
+        &mut self,
+        tensor: &proto::Tensor,
+        element_type: ElementType,
+        shape: &[usize],
+    ) -> Result<Array> {
+        let (bits, len) = (element_type.bits(), count(shape));
+        let packed = self.native(tensor, DType::U8, &[(len * bits).div_ceil(8)])?;
+        let packed = packed.dense::<u8>()?;
+        let is_signed = matches!(element_type, ElementType::I4 | ElementType::I2);
+        let byte = |at: usize| {
+            let at_the_top = packed[at * bits / 8] >> (at * bits % 8) << (8 - bits);
+            match is_signed {
+                true => (at_the_top.cast_signed() >> (8 - bits)).cast_unsigned(),
+                false => at_the_top >> (8 - bits),
+            }
+        };
+        listed((0..len).map(byte), shape)
     }
 
     fn external(&mut self, tensor: &proto::Tensor, len: usize) -> Result<Bytes> {

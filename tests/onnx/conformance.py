@@ -34,7 +34,9 @@ def widened(value: Any) -> Any:
         value = onnx.numpy_helper.to_array(value)
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OUS":
         return np.zeros(1)
-    return value if value.dtype.kind in "biuf" and value.dtype.isbuiltin == 1 else value.astype(np.float32)
+    if value.dtype.type.__module__ == "numpy":
+        return value
+    return value.astype({"int": np.int8, "uint": np.uint8}.get(value.dtype.name[:-1], np.float32))
 
 
 def agrees(got: Any, expected: Any, case: Any) -> bool:

@@ -11,9 +11,11 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, Scalar, count};
 use crate::onnx::call::{Call, fail};
+use crate::onnx::constant::Constant;
+use crate::onnx::element::ElementType;
 use crate::onnx::fold::Small;
-use crate::onnx::graph::Constant;
-use crate::onnx::tensors::{checked_shape, element_type};
+use crate::onnx::tensors::checked_shape;
+use crate::onnx::value::Edge;
 
 pub(super) fn constant(call: &Call) -> Result<Outputs> {
     if let Some(tensor) = call.tensor("value")? {
@@ -31,14 +33,13 @@ pub(super) fn constant(call: &Call) -> Result<Outputs> {
         (.., Some(values)) => Array::from_vec(values.to_vec(), &[values.len()]),
         _ => return fail("it has no value"),
     };
-    Ok(smallvec![Constant::new(array).edge()])
+    Ok(smallvec![Constant::from(array).edge()])
 }
 
 pub(super) fn constant_of_shape(call: &Call) -> Result<Outputs> {
-    let value = call
-        .tensor("value")?
-        .map_or_else(|| Node::constant(0.0, &[], DType::F32), |value| value.node().clone());
-    one(reshape(&value, &[])?.expand(&checked_shape(&call.list(0)?)?))
+    let value = call.tensor("value")?.unwrap_or_else(|| Node::constant(0.0, &[], DType::F32).into());
+    let filled = reshape(value.node(), &[])?.expand(&checked_shape(&call.list(0)?)?);
+    Ok(smallvec![Edge::typed(&filled, value.element_type())])
 }
 
 pub(super) fn shape(call: &Call) -> Result<Outputs> {
@@ -81,8 +82,9 @@ pub(super) fn range(call: &Call) -> Result<Outputs> {
 
 pub(super) fn eye_like(call: &Call) -> Result<Outputs> {
     let (x, _) = call.ranked::<2>(0)?;
-    let dtype = call.int("dtype")?.map_or(Ok(x.dtype()), element_type)?;
-    one(places(x, 1).sub(places(x, 0)).eq(call.int("k")?.unwrap_or(0) as f64).cast(dtype))
+    let element_type = call.int("dtype")?.map_or(Ok(call.edge(0)?.element_type()), ElementType::of)?;
+    let is_on_diagonal = places(x, 1).sub(places(x, 0)).eq(call.int("k")?.unwrap_or(0) as f64);
+    Ok(smallvec![Edge::typed(&is_on_diagonal, element_type)])
 }
 
 pub(super) fn one_hot(call: &Call) -> Result<Outputs> {
@@ -106,5 +108,5 @@ pub(super) fn window(call: &Call, weights: &[f64]) -> Result<Outputs> {
     let angles = Node::iota(&checked_shape(&[size])?, DType::I64).cast(DType::F64).mul(TAU / period as f64);
     let term = |(at, weight): (i32, &f64)| angles.mul(f64::from(at)).cos().mul(weight * (-1f64).powi(at));
     let sum = (0..).zip(weights).map(term).fold(angles.zeros_like(), |sum, term| sum.add(term));
-    one(sum.cast(element_type(call.int("output_datatype")?.unwrap_or(1))?))
+    one(sum.cast(ElementType::native(call.int("output_datatype")?.unwrap_or(1))?))
 }

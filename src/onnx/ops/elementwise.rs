@@ -10,8 +10,9 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{Binary, Composite, DType};
 use crate::onnx::call::Call;
+use crate::onnx::element::ElementType;
+use crate::onnx::minifloat::{self, Rounding};
 use crate::onnx::origin::{Origin, Scores};
-use crate::onnx::tensors::element_type;
 use crate::onnx::value::Edge;
 
 /// A function of floats, which is rounded once.
@@ -127,12 +128,21 @@ pub(super) fn is_inf(call: &Call) -> Result<Outputs> {
 }
 
 pub(super) fn cast(call: &Call) -> Result<Outputs> {
-    let dtype = match call.optional(1) {
-        Some(like) => like.dtype(),
-        None => element_type(call.int("to")?.unwrap_or(0))?,
+    let to = match call.edge(1) {
+        Ok(like) => like.element_type(),
+        Err(_) => ElementType::of(call.int("to")?.unwrap_or(0))?,
     };
     let x = call.edge(0)?;
-    if x.node().dtype() == dtype { Ok(smallvec![x.clone()]) } else { one(x.node().cast(dtype)) }
+    if x.element_type() == to {
+        return Ok(smallvec![x.clone()]);
+    }
+    let saturates = call.flag("saturate", true)?;
+    let converted = match (to, call.choice("round_mode", &["up", "down", "nearest"])?) {
+        (ElementType::F8E8M0, "down") => minifloat::power_of_two(x.node(), Rounding::Down, saturates),
+        (ElementType::F8E8M0, "nearest") => minifloat::power_of_two(x.node(), Rounding::Nearest, saturates),
+        _ => to.convert(x.node(), saturates),
+    };
+    Ok(smallvec![Edge::typed(&converted, to)])
 }
 
 /// Of two bounds that cross, the upper one wins.

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::graph::Node;
 use crate::ir::{DType, Dims, Reduction, Unary};
 use crate::onnx::call::Call;
-use crate::onnx::tensors::element_type;
+use crate::onnx::element::ElementType;
 
 /// The input at `at`, which has one value for all of `x`, for each place along an axis, or for each block of those.
 fn spread(call: &Call, at: usize, x: &Node) -> Result<Node> {
@@ -31,12 +31,13 @@ fn to_bytes(x: &Node, scale: &Node, zero: &Node) -> Node {
 }
 
 fn output_type(call: &Call, default: DType) -> Result<DType> {
-    call.int("output_dtype")?.filter(|&number| number != 0).map_or(Ok(default), element_type)
+    call.int("output_dtype")?.filter(|&number| number != 0).map_or(Ok(default), ElementType::native)
 }
 
 pub(super) fn quantize(call: &Call) -> Result<Outputs> {
     let dtype = output_type(call, call.optional(2).map_or(DType::U8, Node::dtype))?;
-    require(dtype == DType::U8, format_args!("quantizing to {dtype} is not implemented"))?;
+    let named = call.edge(2).map_or(dtype.into(), |zero| zero.element_type());
+    require(dtype == DType::U8, format_args!("quantizing to {named} is not implemented"))?;
     let x = call.node(0)?.cast(call.real(1)?.dtype());
     one(to_bytes(&x, &spread(call, 1, &x)?, &spread(call, 2, &x)?))
 }

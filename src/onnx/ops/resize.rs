@@ -2,8 +2,10 @@
 
 use std::panic::Location;
 
+use smallvec::smallvec;
+
 use super::Outputs;
-use super::checked::{one, require};
+use super::checked::require;
 use crate::backend::Array;
 use crate::error::Result;
 use crate::graph::{Filter, Kernel, Node};
@@ -11,6 +13,7 @@ use crate::ir::{DType, Unary};
 use crate::memory::try_collect;
 use crate::onnx::call::{Call, fail, positions};
 use crate::onnx::tensors::checked_shape;
+use crate::onnx::value::Edge;
 
 #[derive(Clone, Copy)]
 struct Axis {
@@ -158,6 +161,11 @@ pub(super) fn resize(call: &Call) -> Result<Outputs> {
     for is_outside in outside {
         y = y.except_where(&is_outside, filler);
     }
-    let is_rounded = y.dtype().is_float() && !x.dtype().is_float();
-    one(if is_rounded { y.unary(Unary::Round) } else { y }.cast(x.dtype()))
+    let element_type = call.edge(0)?.element_type();
+    if y.dtype().is_float() && !x.dtype().is_float() {
+        // A cubic overshoots.
+        let (low, high) = element_type.range();
+        y = y.unary(Unary::Round).max(low).min(high);
+    }
+    Ok(smallvec![Edge::typed(&y, element_type)])
 }
