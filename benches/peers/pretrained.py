@@ -20,6 +20,9 @@ import numpy as np
 from compare import build
 
 TYPES = {"f32": "F32", "bf16": "BF16", "q8": "Q8_0", "q4": "Q4_0"}
+# Those with blocks of 256 fit only the widths of `llama1b_`.
+OTHER_TYPES = ["Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
+TYPES |= {name.lower().replace("_", ""): name for name in OTHER_TYPES}
 # The vocabulary, the width, the MLP's features, the layers, the heads and the key heads.
 SMOLLM2 = (49152, 576, 1536, 30, 9, 3)
 LLAMA_1B = (128256, 2048, 8192, 16, 32, 8)
@@ -43,6 +46,10 @@ def write_gguf(path: Path, sizes: tuple[int, ...], kind: str) -> None:
     stored, keys = gguf.GGMLQuantizationType[TYPES[kind]], width // heads * key_heads
 
     def matrix(rows: int, cols: int) -> Any:
+        if stored.name.endswith("_K") or stored.name.startswith("IQ"):
+            # Python cannot quantize to these. Any two such bytes are a small f16, and so a harmless scale.
+            values, size = gguf.GGML_QUANT_SIZES[stored]
+            return rng.integers(0x10, 0x18, (rows, cols // values * size), np.uint8)
         return gguf.quants.quantize(rng.standard_normal((rows, cols), np.float32) / np.float32(cols**0.5), stored)
 
     writer.add_tensor("token_embd.weight", matrix(vocabulary, width), raw_dtype=stored)

@@ -41,12 +41,15 @@ fn is_cpu(device: Device) -> bool {
     device.to_string().starts_with("cpu")
 }
 
-/// `q8` and `q4` stand for the fastest precision of that width.
+/// `q8` and `q4` stand for the fastest precision of that width. GGUF's other names lack their underscore, as in `q4k`.
 fn precision(name: &str, device: Device) -> Option<Precision> {
     match name {
         "q8" if is_cpu(device) => Some(Precision::Q8_0),
         "q4" => Some(Precision::Q4_0),
-        _ => name.parse().ok(),
+        _ => {
+            let with_underscore = |at: usize| format!("{}_{}", name.get(..at)?, name.get(at..)?).parse().ok();
+            name.parse().ok().or_else(|| (1..name.len()).find_map(with_underscore))
+        }
     }
 }
 
