@@ -4,8 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::engine::{Engine, Model, cache_type};
+use super::job::Job;
+use super::paged_cache::Limits;
+use super::queue::{Budget, Member, Queue};
 use super::scheduler::MAX_SEQUENCES;
-use super::{Ending, LanguageModel, Request, Session};
+use super::turn::Task;
+use super::{Ending, LanguageModel, Reply, Request, Session};
 use crate::Precision;
 use crate::error::{Error, Result};
 use crate::ir::DType;
@@ -13,6 +17,8 @@ use crate::ir::DType;
 /// `warm_up` reserves the smaller of these.
 const WARM_TOKENS: usize = 1 << 15;
 const WARM_BYTES: usize = 1 << 30;
+/// The default capacity of the prefix cache.
+const PREFIX_TOKENS: usize = 8192;
 
 /// Names a request in a [`SessionBatch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,14 +30,8 @@ pub struct Ticket(u64);
 pub enum Event {
     /// Its next token.
     Token(Ticket, u32),
-    /// It has left the batch, for this reason. The session can go on, after an error too.
+    /// It has left the batch, for this reason. The session has its [`Reply`], and can go on, after an error too.
     Finished(Ticket, Session, Result<Ending>),
-}
-
-struct Member {
-    ticket: Ticket,
-    session: Session,
-    request: Request,
 }
 
 /// Sessions that go through the model together, each with its own length and sampling. They join and leave between steps,
@@ -39,10 +39,8 @@ struct Member {
 pub struct SessionBatch {
     /// One for each type of cache among its sessions. The first is that of the batch's own type.
     engines: Vec<Arc<Engine<'static>>>,
-    /// The requests that a step works on, in the order in which they came. Each needs a row of the step.
-    running: Vec<Member>,
-    /// The later ones. A step does not touch them, so they take neither time nor a cache.
-    waiting: BTreeMap<Ticket, Member>,
+    limits: Limits,
+    queue: Queue,
     /// Those that ended as they joined, which the next step will report first.
     ended: BTreeMap<Ticket, (Session, Result<Ending>)>,
     tickets: u64,
@@ -57,13 +55,49 @@ impl std::fmt::Debug for SessionBatch {
 impl SessionBatch {
     /// With no requests yet.
     pub fn new(model: Arc<dyn LanguageModel>) -> Self {
-        Self {
+        let batch = Self {
             engines: vec![Arc::new(Engine::new(Model::Shared(model), DType::F32))],
-            running: Vec::new(),
-            waiting: BTreeMap::new(),
+            limits: Limits::default(),
+            queue: Queue::default(),
             ended: BTreeMap::new(),
             tickets: 0,
-        }
+        };
+        batch.prefix_cache(PREFIX_TOKENS)
+    }
+
+    /// Lets the running requests have so many tokens together. The later ones wait, in order.
+    ///
+    /// A request counts by its length so far. If they outgrow the budget, the newest goes back to wait, and later reads its tokens
+    /// again. One whose prompt and `max_tokens` exceed the budget ends at once, with [`Error::CacheFull`]. The pages of a session that
+    /// is not running do not count, so drop those that you no longer need.
+    #[must_use]
+    pub fn cache_budget(self, tokens: usize) -> Self {
+        let limits = Limits { budget: Some(tokens), ..self.limits };
+        self.with_limits(limits)
+    }
+
+    /// Remembers up to so many tokens of its requests, finished ones too, so that a prompt which begins with the same pages of 32
+    /// tokens need not read those. The least recently used go first. It is 8,192 at first, and 0 turns it off.
+    ///
+    /// They give way before the cache would outgrow its budget or what has been reserved.
+    #[must_use]
+    #[doc(alias = "enable_prefix_caching")]
+    pub fn prefix_cache(self, tokens: usize) -> Self {
+        let limits = Limits { prefixes: tokens, ..self.limits };
+        self.with_limits(limits)
+    }
+
+    fn with_limits(self, limits: Limits) -> Self {
+        self.engines.iter().for_each(|engine| engine.set_limits(limits));
+        Self { limits, ..self }
+    }
+
+    /// What a token's keys and values take in the cache.
+    ///
+    /// # Errors
+    /// If the model fails.
+    pub fn bytes_per_token(&self) -> Result<usize> {
+        self.engines[0].with_runner(|runner| Ok(runner.cache.bytes_per_token()))
     }
 
     /// For sessions whose caches are [in this precision](Session::cache_in), which [`warm_up`](Self::warm_up) and
@@ -81,7 +115,9 @@ impl SessionBatch {
         if let Some(at) = self.engines.iter().position(|engine| engine.dtype == dtype) {
             return at;
         }
-        self.engines.push(Arc::new(Engine::new(self.engines[0].model.clone(), dtype)));
+        let engine = Engine::new(self.engines[0].model.clone(), dtype);
+        engine.set_limits(self.limits);
+        self.engines.push(Arc::new(engine));
         self.engines.len() - 1
     }
 
@@ -95,7 +131,8 @@ impl SessionBatch {
     }
 
     /// Compiles now all that any step will need, so that no request waits for that until the cache has to grow. Unless
-    /// [`reserve`](Self::reserve) has come first, it reserves 32,768 tokens, or 1 GiB if that is less.
+    /// [`reserve`](Self::reserve) has come first, it reserves the [budget](Self::cache_budget), or without one 32,768 tokens,
+    /// or 1 GiB if that is less.
     ///
     /// # Errors
     /// If the model fails, as when memory runs out.
@@ -103,7 +140,7 @@ impl SessionBatch {
         self.engines[0].with_runner(|runner| {
             if !runner.cache.is_reserved {
                 let tokens = WARM_TOKENS.min(WARM_BYTES / runner.cache.bytes_per_token().max(1));
-                runner.cache.reserve(tokens, MAX_SEQUENCES)?;
+                runner.cache.reserve(self.limits.budget.unwrap_or(tokens), MAX_SEQUENCES)?;
             }
             runner.warm_up()
         })
@@ -111,36 +148,59 @@ impl SessionBatch {
 
     /// Adds a request, for the tokens that [`Session::generate`] would give. One that cannot be served is
     /// [finished](Event::Finished) with its error by the next step.
-    pub fn join(&mut self, session: Session, request: Request) -> Ticket {
+    pub fn join(&mut self, mut session: Session, request: Request) -> Ticket {
         self.tickets += 1;
         let ticket = Ticket(self.tickets);
-        let verdict = if std::ptr::addr_eq(&*session.engine.model, &*self.engines[0].model) {
-            request.check().and_then(|()| session.engine.check_length(&session.sequence))
-        } else {
-            Err(Error::wrong_model())
-        };
-        if verdict.is_ok() && request.ending().is_none() {
-            self.waiting.insert(ticket, Member { ticket, session, request });
-        } else {
-            self.ended.insert(ticket, (session, verdict.map(|()| Ending::Limit)));
+        let job = Job::begin(request, &mut session.sequence);
+        let mut member = Member { ticket, session, job };
+        let verdict = self.check(&member);
+        if verdict.is_ok() {
+            member.job.end_if_idle(&mut member.session.sequence.reply);
+        }
+        match verdict.map(|()| member.session.reply().ending).transpose() {
+            Some(ending) => _ = self.ended.insert(ticket, (member.session, ending)),
+            None => _ = self.queue.waiting.insert(ticket, member),
         }
         ticket
     }
 
+    fn check(&self, member: &Member) -> Result<()> {
+        let Session { engine, sequence } = &member.session;
+        if !std::ptr::addr_eq(&*engine.model, &*self.engines[0].model) {
+            return Err(Error::wrong_model());
+        }
+        engine.check_request(sequence, &member.job.request)?;
+        match self.limits.budget {
+            Some(budget) if member.longest() > budget => Err(Error::cache_full(member.longest(), budget)),
+            _ => Ok(()),
+        }
+    }
+
     /// Cancels a request, and gives its session back. `None` if a step has reported its end.
     pub fn leave(&mut self, ticket: Ticket) -> Option<Session> {
-        if let Ok(at) = self.running.binary_search_by_key(&ticket, |member| member.ticket) {
-            return Some(self.running.remove(at).into_session());
+        match self.queue.remove(ticket) {
+            Some(member) => Some(member.into_session()),
+            None => self.ended.remove(&ticket).map(|(session, _)| session),
         }
-        if let Some(member) = self.waiting.remove(&ticket) {
-            return Some(member.session);
+    }
+
+    /// The text, the log-probabilities and the counts of a request so far. `None` once a step has reported its end, even while you
+    /// handle that step's last token: the session in [`Event::Finished`] then has the whole reply.
+    pub fn reply(&self, ticket: Ticket) -> Option<&Reply> {
+        match self.queue.get(ticket) {
+            Some(member) => Some(member.session.reply()),
+            None => self.ended.get(&ticket).map(|(session, _)| session.reply()),
         }
-        self.ended.remove(&ticket).map(|(session, _)| session)
     }
 
     /// The requests whose ends have not been reported.
     pub fn len(&self) -> usize {
-        self.running.len() + self.waiting.len() + self.ended.len()
+        self.queue.running.len() + self.waiting() + self.ended.len()
+    }
+
+    /// Those of them that wait for their turn, or have joined since the last step.
+    pub fn waiting(&self) -> usize {
+        self.queue.waiting.len()
     }
 
     /// Whether there are none.
@@ -149,30 +209,25 @@ impl SessionBatch {
     }
 
     /// Gives a token to each request that is decoding, all in one pass through the model, and reads on in the prompts. Past
-    /// 256 requests, the later ones wait.
+    /// 256 requests or the budget, the later ones wait.
     ///
     /// # Errors
     /// If memory runs out. All requests are then as they were. Any other error ends only the requests that meet it alone.
     pub fn step(&mut self) -> Result<Vec<Event>> {
-        while self.running.len() < MAX_SEQUENCES
-            && let Some((_, mut member)) = self.waiting.pop_first()
-        {
-            self.move_in(&mut member.session);
-            self.running.push(member);
-        }
-        let mut outcomes: Vec<Option<Result<u32>>> = self.running.iter().map(|_| None).collect();
+        self.schedule();
+        let mut outcomes: Vec<Option<Result<u32>>> = self.queue.running.iter().map(|_| None).collect();
         for engine in &self.engines {
-            let (mut places, mut members) = (Vec::new(), Vec::new());
-            for (at, member) in self.running.iter_mut().enumerate() {
-                if Arc::ptr_eq(&member.session.engine, engine) {
+            let (mut places, mut tasks) = (Vec::new(), Vec::new());
+            for (at, Member { session, job, .. }) in self.queue.running.iter_mut().enumerate() {
+                if Arc::ptr_eq(&session.engine, engine) {
                     places.push(at);
-                    members.push(member);
+                    tasks.push(Task::new(&mut session.sequence, job));
                 }
             }
-            match step_together(engine, members) {
-                Ok(all) => {
-                    for (at, outcome) in places.into_iter().zip(all) {
-                        outcomes[at] = outcome;
+            match step_together(engine, &mut tasks) {
+                Ok(()) => {
+                    for (at, task) in places.into_iter().zip(tasks) {
+                        outcomes[at] = task.outcome;
                     }
                 }
                 Err(error) if outcomes.iter().all(Option::is_none) => return Err(error),
@@ -185,72 +240,74 @@ impl SessionBatch {
         while let Some((ticket, (session, ending))) = self.ended.pop_first() {
             events.push(Event::Finished(ticket, session, ending));
         }
-        for (member, outcome) in std::mem::take(&mut self.running).into_iter().zip(outcomes) {
-            let ending = match outcome {
-                None => None,
-                Some(Ok(token)) => member.report(token, &mut events),
-                Some(Err(error)) => Some(Err(error)),
-            };
-            match ending {
+        for (mut member, outcome) in std::mem::take(&mut self.queue.running).into_iter().zip(outcomes) {
+            let Member { ticket, session, job } = &mut member;
+            let ending = report(*ticket, session, outcome, &mut events);
+            match ending.inspect_err(|_| job.fail(&mut session.sequence.reply)).transpose() {
                 Some(ending) => events.push(Event::Finished(member.ticket, member.into_session(), ending)),
-                None => self.running.push(member),
+                None => self.queue.running.push(member),
             }
         }
         Ok(events)
     }
 
-    /// Gives the session this batch's cache, with a copy of what it has in another.
-    fn move_in(&mut self, session: &mut Session) {
-        let at = self.engine_for(session.engine.dtype);
-        let engine = &self.engines[at];
-        if Arc::ptr_eq(engine, &session.engine) {
-            return;
+    fn schedule(&mut self) {
+        // If the model fails here, the step meets that error again, and reports it.
+        let keeps_its_rope =
+            || self.engines[0].with_runner(|runner| Ok(runner.rope.stretches_from.is_none()));
+        let can_preempt =
+            self.limits.budget.is_none() || self.is_empty() || keeps_its_rope().unwrap_or(false);
+        self.queue.schedule(Budget { tokens: self.limits.budget.unwrap_or(usize::MAX), can_preempt });
+        for at in 0..self.queue.running.len() {
+            let engine = self.engine_for(self.queue.running[at].session.engine.dtype);
+            move_in(&mut self.queue.running[at].session, &self.engines[engine]);
         }
-        // Its tokens are then read again, and that step reports what is wrong.
-        if engine.adopt(&mut session.sequence, &session.engine).is_err() {
-            session.sequence.forget();
-        }
-        session.engine = engine.clone();
     }
+}
+
+/// Gives the session this engine's cache, with a copy of what it has in another.
+fn move_in(session: &mut Session, engine: &Arc<Engine<'static>>) {
+    if Arc::ptr_eq(engine, &session.engine) {
+        return;
+    }
+    // Its tokens are then read again, and that step reports what is wrong.
+    if engine.adopt(&mut session.sequence, &session.engine).is_err() {
+        session.sequence.forget();
+    }
+    session.engine = engine.clone();
 }
 
 /// As `Engine::step`. After an error each request runs alone, so that one bad token fails no other.
-fn step_together(engine: &Engine, mut members: Vec<&mut Member>) -> Result<Vec<Option<Result<u32>>>> {
-    if members.is_empty() {
-        return Ok(Vec::new());
+fn step_together(engine: &Engine, tasks: &mut [Task]) -> Result<()> {
+    if tasks.is_empty() {
+        return Ok(());
     }
-    let mut tasks: Vec<_> =
-        members.iter_mut().map(|member| (&mut member.session.sequence, &mut member.request)).collect();
-    match engine.step(&mut tasks) {
-        Ok(outcomes) => return Ok(outcomes),
-        Err(error @ Error::OutOfMemory { .. }) => return Err(error),
-        Err(_) => {}
+    if let outcome @ (Ok(()) | Err(Error::OutOfMemory { .. })) = engine.step(tasks) {
+        return outcome;
     }
-    let mut outcomes = Vec::new();
     for task in tasks {
-        outcomes.push(match engine.step(&mut [task]) {
-            Ok(mut alone) => alone.remove(0),
-            Err(error) => Some(Err(error)),
-        });
+        if let Err(error) = engine.step(std::slice::from_mut(task)) {
+            task.outcome = Some(Err(error));
+        }
     }
-    Ok(outcomes)
+    Ok(())
 }
 
-impl Member {
-    /// Its logits are a row of the whole batch's, which an idle session must not keep in memory.
-    fn into_session(mut self) -> Session {
-        self.session.sequence.logits = None;
-        self.session
+/// Tells of the token that a step has added, and whether the request has ended.
+fn report(
+    ticket: Ticket,
+    session: &Session,
+    outcome: Option<Result<u32>>,
+    events: &mut Vec<Event>,
+) -> Result<Option<Ending>> {
+    let ending = session.reply().ending;
+    if let Some(token) = outcome.transpose()?
+        && ending != Some(Ending::EndToken)
+    {
+        events.push(Event::Token(ticket, token));
     }
-
-    /// Tells of the token that has been added, and whether the request ends with it.
-    fn report(&self, token: u32, events: &mut Vec<Event>) -> Option<Result<Ending>> {
-        if !self.request.has_met_an_end {
-            events.push(Event::Token(self.ticket, token));
-        }
-        match self.request.ending() {
-            Some(ending) => Some(Ok(ending)),
-            None => self.session.engine.check_length(&self.session.sequence).err().map(Err),
-        }
+    if ending.is_none() {
+        session.engine.check_length(&session.sequence)?;
     }
+    Ok(ending)
 }

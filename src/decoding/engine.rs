@@ -1,4 +1,4 @@
-//! The token loop, of which sessions, batches and generations are uses.
+//! A model with its cache and its compiled steps, of which sessions, batches and generations are uses.
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::paged_cache::Limits;
 use super::pages::lock;
 use super::runner::Runner;
-use super::sampler::{Choice, choose_on_host};
 use super::sequence::Sequence;
-use super::{LanguageModel, Request, check_length};
+use super::{LanguageModel, check_length};
 use crate::Precision;
 use crate::error::{Error, Result};
 use crate::ir::DType;
@@ -42,13 +42,12 @@ pub(super) fn cache_type(precision: Precision) -> Result<DType> {
     }
 }
 
-/// A sequence, and what is to be generated after it.
-pub(super) type Task<'t> = (&'t mut Sequence, &'t mut Request);
-
 /// A model with a paged cache and compiled steps. Threads that share one take turns, a step at a time.
 pub(super) struct Engine<'a> {
     pub model: Model<'a>,
     pub dtype: DType,
+    /// For the cache, which takes them over whenever it is used.
+    limits: Mutex<Limits>,
     /// Held while waiting for the runner, so that a thread which has just had its turn cannot pass those that wait.
     queue: Mutex<()>,
     /// Made when it is first needed.
@@ -64,11 +63,16 @@ impl<'a> Engine<'a> {
         Self {
             model,
             dtype,
+            limits: Mutex::default(),
             queue: Mutex::default(),
             runner: Mutex::default(),
             is_contended: AtomicBool::new(false),
             own_pool: Mutex::default(),
         }
+    }
+
+    pub fn set_limits(&self, limits: Limits) {
+        *lock(&self.limits) = limits;
     }
 
     pub fn with_runner<R: Send>(&self, work: impl FnOnce(&mut Runner<'a>) -> Result<R> + Send) -> Result<R> {
@@ -83,6 +87,7 @@ impl<'a> Engine<'a> {
             Some(runner) => runner,
             None => guard.insert(Runner::new(&self.model, self.dtype)?),
         };
+        runner.cache.set_limits(*lock(&self.limits));
         // Threads of rayon's that wait for their turn cannot help with this one. And one that waits within a host op takes up
         // other jobs, such as a fork's step, which would wait for this step for ever.
         let is_on_rayon = rayon::current_thread_index().is_some();
@@ -124,51 +129,6 @@ impl<'a> Engine<'a> {
         Ok(())
     }
 
-    /// One turn of the loop: it reads on in each sequence, and adds a token to those that it has read to their ends.
-    /// Gives `None` for the others.
-    pub fn step(&self, tasks: &mut [Task]) -> Result<Vec<Option<Result<u32>>>> {
-        let mut sequences: Vec<&mut Sequence> =
-            tasks.iter_mut().map(|(sequence, _)| &mut **sequence).collect();
-        self.with_runner(|runner| runner.step(&mut sequences, true))?;
-
-        let chosen = if self.model.device().target().has_own_memory {
-            self.with_runner(|runner| append_on_device(runner, tasks))?
-        } else {
-            // Not under the lock: while it waits, a thread of rayon's may take up another session's step.
-            let chosen = choose_on_host(&choices(tasks));
-            append(tasks, chosen)
-        };
-        for ((_, request), outcome) in tasks.iter_mut().zip(&chosen) {
-            if let Some(Ok(token)) = outcome {
-                request.take(*token);
-            }
-        }
-        Ok(chosen)
-    }
-
-    /// The next item of a request that runs alone. An end token is added to the sequence, but not given.
-    pub fn next_token(&self, sequence: &mut Sequence, request: &mut Request) -> Option<Result<u32>> {
-        if request.has_failed {
-            return None;
-        }
-        let outcome = self.try_next_token(sequence, request).transpose();
-        request.has_failed = matches!(outcome, Some(Err(_)));
-        outcome
-    }
-
-    fn try_next_token(&self, sequence: &mut Sequence, request: &mut Request) -> Result<Option<u32>> {
-        if request.generated == 0 {
-            request.check().and_then(|()| self.check_length(sequence))?;
-        }
-        while request.ending().is_none() {
-            self.check_length(sequence)?;
-            if let Some(token) = self.step(&mut [(sequence, request)])?.remove(0).transpose()? {
-                return Ok((!request.has_met_an_end).then_some(token));
-            }
-        }
-        Ok(None)
-    }
-
     /// Moves what `other`, an engine of the same model, has kept of `sequence` into this one's cache. After an error the
     /// sequence is as it was.
     pub fn adopt(&self, sequence: &mut Sequence, other: &Self) -> Result<()> {
@@ -192,55 +152,4 @@ impl<'a> Engine<'a> {
         sequence.tables = tables;
         Ok(())
     }
-}
-
-/// One for each sequence that has been read to its end.
-fn choices<'c>(tasks: &'c mut [Task]) -> Vec<Choice<'c>> {
-    let mut choices = Vec::new();
-    for (sequence, request) in tasks {
-        if let Some(logits) = &sequence.logits {
-            choices.push(Choice::new(logits, &sequence.tokens, request));
-        }
-    }
-    choices
-}
-
-/// Adds the tokens of those `choices` to their sequences.
-fn append(tasks: &mut [Task], chosen: Vec<Result<u32>>) -> Vec<Option<Result<u32>>> {
-    let mut chosen = chosen.into_iter();
-    let mut outcomes = Vec::new();
-    for (sequence, _) in tasks {
-        let outcome = if sequence.logits.is_some() { chosen.next() } else { None };
-        if let Some(Ok(token)) = outcome {
-            sequence.extend(&[token]);
-        }
-        outcomes.push(outcome);
-    }
-    outcomes
-}
-
-/// Where all are decoding, the pass that reads the new tokens is queued before the host knows them, so the device does not wait.
-fn append_on_device(runner: &mut Runner, tasks: &mut [Task]) -> Result<Vec<Option<Result<u32>>>> {
-    let chosen = runner.sampler.choose(&choices(tasks))?;
-    let goes_on = tasks.iter().any(|(_, request)| request.generated + 1 < request.max_tokens);
-    let mut sequences: Vec<&mut Sequence> = tasks.iter_mut().map(|(sequence, _)| &mut **sequence).collect();
-    let Some(tokens) =
-        chosen.tokens.as_ref().filter(|tokens| goes_on && runner.can_read_ahead(&sequences, tokens))
-    else {
-        return Ok(append(tasks, chosen.wait()?));
-    };
-    let earlier_logits: Vec<_> = sequences.iter().map(|sequence| sequence.logits.clone()).collect();
-    runner.read_ahead(&mut sequences, tokens);
-
-    let outcomes = chosen.wait();
-    for (at, (sequence, logits)) in sequences.into_iter().zip(earlier_logits).enumerate() {
-        let last = sequence.tokens.len() - 1;
-        if let Ok(Ok(token)) = outcomes.as_ref().map(|all| &all[at]) {
-            sequence.tokens[last] = *token;
-        } else {
-            sequence.truncate(last);
-            sequence.logits = logits;
-        }
-    }
-    Ok(outcomes?.into_iter().map(Some).collect())
 }

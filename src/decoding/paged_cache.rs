@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::pages::{Allocator, BlockTable, Page, REWIND_MARGIN};
+use super::prefixes::PrefixCache;
 use crate::backend::{Array, Device};
 use crate::error::{Error, Result};
 use crate::graph::{Node, evaluate};
@@ -15,6 +16,15 @@ use crate::nn::{LayerShape, State};
 const MIN_PAGES: usize = 16;
 /// Slots are numbered in u32.
 const MAX_PAGES: usize = (1 << 31) / PAGE;
+
+/// In tokens.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Limits {
+    /// The cache grows past this only for pages that sequences hold.
+    pub budget: Option<usize>,
+    /// The capacity of the prefix cache.
+    pub prefixes: usize,
+}
 
 pub(super) struct Group {
     pub window: Option<usize>,
@@ -38,6 +48,9 @@ pub(super) struct PagedCache {
     pub stores: Vec<State>,
     /// Whether it has been told how large to be.
     pub is_reserved: bool,
+    pub prefixes: PrefixCache,
+    /// In pages.
+    budget: usize,
     dtype: DType,
     device: Device,
     context: usize,
@@ -45,12 +58,20 @@ pub(super) struct PagedCache {
 
 impl PagedCache {
     /// With no pages yet. `shapes` has `None` for a layer that does not attend.
-    pub fn new(shapes: &[Option<LayerShape>], dtype: DType, device: Device, context: usize) -> Self {
+    pub fn new(
+        shapes: &[Option<LayerShape>],
+        dtype: DType,
+        device: Device,
+        context: usize,
+        prefixes: PrefixCache,
+    ) -> Self {
         let mut cache = Self {
             layers: Vec::new(),
             groups: Vec::new(),
             stores: Vec::new(),
             is_reserved: false,
+            prefixes,
+            budget: usize::MAX,
             dtype,
             device,
             context,
@@ -66,6 +87,11 @@ impl PagedCache {
             cache.stores.extend(shape.shapes(0).map(|shape| State(Node::constant(0.0, &shape, dtype))));
         }
         cache
+    }
+
+    pub fn set_limits(&mut self, limits: Limits) {
+        self.budget = limits.budget.map_or(usize::MAX, |tokens| tokens.div_ceil(PAGE));
+        self.prefixes.set_capacity(limits.prefixes);
     }
 
     pub fn empty_tables(&self) -> Vec<BlockTable> {
@@ -102,20 +128,32 @@ impl PagedCache {
 
     /// Makes room for `more` pages beside those in use. `soon` are likely to be needed, so it grows for those if it must grow.
     pub fn make_room(&mut self, group: usize, more: usize, soon: usize) -> Result<()> {
-        let Group { ref allocator, pages, window } = self.groups[group];
-        let in_use = allocator.in_use();
-        if in_use + more <= pages && pages > 0 {
+        let Group { pages, window, .. } = self.groups[group];
+        // Prefixes give way, where the cache has been told its size.
+        let ceiling = if self.is_reserved { pages.min(self.budget) } else { self.budget };
+        self.prefixes.free(group, (self.in_use(group) + more).saturating_sub(ceiling));
+        let needed = self.in_use(group) + more;
+        if needed <= pages && pages > 0 {
             return Ok(());
         }
-        let wanted = in_use + if window.is_some() { more } else { soon.max(more) };
+        let wanted = needed + if window.is_some() { 0 } else { soon.saturating_sub(more) };
         let mut doubled = wanted.next_power_of_two().max(MIN_PAGES);
         if wanted <= self.longest_table(group) {
             doubled = doubled.min(self.longest_table(group));
         }
-        match self.grow(group, doubled) {
-            Err(Error::OutOfMemory { .. }) => self.grow(group, (in_use + more).max(pages + pages / 8)),
+        let by_an_eighth = needed.max(pages + pages / 8);
+        match self.grow(group, if needed <= self.budget { doubled.min(self.budget) } else { by_an_eighth }) {
+            Err(Error::OutOfMemory { .. }) => {
+                self.prefixes.free(group, needed.saturating_sub(pages));
+                let fits = self.in_use(group) + more <= pages && pages > 0;
+                if fits { Ok(()) } else { self.grow(group, by_an_eighth) }
+            }
             outcome => outcome,
         }
+    }
+
+    fn in_use(&self, group: usize) -> usize {
+        self.groups[group].allocator.in_use()
     }
 
     /// After an error it gives back what it has taken.

@@ -104,6 +104,11 @@ impl BlockTable {
         position / PAGE - self.freed
     }
 
+    /// The page of the positions from `index * PAGE` on, unless it has been freed.
+    pub fn page(&self, index: usize) -> Option<&Arc<Page>> {
+        self.pages.get(index.checked_sub(self.freed)?)
+    }
+
     pub fn slot(&self, position: usize) -> u32 {
         self.pages[self.entry_of(position)].index * PAGE as u32 + (position % PAGE) as u32
     }

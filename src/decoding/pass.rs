@@ -24,8 +24,14 @@ pub(super) type Inputs = (Tokens, DynTensor<u32>, Vec<DynTensor>);
 /// A row for each of the batch, and the new states. The rows are logits if the pass `has_head`, and otherwise the last hidden
 /// states, with the wanted ones first.
 pub(super) type Outputs = (DynTensor, Vec<DynTensor>);
-/// The sequences that a pass reads to their ends, in order, each with its row of the result.
-pub(super) type Finished = Vec<(usize, usize)>;
+
+/// A token of a pass after which the logits are wanted: the last of a sequence, or any of one that is being scored.
+pub(super) struct Wanted {
+    pub sequence: usize,
+    pub position: usize,
+    /// Of the pass's result.
+    pub row: usize,
+}
 
 /// Where the parts of the vector lie.
 struct Fields {
@@ -87,14 +93,14 @@ impl PassLayout {
     }
 
     /// The sequences have their pages for the new tokens.
-    pub fn inputs(&self, pass: &Pass, sequences: &[&mut Sequence]) -> Result<(Inputs, Finished)> {
+    pub fn inputs(&self, pass: &Pass, sequences: &[&mut Sequence]) -> Result<(Inputs, Vec<Wanted>)> {
         let fields = Fields::new([pass.batch, pass.len], &self.table_widths);
         let mut tokens = vec![0; pass.batch * pass.len];
         let mut numbers = try_zeros::<u32>(fields.len)?;
         for group in &fields.groups {
             numbers[group.slots.clone()].fill(u32::MAX);
         }
-        let mut finished = Vec::new();
+        let mut wanted = Vec::new();
         let mut states = Vec::new();
         let mut next =
             if pass.len > 1 { pass.len - pass.parts.first().map_or(0, |&(_, count)| count) } else { 0 };
@@ -110,6 +116,11 @@ impl PassLayout {
                     numbers[group.slots.start + next] = table.slot(position);
                     numbers[group.lengths.start + row] = (position + 1 - table.start()) as u32;
                 }
+                if position + 1 == sequence.tokens.len() || sequence.scoring.is_some() {
+                    numbers[fields.order.start + wanted.len()] = row as u32;
+                    let row = if self.has_head([pass.batch, pass.len]) { row } else { wanted.len() };
+                    wanted.push(Wanted { sequence: at, position, row });
+                }
                 next += 1;
             }
             for (group, table) in fields.groups.iter().zip(&sequence.tables) {
@@ -117,16 +128,11 @@ impl PassLayout {
                 debug_assert!(table.pages.len() <= row.len());
                 row.iter_mut().zip(&table.pages).for_each(|(entry, page)| *entry = page.index);
             }
-            if sequence.read + count == sequence.tokens.len() {
-                let row = (next - 1) / pass.len;
-                numbers[fields.order.start + finished.len()] = row as u32;
-                finished.push((at, if self.has_head([pass.batch, pass.len]) { row } else { finished.len() }));
-            }
             states.extend(sequence.states.iter().cloned());
         }
         Ok((
             (on_no_device(tokens, &[pass.batch, pass.len]), on_no_device(numbers, &[fields.len]), states),
-            finished,
+            wanted,
         ))
     }
 

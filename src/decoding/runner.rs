@@ -2,12 +2,13 @@
 
 use super::engine::Model;
 use super::paged_cache::PagedCache;
-use super::pass::{Finished, Inputs, Outputs, PassLayout};
+use super::pass::{Inputs, Outputs, PassLayout, Wanted};
+use super::prefixes::PrefixCache;
 use super::probe::Probe;
 use super::sampler::{LogitsRow, Sampler};
 use super::scheduler::{MAX_SEQUENCES, Pass, Scheduler};
 use super::sequence::Sequence;
-use super::{HiddenStates, Logits, Tokens};
+use super::{HiddenStates, Logits, TokenLogprobs, Tokens};
 use crate::DynTensor;
 use crate::backend::{Array, Device};
 use crate::error::Result;
@@ -26,7 +27,7 @@ pub(super) struct Runner<'a> {
     pub sampler: Sampler,
     pub has_host_ops: bool,
     scheduler: Scheduler,
-    rope: LengthDependence,
+    pub rope: LengthDependence,
     /// Those of a sequence that has read nothing.
     zero_states: Vec<DynTensor>,
     layout: PassLayout,
@@ -45,11 +46,23 @@ fn backbones<'a>(model: &Model<'a>, layout: &PassLayout) -> [Backbone<'a>; 2] {
     })
 }
 
+/// Adds to the reply the log-probability of the token after `position`, unless an earlier reading has.
+fn score(sequence: &mut Sequence, position: usize, logits: &LogitsRow) -> Result<()> {
+    let scores = &mut sequence.reply.prompt_logprobs;
+    if let Some(top) = sequence.scoring
+        && position == scores.len()
+    {
+        scores.push(TokenLogprobs::of(sequence.tokens[position + 1], &logits.on_host()?.dense()?, top)?);
+    }
+    Ok(())
+}
+
 impl<'a> Runner<'a> {
     pub fn new(model: &Model<'a>, dtype: DType) -> Result<Self> {
         let Probe { layers, states, vocabulary, rope, has_host_ops } = Probe::of(&**model)?;
         let device = model.device();
-        let cache = PagedCache::new(&layers, dtype, device, model.context());
+        let prefixes = PrefixCache::new(rope.clone(), !states.is_empty());
+        let cache = PagedCache::new(&layers, dtype, device, model.context(), prefixes);
         let mut zero_states = Vec::new();
         for (_, shape) in &states {
             let len = count(shape);
@@ -82,13 +95,34 @@ impl<'a> Runner<'a> {
     /// Reads on in sequences that are not empty, and gives logits to those that it reads to their ends. Without
     /// `wants_logits`, it leaves each one's last token unread.
     pub fn step(&mut self, sequences: &mut [&mut Sequence], wants_logits: bool) -> Result<()> {
-        let mut unread = Vec::new();
         for sequence in sequences.iter_mut() {
-            unread.push(sequence.refresh(&self.rope).saturating_sub(usize::from(!wants_logits)));
+            sequence.refresh(&self.rope);
         }
-        for pass in self.scheduler.passes(&unread) {
+        self.cache.prefixes.follow_weights(&*self.model, sequences);
+        let (mut unread, mut stops) = (Vec::new(), Vec::new());
+        for sequence in sequences.iter_mut() {
+            // Pages that were filled by reading ahead had a token that was not known yet.
+            self.cache.prefixes.remember(sequence, false);
+            let mut end = sequence.tokens.len() - usize::from(!wants_logits);
+            let mut stop = None;
+            if sequence.scoring.is_some() {
+                end = end.min(sequence.read.saturating_add(self.scheduler.max_shared()));
+            } else {
+                let empty = self.cache.empty_tables();
+                stop = self.cache.prefixes.reuse(sequence, empty);
+            }
+            unread.push(stop.unwrap_or(end).saturating_sub(sequence.read));
+            stops.push(stop);
+        }
+        let needs_rows = sequences.iter().any(|sequence| sequence.scoring.is_some());
+        for pass in self.scheduler.passes(&unread, needs_rows) {
             self.find_pages(&pass, sequences)?;
             self.run(&pass, sequences, None)?;
+            for &(at, _) in &pass.parts {
+                let is_at_stop = stops[at] == Some(sequences[at].read);
+                self.cache.prefixes.remember(sequences[at], is_at_stop);
+                sequences[at].slide_windows();
+            }
         }
         Ok(())
     }
@@ -112,9 +146,10 @@ impl<'a> Runner<'a> {
             unread.push(sequence.refresh(&self.rope));
         }
         if unread.iter().all(|&count| count == 1) {
-            let pass = self.scheduler.passes(&unread).remove(0);
+            let pass = self.scheduler.passes(&unread, false).remove(0);
             // After an error the tokens are merely unread, and the next step meets it again.
             self.find_pages(&pass, sequences).and_then(|()| self.run(&pass, sequences, Some(tokens))).ok();
+            sequences.iter_mut().for_each(|sequence| sequence.slide_windows());
         }
     }
 
@@ -149,28 +184,31 @@ impl<'a> Runner<'a> {
         sequences: &mut [&mut Sequence],
         on_device: Option<&Tokens>,
     ) -> Result<()> {
-        let ((result, states), finished) = self.run_backbone(pass, sequences, on_device)?;
-        let mut logits = Vec::new();
-        if self.layout.has_head([pass.batch, pass.len]) {
-            let all = Logits::wrap(result.node().clone());
-            logits.extend(finished.iter().map(|&(_, row)| LogitsRow { all: all.clone(), row }));
-        } else {
-            let chunk = self.scheduler.steps.max_logit_rows;
-            for start in (0..finished.len()).step_by(chunk) {
-                let wanted = chunk.min(finished.len() - start);
-                let all = self.run_head(&result, start, self.scheduler.padded(wanted))?;
-                logits.extend((0..wanted).map(|row| LogitsRow { all: all.clone(), row }));
+        let ((result, states), wanted) = self.run_backbone(pass, sequences, on_device)?;
+        let has_head = self.layout.has_head([pass.batch, pass.len]);
+        let mut last_logits = Vec::new();
+        for chunk in wanted.chunks(self.scheduler.steps.max_logit_rows) {
+            let (all, first) = if has_head {
+                (Logits::wrap(result.node().clone()), 0)
+            } else {
+                (self.run_head(&result, chunk[0].row, self.scheduler.padded(chunk.len()))?, chunk[0].row)
+            };
+            for &Wanted { sequence, position, row } in chunk {
+                let logits = LogitsRow { all: all.clone(), row: row - first };
+                if position + 1 == sequences[sequence].tokens.len() {
+                    last_logits.push((sequence, logits));
+                } else {
+                    score(sequences[sequence], position, &logits)?;
+                }
             }
         }
 
         let mut states = states.into_iter();
         for &(at, count) in &pass.parts {
-            let sequence = &mut *sequences[at];
-            sequence.read += count;
-            sequence.states = states.by_ref().take(self.zero_states.len()).collect();
-            sequence.tables.iter_mut().for_each(|table| table.slide_to(sequence.read));
+            sequences[at].read += count;
+            sequences[at].states = states.by_ref().take(self.zero_states.len()).collect();
         }
-        for ((at, _), logits) in finished.into_iter().zip(logits) {
+        for (at, logits) in last_logits {
             sequences[at].logits = Some(logits);
         }
         Ok(())
@@ -181,13 +219,13 @@ impl<'a> Runner<'a> {
         pass: &Pass,
         sequences: &[&mut Sequence],
         on_device: Option<&Tokens>,
-    ) -> Result<(Outputs, Finished)> {
+    ) -> Result<(Outputs, Vec<Wanted>)> {
         let table_widths = self.cache.table_widths();
         if table_widths != self.layout.table_widths {
             self.layout.table_widths = table_widths;
             self.backbones = backbones(&self.model, &self.layout);
         }
-        let ((tokens, numbers, mut states), finished) = self.layout.inputs(pass, sequences)?;
+        let ((tokens, numbers, mut states), wanted) = self.layout.inputs(pass, sequences)?;
         for _padding in pass.parts.len()..pass.batch {
             states.extend_from_slice(&self.zero_states);
         }
@@ -195,10 +233,7 @@ impl<'a> Runner<'a> {
         let are_known =
             pass.parts.iter().flat_map(new_tokens).all(|&token| (token as usize) < self.layout.vocabulary);
         let backbone = &mut self.backbones[usize::from(are_known && self.device.target().has_own_memory)];
-        Ok((
-            backbone.call(&mut self.cache.stores, (on_device.unwrap_or(&tokens), numbers, states))?,
-            finished,
-        ))
+        Ok((backbone.call(&mut self.cache.stores, (on_device.unwrap_or(&tokens), numbers, states))?, wanted))
     }
 
     fn run_head(&mut self, hidden: &DynTensor, start: usize, rows: usize) -> Result<Logits> {

@@ -1,13 +1,10 @@
 //! Chooses tokens where their logits lie, so that a GPU sends the host one number for each and not a vocabulary.
 //!
 //! The formula here is [`Sampling::choose`] in tensor ops. It takes the same random number, and so gives the same token up to
-//! rounding.
+//! rounding. A request that needs more than this formula has its logits sent to the host.
 
-use std::borrow::Cow;
-
-use rayon::prelude::*;
-
-use super::{Logits, Request, Sampling, Tokens};
+use super::{Logits, Sampling, Tokens};
+use crate::DynTensor;
 use crate::backend::{Array, Device, Download};
 use crate::error::{Error, Result};
 use crate::graph::Node;
@@ -15,7 +12,6 @@ use crate::ir::{DType, Reduction};
 use crate::memory::try_zeros;
 use crate::nn::{DecodeStep, State};
 use crate::tensor::on_no_device;
-use crate::{DynTensor, Rng};
 
 /// One sequence's logits, among those of its pass.
 #[derive(Clone)]
@@ -33,25 +29,18 @@ impl LogitsRow {
 
 /// A token that is to be chosen.
 pub(super) struct Choice<'a> {
-    logits: &'a LogitsRow,
-    earlier: &'a [u32],
-    sampling: Cow<'a, Sampling>,
-    /// As it is before this token.
-    rng: Rng,
+    pub logits: &'a LogitsRow,
+    pub sampling: &'a Sampling,
+    /// The tokens that the repetition penalty acts on, and those that may not come.
+    pub penalized: &'a [u32],
+    pub banned: Vec<u32>,
+    pub uniform: f64,
 }
 
-impl<'a> Choice<'a> {
-    pub fn new(logits: &'a LogitsRow, earlier: &'a [u32], request: &'a mut Request) -> Self {
-        let rng = request.rng().clone();
-        Self { logits, earlier, sampling: request.next_sampling(), rng }
+impl Choice<'_> {
+    fn has_marks(&self) -> bool {
+        !self.penalized.is_empty() || !self.banned.is_empty()
     }
-}
-
-pub(super) fn choose_on_host(choices: &[Choice]) -> Vec<Result<u32>> {
-    let choose = |choice: &Choice| {
-        choice.sampling.choose(&choice.logits.on_host()?.dense()?, choice.earlier, &mut choice.rng.clone())
-    };
-    choices.par_iter().map(choose).collect()
 }
 
 /// How much of the formula a sampling needs.
@@ -67,12 +56,13 @@ enum Method {
 const METHODS: [Method; 3] = [Method::Greedy, Method::Unsorted, Method::Sorted];
 
 impl Method {
-    fn of(sampling: &Sampling, vocabulary: usize) -> Self {
-        let cuts = sampling.top_k < vocabulary || sampling.top_p < 1.0 || sampling.min_p > 0.0;
-        match (sampling.temperature == 0.0, sampling.changes_logits()) {
-            (true, false) => Self::Greedy,
-            (false, _) if cuts => Self::Sorted,
-            _ => Self::Unsorted,
+    fn of(choice: &Choice) -> Self {
+        if choice.sampling.has_cutoffs(choice.logits.all.node().shape()[2]) {
+            Self::Sorted
+        } else if choice.sampling.temperature == 0.0 && !choice.has_marks() {
+            Self::Greedy
+        } else {
+            Self::Unsorted
         }
     }
 }
@@ -177,7 +167,7 @@ impl Sampler {
         let mut runs = Vec::<Run>::new();
         let mut places = Vec::new();
         for choice in choices {
-            let method = Method::of(&choice.sampling, choice.logits.all.node().shape()[2]);
+            let method = Method::of(choice);
             let at = runs.iter().position(|run| run.takes(method, choice)).unwrap_or(runs.len());
             if at == runs.len() {
                 runs.push(Run { method, logits: &choice.logits.all, choices: Vec::new() });
@@ -221,7 +211,7 @@ impl Sampler {
     }
 
     fn marks(&mut self, [rows, vocabulary]: [usize; 2], choices: &[&Choice]) -> Result<DynTensor<u8>> {
-        if !choices.iter().any(|choice| choice.sampling.changes_logits()) {
+        if !choices.iter().any(|choice| choice.has_marks()) {
             let zeros = match self.no_marks.take().filter(|zeros| zeros.layout().shape[0] >= rows) {
                 Some(zeros) => zeros,
                 None => self
@@ -232,10 +222,10 @@ impl Sampler {
             return Ok(DynTensor::wrap(Node::from_array(zeros.rows(0, rows), Some(self.device))));
         }
         let mut marks = try_zeros::<u8>(rows * vocabulary)?;
-        for Choice { logits, earlier, sampling, .. } in choices {
+        for Choice { logits, penalized, banned, .. } in choices {
             let row = &mut marks[logits.row * vocabulary..][..vocabulary];
-            let penalized = sampling.penalized(earlier).iter().map(|&token| (token, PENALIZED));
-            for (token, mark) in penalized.chain(sampling.banned(earlier).map(|token| (token, BANNED))) {
+            let penalized = penalized.iter().map(|&token| (token, PENALIZED));
+            for (token, mark) in penalized.chain(banned.iter().map(|&token| (token, BANNED))) {
                 if let Some(entry) = row.get_mut(token as usize) {
                     *entry = mark;
                 }
@@ -247,7 +237,7 @@ impl Sampler {
 
 fn settings(rows: usize, choices: &[&Choice]) -> DynTensor<f64> {
     let mut all = vec![1.0; rows * SETTINGS];
-    for Choice { logits, sampling, rng, .. } in choices {
+    for Choice { logits, sampling, uniform, .. } in choices {
         let row = &mut all[logits.row * SETTINGS..][..SETTINGS];
         row[PENALTY] = sampling.repetition_penalty;
         row[TEMPERATURE] = sampling.temperature;
@@ -255,7 +245,7 @@ fn settings(rows: usize, choices: &[&Choice]) -> DynTensor<f64> {
         row[TOP_P] = sampling.top_p;
         row[MIN_P] = sampling.min_p;
         // The first of the highest logits is the greedy choice.
-        row[UNIFORM] = if sampling.temperature == 0.0 { 0.0 } else { rng.clone().uniform() };
+        row[UNIFORM] = if sampling.temperature == 0.0 { 0.0 } else { *uniform };
     }
     on_no_device(all, &[rows, SETTINGS])
 }

@@ -1,23 +1,36 @@
 //! Choosing a token from a model's logits.
 
-use std::cmp::Ordering;
-
+use super::penalties::Earlier;
+use super::stops;
 use crate::error::{Error, Result};
-use crate::memory::{try_collect, try_with_capacity};
 use crate::tensor::Rng;
 
-/// How the next token is chosen. As in transformers, the order is the penalty, the bans, the temperature, top-k, top-p
-/// and min-p.
+/// How the next token is chosen. As in transformers, the order is the biases, the penalties, the bans, the temperature, top-k,
+/// top-p, min-p, typical-p, and the epsilon and eta cutoffs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
+    /// Each acts on the last token of its run, where the others have just come.
+    pub(super) biases: Vec<(Vec<u32>, f32)>,
     pub(super) repetition_penalty: f64,
-    penalty_last_n: usize,
+    pub(super) penalty_last_n: usize,
+    pub(super) presence_penalty: f64,
+    pub(super) frequency_penalty: f64,
+    pub(super) no_repeat_ngram_size: usize,
+    pub(super) bad_words: Vec<Vec<u32>>,
+    pub(super) suppressed: Vec<u32>,
+    pub(super) min_new_tokens: usize,
     pub(super) temperature: f64,
     pub(super) top_k: usize,
     pub(super) top_p: f64,
     pub(super) min_p: f64,
-    no_repeat_ngram_size: usize,
-    pub(super) suppressed: Vec<u32>,
+    pub(super) typical_p: f64,
+    pub(super) epsilon_cutoff: f64,
+    pub(super) eta_cutoff: f64,
+    /// A minimum that counts the prompt too, as a model's files may state.
+    pub(crate) min_length: usize,
+    /// These two are set on a request. They lie here because a model's files may state them too.
+    pub(crate) suppressed_at_first: Vec<u32>,
+    pub(crate) stop_strings: Vec<String>,
 }
 
 impl Sampling {
@@ -26,23 +39,35 @@ impl Sampling {
         Self::temperature(0.0)
     }
 
-    /// Whether it has a penalty or a ban.
-    pub(super) fn changes_logits(&self) -> bool {
-        self.repetition_penalty != 1.0 || self.no_repeat_ngram_size > 0 || !self.suppressed.is_empty()
-    }
-
     /// Among all tokens, by their logits divided by `temperature`. Higher is bolder, and 0 is greedy.
     pub fn temperature(temperature: f64) -> Self {
         Self {
+            biases: Vec::new(),
             repetition_penalty: 1.0,
             penalty_last_n: usize::MAX,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            no_repeat_ngram_size: 0,
+            bad_words: Vec::new(),
+            suppressed: Vec::new(),
+            min_new_tokens: 0,
             temperature,
             top_k: usize::MAX,
             top_p: 1.0,
             min_p: 0.0,
-            no_repeat_ngram_size: 0,
-            suppressed: Vec::new(),
+            typical_p: 1.0,
+            epsilon_cutoff: 0.0,
+            eta_cutoff: 0.0,
+            min_length: 0,
+            suppressed_at_first: Vec::new(),
+            stop_strings: Vec::new(),
         }
+    }
+
+    /// The same settings, such as a model's own, at another temperature.
+    #[must_use]
+    pub fn with_temperature(self, temperature: f64) -> Self {
+        Self { temperature, ..self }
     }
 
     /// Only among this many of the likeliest.
@@ -63,6 +88,24 @@ impl Sampling {
         Self { min_p, ..self }
     }
 
+    /// Of those, only among the ones whose surprise is nearest to the entropy, until their probabilities reach this sum.
+    #[must_use]
+    pub fn typical_p(self, typical_p: f64) -> Self {
+        Self { typical_p, ..self }
+    }
+
+    /// Of those, only among the ones with at least this probability, or else the likeliest.
+    #[must_use]
+    pub fn epsilon_cutoff(self, epsilon_cutoff: f64) -> Self {
+        Self { epsilon_cutoff, ..self }
+    }
+
+    /// The same with the lower of `eta` and `sqrt(eta) * exp(-entropy)`.
+    #[must_use]
+    pub fn eta_cutoff(self, eta: f64) -> Self {
+        Self { eta_cutoff: eta, ..self }
+    }
+
     /// Never a token that would repeat a run of this many. With 0, any may come.
     #[must_use]
     pub fn no_repeat_ngram_size(self, no_repeat_ngram_size: usize) -> Self {
@@ -75,7 +118,46 @@ impl Sampling {
         Self { suppressed, ..self }
     }
 
-    /// Before all else, divides the logit of each token that has come up by this, or multiplies a negative one.
+    /// Never a token that would complete one of these runs. An end token alone is no bad word.
+    #[must_use]
+    #[doc(alias = "bad_words_ids")]
+    pub fn bad_words(self, bad_words: Vec<Vec<u32>>) -> Self {
+        Self { bad_words, ..self }
+    }
+
+    /// Never one of the request's end tokens before the reply has so many others.
+    #[must_use]
+    #[doc(alias = "min_tokens")]
+    pub fn min_new_tokens(self, min_new_tokens: usize) -> Self {
+        Self { min_new_tokens, min_length: 0, ..self }
+    }
+
+    /// Adds each number to the logit of its token, on top of any earlier biases.
+    #[must_use]
+    pub fn logit_bias(self, biases: impl IntoIterator<Item = (u32, f32)>) -> Self {
+        self.sequence_bias(biases.into_iter().map(|(token, bias)| (vec![token], bias)).collect())
+    }
+
+    /// The same for the last token of each run, where the others have just come.
+    #[must_use]
+    pub fn sequence_bias(mut self, biases: Vec<(Vec<u32>, f32)>) -> Self {
+        self.biases.extend(biases);
+        self
+    }
+
+    /// Subtracts this from the logit of each token that the reply has. As in OpenAI's API, the prompt does not count.
+    #[must_use]
+    pub fn presence_penalty(self, presence_penalty: f64) -> Self {
+        Self { presence_penalty, ..self }
+    }
+
+    /// Subtracts this once for each time that the reply has the token.
+    #[must_use]
+    pub fn frequency_penalty(self, frequency_penalty: f64) -> Self {
+        Self { frequency_penalty, ..self }
+    }
+
+    /// Divides the logit of each token that has come up by this, or multiplies a negative one.
     #[must_use]
     pub fn repetition_penalty(self, repetition_penalty: f64) -> Self {
         Self { repetition_penalty, ..self }
@@ -93,115 +175,83 @@ impl Sampling {
         Error::check_setting("top-k", top_k as f64, top_k > 0, "at least 1")?;
         Error::check_setting("top-p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1")?;
         Error::check_setting("min-p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
+        let typical_p = self.typical_p;
+        Error::check_setting(
+            "typical-p",
+            typical_p,
+            typical_p > 0.0 && typical_p <= 1.0,
+            "above 0 and at most 1",
+        )?;
+        for (name, cutoff) in
+            [("the epsilon cutoff", self.epsilon_cutoff), ("the eta cutoff", self.eta_cutoff)]
+        {
+            Error::check_setting(name, cutoff, (0.0..1.0).contains(&cutoff), "at least 0 and below 1")?;
+        }
         Error::check_setting(
             "the repetition penalty",
             penalty,
             penalty > 0.0 && penalty.is_finite(),
             "above 0",
-        )
+        )?;
+        for (name, penalty) in [
+            ("the presence penalty", self.presence_penalty),
+            ("the frequency penalty", self.frequency_penalty),
+        ] {
+            Error::check_setting(name, penalty, (penalty as f32).is_finite(), "finite")?;
+        }
+        for &(_, bias) in &self.biases {
+            Error::check_setting(
+                "a logit bias",
+                bias.into(),
+                bias < f32::INFINITY,
+                "finite or minus infinity",
+            )?;
+        }
+        if self.runs().any(<[u32]>::is_empty) {
+            return Err(Error::invalid_input("a bad word or a biased sequence must have at least one token"));
+        }
+        stops::check(&self.stop_strings)
     }
 
-    /// A position in `logits`, after the tokens `earlier`.
+    /// Fails if a bias or a bad word has a token beyond the vocabulary.
+    pub(super) fn check_tokens(&self, vocabulary: usize) -> Result<()> {
+        match self.runs().flatten().find(|&&token| token as usize >= vocabulary) {
+            Some(&token) => Err(Error::unknown_token(token, vocabulary)),
+            None => Ok(()),
+        }
+    }
+
+    fn runs(&self) -> impl Iterator<Item = &[u32]> {
+        self.biases.iter().map(|(run, _)| run).chain(&self.bad_words).map(Vec::as_slice)
+    }
+
+    /// Whether it draws among only some of the tokens.
+    pub(super) fn has_cutoffs(&self, vocabulary: usize) -> bool {
+        let has_nucleus = self.top_k < vocabulary || self.top_p < 1.0 || self.min_p > 0.0;
+        self.temperature > 0.0 && (has_nucleus || self.has_rare_cutoffs())
+    }
+
+    fn has_rare_cutoffs(&self) -> bool {
+        self.typical_p < 1.0 || self.epsilon_cutoff > 0.0 || self.eta_cutoff > 0.0
+    }
+
+    pub(super) fn counts_tokens(&self) -> bool {
+        self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
+    /// Whether it has a setting that a device's sampler lacks.
+    pub(super) fn needs_host(&self) -> bool {
+        !self.biases.is_empty() || self.counts_tokens() || (self.temperature > 0.0 && self.has_rare_cutoffs())
+    }
+
+    /// A position in `logits`, after the tokens `earlier`, all of which count as the reply.
     ///
     /// # Errors
     /// If a setting is out of range, or the logits have a NaN or no finite maximum.
     pub fn choose(&self, logits: &[f32], earlier: &[u32], rng: &mut Rng) -> Result<u32> {
         self.check()?;
-        let mut adjusted = try_collect(logits.iter().copied())?;
-        let penalty = self.repetition_penalty as f32;
-        for token in
-            self.penalized(earlier).iter().map(|&token| token as usize).filter(|&token| token < logits.len())
-        {
-            adjusted[token] =
-                if logits[token] < 0.0 { logits[token] * penalty } else { logits[token] / penalty };
-        }
-        for token in self.banned(earlier) {
-            if let Some(logit) = adjusted.get_mut(token as usize) {
-                *logit = f32::NEG_INFINITY;
-            }
-        }
-        let peak = highest(&adjusted);
-        if !peak.is_finite() {
-            return Err(Error::non_finite_logits(peak));
-        }
-        if self.temperature == 0.0 {
-            return Ok(adjusted.iter().position(|&logit| logit == peak).unwrap_or(0) as u32);
-        }
-
-        let mut candidates = likeliest(&adjusted, self.top_k)?;
-        let floor = f64::from(peak) + self.temperature * libm::log(self.min_p);
-        let reaches_floor =
-            |&(_, logit): &(u32, f32)| self.min_p == 0.0 || logit == peak || f64::from(logit) >= floor;
-        // Top-p needs them all for its sum. Without it, dropping them now spares sorting them.
-        if self.min_p > 0.0 && self.top_p == 1.0 {
-            candidates.retain(reaches_floor);
-        }
-        if self.top_k < logits.len() || self.top_p < 1.0 || self.min_p > 0.0 {
-            candidates.sort_unstable_by(likelier);
-        }
-        let mut sums = try_with_capacity(candidates.len())?;
-        let mut sum = 0.0;
-        for &(_, logit) in &candidates {
-            sum += libm::exp(f64::from(logit - peak) / self.temperature);
-            sums.push(sum);
-        }
-        let last = sums.partition_point(|&sum| sum < self.top_p * sums[sums.len() - 1]);
-        let last = last.min(candidates.partition_point(reaches_floor).saturating_sub(1));
-        let drawn = rng.uniform() * sums[last];
-        Ok(candidates[sums[..last].partition_point(|&sum| sum <= drawn)].0)
+        let adjusted =
+            self.adjusted(logits, Earlier { tokens: earlier, generated: earlier.len(), ends: &[] })?;
+        self.draw(&adjusted, if self.temperature == 0.0 { 0.0 } else { rng.uniform() })
     }
-
-    /// The tokens that the repetition penalty acts on.
-    pub(super) fn penalized<'a>(&self, earlier: &'a [u32]) -> &'a [u32] {
-        let count = if self.repetition_penalty == 1.0 { 0 } else { self.penalty_last_n };
-        &earlier[earlier.len().saturating_sub(count)..]
-    }
-
-    /// The tokens that may not come after `earlier`.
-    pub(super) fn banned(&self, earlier: &[u32]) -> impl Iterator<Item = u32> {
-        let size = self.no_repeat_ngram_size;
-        let mut repeating = Vec::new();
-        if (1..=earlier.len()).contains(&size) {
-            let begun = &earlier[earlier.len() + 1 - size..];
-            repeating
-                .extend(earlier.windows(size).filter(|run| run.starts_with(begun)).map(|run| run[size - 1]));
-        }
-        self.suppressed.iter().copied().chain(repeating)
-    }
-}
-
-/// NaN if any is. It keeps several maxima, so that the compiler can vectorize it.
-fn highest(logits: &[f32]) -> f32 {
-    let higher = |best: f32, next: f32| if next > best || next.is_nan() { next } else { best };
-    let (vectors, rest) = logits.as_chunks::<16>();
-    let peaks = vectors.iter().fold([f32::NEG_INFINITY; 16], |peaks, vector| {
-        std::array::from_fn(|lane| higher(peaks[lane], vector[lane]))
-    });
-    peaks.iter().chain(rest).copied().fold(f32::NEG_INFINITY, higher)
-}
-
-fn likelier(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
-    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
-}
-
-/// The `count` likeliest tokens with their logits, or all in their own order.
-fn likeliest(logits: &[f32], count: usize) -> Result<Vec<(u32, f32)>> {
-    let room = count.saturating_mul(4).max(256).min(logits.len());
-    let mut kept = try_with_capacity(room)?;
-    // Once a few are known, nearly all others fall below the least of them.
-    let mut floor = f32::NEG_INFINITY;
-    for (token, &logit) in (0..).zip(logits) {
-        if logit >= floor {
-            kept.push((token, logit));
-            if kept.len() == room && count < room {
-                floor = kept.select_nth_unstable_by(count - 1, likelier).1.1;
-                kept.truncate(count);
-            }
-        }
-    }
-    if count < kept.len() {
-        kept.select_nth_unstable_by(count, likelier);
-        kept.truncate(count);
-    }
-    Ok(kept)
 }

@@ -43,6 +43,11 @@ impl Scheduler {
         self.size_below(usize::MAX)
     }
 
+    /// The most tokens that a sequence may put into a shared pass.
+    pub fn max_shared(&self) -> usize {
+        if self.is_recurrent { 1 } else { self.steps.max_shared_prompt }
+    }
+
     /// The `[batch, len]` of every pass that it can make.
     pub fn all_sizes(&self) -> impl Iterator<Item = [usize; 2]> + use<> {
         let sizes = self.steps.tokens.iter().copied();
@@ -52,9 +57,11 @@ impl Scheduler {
 
     /// The passes of one step, for sequences with so many `unread` tokens. Those that are decoding come first, so that a long
     /// prompt holds none of them up for long, and the prompts then fill the step in their order.
-    pub fn passes(&self, unread: &[usize]) -> Vec<Pass> {
+    ///
+    /// A sequence that is alone gets a pass to itself, which gives only its last hidden state, unless it `needs_rows`.
+    pub fn passes(&self, unread: &[usize], needs_rows: bool) -> Vec<Pass> {
         let is_alone = unread.iter().filter(|&&count| count > 0).count() == 1;
-        let max_shared = if is_alone || self.is_recurrent { 1 } else { self.steps.max_shared_prompt };
+        let max_shared = if is_alone && !needs_rows { 1 } else { self.max_shared() };
         let mut passes = Vec::new();
         let shared: Vec<usize> =
             unread.iter().map(|&count| if count <= max_shared { count } else { 0 }).collect();
@@ -107,7 +114,7 @@ mod tests {
 
     fn passes(device: &str, is_recurrent: bool, unread: &[usize]) -> Vec<([usize; 2], Vec<(usize, usize)>)> {
         let steps = device.parse::<Device>().unwrap().target().steps;
-        let passes = Scheduler { steps, is_recurrent }.passes(unread);
+        let passes = Scheduler { steps, is_recurrent }.passes(unread, false);
         passes.into_iter().map(|Pass { batch, len, parts }| ([batch, len], parts)).collect()
     }
 

@@ -1,12 +1,13 @@
 //! A session's tokens, and what the model has kept of them.
 
+use super::Reply;
 use super::pages::BlockTable;
 use super::sampler::LogitsRow;
 use crate::DynTensor;
+use crate::ir::PAGE;
 use crate::nn::LengthDependence;
 
-/// A clone is a fork: it shares all pages and states.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Sequence {
     pub tokens: Vec<u32>,
     /// How many of them the model has read.
@@ -19,9 +20,29 @@ pub(super) struct Sequence {
     pub logits: Option<LogitsRow>,
     /// Its length when it was last read, on which some ropes depend.
     length_when_read: usize,
+    /// The version of the weights, if it is known to have been read with one alone.
+    pub weights: Option<u64>,
+    /// How many of its pages the prefix cache has been offered.
+    pub remembered: usize,
+    /// Within a step that scores its tokens, how many of the likeliest to list with each.
+    pub scoring: Option<usize>,
+    /// That of its last request.
+    pub reply: Reply,
 }
 
 impl Sequence {
+    /// It shares all pages and states, and has had no request.
+    pub fn fork(&self) -> Self {
+        Self {
+            tokens: self.tokens.clone(),
+            tables: self.tables.clone(),
+            states: self.states.clone(),
+            logits: self.logits.clone(),
+            reply: Reply::default(),
+            ..*self
+        }
+    }
+
     pub fn extend(&mut self, tokens: &[u32]) {
         if !tokens.is_empty() {
             self.tokens.extend(tokens);
@@ -44,15 +65,31 @@ impl Sequence {
         }
         if self.states.is_empty() && self.tables.iter().all(|table| table.serves(position)) {
             self.read = position;
+            self.remembered = self.remembered.min(position / PAGE);
             self.tables.iter_mut().for_each(|table| table.truncate(position));
         } else {
             self.forget();
         }
     }
 
-    /// Lets go of all but the tokens.
+    /// Lets go of all that the model has kept.
     pub fn forget(&mut self) {
-        *self = Self { tokens: std::mem::take(&mut self.tokens), ..Self::default() };
+        let Self { tokens, scoring, reply, .. } = std::mem::take(self);
+        *self = Self { tokens, scoring, reply, ..Self::default() };
+    }
+
+    /// Takes what another sequence has kept of its first `read` tokens, which are whole pages.
+    pub fn skip_to(&mut self, read: usize, tables: Vec<BlockTable>, states: Vec<DynTensor>) {
+        if self.reply.generated_tokens == 0 {
+            self.reply.cached_tokens = (self.reply.cached_tokens + read - self.read).min(read);
+        }
+        (self.read, self.remembered, self.tables, self.states) = (read, read / PAGE, tables, states);
+        self.slide_windows();
+    }
+
+    /// Frees the pages that lie well behind its windows.
+    pub fn slide_windows(&mut self) {
+        self.tables.iter_mut().for_each(|table| table.slide_to(self.read));
     }
 
     /// Forgets what no longer serves for a sequence of this length, which is not 0. Gives the tokens that must then be read
@@ -69,6 +106,9 @@ impl Sequence {
         }
         self.forget_from(new - 1);
         self.length_when_read = new;
+        if self.reply.generated_tokens == 0 && self.reply.ending.is_none() {
+            self.reply.cached_tokens = self.reply.cached_tokens.min(self.read);
+        }
         new - self.read
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::engine::{Engine, Model, cache_type};
 use super::sequence::Sequence;
-use super::{LanguageModel, Request};
+use super::{Generation, LanguageModel, Reply, Request};
 use crate::Precision;
 use crate::error::Result;
 use crate::ir::DType;
@@ -101,7 +101,7 @@ impl Session {
     /// A session with the same tokens that goes on by itself. The two share the cache of what has been read so far.
     #[must_use]
     pub fn fork(&self) -> Self {
-        Self { engine: self.engine.clone(), sequence: self.sequence.clone() }
+        Self { engine: self.engine.clone(), sequence: self.sequence.fork() }
     }
 
     /// The logit of each token that may come next.
@@ -121,7 +121,12 @@ impl Session {
 
     /// The tokens that follow, each computed when it is asked for and added to the session. An end token is added too,
     /// but not given. If the context is full before the request has ended, the last item is an error.
-    pub fn generate(&mut self, mut request: Request) -> impl Iterator<Item = Result<u32>> {
-        std::iter::from_fn(move || self.engine.next_token(&mut self.sequence, &mut request))
+    pub fn generate(&mut self, request: Request) -> Generation<'_> {
+        Generation::in_session(self, request)
+    }
+
+    /// The text, the log-probabilities and the counts of its last request, alone or in a batch.
+    pub fn reply(&self) -> &Reply {
+        &self.sequence.reply
     }
 }

@@ -14,4 +14,8 @@
 //! # Ok::<(), shapewise::Error>(())
 //! ```
 
-pub use crate::decoding::{Ending, Event, Request, Session, SessionBatch, Ticket};
+#[cfg(feature = "llguidance")]
+pub use super::text::Guide;
+#[cfg(feature = "tokenizers")]
+pub use super::text::TextDecoder;
+pub use crate::decoding::{Ending, Event, Reply, Request, Session, SessionBatch, Ticket, TokenLogprobs};

@@ -24,7 +24,7 @@ fn with_config(folder: &Path, config: Value) -> ModelFiles {
 }
 
 /// A model whose tokenizer has a token for each byte, as GPT-2's has.
-fn byte_level(folder: &Path) -> ModelFiles {
+pub fn byte_level(folder: &Path) -> ModelFiles {
     std::fs::copy(model_fixture("tokenizer.json"), folder.join("tokenizer.json")).unwrap();
     with_config(folder, json!({}))
 }
@@ -35,7 +35,7 @@ const SPACE_A: u32 = 258;
 const START: u32 = 259;
 
 /// A tokenizer like Llama 2's, in which the tokens below 256 are the bytes that it falls back on.
-fn byte_fallback(folder: &Path) -> Tokenizer {
+pub fn byte_fallback(folder: &Path) -> Tokenizer {
     let bytes = (0..256).map(|byte| format!("<0x{byte:02X}>"));
     let vocab: BTreeMap<String, u32> =
         bytes.chain(["b", "▁b", "▁a", "<s>"].map(String::from)).zip(0..).collect();
@@ -108,6 +108,38 @@ fn a_stream_of_any_bytes_reads_as_lossy_utf8() -> Result<()> {
             assert_eq!(streamed(tokenizer, &tokens[..cut], &tokens[cut..])?, expected, "{bytes:x?} at {cut}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_decoder_outlives_its_tokenizer_and_can_keep_special_tokens() -> Result<()> {
+    let tokenizer = byte_fallback(&folder("decoder"));
+    let cases = [
+        (tokenizer.decoder(&[]), ["a", "", "", "", "日", " b", "", "\u{fffd}"]),
+        (tokenizer.decoder(&[B]).keep_special_tokens(), [" a", "<s>", "", "", "日", " b", "", "\u{fffd}"]),
+    ];
+    drop(tokenizer);
+    for (mut decoder, expected) in cases {
+        let pieces = std::thread::spawn(move || {
+            let pieces = [SPACE_A, START, 0xE6, 0x97, 0xA5, SPACE_B, 0xE6].map(|token| decoder.push(token));
+            pieces.into_iter().chain([decoder.finish()]).collect::<Result<Vec<_>>>()
+        });
+        assert_eq!(pieces.join().unwrap()?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_token_has_the_bytes_that_it_adds_to_a_text() -> Result<()> {
+    let fallback = byte_fallback(&folder("token_bytes_fallback"));
+    let bytes = [0xE6, B, SPACE_A, START, 9999].map(|token| fallback.token_bytes(token));
+    assert_eq!(bytes, [&b"\xE6"[..], b"b", b" a", b"<s>", b""]);
+
+    let level = Tokenizer::load(&byte_level(&folder("token_bytes_level")))?;
+    let text: String = ('\0'..'\u{200}').chain("日本🦀".chars()).collect();
+    let bytes: Vec<u8> =
+        level.encode(&text)?.into_iter().flat_map(|token| level.token_bytes(token)).collect();
+    assert_eq!(bytes, text.as_bytes());
     Ok(())
 }
 

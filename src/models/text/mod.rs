@@ -5,20 +5,27 @@ mod class;
 pub(super) mod declared;
 mod gguf;
 mod guard;
+#[cfg(feature = "llguidance")]
+mod guide;
 mod spaces;
 mod stream;
+mod token_bytes;
 mod word_pieces;
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use batch::Batching;
 use class::Class;
 use declared::Table;
 pub(super) use guard::{Encoded, Guard, Rewrite};
+#[cfg(feature = "llguidance")]
+pub use guide::Guide;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use stream::Stream;
+pub use stream::TextDecoder;
+use token_bytes::Spelling;
 
 use super::fields::Fields;
 use super::settings::sentence::SentenceFiles;
@@ -34,9 +41,12 @@ const SPACE: &str = "\u{2581}";
 
 /// A model's `tokenizer.json` or `vocab.txt`, or the tokenizer in its GGUF file, run by the `tokenizers` crate.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    inner: Arc<tokenizers::Tokenizer>,
     batching: Batching,
     cleans_up_spaces: bool,
+    spelling: Spelling,
+    #[cfg(feature = "llguidance")]
+    trie: guide::Trie,
 }
 
 crate::opaque::debug_as_name!([] Tokenizer);
@@ -129,7 +139,18 @@ impl Tokenizer {
         let padding = paddings.find_map(|token| inner.token_to_id(token)).unwrap_or(0);
         let batching = Batching::of(&inner, files, &settings, class, padding, sentence)?;
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
-        Ok(Self { cleans_up_spaces: cleans_up_spaces(&inner, &settings)?, inner, batching })
+        Self::new(inner, batching, &settings)
+    }
+
+    fn new(inner: tokenizers::Tokenizer, batching: Batching, settings: &Table) -> Result<Self> {
+        Ok(Self {
+            cleans_up_spaces: cleans_up_spaces(&inner, settings)?,
+            spelling: Spelling::of(&inner),
+            inner: Arc::new(inner),
+            batching,
+            #[cfg(feature = "llguidance")]
+            trie: guide::Trie::default(),
+        })
     }
 
     /// The tokens of `text` alone.
@@ -177,19 +198,10 @@ impl Tokenizer {
         prompt: &[u32],
         tokens: impl IntoIterator<Item = Result<u32>>,
     ) -> impl Iterator<Item = Result<String>> {
-        let mut stream = Stream::after(prompt, &self.inner);
-        let mut pending = String::new();
-        let pieces = tokens.into_iter().map(Some).chain([None]).map(move |token| {
-            let is_last = token.is_none();
-            let piece = match token {
-                Some(token) => stream.push(token?)?,
-                None => stream.finish()?,
-            };
-            if !self.cleans_up_spaces {
-                return Ok(piece);
-            }
-            pending.push_str(&piece);
-            Ok(if is_last { spaces::cleaned(&pending) } else { spaces::take_settled(&mut pending) })
+        let mut decoder = self.decoder(prompt);
+        let pieces = tokens.into_iter().map(Some).chain([None]).map(move |token| match token {
+            Some(token) => decoder.push(token?),
+            None => decoder.finish(),
         });
         pieces.filter(|piece| !piece.as_ref().is_ok_and(String::is_empty))
     }
