@@ -65,14 +65,12 @@ fn run(options: &Options) -> Result<(), Failure> {
         // The session reads only what is new in it.
         session.set_tokens(&template.encode(&tokenizer, &messages)?)?;
         let request = Request::new(options.tokens, sampling.clone()).seed(options.seed.wrapping_add(turn));
-        let mut reply = String::new();
-        for piece in tokenizer.stream(&[], session.generate(request.stop_at(ends.clone()))) {
-            let piece = piece?;
-            out.write_all(piece.as_bytes()).and_then(|()| out.flush())?;
-            reply += &piece;
+        let request = request.stop_at(ends.clone()).decode_with(tokenizer.decoder(&[]));
+        for piece in session.generate(request).text() {
+            out.write_all(piece?.as_bytes()).and_then(|()| out.flush())?;
         }
         writeln!(out)?;
-        messages.push(Message::new("assistant", &reply));
+        messages.push(Message::new("assistant", session.reply().text()));
         invite();
     }
     Ok(())

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use clap::Parser;
 use common::{Failure, not_negative, positive, read_text};
-use shapewise::models::session::{Request, Session};
+use shapewise::models::session::{Ending, Request, Session};
 use shapewise::models::*;
 use shapewise::prelude::*;
 
@@ -38,6 +38,9 @@ struct Options {
     /// Above 1, makes the tokens that have come up less likely
     #[arg(long, default_value_t = 1.0, value_parser = positive)]
     repetition_penalty: f64,
+    /// Ends the text before this string; it may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
     /// Decides the sample
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -73,19 +76,24 @@ fn run(options: &Options) -> Result<(), Failure> {
     // The last token is never read, so it needs no room.
     let max_tokens = options.tokens.min((context - prompt.len()).saturating_add(1));
     let request = Request::new(max_tokens, sampling.repetition_penalty(options.repetition_penalty));
-    let mut times = Vec::new();
-    let tokens = session.generate(request.seed(options.seed).stop_at(files.end_tokens()?));
-    let mut tokens = tokens.inspect(|_| times.push(Instant::now())).peekable();
+    let request = request.seed(options.seed).stop_at(files.end_tokens()?).stop_strings(&options.stop);
+    let mut generation = session.generate(request.decode_with(tokenizer.decoder(&prompt)));
     // A prompt or a setting that is refused prints nothing.
-    if let Some(refusal) = tokens.next_if(Result::is_err) {
-        refusal?;
-    }
+    let mut token = generation.next().transpose()?;
     write!(out, "{}", options.prompt)?;
-    for piece in tokenizer.stream(&prompt, tokens) {
-        out.write_all(piece?.as_bytes()).and_then(|()| out.flush())?;
+    let (mut times, mut printed) = (Vec::new(), 0);
+    loop {
+        let text = generation.reply().text();
+        out.write_all(&text.as_bytes()[printed..]).and_then(|()| out.flush())?;
+        printed = text.len();
+        if token.is_none() {
+            break;
+        }
+        times.push(Instant::now());
+        token = generation.next().transpose()?;
     }
     writeln!(out)?;
-    if times.len() < options.tokens && prompt.len() + times.len() > context {
+    if max_tokens < options.tokens && generation.reply().ending() == Some(Ending::Limit) {
         eprintln!("stopped, since the model's context of {context} tokens is full");
     }
     if let [first, .., last] = times[..] {

@@ -32,28 +32,35 @@ impl Sampling {
 
     /// The tokens that top-k, top-p and min-p leave.
     fn nucleus(&self, logits: &[f32], softmax: Softmax) -> Result<Pool> {
-        // The logit that has this weight. A banned token reaches none.
-        let logit_of = |weight: f64| {
-            ((f64::from(softmax.peak) + self.temperature * libm::log(weight)) as f32).max(f32::MIN)
+        let reaching = |count: usize, weight: f64| -> Result<Pool> {
+            Ok(Pool { candidates: likeliest(logits, count, self.logit_of(weight, softmax))?, softmax })
         };
-        let (mut pool, total);
-        if self.top_k < logits.len() {
-            pool = Pool { candidates: likeliest(logits, self.top_k, f32::MIN)?, softmax };
-            total = pool.total();
+        let mut pool;
+        if self.top_p == 1.0 {
+            pool = reaching(self.top_k, self.min_p)?;
+        } else if self.top_k < logits.len() {
+            pool = reaching(self.top_k, 0.0)?;
+            pool.keep_likeliest(self.top_p * pool.total());
         } else {
-            total = if self.top_p < 1.0 { softmax.total(logits) } else { 0.0 };
-            // The tokens below this weight do not make up the share that top-p drops, even all together.
+            let total = softmax.total(logits);
+            // The tokens below this weight do not make up the share that top-p drops, even all together. Most are far below
+            // it, so a higher floor usually leaves enough, and far fewer to order.
             let negligible = (1.0 - self.top_p) * total / logits.len() as f64;
-            let floor = logit_of(negligible.max(self.min_p));
-            pool = Pool { candidates: likeliest(logits, usize::MAX, floor)?, softmax };
+            pool = reaching(usize::MAX, (negligible * 32.0).min(1.0))?;
+            if pool.total() < self.top_p * total {
+                pool = reaching(usize::MAX, negligible.max(self.min_p))?;
+            }
+            pool.keep_likeliest(self.top_p * total);
         }
-        if self.top_p < 1.0 {
-            let last = pool.reach(self.top_p * total, likelier);
-            pool.candidates.truncate(last + 1);
-        }
-        let floor = logit_of(self.min_p);
+        let floor = self.logit_of(self.min_p, softmax);
         pool.candidates.retain(|&(_, logit)| logit >= floor && softmax.weight(logit) > 0.0);
         Ok(pool)
+    }
+
+    /// The logit that has this weight. A banned token reaches none.
+    fn logit_of(&self, weight: f64, softmax: Softmax) -> f32 {
+        ((f64::from(softmax.peak) + self.temperature * libm::log(weight)) as f32)
+            .clamp(f32::MIN, softmax.peak)
     }
 }
 
@@ -115,6 +122,12 @@ impl Pool {
             }
         }
         start
+    }
+
+    /// Keeps the fewest tokens whose weights reach `mass`.
+    fn keep_likeliest(&mut self, mass: f64) {
+        let last = self.reach(mass, likelier);
+        self.candidates.truncate(last + 1);
     }
 
     /// The logit that a draw has on average.

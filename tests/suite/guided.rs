@@ -152,6 +152,7 @@ fn a_bad_schema_or_regex_is_an_error_that_names_the_cause() {
         (json!({"x-guidance": {"lenient": true}}), "x-guidance"),
         (json!(false), "an object"),
         (json!({"const": "a".repeat(Guide::MAX_SCHEMA_BYTES)}), "limit is 131072"),
+        (json!({"required": Vec::from_iter((0..1001).map(|at| at.to_string()))}), "1001 properties"),
         (deep, "more than 64 deep"),
     ];
     for (schema, cause) in schemas {

@@ -49,6 +49,8 @@ impl Guide {
     pub const MAX_SCHEMA_BYTES: usize = 128 << 10;
     /// The most arrays and objects that may lie within each other in a schema.
     pub const MAX_SCHEMA_DEPTH: usize = 64;
+    /// The most properties of all objects of a schema together. The time to compile them grows with their square.
+    pub const MAX_SCHEMA_PROPERTIES: usize = 1000;
     /// The most bytes of a regex.
     pub const MAX_REGEX_BYTES: usize = 8 << 10;
 
@@ -67,6 +69,10 @@ impl Guide {
         }
         let bytes = schema.to_string().len();
         check_size(WHAT, bytes, Self::MAX_SCHEMA_BYTES)?;
+        let (count, limit) = (properties(schema), Self::MAX_SCHEMA_PROPERTIES);
+        if count > limit {
+            return Err(refusal(WHAT, format_args!("it has {count} properties, and the limit is {limit}")));
+        }
         let mut schema = match schema {
             Value::Object(_) => schema.clone(),
             Value::Bool(true) => json!({}),
@@ -144,6 +150,17 @@ fn is_deeper(value: &Value, depth: usize) -> bool {
         Value::Array(items) => depth == 0 || items.iter().any(|item| is_deeper(item, depth - 1)),
         Value::Object(fields) => depth == 0 || fields.values().any(|field| is_deeper(field, depth - 1)),
         _ => false,
+    }
+}
+
+/// How many properties a schema names, at any depth.
+fn properties(schema: &Value) -> usize {
+    let described = schema["properties"].as_object().map_or(0, |fields| fields.len());
+    let own = described.max(schema["required"].as_array().map_or(0, Vec::len));
+    match schema {
+        Value::Array(items) => items.iter().map(properties).sum(),
+        Value::Object(fields) => own + fields.values().map(properties).sum::<usize>(),
+        _ => 0,
     }
 }
 

@@ -130,7 +130,6 @@ fn a_reply_counts_its_tokens_and_says_why_it_has_ended() -> Result<()> {
     generation.next().unwrap()?;
     assert_eq!(counts(generation.reply()).1, None);
     assert_eq!(generation.count(), 1);
-    // A GPU has read the last token ahead, unless its request was on the host, as these are.
     assert_eq!(counts(session.reply()), ([7, 6, 3, 2], Some(Ending::EndToken)));
     Ok(())
 }

@@ -141,3 +141,32 @@ fn the_least_recently_used_prefix_goes_first_and_from_its_end() -> Result<()> {
     assert_eq!(served(reserved), [0, 0, 64, 0, 64, 32]);
     Ok(())
 }
+
+#[test]
+fn with_integer_products_a_reply_has_the_same_bits_in_any_company() -> Result<()> {
+    const CONFIG: &str = r#"{"model_type": "llama", "vocab_size": 32, "hidden_size": 192, "intermediate_size": 64,
+        "num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 1, "max_position_embeddings": 512}"#;
+    let rng = &mut Rng::new(0);
+    let mut model = Llama::new(&shapewise::io::Config::from_json(CONFIG)?, rng)?;
+    model.set_precision(Precision::Q8_0)?;
+    model.to_device(Device::cpu())?;
+    let (model, start): (Model, _) = (Arc::new(model), random_tokens(70, rng));
+    let prompts = [1, 2, 9, 27, 60].map(|len| [start.clone(), random_tokens(len, rng)].concat());
+    let request = |at: usize| greedy(3 + 2 * at).logprobs(1);
+    let mut batch = SessionBatch::new(model.clone());
+    let mut rounds = Vec::new();
+    // The second round finds its prompts in the cache.
+    for _ in 0..2 {
+        for (at, prompt) in prompts.iter().enumerate() {
+            batch.join(session(&model, prompt), request(at));
+        }
+        rounds.push(finish(&mut batch)?);
+    }
+    for (at, prompt) in prompts.iter().enumerate() {
+        let wanted = alone(&model, prompt, request(at))?;
+        for round in &rounds {
+            assert_eq!(round[at].0.reply().logprobs(), wanted.reply().logprobs(), "{at}");
+        }
+    }
+    Ok(())
+}
