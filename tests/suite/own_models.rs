@@ -104,6 +104,11 @@ fn a_model_with_a_bias_or_with_states_is_forked_rewound_and_batched() -> Result<
 }
 
 #[test]
+fn a_model_with_both_pages_and_states_shares_prefixes_under_a_budget() -> Result<()> {
+    crate::requests::budget::serve_a_crowd(&hybrid(BOTH))
+}
+
+#[test]
 fn a_token_that_the_model_does_not_know_fails_only_its_own_request() -> Result<()> {
     let model = hybrid(ATTENTION);
     let mut batch = SessionBatch::new(model.clone());

@@ -83,3 +83,50 @@ fn requests_that_outgrow_the_budget_get_their_replies_in_a_cache_that_never_grow
     }
     Ok(())
 }
+
+/// Requests that continue each other's texts come, go and come back, in a cache that is too small for them. Each must get the
+/// reply that it gets alone.
+pub fn serve_a_crowd(model: &Model) -> Result<()> {
+    let (rng, empty) = (&mut Rng::new(0), Session::new(model.clone()));
+    let mut batch = SessionBatch::new(model.clone()).cache_budget(640).prefix_cache(1024);
+    let mut texts = vec![random_tokens(150, rng), random_tokens(150, rng)];
+    let (mut wanted, mut returned, mut cached) = (BTreeMap::new(), None, 0);
+    for step in 0.. {
+        if step < 200 && rng.below(4) == 0 {
+            let text = &texts[rng.below(texts.len())];
+            let prompt =
+                [&text[..text.len() - rng.below(text.len().min(60))], &random_tokens(3, rng)].concat();
+            let request =
+                Request::new(1 + rng.below(50), Sampling::temperature(2.).top_k(3)).seed(step).logprobs(0);
+            let (mut own, mut twin) = (returned.take().unwrap_or_else(|| empty.fork()), empty.fork());
+            own.set_tokens(&prompt).and_then(|()| twin.push(&prompt))?;
+            twin.generate(request.clone()).try_for_each(|token| token.map(drop))?;
+            wanted.insert(batch.join(own, request), twin);
+        }
+        if rng.below(20) == 0
+            && let Some(&ticket) = wanted.keys().nth(rng.below(5))
+        {
+            wanted.remove(&ticket);
+            returned = batch.leave(ticket);
+        }
+        for event in batch.step()? {
+            if let Event::Finished(ticket, served, ending) = event {
+                ending?;
+                assert_same_reply("in a crowd", &served, &wanted.remove(&ticket).unwrap());
+                cached += served.reply().cached_tokens();
+                texts.push(served.tokens().to_vec());
+                returned = Some(served).filter(|_| rng.below(3) == 0);
+            }
+        }
+        if step >= 200 && batch.is_empty() {
+            break;
+        }
+    }
+    assert!(wanted.is_empty() && cached > 500, "{cached}");
+    Ok(())
+}
+
+#[test]
+fn no_reply_depends_on_the_crowd() -> Result<()> {
+    serve_a_crowd(&model_with("gemma2", &json!({"max_position_embeddings": 4096})))
+}

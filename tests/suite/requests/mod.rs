@@ -1,6 +1,6 @@
 //! What a request can ask for, alone and in a batch. The fixture is from `tests/fixtures/make_requests.py`.
 
-mod budget;
+pub mod budget;
 mod prefixes;
 mod sampling;
 #[cfg(feature = "pretrained")]
