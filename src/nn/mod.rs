@@ -45,7 +45,7 @@ pub use group_norm::{GroupNorm, InstanceNorm};
 pub use init::Init;
 pub use lora::Lora;
 pub use loss::*;
-pub use norm::{LayerNorm, Norm, RmsNorm, WeightlessNorm};
+pub use norm::{BiaslessNorm, LayerNorm, Norm, RmsNorm, WeightlessNorm};
 pub use pool::*;
 pub use positions::*;
 pub use recurrent::{Bidirectional, Directions, Forwards, Gru, Lstm, Optional, RecurrentState};

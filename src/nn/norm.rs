@@ -40,6 +40,12 @@ impl<D: Dim> LayerNorm<D> {
         Self { eps, ..self }
     }
 
+    /// The same norm with its scale, but no shift. PyTorch's `bias=False`.
+    #[must_use]
+    pub fn without_bias(self) -> BiaslessNorm<D> {
+        BiaslessNorm { weight: self.weight.clone(), standardize: self.without_weights() }
+    }
+
     /// The same norm with neither a scale nor a shift. PyTorch's `elementwise_affine=False`.
     #[doc(alias = "elementwise_affine")]
     #[must_use]
@@ -62,6 +68,28 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for LayerNorm<D> {
         Tensor::wrap(
             x.node().standardize(&[x.node().rank() - 1], self.eps).mul(weight.node()).add(bias.node()),
         )
+    }
+}
+
+/// A [`LayerNorm`] that only scales: `[.., D] -> [.., D]`. It comes from [`LayerNorm::without_bias`].
+#[derive(Module, Clone, Debug)]
+pub struct BiaslessNorm<D: Dim> {
+    /// The scale.
+    pub weight: Param<Vector<D>>,
+    standardize: WeightlessNorm<D>,
+}
+
+impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for BiaslessNorm<D> {
+    type Output = Tensor<after!(S: Project<D> => S)>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
+        let weight = self.weight.tensor();
+        if shape_error::report(x.raw.has_features("LayerNorm", weight.len())).is_none() {
+            return x.clone();
+        }
+        Tensor::wrap(self.standardize.forward(x).node().mul(weight.node()))
     }
 }
 
@@ -172,11 +200,21 @@ pub enum Norm<D: Dim> {
     Rms(RmsNorm<D>),
     /// Either of those without its parameters, as in OLMo and nanochat.
     Weightless(WeightlessNorm<D>),
+    /// As in ModernBERT.
+    Biasless(BiaslessNorm<D>),
+    /// No norm at all, as before the first attention of ModernBERT.
+    Identity,
 }
 
 impl<D: Dim> From<LayerNorm<D>> for Norm<D> {
     fn from(norm: LayerNorm<D>) -> Self {
         Self::Layer(norm)
+    }
+}
+
+impl<D: Dim> From<BiaslessNorm<D>> for Norm<D> {
+    fn from(norm: BiaslessNorm<D>) -> Self {
+        Self::Biasless(norm)
     }
 }
 
@@ -199,6 +237,8 @@ impl<D: Dim> Module for Norm<D> {
             Self::Layer(norm) => norm.visit(visitor),
             Self::Rms(norm) => norm.visit(visitor),
             Self::Weightless(norm) => norm.visit(visitor),
+            Self::Biasless(norm) => norm.visit(visitor),
+            Self::Identity => {}
         }
     }
 }
@@ -212,6 +252,8 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for Norm<D> {
             Self::Layer(norm) => norm.forward(x),
             Self::Rms(norm) => norm.forward(x),
             Self::Weightless(norm) => norm.forward(x),
+            Self::Biasless(norm) => norm.forward(x),
+            Self::Identity => x.clone(),
         }
     }
 }

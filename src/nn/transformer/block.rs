@@ -1,10 +1,11 @@
 //! The block of a transformer.
 
 use super::{BlockNames, KeysAndValues, Mlp, MultiHeadAttention};
-use crate::nn::{Dropout, KvCache, MixtureOfExperts, Norm, Optional, Rotation};
+use crate::graph::Node;
+use crate::nn::{Dropout, KvCache, MixtureOfExperts, Norm, Optional, Rotation, Vector};
 use crate::shape::compare::after;
 use crate::shape::{At, Before, Dim, Dyn, Project, SameBatch, Sequence, Shape};
-use crate::{AttentionOptions, Forward, Module, Rng, Tensor, Visitor};
+use crate::{AttentionOptions, DynTensor, Forward, Module, Param, Rng, Tensor, Visitor};
 
 /// The residual connection around one layer of a block, with its norms and its dropout.
 pub(super) struct Residual<'a, N> {
@@ -13,14 +14,18 @@ pub(super) struct Residual<'a, N> {
     pub is_pre_norm: bool,
     /// A sandwich norm, on the layer's output.
     pub out_norm: Option<&'a N>,
+    /// A factor for each feature of that output.
+    pub scale: Option<DynTensor>,
     pub dropout: Option<&'a Dropout>,
+    /// It drops the output for whole sequences.
+    pub drop_path: Option<&'a Dropout>,
 }
 
 // `input` and `add` are not one function with a closure, which would hide the user's line from a shape error.
 impl<'a, N> Residual<'a, N> {
-    /// Without a sandwich norm.
+    /// With no more than a norm and dropout.
     pub fn new(norm: &'a N, is_pre_norm: bool, dropout: &'a Dropout) -> Self {
-        Self { norm, is_pre_norm, out_norm: None, dropout: Some(dropout) }
+        Self { norm, is_pre_norm, out_norm: None, scale: None, dropout: Some(dropout), drop_path: None }
     }
 
     /// What the layer is given.
@@ -41,12 +46,28 @@ impl<'a, N> Residual<'a, N> {
         if let Some(norm) = self.out_norm {
             output = norm.forward(&output);
         }
+        if let Some(scale) = &self.scale {
+            output = Tensor::wrap(output.node().mul(scale.node()));
+        }
         if let Some(dropout) = self.dropout {
             output = dropout.forward(&output);
+        }
+        if let Some(drop_path) = self.drop_path {
+            output = drop_sequences(drop_path, &output);
         }
         let sum = x + output;
         if self.is_pre_norm { sum } else { self.norm.forward(&sum) }
     }
+}
+
+/// Dropout with one choice for each sequence of `x`, which is `[.., length, features]`.
+#[track_caller]
+fn drop_sequences<S: Shape>(dropout: &Dropout, x: &Tensor<S>) -> Tensor<S> {
+    let x = x.node();
+    let mut sizes = x.shape().to_vec();
+    sizes[x.rank().saturating_sub(2)..].fill(1);
+    let ones = DynTensor::<f32>::wrap(Node::constant(1.0, &sizes, x.dtype()));
+    Tensor::wrap(x.mul(dropout.forward(&ones).node()))
 }
 
 /// What follows attention in a [`TransformerBlock`]. Either kind converts with `into`.
@@ -122,8 +143,12 @@ pub struct TransformerBlock<D: Dim, E: Dim = Dyn> {
     cross: Option<Cross<D, E>>,
     attn_out_norm: Option<Norm<D>>,
     mlp_out_norm: Option<Norm<D>>,
+    attn_scale: Option<Param<Vector<D>>>,
+    mlp_scale: Option<Param<Vector<D>>>,
     dropout: Option<Dropout>,
     drops_attention: bool,
+    drops_mlp: bool,
+    drop_path: Option<Dropout>,
     is_pre_norm: bool,
     names: BlockNames,
 }
@@ -148,7 +173,10 @@ impl<D: Dim, E: Dim> Module for TransformerBlock<D, E> {
             visit((names.cross_attn_norm, &cross.norm), (names.cross_attn, &cross.attn));
         }
         visit(("", &NormsAroundMlp(self)), (names.mlp, &self.mlp));
+        visitor.child(names.attn_scale, &self.attn_scale);
+        visitor.child(names.mlp_scale, &self.mlp_scale);
         visitor.child("dropout", &self.dropout);
+        visitor.child("drop_path", &self.drop_path);
     }
 }
 
@@ -182,8 +210,12 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
             cross: None,
             attn_out_norm: None,
             mlp_out_norm: None,
+            attn_scale: None,
+            mlp_scale: None,
             dropout: None,
             drops_attention: true,
+            drops_mlp: true,
+            drop_path: None,
             is_pre_norm: true,
             names: BlockNames::DEFAULT,
         }
@@ -205,6 +237,15 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
         }
     }
 
+    /// With a learned factor for each feature of what the self-attention adds, and another for the MLP, as in DINOv2. Both
+    /// start as `initial`.
+    #[doc(alias = "LayerScale")]
+    #[must_use]
+    pub fn layer_scales(self, initial: &Tensor<Vector<D>>) -> Self {
+        let scale = || Some(Param::new(initial.clone()));
+        Self { attn_scale: scale(), mlp_scale: scale(), ..self }
+    }
+
     /// With a layer and a copy of the norm for [`cross_attend`](Self::cross_attend), as in T5's decoder.
     #[must_use]
     pub fn cross_attention(self, attn: MultiHeadAttention<D, E>) -> Self {
@@ -219,7 +260,7 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
     #[must_use]
     #[track_caller]
     pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
-        Self { dropout: Some(Dropout::new(rate, rng)), drops_attention: true, ..self }
+        Self { dropout: Some(Dropout::new(rate, rng)), drops_attention: true, drops_mlp: true, ..self }
     }
 
     /// In place of [`dropout`](Self::dropout): drops only from what the MLP adds, as DistilBERT does.
@@ -227,6 +268,23 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
     #[track_caller]
     pub fn mlp_dropout(self, rate: f64, rng: &mut Rng) -> Self {
         Self { drops_attention: false, ..self.dropout(rate, rng) }
+    }
+
+    /// In place of [`dropout`](Self::dropout): drops only from what attention adds, as ModernBERT does.
+    #[must_use]
+    #[track_caller]
+    pub fn attn_dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { drops_mlp: false, ..self.dropout(rate, rng) }
+    }
+
+    /// Stochastic depth: in training mode, each layer adds nothing to this share of the sequences, and more to the others.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
+    #[track_caller]
+    pub fn drop_path(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { drop_path: Some(Dropout::new(rate, rng)), ..self }
     }
 
     /// With these paths for its parameters.
@@ -277,7 +335,11 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
         options: &AttentionOptions<M, B, L, I>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
-        let residual = self.around_attention(&self.attn_norm, self.attn_out_norm.as_ref());
+        let residual = Residual {
+            out_norm: self.attn_out_norm.as_ref(),
+            scale: self.attn_scale.as_ref().map(|scale| scale.tensor().into_dyn()),
+            ..self.residual(&self.attn_norm, self.drops_attention)
+        };
         residual.add(x, self.attn.forward_with(&residual.input(x), rotation, options, cache))
     }
 
@@ -306,7 +368,7 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
         S: Project<D> + At<-2, Before: SameBatch<P>>,
     {
         let cross = self.cross();
-        let residual = self.around_attention(&cross.norm, None);
+        let residual = self.residual(&cross.norm, self.drops_attention);
         residual.add(x, cross.attn.forward_cross(&residual.input(x), source, options))
     }
 
@@ -315,21 +377,23 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
     #[track_caller]
     pub fn feed_forward<S: Project<D>>(&self, x: &Tensor<S>) -> Tensor<S> {
         let residual = Residual {
-            norm: &self.mlp_norm,
-            is_pre_norm: self.is_pre_norm,
             out_norm: self.mlp_out_norm.as_ref(),
-            dropout: self.dropout.as_ref(),
+            scale: self.mlp_scale.as_ref().map(|scale| scale.tensor().into_dyn()),
+            ..self.residual(&self.mlp_norm, self.drops_mlp)
         };
         residual.add(x, self.mlp.forward(&residual.input(x)))
     }
 
-    fn around_attention<'a>(
-        &'a self,
-        norm: &'a Norm<D>,
-        out_norm: Option<&'a Norm<D>>,
-    ) -> Residual<'a, Norm<D>> {
-        let dropout = if self.drops_attention { self.dropout.as_ref() } else { None };
-        Residual { norm, is_pre_norm: self.is_pre_norm, out_norm, dropout }
+    /// What the residual connections of all its layers share.
+    fn residual<'a>(&'a self, norm: &'a Norm<D>, has_dropout: bool) -> Residual<'a, Norm<D>> {
+        Residual {
+            norm,
+            is_pre_norm: self.is_pre_norm,
+            out_norm: None,
+            scale: None,
+            dropout: if has_dropout { self.dropout.as_ref() } else { None },
+            drop_path: self.drop_path.as_ref(),
+        }
     }
 
     #[track_caller]

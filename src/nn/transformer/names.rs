@@ -101,6 +101,10 @@ pub struct BlockNames {
     pub mlp_norm: &'static str,
     /// The sandwich norm after the MLP.
     pub mlp_out_norm: &'static str,
+    /// The layer scale of the self-attention.
+    pub attn_scale: &'static str,
+    /// The layer scale of the MLP.
+    pub mlp_scale: &'static str,
     /// Whether [`parameters`](crate::Module::parameters) lists each norm before its layer, and not after it.
     pub lists_norms_first: bool,
 }
@@ -118,6 +122,8 @@ impl BlockNames {
         mlp_parts: MlpNames::DEFAULT,
         mlp_norm: "mlp_norm",
         mlp_out_norm: "mlp_out_norm",
+        attn_scale: "attn_scale",
+        mlp_scale: "mlp_scale",
         lists_norms_first: true,
     };
 
