@@ -2,13 +2,14 @@
 
 use super::dims::{Batch, HiddenSize, Seq, Vocab};
 use super::encoder::TextBatch;
+use super::encoder::relative::RelativeBiases;
 use super::fields::Fields;
 use super::language::check_length;
 use super::loading::load;
 use super::seq2seq::{self, Conditioned, Seq2Seq};
 use super::session::Request;
 use super::settings::{architectures, generation};
-use super::transformer::{self, Block, BlockConfig, Memory, Options, Rates, States};
+use super::transformer::{self, Block, BlockConfig, Memory, Rates, States};
 use super::{Generation, LanguageModel, Logits, ModelFiles, Tokens, limits};
 use crate::TensorOf;
 use crate::io::Config;
@@ -16,8 +17,6 @@ use crate::nn::{
     Activation, AttentionConfig, AttentionNames, BlockNames, Cache, MlpConfig, MlpNames, Norm, Positions,
 };
 use crate::prelude::*;
-
-dim!(Buckets, Distances, Heads);
 
 /// It has no limit of its own, but its biases take memory in the square of the length.
 const MAX_TOKENS: usize = 4096;
@@ -50,24 +49,10 @@ struct Stack {
     #[module(rename = "block")]
     blocks: Vec<Block>,
     #[module(rename = "block.0.layer.0.SelfAttention.relative_attention_bias")]
-    biases: Embedding<Buckets, Heads>,
+    biases: RelativeBiases,
     final_layer_norm: Norm<HiddenSize>,
     /// On what goes in, and on what comes out.
     dropout: Dropout,
-    /// That of each distance from a query to a key, from the furthest before it to the furthest after it.
-    #[module(skip)]
-    buckets: Vec<u32>,
-}
-
-/// Half of the buckets are for one distance each, and the others for ranges that grow up to `furthest`.
-fn bucket(distance: usize, buckets: usize, furthest: usize) -> usize {
-    let exact = buckets / 2;
-    if distance < exact {
-        return distance;
-    }
-    // In f32, since how that rounds at the ends of the ranges is what the models have learnt.
-    let share = libm::logf(distance as f32 / exact as f32) / libm::log(furthest as f64 / exact as f64) as f32;
-    (exact + (share * (buckets - exact) as f32) as usize).min(buckets - 1)
 }
 
 impl Stack {
@@ -86,35 +71,17 @@ impl Stack {
             count / 2 + 1..=limits::RELATIVE_DISTANCE,
         )?;
         let is_decoder = block.cross_attention.is_some();
-        let bucket_at = |at: usize| match (is_decoder, at.checked_sub(furthest + 1)) {
-            (true, _) => bucket(furthest.saturating_sub(at), count, furthest),
-            (false, None) => bucket(furthest - at, count / 2, furthest),
-            (false, Some(after)) => count / 2 + bucket(after + 1, count / 2, furthest),
-        };
         Ok(Self {
             blocks: block.build(layers, rng),
-            biases: Embedding::new_sized(Buckets::size(count), Heads::size(heads), rng),
+            biases: RelativeBiases::new(heads, count, furthest, is_decoder, rng),
             final_layer_norm: block.norm.clone(),
             dropout: Dropout::new(block.dropout.residual, seeds),
-            buckets: (0..=2 * furthest).map(|at| bucket_at(at) as u32).collect(),
         })
     }
 
     /// The hidden states, from what the last block gives.
     fn finish(&self, x: &States) -> States {
         self.dropout.forward(&self.final_layer_norm.forward(x))
-    }
-
-    /// `options` with the biases for `queries` at `positions`, and `keys` from 0 on.
-    fn biased(&self, options: Options, positions: &Positions, queries: Size<Seq>, keys: usize) -> Options {
-        let furthest = self.buckets.len() as i32 / 2;
-        let queries = positions.to_tensor(Batch::size(positions.rows()), queries).cast::<i32>();
-        let distances = Tensor::<_, i32>::arange_sized(sizes![Dyn::size(keys)]) - queries.unsqueeze::<2>();
-        let buckets: Tensor<shape![Distances], u32> =
-            Tensor::on_any_device(self.buckets.clone(), [self.buckets.len()]).expect("that is their number");
-        let biases =
-            self.biases.forward(&buckets).gather_rows(&(distances.clamp(-furthest, furthest) + furthest));
-        options.bias(&biases.permute::<axes![0, 3, 1, 2]>().into_dyn()).into_dyn()
     }
 }
 
@@ -262,7 +229,7 @@ impl T5 {
     pub fn encoder_states(&self, sources: &TextBatch) -> Tensor<shape![Batch, Seq, HiddenSize]> {
         let len = sources.tokens.size::<1>();
         let options =
-            self.encoder.biased(sources.self_attention(), &Positions::new(len.get()), len, len.get());
+            self.encoder.biases.add_to(sources.self_attention(), &Positions::new(len.get()), len, len.get());
         let x = self.encoder.dropout.forward(&self.shared.forward(&sources.tokens));
         self.encoder.finish(&transformer::encode(&self.encoder.blocks, x, &options))
     }
@@ -327,7 +294,7 @@ impl Seq2Seq for T5 {
     ) -> States {
         let len = tokens.size::<1>();
         let keys = cache.layer(0).map_or(len.get(), |cache| cache.capacity());
-        let options = self.decoder.biased(AttentionOptions::new().into_dyn(), positions, len, keys);
+        let options = self.decoder.biases.add_to(AttentionOptions::new().into_dyn(), positions, len, keys);
         let x = self.decoder.dropout.forward(&self.shared.forward(tokens));
         self.decoder.finish(&transformer::decode(&self.decoder.blocks, x, &options, memories, cache))
     }

@@ -124,13 +124,12 @@ impl Forward<TextBatch> for Embedder {
     #[track_caller]
     fn forward(&self, texts: &TextBatch) -> Self::Output {
         let x = self.encoder.forward(texts);
-        let attention_mask = texts.mask().unsqueeze::<2>();
-        let count = texts.lengths.cast::<f32>().clamp(1.0, f32::INFINITY).unsqueeze::<1>();
+        let (sum, count) = texts.sums(&x);
         let mut pooled = match self.pooling {
             Pooling::First => x.at::<1>(0),
-            Pooling::Max => attention_mask.select(&x, f32::MIN).max::<1>(),
-            Pooling::Mean => attention_mask.select(&x, 0.0).sum::<1>() / count,
-            Pooling::RootMean => attention_mask.select(&x, 0.0).sum::<1>() / count.sqrt(),
+            Pooling::Max => texts.mask().unsqueeze::<2>().select(&x, f32::MIN).max::<1>(),
+            Pooling::Mean => sum / count,
+            Pooling::RootMean => sum / count.sqrt(),
         };
         if self.is_normalized {
             let length = pooled.square().sum::<1>().clamp(1e-24, f32::INFINITY).sqrt();

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use super::modern_bert;
 use crate::error::Result;
 use crate::io::Config;
 use crate::models::fields::Fields;
 use crate::models::limits;
 use crate::models::settings::{Keys, architectures};
-use crate::models::transformer::{BlockFields, Rates, dropout_rate};
+use crate::models::transformer::{BlockConfig, BlockFields, Rates, dropout_rate};
 use crate::nn::{AttentionNames, BlockNames, MlpNames};
 
 #[derive(Debug)]
@@ -15,12 +16,15 @@ pub(super) struct Family {
     pub keys: Keys,
     /// The path of the encoder in a model with a head.
     pub prefix: &'static str,
+    /// The paths of the table of tokens and of its norm, within `embeddings`.
+    pub embeddings: [&'static str; 2],
     pub blocks: &'static str,
     pub names: BlockNames,
     pub fields: BlockFields<'static>,
     pub layers: &'static str,
     pub has_types: bool,
     pub counts_from_padding: bool,
+    pub has_relative_biases: bool,
     /// The paths of a classifier's two layers.
     pub head: [&'static str; 2],
     pub kind: Kind,
@@ -34,11 +38,18 @@ pub(super) enum Kind {
     Roberta,
     /// Nothing is dropped from attention's output, and a classifier's head has ReLU in place of tanh.
     DistilBert,
+    /// It has blocks of its own, and every head begins with a layer and a norm.
+    ModernBert,
 }
+
+/// The paths of the parts that only some families have.
+pub(super) const RELATIVE_BIASES: &str = "encoder.relative_attention_bias";
+pub(super) const HEAD_NORM: &str = "head.norm";
 
 const BERT: Family = Family {
     keys: architectures::BERT,
     prefix: "bert",
+    embeddings: ["word_embeddings", "LayerNorm"],
     blocks: "encoder.layer",
     names: BlockNames {
         attn: "attention",
@@ -60,6 +71,7 @@ const BERT: Family = Family {
     layers: "num_hidden_layers",
     has_types: true,
     counts_from_padding: false,
+    has_relative_biases: false,
     head: ["bert.pooler.dense", "classifier"],
     kind: Kind::Bert,
 };
@@ -100,13 +112,46 @@ const DISTILBERT: Family = Family {
     },
     layers: "n_layers",
     has_types: false,
-    counts_from_padding: false,
     head: ["pre_classifier", "classifier"],
     kind: Kind::DistilBert,
+    ..BERT
 };
 
-const FAMILIES: [(&str, &Family); 4] =
-    [("bert", &BERT), ("distilbert", &DISTILBERT), ("roberta", &ROBERTA), ("xlm-roberta", &XLM_ROBERTA)];
+const MPNET: Family = Family {
+    keys: architectures::MPNET,
+    prefix: "mpnet",
+    names: BlockNames {
+        attn: "attention.attn",
+        attn_parts: AttentionNames { query: "q", key: "k", value: "v", out: "o", ..AttentionNames::DEFAULT },
+        attn_norm: "attention.LayerNorm",
+        ..BERT.names
+    },
+    has_types: false,
+    has_relative_biases: true,
+    ..XLM_ROBERTA
+};
+
+const MODERN_BERT: Family = Family {
+    keys: architectures::MODERN_BERT,
+    prefix: "model",
+    embeddings: ["tok_embeddings", "norm"],
+    blocks: "layers",
+    names: modern_bert::NAMES,
+    fields: modern_bert::FIELDS,
+    has_types: false,
+    head: ["head.dense", "classifier"],
+    kind: Kind::ModernBert,
+    ..BERT
+};
+
+const FAMILIES: [(&str, &Family); 6] = [
+    ("bert", &BERT),
+    ("distilbert", &DISTILBERT),
+    ("modernbert", &MODERN_BERT),
+    ("mpnet", &MPNET),
+    ("roberta", &ROBERTA),
+    ("xlm-roberta", &XLM_ROBERTA),
+];
 
 impl Family {
     pub fn of(config: &Config) -> Result<&'static Self> {
@@ -122,8 +167,18 @@ impl Family {
         Ok(config.number("pad_token_id", Some(1), 0..=end - 1)? + 1..end)
     }
 
-    /// The dropout of the blocks. The embeddings have the rate of the residual.
-    pub fn dropout(&self, config: &Config) -> Result<Rates> {
+    /// Describes its blocks.
+    pub fn block(&self, config: &Config) -> Result<BlockConfig> {
+        let mut block = BlockConfig::read(config, self.names, self.fields)?;
+        match self.kind {
+            Kind::ModernBert => modern_bert::adapt(&mut block, config)?,
+            Kind::Bert | Kind::Roberta | Kind::DistilBert => block.dropout = self.dropout(config)?,
+        }
+        Ok(block)
+    }
+
+    /// The dropout of BERT's blocks.
+    fn dropout(&self, config: &Config) -> Result<Rates> {
         let is_distilbert = self.kind == Kind::DistilBert;
         let (attention, residual) = if is_distilbert {
             ("attention_dropout", "dropout")
@@ -138,11 +193,19 @@ impl Family {
         })
     }
 
+    /// The rate of dropout on the embeddings.
+    pub fn embedding_dropout(&self, config: &Config) -> Result<f64> {
+        match self.kind {
+            Kind::ModernBert => dropout_rate(config, "embedding_dropout", 0.0),
+            Kind::Bert | Kind::Roberta | Kind::DistilBert => Ok(self.dropout(config)?.residual),
+        }
+    }
+
     /// The rate of dropout in the head that classifies texts.
     pub fn text_head_dropout(&self, config: &Config) -> Result<f64> {
         match self.kind {
             Kind::DistilBert => dropout_rate(config, "seq_classif_dropout", 0.2),
-            Kind::Bert | Kind::Roberta => self.token_head_dropout(config),
+            Kind::Bert | Kind::Roberta | Kind::ModernBert => self.token_head_dropout(config),
         }
     }
 
@@ -152,7 +215,17 @@ impl Family {
         match self.kind {
             Kind::DistilBert => Ok(residual),
             Kind::Bert | Kind::Roberta => dropout_rate(config, "classifier_dropout", residual),
+            Kind::ModernBert => dropout_rate(config, "classifier_dropout", 0.0),
         }
+    }
+
+    /// The path of the last layer of the head that answers questions, and the rate of dropout before it.
+    pub fn answer_head(&self, config: &Config) -> Result<(&'static str, f64)> {
+        Ok(match self.kind {
+            Kind::Bert | Kind::Roberta => ("qa_outputs", 0.0),
+            Kind::DistilBert => ("qa_outputs", dropout_rate(config, "qa_dropout", 0.1)?),
+            Kind::ModernBert => ("classifier", self.token_head_dropout(config)?),
+        })
     }
 
     fn unprefixed<'a>(&self, name: &'a str) -> &'a str {
@@ -162,8 +235,8 @@ impl Family {
     /// The path in the encoder of a file's tensor, if it is one of the encoder's weights.
     pub fn within_encoder(&self, name: &str) -> Option<String> {
         let name = self.unprefixed(name);
-        let is_weight =
-            (name.starts_with("embeddings.") || name.starts_with(self.blocks)) && !name.ends_with("_ids");
+        let parts = ["embeddings.", self.blocks, RELATIVE_BIASES, "final_norm."];
+        let is_weight = parts.iter().any(|part| name.starts_with(part)) && !name.ends_with("_ids");
         // The first BERTs have TensorFlow's names for a norm's weights.
         is_weight.then(|| {
             name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")

@@ -1,37 +1,45 @@
-//! BERT, DistilBERT, RoBERTa and XLM-R: for embeddings, classes, reranking and token labels.
+//! BERT, DistilBERT, RoBERTa, XLM-R, MPNet and ModernBERT: for embeddings, classes, reranking, token labels and questions.
 
+#[cfg(feature = "tokenizers")]
+mod answer;
 pub(super) mod batch;
+mod classifier;
 mod embedder;
+mod embeddings;
 mod family;
 mod heads;
+mod modern_bert;
+pub(super) mod relative;
+mod token_heads;
 
-pub use batch::{Limit, TextBatch};
+#[cfg(feature = "tokenizers")]
+pub use answer::Answer;
+pub use batch::{Limit, Offset, TextBatch};
+pub use classifier::Classifier;
 pub use embedder::Embedder;
-use family::Family;
-pub use heads::{Classifier, TokenClassifier};
+use embeddings::Embeddings;
+use family::{Family, Kind, RELATIVE_BIASES};
+use modern_bert::ModernBert;
+use relative::RelativeBiases;
+pub use token_heads::{QuestionAnswerer, TokenClassifier};
 
-use super::dims::{Batch, HiddenSize, Seq, Vocab};
+use super::ModelFiles;
+use super::dims::{Batch, HiddenSize, Seq};
 use super::fields::Fields;
 use super::loading::load;
-use super::transformer::{self, Block, BlockConfig};
-use super::{ModelFiles, limits};
+use super::transformer::{self, Block};
 use crate::Visitor;
 use crate::io::Config;
-use crate::nn::Norm;
+use crate::nn::Positions;
 use crate::prelude::*;
 use crate::shape::check;
 use crate::tensor::{raw, shape_error};
 
-dim!(Context, Types);
-
-#[derive(Module, Clone, Debug)]
-struct Embeddings {
-    word_embeddings: Embedding<Vocab, HiddenSize>,
-    position_embeddings: LearnedPositions<Context, HiddenSize>,
-    token_type_embeddings: Option<Embedding<Types, HiddenSize>>,
-    #[module(rename = "LayerNorm")]
-    norm: Norm<HiddenSize>,
-    dropout: Dropout,
+/// What follows the embeddings.
+#[derive(Clone, Debug)]
+enum Stack {
+    Bert { blocks: Vec<Block>, biases: Option<RelativeBiases> },
+    Modern(Box<ModernBert>),
 }
 
 /// An encoder without a head, which gives the features of each token. Its parameters have the names of the files'.
@@ -39,10 +47,8 @@ struct Embeddings {
 pub struct Encoder {
     family: &'static Family,
     embeddings: Embeddings,
-    blocks: Vec<Block>,
+    stack: Stack,
     hidden_size: Size<HiddenSize>,
-    /// RoBERTa leaves the first rows of its table unused.
-    first_position: usize,
     context: usize,
 }
 
@@ -50,7 +56,13 @@ pub struct Encoder {
 impl Module for Encoder {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         visitor.child("embeddings", &self.embeddings);
-        visitor.child(self.family.blocks, &self.blocks);
+        match &self.stack {
+            Stack::Bert { blocks, biases } => {
+                visitor.child(self.family.blocks, blocks);
+                visitor.child(RELATIVE_BIASES, biases);
+            }
+            Stack::Modern(stack) => stack.visit(visitor),
+        }
     }
 }
 
@@ -69,32 +81,25 @@ impl Encoder {
     pub fn new(config: &Config, rng: &mut Rng) -> Result<Self> {
         let family = Family::of(config)?;
         let config = &family.keys.apply(config)?;
-        let mut block = BlockConfig::read(config, family.names, family.fields)?;
-        block.dropout = family.dropout(config)?;
+        let block = family.block(config)?;
         let layers = config.layers(family.layers)?;
-        let vocabulary = config.size("vocab_size", limits::OUTPUTS)?;
-        let positions = family.positions(config)?;
-        let types = config.size_or("type_vocab_size", 2, limits::OUTPUTS)?;
-        let embeddings = Embeddings {
-            dropout: Dropout::new(block.dropout.residual, &mut transformer::dropout_seeds(rng)),
-            word_embeddings: Embedding::new_sized(vocabulary, block.hidden_size, rng),
-            position_embeddings: LearnedPositions::new_sized(
-                Context::size(positions.end),
-                block.hidden_size,
-                rng,
-            ),
-            token_type_embeddings: family
-                .has_types
-                .then(|| Embedding::new_sized(types, block.hidden_size, rng)),
-            norm: block.norm.clone(),
+        let context = family.positions(config)?.len();
+        let embeddings = Embeddings::new(config, family, &block, rng)?;
+        let stack = if family.kind == Kind::ModernBert {
+            Stack::Modern(ModernBert::new(config, &block, rng)?.into())
+        } else {
+            let heads = config.get(family.fields.heads)?.parse()?;
+            let blocks = block.build(layers, rng);
+            // MPNet's 32 buckets and its furthest distance are not settings.
+            let biases = family.has_relative_biases.then(|| RelativeBiases::new(heads, 32, 128, false, rng));
+            Stack::Bert { blocks, biases }
         };
         Ok(transformer::evaluating(Self {
             family,
             embeddings,
-            blocks: block.build(layers, rng),
+            stack,
             hidden_size: block.hidden_size,
-            first_position: positions.start,
-            context: positions.len(),
+            context,
         }))
     }
 
@@ -126,13 +131,16 @@ impl Forward<TextBatch> for Encoder {
         let len = texts.tokens.size::<1>().get();
         let fits = check::at_most(Some(len), Some(self.context), "# tokens do not fit a context of #");
         shape_error::report(raw::require("Encoder", fits));
-        let Embeddings { word_embeddings, position_embeddings, token_type_embeddings, norm, dropout } =
-            &self.embeddings;
-        let mut x = word_embeddings.forward(&texts.tokens);
-        if let Some(types) = token_type_embeddings {
-            x = x + types.forward(&texts.type_ids);
+        let x = self.embeddings.forward(texts);
+        match &self.stack {
+            Stack::Bert { blocks, biases } => {
+                let mut options = texts.self_attention();
+                if let Some(biases) = biases {
+                    options = biases.add_to(options, &Positions::new(len), Seq::size(len), len);
+                }
+                transformer::encode(blocks, x, &options)
+            }
+            Stack::Modern(stack) => stack.encode(x, texts),
         }
-        let x = dropout.forward(&norm.forward(&position_embeddings.forward_from(&x, self.first_position)));
-        transformer::encode(&self.blocks, x, &texts.self_attention())
     }
 }

@@ -52,6 +52,23 @@ pub const DISTILBERT: Keys = Keys {
     ..BERT
 };
 
+/// transformers' MPNet always has 32 buckets, and always pads with token 1.
+pub const MPNET: Keys = Keys {
+    unread: &["pad_token_id", "classifier_dropout"],
+    defaults: r#"{"vocab_size": 30527, "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12,
+        "num_attention_heads": 12, "max_position_embeddings": 512}"#,
+    only: r#"{"relative_attention_num_buckets": [32], "is_decoder": [false]}"#,
+    ..Keys::NONE
+};
+
+pub const MODERN_BERT: Keys = Keys {
+    unread: &["layer_norm_eps", "partial_rotary_factor"],
+    defaults: r#"{"vocab_size": 50368, "hidden_size": 768, "intermediate_size": 1152, "num_hidden_layers": 22,
+        "num_attention_heads": 12, "max_position_embeddings": 8192}"#,
+    only: r#"{"classifier_pooling": ["cls", "mean"], "is_decoder": [false]}"#,
+    ..Keys::NONE
+};
+
 pub const T5: Keys = Keys {
     aliases: &[
         ["hidden_size", "d_model"],
@@ -81,6 +98,12 @@ pub const VIT: Keys = Keys {
     defaults: r#"{"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}"#,
     only: r#"{"num_channels": [3]}"#,
     ..Keys::NONE
+};
+
+pub const DINOV2: Keys = Keys {
+    defaults: r#"{"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "patch_size": 14,
+        "layer_norm_eps": 1e-6}"#,
+    ..VIT
 };
 
 pub const RESNET: Keys = Keys {

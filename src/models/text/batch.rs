@@ -1,4 +1,6 @@
-//! Texts and pairs of texts as an encoder's input.
+//! Texts and pairs of texts as an encoder's input, and where their tokens come from.
+
+use std::ops::Range;
 
 use rayon::prelude::*;
 use tokenizers::utils::truncation::truncate_encodings;
@@ -11,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::memory::check_room;
 use crate::models::ModelFiles;
 use crate::models::encoder::batch::padded;
-use crate::models::encoder::{self, Limit, TextBatch};
+use crate::models::encoder::{self, Limit, Offset, TextBatch};
 use crate::models::settings::sentence::SentenceFiles;
 
 /// What a model's files say of its batches.
@@ -65,7 +67,47 @@ impl Batching {
     }
 }
 
+/// The tokens of one text, with nothing around them.
+#[derive(Clone)]
+struct Piece<'a> {
+    text: &'a str,
+    /// The bytes of the prompt that was encoded before the text.
+    prompt_len: usize,
+    encoding: Encoding,
+}
+
+impl Piece<'_> {
+    /// The bytes of the text for each token, or `None` for a token of the prompt.
+    fn offsets(&self) -> impl Iterator<Item = Option<Range<usize>>> {
+        self.encoding.get_offsets().iter().map(|&(start, end)| {
+            if start < self.prompt_len && end <= self.prompt_len {
+                return None;
+            }
+            // The crate trims white space as if each of its characters were one byte.
+            let start = self.text.floor_char_boundary(start.saturating_sub(self.prompt_len));
+            Some(start..self.text.ceil_char_boundary(end.saturating_sub(self.prompt_len)).max(start))
+        })
+    }
+}
+
+/// A text or a pair, with the special tokens around it.
+struct Row {
+    encoding: Encoding,
+    offsets: Vec<Option<Offset>>,
+}
+
 impl Tokenizer {
+    /// The tokens of [`encode`](Self::encode), each with the bytes of `text` that it stands for. Those are whole characters,
+    /// so tokens that share a character each have all of it. A batch has them in [`TextBatch::offsets`].
+    ///
+    /// # Errors
+    /// As for [`encode`](Self::encode).
+    #[doc(alias = "return_offsets_mapping")]
+    pub fn encode_with_offsets(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>> {
+        let piece = self.piece("", text)?;
+        Ok(piece.encoding.get_ids().iter().copied().zip(piece.offsets().flatten()).collect())
+    }
+
     /// The same tokenizer, which begins each text of a batch with the prompt of this name, such as `query`, in place of
     /// the default one. The prompts are those of sentence-transformers' files.
     ///
@@ -105,32 +147,86 @@ impl Tokenizer {
         )
     }
 
+    /// A row for each window of `passage`, with `question` before it. A row has at most `max_tokens`, and a window shares
+    /// up to `overlap` tokens with the next.
+    pub(in crate::models) fn encode_windows(
+        &self,
+        question: &str,
+        passage: &str,
+        max_tokens: usize,
+        overlap: usize,
+    ) -> Result<impl Iterator<Item = Result<TextBatch>>> {
+        let (question, mut passage) =
+            (self.piece(&self.batching.prompt, question)?, self.piece("", passage)?);
+        let taken = self.special_tokens(true) + question.encoding.len();
+        if taken >= max_tokens {
+            return Err(Error::invalid_input(format_args!(
+                "the question takes {taken} tokens, which leaves none of {max_tokens} for the passage"
+            )));
+        }
+        let room = max_tokens - taken;
+        passage.encoding.truncate(room, overlap.min(room / 2), TruncationDirection::Right);
+        let later = passage.encoding.take_overflowing();
+        let Piece { text, prompt_len, encoding: first } = passage;
+        Ok([first].into_iter().chain(later).map(move |encoding| {
+            self.batch(vec![self.framed(question.clone(), Some(Piece { text, prompt_len, encoding }))?])
+        }))
+    }
+
     fn batch_of(&self, rows: Vec<(&str, Option<&str>)>, limit: Limit) -> Result<TextBatch> {
         let rows =
             rows.into_par_iter().map(|(first, second)| self.row(first, second, limit)).collect::<Vec<_>>();
-        let rows = rows.into_iter().collect::<Result<Vec<_>>>()?;
-        let tokens: Vec<&[u32]> = rows.iter().map(Encoding::get_ids).collect();
+        self.batch(rows.into_iter().collect::<Result<_>>()?)
+    }
+
+    fn batch(&self, rows: Vec<Row>) -> Result<TextBatch> {
+        let tokens: Vec<&[u32]> = rows.iter().map(|row| row.encoding.get_ids()).collect();
         let mut batch = TextBatch::from_tokens(&tokens, self.batching.padding)?;
         if self.batching.has_type_ids {
-            batch.type_ids = padded(&Vec::from_iter(rows.iter().map(Encoding::get_type_ids)), 0)?;
+            batch.type_ids = padded(&Vec::from_iter(rows.iter().map(|row| row.encoding.get_type_ids())), 0)?;
         }
+        batch.offsets = rows.into_iter().map(|row| row.offsets).collect();
         Ok(batch)
     }
 
-    fn row(&self, first: &str, second: Option<&str>, limit: Limit) -> Result<Encoding> {
-        let encode = |text: &str| {
-            check_room(text.len().saturating_mul(ROOM_TO_ENCODE))?;
-            self.inner.encode_fast(text, false).map_err(failure)
-        };
-        let Batching { truncation_side: direction, context, ref prompt, .. } = self.batching;
-        let first = if prompt.is_empty() { encode(first)? } else { encode(&format!("{prompt}{first}"))? };
-        let (mut first, mut second) = (first, second.map(encode).transpose()?);
+    fn piece<'a>(&self, prompt: &str, text: &'a str) -> Result<Piece<'a>> {
+        check_room(text.len().saturating_mul(ROOM_TO_ENCODE))?;
+        let encoding = self.inner.encode([prompt, text].concat(), false).map_err(failure)?;
+        Ok(Piece { text, prompt_len: prompt.len(), encoding })
+    }
+
+    /// How many go around a text or a pair.
+    fn special_tokens(&self, is_pair: bool) -> usize {
+        self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(is_pair))
+    }
+
+    fn framed(&self, first: Piece, second: Option<Piece>) -> Result<Row> {
+        // They are taken before the framing, which would trim them a second time.
+        let mut of_texts = Vec::new();
+        for (text, piece) in [&first].into_iter().chain(&second).enumerate() {
+            of_texts.extend(piece.offsets().map(|bytes| Some(Offset { text, bytes: bytes? })));
+        }
+        let mut second = second.map(|piece| piece.encoding);
         if let Some(second) = &mut second {
             second.set_type_ids(vec![1; second.len()]);
         }
-        let specials =
-            self.inner.get_post_processor().map_or(0, |frame| frame.added_tokens(second.is_some()));
-        let tokens = specials + first.len() + second.as_ref().map_or(0, Encoding::len);
+        let encoding = self.inner.post_process(first.encoding, second, true).map_err(failure)?;
+
+        let mut of_texts = of_texts.into_iter();
+        let mut offsets = Vec::with_capacity(encoding.len());
+        for &is_added in encoding.get_special_tokens_mask() {
+            offsets.push(if is_added == 0 { of_texts.next().flatten() } else { None });
+        }
+        Ok(Row { encoding, offsets })
+    }
+
+    fn row(&self, first: &str, second: Option<&str>, limit: Limit) -> Result<Row> {
+        let Batching { truncation_side: direction, context, ref prompt, .. } = self.batching;
+        let mut first = self.piece(prompt, first)?;
+        let mut second = second.map(|text| self.piece("", text)).transpose()?;
+        let specials = self.special_tokens(second.is_some());
+        let tokens =
+            specials + first.encoding.len() + second.as_ref().map_or(0, |piece| piece.encoding.len());
         let limit = match limit {
             Limit::AtMost(max_tokens) | Limit::TruncateTo(max_tokens) if max_tokens > context => {
                 Limit::AtMost(context)
@@ -145,17 +241,21 @@ impl Tokenizer {
                     direction,
                     ..TruncationParams::default()
                 };
-                (first, second) = truncate_encodings(first, second, &to).map_err(failure)?;
+                let whole_second = second.as_mut().map(|piece| std::mem::take(&mut piece.encoding));
+                let (kept, kept_second) =
+                    truncate_encodings(first.encoding, whole_second, &to).map_err(failure)?;
+                first.encoding = kept;
                 // The crate keeps what it has cut off, and would frame each pair of such pieces.
-                first.take_overflowing();
-                if let Some(second) = &mut second {
-                    second.take_overflowing();
+                first.encoding.take_overflowing();
+                if let (Some(second), Some(kept)) = (&mut second, kept_second) {
+                    second.encoding = kept;
+                    second.encoding.take_overflowing();
                 }
             }
             Limit::AtMost(context) | Limit::TruncateTo(context) => {
                 return Err(Error::text_too_long(tokens, context));
             }
         }
-        self.inner.post_process(first, second, true).map_err(failure)
+        self.framed(first, second)
     }
 }

@@ -20,6 +20,7 @@ use crate::models::fields::Fields;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
     Bert,
+    MpNet,
     Roberta,
     XlmRoberta,
     T5,
@@ -67,13 +68,18 @@ fn is_byte_level(tokenizer: &Tokenizer) -> bool {
     pre_tokenizers(tokenizer).iter().any(|step| step["type"] == "ByteLevel")
 }
 
+/// A switch of the step that turns a text into bytes.
+fn byte_level_switch(tokenizer: &Tokenizer, switch: &str) -> bool {
+    pre_tokenizers(tokenizer).iter().any(|step| step["type"] == "ByteLevel" && step[switch] == true)
+}
+
 /// The other steps stay. transformers would drop those that its class lacks, such as SmolLM's split of digits, and so
 /// give tokens that the model was not trained on.
-fn set_prefix_space(tokenizer: &mut Tokenizer, add_prefix_space: bool) {
+fn set_byte_level_switch(tokenizer: &mut Tokenizer, switch: &str, is_on: bool) {
     let mut steps = pre_tokenizers(tokenizer);
     let byte_level = steps.iter_mut().find(|step| step["type"] == "ByteLevel");
-    if let Some(step) = byte_level.filter(|step| step["add_prefix_space"] != add_prefix_space) {
-        step["add_prefix_space"] = add_prefix_space.into();
+    if let Some(step) = byte_level.filter(|step| step[switch] != is_on) {
+        step[switch] = is_on.into();
         set_pre_tokenizers(tokenizer, steps);
     }
 }
@@ -128,6 +134,7 @@ impl Class {
             "BertTokenizer" | "DistilBertTokenizer" | "ElectraTokenizer" | "MobileBertTokenizer" => {
                 Self::Bert
             }
+            "MPNetTokenizer" => Self::MpNet,
             "RobertaTokenizer" => Self::Roberta,
             "XLMRobertaTokenizer" => Self::XlmRoberta,
             "T5Tokenizer" => Self::T5,
@@ -157,10 +164,11 @@ impl Class {
         let model_type = files.config().or("model_type", String::new())?;
         Ok(match (&model_type[..], Self::declared(files, settings)?) {
             // For these it does not trust the files.
-            ("mistral" | "phi3", _) => Self::Generic,
+            ("mistral" | "modernbert" | "phi3", _) => Self::Generic,
             ("qwen2", _) => Self::Qwen2,
             (_, Some(name)) => Self::named(&name),
             ("bert" | "distilbert", None) => Self::Bert,
+            ("mpnet", None) => Self::MpNet,
             ("roberta", None) => Self::Roberta,
             ("xlm-roberta", None) => Self::XlmRoberta,
             ("t5", None) => Self::T5,
@@ -177,7 +185,7 @@ impl Class {
     pub fn fits(self, tokenizer: &Tokenizer) -> bool {
         let model = tokenizer.get_model();
         match self {
-            Self::Bert => matches!(model, ModelWrapper::WordPiece(_)),
+            Self::Bert | Self::MpNet => matches!(model, ModelWrapper::WordPiece(_)),
             Self::XlmRoberta | Self::T5 => matches!(model, ModelWrapper::Unigram(_)),
             Self::Llama | Self::Gemma => matches!(model, ModelWrapper::BPE(_)) && !is_byte_level(tokenizer),
             Self::Roberta | Self::Qwen2 | Self::Gpt2 | Self::GptNeoX => is_byte_level(tokenizer),
@@ -191,6 +199,7 @@ impl Class {
         const END: &str = "<|endoftext|>";
         match self {
             Self::Bert => ["", "", "[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"],
+            Self::MpNet => ["<s>", "</s>", "[UNK]", "</s>", "<pad>", "<s>", "<mask>"],
             Self::Roberta | Self::XlmRoberta => ["<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"],
             Self::T5 => ["", "</s>", "<unk>", "", "<pad>", "", ""],
             Self::Llama => ["<s>", "</s>", "<unk>", "", "", "", ""],
@@ -211,7 +220,7 @@ impl Class {
     pub fn set_steps(self, tokenizer: &mut Tokenizer, settings: &Table) -> Result<()> {
         let add_prefix_space: Option<bool> = settings.get("add_prefix_space")?;
         match self {
-            Self::Bert => {
+            Self::Bert | Self::MpNet => {
                 // Without the settings, only `tokenizer.json` tells whether the model knows capitals.
                 let default = match tokenizer.get_normalizer() {
                     Some(&NormalizerWrapper::BertNormalizer(stored)) if settings.is_absent() => stored,
@@ -235,7 +244,14 @@ impl Class {
                     set_normalizers(tokenizer, vec![json!({"type": "NFC"})])?;
                 }
                 if !settings.is_absent() {
-                    set_prefix_space(tokenizer, add_prefix_space.unwrap_or(false));
+                    set_byte_level_switch(tokenizer, "add_prefix_space", add_prefix_space.unwrap_or(false));
+                }
+                if self == Self::Roberta {
+                    set_byte_level_switch(
+                        tokenizer,
+                        "trim_offsets",
+                        settings.get("trim_offsets")?.unwrap_or(true),
+                    );
                 }
             }
             Self::Other => {
@@ -243,7 +259,7 @@ impl Class {
                     set_bert_normalizer(tokenizer, settings, stored)?;
                 }
                 if let Some(add_prefix_space) = add_prefix_space {
-                    set_prefix_space(tokenizer, add_prefix_space);
+                    set_byte_level_switch(tokenizer, "add_prefix_space", add_prefix_space);
                 }
             }
             Self::Gemma | Self::Generic => {}
@@ -260,8 +276,15 @@ impl Class {
         };
         let frame: Option<PostProcessorWrapper> = match self {
             Self::Bert => Some(BertProcessing::new(token("sep_token")?, token("cls_token")?).into()),
-            Self::Roberta => Some(RobertaProcessing::new(token("sep_token")?, token("cls_token")?).into()),
-            Self::XlmRoberta => Some(RobertaProcessing::new(token("eos_token")?, token("bos_token")?).into()),
+            Self::Roberta | Self::MpNet => {
+                let frame = RobertaProcessing::new(token("sep_token")?, token("cls_token")?)
+                    .trim_offsets(self == Self::MpNet || byte_level_switch(tokenizer, "trim_offsets"))
+                    .add_prefix_space(byte_level_switch(tokenizer, "add_prefix_space"));
+                Some(frame.into())
+            }
+            Self::XlmRoberta => Some(
+                RobertaProcessing::new(token("eos_token")?, token("bos_token")?).trim_offsets(false).into(),
+            ),
             Self::T5 => {
                 let mut template = TemplateProcessing::builder();
                 template
