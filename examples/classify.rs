@@ -18,7 +18,7 @@ use shapewise::prelude::*;
 struct Options {
     /// A JPEG, PNG, WebP, GIF or BMP file
     image: PathBuf,
-    /// A ViT or a ResNet, of transformers or timm, by its name on the Hugging Face hub or as a folder
+    /// A ViT, a DINOv2 or a ResNet, of transformers or timm, by its name on the Hugging Face hub or as a folder
     #[arg(long, value_name = "NAME_OR_DIR", default_value = "timm/resnet18.a1_in1k")]
     model: PathBuf,
     #[command(flatten)]

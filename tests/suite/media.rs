@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use shapewise::models::vision::image_from_bytes;
 use shapewise::models::whisper::{Whisper, read_wav};
 use shapewise::models::*;
 use shapewise::prelude::*;
@@ -30,6 +31,7 @@ fn a_picture_that_is_cut_anywhere_is_an_error_or_has_all_its_pixels() -> Result<
     for path in pictures {
         let bytes = fs::read(&path).unwrap();
         let whole = read(&bytes)?;
+        assert_eq!(image_from_bytes("upload", &bytes, &files)?.to_vec()?, whole, "{path:?}");
         for len in 0..bytes.len() {
             assert!(read(&bytes[..len]).ok().is_none_or(|pixels| pixels == whole), "{len} bytes of {path:?}");
         }
@@ -38,6 +40,8 @@ fn a_picture_that_is_cut_anywhere_is_an_error_or_has_all_its_pixels() -> Result<
     }
     let jpeg = fs::read(fixture("pictures/thumbnail.jpg")).unwrap();
     assert_contains(&error_message(read(&jpeg[..jpeg.len() - 20])), &["truncated"]);
+    let upload = image_from_bytes("upload", &jpeg[..jpeg.len() - 20], &files);
+    assert_contains(&error_message(upload), &["upload", "truncated"]);
     // A download that has reserved its room.
     assert_contains(&error_message(read(&[&jpeg[..jpeg.len() - 20], &[0; 20]].concat())), &["truncated"]);
     Ok(())

@@ -19,23 +19,34 @@ use crate::memory::check_room;
 /// The bytes that tell a picture's format.
 const SIGNATURE: u64 = 32;
 
+fn unreadable(name: &Path, error: ImageError) -> Error {
+    Error::file(name, format!("it cannot be read as an image: {error}"))
+}
+
 /// The picture in a file, turned as its EXIF data says.
 pub(crate) fn upright(path: &Path) -> Result<DynamicImage> {
-    let unreadable = |error: ImageError| Error::file(path, format!("it cannot be read as an image: {error}"));
     // It is read and not mapped, which for a small picture would cost more, and would interrupt all other threads.
     let mut source = File::open(path).map_err(Error::io("read", path))?;
     let mut file = Vec::new();
     (&mut source).take(SIGNATURE).read_to_end(&mut file).map_err(Error::io("read", path))?;
-    let format = image::guess_format(&file).map_err(unreadable)?;
+    // What is no picture may be large, or endless.
+    image::guess_format(&file).map_err(|error| unreadable(path, error))?;
     source.read_to_end(&mut file).map_err(Error::io("read", path))?;
-    if is_truncated(format, &file) {
-        return Err(Error::file(path, "it is truncated: the file ends before the image does"));
+    upright_from_bytes(path, &file)
+}
+
+/// The same for the contents of a file, which errors call `name`.
+pub(crate) fn upright_from_bytes(name: &Path, file: &[u8]) -> Result<DynamicImage> {
+    let unreadable = |error| unreadable(name, error);
+    let format = image::guess_format(file).map_err(unreadable)?;
+    if is_truncated(format, file) {
+        return Err(Error::file(name, "it is truncated: the file ends before the image does"));
     }
-    let reader = ImageReader::with_format(Cursor::new(&file[..]), format);
+    let reader = ImageReader::with_format(Cursor::new(file), format);
     let mut decoder = reader.into_decoder().map_err(unreadable)?;
     image::Limits::default().reserve(decoder.total_bytes()).map_err(unreadable)?;
     if decoder.total_bytes() == 0 {
-        return Err(Error::file(path, "it is an image without pixels"));
+        return Err(Error::file(name, "it is an image without pixels"));
     }
     // Decoding it and turning it can each take a second copy.
     check_room(2 * decoder.total_bytes() as usize)?;

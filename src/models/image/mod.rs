@@ -5,11 +5,12 @@ mod recipe;
 
 use std::path::Path;
 
+use image::DynamicImage;
 use recipe::Recipe;
 
 use super::{Batch, Height, Images, ModelFiles, Width};
 use crate::error::Result;
-use crate::io::image::{resample, upright};
+use crate::io::image::{resample, upright, upright_from_bytes};
 use crate::{Tensor, axes, shape};
 
 /// A batch of one, prepared as the model's timm config or its `preprocessor_config.json` says: turned upright, resized,
@@ -18,8 +19,18 @@ use crate::{Tensor, axes, shape};
 /// # Errors
 /// If the file is no such image or is truncated, or the config does not say how to prepare one.
 pub fn read_image(path: impl AsRef<Path>, model: &ModelFiles) -> Result<Images> {
-    let recipe = Recipe::of(model)?;
-    let image = upright(path.as_ref())?;
+    prepare(&Recipe::of(model)?, upright(path.as_ref())?)
+}
+
+/// As [`read_image`], for the contents of a file, such as an upload. Errors call it `name`.
+///
+/// # Errors
+/// As for [`read_image`].
+pub fn image_from_bytes(name: &str, bytes: &[u8], model: &ModelFiles) -> Result<Images> {
+    prepare(&Recipe::of(model)?, upright_from_bytes(Path::new(name), bytes)?)
+}
+
+fn prepare(recipe: &Recipe, image: DynamicImage) -> Result<Images> {
     let [rows, columns] = recipe.axes([image.height() as usize, image.width() as usize]);
     let pixels = resample(image, &rows, &columns)?;
 

@@ -41,7 +41,11 @@ pub(super) fn settings(config: &Config, model: &ModelFiles) -> Result<(Config, b
             named = Some((table, key, name));
         }
     }
-    let usual = if model.is_of("resnet") { "ConvNext" } else { "ViT" };
+    let usual = match &model.config().or("model_type", String::new())?[..] {
+        "resnet" => "ConvNext",
+        "dinov2" => "Bit",
+        _ => "ViT",
+    };
     let (table, key, name) = named.unwrap_or((config, "", usual.to_owned()));
     let mut family = name.as_str();
     for ending in ["Fast", "Pil", "ImageProcessor", "FeatureExtractor"] {
