@@ -8,7 +8,7 @@ use shapewise::models::encoder::{Classifier, TextBatch, TokenClassifier};
 use shapewise::models::t5::T5;
 use shapewise::models::vision::ImageClassifier;
 use shapewise::models::whisper::Whisper;
-use shapewise::models::{Gpt2, ModelFiles, Tokens, dims, load_language_model};
+use shapewise::models::{Gpt2, Images, ModelFiles, Tokens, dims, load_language_model};
 use shapewise::prelude::*;
 
 use crate::common::*;
@@ -88,7 +88,11 @@ fn repeated<S: Shape>(model: &str, name: &str, copies: usize) -> Tensor<S> {
 fn load(name: &str, files: &ModelFiles) -> Result<Run> {
     let precision = Precision::F32;
     Ok(match name {
-        "encoders/bert" | "encoders/distilbert" | "encoders/xlm_roberta" => {
+        "encoders/bert"
+        | "encoders/distilbert"
+        | "encoders/xlm_roberta"
+        | "encoder_families/mpnet"
+        | "encoder_families/modernbert" => {
             run(Classifier::load(files, precision)?, |model, copies| model.forward(&texts(copies)))
         }
         "encoders/roberta_tokens" => {
@@ -100,6 +104,10 @@ fn load(name: &str, files: &ModelFiles) -> Result<Run> {
                 "images",
                 copies,
             ))
+        }),
+        "encoder_families/dinov2" => run(ImageClassifier::load(files, precision)?, |model, copies| {
+            let pixels = (0..copies * 192).map(|at| ((at % 192) as f32).sin()).collect();
+            model.forward(&Images::from_vec(pixels, [copies, 3, 8, 8]).unwrap())
         }),
         "encoders/t5" => run(T5::load(files, precision)?, |model, copies| {
             model.forward(&texts(copies), &texts(copies).tokens)
@@ -120,9 +128,12 @@ fn load(name: &str, files: &ModelFiles) -> Result<Run> {
 /// The fixture has what leaving out each line of transformers would give. Most are over 6 standard errors away. Those in and
 /// after T5's MLP, after its self-attention, after Whisper's MLPs and after its encoder's attention are not, and may not show.
 fn each_rate_moves_the_logits_as_in_transformers(models: &[&str]) -> Result<()> {
+    assert_rates(&expected("logits"), models)
+}
+
+fn assert_rates(cases: &Value, models: &[&str]) -> Result<()> {
     const COPIES: usize = 1024;
     const PASSES: usize = 4;
-    let cases = expected("logits");
     for name in models {
         let cases: Vec<_> = cases.as_array().unwrap().iter().filter(|case| case["model"] == *name).collect();
         assert!(!cases.is_empty(), "{name}");
@@ -150,6 +161,17 @@ fn text_encoders_drop_where_transformers_does() -> Result<()> {
 #[test]
 fn vit_t5_and_whisper_drop_where_transformers_does() -> Result<()> {
     each_rate_moves_the_logits_as_in_transformers(&["encoders/vit", "encoders/t5", "encoders/whisper"])
+}
+
+/// These are from `tests/fixtures/make_encoder_families.py`.
+#[test]
+fn mpnet_modernbert_and_dinov2_drop_where_transformers_does() -> Result<()> {
+    let cases =
+        serde_json::from_slice(&std::fs::read(fixture("encoder_families/dropout.json")).unwrap()).unwrap();
+    assert_rates(
+        &cases,
+        &["encoder_families/mpnet", "encoder_families/modernbert", "encoder_families/dinov2"],
+    )
 }
 
 #[test]

@@ -78,7 +78,7 @@ fn embed_prints_a_line_for_each_text_whatever_is_beside_it() {
     assert_contains(&failure(embed(&[&long])), &["22 tokens", "context of 16"]);
 }
 
-fn picture(name: &str) -> PathBuf {
+pub fn picture(name: &str) -> PathBuf {
     let path = folder(name).join("picture.png");
     let pixel =
         |col: u32, row: u32| image::Rgb([1, 2, 3].map(|channel| (row * row + 5 * col * channel) as u8));

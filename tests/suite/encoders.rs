@@ -38,7 +38,7 @@ fn sources(name: &str) -> TextBatch {
 }
 
 #[track_caller]
-fn assert_gradient<M: Module>(
+pub fn assert_gradient<M: Module>(
     model: &M,
     file: &TensorFile,
     ending: &str,
