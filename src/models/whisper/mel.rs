@@ -9,6 +9,8 @@ use crate::prelude::*;
 
 dim!(Samples, Bins);
 
+type Levels = Tensor<shape![Batch, Frames, Bands]>;
+
 const WINDOW: usize = 400;
 pub(super) const HOP: usize = 160;
 const BINS: usize = WINDOW / 2 + 1;
@@ -36,30 +38,79 @@ fn filters(bands: usize) -> Tensor<shape![Bins, Bands]> {
     })
 }
 
-/// Each clip is filled up with silence to `frames`, and none is longer.
-pub(super) fn log_mel(clips: &[&[f32]], frames: usize, bands: usize) -> Result<Spectrograms> {
-    let last = frames * HOP - 1;
-    let mut windows = try_zeros::<f32>(clips.len().saturating_mul(frames * WINDOW))?;
-    for (number, window) in windows.chunks_mut(WINDOW).enumerate() {
-        for (at, sample) in window.iter_mut().enumerate() {
-            // A window is centered on its frame, and the ends are mirrored.
-            let position = (number % frames * HOP + at).abs_diff(WINDOW / 2);
-            *sample = clips[number / frames]
-                .get(position.min((2 * last).saturating_sub(position)))
-                .copied()
-                .unwrap_or(0.0);
+/// The frames of a clip, which is filled up with silence to at least `window` of them.
+fn frames_of(clip: &[f32], window: usize) -> usize {
+    window.max(clip.len() / HOP)
+}
+
+/// The logarithm of the power in each band, for `window` frames of each clip from the frame `start` on. The frames past a
+/// clip's last are silent.
+fn levels(clips: &[&[f32]], start: usize, window: usize, bands: usize) -> Result<Levels> {
+    let mut stretches = try_zeros::<f32>(clips.len().saturating_mul(window * WINDOW))?;
+    for (clip, stretches) in clips.iter().zip(stretches.chunks_mut(window * WINDOW)) {
+        let last = clip.len().max(window * HOP) - 1;
+        for (frame, stretch) in (start..frames_of(clip, window)).zip(stretches.chunks_mut(WINDOW)) {
+            for (at, sample) in stretch.iter_mut().enumerate() {
+                // A stretch is centered on its frame, and the ends are mirrored.
+                let position = (frame * HOP + at).abs_diff(WINDOW / 2);
+                *sample = clip.get(position.min((2 * last).saturating_sub(position))).copied().unwrap_or(0.0);
+            }
         }
     }
-    let windows: Tensor<shape![Batch, Frames, Samples]> =
-        Tensor::on_any_device(windows, [clips.len(), frames, WINDOW])?;
+    let stretches: Tensor<shape![Batch, Frames, Samples]> =
+        Tensor::on_any_device(stretches, [clips.len(), window, WINDOW])?;
     let [real, imaginary] = [libm::cos, libm::sin].map(|wave| {
         let hann = |at: f64| 0.5 - 0.5 * libm::cos(TAU * at / WINDOW as f64);
-        windows.matmul(&matrix::<Samples, Bins>([WINDOW, BINS], |at, bin| {
+        stretches.matmul(&matrix::<Samples, Bins>([WINDOW, BINS], |at, bin| {
             hann(at) * wave(TAU * at * bin / WINDOW as f64)
         }))
     });
     let power = (real.square() + imaginary.square()).matmul(&filters(bands));
-    let level = power.clamp(1e-10, f32::INFINITY).log() / LN_10 as f32;
-    let floor = level.max::<2>().max::<1>().unsqueeze::<1>().unsqueeze::<2>() - 8.0;
-    Ok(((level.maximum(floor) + 4.0) / 4.0).transpose::<1, 2>())
+    Ok(power.clamp(1e-10, f32::INFINITY).log() / LN_10 as f32)
+}
+
+/// From about -1 to 1, with nothing more than 80 dB below the clip's peak.
+fn normalized(levels: &Levels, peaks: &Tensor<shape![Batch]>) -> Spectrograms {
+    let floor = peaks.unsqueeze::<1>().unsqueeze::<2>() - 8.0;
+    ((levels.maximum(floor) + 4.0) / 4.0).transpose::<1, 2>()
+}
+
+/// Each clip is filled up with silence to `frames`, and none is longer.
+pub(super) fn log_mel(clips: &[&[f32]], frames: usize, bands: usize) -> Result<Spectrograms> {
+    let levels = levels(clips, 0, frames, bands)?;
+    Ok(normalized(&levels, &levels.max::<2>().max::<1>()))
+}
+
+/// The spectrogram of a recording of any length. Only a window of it is in memory at a time.
+pub(super) struct LogMel<'a> {
+    samples: &'a [f32],
+    window: usize,
+    bands: usize,
+    /// The highest level of the whole recording.
+    peak: f32,
+}
+
+impl<'a> LogMel<'a> {
+    /// For windows of `window` frames.
+    pub fn of(samples: &'a [f32], window: usize, bands: usize) -> Result<Self> {
+        let mut peak = f32::NEG_INFINITY;
+        for start in (0..frames_of(samples, window)).step_by(window) {
+            peak = peak.max(levels(&[samples], start, window, bands)?.max_all().item()?);
+        }
+        Ok(Self { samples, window, bands, peak })
+    }
+
+    /// They are at least one window.
+    pub fn frames(&self) -> usize {
+        frames_of(self.samples, self.window)
+    }
+
+    /// The window from the frame `start` on. As in transformers, it has zeros past the last frame.
+    pub fn window(&self, start: usize) -> Result<Spectrograms> {
+        let peaks = Tensor::on_any_device(vec![self.peak], [1])?;
+        let is_there = (start..start + self.window).map(|frame| frame < self.frames()).collect();
+        let is_there: Tensor<shape![Frames], bool> = Tensor::on_any_device(is_there, [self.window])?;
+        Ok(is_there
+            .select(normalized(&levels(&[self.samples], start, self.window, self.bands)?, &peaks), 0.0))
+    }
 }

@@ -2,15 +2,19 @@
 
 #[cfg(feature = "audio")]
 mod audio;
+#[cfg(feature = "audio")]
+mod compressed;
 mod mel;
 mod prompts;
+mod timestamps;
 mod transcript;
 #[cfg(feature = "audio")]
 mod wav;
 
 #[cfg(feature = "audio")]
-pub use audio::read_wav;
+pub use audio::{audio_from_bytes, read_audio, read_audio as read_wav};
 use prompts::Prompts;
+pub use timestamps::Segment;
 
 use super::dims::{Bands, Batch, Frames, HiddenSize, Vocab};
 use super::encoder::TextBatch;
@@ -159,7 +163,7 @@ impl Whisper {
         let config = architectures::WHISPER.apply(files.config())?;
         let decoding =
             files.first_of(&[generation::FILE])?.map_or_else(|| Ok(config.clone()), Config::open)?;
-        generation::check_for_whisper(&decoding)?;
+        generation::check_for_whisper(&decoding.without(&["return_timestamps"]))?;
         model.prompts = Prompts::of(&decoding, &config)?;
         if let Some(extractor) = settings::preprocessor(files, "feature_extractor")? {
             FEATURE_EXTRACTOR.check(&extractor)?;

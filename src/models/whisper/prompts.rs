@@ -1,7 +1,9 @@
 //! The special tokens that tell Whisper what to do, as transformers reads them from a model's files.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
+use super::timestamps::Timestamps;
 use crate::error::{Error, Result};
 use crate::io::Config;
 use crate::models::fields::Fields;
@@ -9,6 +11,8 @@ use crate::models::settings::generation::end_token;
 
 /// The models for English alone have fewer tokens.
 const MULTILINGUAL_VOCABULARY: usize = 51_865;
+/// Those of OpenAI's models. Each ends with the token for no timestamps and then 1501 timestamps.
+const USUAL_VOCABULARIES: RangeInclusive<u32> = 51_864..=51_866;
 
 #[derive(Clone, Debug)]
 pub(super) struct Prompts {
@@ -25,6 +29,9 @@ pub(super) struct Prompts {
     /// What must come before that, unless the first token is the forced one.
     missing_task: Option<u32>,
     no_timestamps: Option<u32>,
+    pub timestamps: Option<Timestamps>,
+    /// Whether short recordings are decoded with timestamps too.
+    pub prefers_timestamps: bool,
     pub suppressed: Vec<u32>,
     pub suppressed_at_first: Vec<u32>,
 }
@@ -41,6 +48,19 @@ fn forced(generation: &Config, model: &Config) -> Result<Vec<Option<u32>>> {
         return Err(generation.error(format_args!("the places of `{FIELD}` must be 1, 2 and so on")));
     }
     Ok(forced.into_iter().map(|(_, token)| token).collect())
+}
+
+/// Older files do not say where the timestamps begin.
+fn timestamps(generation: &Config, model: &Config, end: u32) -> Result<Option<Timestamps>> {
+    let vocabulary: u32 = model.or("vocab_size", 0)?;
+    let usual = USUAL_VOCABULARIES.contains(&vocabulary).then(|| vocabulary - 1502);
+    let none = generation.optional("no_timestamps_token_id")?.or(usual);
+    let max_initial = generation.optional("max_initial_timestamp_index")?;
+    Ok(none.filter(|none| none.saturating_add(1) < vocabulary).map(|none| Timestamps {
+        none,
+        end,
+        max_initial,
+    }))
 }
 
 impl Prompts {
@@ -66,9 +86,16 @@ impl Prompts {
             }
             (_, task) => task.into_iter().copied().collect(),
         };
+        let end = end_token(generation, end_token(model, 50256)?)?;
+        let timestamps = timestamps(generation, model, end)?;
+        let prefers_timestamps = generation.or("return_timestamps", false)?;
+        if prefers_timestamps && timestamps.is_none() {
+            return Err(generation
+                .error("`return_timestamps` is true, but no timestamps follow a `no_timestamps_token_id`"));
+        }
         Ok(Self {
             start: token("decoder_start_token_id", 50257)?,
-            end: end_token(generation, end_token(model, 50256)?)?,
+            end,
             is_multilingual,
             languages: languages.into_iter().map(|(name, id)| (code(&name), id)).collect(),
             named_language: named_language.filter(|_| is_multilingual).as_deref().map(code),
@@ -79,6 +106,8 @@ impl Prompts {
                 .filter(|_| !tasks.values().any(|token| task.contains(token))),
             task,
             no_timestamps: generation.optional("no_timestamps_token_id")?,
+            timestamps,
+            prefers_timestamps,
             suppressed: generation.or("suppress_tokens", Vec::new())?,
             suppressed_at_first: generation.or("begin_suppress_tokens", Vec::new())?,
         })

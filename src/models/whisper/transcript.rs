@@ -1,13 +1,12 @@
-//! Transcribing a recording of any length.
+//! Transcribing a recording of any length, as transformers' sequential algorithm does.
 
-use super::{Whisper, mel};
+use super::mel::{HOP, LogMel};
+use super::timestamps::{Segment, Span, Timestamps};
+use super::{SAMPLE_RATE, Whisper};
 use crate::models::dims::{Batch, Seq};
 use crate::models::session::Request;
-use crate::models::{Generation, Sampling, Tokens};
+use crate::models::{Generation, LanguageModel, Sampling, Tokens};
 use crate::prelude::*;
-
-/// The samples over which loudness is taken: a fifth of a second, which is longer than the gaps within a word.
-const PAUSE: usize = 20 * mel::HOP;
 
 /// Samples that stay within this span are silence: 8 steps of a 16-bit recording, which leaves room for dither.
 const SILENCE: f32 = 8.0 / 32_768.0;
@@ -17,77 +16,147 @@ fn is_silent(samples: &[f32]) -> bool {
     samples.iter().all(|sample| sample - lowest <= SILENCE)
 }
 
-/// How many of the samples go into the next window: all, or those up to the quietest moment in its last third.
-fn next_cut(samples: &[f32], window: usize) -> usize {
-    if samples.len() <= window {
-        return samples.len();
-    }
-    let pause = PAUSE.min(window / 4);
-    let loudness =
-        |start: usize| samples[start..start + pause].iter().map(|sample| sample * sample).sum::<f32>();
-    let starts =
-        (window * 2 / 3..=window - pause).rev().step_by(mel::HOP).map(|start| (loudness(start), start));
-    starts.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(window, |(_, start)| start + pause / 2)
+fn seconds(frames: usize) -> f64 {
+    (frames * HOP) as f64 / f64::from(SAMPLE_RATE)
 }
 
 impl Whisper {
-    /// The likeliest tokens of what is said in `samples`, from -1 to 1 at [`SAMPLE_RATE`](super::SAMPLE_RATE). Without a
-    /// `language`, such as `en`, it takes the one that the model's files name, or else the one that it hears at the start.
+    /// The likeliest tokens of what is said in `samples`, from -1 to 1 at [`SAMPLE_RATE`]. Without a `language`, such as
+    /// `en`, it takes the one that the model's files name, or else the one that it hears at the start.
     ///
-    /// A recording of more than 30 seconds is cut at its pauses, and each part is heard on its own. A silent part gives no tokens.
+    /// A recording of more than 30 seconds gives the tokens of its [`segments`](Self::segments). Silence gives no tokens.
     ///
     /// # Errors
     /// If the model does not know the language, or a sample is not finite.
-    pub fn transcribe(&self, mut samples: &[f32], language: Option<&str>) -> Result<Vec<u32>> {
-        let prompts = &self.prompts;
-        let mut language = prompts.language(language)?;
+    pub fn transcribe(&self, samples: &[f32], language: Option<&str>) -> Result<Vec<u32>> {
+        let is_long = samples.len() / HOP > self.window() / HOP;
+        let timestamps = self.prompts.timestamps.filter(|_| is_long || self.prompts.prefers_timestamps);
+        Ok(self
+            .listen(samples, language, timestamps)?
+            .into_iter()
+            .flat_map(|segment| segment.tokens)
+            .collect())
+    }
+
+    /// What is said in `samples`, in segments of about a sentence, each with its start and its end. The arguments are those
+    /// of [`transcribe`](Self::transcribe).
+    ///
+    /// The model hears 30 seconds at a time, and each window begins where the last whole segment has ended.
+    ///
+    /// # Errors
+    /// As for [`transcribe`](Self::transcribe), or if the model has no tokens for timestamps.
+    #[doc(alias = "return_timestamps", alias = "timestamps")]
+    pub fn segments(&self, samples: &[f32], language: Option<&str>) -> Result<Vec<Segment>> {
+        if self.prompts.timestamps.is_none() {
+            return Err(Error::unsupported(
+                "the model has no timestamps, since its generation_config.json lacks `no_timestamps_token_id`",
+            ));
+        }
+        self.listen(samples, language, self.prompts.timestamps)
+    }
+
+    /// Without timestamps, each window is one segment.
+    fn listen(
+        &self,
+        samples: &[f32],
+        language: Option<&str>,
+        timestamps: Option<Timestamps>,
+    ) -> Result<Vec<Segment>> {
+        let mut language = self.prompts.language(language)?;
         if let Some(at) = samples.iter().position(|sample| !sample.is_finite()) {
             return Err(Error::invalid_input(format_args!(
                 "sample {at} of the recording is {}",
                 samples[at]
             )));
         }
-        let capacity = self.decoder.max_positions.get();
-        let mut tokens = Vec::new();
-        while !samples.is_empty() {
-            let (part, rest) = samples.split_at(next_cut(samples, self.window()));
-            samples = rest;
+        let window = self.window() / HOP;
+        let log_mel = LogMel::of(samples, window, self.bands.get())?;
+        let mut segments = Vec::new();
+        let mut start = 0;
+        while start < log_mel.frames() {
+            let frames = window.min(log_mel.frames() - start);
+            let heard = &samples[samples.len().min(start * HOP)..samples.len().min((start + frames) * HOP)];
             // The model would make up words for it, and a language.
-            if is_silent(part) {
+            if is_silent(heard) {
+                start += frames;
                 continue;
             }
-            let decoder = self.decoder_for(&self.log_mel(&[part])?)?;
-            if language.is_none() && !prompts.languages.is_empty() {
-                let start = Tokens::full_sized(sizes![Batch::size(1), Seq::size(1)], prompts.start);
-                let logits = decoder.forward(&start).to_vec()?;
-                let logit = |token: &u32| logits.get(*token as usize).copied().unwrap_or(f32::NEG_INFINITY);
-                language = prompts.languages.values().copied().max_by(|a, b| logit(a).total_cmp(&logit(b)));
+            let decoder = self.decoder_for(&log_mel.window(start)?)?;
+            if language.is_none() {
+                language = self.likeliest_language(&decoder)?;
             }
-            let prompt = prompts.prompt(language);
-            let sampling = Sampling::greedy().suppress_tokens(prompts.suppressed.clone());
-            let request = Request::new(capacity.saturating_sub(prompt.len()), sampling)
-                .begin_suppress_tokens(prompts.suppressed_at_first.clone())
-                .stop_at(vec![prompts.end]);
-            for token in Generation::for_request(&decoder, &prompt, request)? {
-                tokens.push(token?);
+            let (spans, done) = match timestamps {
+                Some(timestamps) => {
+                    timestamps.split(&self.timed_tokens(&decoder, language, timestamps)?, frames)
+                }
+                None => {
+                    (vec![Span { frames: 0..frames, tokens: self.plain_tokens(&decoder, language)? }], frames)
+                }
+            };
+            for Span { frames, tokens } in spans.into_iter().filter(|span| !span.tokens.is_empty()) {
+                segments.push(Segment {
+                    start: seconds(start + frames.start),
+                    end: seconds(start + frames.end),
+                    tokens,
+                });
             }
+            start += done;
+        }
+        Ok(segments)
+    }
+
+    /// `None` if the model has no tokens for languages.
+    fn likeliest_language(&self, decoder: &impl LanguageModel) -> Result<Option<u32>> {
+        if self.prompts.languages.is_empty() {
+            return Ok(None);
+        }
+        let start = Tokens::full_sized(sizes![Batch::size(1), Seq::size(1)], self.prompts.start);
+        let logits = decoder.forward(&start).to_vec()?;
+        let logit = |token: &u32| logits.get(*token as usize).copied().unwrap_or(f32::NEG_INFINITY);
+        Ok(self.prompts.languages.values().copied().max_by(|a, b| logit(a).total_cmp(&logit(b))))
+    }
+
+    /// The text of one window.
+    fn plain_tokens(&self, decoder: &impl LanguageModel, language: Option<u32>) -> Result<Vec<u32>> {
+        let prompts = &self.prompts;
+        let prompt = prompts.prompt(language);
+        let sampling = Sampling::greedy().suppress_tokens(prompts.suppressed.clone());
+        let request = Request::new(decoder.context().saturating_sub(prompt.len()), sampling)
+            .begin_suppress_tokens(prompts.suppressed_at_first.clone())
+            .stop_at(vec![prompts.end]);
+        Generation::for_request(decoder, &prompt, request)?.collect()
+    }
+
+    /// The text of one window with its timestamps. Their rules weigh the logits, so the tokens are chosen here.
+    fn timed_tokens(
+        &self,
+        decoder: &impl LanguageModel,
+        language: Option<u32>,
+        timestamps: Timestamps,
+    ) -> Result<Vec<u32>> {
+        let prompts = &self.prompts;
+        let mut unread = prompts.prompt(language);
+        unread.retain(|&token| token != timestamps.none);
+        let room = decoder.context().saturating_sub(unread.len());
+        let mut decode = decoder.decode(decoder.context());
+        let mut tokens = Vec::new();
+        while tokens.len() < room {
+            let len = unread.len();
+            let mut logits = decode.step(&Tokens::on_any_device(unread, [1, len])?)?.to_vec()?;
+            let at_first = if tokens.is_empty() { &prompts.suppressed_at_first[..] } else { &[] };
+            for &token in prompts.suppressed.iter().chain(at_first) {
+                if let Some(logit) = logits.get_mut(token as usize) {
+                    *logit = f32::NEG_INFINITY;
+                }
+            }
+            timestamps.restrict(&tokens, &mut logits);
+            let token = Sampling::greedy().choose(&logits, &tokens, &mut Rng::new(0))?;
+            if token == prompts.end {
+                break;
+            }
+            tokens.push(token);
+            unread = vec![token];
         }
         Ok(tokens)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::next_cut;
-
-    #[test]
-    fn a_long_recording_is_cut_in_a_pause() {
-        let mut samples = vec![0.5; 700_000];
-        // One is too early, and one is a gap within a word.
-        for pause in [100_000..110_000, 400_000..403_200, 470_000..470_800] {
-            samples[pause].fill(0.0);
-        }
-        assert_eq!(next_cut(&samples, 480_000), 401_600);
-        assert_eq!(next_cut(&samples[..480_000], 480_000), 480_000);
     }
 }

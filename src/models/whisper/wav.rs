@@ -17,6 +17,11 @@ pub(super) struct Wav<'a> {
 }
 
 impl<'a> Wav<'a> {
+    /// Whether `bytes` begin as such a file does.
+    pub fn begins(bytes: &[u8]) -> bool {
+        matches!(bytes.get(..4), Some(b"RIFF" | b"RF64" | b"BW64" | b"RIFX"))
+    }
+
     pub fn parse(bytes: &'a [u8]) -> Result<Self, String> {
         let order = match (bytes.get(..4), bytes.get(8..12)) {
             (Some(b"RIFF" | b"RF64" | b"BW64"), Some(b"WAVE")) => ByteOrder::Little,
