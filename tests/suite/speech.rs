@@ -214,7 +214,7 @@ fn a_damaged_sound_is_an_error_or_still_has_sound() {
                 *byte = rng.below(256) as u8;
             }
             if let Ok(samples) = decode(&bytes) {
-                assert!(samples.iter().all(|sample| sample.is_finite()), "{name} at {start}");
+                assert!(samples.iter().all(|sample| sample.abs() <= 1.), "{name} at {start}");
                 assert!(samples.iter().any(|sample| sample.abs() > 0.01), "{name} at {start}");
             }
         }

@@ -179,7 +179,8 @@ impl<'a> Sound<'a> {
         let channels = decoded.num_planes().max(1);
         decoded.copy_to_vec_interleaved(&mut self.interleaved);
         let frames = self.interleaved.chunks_exact(channels);
-        samples.extend(frames.map(|frame| frame.iter().sum::<f32>() / channels as f32));
+        // A damaged frame of MP3 can be hundreds of times too loud, and would drown the rest of a spectrogram.
+        samples.extend(frames.map(|frame| (frame.iter().sum::<f32>() / channels as f32).clamp(-1.0, 1.0)));
         self.decoded_packets += 1;
         self.run = None;
         Ok(())
