@@ -294,7 +294,6 @@ mod with_tokenizers {
     #[track_caller]
     fn assert_real<S: Shape>(got: &Tensor<S>, key: &str) {
         let error = relative_error(&values(got), &values(&expected("real").get::<Any, f32>(key).unwrap()));
-        println!("{key}: {error:e}");
         assert!(error < 1e-4, "{key}: {error}");
     }
 
@@ -309,8 +308,13 @@ mod with_tokenizers {
             "no",
             &long,
         ];
-        let batch = Tokenizer::load(&files)?.encode_batch(&texts, Limit::TruncateTo(model.context()))?;
-        assert_real(&model.forward(&batch), "mpnet");
+        let tokenizer = Tokenizer::load(&files)?;
+        let mut vectors = Vec::new();
+        // The long one alone, since padding the others to its length would take four times as long.
+        for texts in texts.chunks(3) {
+            vectors.push(model.forward(&tokenizer.encode_batch(texts, Limit::TruncateTo(model.context()))?));
+        }
+        assert_real(&Tensor::cat_all::<0, dims::Batch>(&vectors), "mpnet");
         Ok(())
     }
 
