@@ -163,7 +163,7 @@ impl Whisper {
         let config = architectures::WHISPER.apply(files.config())?;
         let decoding =
             files.first_of(&[generation::FILE])?.map_or_else(|| Ok(config.clone()), Config::open)?;
-        generation::check_for_whisper(&decoding.without(&["return_timestamps"]))?;
+        generation::check_for_whisper(&decoding)?;
         model.prompts = Prompts::of(&decoding, &config)?;
         if let Some(extractor) = settings::preprocessor(files, "feature_extractor")? {
             FEATURE_EXTRACTOR.check(&extractor)?;
