@@ -2,15 +2,19 @@
 
 #[cfg(feature = "audio")]
 mod audio;
+#[cfg(feature = "audio")]
+mod compressed;
 mod mel;
 mod prompts;
+mod timestamps;
 mod transcript;
 #[cfg(feature = "audio")]
 mod wav;
 
 #[cfg(feature = "audio")]
-pub use audio::read_wav;
+pub use audio::{audio_from_bytes, read_audio, read_audio as read_wav};
 use prompts::Prompts;
+pub use timestamps::Segment;
 
 use super::dims::{Bands, Batch, Frames, HiddenSize, Vocab};
 use super::encoder::TextBatch;
