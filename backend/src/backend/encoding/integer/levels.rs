@@ -9,13 +9,17 @@ pub(in crate::backend::encoding) struct Levels(pub [i8; 16]);
 impl Levels {
     /// Writes the 16 bytes of a run. A value that is not finite gets a level that is not 0, so that it shows.
     pub fn encode(&self, values: &[f32], scale: f32, bytes: &mut [u8]) {
-        let choose = |value: f32| {
-            let error = |choice: &u8| (f32::from(self.0[usize::from(*choice)]) * scale - value).abs();
-            let nearest = (0..16).min_by(|a, b| error(a).total_cmp(&error(b)));
-            nearest.filter(|_| value.is_finite()).unwrap_or(7)
-        };
+        let values = &values[..RUN];
+        let (mut choices, mut errors) = ([7u32; RUN], [f32::INFINITY; RUN]);
+        for (choice, &level) in (0..).zip(&self.0) {
+            for at in 0..RUN {
+                let error = (f32::from(level) * scale - values[at]).abs();
+                choices[at] = if error < errors[at] { choice } else { choices[at] };
+                errors[at] = errors[at].min(error);
+            }
+        }
         for (at, byte) in bytes[..RUN / 2].iter_mut().enumerate() {
-            *byte = choose(values[at]) | choose(values[at + RUN / 2]) << 4;
+            *byte = (choices[at] | choices[at + RUN / 2] << 4) as u8;
         }
     }
 
