@@ -20,22 +20,27 @@ use crate::{DType, DynTensor, Module};
 const WEIGHTS: &str = "model.safetensors";
 
 /// The kinds of model that are loaded with a head of one's choice, and how the names of their classes begin.
-const CLASSES: [[&str; 2]; 6] = [
+const CLASSES: [[&str; 2]; 9] = [
     ["bert", "Bert"],
     ["distilbert", "DistilBert"],
     ["roberta", "Roberta"],
     ["xlm-roberta", "XLMRoberta"],
+    ["mpnet", "MPNet"],
+    ["modernbert", "ModernBert"],
     ["vit", "ViT"],
+    ["dinov2", "Dinov2"],
     ["resnet", "ResNet"],
 ];
 
 /// transformers' `base_model_prefix`, which a file may have before its names or not. For other kinds it is `model.`.
-const BASE_PREFIXES: [[&str; 2]; 8] = [
+const BASE_PREFIXES: [[&str; 2]; 10] = [
     ["bert", "bert."],
     ["distilbert", "distilbert."],
     ["roberta", "roberta."],
     ["xlm-roberta", "roberta."],
+    ["mpnet", "mpnet."],
     ["vit", "vit."],
+    ["dinov2", "dinov2."],
     ["resnet", "resnet."],
     ["gpt2", "transformer."],
     ["mamba", "backbone."],
@@ -50,10 +55,19 @@ pub(super) fn class_of(files: &ModelFiles, parts: &[Part]) -> Option<String> {
     let has = |path: &str| parts.iter().any(|part| part.paths[0] == path);
     let in_files = || files.config().or("architectures", Vec::<String>::new()).ok()?.into_iter().next();
     let Some([kind, start]) = CLASSES.iter().find(|[kind, _]| files.is_of(kind)) else { return in_files() };
-    let end = if matches!(*kind, "vit" | "resnet") {
-        "ForImageClassification"
-    } else if has("embeddings.word_embeddings.weight") {
+    let end = if matches!(*kind, "vit" | "dinov2" | "resnet") {
+        if has("classifier.weight") || has("classifier.1.weight") {
+            "ForImageClassification"
+        } else {
+            "Model"
+        }
+    } else if has("embeddings.word_embeddings.weight") || has("embeddings.tok_embeddings.weight") {
         "Model"
+    } else if *kind == "modernbert" {
+        // All its heads have the same parts.
+        return in_files();
+    } else if has("qa_outputs.weight") {
+        "ForQuestionAnswering"
     } else if has("bert.pooler.dense.weight")
         || has("pre_classifier.weight")
         || has("classifier.out_proj.weight")
@@ -92,7 +106,10 @@ impl ModelFiles {
         let mut config =
             self.config().without(&["transformers_weights"]).set("dtype", dtype).set("torch_dtype", dtype);
         if let Some(class) = class_of(self, &parts) {
-            if matches!(&class[..], "BertModel" | "RobertaModel" | "XLMRobertaModel") {
+            if matches!(
+                &class[..],
+                "BertModel" | "RobertaModel" | "XLMRobertaModel" | "MPNetModel" | "ViTModel"
+            ) {
                 weights = self.with_pooler(weights)?;
             }
             config = config.set("architectures", [class]);

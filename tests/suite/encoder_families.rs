@@ -171,6 +171,25 @@ fn saved_folders_have_the_tensors_that_transformers_wrote() -> Result<()> {
 }
 
 #[test]
+fn a_model_is_saved_with_the_class_of_the_head_that_it_has_now() -> Result<()> {
+    let save = |files: &ModelFiles, model: &dyn Module, class: &str| {
+        let saved = folder(class);
+        files.save(&saved, model)?;
+        let saved = ModelFiles::open(saved)?;
+        assert_eq!(saved.config().get("architectures")?.parse::<Vec<String>>()?, [class]);
+        Ok::<_, Error>(saved.with_new_labels(&["start", "end"]))
+    };
+    let precision = Precision::F32;
+    save(&files("modernbert"), &Encoder::load(&files("modernbert"), precision)?, "ModernBertModel")?;
+    let bare = save(&files("mpnet"), &Encoder::load(&files("mpnet"), precision)?, "MPNetModel")?;
+    save(&bare, &Classifier::load(&bare, precision)?, "MPNetForSequenceClassification")?;
+    save(&bare, &QuestionAnswerer::load(&bare, precision)?, "MPNetForQuestionAnswering")?;
+    let bare = save(&files("dinov2"), &ImageEncoder::load(&files("dinov2"), precision)?, "Dinov2Model")?;
+    save(&bare, &ImageClassifier::load(&bare, precision)?, "Dinov2ForImageClassification")?;
+    Ok(())
+}
+
+#[test]
 fn another_head_and_wrong_settings_are_refused_by_name() {
     let questions = files("modernbert_questions");
     assert_contains(

@@ -89,6 +89,10 @@ fn silence_has_no_segments_and_delays_those_after_it() -> Result<()> {
 fn the_files_say_whether_there_are_timestamps() -> Result<()> {
     let short = warble(6300, 0.5);
     let usual = whisper("timed", &json!({}))?;
+    let timed = whisper("timed", &json!({"return_timestamps": true}))?;
+    assert_eq!(timed.transcribe(&short, None)?, tokens_of(usual.segments(&short, None)?));
+    assert_ne!(timed.transcribe(&short, None)?, usual.transcribe(&short, None)?);
+
     let without = whisper("timed", &json!({"no_timestamps_token_id": "absent"}))?;
     assert_contains(&error_message(without.segments(&short, None)), &["`no_timestamps_token_id`"]);
     assert_contains(&error_message(usual.segments(&[0., f32::INFINITY], None)), &["sample 1"]);

@@ -35,8 +35,7 @@ const NOT_IN_WHISPER: Keys = Keys {
 /// Whisper's decoding is always greedy, and has no second tries.
 const WHISPER: Keys = Keys {
     only: r#"{"do_sample": [false], "repetition_penalty": [1], "no_repeat_ngram_size": [0], "no_speech_threshold": [],
-        "logprob_threshold": [], "compression_ratio_threshold": [], "condition_on_prev_tokens": [false],
-        "return_timestamps": [false]}"#,
+        "logprob_threshold": [], "compression_ratio_threshold": [], "condition_on_prev_tokens": [false]}"#,
     ..Keys::NONE
 };
 
