@@ -238,8 +238,33 @@ pub fn expand(call: &Call) -> Result<TokenStream> {
                     path: impl ::core::convert::AsRef<::std::path::Path>,
                     operators: &#library::onnx::Operators,
                 ) -> #library::Result<Self> {
-                    let model = #library::onnx::Model::open_with(path, operators)?;
+                    Self::checked(#library::onnx::Model::open_with(path, operators)?)
+                }
+
+                /// Such a file in memory, as from `include_bytes!`. `name` stands for its path in messages.
+                pub fn from_bytes(
+                    name: &str,
+                    bytes: impl ::core::convert::Into<::std::borrow::Cow<'static, [u8]>>,
+                ) -> #library::Result<Self> {
+                    Self::from_bytes_with(name, bytes, &#library::onnx::Operators::new())
+                }
+
+                /// The same with operators of one's own.
+                pub fn from_bytes_with(
+                    name: &str,
+                    bytes: impl ::core::convert::Into<::std::borrow::Cow<'static, [u8]>>,
+                    operators: &#library::onnx::Operators,
+                ) -> #library::Result<Self> {
+                    Self::checked(#library::onnx::Model::from_bytes_with(name, bytes, operators)?)
+                }
+
+                fn checked(model: #library::onnx::Model) -> #library::Result<Self> {
                     #library::onnx::__expect(model, &[#(#input_names),*], &[#(#output_names),*]).map(Self)
+                }
+
+                /// Makes its random operators draw from `rng`, so that a run can be repeated.
+                pub fn seed(&mut self, rng: &mut #library::Rng) {
+                    self.0.seed(rng);
                 }
 
                 /// Builds the outputs. It fails if sizes of one name differ.

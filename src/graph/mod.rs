@@ -35,6 +35,8 @@ mod rotary;
 mod routed;
 mod scan;
 mod scope;
+#[cfg(feature = "onnx")]
+mod settle;
 mod sources;
 mod trigonometry;
 mod walk;
@@ -56,5 +58,7 @@ pub(crate) use replay::{Interface, Partial, Replay};
 pub(crate) use resize::{Filter, Kernel};
 pub(crate) use routed::Grouping;
 pub(crate) use scope::{Follows, Scope, Scopes};
+#[cfg(feature = "onnx")]
+pub(crate) use settle::settle;
 pub(crate) use walk::{Visit, sites, walk};
 pub(crate) use weights::Weights;

@@ -5,11 +5,12 @@ use std::fmt::Display;
 use smallvec::SmallVec;
 
 use super::constant::Constant;
-use super::graph::{Attribute, Step};
+use super::graph::{Attribute, Graph, Run, Step};
 use super::value::{Edge, Value};
 use crate::error::{Error, Result};
 use crate::graph::Node;
-use crate::ir::Dims;
+use crate::ir::{DType, Dims};
+use crate::module::Stream;
 use crate::tensor::raw;
 
 pub(super) fn fail<T>(problem: impl Display) -> Result<T> {
@@ -48,6 +49,9 @@ pub struct Call<'a> {
     pub(super) edges: SmallVec<[Option<&'a Edge>; 8]>,
     /// That of ONNX's own operators.
     pub(super) opset: i64,
+    pub(super) stream: &'a Stream,
+    /// How many trips the model's loops have begun.
+    pub(super) trips: u64,
 }
 
 crate::opaque::debug_as_name!([] Call<'_>);
@@ -57,9 +61,9 @@ macro_rules! attributes {
         $(#[$doc])*
         #[allow(clippy::missing_errors_doc, reason = "the type's docs say it once")]
         $vis fn $name(&self, attribute: &str) -> Result<Option<$type>> {
-            match self.step.attributes.iter().find(|(name, _)| name == attribute) {
+            match self.attribute(attribute) {
                 None => Ok(None),
-                Some((_, $pattern)) => Ok(Some($value)),
+                Some($pattern) => Ok(Some($value)),
                 Some(_) => fail(format_args!("the attribute `{attribute}` must be {}", $kind)),
             }
         }
@@ -67,6 +71,21 @@ macro_rules! attributes {
 }
 
 impl<'a> Call<'a> {
+    pub(super) fn new(step: &'a Step, edges: SmallVec<[Option<&'a Edge>; 8]>, run: &Run<'a>) -> Self {
+        Self { step, edges, opset: run.opset, stream: run.stream, trips: run.trips }
+    }
+
+    pub(super) fn attribute(&self, name: &str) -> Option<&'a Attribute> {
+        self.step.attributes.iter().find(|(own, _)| own == name).map(|(_, attribute)| attribute)
+    }
+
+    pub(super) fn graph(&self, attribute: &str) -> Result<&'a Graph> {
+        match self.attribute(attribute) {
+            Some(Attribute::Graph(graph)) => Ok(graph),
+            _ => fail(format_args!("it has no graph `{attribute}`")),
+        }
+    }
+
     attributes! {
         /// An attribute that is a whole number.
         pub int -> i64, "a whole number": Attribute::Int(value) => *value;
@@ -157,6 +176,17 @@ impl<'a> Call<'a> {
     /// A list that earlier opsets have as an attribute, and later ones as an input.
     pub(super) fn moved_list(&self, attribute: &str, at: usize) -> Result<Option<Vec<i64>>> {
         self.ints(attribute)?.map_or_else(|| self.int_input(at), |list| Ok(Some(list.to_vec())))
+    }
+
+    /// The same for a list that must be there.
+    pub(super) fn required_list(&self, attribute: &str, at: usize) -> Result<Vec<i64>> {
+        self.ints(attribute)?.map_or_else(|| self.list(at), |list| Ok(list.to_vec()))
+    }
+
+    /// An input of one float, which earlier opsets have as an attribute.
+    pub(super) fn moved_float(&self, attribute: &str, at: usize) -> Result<Option<Node>> {
+        let constant = self.float(attribute)?.map(|value| Node::constant(value.into(), &[], DType::F32));
+        Ok(constant.or_else(|| self.optional(at).cloned()))
     }
 
     pub(super) fn flag(&self, attribute: &str, default: bool) -> Result<bool> {

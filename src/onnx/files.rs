@@ -1,4 +1,5 @@
-//! A model's inputs and outputs in files of tensors.
+//! A model's inputs and outputs in files of tensors. Those of a sequence `x` are `x.0`, `x.1` and so on, and an optional
+//! value that is absent has none.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -10,17 +11,32 @@ use crate::ir::with_element;
 use crate::shape::Any;
 
 impl Port {
-    /// The tensor of its name in `file`, converted to its element type.
+    /// The tensor of its name in `file`, converted to its element type. For a sequence `x` it takes `x.0`, `x.1` and so on,
+    /// and an optional value is absent if the file lacks it.
     ///
     /// # Errors
-    /// If there is none, or it cannot be read.
+    /// If a tensor is missing, or cannot be read.
     pub fn read(&self, file: &TensorFile) -> Result<Value> {
-        let value: Value = with_element!(self.dtype(), T => file.get::<Any, T>(self.name())?.into());
-        Ok(value.cast(self.element_type()))
+        let tensor = |name: &str| {
+            let value: Value = with_element!(self.dtype(), T => file.get::<Any, T>(name)?.into());
+            Ok(value.cast(self.element_type()))
+        };
+        let numbered =
+            (0..).map(|at| format!("{}.{at}", self.name())).take_while(|name| file.entry(name).is_some());
+        let names: Vec<String> =
+            if self.is_sequence() { numbered.collect() } else { vec![self.name().to_owned()] };
+        if self.is_optional() && names.first().is_none_or(|name| file.entry(name).is_none()) {
+            Ok(Value::absent())
+        } else if self.is_sequence() {
+            Ok(Value::sequence(names.iter().map(|name| tensor(name)).collect::<Result<Vec<_>>>()?))
+        } else {
+            tensor(self.name())
+        }
     }
 }
 
-/// Saves values under their names, for `numpy.load`. A type that NumPy lacks becomes an integer of 8 bits, or `f32`.
+/// Saves values for `numpy.load`, under the names that [`Port::read`] looks for. A type that NumPy lacks becomes an integer
+/// of 8 bits, or `f32`.
 ///
 /// # Errors
 /// As for [`NamedTensors::save_npz`].
@@ -30,8 +46,15 @@ pub fn save_npz<'a>(
 ) -> Result<()> {
     let (mut tensors, mut codes) = (NamedTensors::new(), HashMap::new());
     for (name, value) in values {
-        tensors.push(name.to_owned(), value.node().clone());
-        codes.extend(numpy_code(value.element_type()).map(|code| (name.to_owned(), code)));
+        let named: Vec<(String, &Value)> = match value.elements() {
+            Some(elements) => (0..).map(|at| format!("{name}.{at}")).zip(elements).collect(),
+            None if value.is_absent() => Vec::new(),
+            None => vec![(name.to_owned(), value)],
+        };
+        for (name, value) in named {
+            tensors.push(name.clone(), value.node()?.clone());
+            codes.extend(numpy_code(value.element_type()).map(|code| (name, code)));
+        }
     }
     tensors.save_narrowed_npz(path.as_ref(), &codes)
 }

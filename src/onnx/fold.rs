@@ -36,6 +36,10 @@ impl Small {
         Self { shape: shape.into(), dtype: DType::I64, values }
     }
 
+    pub fn truth() -> Self {
+        Self { shape: Dims::new(), dtype: DType::Bool, values: [Scalar::Int(1)].into() }
+    }
+
     pub fn to_node(&self) -> Node {
         match self.values[..] {
             [Scalar::Float(only)] => Node::constant(only, &self.shape, self.dtype),
@@ -98,6 +102,10 @@ pub(super) fn folder(operator: &str) -> Option<Folder> {
         "Max" => |_, inputs| binary(Binary::Max, inputs),
         "Min" => |_, inputs| binary(Binary::Min, inputs),
         "Equal" => |_, inputs| binary(Binary::Eq, inputs),
+        "Less" => |_, inputs| binary(Binary::Lt, inputs),
+        "LessOrEqual" => |_, inputs| binary(Binary::Le, inputs),
+        "Greater" => |_, inputs| binary(Binary::Lt, &[inputs.get(1)?, inputs[0]]),
+        "GreaterOrEqual" => |_, inputs| binary(Binary::Le, &[inputs.get(1)?, inputs[0]]),
         "Sqrt" => |_, inputs| {
             inputs[0]
                 .dtype

@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::call::fail;
 use super::element::ElementType;
-use super::graph::{Attribute, Graph, Step};
+use super::graph::{Attribute, Function, Graph, Step};
 use super::tensors::Reader;
 use super::trainable::Trainable;
 use super::weights::{Weight, weight};
-use super::{Operators, fold, ops, proto};
+use super::{Operators, Port, fold, ops, proto};
 use crate::error::{Error, Result, short_name};
 use crate::ir::DType;
 
@@ -17,22 +17,14 @@ fn is_standard(domain: &str) -> bool {
 }
 
 /// As [`Operators::with`] takes it.
-fn full_name(node: &proto::Node) -> String {
-    if is_standard(&node.domain) {
-        node.operator.clone()
-    } else {
-        format!("{}.{}", node.domain, node.operator)
-    }
+pub(super) fn full_name(domain: &str, operator: &str) -> String {
+    if is_standard(domain) { operator.to_owned() } else { format!("{domain}.{operator}") }
 }
 
-/// The version of ONNX's own operators.
+/// The version of ONNX's own operators. Where the model and its functions name one, those must mean the same.
 pub(super) fn opset(model: &proto::Model) -> Result<i64> {
-    match model
-        .opsets
-        .iter()
-        .find(|opset| is_standard(&opset.domain))
-        .map_or(ops::NEWEST_OPSET, |opset| opset.version)
-    {
+    let mut opsets = model.opsets.iter().chain(model.functions.iter().flat_map(|function| &function.opsets));
+    match opsets.find(|opset| is_standard(&opset.domain)).map_or(ops::NEWEST_OPSET, |opset| opset.version) {
         version @ 1..=ops::NEWEST_OPSET => Ok(version),
         version => fail(format_args!(
             "it has opset {version}, and the newest that is implemented is {}",
@@ -41,35 +33,36 @@ pub(super) fn opset(model: &proto::Model) -> Result<i64> {
     }
 }
 
-pub(super) fn all_nodes<'a>(graph: &'a proto::Graph, nodes: &mut Vec<&'a proto::Node>) {
-    for node in &graph.nodes {
-        nodes.push(node);
-        node.attributes
-            .iter()
-            .flat_map(|attribute| &attribute.graph)
-            .for_each(|branch| all_nodes(branch, nodes));
+/// `nodes` in order, each followed by those of its graphs.
+pub(super) fn list_nodes(nodes: &[proto::Node]) -> Vec<&proto::Node> {
+    let mut all = Vec::new();
+    for node in nodes {
+        all.push(node);
+        for graph in node.attributes.iter().flat_map(|attribute| &attribute.graph) {
+            all_nodes(graph, &mut all);
+        }
     }
+    all
+}
+
+pub(super) fn all_nodes<'a>(graph: &'a proto::Graph, nodes: &mut Vec<&'a proto::Node>) {
+    nodes.extend(list_nodes(&graph.nodes));
+}
+
+/// Those that a caller gives. Older files also list their weights among the inputs.
+pub(super) fn given_inputs(graph: &proto::Graph) -> impl Iterator<Item = &proto::ValueInfo> {
+    let stored: HashSet<&str> = graph.initializers.iter().map(|tensor| &tensor.name[..]).collect();
+    graph.inputs.iter().filter(move |input| !stored.contains(&input.name[..]))
 }
 
 /// Names all the operators and attributes that are not implemented.
-pub(super) fn refuse_unknown(
-    graph: &proto::Graph,
-    functions: &[proto::Function],
-    operators: &Operators,
-    opset: i64,
-) -> Result<()> {
-    // One of these need not mean what our operator of its name does.
-    let redefined: HashSet<&String> =
-        functions.iter().filter(|it| is_standard(&it.domain)).map(|it| &it.name).collect();
-    let mut nodes = Vec::new();
-    all_nodes(graph, &mut nodes);
+pub(super) fn refuse_unknown(graph: &proto::Graph, operators: &Operators, opset: i64) -> Result<()> {
     let mut unknown = BTreeSet::new();
-    for node in nodes {
-        let name = full_name(node);
+    for node in list_nodes(&graph.nodes) {
+        let name = full_name(&node.domain, &node.operator);
         match ops::find(&name) {
             _ if operators.0.contains_key(&name) => {}
             None => _ = unknown.insert(name),
-            Some(_) if redefined.contains(&name) => _ = unknown.insert(format!("the file's own {name}")),
             Some(known) if opset < known.since => _ = unknown.insert(format!("{name} of opset {opset}")),
             Some(known) => {
                 let others = node
@@ -97,7 +90,7 @@ pub(super) struct Importer<'a> {
 }
 
 impl<'a> Importer<'a> {
-    pub fn define(&mut self, name: &'a str) -> Result<usize> {
+    fn define(&mut self, name: &'a str) -> Result<usize> {
         if self.scopes.last_mut().expect("a graph is open").insert(name, self.edges).is_some() {
             return fail(format_args!("it defines `{}` twice", short_name(name)));
         }
@@ -112,12 +105,13 @@ impl<'a> Importer<'a> {
         })
     }
 
-    /// Its scope is open, and has its inputs.
     pub fn graph(&mut self, source: &'a proto::Graph) -> Result<Graph> {
         if !source.sparse_initializers.is_empty() {
             return fail("sparse tensors are not implemented");
         }
-        let mut graph = Graph::default();
+        let (mut graph, first_edge) = (Graph::default(), self.edges);
+        self.scopes.push(HashMap::new());
+        graph.inputs = given_inputs(source).map(|input| self.define(&input.name)).collect::<Result<_>>()?;
         let [settings, statistics] =
             [ops::is_setting, ops::is_statistic].map(|test| inputs_where(source, test));
         let trainable = Trainable::of(source);
@@ -138,11 +132,14 @@ impl<'a> Importer<'a> {
             graph.steps.push(self.step(node)?);
         }
         graph.outputs = source.outputs.iter().map(|output| self.edge(&output.name)).collect::<Result<_>>()?;
+        graph.output_ports = source.outputs.iter().map(|output| Port::new(output).ok()).collect();
+        graph.release_after_last_use(first_edge);
+        self.scopes.pop();
         Ok(graph)
     }
 
     fn step(&mut self, node: &'a proto::Node) -> Result<Step> {
-        let operator = full_name(node);
+        let operator = full_name(&node.domain, &node.operator);
         let own = self.operators.0.get(&operator);
         let given = |name: &'a String| Some(&name[..]).filter(|name| !name.is_empty());
         let inputs = node.inputs.iter().map(|name| given(name).map(|name| self.edge(name)).transpose());
@@ -150,7 +147,10 @@ impl<'a> Importer<'a> {
             name: if node.name.is_empty() { node.outputs.first() } else { Some(&node.name) }
                 .cloned()
                 .unwrap_or_default(),
-            function: own.cloned().or_else(|| Some(std::sync::Arc::new(ops::find(&operator)?.function?))),
+            function: match own {
+                Some(own) => Function::Own(own.clone()),
+                None => ops::find(&operator).expect("unknown ones have been refused").function.clone(),
+            },
             folder: fold::folder(&operator).filter(|_| own.is_none()),
             inputs: inputs.collect::<Result<_>>()?,
             attributes: node
@@ -164,6 +164,7 @@ impl<'a> Importer<'a> {
                 .map(|name| given(name).map(|name| self.define(name)).transpose())
                 .collect::<Result<_>>()?,
             operator,
+            released: Vec::new(),
         })
     }
 
@@ -174,15 +175,11 @@ impl<'a> Importer<'a> {
             (2, ..) => Attribute::Int(attribute.int),
             (3, ..) => Attribute::Text(text(&attribute.text)),
             (4, Some(tensor), _) => Attribute::Tensor(self.reader.read(tensor)?.into()),
-            (5, _, Some(graph)) if graph.inputs.is_empty() => {
-                self.scopes.push(HashMap::new());
-                let graph = self.graph(graph)?;
-                self.scopes.pop();
-                Attribute::Graph(graph)
-            }
+            (5, _, Some(graph)) => Attribute::Graph(self.graph(graph)?),
             (6, ..) => Attribute::Floats(attribute.floats.clone()),
             (7, ..) => Attribute::Ints(attribute.ints.clone()),
             (8, ..) => Attribute::Texts(attribute.texts.iter().map(text).collect()),
+            (13, ..) => Attribute::Type,
             _ => {
                 return fail(format_args!(
                     "the kind of the attribute `{}` is not implemented",
@@ -196,10 +193,8 @@ impl<'a> Importer<'a> {
 /// The names that are some operator's input at a position for which `test` holds, also by way of an `Identity`, with
 /// which exporters share equal tensors.
 fn inputs_where(graph: &proto::Graph, test: fn(&str, usize) -> bool) -> HashSet<&str> {
-    let mut nodes = Vec::new();
-    all_nodes(graph, &mut nodes);
     let mut names = HashSet::new();
-    for node in nodes.into_iter().rev() {
+    for node in list_nodes(&graph.nodes).into_iter().rev() {
         let passes_on =
             node.operator == "Identity" && node.outputs.iter().any(|name| names.contains(&name[..]));
         let chosen = node.inputs.iter().enumerate().filter(|(at, _)| passes_on || test(&node.operator, *at));

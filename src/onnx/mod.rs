@@ -8,8 +8,10 @@ mod constant;
 mod element;
 mod files;
 mod fold;
+mod functions;
 mod graph;
 mod import;
+mod item;
 mod minifloat;
 mod ops;
 mod origin;
@@ -20,25 +22,27 @@ mod trainable;
 mod value;
 mod weights;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use call::Call;
 pub use element::ElementType;
 pub use files::save_npz;
-use graph::{Function, Graph};
+use graph::{Graph, OwnFunction, Run};
 use import::Importer;
 use prost::Message;
 pub use signature::Port;
-use value::Edge;
 pub use value::Value;
 use weights::{Holder, Weight};
 
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
+use crate::module::Stream;
 use crate::tensor::shape_error;
-use crate::{Module, Visitor};
+use crate::{Module, Rng, Visitor};
 
 /// Operators of one's own, which come before the library's.
 ///
@@ -50,7 +54,7 @@ use crate::{Module, Visitor};
 /// });
 /// ```
 #[derive(Clone, Default)]
-pub struct Operators(BTreeMap<String, Function>);
+pub struct Operators(BTreeMap<String, OwnFunction>);
 
 crate::opaque::debug_as_name!([] Operators);
 
@@ -67,7 +71,7 @@ impl Operators {
         name: &str,
         build: impl Fn(&Call) -> Result<Vec<Value>> + Send + Sync + 'static,
     ) -> Self {
-        let function = move |call: &Call| Ok(build(call)?.iter().map(Edge::from).collect());
+        let function = move |call: &Call| build(call)?.iter().map(Value::edge).collect();
         self.0.insert(name.to_owned(), Arc::new(function));
         self
     }
@@ -81,6 +85,7 @@ struct Program {
     graph: Graph,
     edges: usize,
     opset: i64,
+    is_random: bool,
 }
 
 /// A model from an ONNX file. Its parameters are the file's tensors of floats, under their names there. The weights
@@ -89,6 +94,8 @@ struct Program {
 pub struct Model {
     program: Arc<Program>,
     weights: Vec<Weight>,
+    /// For random operators without a seed.
+    stream: Stream,
 }
 
 crate::opaque::debug_as_name!([] Model);
@@ -101,6 +108,9 @@ impl Module for Model {
                 Holder::Param(param) => visitor.child(name, param),
                 Holder::Buffer(buffer) => visitor.child(name, buffer),
             }
+        }
+        if self.program.is_random {
+            visitor.child("stream", &self.stream);
         }
     }
 }
@@ -124,39 +134,59 @@ impl Model {
     /// # Errors
     /// As for [`open`](Self::open).
     pub fn open_with(path: impl AsRef<Path>, operators: &Operators) -> Result<Self> {
-        struct Mapped(Bytes);
-        impl AsRef<[u8]> for Mapped {
-            fn as_ref(&self) -> &[u8] {
-                &self.0
-            }
-        }
         let path = path.as_ref();
         let bytes = Bytes::of_file(path).map_err(Error::io("read", path))?;
-        let model = proto::Model::decode(prost::bytes::Bytes::from_owner(Mapped(bytes.clone())));
-        let model = model
-            .map_err(|error| Error::file(path, format!("it is no ONNX file, or is damaged: {error}")))?;
-        Self::import(&model, path, &bytes, operators).map_err(|error| about(path, error))
+        Self::decode(path, Some(path), &bytes, operators).map_err(|error| about(path, error))
     }
 
-    fn import(model: &proto::Model, path: &Path, contents: &Bytes, operators: &Operators) -> Result<Self> {
-        let source =
-            model.graph.as_ref().ok_or_else(|| Error::custom("it is no ONNX file: it has no graph"))?;
-        let opset = import::opset(model)?;
-        import::refuse_unknown(source, &model.functions, operators, opset)?;
-        // Older files list their weights among the inputs.
-        let stored: HashSet<&str> = source.initializers.iter().map(|tensor| &tensor.name[..]).collect();
-        let given = || source.inputs.iter().filter(|input| !stored.contains(&input.name[..]));
-        let inputs = given().map(Port::new).collect::<Result<_>>()?;
-        let outputs = source.outputs.iter().map(Port::new).collect::<Result<_>>()?;
+    /// A file that is in memory, as from `include_bytes!`. `name` stands for its path in messages.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open), and if it has external data.
+    pub fn from_bytes(name: &str, bytes: impl Into<Cow<'static, [u8]>>) -> Result<Self> {
+        Self::from_bytes_with(name, bytes, &Operators::new())
+    }
 
-        let reader = tensors::Reader::new(path, contents);
-        let mut importer =
-            Importer { reader, operators, scopes: vec![HashMap::new()], edges: 0, weights: Vec::new() };
-        // So the inputs are the first edges.
-        given().try_for_each(|input| importer.define(&input.name).map(drop))?;
-        let graph = importer.graph(source)?;
-        let program = Program { path: path.to_owned(), inputs, outputs, graph, edges: importer.edges, opset };
-        Ok(Self { program: Arc::new(program), weights: importer.weights })
+    /// The same with operators of one's own.
+    ///
+    /// # Errors
+    /// As for [`from_bytes`](Self::from_bytes).
+    pub fn from_bytes_with(
+        name: &str,
+        bytes: impl Into<Cow<'static, [u8]>>,
+        operators: &Operators,
+    ) -> Result<Self> {
+        let name = Path::new(name);
+        Self::decode(name, None, &Bytes::new(bytes), operators).map_err(|error| about(name, error))
+    }
+
+    /// External data lies beside `file`.
+    fn decode(name: &Path, file: Option<&Path>, contents: &Bytes, operators: &Operators) -> Result<Self> {
+        let model = proto::Model::decode(prost::bytes::Bytes::from_owner(contents.clone()));
+        let model = model
+            .map_err(|error| Error::custom(format_args!("it is no ONNX file, or is damaged: {error}")))?;
+        let opset = import::opset(&model)?;
+        let mut source = model.graph.ok_or_else(|| Error::custom("it is no ONNX file: it has no graph"))?;
+        functions::inline(&mut source, &model.functions, operators)?;
+        import::refuse_unknown(&source, operators, opset)?;
+        let inputs = import::given_inputs(&source).map(Port::new).collect::<Result<_>>()?;
+        let outputs = source.outputs.iter().map(Port::new).collect::<Result<_>>()?;
+        let is_random = import::list_nodes(&source.nodes).iter().any(|node| ops::is_random(&node.operator));
+
+        let reader = tensors::Reader::new(file, contents);
+        let mut importer = Importer { reader, operators, scopes: Vec::new(), edges: 0, weights: Vec::new() };
+        let graph = importer.graph(&source)?;
+        let (path, edges) = (name.to_owned(), importer.edges);
+        Ok(Self {
+            program: Arc::new(Program { path, inputs, outputs, graph, edges, opset, is_random }),
+            weights: importer.weights,
+            stream: Stream::new(&mut Rng::new(RandomState::new().hash_one(()))),
+        })
+    }
+
+    /// Makes its random operators draw from `rng`, so that a run can be repeated. Otherwise their seed comes from the system.
+    pub fn seed(&mut self, rng: &mut Rng) {
+        self.stream = Stream::new(rng);
     }
 
     /// What it takes, in order.
@@ -169,24 +199,25 @@ impl Model {
         &self.program.outputs
     }
 
-    /// Builds its outputs, which are as lazy as any tensor. Only a value that decides a shape is evaluated now.
+    /// Builds its outputs, which are as lazy as any tensor. Only a value that decides a shape or a branch is evaluated now, and
+    /// what a long loop carries.
     ///
     /// # Errors
     /// If the inputs do not fit the signature, or an operator cannot take what it is given.
     pub fn forward(&self, inputs: &[Value]) -> Result<Vec<Value>> {
-        let Program { path, graph, opset, .. } = &*self.program;
+        let Program { path, graph, edges, opset, .. } = &*self.program;
         signature::check(self.inputs(), inputs).map_err(|problem| Error::file(path, problem))?;
-        let mut edges: Vec<Option<Edge>> = inputs
-            .iter()
-            .zip(self.inputs())
-            .map(|(input, port)| Some((&input.cast(port.element_type())).into()))
-            .collect();
-        edges.resize(self.program.edges, None);
+        let mut run =
+            Run { edges: vec![None; *edges], opset: *opset, stream: &self.stream, trips: 0, steps: 0 };
         for weight in &self.weights {
-            edges[weight.edge] = Some(weight.read());
+            run.edges[weight.edge] = Some(weight.read().into());
         }
-        let outputs =
-            shape_error::attempt(|| graph.build(&mut edges, *opset)).map_err(Error::custom).flatten();
+        let build = || {
+            let items =
+                inputs.iter().zip(self.inputs()).map(|(input, port)| input.cast(port.element_type()).item());
+            graph.build(items.collect::<Result<_>>()?, &mut run)
+        };
+        let outputs = shape_error::attempt(build).map_err(Error::custom).flatten();
         Ok(outputs.map_err(|error| about(path, error))?.iter().map(Value::from).collect())
     }
 }

@@ -17,8 +17,21 @@ pub(super) struct Model {
 pub(super) struct Function {
     #[prost(string, tag = "1")]
     pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub outputs: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub nodes: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opsets: Vec<Opset>,
     #[prost(string, tag = "10")]
     pub domain: String,
+    /// The attributes that have a default.
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -57,6 +70,8 @@ pub(super) struct Node {
     pub attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -82,6 +97,9 @@ pub(super) struct Attribute {
     /// Which of the fields above it uses.
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// Within a function: the attribute of the call that it stands for.
+    #[prost(string, tag = "21")]
+    pub reference: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -130,9 +148,18 @@ pub(super) struct ValueInfo {
 
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Type {
-    /// `None` for sequences, maps and optional values.
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(message, optional, tag = "4")]
+    pub sequence: Option<Container>,
+    #[prost(message, optional, tag = "9")]
+    pub optional: Option<Container>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Container {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub element: Option<Box<Type>>,
 }
 
 #[derive(Clone, PartialEq, Message)]

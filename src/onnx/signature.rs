@@ -4,8 +4,10 @@ use std::fmt;
 
 use super::element::ElementType;
 use super::proto;
-use super::value::Value;
+use super::tensors::checked_shape;
+use super::value::{Edge, Value};
 use crate::error::{Error, Escaped, Result, short_name};
+use crate::graph::Node;
 use crate::ir::DType;
 
 #[derive(Clone, Debug)]
@@ -20,6 +22,8 @@ enum Axis {
 pub struct Port {
     name: String,
     element_type: ElementType,
+    is_sequence: bool,
+    is_optional: bool,
     /// `None` if not even their number is known.
     axes: Option<Vec<Axis>>,
 }
@@ -29,9 +33,14 @@ impl Port {
         let about = |error: &dyn fmt::Display| {
             Error::custom(format_args!("for `{}`, {error}", short_name(&info.name)))
         };
-        let tensor = info.kind.as_ref().and_then(|kind| kind.tensor.as_ref());
+        let mut kind = info.kind.as_ref();
+        let optional = kind.and_then(|kind| kind.optional.as_ref());
+        kind = optional.map_or(kind, |optional| optional.element.as_deref());
+        let sequence = kind.and_then(|kind| kind.sequence.as_ref());
+        kind = sequence.map_or(kind, |sequence| sequence.element.as_deref());
+        let tensor = kind.and_then(|kind| kind.tensor.as_ref());
         let tensor =
-            tensor.ok_or_else(|| about(&"sequences, maps and optional values are not implemented"))?;
+            tensor.ok_or_else(|| about(&"maps, sparse tensors and nested sequences are not implemented"))?;
         let axis = |axis: &proto::Axis| match axis.size.and_then(|size| size.try_into().ok()) {
             Some(size) => Axis::Fixed(size),
             None if axis.name.is_empty() || axis.name == "?" => Axis::Unknown,
@@ -40,6 +49,8 @@ impl Port {
         Ok(Self {
             name: info.name.clone(),
             element_type: ElementType::of(tensor.element_type.into()).map_err(|error| about(&error))?,
+            is_sequence: sequence.is_some(),
+            is_optional: optional.is_some(),
             axes: tensor.shape.as_ref().map(|shape| shape.axes.iter().map(axis).collect()),
         })
     }
@@ -58,6 +69,35 @@ impl Port {
     pub fn element_type(&self) -> ElementType {
         self.element_type
     }
+
+    /// Whether it is a [sequence](Value::sequence) of such tensors.
+    pub fn is_sequence(&self) -> bool {
+        self.is_sequence
+    }
+
+    /// Whether it may be [absent](Value::absent).
+    pub fn is_optional(&self) -> bool {
+        self.is_optional
+    }
+
+    /// A stack of none of these, in which sizes that the file leaves open are 0.
+    pub(super) fn empty_stack(&self) -> Result<Edge> {
+        let sizes =
+            self.axes.iter().flatten().map(|axis| if let Axis::Fixed(size) = axis { *size } else { 0 });
+        let shape = checked_shape(&[0].into_iter().chain(sizes).collect::<Vec<_>>())?;
+        Ok(Edge::typed(&Node::constant(0.0, &shape, self.dtype()), self.element_type))
+    }
+
+    /// Whether `value` is one such tensor, apart from its named sizes.
+    fn admits(&self, value: &Value) -> bool {
+        let fits = |(axis, size): (&Axis, &usize)| !matches!(axis, Axis::Fixed(fixed) if fixed != size);
+        let sizes = value.sizes();
+        value.node().is_ok_and(|node| node.dtype() == self.dtype())
+            && self
+                .axes
+                .as_ref()
+                .is_none_or(|axes| axes.len() == sizes.len() && axes.iter().zip(sizes).all(fits))
+    }
 }
 
 impl fmt::Display for Port {
@@ -71,7 +111,9 @@ impl fmt::Display for Port {
             .axes
             .as_ref()
             .map_or("..".to_owned(), |axes| axes.iter().map(axis).collect::<Vec<_>>().join(", "));
-        write!(f, "{} {} [{axes}]", Escaped(&self.name), self.element_type)
+        let optional = if self.is_optional { "optional " } else { "" };
+        let sequence = if self.is_sequence { "sequence of " } else { "" };
+        write!(f, "{} {optional}{sequence}{} [{axes}]", Escaped(&self.name), self.element_type)
     }
 }
 
@@ -82,27 +124,29 @@ pub(super) fn check(ports: &[Port], inputs: &[Value]) -> Result<(), String> {
     }
     let mut named: Vec<(&str, usize)> = Vec::new();
     for (port, input) in ports.iter().zip(inputs) {
-        let mismatch =
-            || format!("it takes `{port}`, but is given {} {:?}", input.element_type(), input.sizes());
-        if port.dtype() != input.dtype()
-            || port.axes.as_ref().is_some_and(|axes| axes.len() != input.sizes().len())
-        {
-            return Err(mismatch());
+        let mismatch = |given: &Value| format!("it takes `{port}`, but is given {}", given.description());
+        match input.elements() {
+            _ if port.is_optional && input.is_absent() => continue,
+            // The tensors of a sequence may differ in their named sizes.
+            Some(elements) if port.is_sequence => match elements.iter().find(|element| !port.admits(element))
+            {
+                Some(other) => return Err(format!("{} in it", mismatch(other))),
+                None => continue,
+            },
+            _ if port.is_sequence || !port.admits(input) => return Err(mismatch(input)),
+            _ => {}
         }
         for (axis, &size) in port.axes.iter().flatten().zip(input.sizes()) {
-            match axis {
-                Axis::Fixed(fixed) if *fixed != size => return Err(mismatch()),
-                Axis::Named(name) => match named.iter().find(|(known, _)| known == name) {
-                    Some((_, earlier)) if *earlier != size => {
-                        return Err(format!(
-                            "{}, and `{}` has been {earlier} before",
-                            mismatch(),
-                            Escaped(name)
-                        ));
-                    }
-                    _ => named.push((name, size)),
-                },
-                _ => {}
+            let Axis::Named(name) = axis else { continue };
+            match named.iter().find(|(known, _)| known == name) {
+                Some((_, earlier)) if *earlier != size => {
+                    return Err(format!(
+                        "{}, and `{}` has been {earlier} before",
+                        mismatch(input),
+                        Escaped(name)
+                    ));
+                }
+                _ => named.push((name, size)),
             }
         }
     }

@@ -46,8 +46,8 @@ pub(super) struct Stored {
 
 /// Reads the tensors of one model.
 pub(super) struct Reader<'a> {
-    /// The model's file.
-    model: &'a Path,
+    /// The model's file, if it has one.
+    model: Option<&'a Path>,
     /// Its contents, which the tensors' raw data are parts of.
     contents: &'a Bytes,
     /// Each file of external data, with how many of its bytes no tensor has claimed.
@@ -55,7 +55,7 @@ pub(super) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(model: &'a Path, contents: &'a Bytes) -> Self {
+    pub fn new(model: Option<&'a Path>, contents: &'a Bytes) -> Self {
         Self { model, contents, files: HashMap::new() }
     }
 
@@ -175,7 +175,9 @@ impl<'a> Reader<'a> {
 
     /// A link may lead to where the model's own file really is, as in the hub's cache, and nowhere else.
     fn within_folder(&self, location: &str) -> Result<std::path::PathBuf> {
-        let model = self.model;
+        let model = self.model.ok_or_else(|| {
+            Error::custom("it has external data, so the model must be opened from its file")
+        })?;
         let outside = || {
             Error::custom(format_args!(
                 "its external data `{}` is no file within the model's folder",

@@ -1,9 +1,11 @@
 //! What flows along the edges of a graph.
 
 use std::cell::OnceCell;
+use std::rc::Rc;
 
 use super::element::ElementType;
 use super::fold::Small;
+use super::item::Item;
 use super::origin::Origin;
 use crate::backend::Device;
 use crate::error::{Error, Result};
@@ -13,50 +15,83 @@ use crate::shape::Shape;
 use crate::tensor::{Tensor, raw};
 
 /// A tensor of any shape and element type. Make one with `From`.
+///
+/// A few models also take or give sequences of tensors, or optional values that are absent.
 #[derive(Clone)]
-pub struct Value {
-    node: Node,
-    element_type: ElementType,
+pub struct Value(Content);
+
+#[derive(Clone)]
+enum Content {
+    Tensor(Node, ElementType),
+    Sequence(Vec<Value>),
+    Absent,
 }
 
 impl std::fmt::Debug for Value {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Value {} {:?}", self.element_type, self.sizes())
+        write!(f, "Value {}", self.description())
     }
 }
 
 impl<S: Shape, T: Element> From<Tensor<S, T>> for Value {
     fn from(tensor: Tensor<S, T>) -> Self {
-        Self { node: tensor.node().clone(), element_type: T::DTYPE.into() }
+        Self(Content::Tensor(tensor.node().clone(), T::DTYPE.into()))
     }
 }
 
 impl From<&Edge> for Value {
     fn from(edge: &Edge) -> Self {
-        Self { node: edge.node().clone(), element_type: edge.element_type() }
+        Self(Content::Tensor(edge.node().clone(), edge.element_type()))
     }
 }
 
-impl From<&Value> for Edge {
-    fn from(value: &Value) -> Self {
-        Self::typed(&value.node, value.element_type)
+impl From<&Item> for Value {
+    fn from(item: &Item) -> Self {
+        match item {
+            Item::Tensor(edge) => edge.into(),
+            Item::Sequence(_) => Self::sequence(item.edges()),
+            Item::Absent => Self::absent(),
+        }
     }
 }
 
 impl Value {
-    /// Those of its axes.
+    /// A sequence of tensors, whose shapes may differ.
+    pub fn sequence(tensors: impl IntoIterator<Item: Into<Self>>) -> Self {
+        Self(Content::Sequence(tensors.into_iter().map(Into::into).collect()))
+    }
+
+    /// An optional value that is not there. One that is there is just that value.
+    pub fn absent() -> Self {
+        Self(Content::Absent)
+    }
+
+    /// Its tensors, if it is a sequence.
+    pub fn elements(&self) -> Option<&[Self]> {
+        if let Content::Sequence(elements) = &self.0 { Some(elements) } else { None }
+    }
+
+    /// Whether it is an optional value that is not there.
+    pub fn is_absent(&self) -> bool {
+        matches!(self.0, Content::Absent)
+    }
+
+    /// Those of its axes. What is no tensor has none.
     pub fn sizes(&self) -> &[usize] {
-        self.node.shape()
+        if let Content::Tensor(node, _) = &self.0 { node.shape() } else { &[] }
     }
 
-    /// The element type of its tensor.
+    /// The element type of its tensors, and `f32` if it has none.
     pub fn dtype(&self) -> DType {
-        self.node.dtype()
+        self.element_type().dtype()
     }
 
-    /// Its element type in the graph, which may be narrower than that of its tensor.
+    /// Its element type in the graph, which may be narrower than that of its tensors.
     pub fn element_type(&self) -> ElementType {
-        self.element_type
+        match &self.0 {
+            Content::Tensor(_, element_type) => *element_type,
+            _ => self.elements().and_then(<[Self]>::first).map_or(DType::F32.into(), Self::element_type),
+        }
     }
 
     /// The same values on `device`.
@@ -64,36 +99,73 @@ impl Value {
     /// # Errors
     /// As for [`Tensor::to_device`].
     pub fn to_device(&self, device: Device) -> Result<Self> {
-        Ok(Self { node: raw::to_device(&self.node, device)?, ..*self })
-    }
-
-    pub(super) fn node(&self) -> &Node {
-        &self.node
+        Ok(Self(match &self.0 {
+            Content::Tensor(node, element_type) => {
+                Content::Tensor(raw::to_device(node, device)?, *element_type)
+            }
+            Content::Sequence(all) => {
+                Content::Sequence(all.iter().map(|it| it.to_device(device)).collect::<Result<_>>()?)
+            }
+            Content::Absent => Content::Absent,
+        }))
     }
 
     /// Converted as by ONNX's `Cast`.
     #[must_use]
     pub fn cast(&self, element_type: ElementType) -> Self {
-        if element_type == self.element_type {
-            return self.clone();
+        match &self.0 {
+            Content::Tensor(node, own) if *own != element_type => {
+                // Infinities of FLOAT8E5M2 stay what they are.
+                let saturates = element_type != ElementType::F8E5M2;
+                Self(Content::Tensor(element_type.convert(node, saturates), element_type))
+            }
+            Content::Sequence(all) => Self::sequence(all.iter().map(|it| it.cast(element_type))),
+            _ => self.clone(),
         }
-        // Infinities of FLOAT8E5M2 stay what they are.
-        let saturates = element_type != ElementType::F8E5M2;
-        Self { node: element_type.convert(&self.node, saturates), element_type }
     }
 
     /// As a tensor, whose shape may be [`Any`](crate::shape::Any).
     ///
     /// # Errors
-    /// If it has another shape or element type.
+    /// If it is no tensor, or has another shape or element type.
     pub fn typed<S: Shape, T: Element>(&self) -> Result<Tensor<S, T>> {
-        if self.dtype() != T::DTYPE {
+        let node = self.node()?;
+        if node.dtype() != T::DTYPE {
             return Err(Error::shape(
                 "typed",
-                format!("the value is {}, and not {}", self.dtype(), T::DTYPE),
+                format!("the value is {}, and not {}", node.dtype(), T::DTYPE),
             ));
         }
-        crate::DynTensor::<T>::wrap(self.node.clone()).typed()
+        crate::DynTensor::<T>::wrap(node.clone()).typed()
+    }
+
+    pub(super) fn description(&self) -> String {
+        match &self.0 {
+            Content::Tensor(node, element_type) => format!("{element_type} {:?}", node.shape()),
+            Content::Sequence(all) => format!("a sequence of {}", all.len()),
+            Content::Absent => "nothing".to_owned(),
+        }
+    }
+
+    pub(super) fn node(&self) -> Result<&Node> {
+        match &self.0 {
+            Content::Tensor(node, _) => Ok(node),
+            _ => Err(Error::custom(format_args!("the value is {}, and no tensor", self.description()))),
+        }
+    }
+
+    pub(super) fn edge(&self) -> Result<Edge> {
+        Ok(Edge::typed(self.node()?, self.element_type()))
+    }
+
+    pub(super) fn item(&self) -> Result<Item> {
+        match &self.0 {
+            Content::Tensor(..) => self.edge().map(Item::Tensor),
+            Content::Sequence(all) => Item::sequence_of(
+                all.iter().map(Self::edge).collect::<Result<Vec<_>>>()?.into_iter().map(Rc::new),
+            ),
+            Content::Absent => Ok(Item::Absent),
+        }
     }
 }
 

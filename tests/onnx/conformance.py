@@ -1,7 +1,7 @@
 """Holds `examples/onnx` to the single-node tests of Python's `onnx`, and to ONNX Runtime on whole models.
 
-Usage: `python conformance.py BUILT_EXAMPLE [nodes] [models]`. The tests in `passing.txt` must pass, and all others must be
-refused by name. When an operator is added, the script prints the names to add to that list.
+Usage: `python conformance.py BUILT_EXAMPLE [nodes] [models] [speech]`. The tests in `passing.txt` must pass, and all others must
+be refused by name or draw random numbers. When an operator is added, the script prints the names to add to that list.
 """
 
 import collections
@@ -23,9 +23,16 @@ PASSING = Path(__file__).with_name("passing.txt")
 
 def run(example: str, model: Path, inputs: Arrays, folder: Path) -> Arrays | str:
     """The outputs, or the line that says why there are none."""
-    np.savez(folder / "in.npz", **{name: widened(array) for name, array in inputs.items()})
+    np.savez(folder / "in.npz", **{name: widened(array) for name, array in flattened(inputs).items()})
     done = subprocess.run([example, model, folder / "in.npz", folder / "out.npz"], capture_output=True, text=True)
     return dict(np.load(folder / "out.npz")) if done.returncode == 0 else done.stderr.strip()
+
+
+def flattened(values: Arrays) -> Arrays:
+    """With an entry for each tensor of a sequence, and none for an optional value that is absent."""
+    tensors = {name: value for name, value in values.items() if value is not None and not isinstance(value, list)}
+    sequences = {name: value for name, value in values.items() if isinstance(value, list)}
+    return tensors | {f"{name}.{at}": tensor for name, value in sequences.items() for at, tensor in enumerate(value)}
 
 
 def widened(value: Any) -> Any:
@@ -51,6 +58,17 @@ def agrees(got: Any, expected: Any, case: Any) -> bool:
     return bool(np.allclose(got, expected, rtol, case.atol, True) if got.dtype.kind == "f" else np.array_equal(got, expected))
 
 
+def is_possible(got: Arrays, inputs: list[Any], case: Any) -> bool:
+    """For a random operator, whose test expects the very numbers of NumPy's generator. `tests/suite` checks their odds."""
+    outputs, expected = [got[port.name] for port in case.model.graph.output], case.data_sets[0][1]
+    if [(y.shape, y.dtype) for y in outputs] != [(y.shape, y.dtype) for y in expected]:
+        return False
+    if case.name.startswith("test_bernoulli"):
+        return bool(np.isin(outputs[0], [0, 1]).all())
+    is_kept = outputs[1] if len(outputs) > 1 else outputs[0] != 0
+    return bool(0 < is_kept.mean() < 1 and np.allclose(outputs[0], inputs[0] * is_kept / (1 - inputs[1])))
+
+
 def nodes(example: str, folder: Path) -> bool:
     from onnx.backend.test.case.node import collect_testcases
 
@@ -59,10 +77,13 @@ def nodes(example: str, folder: Path) -> bool:
         onnx.save(case.model, folder / "model.onnx")
         (inputs, expected), graph = case.data_sets[0], case.model.graph
         got = run(example, folder / "model.onnx", {port.name: x for port, x in zip(graph.input, inputs, strict=True)}, folder)
+        wanted = flattened({port.name: y for port, y in zip(graph.output, expected, strict=True)})
         if isinstance(got, str):
             is_named = "not implemented" in got and len(got.splitlines()) == 1
             outcomes["refused" if is_named else "failed"].append(f"{case.name}: {got}")
-        elif all(agrees(got[port.name], wanted, case) for port, wanted in zip(graph.output, expected, strict=True)):
+        elif case.name.startswith(("test_bernoulli", "test_training_dropout")) and "zero_ratio" not in case.name:
+            outcomes["random" if is_possible(got, inputs, case) else "failed"].append(f"{case.name}: an impossible value")
+        elif got.keys() == wanted.keys() and all(agrees(got[name], y, case) for name, y in wanted.items()):
             outcomes["passed"].append(case.name)
         else:
             outcomes["failed"].append(f"{case.name}: a wrong value")
@@ -126,11 +147,58 @@ def exported(folder: Path) -> Iterator[tuple[Path, list[Arrays]]]:
             yield path, inputs
 
 
-def models(example: str, folder: Path) -> bool:
+def in_stages(path: Path, cuts: list[str], inputs: Arrays, folder: Path) -> tuple[Path, Arrays]:
+    """The model with each of `cuts` as an output, and with its readers taking ONNX Runtime's value of it as an input."""
+    import onnxruntime
+
+    model = onnx.load(path)
+    model.graph.output.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in cuts)
+    values = onnxruntime.InferenceSession(model.SerializeToString()).run(cuts, inputs)
+    given = {name: f"stage{at}" for at, name in enumerate(cuts)}
+    for node in model.graph.node:
+        node.input[:] = [given.get(name, name) for name in node.input]
+    model.graph.input.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in given.values())
+    onnx.save(model, folder / "stages.onnx")
+    return folder / "stages.onnx", inputs | dict(zip(given.values(), values, strict=True))
+
+
+def voices(example: str, folder: Path) -> Iterator[tuple[Path, list[Arrays]]]:
+    """The same for text to speech. Each says "hello world" in its own phonemes."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    def speak(path: Path, inputs: Arrays) -> Any:
+        got = run(example, path, inputs, folder)
+        if isinstance(got, str):
+            raise SystemExit(got)
+        (wave,) = got.values()
+        assert np.isfinite(wave).all(), f"{path.name} gives NaN"
+        return wave
+
+    piper = Path(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"))
+    ids = [1, 0, *(n for phoneme in [20, 59, 24, 120, 27, 100, 3, 35, 120, 62, 122, 24, 17] for n in (phoneme, 0)), 2]
+    text = {"input": np.array([ids]), "input_lengths": np.array([len(ids)])}
+    # The first and the last of its scales are those of its noise.
+    noisy = text | {"scales": np.array([0.667, 1, 0.8], np.float32)}
+    assert not np.array_equal(speak(piper, noisy), speak(piper, noisy)), "piper draws no new noise"
+    yield piper, [text | {"scales": np.array([0, 1, 0], np.float32)}]
+
+    kokoro = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    text = {"input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 0]])}
+    text |= {"style": np.zeros((1, 256), np.float32), "speed": np.ones(1, np.float32)}
+    assert speak(kokoro, text).shape == onnxruntime.InferenceSession(kokoro).run(None, text)[0].shape
+    # It takes sines of phases that reach 1e5, and then the angles of bins that hold only rounding errors. So only the stages between
+    # those steps can be compared closely.
+    cuts = ["Unsqueeze", "generator/m_source/l_sin_gen/Resize_1", "generator/STFT"]
+    path, inputs = in_stages(kokoro, [f"/decoder/decoder/{name}_output_0" for name in cuts], text, folder)
+    yield path, [inputs]
+
+
+def compared(example: str, folder: Path, cases: Iterator[tuple[Path, list[Arrays]]]) -> bool:
     import onnxruntime
 
     errors = []
-    for path, all_inputs in exported(folder):
+    for path, all_inputs in cases:
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         for inputs in all_inputs:
             got = run(example, path, inputs, folder)
@@ -143,9 +211,17 @@ def models(example: str, folder: Path) -> bool:
     return all(error < 1e-4 for error in errors)
 
 
+def models(example: str, folder: Path) -> bool:
+    return compared(example, folder, exported(folder))
+
+
+def speech(example: str, folder: Path) -> bool:
+    return compared(example, folder, voices(example, folder))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
-        parts = {"nodes": nodes, "models": models}
+        parts = {"nodes": nodes, "models": models, "speech": speech}
         verdicts = [parts[name](sys.argv[1], Path(scratch)) for name in sys.argv[2:] or parts]
     sys.exit(not all(verdicts))

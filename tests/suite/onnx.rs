@@ -144,10 +144,7 @@ fn a_product_of_integers_is_exact_or_an_error() -> Result<()> {
 #[test]
 fn all_that_is_missing_is_named_and_can_be_supplied() -> Result<()> {
     let refusal = error_message(Model::open(fixture("refused.onnx")));
-    assert_contains(
-        &refusal,
-        &["refused.onnx", "`Det`", "`com.example.Blur`", "`Softmax with temperature`", "own Swish"],
-    );
+    assert_contains(&refusal, &["refused.onnx", "`com.example.Blur`", "`Softmax with temperature`"]);
     let operators = Operators::new().with("com.example.Scale", |call| {
         Ok(vec![(call.input(0).unwrap().typed::<Any, f32>()? * call.float("factor")?.unwrap()).into()])
     });

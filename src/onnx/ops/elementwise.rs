@@ -148,12 +148,12 @@ pub(super) fn cast(call: &Call) -> Result<Outputs> {
 /// Of two bounds that cross, the upper one wins.
 pub(super) fn clip(call: &Call) -> Result<Outputs> {
     let mut x = call.node(0)?.clone();
-    if let Some(low) = call.optional(1) {
-        let low = beside(low, &x)?;
+    if let Some(low) = call.moved_float("min", 1)? {
+        let low = beside(&low, &x)?;
         x = x.except_where(&x.lt(&low), &low);
     }
-    if let Some(high) = call.optional(2) {
-        let high = beside(high, &x)?;
+    if let Some(high) = call.moved_float("max", 2)? {
+        let high = beside(&high, &x)?;
         x = x.except_where(&x.gt(&high), &high);
     }
     one(x)
@@ -183,11 +183,4 @@ pub(super) fn hard_sigmoid(x: &Node, slope: f64, offset: f64) -> Node {
 pub(super) fn shrink(call: &Call) -> Result<Outputs> {
     let (bias, limit) = (call.number("bias", 0.0)?, call.number("lambd", 0.5)?);
     real(call, |x| x.lt(-limit).select(&x.add(bias), &x.sub(bias).only_where(&x.gt(limit), 0.0)))
-}
-
-pub(super) fn dropout(call: &Call) -> Result<Outputs> {
-    let drops = call.one_int(2, Some(0))? != 0 && call.float_input(1)?.is_none_or(|ratio| ratio[0] != 0.0);
-    require(!drops, "`training_mode` is not implemented")?;
-    let x = call.edge(0)?;
-    Ok(smallvec![x.clone(), Node::constant(1.0, x.shape(), DType::Bool).into()])
 }

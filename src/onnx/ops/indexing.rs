@@ -70,14 +70,33 @@ pub(super) fn gather_nd(call: &Call) -> Result<Outputs> {
     one(raw(&table).gather_rows(&raw(&rows))?)
 }
 
-fn reduction(call: &Call) -> Result<Option<Reduction>> {
-    Ok(match call.choice("reduction", &["none", "add", "mul", "max", "min"])? {
-        "add" => Some(Reduction::Sum),
-        "mul" => Some(Reduction::Prod),
-        "max" => Some(Reduction::Max),
-        "min" => Some(Reduction::Min),
-        _ => None,
-    })
+/// `x` with `updates` at the places `index` along its first axis, combined as the attribute `reduction` says.
+fn scattered(call: &Call, x: &Node, index: &Node, updates: &Node) -> Result<Node> {
+    let scatter =
+        |x: &Node, updates: &Node, reduction| raw(x).scatter(0, &raw(index), &raw(updates), reduction);
+    let reduction = match call.choice("reduction", &["none", "add", "mul", "max", "min", "mean"])? {
+        "add" => Reduction::Sum,
+        "mul" => Reduction::Prod,
+        "max" => Reduction::Max,
+        "min" => Reduction::Min,
+        "none" => return scatter(x, updates, None),
+        _ => {
+            // The old value counts as one, and a mean of integers is rounded down.
+            let dtype = if x.dtype().is_float() {
+                DType::F64
+            } else if x.dtype() == DType::U64 {
+                DType::U64
+            } else {
+                DType::I64
+            };
+            let ones = |like: &Node| Node::constant(1.0, like.shape(), dtype);
+            let sums = scatter(&x.cast(dtype), &updates.cast(dtype), Some(Reduction::Sum))?;
+            let counts = scatter(&ones(x), &ones(updates), Some(Reduction::Sum))?;
+            let sums = if dtype.is_float() { sums } else { sums.sub(sums.floored_rem(&counts)) };
+            return Ok(sums.div(counts).cast(x.dtype()));
+        }
+    };
+    scatter(x, updates, Some(reduction))
 }
 
 pub(super) fn scatter_elements(call: &Call) -> Result<Outputs> {
@@ -86,10 +105,10 @@ pub(super) fn scatter_elements(call: &Call) -> Result<Outputs> {
     same_type(x, updates)?;
     corner(x, index, axis)?;
     let coordinates = (0..x.rank()).map(|at| if at == axis { index.clone() } else { places(index, at) });
-    let flat = |x: &Node| raw(&x.reshape(&[x.len()]));
+    let flat = |x: &Node| x.reshape(&[x.len()]);
     let targets = flat_position(coordinates, x.shape())?.expand(index.shape());
     let updates = reshape(updates, index.shape())?;
-    one(flat(x).scatter(0, &flat(&targets), &flat(&updates), reduction(call)?)?.reshape(x.shape()))
+    one(scattered(call, &flat(x), &flat(&targets), &flat(&updates))?.reshape(x.shape()))
 }
 
 pub(super) fn scatter_nd(call: &Call) -> Result<Outputs> {
@@ -98,10 +117,8 @@ pub(super) fn scatter_nd(call: &Call) -> Result<Outputs> {
     let (table, rows) = rows_at(x, call.node(1)?, 0)?;
     let width = count(&table.shape()[1..]);
     let rows = rows.reshape(&[rows.len(), 1]).expand(&[rows.len(), width]);
-    let table = raw(&table.reshape(&[table.shape()[0], width]));
-    one(table
-        .scatter(0, &raw(&rows), &raw(&reshape(updates, rows.shape())?), reduction(call)?)?
-        .reshape(x.shape()))
+    let table = table.reshape(&[table.shape()[0], width]);
+    one(scattered(call, &table, &rows, &reshape(updates, rows.shape())?)?.reshape(x.shape()))
 }
 
 /// A vector with one value for each item along `axis`, in a shape that broadcasts to that of `x`.
@@ -158,7 +175,7 @@ pub(super) fn compress(call: &Call) -> Result<Outputs> {
 
 pub(super) fn top_k(call: &Call) -> Result<Outputs> {
     let x = call.node(0)?;
-    let count = checked_shape(&[call.one_int(1, None)?])?[0];
+    let count = checked_shape(&[call.one_int(1, call.int("k")?)?])?[0];
     let axis = call.axis("axis", -1, x.rank())? as isize;
     let [values, places] = raw(x).sorted("TopK", axis, call.flag("largest", true)?, Some(count))?;
     all([values, places.cast(DType::I64)])

@@ -3,33 +3,45 @@
 mod attention;
 mod bits;
 mod checked;
+mod control;
 mod create;
+mod determinant;
 mod elementwise;
 mod indexing;
+mod items;
 mod linear;
+mod linear_attention;
 mod loss;
 mod microsoft;
 mod movement;
 mod narrow;
 mod norm;
+mod packing;
 mod quantize;
+mod random;
 mod recurrent;
 mod reduce;
 mod resize;
+mod sampling;
+mod selection;
+mod sequence;
+mod signal;
 mod standard;
+mod taps;
+mod unpool;
 mod window;
 
 pub(super) use movement::{Range, ranges, reshaped, squeezed, unsqueezed};
 pub(super) use narrow::pass_on_type;
+pub(super) use random::is_random;
 use smallvec::SmallVec;
 
-use super::call::Call;
+use super::graph::Function;
 use super::value::Edge;
-use crate::error::Result;
 
 pub(super) type Outputs = SmallVec<[Edge; 1]>;
 
-pub(super) const OLDEST_OPSET: i64 = 11;
+pub(super) const OLDEST_OPSET: i64 = 7;
 pub(super) const NEWEST_OPSET: i64 = 29;
 
 pub(super) struct Operator {
@@ -38,8 +50,7 @@ pub(super) struct Operator {
     pub attributes: &'static str,
     /// The oldest opset in which it means what it means here.
     pub since: i64,
-    /// `None` for `If`.
-    pub function: Option<fn(&Call) -> Result<Outputs>>,
+    pub function: Function,
 }
 
 /// Whether an input says how an operator works, and so is not learnt.
@@ -48,7 +59,8 @@ pub(super) fn is_setting(operator: &str, input: usize) -> bool {
         "Resize" | "Clip" | "Pad" | "Dropout" | "Pow" | "OneHot" | "QuantizeLinear" | "DequantizeLinear" => {
             input > 0
         }
-        "RotaryEmbedding" => input > 0,
+        "RotaryEmbedding" | "Upsample" | "STFT" => input > 0,
+        "NonMaxSuppression" | "MelWeightMatrix" => input > 1,
         "SoftmaxCrossEntropyLoss" | "NegativeLogLikelihoodLoss" => input == 2,
         other => other == "Range",
     }
@@ -66,20 +78,17 @@ macro_rules! operators {
             name: $name,
             attributes: [$($attributes,)? ""][0],
             since: [$($since,)? $crate::onnx::ops::OLDEST_OPSET][0],
-            function: Some(|$call| $body),
+            function: $crate::onnx::graph::Function::OnTensors(|$call| $body),
         }),*];
     };
 }
 use operators;
 
-const IF: Operator =
-    Operator { name: "If", attributes: "then_branch else_branch", since: OLDEST_OPSET, function: None };
-
 /// The operator of a name, which has its domain and a dot before it unless that is ONNX's own.
 pub(super) fn find(name: &str) -> Option<&'static Operator> {
     match name.strip_prefix("com.microsoft.") {
         Some(name) => microsoft::OPERATORS.iter().find(|operator| operator.name == name),
-        None => standard::OPERATORS.iter().chain([&IF]).find(|operator| operator.name == name),
+        None => standard::OPERATORS.iter().chain(items::OPERATORS).find(|operator| operator.name == name),
     }
 }
 
@@ -89,7 +98,10 @@ mod tests {
     fn the_manual_lists_each_operator() {
         let words: Vec<&str> =
             include_str!("../../../docs/onnx.md").split(|letter: char| !letter.is_alphanumeric()).collect();
-        let operators = super::standard::OPERATORS.iter().chain(super::microsoft::OPERATORS);
+        let operators = super::standard::OPERATORS
+            .iter()
+            .chain(super::items::OPERATORS)
+            .chain(super::microsoft::OPERATORS);
         let missing: Vec<_> = operators.map(|it| it.name).filter(|name| !words.contains(name)).collect();
         assert!(missing.is_empty(), "{missing:?}");
     }

@@ -85,23 +85,29 @@ pub(super) fn split(call: &Call) -> Result<Outputs> {
     let x = call.node(0)?;
     let axis = call.axis("axis", 0, x.rank())?;
     let (whole, parts) = (x.shape()[axis], call.step.outputs.len().max(1));
-    let sizes: Vec<usize> = match call.moved_list("split", 1)? {
-        Some(sizes) => sizes.iter().map(|&size| size.try_into().unwrap_or(usize::MAX)).collect(),
-        None => (0..parts)
-            .map(|part| whole.div_ceil(parts).min(whole.saturating_sub(part * whole.div_ceil(parts))))
-            .collect(),
-    };
-    let total = sizes.iter().copied().fold(0, usize::saturating_add);
+    let even = whole.div_ceil(parts);
+    let sizes = call.moved_list("split", 1)?;
+    let sizes = sizes.unwrap_or_else(|| {
+        (0..parts).map(|part| even.min(whole.saturating_sub(part * even)) as i64).collect()
+    });
+    require(sizes.len() == parts, format_args!("it has {} sizes for {parts} parts", sizes.len()))?;
+    all(pieces(x, axis, &sizes)?)
+}
+
+/// `x` cut along `axis`.
+pub(super) fn pieces(x: &Node, axis: usize, sizes: &[i64]) -> Result<Vec<Node>> {
+    let sizes: Vec<usize> = sizes.iter().map(|&size| size.try_into().unwrap_or(usize::MAX)).collect();
+    let (whole, total) = (x.shape()[axis], sizes.iter().copied().fold(0, usize::saturating_add));
     require(
-        total == whole && sizes.len() == parts,
-        format_args!("an axis of {whole} does not split into those {parts} parts"),
+        total == whole,
+        format_args!("an axis of {whole} does not split into those {} parts", sizes.len()),
     )?;
     let (mut pieces, mut start) = (Vec::new(), 0);
     for len in sizes {
         pieces.push(x.narrow(axis, start, len));
         start += len;
     }
-    all(pieces)
+    Ok(pieces)
 }
 
 /// What a slice takes of one axis.
@@ -115,9 +121,11 @@ pub(in crate::onnx) struct Range {
 
 pub(in crate::onnx) fn ranges(call: &Call) -> Result<Vec<Range>> {
     let shape = call.edge(0)?.shape();
-    let (starts, ends) = (call.list(1)?, call.list(2)?);
-    let axes =
-        positions(&call.int_input(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), shape.len())?;
+    let (starts, ends) = (call.required_list("starts", 1)?, call.required_list("ends", 2)?);
+    let axes = positions(
+        &call.moved_list("axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()),
+        shape.len(),
+    )?;
     let steps = call.int_input(4)?.unwrap_or_else(|| vec![1; starts.len()]);
     let is_valid = [starts.len(), ends.len(), steps.len()] == [axes.len(); 3] && !steps.contains(&0);
     require(is_valid, "it needs a start, an end and a step other than 0 for each axis")?;
@@ -190,10 +198,10 @@ pub(super) fn pad(call: &Call) -> Result<Outputs> {
     let x = call.node(0)?;
     let mode = call.choice("mode", &["constant", "edge", "reflect", "wrap"])?;
     let value = call
-        .optional(2)
+        .moved_float("value", 2)?
         .map_or_else(|| Ok(zero(x)), |value| checked::reshape(&value.cast(x.dtype()), &[]))?;
     let axes = call.int_input(3)?.map_or_else(|| Ok(x.all_axes()), |axes| positions(&axes, x.rank()))?;
-    let margins = call.list(1)?;
+    let margins = call.required_list("pads", 1)?;
     require(margins.len() == 2 * axes.len(), "it needs two margins for each axis")?;
     let mut axes_and_margins = axes.iter().zip(margins.iter().zip(&margins[axes.len()..]));
     one(axes_and_margins.try_fold(x.clone(), |x, (&axis, (&before, &after))| {

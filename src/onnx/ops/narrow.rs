@@ -11,7 +11,7 @@ pub(in crate::onnx) fn pass_on_type(operator: &str, call: &Call, outputs: &mut O
     let (input, count, wraps) = match operator {
         "Abs" | "Neg" | "Add" | "Sub" | "Mul" | "Div" | "Pow" | "Sum" | "Shrink" | "Einsum" => (0, 1, true),
         "BitwiseNot" | "BitShift" | "ReduceSum" | "ReduceProd" | "CumSum" | "CumProd" => (0, 1, true),
-        "Scatter" | "ScatterElements" | "ScatterND" | "Pad" => (0, 1, true),
+        "Scatter" | "ScatterElements" | "ScatterND" | "Pad" | "Col2Im" | "GridSample" => (0, 1, true),
         "Sign" | "Relu" | "Clip" | "Mod" | "Max" | "Min" | "BitwiseAnd" | "BitwiseOr" | "BitwiseXor" => {
             (0, 1, false)
         }

@@ -43,9 +43,20 @@ pub(super) fn rms(call: &Call) -> Result<Outputs> {
 pub(super) fn batch(call: &Call) -> Result<Outputs> {
     let x = call.real(0)?.widened();
     let dtype = call.node(0)?.dtype();
+    let eps = call.number("epsilon", 1e-5)?;
+    require(call.opset >= 14 || !call.wants(1), "training before opset 14 is not implemented")?;
+    if !call.flag("spatial", true)? {
+        // In opsets 7 and 8, each position may have statistics of its own.
+        let table = |at| reshape(&call.node(at)?.cast(x.dtype()), x.shape().get(1..).unwrap_or_default());
+        return one(x
+            .sub(table(3)?)
+            .mul(inverse_deviation(&table(4)?, eps))
+            .mul(table(1)?)
+            .add(table(2)?)
+            .cast(dtype));
+    }
     let vector = |at| by_channel(call.node(at)?, &x);
     let [weight, bias, mean, variance] = [vector(1)?, vector(2)?, vector(3)?, vector(4)?];
-    let eps = call.number("epsilon", 1e-5)?;
     let flat = |vector: &Node| vector.reshape(&[vector.len()]);
     if !call.flag("training_mode", false)? {
         let [weight, bias, mean, variance] = [weight, bias, mean, variance].each_ref().map(flat);

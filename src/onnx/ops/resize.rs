@@ -43,11 +43,23 @@ impl Axis {
     }
 }
 
+/// Whether it is an Upsample, or the Resize of opset 10. Those have only scales, and start both axes at their first element.
+fn is_upsample(call: &Call) -> bool {
+    call.opset < 11 || call.step.operator == "Upsample"
+}
+
+fn scales(call: &Call) -> Result<Option<Vec<f64>>> {
+    match call.floats("scales")? {
+        Some(scales) => Ok(Some(scales.iter().copied().map(f64::from).collect())),
+        None => call.float_input(if is_upsample(call) { 1 } else { 2 }),
+    }
+}
+
 /// Those that change, with their numbers.
 fn axes(call: &Call, x: &Node) -> Result<Vec<(usize, Axis)>> {
     let chosen = call.ints("axes")?.map_or_else(|| Ok(x.all_axes()), |axes| positions(axes, x.rank()))?;
     let old: Vec<f64> = chosen.iter().map(|&axis| x.shape()[axis] as f64).collect();
-    let (scales, new): (Vec<f64>, Vec<f64>) = match (call.float_input(2)?, call.float_input(3)?) {
+    let (scales, new): (Vec<f64>, Vec<f64>) = match (scales(call)?, call.float_input(3)?) {
         (Some(scales), None) if scales.len() == old.len() => scales
             .iter()
             .zip(&old)
@@ -96,9 +108,11 @@ fn vector(values: Vec<f64>) -> Node {
     Node::from_array(Array::from_vec(values, &[len]), None)
 }
 
-fn nearest(call: &Call, x: &Node, axis: usize, sources: &[f64]) -> Result<Node> {
+fn nearest(call: &Call, x: &Node, axis: usize, scale: f64, sources: &[f64]) -> Result<Node> {
     let round: fn(f64) -> f64 =
         match call.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])? {
+            _ if is_upsample(call) && scale < 1.0 => f64::ceil,
+            _ if is_upsample(call) => f64::floor,
             "round_prefer_floor" => |place| (place - 0.5).ceil(),
             "round_prefer_ceil" => |place| (place + 0.5).floor(),
             "floor" => f64::floor,
@@ -137,7 +151,11 @@ pub(super) fn resize(call: &Call) -> Result<Outputs> {
         "tf_crop_and_resize",
     ];
     let x = call.node(0)?;
-    let mapping = call.choice("coordinate_transformation_mode", &MAPPINGS)?;
+    let mapping = if is_upsample(call) {
+        "asymmetric"
+    } else {
+        call.choice("coordinate_transformation_mode", &MAPPINGS)?
+    };
     let kernel = match call.choice("mode", &["nearest", "linear", "cubic"])? {
         "linear" => Some(Kernel::Linear),
         "cubic" => Some(Kernel::Cubic(call.number("cubic_coeff_a", -0.75)?)),
@@ -150,7 +168,7 @@ pub(super) fn resize(call: &Call) -> Result<Outputs> {
         let sources = vector(try_collect(places.iter().copied())?);
         y = match kernel {
             Some(kernel) => interpolated(call, &y, axis, sizes, &sources, kernel)?,
-            None => nearest(call, &y, axis, &places)?,
+            None => nearest(call, &y, axis, sizes.scale, &places)?,
         };
         if mapping == "tf_crop_and_resize" {
             let is_outside = sources.lt(0.0).max(sources.gt(sizes.old as f64 - 1.0));

@@ -1,7 +1,5 @@
 //! The table of ONNX's own operators on tensors.
 
-use smallvec::smallvec;
-
 use super::checked::{beside, one};
 use super::elementwise::{arithmetic, combined, compare, logical, numeric, real};
 use super::movement::{reshaped, squeezed, unsqueezed};
@@ -45,9 +43,8 @@ operators! { call:
     "IsInf" ["detect_negative detect_positive"] => elementwise::is_inf(call),
     "Cast" ["to saturate round_mode"] => elementwise::cast(call),
     "CastLike" ["saturate round_mode"] => elementwise::cast(call),
-    "Clip" => elementwise::clip(call),
-    "Identity" => Ok(smallvec![call.edge(0)?.clone()]),
-    "Dropout" ["ratio seed"] => elementwise::dropout(call),
+    "BitCast" ["to"] => bits::reinterpret(call),
+    "Clip" ["min max"] => elementwise::clip(call),
 
     "Sigmoid" => real(call, |x| x.composite(Composite::Sigmoid)),
     "Softplus" => real(call, |x| x.composite(Composite::Softplus)),
@@ -100,6 +97,8 @@ operators! { call:
     "BitwiseOr" => bits::bitwise(call, BitOp::Or),
     "BitwiseXor" => bits::bitwise(call, BitOp::Xor),
     "BitShift" ["direction"] => bits::shift(call),
+    "Pack" ["axis bits group_size radix output_type"] => packing::pack(call),
+    "Unpack" ["axis bits group_size radix"] => packing::unpack(call),
 
     "Constant" ["value value_float value_floats value_int value_ints"] => create::constant(call),
     "ConstantOfShape" ["value"] => create::constant_of_shape(call),
@@ -115,6 +114,18 @@ operators! { call:
         create::window(call, &[call.number("alpha", alpha)?, call.number("beta", 1.0 - alpha)?])
     },
 
+    "RandomNormal" ["dtype mean scale seed shape"] => random::normal(call),
+    "RandomNormalLike" ["dtype mean scale seed"] => random::normal(call),
+    "RandomUniform" ["dtype high low seed shape"] => random::uniform(call),
+    "RandomUniformLike" ["dtype high low seed"] => random::uniform(call),
+    "Bernoulli" ["dtype seed"] => random::bernoulli(call),
+    "Multinomial" ["dtype sample_size seed"] => random::multinomial(call),
+    "Dropout" ["ratio seed"] => random::dropout(call),
+
+    "DFT" ["axis inverse onesided"] => signal::dft(call),
+    "STFT" ["onesided"] => signal::stft(call),
+    "MelWeightMatrix" ["output_datatype"] => signal::mel_weights(call),
+
     "Reshape" ["allowzero"] => one(call.node(0)?.reshape(&reshaped(call)?)),
     "Squeeze" ["axes"] => one(call.node(0)?.reshape(&squeezed(call)?)),
     "Unsqueeze" ["axes"] => one(call.node(0)?.reshape(&unsqueezed(call)?)),
@@ -123,9 +134,9 @@ operators! { call:
     "Expand" => movement::broadcast(call),
     "Concat" ["axis"] => movement::join(call),
     "Split" ["axis split num_outputs"] => movement::split(call),
-    "Slice" => movement::slice(call),
+    "Slice" ["starts ends axes"] => movement::slice(call),
     "Tile" => movement::tile(call),
-    "Pad" ["mode"] => movement::pad(call),
+    "Pad" ["mode pads value"] => movement::pad(call),
     "CenterCropPad" ["axes"] => movement::center_crop_pad(call),
     "DepthToSpace" ["blocksize mode"] => movement::depth_to_space(call),
     "SpaceToDepth" ["blocksize mode"] => movement::space_to_depth(call),
@@ -141,7 +152,9 @@ operators! { call:
     "ReverseSequence" ["batch_axis time_axis"] since 10 => indexing::reverse_sequence(call),
     "NonZero" => indexing::nonzero(call),
     "Compress" ["axis"] => indexing::compress(call),
-    "TopK" ["axis largest sorted"] => indexing::top_k(call),
+    "TopK" ["axis k largest sorted"] => indexing::top_k(call),
+    "Unique" ["axis sorted"] => selection::unique(call),
+    "NonMaxSuppression" ["center_point_box"] => selection::non_max_suppression(call),
 
     "ReduceSum" [REDUCE] => reduce(call, Node::sum),
     "ReduceProd" [REDUCE] => reduce(call, |x, axes| x.reduce(Reduction::Prod, axes)),
@@ -162,6 +175,7 @@ operators! { call:
     "CumProd" ["exclusive reverse"] => reduce::cumulative(call, Binary::Mul),
     "LogCumSumExp" ["axis"] => reduce::log_cum_sum_exp(call),
 
+    "Det" => determinant::determinant(call),
     "MatMul" => linear::matmul(call),
     "Gemm" ["alpha beta transA transB"] => linear::gemm(call),
     "Einsum" ["equation"] => linear::einsum(call),
@@ -173,7 +187,7 @@ operators! { call:
 
     "LayerNormalization" ["axis epsilon stash_type"] => norm::layer(call),
     "RMSNormalization" ["axis epsilon stash_type"] => norm::rms(call),
-    "BatchNormalization" ["epsilon momentum training_mode"] => norm::batch(call),
+    "BatchNormalization" ["epsilon momentum spatial training_mode"] => norm::batch(call),
     "InstanceNormalization" ["epsilon"] => norm::group(call, None),
     "GroupNormalization" ["epsilon num_groups stash_type"] => norm::group(call, Some(call.count("num_groups", None)?)),
     "LpNormalization" ["axis p"] => norm::lp(call),
@@ -194,11 +208,23 @@ operators! { call:
         "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value \
          keep_aspect_ratio_policy mode nearest_mode"
     ] => resize::resize(call),
+    "Upsample" ["mode scales"] => resize::resize(call),
+    "MaxUnpool" ["kernel_shape pads strides"] => unpool::max_unpool(call),
+    "Col2Im" ["dilations pads strides"] => unpool::columns_to_image(call),
+    "GridSample" ["align_corners mode padding_mode"] => sampling::grid_sample(call),
+    "AffineGrid" ["align_corners"] => sampling::affine_grid(call),
+    "RoiAlign" [
+        "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale"
+    ] => sampling::roi_align(call),
+    "DeformConv" ["dilations group kernel_shape offset_group pads strides"] => sampling::deform_conv(call),
 
     "Attention" [
         "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size scale softcap \
          softmax_precision"
     ] => attention::attention(call),
+    "LinearAttention" [
+        "chunk_size kv_num_heads q_num_heads scale update_rule v_num_heads"
+    ] => linear_attention::linear_attention(call),
     "RotaryEmbedding" ["interleaved num_heads rotary_embedding_dim"] => attention::rotary(call),
     "RNN" ["activations direction hidden_size layout"] => recurrent(call, Kind::Rnn),
     "GRU" ["activations direction hidden_size layout linear_before_reset"] => recurrent(call, Kind::Gru),

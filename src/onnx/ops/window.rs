@@ -38,7 +38,7 @@ fn reach(kernel: usize, dilation: usize) -> usize {
 }
 
 /// For each axis of `x` after its channels.
-fn settings(call: &Call, x: &Node, kernel: &[usize]) -> Result<Vec<Settings>> {
+pub(super) fn settings(call: &Call, x: &Node, kernel: &[usize]) -> Result<Vec<Settings>> {
     let axes = kernel.len();
     let fits = x.rank() == axes + 2
         && (1..=3).contains(&axes)
@@ -138,7 +138,7 @@ pub(super) fn causal_conv(call: &Call) -> Result<Outputs> {
     all([y.cast(x.dtype()), state])
 }
 
-fn kernel(call: &Call) -> Result<Dims> {
+pub(super) fn kernel(call: &Call) -> Result<Dims> {
     checked_shape(call.ints("kernel_shape")?.unwrap_or_default())
 }
 
