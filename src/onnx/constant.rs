@@ -2,6 +2,7 @@
 
 use super::element::ElementType;
 use super::fold::Small;
+use super::packed::Packed;
 use super::tensors::Stored;
 use super::value::Edge;
 use crate::backend::Array;
@@ -13,6 +14,7 @@ pub(super) struct Constant {
     /// The array of its [`Stored`].
     leaf: Node,
     small: Option<Small>,
+    packed: Option<Packed>,
 }
 
 impl From<Array> for Constant {
@@ -31,12 +33,22 @@ impl From<Stored> for Constant {
                 small.values.iter().map(|byte| element_type.value_of(byte.to_int() as u8)).collect();
             small.dtype = element_type.dtype();
         }
-        Self { element_type, leaf: Node::from_array(array, None), small }
+        Self { element_type, leaf: Node::from_array(array, None), small, packed: None }
     }
 }
 
 impl Constant {
+    /// `values` is a lazy node, which only an operator that cannot take `packed` evaluates.
+    pub fn packed(values: Node, element_type: ElementType, packed: Packed) -> Self {
+        Self { element_type, leaf: values, small: None, packed: Some(packed) }
+    }
+
     pub fn edge(&self) -> Edge {
+        if let Some(packed) = &self.packed {
+            let mut edge = Edge::typed(&self.leaf, self.element_type);
+            edge.origin = packed.origin();
+            return edge;
+        }
         let bytes = (self.leaf.dtype() == DType::U8).then(|| self.leaf.clone());
         let edge: Edge = match &self.small {
             Some(small) => small.clone().into(),

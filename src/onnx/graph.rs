@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::call::{Call, fail};
 use super::constant::Constant;
 use super::fold::Folder;
+use super::half;
 use super::item::Item;
 use super::ops::{self, Outputs};
 use super::signature::Port;
@@ -55,6 +56,8 @@ pub(super) struct Step {
 /// The edges of a branch or of a loop's body are numbered along with those of the graph around it.
 #[derive(Default)]
 pub(super) struct Graph {
+    /// Those before it belong to the graphs around it.
+    pub first_edge: usize,
     pub inputs: Vec<usize>,
     pub constants: Vec<(usize, Constant)>,
     pub steps: Vec<Step>,
@@ -69,21 +72,40 @@ pub(super) struct Run<'a> {
     /// That of ONNX's own operators.
     pub opset: i64,
     pub stream: &'a Stream,
+    /// Whether floats of 16 bits become f32.
+    pub widens: bool,
     /// How often a loop's body has been begun.
     pub trips: u64,
     /// How many steps have been built.
     pub steps: u64,
 }
 
+impl Run<'_> {
+    fn set(&mut self, edge: usize, item: Item) {
+        self.edges[edge] = Some(if self.widens { half::widened(item) } else { item });
+    }
+}
+
 impl Graph {
-    /// Notes where each of its own edges, which are those from `first` on, is used for the last time.
-    pub fn release_after_last_use(&mut self, first: usize) {
+    /// Calls `visit` on it, and then on each graph inside it.
+    pub fn for_each(&mut self, visit: &mut impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        visit(self)?;
+        for (_, attribute) in self.steps.iter_mut().flat_map(|step| &mut step.attributes) {
+            if let Attribute::Graph(inner) = attribute {
+                inner.for_each(visit)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes where each of its own edges is used for the last time.
+    pub fn release_after_last_use(&mut self) {
         let mut needed_later: HashSet<usize> = self.outputs.iter().copied().collect();
         for step in self.steps.iter_mut().rev() {
             let mut used = Vec::new();
             step.list_edges(&mut used);
             for edge in used {
-                if edge >= first && needed_later.insert(edge) {
+                if edge >= self.first_edge && needed_later.insert(edge) {
                     step.released.push(edge);
                 }
             }
@@ -116,7 +138,7 @@ impl Graph {
             ));
         }
         for (&edge, input) in self.inputs.iter().zip(inputs) {
-            run.edges[edge] = Some(input);
+            run.set(edge, input);
         }
         for (edge, constant) in &self.constants {
             run.edges[*edge] = Some(constant.edge().into());
@@ -195,7 +217,7 @@ impl Step {
         for edge in &self.outputs {
             match (edge, outputs.next()) {
                 (Some(_), None) => return fail("it gives fewer outputs than the node has"),
-                (Some(edge), Some(output)) => run.edges[*edge] = Some(output.into()),
+                (Some(edge), Some(output)) => run.set(*edge, output.into()),
                 (None, _) => {}
             }
         }

@@ -109,7 +109,7 @@ impl<'a> Importer<'a> {
         if !source.sparse_initializers.is_empty() {
             return fail("sparse tensors are not implemented");
         }
-        let (mut graph, first_edge) = (Graph::default(), self.edges);
+        let mut graph = Graph { first_edge: self.edges, ..Graph::default() };
         self.scopes.push(HashMap::new());
         graph.inputs = given_inputs(source).map(|input| self.define(&input.name)).collect::<Result<_>>()?;
         let [settings, statistics] =
@@ -133,7 +133,6 @@ impl<'a> Importer<'a> {
         }
         graph.outputs = source.outputs.iter().map(|output| self.edge(&output.name)).collect::<Result<_>>()?;
         graph.output_ports = source.outputs.iter().map(|output| Port::new(output).ok()).collect();
-        graph.release_after_last_use(first_edge);
         self.scopes.pop();
         Ok(graph)
     }

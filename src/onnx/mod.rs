@@ -10,12 +10,15 @@ mod files;
 mod fold;
 mod functions;
 mod graph;
+mod half;
 mod import;
 mod item;
 mod minifloat;
 mod ops;
 mod origin;
+mod packed;
 mod proto;
+mod quantized;
 mod signature;
 mod tensors;
 mod trainable;
@@ -85,6 +88,8 @@ struct Program {
     graph: Graph,
     edges: usize,
     opset: i64,
+    /// Whether floats of 16 bits are computed in f32.
+    widens: bool,
     is_random: bool,
 }
 
@@ -171,14 +176,25 @@ impl Model {
         import::refuse_unknown(&source, operators, opset)?;
         let inputs = import::given_inputs(&source).map(Port::new).collect::<Result<_>>()?;
         let outputs = source.outputs.iter().map(Port::new).collect::<Result<_>>()?;
-        let is_random = import::list_nodes(&source.nodes).iter().any(|node| ops::is_random(&node.operator));
+        let nodes = import::list_nodes(&source.nodes);
+        let is_random = nodes.iter().any(|node| ops::is_random(&node.operator));
+        // These must get the very types that the file names.
+        let widens = operators.0.is_empty() && nodes.iter().all(|node| node.operator != "BitCast");
 
         let reader = tensors::Reader::new(file, contents);
         let mut importer = Importer { reader, operators, scopes: Vec::new(), edges: 0, weights: Vec::new() };
-        let graph = importer.graph(&source)?;
+        let mut graph = importer.graph(&source)?;
+        if widens {
+            half::widen_stored(&mut graph, &mut importer.weights)?;
+        }
+        quantized::pack(&mut graph, &importer.weights, operators)?;
+        graph.for_each(&mut |graph| {
+            graph.release_after_last_use();
+            Ok(())
+        })?;
         let (path, edges) = (name.to_owned(), importer.edges);
         Ok(Self {
-            program: Arc::new(Program { path, inputs, outputs, graph, edges, opset, is_random }),
+            program: Arc::new(Program { path, inputs, outputs, graph, edges, opset, widens, is_random }),
             weights: importer.weights,
             stream: Stream::new(&mut Rng::new(RandomState::new().hash_one(()))),
         })
@@ -205,10 +221,10 @@ impl Model {
     /// # Errors
     /// If the inputs do not fit the signature, or an operator cannot take what it is given.
     pub fn forward(&self, inputs: &[Value]) -> Result<Vec<Value>> {
-        let Program { path, graph, edges, opset, .. } = &*self.program;
+        let Program { ref path, ref graph, edges, opset, widens, .. } = *self.program;
         signature::check(self.inputs(), inputs).map_err(|problem| Error::file(path, problem))?;
         let mut run =
-            Run { edges: vec![None; *edges], opset: *opset, stream: &self.stream, trips: 0, steps: 0 };
+            Run { edges: vec![None; edges], opset, stream: &self.stream, widens, trips: 0, steps: 0 };
         for weight in &self.weights {
             run.edges[weight.edge] = Some(weight.read().into());
         }
@@ -218,7 +234,11 @@ impl Model {
             graph.build(items.collect::<Result<_>>()?, &mut run)
         };
         let outputs = shape_error::attempt(build).map_err(Error::custom).flatten();
-        Ok(outputs.map_err(|error| about(path, error))?.iter().map(Value::from).collect())
+        let as_declared = |(item, port): (&item::Item, &Port)| match half::is_half(port.dtype()) {
+            true => Value::from(item).cast(port.element_type()),
+            false => Value::from(item),
+        };
+        Ok(outputs.map_err(|error| about(path, error))?.iter().zip(self.outputs()).map(as_declared).collect())
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::import::all_nodes;
+use super::import::{all_nodes, full_name};
 use super::{ops, proto};
 
 /// What a value that depends on the model's inputs is.
@@ -45,7 +45,7 @@ impl<'a> Trainable<'a> {
             let gives_angles = node.outputs.iter().any(|name| angles.contains(&name[..]));
             let inputs: Vec<_> = node.inputs.iter().map(|name| activations.get(&name[..]).copied()).collect();
             for (at, name) in node.inputs.iter().enumerate().filter(|(at, _)| inputs[*at].is_none()) {
-                if let Some(role) = role(&node.operator, at, &inputs) {
+                if let Some(role) = role(&full_name(&node.domain, &node.operator), at, &inputs) {
                     let is_product = matches!(&node.operator[..], "MatMul" | "Einsum");
                     trainable.add(name, if is_product && gives_angles { Role::Frequencies } else { role });
                 }
@@ -122,6 +122,12 @@ fn role(operator: &str, at: usize, inputs: &[Option<Activation>]) -> Option<Role
         "InstanceNormalization" | "GroupNormalization" => matches!(at, 1 | 2),
         "RNN" | "GRU" | "LSTM" => matches!(at, 1..=3 | 7),
         "GroupedMatMul" => matches!(at, 1 | 3),
+        "SimplifiedLayerNormalization" | "com.microsoft.BiasGelu" | "com.microsoft.FastGelu" => at == 1,
+        "com.microsoft.FusedMatMul" => at == 1,
+        "com.microsoft.Attention" => matches!(at, 1 | 2),
+        "com.microsoft.MultiHeadAttention" => at == 3,
+        "com.microsoft.SkipLayerNormalization" | "com.microsoft.SkipSimplifiedLayerNormalization" => at > 1,
+        "com.microsoft.EmbedLayerNormalization" => matches!(at, 2..=6),
         _ => false,
     };
     is_weight.then_some(Role::Weight)

@@ -215,7 +215,6 @@ impl Edge {
 
     /// For a constant of up to 8 bits: the leaf that the model keeps, with a byte for each value. Integers with a sign are
     /// in two's complement.
-    #[allow(dead_code)]
     pub fn stored_bytes(&self) -> Option<&Node> {
         self.bytes.as_ref()
     }

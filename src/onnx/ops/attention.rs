@@ -107,34 +107,38 @@ pub(super) fn attention(call: &Call) -> Result<Outputs> {
     all([y, keys, values, shown.cast(call.node(0)?.dtype())])
 }
 
+/// `x [batch, heads, length, features]` with its first `width` features turned, by tables `[batch, length, width / 2]`.
+pub(super) fn turned(
+    x: &Node,
+    [cosines, sines]: [&Node; 2],
+    width: usize,
+    is_interleaved: bool,
+) -> Result<Node> {
+    let features = x.shape()[3];
+    require(
+        width <= features && width.is_multiple_of(2),
+        format_args!("it cannot turn {width} of {features} features"),
+    )?;
+    let members = if is_interleaved { 4 } else { 3 };
+    let spread = |table: &Node| {
+        require(table.rank() == 3, "it needs cosines and sines for each position of each sequence")?;
+        checked::beside(&table.unsqueeze(1), &x.narrow(3, 0, width / 2)).map(|table| table.unsqueeze(members))
+    };
+    let (cosines, sines) = (spread(cosines)?, spread(sines)?);
+    let sines = Node::concat(&[&sines.neg(), &sines], members);
+    let y = x.narrow(3, 0, width).rotate_pairs(&cosines, &sines, !is_interleaved);
+    Ok(Node::concat(&[&y, &x.narrow(3, width, features - width)], 3))
+}
+
 pub(super) fn rotary(call: &Call) -> Result<Outputs> {
     let x = by_head(call, 0, "num_heads")?.widened();
-    let width = x.shape()[3];
-    let turned = call
-        .int("rotary_embedding_dim")?
-        .filter(|&turned| turned != 0)
-        .map_or(width, |turned| turned as usize);
-    require(
-        turned <= width && turned.is_multiple_of(2),
-        format_args!("it cannot turn {turned} of {width} features"),
-    )?;
-    let table = |at: usize| {
-        let table = match call.optional(3) {
-            Some(ids) => {
-                raw(call.ranked::<2>(at)?.0).gather_rows(&raw(&indices(ids, call.node(at)?.shape()[0])?))?
-            }
-            None => call.node(at)?.clone(),
-        };
-        require(table.rank() == 3, "it needs cosines and sines for each position of each sequence")?;
-        checked::beside(&table.unsqueeze(1), &x.narrow(3, 0, turned / 2))
+    let width = call.int("rotary_embedding_dim")?.filter(|&width| width != 0);
+    let width = width.map_or(x.shape()[3], |width| width as usize);
+    let table = |at: usize| match call.optional(3) {
+        Some(ids) => {
+            raw(call.ranked::<2>(at)?.0).gather_rows(&raw(&indices(ids, call.node(at)?.shape()[0])?))
+        }
+        None => call.node(at).cloned(),
     };
-    let is_split = !call.flag("interleaved", false)?;
-    let members = if is_split { 3 } else { 4 };
-    let (cosines, sines) = (table(1)?.unsqueeze(members), table(2)?.unsqueeze(members));
-    let y = x.narrow(3, 0, turned).rotate_pairs(
-        &cosines,
-        &Node::concat(&[&sines.neg(), &sines], members),
-        is_split,
-    );
-    one(like(&Node::concat(&[&y, &x.narrow(3, turned, width - turned)], 3), call.node(0)?)?)
+    one(like(&turned(&x, [&table(1)?, &table(2)?], width, call.flag("interleaved", false)?)?, call.node(0)?)?)
 }

@@ -136,6 +136,9 @@ pub(super) fn cast(call: &Call) -> Result<Outputs> {
     if x.element_type() == to {
         return Ok(smallvec![x.clone()]);
     }
+    if to == DType::F32.into() {
+        return one(x.as_floats());
+    }
     let saturates = call.flag("saturate", true)?;
     let converted = match (to, call.choice("round_mode", &["up", "down", "nearest"])?) {
         (ElementType::F8E8M0, "down") => minifloat::power_of_two(x.node(), Rounding::Down, saturates),

@@ -6,17 +6,17 @@ use std::rc::Rc;
 use smallvec::smallvec;
 
 use super::Outputs;
-use super::checked::{self, beside, binary, indices, one, raw, require, reshape, same_type};
+use super::checked::{self, beside, indices, one, raw, require, same_type};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::{Binary, DType};
+use crate::ir::DType;
 use crate::onnx::call::Call;
 use crate::onnx::origin::{Origin, Scores};
 use crate::onnx::value::Edge;
 use crate::tensor::raw::Options;
 
 /// `x` times the matrix `right` or its transpose. Weights are multiplied in the precision that they are kept in.
-fn product(x: &Node, right: &Edge, is_transposed: bool) -> Result<Node> {
+pub(super) fn product(x: &Node, right: &Edge, is_transposed: bool) -> Result<Node> {
     let depth = right.shape().get(usize::from(is_transposed)).filter(|_| right.shape().len() == 2);
     match &right.origin {
         Origin::Weights(weights) if x.dtype() == DType::F32 && x.rank() > 0 && depth == x.shape().last() => {
@@ -79,20 +79,6 @@ pub(super) fn einsum(call: &Call) -> Result<Outputs> {
         let operands: Vec<&Node> = operands.iter().collect();
         crate::tensor::pattern::contract(&equation, &operands, true).map_err(crate::Error::custom)
     })?)
-}
-
-/// An input of bytes less its zero point, which is the input at `zero`, with `shape` if there are several.
-pub(super) fn without_zero(call: &Call, at: usize, zero: usize, shape: &[usize]) -> Result<Node> {
-    let x = call.node(at)?.cast(DType::F64);
-    let Some(zero) = call.optional(zero).map(|zero| zero.cast(DType::F64)) else { return Ok(x) };
-    binary(Binary::Sub, &x, &if zero.rank() == 1 && zero.len() > 1 { reshape(&zero, shape)? } else { zero })
-}
-
-pub(super) fn matmul_integer(call: &Call) -> Result<Outputs> {
-    let rows = call.node(0)?.shape().iter().rev().nth(1).copied().unwrap_or(1);
-    let cols = call.node(1)?.shape().last().copied().unwrap_or(1);
-    one(checked::matmul(&without_zero(call, 0, 2, &[rows, 1])?, &without_zero(call, 1, 3, &[cols])?)?
-        .cast(DType::I32))
 }
 
 pub(super) fn grouped_matmul(call: &Call) -> Result<Outputs> {

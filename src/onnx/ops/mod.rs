@@ -31,6 +31,7 @@ mod taps;
 mod unpool;
 mod window;
 
+pub(super) use microsoft::BlockedMatrix;
 pub(super) use movement::{Range, ranges, reshaped, squeezed, unsqueezed};
 pub(super) use narrow::pass_on_type;
 pub(super) use random::is_random;
@@ -59,7 +60,9 @@ pub(super) fn is_setting(operator: &str, input: usize) -> bool {
         "Resize" | "Clip" | "Pad" | "Dropout" | "Pow" | "OneHot" | "QuantizeLinear" | "DequantizeLinear" => {
             input > 0
         }
-        "RotaryEmbedding" | "Upsample" | "STFT" => input > 0,
+        "RotaryEmbedding" | "Upsample" | "STFT" | "GatherBlockQuantized" => input > 0,
+        "MatMulNBits" => matches!(input, 2 | 3),
+        "QLinearMatMul" | "QLinearConv" => true,
         "NonMaxSuppression" | "MelWeightMatrix" => input > 1,
         "SoftmaxCrossEntropyLoss" | "NegativeLogLikelihoodLoss" => input == 2,
         other => other == "Range",

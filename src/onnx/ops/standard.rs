@@ -180,13 +180,17 @@ operators! { call:
     "Gemm" ["alpha beta transA transB"] => linear::gemm(call),
     "Einsum" ["equation"] => linear::einsum(call),
     "GroupedMatMul" ["transB"] => linear::grouped_matmul(call),
-    "MatMulInteger" since 10 => linear::matmul_integer(call),
-    "QuantizeLinear" ["axis block_size output_dtype saturate"] => quantize::quantize(call),
+    "MatMulInteger" since 10 => quantize::matmul_integer(call),
+    "QuantizeLinear" ["axis block_size output_dtype precision saturate"] => quantize::quantize(call),
     "DequantizeLinear" ["axis block_size output_dtype"] => quantize::dequantize(call),
     "DynamicQuantizeLinear" => quantize::quantize_dynamically(call),
+    "QLinearMatMul" => quantize::matmul(call),
+    "QLinearConv" [CONV] => quantize::conv(call),
 
     "LayerNormalization" ["axis epsilon stash_type"] => norm::layer(call),
     "RMSNormalization" ["axis epsilon stash_type"] => norm::rms(call),
+    // ONNX Runtime has it in ONNX's own domain.
+    "SimplifiedLayerNormalization" ["axis epsilon stash_type"] => norm::rms(call),
     "BatchNormalization" ["epsilon momentum spatial training_mode"] => norm::batch(call),
     "InstanceNormalization" ["epsilon"] => norm::group(call, None),
     "GroupNormalization" ["epsilon num_groups stash_type"] => norm::group(call, Some(call.count("num_groups", None)?)),
@@ -195,7 +199,7 @@ operators! { call:
     "LRN" ["alpha beta bias size"] => norm::local_response(call),
 
     "Conv" [CONV] => window::conv(call),
-    "ConvInteger" [CONV] since 10 => window::conv_integer(call),
+    "ConvInteger" [CONV] since 10 => quantize::conv_integer(call),
     "ConvTranspose" ["auto_pad dilations group kernel_shape pads strides output_padding output_shape"] => window::conv_transpose(call),
     "CausalConvWithState" ["activation dilation"] => window::causal_conv(call),
     "MaxPool" ["auto_pad ceil_mode dilations kernel_shape pads strides storage_order"] => window::max_pool(call),

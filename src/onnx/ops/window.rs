@@ -2,7 +2,6 @@
 
 use super::Outputs;
 use super::checked::{all, by_channel, concat, one, places, raw, require, same_type};
-use super::linear::without_zero;
 use super::movement::{padded, zero};
 use crate::error::Result;
 use crate::graph::Node;
@@ -62,7 +61,7 @@ pub(super) fn settings(call: &Call, x: &Node, kernel: &[usize]) -> Result<Vec<Se
     Ok((0..axes).map(along).collect())
 }
 
-fn convolved(call: &Call, x: &Node, weight: &Node) -> Result<Node> {
+pub(super) fn convolved(call: &Call, x: &Node, weight: &Node) -> Result<Node> {
     same_type(x, weight)?;
     let settings = settings(call, x, weight.shape().get(2..).unwrap_or_default())?;
     raw(x).convolve("Conv", &raw(weight), &settings, call.count("group", Some(1))?)
@@ -74,14 +73,6 @@ fn with_bias(y: Node, bias: Option<&Node>) -> Result<Node> {
 
 pub(super) fn conv(call: &Call) -> Result<Outputs> {
     one(with_bias(convolved(call, call.real(0)?, call.node(1)?)?, call.optional(2))?)
-}
-
-pub(super) fn conv_integer(call: &Call) -> Result<Outputs> {
-    let weight = call.node(1)?.shape();
-    let by_filter: Dims =
-        weight.iter().enumerate().map(|(axis, &size)| if axis == 0 { size } else { 1 }).collect();
-    one(convolved(call, &without_zero(call, 0, 2, &[])?, &without_zero(call, 1, 3, &by_filter)?)?
-        .cast(DType::I32))
 }
 
 pub(super) fn conv_transpose(call: &Call) -> Result<Outputs> {
