@@ -187,8 +187,8 @@ def voices(example: str, folder: Path) -> Iterator[tuple[Path, list[Arrays]]]:
     text = {"input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 0]])}
     text |= {"style": np.zeros((1, 256), np.float32), "speed": np.ones(1, np.float32)}
     assert speak(kokoro, text).shape == onnxruntime.InferenceSession(kokoro).run(None, text)[0].shape
-    # It takes sines of phases that reach 1e5, and then the angles of bins that hold only rounding errors. So only the stages between
-    # those steps can be compared closely.
+    # It takes sines of phases that reach 1e5, and then the angles of bins that hold only rounding errors. So only the
+    # stages between those steps can be compared closely.
     cuts = ["Unsqueeze", "generator/m_source/l_sin_gen/Resize_1", "generator/STFT"]
     path, inputs = in_stages(kokoro, [f"/decoder/decoder/{name}_output_0" for name in cuts], text, folder)
     yield path, [inputs]
