@@ -4,6 +4,7 @@ mod jinja;
 mod json;
 mod python;
 mod replies;
+mod tools;
 
 use std::collections::BTreeSet;
 
@@ -11,6 +12,7 @@ use indexmap::IndexMap;
 use minijinja::Environment;
 use minijinja::value::{Serde, Value, ValueKind};
 use serde::Serialize;
+pub use tools::{ReplyPart, ToolCall, ToolFormat, ToolParser};
 
 use super::text::{Encoded, Guard, Rewrite, declared};
 use super::{ModelFiles, Tokenizer};
