@@ -277,3 +277,44 @@ fn smollm2_chats_as_in_transformers() {
         The capital of France is Paris, while the capital of Italy is Rome.\n";
     assert_eq!(chat(&flags, lines), replies);
 }
+
+/// What `llama-tokenize` gives (`tests/fixtures/make_gguf_files.py`).
+fn tokenized<T: serde::de::DeserializeOwned>(name: &str) -> T {
+    let facts = std::fs::read(fixture_file("../gguf_files/expected.json")).unwrap();
+    serde_json::from_value(serde_json::from_slice::<Value>(&facts).unwrap()[name].take()).unwrap()
+}
+
+fn with_pre_tokenizer(name: &str) -> Result<Tokenizer> {
+    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let (mut bytes, old) =
+        (std::fs::read(fixture_file("../gguf_files/byte_pairs.gguf")).unwrap(), string("default"));
+    let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
+    bytes.splice(at..at + old.len(), string(name));
+    let path = folder("pre_tokenizers").join("model.gguf");
+    std::fs::write(&path, bytes).unwrap();
+    Tokenizer::load(&ModelFiles::open(path)?)
+}
+
+#[test]
+fn each_pre_tokenizer_cuts_a_text_as_in_llama_cpp() -> Result<()> {
+    let text: String = tokenized("text");
+    for (names, tokens) in tokenized::<Vec<(Vec<String>, Vec<u32>)>>("byte_pairs") {
+        for name in names {
+            let tokenizer = with_pre_tokenizer(&name)?;
+            assert_eq!(tokenizer.encode_prompt(&text)?, tokens, "{name}");
+            assert_eq!(tokenizer.decode(&tokens)?, text, "{name}");
+        }
+    }
+    assert_contains(&error_message(with_pre_tokenizer("chameleon")), &["`chameleon` is not implemented"]);
+    Ok(())
+}
+
+#[test]
+fn gemma_4s_tokenizer_is_that_of_llama_cpp() -> Result<()> {
+    let tokenizer = Tokenizer::load(&ModelFiles::open(fixture_file("../gguf_files/gemma4.gguf"))?)?;
+    for (text, tokens) in tokenized::<BTreeMap<String, Vec<u32>>>("gemma4") {
+        assert_eq!(tokenizer.encode_prompt(&text)?, tokens, "{text:?}");
+        assert_eq!(tokenizer.decode(&tokens)?, text);
+    }
+    Ok(())
+}

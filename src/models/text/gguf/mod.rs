@@ -1,9 +1,13 @@
 //! The tokenizer that a GGUF file describes.
 
+mod pre_tokenizers;
+
 use std::collections::HashMap;
 
+use pre_tokenizers::byte_level;
+pub(super) use pre_tokenizers::words;
 use serde_json::{Value, json};
-use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 use tokenizers::{
     AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Tokenizer,
 };
@@ -20,61 +24,14 @@ const USER_DEFINED: i32 = 4;
 /// A longer token is not searched for the pairs that make it, which takes time in the square of its length.
 const LONGEST_MERGED: usize = 256;
 
-fn byte_level(use_regex: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex})
-}
-
-fn split(pattern: &str) -> Value {
-    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
-}
-
-/// How a byte-level tokenizer cuts a text into words, by the name that GGUF has for that way.
-pub(super) fn words(name: &str) -> Option<Value> {
-    const ENDINGS: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-    const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
-    const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-    const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-    let cased = |ending: &str| format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
-    let uncased = format!(r"{ENDINGS}|{LEAD}\p{{L}}+");
-    // Words, the most digits in a group, and what may trail punctuation.
-    let (words, digits, trail) = match name {
-        "gpt-2" => return Some(byte_level(true)),
-        "default" => {
-            let words = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-            let mut steps = Vec::from([r"[\p{P}$+<=>^~|]+", words, r"\p{N}+", "[0-9]{3}"].map(split));
-            steps.push(byte_level(false));
-            return Some(json!({"type": "Sequence", "pretokenizers": steps}));
-        }
-        "smollm" => {
-            let digits = json!({"type": "Digits", "individual_digits": true});
-            return Some(json!({"type": "Sequence", "pretokenizers": [digits, byte_level(true)]}));
-        }
-        "llama3" | "llama-v3" | "llama-bpe" | "smaug-bpe" | "dbrx" => (uncased, 3, ""),
-        "qwen2" | "deepseek-r1-qwen" => (uncased, 1, ""),
-        "tekken" => (cased(""), 1, "/"),
-        "gpt-4o" => (cased(&format!("{ENDINGS}?")), 3, "/"),
-        _ => return None,
-    };
-    let pattern = format!(
-        r"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{trail}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    );
-    Some(json!({"type": "Sequence", "pretokenizers": [split(&pattern), byte_level(false)]}))
-}
-
 fn vocabulary(tokens: &[String]) -> Vocab {
     // Of equal tokens, the first counts.
     (0..tokens.len()).rev().map(|id| (tokens[id].clone(), id as u32)).collect()
 }
 
-/// Returns whether a text begins with the start token by default, too.
-fn byte_pairs(gguf: &Gguf, tokens: &[String]) -> Result<(Tokenizer, bool)> {
-    let name: String = gguf.get("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".to_owned());
+/// With the merges that the file lists.
+fn with_merges(gguf: &Gguf, tokens: &[String]) -> Result<BpeBuilder> {
     gguf.only("tokenizer.ggml.metaspace.prepend_scheme", &["never".into()])?;
-    let words = words(&name).ok_or_else(|| {
-        Error::unsupported(
-            gguf.error(format!("its pre-tokenizer `{}` is not implemented", short_name(&name))),
-        )
-    })?;
     let pair =
         |merge: &String| merge.split_once(' ').map(|(left, right)| (left.to_owned(), right.to_owned()));
     let merges = gguf.list("tokenizer.ggml.merges")?.iter().map(pair).collect::<Option<Vec<_>>>();
@@ -83,15 +40,25 @@ fn byte_pairs(gguf: &Gguf, tokens: &[String]) -> Result<(Tokenizer, bool)> {
     if merges.iter().any(|(left, right)| !vocabulary.contains_key(&format!("{left}{right}"))) {
         return Err(gguf.error("one of its tokenizer's merges gives no token"));
     }
-    let is_like_llama = name.starts_with("llama") || name == "tekken";
-    let model = BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(is_like_llama);
+    Ok(BPE::builder().vocab_and_merges(vocabulary, merges))
+}
+
+/// Returns whether a text begins with the start token by default, too.
+fn byte_pairs(gguf: &Gguf, tokens: &[String]) -> Result<(Tokenizer, bool)> {
+    let name: String = gguf.get("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".to_owned());
+    let words = words(&name).ok_or_else(|| {
+        Error::unsupported(
+            gguf.error(format!("its pre-tokenizer `{}` is not implemented", short_name(&name))),
+        )
+    })?;
+    let model = with_merges(gguf, tokens)?.ignore_merges(pre_tokenizers::ignores_merges(&name));
     let mut tokenizer = Tokenizer::new(model.build().map_err(failure)?);
     if name.contains("qwen") {
         tokenizer.with_normalizer(part::<NormalizerWrapper>(json!({"type": "NFC"}))).map_err(failure)?;
     }
     tokenizer.with_pre_tokenizer(part::<PreTokenizerWrapper>(words));
     tokenizer.with_decoder(part::<DecoderWrapper>(byte_level(true)));
-    Ok((tokenizer, is_like_llama))
+    Ok((tokenizer, pre_tokenizers::adds_start_token(&name)))
 }
 
 fn replace(from: &str, to: &str) -> Value {
@@ -121,11 +88,21 @@ fn sentence_piece(gguf: &Gguf, tokens: &[String], types: &[i32]) -> Result<Token
             halves.filter(|(left, right)| vocabulary.contains_key(*left) && vocabulary.contains_key(*right));
         merges.extend(known.map(|(left, right)| (left.to_owned(), right.to_owned())));
     }
-    let mut model = BPE::builder().vocab_and_merges(vocabulary, merges).byte_fallback(true).fuse_unk(true);
+    let add_prefix_space = gguf.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    like_sentence_piece(BPE::builder().vocab_and_merges(vocabulary, merges), tokens, types, add_prefix_space)
+}
+
+/// One that merges the characters of a whole text, and spells with bytes those that it lacks.
+fn like_sentence_piece(
+    model: BpeBuilder,
+    tokens: &[String],
+    types: &[i32],
+    add_prefix_space: bool,
+) -> Result<Tokenizer> {
+    let mut model = model.byte_fallback(true).fuse_unk(true);
     if let Some(unknown) = types.iter().position(|&kind| kind == UNKNOWN).and_then(|id| tokens.get(id)) {
         model = model.unk_token(unknown.clone());
     }
-    let add_prefix_space = gguf.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
     let mut normalizers = vec![replace(" ", SPACE)];
     if add_prefix_space {
         normalizers.push(json!({"type": "Prepend", "prepend": SPACE}));
@@ -139,9 +116,12 @@ fn sentence_piece(gguf: &Gguf, tokens: &[String], types: &[i32]) -> Result<Token
 
 /// What goes around a prompt.
 fn frame(gguf: &Gguf, tokens: &[String], starts_by_default: bool) -> Result<Option<PostProcessorWrapper>> {
+    let is_gemma4 = gguf.metadata.get("tokenizer.ggml.model").is_some_and(|model| model == "gemma4");
     let mut specials = HashMap::new();
     let mut pieces = |role: &'static str, by_default| -> Result<Option<Value>> {
         let is_added = gguf.get(&format!("tokenizer.ggml.add_{role}_token"))?.unwrap_or(by_default);
+        // Gemma 4 needs its start token, and llama.cpp adds it even for the files that say otherwise.
+        let is_added = is_added || role == "bos" && is_gemma4;
         let Some(id) = gguf.token(role)?.filter(|_| is_added) else { return Ok(None) };
         let token = tokens
             .get(id as usize)
@@ -166,6 +146,7 @@ pub(super) fn tokenizer(gguf: &Gguf) -> Result<Tokenizer> {
         "" | "none" | "no_vocab" => return Err(gguf.error("it has no tokenizer")),
         "gpt2" => byte_pairs(gguf, &tokens)?,
         "llama" => (sentence_piece(gguf, &tokens, &types)?, true),
+        "gemma4" => (like_sentence_piece(with_merges(gguf, &tokens)?, &tokens, &types, false)?, true),
         other => {
             return Err(Error::unsupported(
                 gguf.error(format!("its tokenizer `{}` is not implemented", short_name(other))),
