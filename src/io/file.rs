@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::detect::{self, Format};
 use super::entry::Contents;
-use super::{Entry, GgufMetadata, OwnFormat, Parsed, gguf, idx, safetensors, shards};
+use super::{Entry, GgufMetadata, InputFile, OwnFormat, Parsed, gguf, idx, safetensors, shards};
 use crate::backend::Bytes;
 use crate::error::{Error, Escaped, Result, short_name};
 use crate::ir::Element;
@@ -43,17 +43,24 @@ impl TensorFile {
     }
 
     fn open_path(path: &Path) -> Result<Self> {
-        let path = if path.is_dir() { shards::find_in(path)?.into() } else { Arc::from(path) };
-        let bytes = Bytes::of_file(&path).map_err(Error::io("read", &path))?;
+        let path = if path.is_dir() { shards::find_in(path)? } else { path.to_owned() };
+        Self::read(&InputFile::on_disk(&path), &|shard| Ok(InputFile::on_disk(path.with_file_name(shard))))
+    }
+
+    /// If it is an index, `shard` finds the files that it lists.
+    pub(crate) fn read(file: &InputFile, shard: &dyn Fn(&Path) -> Result<InputFile>) -> Result<Self> {
+        let path = file.path();
+        let bytes = file.map().map_err(Error::io("read", path))?;
         if detect::format(&bytes) == Ok(Format::ShardIndex) {
-            return Self::new(shards::read(&bytes, &path)?, path);
+            return Self::new(shards::read(&bytes, path, shard)?, path.into());
         }
-        Self::parse(&bytes, path)
+        Self::parse(&bytes, path.into())
     }
 
     /// With the metadata in its own types.
-    pub(crate) fn open_gguf(path: &Path) -> Result<(Self, GgufMetadata)> {
-        let bytes = Bytes::of_file(path).map_err(Error::io("read", path))?;
+    pub(crate) fn read_gguf(file: &InputFile) -> Result<(Self, GgufMetadata)> {
+        let path = file.path();
+        let bytes = file.map().map_err(Error::io("read", path))?;
         let contents = detect::format(&bytes).and_then(|format| match format {
             Format::Gguf => gguf::read(&bytes, &path.into()),
             _ => Err("it is neither a model's folder nor a GGUF file".to_owned()),
@@ -62,7 +69,8 @@ impl TensorFile {
         Ok((Self::new(contents, path.into())?, metadata))
     }
 
-    /// A file that is in memory, as from `include_bytes!`. `name` stands for its path in messages.
+    /// A file that is in memory, as from `include_bytes!`. `name` stands for its path in messages. Tensors use the
+    /// bytes as they would a mapping.
     ///
     /// # Errors
     /// As for [`open`](Self::open).

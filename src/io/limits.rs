@@ -18,7 +18,7 @@ pub(super) fn check_axes(axes: usize) -> Parsed<()> {
     Ok(())
 }
 
-pub(super) fn check_tensors(count: usize) -> Parsed<()> {
+pub(crate) fn check_tensors(count: usize) -> Parsed<()> {
     if count > MAX_TENSORS {
         return Err(format!("it has more than {MAX_TENSORS} tensors, which is the limit"));
     }

@@ -24,6 +24,7 @@ mod gguf;
 mod idx;
 #[cfg(feature = "image")]
 pub(crate) mod image;
+mod input;
 pub(crate) mod limits;
 mod member;
 mod named;
@@ -43,6 +44,7 @@ pub use entry::Entry;
 pub use file::TensorFile;
 pub(crate) use gguf::Metadata as GgufMetadata;
 pub use idx::find_idx;
+pub(crate) use input::InputFile;
 pub use named::NamedTensors;
 pub use npy::save_npy;
 pub(crate) use own::OwnFormat;

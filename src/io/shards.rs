@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::detect::{self, Format};
 use super::entry::Contents;
 use super::limits::{MAX_TENSORS, check_json, check_tensors};
-use super::{OwnFormat, safetensors};
+use super::{InputFile, OwnFormat, safetensors};
 use crate::backend::Bytes;
 use crate::error::{Error, Result};
 
@@ -104,7 +104,7 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
     }
 }
 
-pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {
+pub(super) fn read(index: &[u8], path: &Path, find: &dyn Fn(&Path) -> Result<InputFile>) -> Result<Contents> {
     let index = Index::parse(index, path)?;
     let weight_map = &index.weight_map;
     let mut entries = Vec::new();
@@ -112,8 +112,9 @@ pub(super) fn read(index: &[u8], path: &Path) -> Result<Contents> {
         if !is_within_folder(name) {
             return Err(Error::file(path, format!("its shard {} lies outside its folder", name.display())));
         }
-        let shard: Arc<Path> = path.with_file_name(name).into();
-        let bytes = Bytes::of_file(&shard).map_err(Error::io("read the shard", &shard))?;
+        let file = find(name)?;
+        let shard: Arc<Path> = file.path().into();
+        let bytes = file.map().map_err(Error::io("read the shard", &shard))?;
         let contents = detect::format(&bytes).and_then(|format| match format {
             Format::Safetensors => safetensors::read(&bytes, &shard),
             _ => Err("it is listed as a shard, but is no safetensors file".to_owned()),

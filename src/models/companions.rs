@@ -2,7 +2,6 @@
 //! and its weights.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Component, Path};
 
 use serde_json::Value;
@@ -11,6 +10,7 @@ use super::ModelFiles;
 use super::fields::Fields;
 use super::folder::CONFIG;
 use super::save::json_file;
+use super::store::FileStore;
 use crate::error::{Error, Result};
 use crate::io::Config;
 
@@ -63,9 +63,16 @@ pub(super) fn read(files: &ModelFiles) -> Result<Companions> {
     let mut companions = Companions::new();
     add(&mut companions, files, USUAL.map(String::from))?;
     // For a model on the hub this is its folder in the cache, which has whatever else has been read of it.
-    let source =
-        files.first_of(&[CONFIG])?.and_then(|config| config.parent().map(Path::to_owned)).unwrap_or_default();
-    let mut names = settings_in(&source);
+    let folder = files.optional(CONFIG)?.and_then(|config| config.path().parent().map(Path::to_owned));
+    let held = files.store().and_then(FileStore::held);
+    let list = |within: &str| match &held {
+        Some(names) => {
+            let is_within = |name: &&String| name.rsplit_once('/').unwrap_or_default().0 == within;
+            names.iter().filter(is_within).cloned().collect()
+        }
+        None => listing(&folder.clone().unwrap_or_default(), within),
+    };
+    let mut names = settings_among(list);
     if companions.contains_key("chat_template.jinja") {
         names.extend(["tool_use", "rag"].map(|name| format!("{TEMPLATES}/{name}.jinja")));
     }
@@ -74,15 +81,15 @@ pub(super) fn read(files: &ModelFiles) -> Result<Companions> {
     };
     if files.config().get("auto_map").is_ok() || companions.get("tokenizer_config.json").is_some_and(has_code)
     {
-        names.extend(listing(&source, "").into_iter().filter(|name| name.ends_with(".py")));
+        names.extend(list("").into_iter().filter(|name| name.ends_with(".py")));
     }
     if companions.contains_key(MODULES) {
         names.extend(
             ["roberta", "distilbert", "xlm-roberta"].map(|kind| format!("sentence_{kind}_config.json")),
         );
-        for module in module_folders(&Config::open(files.path(MODULES)?)?)? {
+        for module in module_folders(&Config::read(&files.file(MODULES)?)?)? {
             names.extend(["config.json", "model.safetensors"].map(|name| format!("{module}/{name}")));
-            names.extend(listing(&source, &module));
+            names.extend(list(&module));
         }
     }
     add(&mut companions, files, names)?;
@@ -97,9 +104,9 @@ fn add(
 ) -> Result<()> {
     for name in names {
         if !companions.contains_key(&name)
-            && let Some(path) = files.optional(&name)?
+            && let Some(file) = files.optional(&name)?
         {
-            companions.insert(name, fs::read(&path).map_err(Error::io("read", &path))?);
+            companions.insert(name, file.map().map_err(Error::io("read", file.path()))?.to_vec());
         }
     }
     Ok(())
@@ -107,6 +114,11 @@ fn add(
 
 /// The files in `folder` that would have a say in how a model is loaded from it.
 pub(super) fn settings_in(folder: &Path) -> BTreeSet<String> {
+    settings_among(|within| listing(folder, within))
+}
+
+/// `list` gives the files of a subfolder, as [`listing`] does.
+fn settings_among(list: impl Fn(&str) -> Vec<String>) -> BTreeSet<String> {
     let is_setting = |name: &String| {
         // Older names, and those of other kinds of processor.
         let is_config = name.ends_with("_config.json")
@@ -115,8 +127,8 @@ pub(super) fn settings_in(folder: &Path) -> BTreeSet<String> {
             || name.starts_with("tokenizer.") && name.ends_with(".json");
         USUAL.contains(&&name[..]) || is_config || is_versioned
     };
-    let templates = listing(folder, TEMPLATES).into_iter().filter(|name| name.ends_with(".jinja"));
-    listing(folder, "").into_iter().filter(is_setting).chain(templates).collect()
+    let templates = list(TEMPLATES).into_iter().filter(|name| name.ends_with(".jinja"));
+    list("").into_iter().filter(is_setting).chain(templates).collect()
 }
 
 /// The paths from `folder` of the files that lie directly in its subfolder `within`.

@@ -1,7 +1,10 @@
-//! A model's files, in a folder or on the hub.
+//! A model's files, in a folder, on the hub or in memory.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+
+use serde_json::json;
 
 use super::Sampling;
 use super::fields::Fields;
@@ -9,12 +12,11 @@ use super::gguf::Gguf;
 use super::settings::generation;
 use super::store::FileStore;
 use crate::error::{Error, Result};
-use crate::io::Config;
-use crate::io::TensorFile;
+use crate::io::{Config, InputFile, TensorFile};
 
 pub(super) const CONFIG: &str = "config.json";
 
-/// A model's files as Hugging Face lays them out, or its GGUF file: on this machine, or on the hub.
+/// A model's files as Hugging Face lays them out, or its GGUF file: on this machine, on the hub, or in memory.
 #[derive(Clone, Debug)]
 pub struct ModelFiles {
     /// As the user has written it.
@@ -41,7 +43,7 @@ fn gguf_on_the_hub(name: &Path) -> Option<(PathBuf, &str)> {
 
 impl ModelFiles {
     /// A folder or a GGUF file, or else a name like `openai-community/gpt2` or `owner/model/file.gguf`, which needs the
-    /// feature `pretrained`. A name may end in `@` and a branch, a tag or a commit.
+    /// feature `pretrained`. A name may end in `@` and a branch, a tag or a commit. For a split GGUF file, name any part.
     ///
     /// A file from the hub is downloaded when it is first needed, into the cache that Python's libraries use. All are
     /// of the commit that the cached ones are of.
@@ -66,13 +68,67 @@ impl ModelFiles {
             name.is_file() || !name.exists() && name.extension().is_some_and(|extension| extension == "gguf");
         let source = match gguf_on_the_hub(name) {
             Some((model, file)) => {
-                Source::Gguf(Gguf::open(&FileStore::open(&model, file, update)?.path(file)?)?.into())
+                Source::Gguf(Gguf::open(&FileStore::open(&model, file, update)?, file)?.into())
             }
-            None if is_gguf => Source::Gguf(Gguf::open(name)?.into()),
+            None if is_gguf => Source::Gguf(Gguf::open_path(name)?.into()),
             None => Source::Files(FileStore::open(name, CONFIG, update)?),
         };
+        Self::of(name, source)
+    }
+
+    /// Files that are in memory, as from `include_bytes!`: those of a model's folder, each with its path within that, or a GGUF
+    /// file or its parts, with names that end in `.gguf`. For a tokenizer alone, no `config.json` is needed. `name` stands for
+    /// the folder in messages.
+    ///
+    /// The bytes are not copied, and a model uses those of a GGUF file as it would a mapping.
+    ///
+    /// # Errors
+    /// If two have one name, they are not those of one model, or its `config.json` cannot be read.
+    pub fn from_bytes(
+        name: &str,
+        files: impl IntoIterator<Item = (impl Into<String>, impl Into<Cow<'static, [u8]>>)>,
+    ) -> Result<Self> {
+        Self::hold(
+            name.as_ref(),
+            files.into_iter().map(|(file, bytes)| (file.into(), bytes.into())).collect(),
+        )
+    }
+
+    fn hold(name: &Path, files: Vec<(String, Cow<'static, [u8]>)>) -> Result<Self> {
+        let mut held = BTreeMap::new();
+        for (file, bytes) in files {
+            if held.insert(file.clone(), InputFile::in_memory(name.join(&file), bytes)).is_some() {
+                return Err(Error::file(name, format!("two of its files have the name {file}")));
+            }
+        }
+        let ggufs: Vec<String> = held.keys().filter(|file| file.ends_with(".gguf")).cloned().collect();
+        let has_config = held.contains_key(CONFIG);
+        let has_tokenizer = held.contains_key("tokenizer.json") || held.contains_key("vocab.txt");
+        let store = FileStore::in_memory(name, held);
+        match ggufs.first() {
+            Some(first) if !has_config => {
+                let gguf = Gguf::open(&store, first)?;
+                if ggufs.len() > gguf.parts()? {
+                    return Err(Error::file(name, format!("it holds several models: {}", ggufs.join(", "))));
+                }
+                Self::of(name, Source::Gguf(gguf.into()))
+            }
+            None if !has_config && has_tokenizer => {
+                let config = Config::named(&format!("{}, which has no {CONFIG}", name.display()), json!({}));
+                Ok(Self {
+                    name: name.to_owned(),
+                    source: Source::Files(store),
+                    config,
+                    has_new_labels: false,
+                })
+            }
+            _ => Self::of(name, Source::Files(store)),
+        }
+    }
+
+    fn of(name: &Path, source: Source) -> Result<Self> {
         let config = match &source {
-            Source::Files(store) => Config::open(store.path(CONFIG)?)?,
+            Source::Files(store) => Config::read(&store.file(CONFIG)?)?,
             Source::Gguf(gguf) => gguf.config()?,
         };
         Ok(Self { name: name.to_owned(), source, config, has_new_labels: false })
@@ -134,33 +190,43 @@ impl ModelFiles {
     /// Where one of its files is on this machine.
     ///
     /// # Errors
-    /// If it has no such file, or the download fails.
+    /// If it has no such file, the download fails, or its files are in memory.
     pub fn path(&self, file: &str) -> Result<PathBuf> {
-        match &self.source {
-            Source::Files(store) => store.path(file),
-            Source::Gguf(_) => Err(self.error(format!("it has no {file}"))),
-        }
+        self.store_with(file)?.path(file)
+    }
+
+    /// One that it must have.
+    pub(super) fn file(&self, name: &str) -> Result<InputFile> {
+        self.store_with(name)?.file(name)
+    }
+
+    fn store_with(&self, file: &str) -> Result<&FileStore> {
+        self.store().ok_or_else(|| self.error(format!("it has no {file}")))
+    }
+
+    /// A GGUF file has none.
+    pub(super) fn store(&self) -> Option<&FileStore> {
+        if let Source::Files(store) = &self.source { Some(store) } else { None }
     }
 
     /// The first of some files that it has.
-    pub(super) fn first_of(&self, files: &[&str]) -> Result<Option<PathBuf>> {
-        match &self.source {
-            Source::Files(store) => store.first_of(files),
-            Source::Gguf(_) => Ok(None),
-        }
+    pub(super) fn first_of(&self, names: &[&str]) -> Result<Option<InputFile>> {
+        self.store().map_or(Ok(None), |store| store.first_of(names))
     }
 
     /// The same as [`optional`](Self::optional) for a file that Python may have passed over when it filled the cache.
-    pub(super) fn find_for_certain(&self, file: &str) -> Result<Option<PathBuf>> {
-        match &self.source {
-            Source::Files(store) => store.find_for_certain(file),
-            Source::Gguf(_) => Ok(None),
-        }
+    pub(super) fn find_for_certain(&self, name: &str) -> Result<Option<InputFile>> {
+        self.store().map_or(Ok(None), |store| store.find_for_certain(name))
     }
 
     /// A file that not every model has. One that cannot be fetched is an error, since it may change the results.
-    pub(super) fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
-        self.first_of(&[file])
+    pub(super) fn optional(&self, name: &str) -> Result<Option<InputFile>> {
+        self.first_of(&[name])
+    }
+
+    /// The settings in such a file.
+    pub(super) fn optional_config(&self, name: &str) -> Result<Option<Config>> {
+        self.optional(name)?.as_ref().map(Config::read).transpose()
     }
 
     /// Its safetensors, in one file or in shards. Those of a GGUF file get the names and the layouts of transformers.
@@ -173,14 +239,10 @@ impl ModelFiles {
             Source::Files(store) if store.is_folder() => return TensorFile::open(&self.name),
             Source::Files(_) => {}
         }
-        let Some(path) = self.first_of(&["model.safetensors", "model.safetensors.index.json"])? else {
+        let Some(file) = self.first_of(&["model.safetensors", "model.safetensors.index.json"])? else {
             return Err(self.error("it has no safetensors weights"));
         };
-        if path.extension().is_some_and(|extension| extension == "json") {
-            let shards: BTreeMap<String, String> = Config::open(&path)?.get("weight_map")?.parse()?;
-            shards.values().try_for_each(|shard| self.path(shard).map(drop))?;
-        }
-        TensorFile::open(path)
+        TensorFile::read(&file, &|shard| self.file(&shard.to_string_lossy()))
     }
 
     /// The tokens that end a text, from `generation_config.json` or else `config.json`.
@@ -188,8 +250,7 @@ impl ModelFiles {
     /// # Errors
     /// If either is malformed, or cannot be fetched.
     pub fn end_tokens(&self) -> Result<Vec<u32>> {
-        let found = self.optional(generation::FILE)?;
-        let found = found.map(Config::open).transpose()?;
+        let found = self.optional_config(generation::FILE)?;
         for config in found.iter().chain([&self.config]) {
             if let Some(tokens) = generation::end_tokens(config)? {
                 return Ok(tokens);
@@ -208,9 +269,6 @@ impl ModelFiles {
             let sampling = generation::sampling(&gguf.generation_config()?)?;
             return Ok(sampling.penalty_last_n(gguf.penalty_last_n()?.unwrap_or(usize::MAX)));
         }
-        match self.optional(generation::FILE)? {
-            Some(path) => generation::sampling(&Config::open(path)?),
-            None => generation::sampling(&self.config),
-        }
+        generation::sampling(self.optional_config(generation::FILE)?.as_ref().unwrap_or(&self.config))
     }
 }

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use shapewise::io::{NamedTensors, TensorFile, find_idx};
+use shapewise::models::{ModelFiles, load_language_model};
 use shapewise::prelude::*;
 use shapewise::{DType, Element};
 
@@ -563,4 +564,46 @@ fn reading_one_tensor_of_a_damaged_or_newer_file_of_ours_is_an_error() -> Result
     newer.with_metadata("shapewise.adapters", "99").save_safetensors(&path)?;
     assert!(matches!(TensorFile::open(&path)?.get::<Any, f32>("w"), Err(Error::NewerFormat { .. })));
     Ok(())
+}
+
+/// `model-0000N-of-00003.gguf`, which `llama-gguf-split` has made of `gguf/qwen2.gguf`.
+pub fn gguf_part(number: usize) -> (String, Vec<u8>) {
+    let name = format!("model-0000{number}-of-00003.gguf");
+    let bytes = std::fs::read(fixture_file("../gguf_files").join(&name)).unwrap();
+    (name, bytes)
+}
+
+#[test]
+fn a_split_gguf_file_is_opened_by_any_of_its_parts() -> Result<()> {
+    let load = |path| load_language_model(&ModelFiles::open(path)?, Precision::Stored);
+    let whole = weights(&load(fixture_file("../gguf/qwen2.gguf"))?);
+    for number in 1..=3 {
+        assert_eq!(weights(&load(fixture_file("../gguf_files").join(gguf_part(number).0))?), whole);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_missing_or_foreign_part_of_a_gguf_file_is_named() {
+    let folder = folder("split_gguf");
+    let [first, second, third] = [1, 2, 3].map(gguf_part);
+    for (name, bytes) in [&first, &third] {
+        std::fs::write(folder.join(name), bytes).unwrap();
+    }
+    let refusal = |name: &str| error_message(ModelFiles::open(folder.join(name)));
+    assert_contains(&refusal(&first.0), &[&format!("its part {} is missing", second.0)]);
+
+    let read = |name| std::fs::read(fixture_file(name)).unwrap();
+    let cases = [
+        (read("../gguf_files/other-00002-of-00003.gguf"), "it is not part 2 of the model"),
+        (read("../gguf/qwen2.gguf"), "it is not part 2 of the model"),
+        (third.1, "it is not part 2 of the model"),
+        (second.1[..second.1.len() / 2].to_vec(), "truncated"),
+    ];
+    for (bytes, cause) in cases {
+        std::fs::write(folder.join(&second.0), bytes).unwrap();
+        assert_contains(&refusal(&first.0), &[&second.0, cause]);
+    }
+    std::fs::write(folder.join("renamed.gguf"), first.1).unwrap();
+    assert_contains(&refusal("renamed.gguf"), &["one of 3 parts", "must end in `-00001-of-00003.gguf`"]);
 }

@@ -3,8 +3,6 @@
 mod source;
 
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,6 +12,7 @@ use serde_json::{Map, Value};
 use serde_path_to_error::Segment;
 
 use crate::error::{Error, Result};
+use crate::io::InputFile;
 use crate::io::limits::MAX_JSON_BYTES;
 use source::{Key, Source, Syntax};
 
@@ -81,15 +80,15 @@ impl Config {
     /// # Errors
     /// If it cannot be read, is malformed, or is beyond the limits in `docs/plugins.md`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_JSON_BYTES as u64 + 1).read_to_end(&mut bytes))
-            .map_err(Error::io("read", path))?;
-        if bytes.len() > MAX_JSON_BYTES {
+        Self::read(&InputFile::on_disk(path.as_ref()))
+    }
+
+    pub(crate) fn read(file: &InputFile) -> Result<Self> {
+        let path = file.path();
+        let Some(bytes) = file.read(MAX_JSON_BYTES)? else {
             let problem = format!("it has more than {MAX_JSON_BYTES} bytes, which is the limit for a config");
             return Err(Error::file(path, problem));
-        }
+        };
         let text = str::from_utf8(&bytes)
             .map_err(|_| Error::file(path, "it is not text in UTF-8; save it as that"))?;
         let is_json = match path.extension().map(|extension| extension.to_ascii_lowercase()) {

@@ -3,6 +3,7 @@
 mod config;
 mod generation;
 mod rope;
+mod split;
 mod weights;
 
 use std::path::Path;
@@ -11,9 +12,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
+use super::store::FileStore;
 use crate::error::{Error, Result};
 use crate::io::Config;
-use crate::io::{GgufMetadata, TensorFile};
+use crate::io::{GgufMetadata, InputFile, TensorFile};
 
 #[derive(Clone, Debug)]
 pub(super) struct Gguf {
@@ -22,15 +24,21 @@ pub(super) struct Gguf {
 }
 
 impl Gguf {
-    pub fn open(path: &Path) -> Result<Self> {
-        let (file, metadata) = TensorFile::open_gguf(path)?;
-        let gguf = Self { file, metadata };
-        match gguf.get::<u64>("split.count")? {
-            Some(parts @ 2..) => Err(gguf.error(format!(
-                "it is one of {parts} parts of a model; join them with `llama-gguf-split --merge`"
-            ))),
-            _ => Ok(gguf),
-        }
+    /// The file `name` of `store`, with its other parts if it has been split.
+    pub fn open(store: &FileStore, name: &str) -> Result<Self> {
+        let folder = &name[..name.rfind('/').map_or(0, |slash| slash + 1)];
+        Self::read(&store.file(name)?)?.joined(|part| store.find_for_certain(&format!("{folder}{part}")))
+    }
+
+    /// The same for a file on this machine.
+    pub fn open_path(path: &Path) -> Result<Self> {
+        let folder = FileStore::folder(path.parent().unwrap_or(path));
+        Self::read(&InputFile::on_disk(path))?.joined(|part| folder.find_for_certain(part))
+    }
+
+    fn read(file: &InputFile) -> Result<Self> {
+        let (file, metadata) = TensorFile::read_gguf(file)?;
+        Ok(Self { file, metadata })
     }
 
     pub fn error(&self, problem: impl Into<String>) -> Error {

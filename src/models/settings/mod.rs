@@ -65,10 +65,10 @@ impl Keys {
 /// The settings of an `image_processor` or a `feature_extractor`. transformers looks for them in
 /// `processor_config.json` first, and then in `preprocessor_config.json`.
 pub(super) fn preprocessor(files: &ModelFiles, kind: &str) -> Result<Option<Config>> {
-    if let Some(path) = files.optional("processor_config.json")?
-        && let Ok(nested) = Config::open(path)?.get(kind)
+    if let Some(config) = files.optional_config("processor_config.json")?
+        && let Ok(nested) = config.get(kind)
     {
         return Ok(Some(nested));
     }
-    files.optional("preprocessor_config.json")?.map(Config::open).transpose()
+    files.optional_config("preprocessor_config.json")
 }

@@ -2,7 +2,7 @@
 //! roles, and a chat template.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
@@ -13,6 +13,7 @@ use tokenizers::{AddedToken, Tokenizer};
 use super::class::Class;
 use super::{failure, read};
 use crate::error::{Error, Result, short_name};
+use crate::io::InputFile;
 use crate::io::limits::check_json;
 use crate::models::ModelFiles;
 
@@ -64,8 +65,8 @@ pub(super) struct Table {
 }
 
 impl Table {
-    fn open(path: &Path) -> Result<Self> {
-        let text = read(path)?;
+    fn open(file: &InputFile) -> Result<Self> {
+        let (path, text) = (file.path(), read(file)?);
         check_json(text.as_bytes(), MAX_VALUES).map_err(|problem| Error::file(path, problem))?;
         let fields = serde_json::from_str(&text).map_err(|error| Error::file(path, error.to_string()))?;
         Ok(Self { path: path.to_owned(), fields })
@@ -154,8 +155,7 @@ const MAP: &str = "special_tokens_map.json";
 
 /// Empty if there is no such file.
 fn table(files: &ModelFiles, name: &str) -> Result<Table> {
-    let path = files.optional(name)?;
-    path.map_or_else(|| Ok(Table::default()), |path| Table::open(&path))
+    files.optional(name)?.map_or_else(|| Ok(Table::default()), |file| Table::open(&file))
 }
 
 pub(super) fn settings(files: &ModelFiles) -> Result<Table> {
@@ -197,10 +197,10 @@ pub(in crate::models) fn chat_template(files: &ModelFiles, name: &str) -> Result
         let key = "tokenizer.chat_template";
         return gguf.get(&if is_default { key.to_owned() } else { format!("{key}.{name}") });
     }
-    if let Some(path) = files.optional("chat_template.jinja")? {
+    if let Some(file) = files.optional("chat_template.jinja")? {
         let other = format!("additional_chat_templates/{name}.jinja");
-        let path = if is_default { Some(path) } else { files.optional(&other)? };
-        return path.as_deref().map(read).transpose();
+        let file = if is_default { Some(file) } else { files.optional(&other)? };
+        return file.as_deref().map(read).transpose();
     }
     let config = settings(files)?;
     match config.get::<Vec<Named>>("chat_template") {

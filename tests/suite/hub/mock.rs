@@ -165,6 +165,10 @@ pub fn is_client() -> bool {
         let files = match std::env::var("ACTION").as_deref() {
             Ok("update") => ModelFiles::update(name)?,
             Ok("weights") => return ModelFiles::open(name)?.weights().map(|_| PathBuf::new()),
+            Ok("tensors") => {
+                println!("\ntensors {}", ModelFiles::open(name)?.weights()?.entries().len());
+                return Ok(PathBuf::new());
+            }
             Ok("settings") => {
                 let files = ModelFiles::open(name)?;
                 Tokenizer::load(&files)?;
@@ -203,6 +207,11 @@ pub fn fetched(client: &mut Command) -> PathBuf {
 /// The end tokens that a client finds, after it has loaded the tokenizer.
 pub fn end_tokens(client: &mut Command) -> String {
     printed(&client.env("ACTION", "settings").output().unwrap(), "end tokens ")
+}
+
+/// How many tensors a client finds, if its `ACTION` is to count them.
+pub fn tensors(client: &mut Command) -> usize {
+    printed(&client.output().unwrap(), "tensors ").parse().unwrap()
 }
 
 /// The client's error. It must not have printed anything `secret`.

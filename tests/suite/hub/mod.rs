@@ -6,8 +6,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mock::*;
+use shapewise::io::TensorFile;
 
 use crate::common::{assert_contains, fixture_file, folder};
+use crate::files::gguf_part;
 
 const LATER: &str = "2222222222222222222222222222222222222222";
 
@@ -506,4 +508,28 @@ fn a_file_that_the_model_may_well_have_is_waited_for() {
     let hub = Server::new(|_| busy());
     let refusal = failed(hub.client(&filled_by_python("hub_patient")).env("ACTION", "weights"));
     assert_contains(&refusal, &["model.safetensors", "503"]);
+}
+
+#[test]
+fn all_parts_of_a_split_gguf_file_are_fetched() {
+    if is_client() {
+        return;
+    }
+    for parts in [3, 2] {
+        let hub = Server::new(move |request| {
+            let is_wanted = |(name, _): &(String, _)| request.path.ends_with(&format!("/F32/{name}"));
+            let Some((name, body)) = (1..=parts).map(gguf_part).find(is_wanted) else {
+                return Reply::usual(request);
+            };
+            Reply { body, ..Reply::status(200).with("X-Repo-Commit", COMMIT).with("ETag", &name[..11]) }
+        });
+        let mut client = hub.client(&folder("hub_split"));
+        client.env("MODEL", format!("some/model/F32/{}", gguf_part(1).0)).env("ACTION", "tensors");
+        if parts == 3 {
+            let whole = TensorFile::open(fixture_file("../gguf/qwen2.gguf")).unwrap();
+            assert_eq!(tensors(&mut client), whole.entries().len());
+        } else {
+            assert_contains(&failed(&mut client), &["its part model-00003-of-00003.gguf is missing"]);
+        }
+    }
 }
