@@ -33,6 +33,11 @@ pub fn precision(chosen: Option<Precision>, model: &Path) -> Precision {
 }
 
 impl Model {
+    /// As the command line has it.
+    pub fn name(&self) -> String {
+        self.model.display().to_string()
+    }
+
     pub fn open(&self) -> Result<ModelFiles> {
         ModelFiles::open(&self.model)
     }
