@@ -297,8 +297,7 @@ fn with_pre_tokenizer(name: &str) -> Result<Tokenizer> {
 
 #[test]
 fn each_pre_tokenizer_cuts_a_text_as_in_llama_cpp() -> Result<()> {
-    let text: String = tokenized("text");
-    for (names, tokens) in tokenized::<Vec<(Vec<String>, Vec<u32>)>>("byte_pairs") {
+    for (names, text, tokens) in tokenized::<Vec<(Vec<String>, String, Vec<u32>)>>("byte_pairs") {
         for name in names {
             let tokenizer = with_pre_tokenizer(&name)?;
             assert_eq!(tokenizer.encode_prompt(&text)?, tokens, "{name}");
