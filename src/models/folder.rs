@@ -251,7 +251,9 @@ impl ModelFiles {
     /// If either is malformed, or cannot be fetched.
     pub fn end_tokens(&self) -> Result<Vec<u32>> {
         let found = self.optional_config(generation::FILE)?;
-        for config in found.iter().chain([&self.config]) {
+        // A model that also reads pictures may have them only among the settings of its decoder.
+        let text = self.config.get("text_config").ok().filter(|text| text.get("eos_token_id").is_ok());
+        for config in found.iter().chain([&self.config]).chain(&text) {
             if let Some(tokens) = generation::end_tokens(config)? {
                 return Ok(tokens);
             }

@@ -317,3 +317,17 @@ fn gemma_4s_tokenizer_is_that_of_llama_cpp() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn end_tokens_may_lie_in_the_config_of_a_models_decoder() -> Result<()> {
+    let cases = [
+        (json!({"text_config": {"eos_token_id": 7}}), vec![7]),
+        (json!({"eos_token_id": [1, 2], "text_config": {"eos_token_id": 7}}), vec![1, 2]),
+        (json!({"text_config": null}), vec![]),
+    ];
+    for (config, tokens) in cases {
+        let files = ModelFiles::from_bytes("model", [("config.json", config.to_string().into_bytes())])?;
+        assert_eq!(files.end_tokens()?, tokens, "{config}");
+    }
+    Ok(())
+}
