@@ -277,3 +277,57 @@ fn smollm2_chats_as_in_transformers() {
         The capital of France is Paris, while the capital of Italy is Rome.\n";
     assert_eq!(chat(&flags, lines), replies);
 }
+
+/// What `llama-tokenize` gives (`tests/fixtures/make_gguf_files.py`).
+fn tokenized<T: serde::de::DeserializeOwned>(name: &str) -> T {
+    let facts = std::fs::read(fixture_file("../gguf_files/expected.json")).unwrap();
+    serde_json::from_value(serde_json::from_slice::<Value>(&facts).unwrap()[name].take()).unwrap()
+}
+
+fn with_pre_tokenizer(name: &str) -> Result<Tokenizer> {
+    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let (mut bytes, old) =
+        (std::fs::read(fixture_file("../gguf_files/byte_pairs.gguf")).unwrap(), string("default"));
+    let at = bytes.windows(old.len()).position(|window| window == old).unwrap();
+    bytes.splice(at..at + old.len(), string(name));
+    let path = folder("pre_tokenizers").join("model.gguf");
+    std::fs::write(&path, bytes).unwrap();
+    Tokenizer::load(&ModelFiles::open(path)?)
+}
+
+#[test]
+fn each_pre_tokenizer_cuts_a_text_as_in_llama_cpp() -> Result<()> {
+    for (names, text, tokens) in tokenized::<Vec<(Vec<String>, String, Vec<u32>)>>("byte_pairs") {
+        for name in names {
+            let tokenizer = with_pre_tokenizer(&name)?;
+            assert_eq!(tokenizer.encode_prompt(&text)?, tokens, "{name}");
+            assert_eq!(tokenizer.decode(&tokens)?, text, "{name}");
+        }
+    }
+    assert_contains(&error_message(with_pre_tokenizer("chameleon")), &["`chameleon` is not implemented"]);
+    Ok(())
+}
+
+#[test]
+fn gemma_4s_tokenizer_is_that_of_llama_cpp() -> Result<()> {
+    let tokenizer = Tokenizer::load(&ModelFiles::open(fixture_file("../gguf_files/gemma4.gguf"))?)?;
+    for (text, tokens) in tokenized::<BTreeMap<String, Vec<u32>>>("gemma4") {
+        assert_eq!(tokenizer.encode_prompt(&text)?, tokens, "{text:?}");
+        assert_eq!(tokenizer.decode(&tokens)?, text);
+    }
+    Ok(())
+}
+
+#[test]
+fn end_tokens_may_lie_in_the_config_of_a_models_decoder() -> Result<()> {
+    let cases = [
+        (json!({"text_config": {"eos_token_id": 7}}), vec![7]),
+        (json!({"eos_token_id": [1, 2], "text_config": {"eos_token_id": 7}}), vec![1, 2]),
+        (json!({"text_config": null}), vec![]),
+    ];
+    for (config, tokens) in cases {
+        let files = ModelFiles::from_bytes("model", [("config.json", config.to_string().into_bytes())])?;
+        assert_eq!(files.end_tokens()?, tokens, "{config}");
+    }
+    Ok(())
+}
