@@ -293,7 +293,7 @@ pub(super) struct Output<'a> {
 
 /// The gradients of those of a tuple's `inputs` that are `wanted`, each with its position.
 ///
-/// A pool's winners and attention's softmaxes never get a gradient. A cell's gates do, in a second derivative.
+/// A pool's winners never get a gradient. Attention's softmaxes do beside sinks, and a cell's gates in a second derivative.
 pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &Node) -> Vec<(usize, Node)> {
     let Output { tuple, index, y } = output;
     let wanted = (0..inputs.len()).filter(|&which| wanted[which]);
@@ -309,6 +309,16 @@ pub(super) fn of_output(output: Output, inputs: &[&Node], wanted: &[bool], dy: &
                     &[dy, &tuple.output(1)],
                 ),
             )]
+        }
+        Op::Composite(op @ Composite::Attention(options)) if index == 1 => {
+            let is_plain = options.soft_cap.is_none() && options.dropout.is_none();
+            let by_kernels = is_plain.then(|| attention::total_gradients(options, inputs, y, dy));
+            let gradient = |which: usize| match (which, &by_kernels) {
+                (0 | 1, Some(gradients)) => Some(gradients[which].clone()),
+                (2, _) => None,
+                _ => by_definition(op, index, inputs, which, dy, None),
+            };
+            wanted.filter_map(|which| Some((which, gradient(which)?))).collect()
         }
         Op::Composite(Composite::Attention(options)) => {
             let softmaxes = tuple.output(1);

@@ -98,6 +98,16 @@ impl Positions {
         x.clone()
     }
 
+    /// The positions of the tokens that [`wanted`](Self::wanted) keeps, for the layers after it that add no keys to a cache.
+    #[must_use]
+    pub fn of_wanted(&self) -> Self {
+        let len = self.indices.shape()[1];
+        if self.wants_only_last && len > 1 {
+            return Self { indices: self.indices.narrow(1, len - 1, 1), ..self.clone() };
+        }
+        self.clone()
+    }
+
     /// Fails unless `x` has their batch as its first axis, and their length along `axis`.
     #[track_caller]
     pub(crate) fn require_for(&self, layer: &'static str, x: &Raw, axis: isize) -> Result<()> {

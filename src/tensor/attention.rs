@@ -6,7 +6,7 @@ use super::raw::{Documents, Options};
 use super::{Rng, Tensor, shape_error};
 use crate::ir::{Element, Float};
 use crate::shape::compare::after;
-use crate::shape::{Any, Attend, BiasOf, DocumentIds, DocumentsOf, LengthsOf, MaskOf, Shape, check};
+use crate::shape::{Any, Attend, BiasOf, Dim, DocumentIds, DocumentsOf, LengthsOf, MaskOf, Shape, check};
 
 /// Options for [`Tensor::attention_with`], which gives `softmax(cap(scale q k^T) + bias) v` over the keys that each of
 /// `T` queries sees of `U`. The last query goes with the last key.
@@ -25,7 +25,7 @@ use crate::shape::{Any, Attend, BiasOf, DocumentIds, DocumentsOf, LengthsOf, Mas
 ///
 /// Setting an option again replaces it, so add two biases, or join two masks, beforehand.
 ///
-/// No `T x U` scores are held under any of them, except for the gradient of a bias. Each new value of a number here compiles a plan.
+/// No `T x U` scores are held under any of them, except for the gradient of a bias, or with sinks beside a soft cap or dropout. Each new value of a number here compiles a plan.
 pub struct AttentionOptions<Mask = (), Bias = (), Lengths = (), Ids = Any> {
     pub(crate) raw: Options,
     #[allow(clippy::type_complexity, reason = "it only lists the parameters")]
@@ -129,6 +129,23 @@ impl<M, B, L, I> AttentionOptions<M, B, L, I> {
     #[must_use]
     pub fn bias<S, T: Float>(self, bias: &Tensor<S, T>) -> AttentionOptions<M, S, L, I> {
         AttentionOptions::wrap(Options { bias: Some(bias.raw.clone()), ..self.raw })
+    }
+
+    /// Attention sinks, as in gpt-oss: each head's softmax has one more score, whose value is zeros, so its weights sum to
+    /// less than 1. `sinks` is `[heads]`, which is checked when the op is built, and gets a gradient.
+    ///
+    /// ```
+    /// # use shapewise::{AttentionOptions, prelude::*};
+    /// let q = Tensor::<shape![1, 3, 4]>::zeros();
+    /// let v = Tensor::new([[[2.0f32], [4.0], [6.0]]]);
+    /// let options = AttentionOptions::new().sinks(&Tensor::new([0.0f32]));
+    /// let y = q.attention_with(&q, &v, &options).to_vec()?;
+    /// assert!((y[0] - 12.0 / 4.0).abs() < 1e-5);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    pub fn sinks<H: Dim, T: Float>(self, sinks: &Tensor<crate::shape![H], T>) -> Self {
+        Self::wrap(Options { sinks: Some(sinks.raw.clone()), ..self.raw })
     }
 
     /// Zeros this share of the softmax's weights, and scales up the rest. Which ones is drawn from `rng` now.

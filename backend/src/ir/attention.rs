@@ -27,6 +27,8 @@ pub struct Attention {
     /// A query sees only the keys of its own document. There are as many queries as keys.
     pub has_documents: bool,
     pub has_bias: bool,
+    /// Only paged attention has these. Elsewhere they scale the result, by the sums that the op keeps.
+    pub has_sinks: bool,
 }
 
 /// All have the same leading axes, apart from the random key, which has none.
@@ -77,6 +79,7 @@ impl Attention {
             is_padded: false,
             has_documents: false,
             has_bias: false,
+            has_sinks: false,
         }
     }
 

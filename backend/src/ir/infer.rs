@@ -459,7 +459,7 @@ fn convolution(
 }
 
 fn attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
-    ensure(inputs.len() == options.input_count(), INPUTS)?;
+    ensure(inputs.len() == options.input_count() && !options.has_sinks, INPUTS)?;
     let inputs = options.inputs(inputs.iter().copied());
     let (batch, [queries, width]) = matrices(inputs.q)?;
     let (_, [keys, value_width]) = matrices(inputs.v)?;
@@ -484,7 +484,7 @@ fn attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
 fn paged_attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
     ensure(inputs.iter().all(|input| count(input.shape) > 0), SHAPES)?;
     let inputs = PagedInputs::of(options, inputs.iter().copied()).ok_or(INPUTS)?;
-    let PagedInputs { q, keys, values, table, sequences, lengths, bias } = inputs;
+    let PagedInputs { q, keys, values, table, sequences, lengths, sinks, bias } = inputs;
     let have_four_axes = [q, keys, values].iter().chain(&bias).all(|x| x.shape.len() == 4);
     ensure(have_four_axes && table.shape.len() == 2, SHAPES)?;
     let sizes = PagedSizes::of(&inputs, |input| input.shape);
@@ -497,6 +497,8 @@ fn paged_attention(options: &Attention, inputs: &[TypeRef]) -> Inferred {
     let scores = TypeRef { shape: &[batch, heads, queries, max_keys], dtype: DType::F32 };
     let is_covered = max_keys <= sizes.table_width.saturating_mul(PAGE);
     ensure(is_covered && bias.is_none_or(|bias| bias == scores), "the bias does not fit")?;
+    let by_head = TypeRef { shape: &[heads], dtype: DType::F32 };
+    ensure(sinks.is_none_or(|sinks| sinks == by_head), "the sinks do not fit")?;
     let is_plain = !options.has_mask
         && !options.has_lengths
         && !options.has_documents

@@ -187,7 +187,7 @@ pub enum Composite {
     /// A tuple: the gradients of the queries, the keys and the values. See `Attention::GRAD_INPUTS`.
     AttentionGrad(Attention),
     /// Causal attention to the keys and values in a paged cache: see [`PagedInputs`](super::PagedInputs). Of the options, the
-    /// scale, the window, the soft cap and the bias count. The result is `[batch, queries, heads, value dim]`.
+    /// scale, the window, the soft cap, the sinks and the bias count. The result is `[batch, queries, heads, value dim]`.
     PagedAttention(Attention),
     /// `(pages, rows [n, kv heads, head dim] of f32, slots [n] of u32)`: the pages with each row rounded into its slot, which is
     /// `page * PAGE + position`. A slot out of range is skipped, and the others are distinct.

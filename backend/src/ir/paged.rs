@@ -55,6 +55,8 @@ pub struct PagedInputs<T> {
     pub sequences: T,
     /// u32 `[batch]`: the keys of that sequence which count for the entry.
     pub lengths: T,
+    /// f32 `[heads]`: a score that joins each softmax of a head, and has no value.
+    pub sinks: Option<T>,
     /// f32 `[batch, heads, queries, keys]`. No entry then has more than so many keys.
     pub bias: Option<T>,
 }
@@ -70,6 +72,7 @@ impl<T> PagedInputs<T> {
             table: list.next()?,
             sequences: list.next()?,
             lengths: list.next()?,
+            sinks: if options.has_sinks { Some(list.next()?) } else { None },
             bias: if options.has_bias { Some(list.next()?) } else { None },
         };
         list.next().is_none().then_some(inputs)
@@ -78,7 +81,7 @@ impl<T> PagedInputs<T> {
     /// In the op's order.
     pub fn into_list(self) -> SmallVec<[T; 7]> {
         let always = [self.q, self.keys, self.values, self.table, self.sequences, self.lengths];
-        always.into_iter().chain(self.bias).collect()
+        always.into_iter().chain(self.sinks).chain(self.bias).collect()
     }
 }
 

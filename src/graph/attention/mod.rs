@@ -11,8 +11,14 @@ use crate::ir::{Attention, AttentionInputs, Composite, DType, Dims, Op, Reductio
 
 impl Node {
     /// `batch` is what the leading axes of the inputs broadcast to. Which of them there are goes into the options.
+    /// `sinks`, which broadcast to `[.., 1, 1]`, are one more score in each softmax, for a value of zeros.
     #[track_caller]
-    pub fn attention(inputs: AttentionInputs<&Self>, options: Attention, batch: &[usize]) -> Self {
+    pub fn attention(
+        inputs: AttentionInputs<&Self>,
+        sinks: Option<&Self>,
+        options: Attention,
+        batch: &[usize],
+    ) -> Self {
         let matrix = |x: &Self| *x.shape().last_chunk::<2>().expect("a matrix");
         let expand =
             |x: &Self, matrix: [usize; 2]| x.expand(&batch.iter().copied().chain(matrix).collect::<Dims>());
@@ -22,6 +28,7 @@ impl Node {
             has_lengths: inputs.lengths.is_some(),
             has_documents: inputs.documents.is_some(),
             has_bias: inputs.bias.is_some(),
+            has_sinks: false,
             ..options
         };
         let expanded = AttentionInputs {
@@ -39,8 +46,22 @@ impl Node {
         if list.iter().any(|input| input.len() == 0) {
             return define(&options, &list).remove(0);
         }
-        Self::new(Op::Composite(Composite::Attention(options)), &list).output(0)
+        let results = Self::new(Op::Composite(Composite::Attention(options)), &list);
+        match sinks {
+            Some(sinks) => beside_sinks(&results.output(0), &results.output(1), sinks),
+            None => results.output(0),
+        }
     }
+}
+
+/// A sink leaves the keys the share `total / (total + exp(sink - shift))` of the softmax.
+#[track_caller]
+fn beside_sinks(out: &Node, softmaxes: &Node, sinks: &Node) -> Node {
+    let [shift, total] = [0, 1].map(|at| softmaxes.fixed_narrow(out.rank() - 1, at, 1));
+    // A query that sees no key has zeros already.
+    let log_total = total.except_where(&total.eq(0.0), 1.0).log();
+    let share = shift.sub(sinks.cast(shift.dtype())).add(log_total).composite(Composite::Sigmoid);
+    out.widened().mul(share).cast(out.dtype())
 }
 
 /// The forward pass up to the softmax, in the accumulator's type.
@@ -136,6 +157,29 @@ pub(super) fn define_gradients(options: &Attention, inputs: &[&Node]) -> Results
     let d_k = d_products.t().matmul(&softmax.inputs.q.widened());
     let d_v = softmax.dropped(&softmax.weights).t().matmul(&d_out.widened());
     [d_q, d_k, d_v].iter().map(|gradient| gradient.cast(options.types.result)).collect()
+}
+
+/// The gradients of the queries and the keys from `d_softmaxes`, by the kernels of attention itself, so that no scores are held.
+/// `softmaxes` is the op's second result, of which the shift is a constant. There must be no soft cap and no dropout.
+pub(crate) fn total_gradients(
+    options: &Attention,
+    inputs: &[&Node],
+    softmaxes: &Node,
+    d_softmaxes: &Node,
+) -> [Node; 2] {
+    let (q, k) = (inputs[0], inputs[1]);
+    // A score's gradient is its weight times this factor of its query.
+    let factor =
+        softmaxes.mul(d_softmaxes).fixed_narrow(q.rank() - 1, 1, 1).mul(f64::from_bits(options.scale));
+    let times_factor = |x: &Node| x.widened().mul(&factor).cast(x.dtype());
+    let mut with_keys_as_values = inputs.to_vec();
+    with_keys_as_values[2] = k;
+    let mean_keys = Node::new(Op::Composite(Composite::Attention(*options)), &with_keys_as_values).output(0);
+    // The values' gradient is the weights' transpose times whatever stands for the result's.
+    let scaled_queries = times_factor(q);
+    let operands = [&[&scaled_queries, &mean_keys, softmaxes], &with_keys_as_values[..]].concat();
+    let gradients = Node::new(Op::Composite(Composite::AttentionGrad(*options)), &operands);
+    [times_factor(&mean_keys), gradients.output(2)]
 }
 
 /// It is as large as the scores, so no kernel could avoid holding those.

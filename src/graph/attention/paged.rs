@@ -8,10 +8,11 @@ use crate::ir::{
 };
 
 impl Node {
-    /// See `Composite::PagedAttention`. Whether there is a bias goes into the options.
+    /// See `Composite::PagedAttention`. Whether there are sinks and a bias goes into the options.
     #[track_caller]
     pub fn paged_attention(inputs: PagedInputs<&Self>, options: Attention) -> Self {
-        let options = Attention { causal: true, has_bias: inputs.bias.is_some(), ..options };
+        let (has_sinks, has_bias) = (inputs.sinks.is_some(), inputs.bias.is_some());
+        let options = Attention { causal: true, has_sinks, has_bias, ..options };
         let op = Op::Composite(Composite::PagedAttention(options));
         Self::with_argument(op, &inputs.into_list(), Arg::Site(Location::caller()))
     }
@@ -61,7 +62,8 @@ pub(in crate::graph) fn define(options: &Attention, inputs: &[&Node], site: Arg)
         bias: bias.as_ref(),
         random_key: None,
     };
-    let out = Node::attention(operands, *options, &[batch, kv_heads, sizes.group()]);
+    let sinks = inputs.sinks.map(|sinks| sinks.reshape(&[kv_heads, sizes.group(), 1, 1]));
+    let out = Node::attention(operands, sinks.as_ref(), *options, &[batch, kv_heads, sizes.group()]);
     out.reshape(&[batch, heads, queries, sizes.value_dim]).transpose(1, 2)
 }
 

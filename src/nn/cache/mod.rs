@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 pub use model::Cache;
 pub(crate) use model::State;
+pub(super) use paged::Keys;
 use paged::Operands;
 pub(crate) use paged::{LayerShape, PageMap};
 
@@ -21,6 +22,7 @@ use crate::tensor::shape_error;
 use crate::{AttentionOptions, DynTensor, Tensor};
 
 const OP: &str = "KvCache";
+const NOT_SHARED: &str = "a layer without keys needs the cache of the layer whose keys it shares, after that layer and with its window";
 /// Slots are numbered in u32.
 const MAX_SLOTS: usize = 1 << 31;
 
@@ -48,9 +50,16 @@ enum Owner {
     /// Each of its sequences has a run of pages, and all have one length.
     Itself,
     /// Nobody yet: a session is learning the shapes of its model's layers.
-    Probe { tokens: [usize; 2], shape: Option<LayerShape> },
-    /// The map is gone once it has been used.
-    Session { tokens: [usize; 2], shape: LayerShape, map: Option<PageMap> },
+    Probe {
+        tokens: [usize; 2],
+        shape: Option<LayerShape>,
+    },
+    Session {
+        tokens: [usize; 2],
+        shape: LayerShape,
+        map: PageMap,
+        is_written: bool,
+    },
 }
 
 /// What has been done with the length of a cache.
@@ -85,7 +94,7 @@ impl KvCache {
     /// One layer's part of a session's pass.
     pub(crate) fn in_session(tokens: [usize; 2], shape: LayerShape, stores: [Node; 2], map: PageMap) -> Self {
         let capacity = map.table.shape()[1] * PAGE;
-        let owner = Owner::Session { tokens, shape, map: Some(map) };
+        let owner = Owner::Session { tokens, shape, map, is_written: false };
         Self { stores: Some(stores), owner, ..Self::new(capacity) }
     }
 
@@ -175,10 +184,15 @@ impl KvCache {
         Q: Shape + Attend<K, V>,
     {
         const { check::require([check::attention(Q::AXES, K::AXES, V::AXES)]) };
-        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], &Options::default()))
+        Tensor::checked(self.attend_raw(
+            &queries.raw,
+            [&keys.raw, &values.raw],
+            &Options::default(),
+            Keys::New,
+        ))
     }
 
-    /// The same with a scale, a window, a soft cap, or a bias for as many keys as its capacity. It is causal whatever the options say.
+    /// The same with a scale, a window, a soft cap, sinks, or a bias for as many keys as its capacity. It is causal whatever the options say.
     ///
     /// # Panics
     /// As [`attend`](Self::attend), or if the options have dropout. A mask or lengths fail the build, or in untyped options panic too.
@@ -206,7 +220,7 @@ impl KvCache {
                 ),
             ])
         };
-        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], &options.raw))
+        Tensor::checked(self.attend_raw(&queries.raw, [&keys.raw, &values.raw], &options.raw, Keys::New))
     }
 
     /// For a layer with the input `x`, which still has the names that its untyped heads have lost.
@@ -216,9 +230,10 @@ impl KvCache {
         x: &Raw,
         [q, k, v]: [&DynTensor; 3],
         options: &Options,
+        keys: Keys,
     ) -> Result<Node> {
         self.check_names(x)?;
-        self.attend_raw(&q.raw, [&k.raw, &v.raw], options)
+        self.attend_raw(&q.raw, [&k.raw, &v.raw], options, keys)
     }
 
     /// Fails if the axes before the length have other names than in the first tensor that had any.
@@ -234,7 +249,7 @@ impl KvCache {
     }
 
     #[track_caller]
-    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2], options: &Options) -> Result<Node> {
+    fn attend_raw(&mut self, queries: &Raw, news: [&Raw; 2], options: &Options, keys: Keys) -> Result<Node> {
         let heads = Heads::of(queries, news[0], news[1])?;
         if options.mask.is_some() || options.lengths.is_some() || options.dropout.is_some() {
             return raw::fail(OP, "it takes no mask, lengths or dropout");
@@ -252,22 +267,40 @@ impl KvCache {
             given.expands_to("attention's bias", &scores)?;
             bias = Some(given.node.cast(DType::F32).expand(&scores));
         }
+        let mut sinks = None;
+        if let Some(given) = &options.sinks {
+            sinks = Some(heads.sinks(given)?.cast(DType::F32));
+        }
         let options =
             options.applied_to(Attention::plain(queries.size(OP, -1)?, ProductTypes::of(DType::F32)))?;
-        let operands =
-            Operands::new(&heads, [&queries.node, &news[0].node, &news[1].node], bias.as_ref(), options);
+        let operands = Operands::new(
+            &heads,
+            [&queries.node, &news[0].node, &news[1].node],
+            bias.as_ref(),
+            sinks,
+            options,
+        );
+        let (own, is_shared) = (operands.layer_shape(), keys == Keys::Shared);
         match &mut self.owner {
+            Owner::Itself if is_shared => self.attend_again(&operands),
             Owner::Itself => self.append(&operands, news),
-            Owner::Probe { tokens, shape: shape @ None } => {
-                operands.require_tokens(*tokens)?;
-                *shape = Some(operands.layer_shape());
+            Owner::Probe { tokens, shape } if *shape == is_shared.then_some(own) => {
+                operands.require_tokens(*tokens, keys)?;
+                *shape = Some(own);
                 Ok(operands.stand_in())
             }
-            Owner::Session { tokens, shape, map: map @ Some(_) } if *shape == operands.layer_shape() => {
-                operands.require_tokens(*tokens)?;
+            Owner::Session { tokens, shape, map, is_written }
+                if *shape == own && *is_written == is_shared =>
+            {
+                operands.require_tokens(*tokens, keys)?;
                 let stores = self.stores.as_mut().expect("a session gives it pages");
-                Ok(operands.attend(stores, &map.take().expect("it has matched")))
+                if !is_shared {
+                    operands.write(stores, map);
+                }
+                *is_written = true;
+                Ok(operands.attend(stores, map))
             }
+            _ if is_shared => raw::fail(OP, NOT_SHARED),
             _ => raw::fail(
                 OP,
                 "in a session, a layer attends through its cache once in a pass, with the same heads and window",
@@ -297,7 +330,18 @@ impl KvCache {
         let shapes = operands.layer_shape().shapes(sequences * pages);
         let stores =
             self.stores.get_or_insert_with(|| shapes.map(|shape| Node::constant(0.0, &shape, DType::F32)));
+        operands.write(stores, &map);
         Ok(operands.attend(stores, &map))
+    }
+
+    /// For a cache that is its own owner, and has just been given the keys of `operands`.
+    #[track_caller]
+    fn attend_again(&self, operands: &Operands) -> Result<Node> {
+        let Some(stores) = self.stores.as_ref().filter(|_| self.sizes == Some(operands.sizes())) else {
+            return raw::fail(OP, NOT_SHARED);
+        };
+        let len = self.position();
+        Ok(operands.attend(stores, &operands.contiguous_map(self.capacity.div_ceil(PAGE), [len.node(); 2])))
     }
 }
 

@@ -17,6 +17,13 @@ pub(crate) struct PageMap {
     pub slots: Node,
 }
 
+/// Whether a call of attention brings its keys and values, or an earlier layer of the pass has brought the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::nn) enum Keys {
+    New,
+    Shared,
+}
+
 /// The sizes of one layer's pages.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LayerShape {
@@ -45,6 +52,8 @@ pub(super) struct Operands {
     new: [Node; 2],
     /// `[batch, heads, queries, keys]`
     bias: Option<Node>,
+    /// `[heads]`
+    sinks: Option<Node>,
     options: Attention,
     /// The axes before the heads, of the queries and of the keys.
     batch_axes: Dims,
@@ -66,7 +75,13 @@ fn split_heads(leading: &[usize]) -> (Dims, usize) {
 impl Operands {
     /// `heads` has found that the three fit, and `bias` has the shape of the scores.
     #[track_caller]
-    pub fn new(heads: &Heads, [q, k, v]: [&Node; 3], bias: Option<&Node>, options: Attention) -> Self {
+    pub fn new(
+        heads: &Heads,
+        [q, k, v]: [&Node; 3],
+        bias: Option<&Node>,
+        sinks: Option<Node>,
+        options: Attention,
+    ) -> Self {
         let leading = |x: &Node| Dims::from_slice(&x.shape()[..x.rank() - 2]);
         let result_shape = heads.scores(q.shape()[q.rank() - 2], v.shape()[v.rank() - 1]);
         let (batch_axes, heads) = split_heads(&result_shape[..result_shape.len() - 2]);
@@ -82,6 +97,7 @@ impl Operands {
             q: joined(q, &batch_axes, heads).transpose(1, 2),
             new: [k, v].map(|x| joined(x, &sequence_axes, kv_heads).transpose(1, 2)),
             bias: bias.map(|bias| joined(bias, &batch_axes, heads)),
+            sinks,
             options,
             batch_axes,
             sequence_axes,
@@ -136,9 +152,12 @@ impl Operands {
         }
     }
 
-    /// Fails unless there is a query and a key for each of a pass's `[batch, length]` tokens.
-    pub fn require_tokens(&self, [batch, len]: [usize; 2]) -> Result<()> {
-        if [&self.q, &self.new[0]].iter().all(|x| x.shape()[..2] == [batch, len] && x.len() > 0) {
+    /// Fails unless there is a query and a key for each of a pass's `[batch, length]` tokens. A layer that adds no keys may
+    /// have queries for only the last ones.
+    pub fn require_tokens(&self, [batch, len]: [usize; 2], keys: Keys) -> Result<()> {
+        let queries = if keys == Keys::New { len } else { len.min(self.q.shape()[1]) };
+        let has = |x: &Node, len: usize| x.shape()[..2] == [batch, len] && x.len() > 0;
+        if has(&self.q, queries) && has(&self.new[0], len) {
             return Ok(());
         }
         raw::fail(
@@ -149,21 +168,25 @@ impl Operands {
         )
     }
 
-    /// Writes the new keys and values into `stores`, and gives the attention to all.
+    /// Writes the new keys and values into `stores`.
     #[track_caller]
-    pub fn attend(&self, stores: &mut [Node; 2], map: &PageMap) -> Node {
+    pub fn write(&self, stores: &mut [Node; 2], map: &PageMap) {
         for ((store, new), half) in stores.iter_mut().zip(&self.new).zip([Pages::Keys, Pages::Values]) {
             if new.len() > 0 {
                 *store = store.write_pages(half, &new.regroup(0..2, &[map.slots.len()]), &map.slots);
             }
         }
-        let [keys, values] = &*stores;
+    }
+
+    /// The attention to all that `stores` hold.
+    #[track_caller]
+    pub fn attend(&self, [keys, values]: &[Node; 2], map: &PageMap) -> Node {
         if count(&self.result_shape) == 0 || values.len() == 0 {
             return Node::constant(0.0, &self.result_shape, DType::F32);
         }
         let PageMap { table, sequences, lengths, .. } = map;
-        let inputs =
-            PagedInputs { q: &self.q, keys, values, table, sequences, lengths, bias: self.bias.as_ref() };
+        let (sinks, bias) = (self.sinks.as_ref(), self.bias.as_ref());
+        let inputs = PagedInputs { q: &self.q, keys, values, table, sequences, lengths, sinks, bias };
         Node::paged_attention(inputs, self.options).transpose(1, 2).reshape(&self.result_shape)
     }
 }

@@ -47,6 +47,14 @@ pub enum RopeScaling {
         /// Up to this length nothing changes.
         original_context: usize,
     },
+    /// Only the fastest pairs turn, as in Gemma 4. Unlike in a [partial](super::Rotary::partial) rope, they keep the
+    /// frequencies and the partners that they have in a whole head.
+    Proportional {
+        /// How many turn.
+        pairs: usize,
+        /// The divisor of their frequencies.
+        factor: f64,
+    },
     /// LongRoPE: each pair has a divisor of its own, and another one in long sequences.
     LongRope {
         /// The divisors in a sequence within the original context.
@@ -107,6 +115,10 @@ impl Frequencies {
     pub fn scale(&mut self, scaling: &RopeScaling) -> Result<()> {
         match *scaling {
             RopeScaling::Linear { factor } => self.divide(factor, |_, _| 0.0),
+            RopeScaling::Proportional { pairs, factor } => {
+                self.change(|pair, frequency| if pair < pairs as f64 { frequency } else { 0.0 });
+                self.divide(factor, |_, _| 0.0)
+            }
             RopeScaling::Llama3 { factor, original_context, low_freq_factor, high_freq_factor } => {
                 self.llama3(factor, original_context as f64, low_freq_factor, high_freq_factor)
             }

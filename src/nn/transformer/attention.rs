@@ -2,160 +2,16 @@
 
 use std::marker::PhantomData;
 
-use super::attention_pass::{AttentionPass, KeysAndValues, Qkv};
-use super::{AttentionNames, Part, Projection, projection};
-use crate::nn::{Dropout, KvCache, Norm, Optional, Rotation};
+use super::attention_pass::{AttentionPass, KeysAndValues, Qkv, Source};
+use super::{AttentionConfig, AttentionNames, Part, Projection};
+use crate::nn::{Dropout, KvCache, Norm, Optional, Rotation, Vector};
 use crate::shape::compare::after;
 use crate::shape::describe::Axis;
-use crate::shape::{At, Before, Dim, Dyn, Project, SameBatch, Sequence, Shape, Size, check};
-use crate::tensor::raw::{self, Options};
-use crate::tensor::shape_error;
-use crate::{AttentionOptions, DynTensor, Forward, Module, Rng, Tensor, Visitor};
+use crate::shape::{At, Before, Dim, Dyn, Project, SameBatch, Sequence, Shape, check};
+use crate::tensor::raw::{self, Options, Raw};
+use crate::{AttentionOptions, DynTensor, Forward, Module, Param, Rng, Tensor, Visitor};
 
-const LAYER: &str = "MultiHeadAttention";
-
-/// Describes a [`MultiHeadAttention`] whose heads have `E` features.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct AttentionConfig<E: Dim = Dyn> {
-    heads: usize,
-    kv_heads: usize,
-    head_dim: Size<E>,
-    source_size: Option<usize>,
-    is_fused: bool,
-    qkv_biases: [bool; 3],
-    out_bias: bool,
-    is_causal: bool,
-    window: Option<usize>,
-    scale: Option<f64>,
-    soft_cap: Option<f64>,
-}
-
-impl<E: Dim> AttentionConfig<E> {
-    /// Each position sees all, each query head has its own keys, and the four projections are separate and have biases.
-    pub fn new(heads: usize, head_dim: Size<E>) -> Self {
-        Self {
-            heads,
-            kv_heads: heads,
-            head_dim,
-            source_size: None,
-            is_fused: false,
-            qkv_biases: [true; 3],
-            out_bias: true,
-            is_causal: false,
-            window: None,
-            scale: None,
-            soft_cap: None,
-        }
-    }
-
-    /// Grouped-query attention: the query heads share this many heads of keys and values.
-    pub fn kv_heads(self, kv_heads: usize) -> Self {
-        Self { kv_heads, ..self }
-    }
-
-    /// The features of the sequence that cross-attention reads, if they are not the layer's own.
-    pub fn source_size(self, features: usize) -> Self {
-        Self { source_size: Some(features), ..self }
-    }
-
-    /// Queries, keys and values come from one matrix, in that order. Such a layer does no cross-attention.
-    pub fn fused(self) -> Self {
-        Self { is_fused: true, ..self }
-    }
-
-    /// Which projections have a bias: those of the queries, the keys and the values, and that of the output.
-    pub fn biases(self, qkv: [bool; 3], out: bool) -> Self {
-        Self { qkv_biases: qkv, out_bias: out, ..self }
-    }
-
-    /// No projection has a bias.
-    pub fn without_bias(self) -> Self {
-        self.biases([false; 3], false)
-    }
-
-    /// No position sees a later one.
-    pub fn causal(self) -> Self {
-        Self { is_causal: true, ..self }
-    }
-
-    /// A sliding window, as in [`AttentionOptions::window`], or `None`.
-    pub fn window(self, window: impl Into<Option<usize>>) -> Self {
-        Self { window: window.into(), ..self }
-    }
-
-    /// A factor for the scores, or `None` for `1 / sqrt(head_dim)`.
-    pub fn scale(self, scale: impl Into<Option<f64>>) -> Self {
-        Self { scale: scale.into(), ..self }
-    }
-
-    /// A cap on the scores, as in [`AttentionOptions::soft_cap`], or `None`.
-    pub fn soft_cap(self, cap: impl Into<Option<f64>>) -> Self {
-        Self { soft_cap: cap.into(), ..self }
-    }
-
-    /// A layer for `hidden_size` features, with the weights of [`Dense::new`](crate::nn::Dense::new).
-    ///
-    /// # Panics
-    /// If the heads do not split among the key heads, or a fused projection is to have only some biases or another source.
-    #[track_caller]
-    pub fn build<D: Dim>(&self, hidden_size: Size<D>, rng: &mut Rng) -> MultiHeadAttention<D, E> {
-        shape_error::report(self.check());
-        let hidden_size = hidden_size.get();
-        let queries = self.heads.saturating_mul(self.head_dim.get());
-        let keys = self.kv_heads.saturating_mul(self.head_dim.get());
-        let [query_bias, key_bias, value_bias] = self.qkv_biases;
-        let qkv = if self.is_fused {
-            let outputs = queries.saturating_add(keys.saturating_mul(2));
-            Qkv::Fused(projection(hidden_size, outputs, query_bias, rng))
-        } else {
-            let source_size = self.source_size.unwrap_or(hidden_size);
-            Qkv::Separate {
-                query: projection(hidden_size, queries, query_bias, rng),
-                key: projection(source_size, keys, key_bias, rng),
-                value: projection(source_size, keys, value_bias, rng),
-            }
-        };
-        MultiHeadAttention {
-            qkv,
-            out: projection(queries, hidden_size, self.out_bias, rng),
-            query_norm: None,
-            key_norm: None,
-            dropout: None,
-            config: *self,
-            names: AttentionNames::DEFAULT,
-            marker: PhantomData,
-        }
-    }
-
-    fn check(&self) -> crate::Result<()> {
-        if self.heads == 0 || self.kv_heads == 0 {
-            return raw::fail(LAYER, "it needs at least one head, and one key head");
-        }
-        raw::require(LAYER, check::kv_heads(Some(self.heads), Some(self.kv_heads)))?;
-        if self.is_fused && self.qkv_biases != [self.qkv_biases[0]; 3] {
-            return raw::fail(
-                LAYER,
-                "a fused projection has a bias for queries, keys and values, or for none",
-            );
-        }
-        if self.is_fused && self.source_size.is_some() {
-            return raw::fail(LAYER, "a fused projection cannot attend to another sequence");
-        }
-        Ok(())
-    }
-
-    /// The options of a call, with the layer's own wherever the call has none.
-    fn joined_with(&self, call: &Options) -> Options {
-        Options {
-            causal: call.causal || self.is_causal,
-            window: call.window.or(self.window),
-            scale: call.scale.or(self.scale),
-            soft_cap: call.soft_cap.or(self.soft_cap),
-            ..call.clone()
-        }
-    }
-}
+pub(super) const LAYER: &str = "MultiHeadAttention";
 
 /// Attention with heads of `E` features: `[.., length, D] -> [.., length, D]`. An [`AttentionConfig`] builds it.
 ///
@@ -172,14 +28,16 @@ impl<E: Dim> AttentionConfig<E> {
 /// ```
 #[derive(Clone, Debug)]
 pub struct MultiHeadAttention<D: Dim, E: Dim = Dyn> {
-    qkv: Qkv<Projection>,
-    out: Projection,
-    query_norm: Option<Norm<E>>,
-    key_norm: Option<Norm<E>>,
-    dropout: Option<Dropout>,
-    config: AttentionConfig<E>,
+    pub(super) qkv: Qkv<Projection>,
+    pub(super) out: Projection,
+    pub(super) query_norm: Option<Norm<E>>,
+    pub(super) key_norm: Option<Norm<E>>,
+    pub(super) value_norm: Option<Norm<E>>,
+    pub(super) sinks: Option<Param<Vector<Dyn>>>,
+    pub(super) dropout: Option<Dropout>,
+    pub(super) config: AttentionConfig<E>,
     pub(super) names: AttentionNames,
-    marker: PhantomData<fn() -> D>,
+    pub(super) marker: PhantomData<fn() -> D>,
 }
 
 #[diagnostic::do_not_recommend]
@@ -192,11 +50,18 @@ impl<D: Dim, E: Dim> Module for MultiHeadAttention<D, E> {
                 visitor.child(names.key, key);
                 visitor.child(names.value, value);
             }
+            Qkv::WithoutValues { query, key } => {
+                visitor.child(names.query, query);
+                visitor.child(names.key, key);
+            }
+            Qkv::OnlyQueries(query) => visitor.child(names.query, query),
             Qkv::Fused(qkv) => visitor.child(names.qkv, qkv),
         }
         visitor.child(names.out, &self.out);
         visitor.child(names.query_norm, &self.query_norm);
         visitor.child(names.key_norm, &self.key_norm);
+        visitor.child("v_norm", &self.value_norm);
+        visitor.child("sinks", &self.sinks);
         visitor.child("attention_dropout", &self.dropout);
     }
 }
@@ -209,7 +74,15 @@ impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
     #[must_use]
     pub fn head_norms(self, norm: impl Into<Norm<E>>) -> Self {
         let norm = norm.into();
-        Self { query_norm: Some(norm.clone()), key_norm: Some(norm), ..self }
+        let has_keys = !matches!(self.qkv, Qkv::OnlyQueries(_));
+        Self { query_norm: Some(norm.clone()), key_norm: has_keys.then_some(norm), ..self }
+    }
+
+    /// With `norm` for each head's values, as in Gemma 4. Any weights that it has lie under `v_norm`.
+    #[must_use]
+    pub fn value_norm(self, norm: impl Into<Norm<E>>) -> Self {
+        let has_values = !matches!(self.qkv, Qkv::OnlyQueries(_));
+        Self { value_norm: has_values.then(|| norm.into()), ..self }
     }
 
     /// In training mode, drops this share of the softmax's weights. Through a cache it drops none.
@@ -254,18 +127,60 @@ impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
-        let (rotation, options) =
-            (rotation.get().map(Rotation::angles), self.config.joined_with(&options.raw));
+        self.attend(&x.raw, rotation.get(), &options.raw, cache, &mut None).fit()
+    }
+
+    /// The same for layers that share keys and values. A layer that has its own puts them into `shared`. One
+    /// [`without_keys`](AttentionConfig::without_keys) reads them there, and takes that earlier layer's `cache`, to which it adds
+    /// nothing. Its `x` may then be only the last positions.
+    ///
+    /// # Panics
+    /// As [`forward_cached`](Self::forward_cached), or if the layer has no keys and `shared` has none that fit.
+    #[track_caller]
+    pub fn forward_sharing<S: Project<D> + Sequence + At<-2>, M, B, L, I>(
+        &self,
+        x: &Tensor<S>,
+        rotation: impl Optional<Rotation<E>>,
+        options: &AttentionOptions<M, B, L, I>,
+        cache: Option<&mut KvCache>,
+        shared: &mut Option<KeysAndValues<Before<S, -2>>>,
+    ) -> Tensor<S> {
+        const { check::require([check::features(D::SIZE, S::AXES)]) };
+        let mut source = shared.take().map(|shared| shared.source);
+        let y = self.attend(&x.raw, rotation.get(), &options.raw, cache, &mut source);
+        *shared = source.map(KeysAndValues::of);
+        y.fit()
+    }
+
+    #[track_caller]
+    fn attend(
+        &self,
+        x: &Raw,
+        rotation: Option<&Rotation<E>>,
+        options: &Options,
+        cache: Option<&mut KvCache>,
+        shared: &mut Option<Source>,
+    ) -> DynTensor {
+        let options = self.joined_with(options);
         if cache.is_some() && !options.causal {
             return Tensor::checked(raw::fail(LAYER, "only a `causal` layer can attend through a cache"));
         }
-        DynTensor::checked(self.pass().attend(&x.raw, rotation, options, cache)).fit()
+        Tensor::checked(self.pass().attend_sharing(x, rotation.map(Rotation::angles), options, cache, shared))
+    }
+
+    /// The options of a call, with the layer's own wherever the call has none.
+    fn joined_with(&self, call: &Options) -> Options {
+        let mut options = self.config.joined_with(call);
+        if options.sinks.is_none() {
+            options.sinks = self.sinks.as_ref().map(|sinks| sinks.tensor().raw);
+        }
+        options
     }
 
     /// The keys and values of another sequence, for [`forward_cross`](Self::forward_cross).
     ///
     /// # Panics
-    /// If the projections are fused, or are for other features.
+    /// If the layer lacks a projection for each of the three, or those are for other features.
     #[track_caller]
     pub fn keys_and_values<R: Sequence + At<-2>>(&self, source: &Tensor<R>) -> KeysAndValues<Before<R, -2>> {
         KeysAndValues::of(self.pass().source(&source.raw, None))
@@ -288,7 +203,7 @@ impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
                 check::same_shape(S::AXES.without_last(2), P::AXES),
             ])
         };
-        let options = self.config.joined_with(&options.raw);
+        let options = self.joined_with(&options.raw);
         DynTensor::checked(self.pass().attend_to(&x.raw, &source.source, options)).fit()
     }
 
@@ -297,6 +212,8 @@ impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
             name: LAYER,
             qkv: match &self.qkv {
                 Qkv::Separate { query, key, value } => Qkv::Separate { query, key, value },
+                Qkv::WithoutValues { query, key } => Qkv::WithoutValues { query, key },
+                Qkv::OnlyQueries(query) => Qkv::OnlyQueries(query),
                 Qkv::Fused(qkv) => Qkv::Fused(qkv),
             },
             out: &self.out,
@@ -305,6 +222,8 @@ impl<D: Dim, E: Dim> MultiHeadAttention<D, E> {
             kv_heads: self.config.kv_heads,
             query_norm: self.query_norm.as_ref().map(|norm| norm as &dyn Part),
             key_norm: self.key_norm.as_ref().map(|norm| norm as &dyn Part),
+            value_norm: self.value_norm.as_ref().map(|norm| norm as &dyn Part),
+            is_gated: self.config.is_gated,
             dropout: self.dropout.as_ref(),
         }
     }

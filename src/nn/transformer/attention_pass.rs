@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use super::Part;
 use crate::error::Result;
 use crate::graph::Node;
+use crate::nn::cache::Keys;
 use crate::nn::rotary::Angles;
 use crate::nn::{Dropout, KvCache};
 use crate::shape::describe::Axis;
@@ -21,6 +22,13 @@ pub(super) enum Qkv<L> {
         key: L,
         value: L,
     },
+    /// The keys' projection gives the values too.
+    WithoutValues {
+        query: L,
+        key: L,
+    },
+    /// The keys and the values are another layer's.
+    OnlyQueries(L),
     /// All three from one matmul, in that order.
     Fused(L),
 }
@@ -78,6 +86,9 @@ pub(super) struct AttentionPass<'a> {
     pub kv_heads: usize,
     pub query_norm: Option<&'a dyn Part>,
     pub key_norm: Option<&'a dyn Part>,
+    pub value_norm: Option<&'a dyn Part>,
+    /// Whether each head's queries are followed by a gate for its result.
+    pub is_gated: bool,
     pub dropout: Option<&'a Dropout>,
 }
 
@@ -99,6 +110,8 @@ impl<'a> AttentionPass<'a> {
             kv_heads: heads,
             query_norm: None,
             key_norm: None,
+            value_norm: None,
+            is_gated: false,
             dropout: None,
         }
     }
@@ -112,6 +125,19 @@ impl<'a> AttentionPass<'a> {
         options: Options,
         cache: Option<&mut KvCache>,
     ) -> Result<Node> {
+        self.attend_sharing(x, rotation, options, cache, &mut None)
+    }
+
+    /// The same with the keys and values in `shared`, where a layer that has its own puts those first.
+    #[track_caller]
+    pub fn attend_sharing(
+        &self,
+        x: &Raw,
+        rotation: Option<&Angles>,
+        options: Options,
+        cache: Option<&mut KvCache>,
+        shared: &mut Option<Source>,
+    ) -> Result<Node> {
         x.axis(self.name, -2)?;
         let mut scores = self.axes_of_scores(x, x);
         if cache.is_some() {
@@ -123,15 +149,25 @@ impl<'a> AttentionPass<'a> {
             rotation.check_names(x, -2)?;
         }
 
-        let [q, k, v] = self.project(&DynTensor::wrap(x.node.clone()))?;
-        let q = self.by_head(&q, self.heads, self.query_norm, rotation)?;
-        let k = self.by_head(&k, self.kv_heads, self.key_norm, rotation)?;
-        let v = self.by_head(&v, self.kv_heads, None, None)?;
-        let attended = match cache {
-            None => q.attention_with(&k, &v, &self.with_dropout(options)),
-            Some(cache) => DynTensor::wrap(cache.attend_for(x, [&q, &k, &v], &options)?),
+        let (q, own) = self.project(&DynTensor::wrap(x.node.clone()))?;
+        let (q, gate) = self.queries(q, rotation)?;
+        if let Some([k, v]) = &own {
+            let keys = self.by_head(k, self.kv_heads, self.key_norm, rotation)?;
+            let values = self.by_head(v, self.kv_heads, self.value_norm, None)?;
+            *shared = Some(Source { shape: x.clone(), keys, values, padding_mask: None });
+        }
+        let Some(Source { keys, values, .. }) = shared else {
+            return raw::fail(
+                self.name,
+                "it has no keys, so `forward_sharing` must give it those of an earlier layer",
+            );
         };
-        Ok(self.out.apply(&attended.merge_heads()).raw.node)
+        let whose = if own.is_some() { Keys::New } else { Keys::Shared };
+        let attended = match cache {
+            None => q.attention_with(keys, values, &self.with_dropout(options)),
+            Some(cache) => DynTensor::wrap(cache.attend_for(x, [&q, keys, values], &options, whose)?),
+        };
+        Ok(self.output(&attended, gate))
     }
 
     /// The keys and values of another sequence. `padding_mask` hides some of them from every query.
@@ -160,9 +196,32 @@ impl<'a> AttentionPass<'a> {
         }
         let [query, ..] = self.separate()?;
         let q = query.apply(&DynTensor::wrap(x.node.clone()));
-        let q = self.by_head(&q, self.heads, self.query_norm, None)?;
+        let (q, gate) = self.queries(q, None)?;
         let attended = q.attention_with(&source.keys, &source.values, &self.with_dropout(options));
-        Ok(self.out.apply(&attended.merge_heads()).raw.node)
+        Ok(self.output(&attended, gate))
+    }
+
+    /// From their projection: the queries by head, and any gate as `[.., length, heads * head_dim]`.
+    #[track_caller]
+    fn queries(&self, mut q: DynTensor, rotation: Option<&Angles>) -> Result<(DynTensor, Option<DynTensor>)> {
+        let mut gate = None;
+        if self.is_gated {
+            let (last, head_dim) = q.raw.chunks(-1, 2 * self.heads)?;
+            let both = q.node().regroup(last..last + 1, &[self.heads, 2, head_dim]);
+            let half =
+                |side| both.fixed_narrow(last + 1, side, 1).regroup(last..last + 3, &[self.heads * head_dim]);
+            (q, gate) = (DynTensor::wrap(half(0)), Some(DynTensor::wrap(half(1))));
+        }
+        Ok((self.by_head(&q, self.heads, self.query_norm, rotation)?, gate))
+    }
+
+    #[track_caller]
+    fn output(&self, attended: &DynTensor, gate: Option<DynTensor>) -> Node {
+        let mut merged = attended.merge_heads();
+        if let Some(gate) = gate {
+            merged = merged * gate.sigmoid();
+        }
+        self.out.apply(&merged).raw.node
     }
 
     #[track_caller]
@@ -171,7 +230,7 @@ impl<'a> AttentionPass<'a> {
         let [_, key, value] = self.separate()?;
         let source = DynTensor::wrap(source.node.clone());
         let keys = self.by_head(&key.apply(&source), self.kv_heads, self.key_norm, None)?;
-        let values = self.by_head(&value.apply(&source), self.kv_heads, None, None)?;
+        let values = self.by_head(&value.apply(&source), self.kv_heads, self.value_norm, None)?;
         Ok([keys.raw.node, values.raw.node])
     }
 
@@ -179,14 +238,25 @@ impl<'a> AttentionPass<'a> {
         match self.qkv {
             Qkv::Separate { query, key, value } => Ok([query, key, value]),
             Qkv::Fused(_) => raw::fail(self.name, "a fused projection cannot attend to another sequence"),
+            _ => raw::fail(
+                self.name,
+                "attending to another sequence takes projections of the keys and the values",
+            ),
         }
     }
 
-    /// The queries, the keys and the values, each `[.., length, its heads * head_dim]`.
+    /// The queries, and the keys and the values if it has its own, each `[.., length, its heads * head_dim]`.
     #[track_caller]
-    fn project(&self, x: &DynTensor) -> Result<[DynTensor; 3]> {
+    fn project(&self, x: &DynTensor) -> Result<(DynTensor, Option<[DynTensor; 2]>)> {
         let fused = match self.qkv {
-            Qkv::Separate { query, key, value } => return Ok([query.apply(x), key.apply(x), value.apply(x)]),
+            Qkv::Separate { query, key, value } => {
+                return Ok((query.apply(x), Some([key.apply(x), value.apply(x)])));
+            }
+            Qkv::WithoutValues { query, key } => {
+                let (q, k) = (query.apply(x), key.apply(x));
+                return Ok((q, Some([k.clone(), k])));
+            }
+            Qkv::OnlyQueries(query) => return Ok((query.apply(x), None)),
             Qkv::Fused(qkv) => qkv.apply(x).raw,
         };
         let (last, head_dim) = fused.chunks(-1, self.heads + 2 * self.kv_heads)?;
@@ -194,7 +264,7 @@ impl<'a> AttentionPass<'a> {
         let q = fused.node.fixed_narrow(last, 0, queries);
         let k = fused.node.fixed_narrow(last, queries, keys);
         let v = fused.node.fixed_narrow(last, queries + keys, keys);
-        Ok([q, k, v].map(DynTensor::wrap))
+        Ok((DynTensor::wrap(q), Some([k, v].map(DynTensor::wrap))))
     }
 
     /// `[.., length, heads * head_dim] -> [.., heads, length, head_dim]`. The norm and the rotation come before the

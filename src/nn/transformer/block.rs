@@ -1,119 +1,11 @@
 //! The block of a transformer.
 
-use super::{BlockNames, KeysAndValues, Mlp, MultiHeadAttention};
-use crate::graph::Node;
-use crate::nn::{Dropout, KvCache, MixtureOfExperts, Norm, Optional, Rotation, Vector};
+use super::residual::Residual;
+use super::{BlockMlp, BlockNames, KeysAndValues, MultiHeadAttention};
+use crate::nn::{Dropout, KvCache, Norm, Optional, Rotation, Vector};
 use crate::shape::compare::after;
 use crate::shape::{At, Before, Dim, Dyn, Project, SameBatch, Sequence, Shape};
-use crate::{AttentionOptions, DynTensor, Forward, Module, Param, Rng, Tensor, Visitor};
-
-/// The residual connection around one layer of a block, with its norms and its dropout.
-pub(super) struct Residual<'a, N> {
-    pub norm: &'a N,
-    /// Otherwise the norm follows the sum.
-    pub is_pre_norm: bool,
-    /// A sandwich norm, on the layer's output.
-    pub out_norm: Option<&'a N>,
-    /// A factor for each feature of that output.
-    pub scale: Option<DynTensor>,
-    pub dropout: Option<&'a Dropout>,
-    /// It drops the output for whole sequences.
-    pub drop_path: Option<&'a Dropout>,
-}
-
-// `input` and `add` are not one function with a closure, which would hide the user's line from a shape error.
-impl<'a, N> Residual<'a, N> {
-    /// With no more than a norm and dropout.
-    pub fn new(norm: &'a N, is_pre_norm: bool, dropout: &'a Dropout) -> Self {
-        Self { norm, is_pre_norm, out_norm: None, scale: None, dropout: Some(dropout), drop_path: None }
-    }
-
-    /// What the layer is given.
-    #[track_caller]
-    pub fn input<S: Shape>(&self, x: &Tensor<S>) -> Tensor<S>
-    where
-        N: Forward<Tensor<S>, Output = Tensor<S>>,
-    {
-        if self.is_pre_norm { self.norm.forward(x) } else { x.clone() }
-    }
-
-    /// `x` with the layer's `output` added.
-    #[track_caller]
-    pub fn add<S: Shape>(&self, x: &Tensor<S>, mut output: Tensor<S>) -> Tensor<S>
-    where
-        N: Forward<Tensor<S>, Output = Tensor<S>>,
-    {
-        if let Some(norm) = self.out_norm {
-            output = norm.forward(&output);
-        }
-        if let Some(scale) = &self.scale {
-            output = Tensor::wrap(output.node().mul(scale.node()));
-        }
-        if let Some(dropout) = self.dropout {
-            output = dropout.forward(&output);
-        }
-        if let Some(drop_path) = self.drop_path {
-            output = drop_sequences(drop_path, &output);
-        }
-        let sum = x + output;
-        if self.is_pre_norm { sum } else { self.norm.forward(&sum) }
-    }
-}
-
-/// Dropout with one choice for each sequence of `x`, which is `[.., length, features]`.
-#[track_caller]
-fn drop_sequences<S: Shape>(dropout: &Dropout, x: &Tensor<S>) -> Tensor<S> {
-    let x = x.node();
-    let mut sizes = x.shape().to_vec();
-    sizes[x.rank().saturating_sub(2)..].fill(1);
-    let ones = DynTensor::<f32>::wrap(Node::constant(1.0, &sizes, x.dtype()));
-    Tensor::wrap(x.mul(dropout.forward(&ones).node()))
-}
-
-/// What follows attention in a [`TransformerBlock`]. Either kind converts with `into`.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-#[allow(clippy::large_enum_variant, reason = "a model has a few, which never move")]
-pub enum BlockMlp<D: Dim> {
-    /// One MLP for all tokens.
-    Dense(Mlp<D>),
-    /// A few of many MLPs for each token.
-    Experts(MixtureOfExperts<D, Dyn, Dyn>),
-}
-
-impl<D: Dim> From<Mlp<D>> for BlockMlp<D> {
-    fn from(mlp: Mlp<D>) -> Self {
-        Self::Dense(mlp)
-    }
-}
-
-impl<D: Dim, F: Dim, E: Dim> From<MixtureOfExperts<D, F, E>> for BlockMlp<D> {
-    fn from(experts: MixtureOfExperts<D, F, E>) -> Self {
-        Self::Experts(experts.with_dyn_sizes())
-    }
-}
-
-#[diagnostic::do_not_recommend]
-impl<D: Dim> Module for BlockMlp<D> {
-    fn visit(&self, visitor: &mut Visitor<'_>) {
-        match self {
-            Self::Dense(mlp) => mlp.visit(visitor),
-            Self::Experts(experts) => experts.visit(visitor),
-        }
-    }
-}
-
-impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for BlockMlp<D> {
-    type Output = Tensor<after!(S: Project<D> => S)>;
-
-    #[track_caller]
-    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
-        match self {
-            Self::Dense(mlp) => mlp.forward(x),
-            Self::Experts(experts) => experts.forward(x),
-        }
-    }
-}
+use crate::{AttentionOptions, Forward, Module, Param, Rng, Tensor, Visitor};
 
 /// Self-attention with heads of `E` features, and then an MLP, each with a norm and a residual connection:
 /// `[.., length, D] -> [.., length, D]`. Every transformer in [`models`](crate::models) is a stack of these.
@@ -131,11 +23,11 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for BlockMlp<D> {
 /// assert_eq!(block.parameters()[1].0, "self_attn.q_proj.weight");
 /// ```
 #[derive(Clone, Debug)]
-pub struct TransformerBlock<D: Dim, E: Dim = Dyn> {
+pub struct TransformerBlock<D: Dim, E: Dim = Dyn, A = MultiHeadAttention<D, E>> {
     /// The norm of the self-attention.
     pub attn_norm: Norm<D>,
-    /// The self-attention.
-    pub attn: MultiHeadAttention<D, E>,
+    /// The self-attention, or the layer that [takes its place](Self::with_mixer).
+    pub attn: A,
     /// The norm of the MLP.
     pub mlp_norm: Norm<D>,
     /// The MLP.
@@ -160,7 +52,7 @@ struct Cross<D: Dim, E: Dim> {
 }
 
 #[diagnostic::do_not_recommend]
-impl<D: Dim, E: Dim> Module for TransformerBlock<D, E> {
+impl<D: Dim, E: Dim, A: Module> Module for TransformerBlock<D, E, A> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         let names = &self.names;
         let mut visit = |norm: (&str, &dyn Module), layer: (&str, &dyn Module)| {
@@ -181,10 +73,10 @@ impl<D: Dim, E: Dim> Module for TransformerBlock<D, E> {
 }
 
 /// The MLP's norm between the two sandwich norms, which is the order of Gemma's parameters.
-struct NormsAroundMlp<'a, D: Dim, E: Dim>(&'a TransformerBlock<D, E>);
+struct NormsAroundMlp<'a, D: Dim, E: Dim, A>(&'a TransformerBlock<D, E, A>);
 
 #[diagnostic::do_not_recommend]
-impl<D: Dim, E: Dim> Module for NormsAroundMlp<'_, D, E> {
+impl<D: Dim, E: Dim, A: Module> Module for NormsAroundMlp<'_, D, E, A> {
     fn visit(&self, visitor: &mut Visitor<'_>) {
         let Self(block) = self;
         visitor.child(block.names.attn_out_norm, &block.attn_out_norm);
@@ -195,55 +87,13 @@ impl<D: Dim, E: Dim> Module for NormsAroundMlp<'_, D, E> {
 
 impl<D: Dim, E: Dim> TransformerBlock<D, E> {
     /// With a copy of `norm`, a `LayerNorm` or an `RmsNorm` with or without weights, before each of the two layers. `mlp`
-    /// is an [`Mlp`] or a [`MixtureOfExperts`].
+    /// is an [`Mlp`](super::Mlp) or a [`MixtureOfExperts`](crate::nn::MixtureOfExperts).
     pub fn new(
         norm: impl Into<Norm<D>>,
         attn: MultiHeadAttention<D, E>,
         mlp: impl Into<BlockMlp<D>>,
     ) -> Self {
-        let norm = norm.into();
-        Self {
-            attn_norm: norm.clone(),
-            attn,
-            mlp_norm: norm,
-            mlp: mlp.into(),
-            cross: None,
-            attn_out_norm: None,
-            mlp_out_norm: None,
-            attn_scale: None,
-            mlp_scale: None,
-            dropout: None,
-            drops_attention: true,
-            drops_mlp: true,
-            drop_path: None,
-            is_pre_norm: true,
-            names: BlockNames::DEFAULT,
-        }
-    }
-
-    /// With each norm after its residual connection, as in BERT.
-    #[must_use]
-    pub fn post_norm(self) -> Self {
-        Self { is_pre_norm: false, ..self }
-    }
-
-    /// With further copies of the norm on the outputs of the self-attention and the MLP, as in Gemma 2.
-    #[must_use]
-    pub fn sandwich_norms(self) -> Self {
-        Self {
-            attn_out_norm: Some(self.attn_norm.clone()),
-            mlp_out_norm: Some(self.mlp_norm.clone()),
-            ..self
-        }
-    }
-
-    /// With a learned factor for each feature of what the self-attention adds, and another for the MLP, as in DINOv2. Both
-    /// start as `initial`.
-    #[doc(alias = "LayerScale")]
-    #[must_use]
-    pub fn layer_scales(self, initial: &Tensor<Vector<D>>) -> Self {
-        let scale = || Some(Param::new(initial.clone()));
-        Self { attn_scale: scale(), mlp_scale: scale(), ..self }
+        Self::of(norm.into(), attn, mlp.into())
     }
 
     /// With a layer and a copy of the norm for [`cross_attend`](Self::cross_attend), as in T5's decoder.
@@ -251,40 +101,6 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
     pub fn cross_attention(self, attn: MultiHeadAttention<D, E>) -> Self {
         let attn = attn.named(self.attn.names);
         Self { cross: Some(Cross { norm: self.attn_norm.clone(), attn }), ..self }
-    }
-
-    /// In training mode, drops this share of what each layer adds to the residual.
-    ///
-    /// # Panics
-    /// If it is not between 0 and 1.
-    #[must_use]
-    #[track_caller]
-    pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
-        Self { dropout: Some(Dropout::new(rate, rng)), drops_attention: true, drops_mlp: true, ..self }
-    }
-
-    /// In place of [`dropout`](Self::dropout): drops only from what the MLP adds, as DistilBERT does.
-    #[must_use]
-    #[track_caller]
-    pub fn mlp_dropout(self, rate: f64, rng: &mut Rng) -> Self {
-        Self { drops_attention: false, ..self.dropout(rate, rng) }
-    }
-
-    /// In place of [`dropout`](Self::dropout): drops only from what attention adds, as ModernBERT does.
-    #[must_use]
-    #[track_caller]
-    pub fn attn_dropout(self, rate: f64, rng: &mut Rng) -> Self {
-        Self { drops_mlp: false, ..self.dropout(rate, rng) }
-    }
-
-    /// Stochastic depth: in training mode, each layer adds nothing to this share of the sequences, and more to the others.
-    ///
-    /// # Panics
-    /// If it is not between 0 and 1.
-    #[must_use]
-    #[track_caller]
-    pub fn drop_path(self, rate: f64, rng: &mut Rng) -> Self {
-        Self { drop_path: Some(Dropout::new(rate, rng)), ..self }
     }
 
     /// With these paths for its parameters.
@@ -335,11 +151,7 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
         options: &AttentionOptions<M, B, L, I>,
         cache: Option<&mut KvCache>,
     ) -> Tensor<S> {
-        let residual = Residual {
-            out_norm: self.attn_out_norm.as_ref(),
-            scale: self.attn_scale.as_ref().map(|scale| scale.tensor().into_dyn()),
-            ..self.residual(&self.attn_norm, self.drops_attention)
-        };
+        let residual = self.around_attention();
         residual.add(x, self.attn.forward_with(&residual.input(x), rotation, options, cache))
     }
 
@@ -372,16 +184,147 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
         residual.add(x, cross.attn.forward_cross(&residual.input(x), source, options))
     }
 
+    #[track_caller]
+    fn cross(&self) -> &Cross<D, E> {
+        self.cross.as_ref().expect("TransformerBlock: it was built without `cross_attention`")
+    }
+}
+
+impl<D: Dim, E: Dim, A> TransformerBlock<D, E, A> {
+    /// A block with any layer in the place of attention, such as a [`GatedDeltaNet`](crate::nn::GatedDeltaNet), which
+    /// [`attend_by`](Self::attend_by) runs. `mixer` and `mlp` keep the paths within them.
+    pub fn with_mixer(
+        norm: impl Into<Norm<D>>,
+        mixer: A,
+        mlp: impl Into<BlockMlp<D>>,
+        names: BlockNames,
+    ) -> Self {
+        Self { names, ..Self::of(norm.into(), mixer, mlp.into()) }
+    }
+
+    fn of(norm: Norm<D>, attn: A, mlp: BlockMlp<D>) -> Self {
+        Self {
+            attn_norm: norm.clone(),
+            attn,
+            mlp_norm: norm,
+            mlp,
+            cross: None,
+            attn_out_norm: None,
+            mlp_out_norm: None,
+            attn_scale: None,
+            mlp_scale: None,
+            dropout: None,
+            drops_attention: true,
+            drops_mlp: true,
+            drop_path: None,
+            is_pre_norm: true,
+            names: BlockNames::DEFAULT,
+        }
+    }
+
+    /// With each norm after its residual connection, as in BERT.
+    #[must_use]
+    pub fn post_norm(self) -> Self {
+        Self { is_pre_norm: false, ..self }
+    }
+
+    /// With further copies of the norm on the outputs of the self-attention and the MLP, as in Gemma 2.
+    #[must_use]
+    pub fn sandwich_norms(self) -> Self {
+        Self {
+            attn_out_norm: Some(self.attn_norm.clone()),
+            mlp_out_norm: Some(self.mlp_norm.clone()),
+            ..self
+        }
+    }
+
+    /// With a learned factor for each feature of what the self-attention adds, and another for the MLP, as in DINOv2. Both
+    /// start as `initial`.
+    #[doc(alias = "LayerScale")]
+    #[must_use]
+    pub fn layer_scales(self, initial: &Tensor<Vector<D>>) -> Self {
+        let scale = || Some(Param::new(initial.clone()));
+        Self { attn_scale: scale(), mlp_scale: scale(), ..self }
+    }
+
+    /// In training mode, drops this share of what each layer adds to the residual.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
+    #[track_caller]
+    pub fn dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { dropout: Some(Dropout::new(rate, rng)), drops_attention: true, drops_mlp: true, ..self }
+    }
+
+    /// In place of [`dropout`](Self::dropout): drops only from what the MLP adds, as DistilBERT does.
+    #[must_use]
+    #[track_caller]
+    pub fn mlp_dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { drops_attention: false, ..self.dropout(rate, rng) }
+    }
+
+    /// In place of [`dropout`](Self::dropout): drops only from what attention adds, as ModernBERT does.
+    #[must_use]
+    #[track_caller]
+    pub fn attn_dropout(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { drops_mlp: false, ..self.dropout(rate, rng) }
+    }
+
+    /// Stochastic depth: in training mode, each layer adds nothing to this share of the sequences, and more to the others.
+    ///
+    /// # Panics
+    /// If it is not between 0 and 1.
+    #[must_use]
+    #[track_caller]
+    pub fn drop_path(self, rate: f64, rng: &mut Rng) -> Self {
+        Self { drop_path: Some(Dropout::new(rate, rng)), ..self }
+    }
+
     /// The second half: the MLP, with its norm and its residual connection. It works on each token alone, so the last
     /// block may be given only those that are [wanted](crate::nn::Positions::wanted).
     #[track_caller]
     pub fn feed_forward<S: Project<D>>(&self, x: &Tensor<S>) -> Tensor<S> {
-        let residual = Residual {
+        let residual = self.around_mlp();
+        residual.add(x, self.mlp.forward(&residual.input(x)))
+    }
+
+    /// The first half, where `run` is given the block's attention or mixer and its input, and gives that layer's output.
+    #[track_caller]
+    pub fn attend_by<S: Project<D>>(
+        &self,
+        x: &Tensor<S>,
+        run: impl FnOnce(&A, &Tensor<S>) -> Tensor<S>,
+    ) -> Tensor<S> {
+        let residual = self.around_attention();
+        residual.add(x, run(&self.attn, &residual.input(x)))
+    }
+
+    /// Likewise the second half, as for something that runs beside the MLP within its residual connection.
+    #[track_caller]
+    pub fn feed_forward_by<S: Project<D>>(
+        &self,
+        x: &Tensor<S>,
+        run: impl FnOnce(&BlockMlp<D>, &Tensor<S>) -> Tensor<S>,
+    ) -> Tensor<S> {
+        let residual = self.around_mlp();
+        residual.add(x, run(&self.mlp, &residual.input(x)))
+    }
+
+    fn around_attention(&self) -> Residual<'_, Norm<D>> {
+        Residual {
+            out_norm: self.attn_out_norm.as_ref(),
+            scale: self.attn_scale.as_ref().map(|scale| scale.tensor().into_dyn()),
+            ..self.residual(&self.attn_norm, self.drops_attention)
+        }
+    }
+
+    fn around_mlp(&self) -> Residual<'_, Norm<D>> {
+        Residual {
             out_norm: self.mlp_out_norm.as_ref(),
             scale: self.mlp_scale.as_ref().map(|scale| scale.tensor().into_dyn()),
             ..self.residual(&self.mlp_norm, self.drops_mlp)
-        };
-        residual.add(x, self.mlp.forward(&residual.input(x)))
+        }
     }
 
     /// What the residual connections of all its layers share.
@@ -394,11 +337,6 @@ impl<D: Dim, E: Dim> TransformerBlock<D, E> {
             dropout: if has_dropout { self.dropout.as_ref() } else { None },
             drop_path: self.drop_path.as_ref(),
         }
-    }
-
-    #[track_caller]
-    fn cross(&self) -> &Cross<D, E> {
-        self.cross.as_ref().expect("TransformerBlock: it was built without `cross_attention`")
     }
 }
 

@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 
 use super::{MlpNames, Part, Projection, projection};
-use crate::nn::{Activation, Dropout};
+use crate::nn::{Activation, Dropout, MixtureOfExperts};
 use crate::shape::compare::after;
-use crate::shape::{Dim, Project, Size, check};
+use crate::shape::{Dim, Dyn, Project, Size, check};
 use crate::{DynTensor, Forward, Module, Rng, Tensor, Visitor};
 
 /// The projections to the intermediate size.
@@ -163,5 +163,50 @@ impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for Mlp<D> {
     fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
         const { check::require([check::features(D::SIZE, S::AXES)]) };
         self.pass().forward(&x.clone().into_dyn()).fit()
+    }
+}
+
+/// What follows attention in a [`TransformerBlock`](super::TransformerBlock). Either kind converts with `into`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "a model has a few, which never move")]
+pub enum BlockMlp<D: Dim> {
+    /// One MLP for all tokens.
+    Dense(Mlp<D>),
+    /// A few of many MLPs for each token.
+    Experts(MixtureOfExperts<D, Dyn, Dyn>),
+}
+
+impl<D: Dim> From<Mlp<D>> for BlockMlp<D> {
+    fn from(mlp: Mlp<D>) -> Self {
+        Self::Dense(mlp)
+    }
+}
+
+impl<D: Dim, F: Dim, E: Dim> From<MixtureOfExperts<D, F, E>> for BlockMlp<D> {
+    fn from(experts: MixtureOfExperts<D, F, E>) -> Self {
+        Self::Experts(experts.with_dyn_sizes())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<D: Dim> Module for BlockMlp<D> {
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        match self {
+            Self::Dense(mlp) => mlp.visit(visitor),
+            Self::Experts(experts) => experts.visit(visitor),
+        }
+    }
+}
+
+impl<S: Project<D>, D: Dim> Forward<Tensor<S>> for BlockMlp<D> {
+    type Output = Tensor<after!(S: Project<D> => S)>;
+
+    #[track_caller]
+    fn forward(&self, x: &Tensor<S>) -> Tensor<S> {
+        match self {
+            Self::Dense(mlp) => mlp.forward(x),
+            Self::Experts(experts) => experts.forward(x),
+        }
     }
 }

@@ -4,16 +4,19 @@
 //! sizes in their types, and lend them to that pass.
 
 mod attention;
+mod attention_config;
 mod attention_pass;
 mod block;
 mod mlp;
 mod names;
 mod presets;
+mod residual;
 
-pub use attention::{AttentionConfig, MultiHeadAttention};
+pub use attention::MultiHeadAttention;
+pub use attention_config::AttentionConfig;
 pub use attention_pass::KeysAndValues;
-pub use block::{BlockMlp, TransformerBlock};
-pub use mlp::{Mlp, MlpConfig};
+pub use block::TransformerBlock;
+pub use mlp::{BlockMlp, Mlp, MlpConfig};
 pub use names::{AttentionNames, BlockNames, MlpNames};
 pub use presets::*;
 

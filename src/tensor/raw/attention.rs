@@ -23,6 +23,7 @@ pub(crate) struct Options {
     pub is_padded: bool,
     pub documents: Option<Documents>,
     pub bias: Option<Raw>,
+    pub sinks: Option<Raw>,
     pub dropout: Option<(f64, Key)>,
 }
 
@@ -161,6 +162,14 @@ impl Heads {
         self.leading.iter().copied().chain([queries, keys]).collect()
     }
 
+    /// `sinks` as a vector with one for each query head.
+    #[track_caller]
+    pub fn sinks(&self, sinks: &Raw) -> Result<Node> {
+        let heads = [self.leading.last().copied().unwrap_or(1)];
+        sinks.expands_to("attention's sinks", &heads)?;
+        Ok(sinks.node.expand(&heads))
+    }
+
     /// The leading axes of the graph's op.
     pub fn batch(&self) -> Dims {
         match (self.kv_heads, self.leading.split_last()) {
@@ -229,6 +238,11 @@ impl Raw {
             Some(documents) => Some(heads.split(&documents.bounds_for(&scores)?)),
             None => None,
         };
+        let mut sinks = None;
+        if let Some(given) = &options.sinks {
+            let own_axes = &heads.leading[heads.leading.len().saturating_sub(1)..];
+            sinks = Some(heads.split(&heads.sinks(given)?.reshape(&[own_axes, &[1, 1]].concat())));
+        }
         let inputs = AttentionInputs {
             q: &q,
             k: &k,
@@ -240,6 +254,7 @@ impl Raw {
             random_key: options.dropout.as_ref().map(|(_, key)| key.0.each_ref()),
         };
         let plain = Attention::plain(self.size(OP, -1)?, ProductTypes::of(dtype));
-        Ok(heads.joined(Node::attention(inputs, options.applied_to(plain)?, &heads.batch())))
+        let options = options.applied_to(plain)?;
+        Ok(heads.joined(Node::attention(inputs, sinks.as_ref(), options, &heads.batch())))
     }
 }

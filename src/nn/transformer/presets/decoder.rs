@@ -1,8 +1,8 @@
 //! The transformer decoder, as in GPT-2.
 
 use super::CausalSelfAttention;
-use crate::nn::transformer::block::Residual;
 use crate::nn::transformer::mlp::{MlpPass, Up};
+use crate::nn::transformer::residual::Residual;
 use crate::nn::{Activation, Dense, Dropout, KvCache, LayerNorm};
 use crate::shape::compare::after;
 use crate::shape::{Dim, Project, Sequence, Shape, Size, check};

@@ -3,7 +3,7 @@
 use super::attention::without_padding;
 use super::decoder::constant_sizes;
 use super::{FeedForward, SelfAttention};
-use crate::nn::transformer::block::Residual;
+use crate::nn::transformer::residual::Residual;
 use crate::nn::{Dropout, LayerNorm};
 use crate::shape::compare::after;
 use crate::shape::{

@@ -80,6 +80,8 @@ pub(super) struct Head<'a> {
     /// Both are `[positions, heads, features]`, from the first head of the group on.
     pub queries: *mut f32,
     pub out: *mut f32,
+    /// One for each head of the group.
+    pub sinks: Option<&'a [f32]>,
     pub bias: Option<Bias<'a>>,
 }
 
@@ -134,6 +136,13 @@ impl Head<'_> {
         Some((start.wrapping_offset(layout.offset + offset), layout.strides[3]))
     }
 
+    fn before_any_key(&self, query: usize) -> Softmax {
+        match self.sinks {
+            Some(sinks) => Softmax { peak: sinks[query % self.sizes.group()], total: 1.0 },
+            None => Softmax { peak: f32::NEG_INFINITY, total: 0.0 },
+        }
+    }
+
     /// Returns the number of queries that it has taken.
     unsafe fn tile<S: Simd<Real = f32>, E: Element, const ROWS: usize>(
         &self,
@@ -143,7 +152,7 @@ impl Head<'_> {
         isa: Isa,
     ) -> usize {
         let all = self.visible(first).start..self.visible(first + ROWS - 1).end;
-        let mut softmaxes = [Softmax { peak: f32::NEG_INFINITY, total: 0.0 }; ROWS];
+        let mut softmaxes = std::array::from_fn(|row| self.before_any_key(first + row));
         for start in (all.start / SPAN * SPAN..all.end).step_by(SPAN) {
             let seen = start.max(all.start)..all.end.min(start + SPAN);
             let ends = [seen.start == all.start, seen.end == all.end];

@@ -193,6 +193,10 @@ impl Kernel {
             // SAFETY: the table is dense, and the sequence is one of its rows.
             Table::Listed(unsafe { std::slice::from_raw_parts(entries, sizes.table_width) })
         };
+        // SAFETY: the sinks are dense, with one for each head.
+        let sinks = inputs.sinks.map(|sinks| unsafe {
+            std::slice::from_raw_parts(frame.first::<f32>(sinks).add(kv_head * sizes.group()), sizes.group())
+        });
         let head = Head {
             sizes,
             options: &self.options,
@@ -201,6 +205,7 @@ impl Kernel {
             start: rows.keys(row) - 1,
             queries: frame.first::<f32>(inputs.q).wrapping_add(first_head * sizes.head_dim),
             out,
+            sinks,
             bias: inputs.bias.map(|bias| Bias {
                 start: frame.origin(bias),
                 layout: &bias.layout,

@@ -139,6 +139,10 @@ impl Generator<'_> {
         let is_known_early = [inputs.table, inputs.sequences, inputs.lengths]
             .iter()
             .all(|input| self.is_constant(input.buffer));
+        let sinks = match inputs.sinks {
+            Some(sinks) => format!("{} + head", self.pointer(sinks)),
+            None => "(const f32*)0".to_owned(),
+        };
         // A block without pages ends at once, which leaves its room to the launch after this one.
         let body = format!(
             "const I own = block / {splits}, split = block % {splits}, row = own / {groups}, head = own % {groups} * {group};\n\
@@ -147,7 +151,7 @@ impl Generator<'_> {
              auto score = [=](f32 product, int g, I key) {{ return {score}; }};\n\
              {}<{group}, {head_dim}, {value_dim}, {splits}>(seen, split, {} + (row * {heads} + head) * {head_dim}, {}, {}, block_of, score);\n\
              finish_split<{group}, {value_dim}, {splits}>(split, seen.splits({splits}), {} + (row * {heads} + head) * {}, {} + own,\n\
-             {} + (row * {heads} + head) * {value_dim});",
+             {sinks}, {} + (row * {heads} + head) * {value_dim});",
             sizes.group(),
             if is_known_early { "" } else { "await_previous();\n" },
             self.length(inputs, sizes),
@@ -229,7 +233,26 @@ impl Generator<'_> {
             inputs.lengths.with_layout(Layout::from_axes(lengths, inputs.lengths.layout.offset)),
         ];
         operands.extend(inputs.bias.map(|bias| by_group(bias, as_it_is)));
-        let heads = Heads::new(Attention { has_lengths: true, ..options }, &operands);
-        self.attend(heads, &by_group(out, heads_first), None);
+        let heads = Heads::new(Attention { has_lengths: true, has_sinks: false, ..options }, &operands);
+        let Some(sinks) = inputs.sinks else { return self.attend(heads, &by_group(out, heads_first), None) };
+        let softmaxes = self.temporary(&[batch, kv_heads, group, sizes.queries, 2], DType::F32);
+        self.attend(heads, &by_group(out, heads_first), Some(&softmaxes));
+        self.apply_sinks(sinks, &softmaxes, sizes, out);
+    }
+
+    /// Scales each result by the share of its softmax that the sink leaves to the keys.
+    fn apply_sinks(&mut self, sinks: &Access, softmaxes: &Access, sizes: PagedSizes, out: &Access) {
+        let PagedSizes { queries, heads, value_dim, .. } = sizes;
+        let result = self.pointer(out);
+        let body = format!(
+            "const I head = item / {value_dim} % {heads}, row = item / {value_dim} / {heads};\n\
+             const f32* softmax = {} + ((row / {queries} * {heads} + head) * {queries} + row % {queries}) * 2;\n\
+             const f32 total = softmax[1], sunk = expf({}[head] - softmax[0]);\n\
+             {result}[item] = (f32){result}[item] * (total == 0.0f ? 0.0f : total / (total + sunk));",
+            self.pointer(softmaxes),
+            self.pointer(sinks),
+        );
+        self.function.bytes = Some(2.0 * self.bytes([out]));
+        self.launch_each(out.layout.len(), &body);
     }
 }

@@ -88,15 +88,21 @@ template <int MOST, int VALUE_DIM> DEVICE Joined<1> join_parts(const f32* parts,
     return joined;
 }
 
+// The sum of a softmax's powers. `sinks` may be null.
+DEVICE f32 total_with_sink(const Joined<1>& joined, const f32* sinks, int g) {
+    return sinks ? joined.total + expf(sinks[g] - shift_of(joined.peak)) : joined.total;
+}
+
 // Joins the warps' parts. If there are several `splits`, the last of them to get here joins theirs, so that needs no launch.
-template <int GROUP, int VALUE_DIM, int SPLITS, class Out> DEVICE void finish_split(int split, int splits, f32* parts, u64* counter, Out* out) {
+template <int GROUP, int VALUE_DIM, int SPLITS, class Out>
+DEVICE void finish_split(int split, int splits, f32* parts, u64* counter, const f32* sinks, Out* out) {
     const int PITCH = VALUE_DIM + 2;
     __syncthreads();
     for (int at = threadIdx.x; at < GROUP * VALUE_DIM; at += THREADS) {
         const int g = at / VALUE_DIM, col = at % VALUE_DIM;
         const Joined<1> joined = join_parts<PAGES_A_TURN, VALUE_DIM>(SHARED(f32, 0) + g * PAGES_A_TURN * PITCH, PAGES_A_TURN, col);
         if (SPLITS == 1 || splits == 1) {
-            out[at] = joined.sums[0] * inverse_of(joined.total);
+            out[at] = joined.sums[0] * inverse_of(total_with_sink(joined, sinks, g));
             continue;
         }
         f32* part = parts + (g * SPLITS + split) * PITCH;
@@ -107,6 +113,6 @@ template <int GROUP, int VALUE_DIM, int SPLITS, class Out> DEVICE void finish_sp
     if (SPLITS == 1 || splits == 1 || !is_last_block(counter, splits)) return;
     for (int at = threadIdx.x; at < GROUP * VALUE_DIM; at += THREADS) {
         const Joined<1> joined = join_parts<SPLITS, VALUE_DIM>(parts + at / VALUE_DIM * SPLITS * PITCH, splits, at % VALUE_DIM);
-        out[at] = joined.sums[0] * inverse_of(joined.total);
+        out[at] = joined.sums[0] * inverse_of(total_with_sink(joined, sinks, at / VALUE_DIM));
     }
 }
