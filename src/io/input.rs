@@ -62,18 +62,3 @@ impl InputFile {
         Ok(bytes.filter(|bytes| bytes.len() <= limit))
     }
 }
-
-/// For the readers that take a path.
-impl std::ops::Deref for InputFile {
-    type Target = Path;
-
-    fn deref(&self) -> &Path {
-        &self.path
-    }
-}
-
-impl AsRef<Path> for InputFile {
-    fn as_ref(&self) -> &Path {
-        &self.path
-    }
-}

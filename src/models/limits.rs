@@ -23,4 +23,4 @@ pub(super) const KERNEL: usize = 1024;
 pub(super) const IMAGE_SIDE: usize = 1 << 14;
 /// Of each file of a tokenizer.
 #[cfg(feature = "tokenizers")]
-pub(super) const TOKENIZER_MIB: u64 = 256;
+pub(super) const TOKENIZER_MIB: usize = 256;

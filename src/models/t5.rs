@@ -202,8 +202,7 @@ impl T5 {
         let is_tied = weights.entry(HEAD).is_none();
         let mut model =
             load(files, precision, |config, rng| Self::with_head(config, is_tied, rng), |_| Ok(weights))?;
-        if let Some(path) = files.optional(generation::FILE)? {
-            let config = Config::open(path)?;
+        if let Some(config) = files.optional_config(generation::FILE)? {
             model.generation_start = config.or("decoder_start_token_id", model.start)?;
             model.end = generation::end_token(&config, model.end)?;
         }

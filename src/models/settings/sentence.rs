@@ -1,13 +1,11 @@
 //! The files that sentence-transformers keeps beside a model. The tokenizer and the model each apply their share.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 use super::Keys;
 use crate::error::{Error, Result, short_name};
-use crate::io::Config;
+use crate::io::{Config, InputFile};
 use crate::models::ModelFiles;
 use crate::models::fields::Fields;
 
@@ -56,7 +54,7 @@ pub struct SentenceFiles {
 
 fn first_or_empty(files: &ModelFiles, names: &[&str]) -> Result<Config> {
     match files.first_of(names)? {
-        Some(path) => Config::open(path),
+        Some(file) => Config::read(&file),
         None => Ok(Config::named(names[0], json!({}))),
     }
 }
@@ -73,13 +71,17 @@ fn listed(modules: &Config) -> Result<Vec<[String; 2]>> {
 
 impl SentenceFiles {
     /// `modules` is the `modules.json` of `files`, without which the others do not count.
-    pub fn open(modules: &Path, files: &ModelFiles) -> Result<Self> {
-        let modules = Config::open(modules)?;
+    pub fn open(modules: &InputFile, files: &ModelFiles) -> Result<Self> {
+        let modules = Config::read(modules)?;
         let is_pooled = listed(&modules)?.iter().any(|module| *module == ["Pooling", "1_Pooling"]);
         Ok(Self {
             transformer: first_or_empty(files, &TRANSFORMER)?,
             model: first_or_empty(files, &[MODEL])?,
-            pooling: if is_pooled { Some(Config::open(files.path("1_Pooling/config.json")?)?) } else { None },
+            pooling: if is_pooled {
+                Some(Config::read(&files.file("1_Pooling/config.json")?)?)
+            } else {
+                None
+            },
             modules,
         })
     }
@@ -113,7 +115,7 @@ impl SentenceFiles {
                     if !path.is_empty()
                         && let Some(settings) = files.optional(&format!("{path}/config.json"))?
                     {
-                        NORMALIZE.check(&Config::open(settings)?)?;
+                        NORMALIZE.check(&Config::read(&settings)?)?;
                     }
                     // Before the pooling there is no vector to normalize.
                     is_normalized = is_pooled;

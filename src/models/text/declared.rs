@@ -200,7 +200,7 @@ pub(in crate::models) fn chat_template(files: &ModelFiles, name: &str) -> Result
     if let Some(file) = files.optional("chat_template.jinja")? {
         let other = format!("additional_chat_templates/{name}.jinja");
         let file = if is_default { Some(file) } else { files.optional(&other)? };
-        return file.as_deref().map(read).transpose();
+        return file.as_ref().map(read).transpose();
     }
     let config = settings(files)?;
     match config.get::<Vec<Named>>("chat_template") {

@@ -12,8 +12,6 @@ mod stream;
 mod token_bytes;
 mod word_pieces;
 
-use std::fs;
-use std::path::Path;
 use std::sync::Arc;
 
 use batch::Batching;
@@ -31,6 +29,7 @@ use super::fields::Fields;
 use super::settings::sentence::SentenceFiles;
 use super::{ModelFiles, encoder, limits};
 use crate::error::{Error, Result};
+use crate::io::InputFile;
 use crate::memory::check_room;
 
 /// The least memory that the crate `tokenizers` takes for each byte of a text that it encodes, and of a file that it reads.
@@ -60,16 +59,15 @@ fn part<T: DeserializeOwned>(description: Value) -> Option<T> {
     Some(serde_json::from_str(&description.to_string()).expect("it is a part that the crate knows"))
 }
 
-fn read(path: &Path) -> Result<String> {
-    let bytes = path.metadata().map_err(Error::io("read", path))?.len();
-    if bytes > limits::TOKENIZER_MIB << 20 {
+fn read(file: &InputFile) -> Result<String> {
+    let path = file.path();
+    let Some(bytes) = file.read(limits::TOKENIZER_MIB << 20)? else {
         return Err(Error::file(
             path,
             format!("it is larger than the limit of {} MiB", limits::TOKENIZER_MIB),
         ));
-    }
-    check_room(bytes as usize * ROOM_TO_READ)?;
-    let bytes = fs::read(path).map_err(Error::io("read", path))?;
+    };
+    check_room(bytes.len() * ROOM_TO_READ)?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into_owned()),
         _ => Err(Error::file(path, "it is not text in UTF-8; save it as that")),
@@ -91,13 +89,13 @@ pub(super) fn as_files(files: &ModelFiles) -> Result<Vec<(&'static str, Vec<u8>)
 fn open(files: &ModelFiles, settings: &Table) -> Result<(tokenizers::Tokenizer, Class)> {
     let inner = match (files.gguf(), files.first_of(&["tokenizer.json"])?) {
         (Some(file), _) => gguf::tokenizer(file)?,
-        (None, Some(path)) => read(&path)?
+        (None, Some(file)) => read(&file)?
             .parse()
-            .map_err(|error| Error::file(&path, format!("it is no tokenizer: {error}")))?,
+            .map_err(|error| Error::file(file.path(), format!("it is no tokenizer: {error}")))?,
         (None, None) => {
-            let path =
+            let file =
                 files.first_of(&["vocab.txt"])?.ok_or_else(|| files.error("it has no tokenizer.json"))?;
-            return Ok((word_pieces::tokenizer(&path, files, settings)?, Class::Bert));
+            return Ok((word_pieces::tokenizer(&file, files, settings)?, Class::Bert));
         }
     };
     let class = Class::of(files, settings)?;

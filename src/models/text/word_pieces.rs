@@ -1,7 +1,5 @@
 //! BERT's vocabulary from a `vocab.txt`, which is all that older models have.
 
-use std::path::Path;
-
 use tokenizers::Tokenizer;
 use tokenizers::models::bpe::Vocab;
 use tokenizers::models::wordpiece::WordPiece;
@@ -10,10 +8,11 @@ use super::class::Class;
 use super::declared::Table;
 use super::{failure, read};
 use crate::error::{Error, Result};
+use crate::io::InputFile;
 use crate::models::ModelFiles;
 
 /// Without any steps, which are those of [`Class::Bert`].
-pub(super) fn tokenizer(path: &Path, files: &ModelFiles, settings: &Table) -> Result<Tokenizer> {
+pub(super) fn tokenizer(file: &InputFile, files: &ModelFiles, settings: &Table) -> Result<Tokenizer> {
     // Others have such a file too, and split a text in their own ways.
     if let Some(class) = Class::declared(files, settings)?.filter(|class| Class::named(class) != Class::Bert)
     {
@@ -21,11 +20,11 @@ pub(super) fn tokenizer(path: &Path, files: &ModelFiles, settings: &Table) -> Re
             files.error(format!("it has no tokenizer.json, and a `{class}` is not implemented")),
         ));
     }
-    let vocabulary: Vocab = read(path)?.lines().map(str::to_owned).zip(0..).collect();
+    let vocabulary: Vocab = read(file)?.lines().map(str::to_owned).zip(0..).collect();
     for (role, usual) in [("cls_token", "[CLS]"), ("sep_token", "[SEP]")] {
         let token = settings.token(role)?.unwrap_or_else(|| usual.to_owned());
         if !vocabulary.contains_key(&token) {
-            return Err(Error::file(path, format!("it has no token {token}")));
+            return Err(Error::file(file.path(), format!("it has no token {token}")));
         }
     }
     let unknown = settings.token("unk_token")?.unwrap_or_else(|| "[UNK]".to_owned());

@@ -161,8 +161,7 @@ impl Whisper {
     pub fn load(files: &ModelFiles, precision: Precision) -> Result<Self> {
         let mut model = build(files, Self::new)?;
         let config = architectures::WHISPER.apply(files.config())?;
-        let decoding =
-            files.first_of(&[generation::FILE])?.map_or_else(|| Ok(config.clone()), Config::open)?;
+        let decoding = files.optional_config(generation::FILE)?.unwrap_or_else(|| config.clone());
         generation::check_for_whisper(&decoding)?;
         model.prompts = Prompts::of(&decoding, &config)?;
         if let Some(extractor) = settings::preprocessor(files, "feature_extractor")? {
