@@ -462,7 +462,8 @@ fn a_step_does_not_touch_the_requests_that_wait() -> Result<()> {
 fn two_hundred_requests_go_through_one_batch_with_flat_memory() -> Result<()> {
     let _turn = turn();
     let (model, rng) = (small_decoder()?, &mut Rng::new(0));
-    let mut batch = SessionBatch::new(model.clone());
+    // The prefix cache grows until it is full.
+    let mut batch = SessionBatch::new(model.clone()).prefix_cache(256);
     batch.warm_up()?;
     let mut serve = |requests: usize| -> Result<(isize, usize)> {
         for _ in 0..requests {

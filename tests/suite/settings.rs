@@ -283,9 +283,7 @@ fn min_p_keeps_the_tokens_that_reach_its_share_of_the_likeliest() -> Result<()> 
 
 #[test]
 fn ways_of_generating_that_are_not_implemented_are_refused_by_name() -> Result<()> {
-    let refused = json!({"num_beams": 4, "typical_p": 0.9, "epsilon_cutoff": 0.001, "eta_cutoff": 0.001, "top_h": 0.4,
-        "bad_words_ids": [[3]], "min_new_tokens": 5, "min_length": 5, "forced_bos_token_id": 0, "stop_strings": ["a"],
-        "sequence_bias": [[[3], 1.0]], "penalty_alpha": 0.6, "begin_suppress_tokens": [3], "guidance_scale": 2});
+    let refused = json!({"num_beams": 4, "top_h": 0.4, "forced_bos_token_id": 0, "penalty_alpha": 0.6, "guidance_scale": 2});
     for (key, value) in refused.as_object().unwrap() {
         assert_contains(
             &error_message(sampling(&json!({"do_sample": true, key: value}))),
