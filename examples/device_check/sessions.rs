@@ -35,7 +35,11 @@ fn paged_attention(device: Device, allowed: f64) -> Result<Vec<Output>> {
             let v = normal::<f32>(&[2, kv_heads, len, value_width], seed + 2, device)?;
             let options = match case {
                 0 => AttentionOptions::new().into_dyn(),
-                1 => AttentionOptions::new().window(50).soft_cap(2.0).into_dyn(),
+                1 => AttentionOptions::new()
+                    .window(50)
+                    .soft_cap(2.0)
+                    .sinks(&normal::<f32>(&[heads], seed + 3, device)?.fit::<shape![Dyn]>())
+                    .into_dyn(),
                 _ => AttentionOptions::new()
                     .bias(&normal::<f32>(&[heads, len, CAPACITY], seed + 3, device)?)
                     .into_dyn(),
