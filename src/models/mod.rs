@@ -40,7 +40,7 @@ use dims::{Batch, Classes, Height, Seq, Vocab, Width};
 pub use folder::ModelFiles;
 pub use gpt2::Gpt2;
 #[cfg(feature = "image")]
-pub use image::read_image;
+pub use image::{image_from_bytes, read_image};
 pub use language::load_language_model;
 pub use llama::Llama;
 pub use mamba::Mamba;

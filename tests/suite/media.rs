@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use shapewise::models::vision::image_from_bytes;
+use shapewise::models::image_from_bytes;
 use shapewise::models::whisper::{Whisper, read_wav};
 use shapewise::models::*;
 use shapewise::prelude::*;

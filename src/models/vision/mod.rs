@@ -8,8 +8,6 @@ use vit::Vit;
 use super::ModelFiles;
 use super::dims::{Batch, Classes, Height, HiddenSize, Seq, Width};
 use super::fields::Fields;
-#[cfg(feature = "image")]
-pub use super::image::image_from_bytes;
 use super::loading::{classes, head_layer, load, load_with_head};
 use super::resnet::Stages;
 use super::settings::architectures;
