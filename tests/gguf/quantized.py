@@ -70,7 +70,7 @@ def main(generate: str, corpus: str, folder: Path) -> bool:
     opening.write_bytes(Path(corpus).read_bytes()[:1000])
     tokens = hf.AutoTokenizer.from_pretrained(MODEL)(opening.read_text(), return_tensors="pt").input_ids
     convert(whole)
-    run("llama-imatrix", "-m", whole, "-f", opening, "-c", "128", "-o", importance)
+    run("llama-imatrix", "-m", whole, "-f", opening, "-c", "64", "-o", importance)
     differences = []
     for kind in KINDS:
         path = folder / f"{kind}.gguf"

@@ -1,7 +1,7 @@
 """Holds `examples/onnx` to the single-node tests of Python's `onnx`, and to ONNX Runtime on whole models.
 
-Usage: `python conformance.py BUILT_EXAMPLE [nodes] [models] [speech]`. The tests in `passing.txt` must pass, and all others must
-be refused by name or draw random numbers. When an operator is added, the script prints the names to add to that list.
+Usage: `python conformance.py BUILT_EXAMPLE [nodes] [models] [tools] [speech]`. The tests in `passing.txt` must pass, and all
+others must be refused by name or draw random numbers. When an operator is added, the script prints the names to add to that list.
 """
 
 import collections
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -194,7 +194,7 @@ def voices(example: str, folder: Path) -> Iterator[tuple[Path, list[Arrays]]]:
     yield path, [inputs]
 
 
-def compared(example: str, folder: Path, cases: Iterator[tuple[Path, list[Arrays]]]) -> bool:
+def compared(example: str, folder: Path, cases: Iterable[tuple[Path, list[Arrays]]], allowed: float = 1e-4) -> bool:
     import onnxruntime
 
     errors = []
@@ -208,11 +208,33 @@ def compared(example: str, folder: Path, cases: Iterator[tuple[Path, list[Arrays
                 assert got[port.name].shape == wanted.shape, f"{path.name} {port.name} has the shape {got[port.name].shape}"
                 errors.append(np.abs(got[port.name] - wanted).max() / np.abs(wanted).max())
                 print(f"{path.name} {port.name} {wanted.shape}: {errors[-1]:.1e} of the largest value", flush=True)
-    return all(error < 1e-4 for error in errors)
+    return all(error < allowed for error in errors)
 
 
 def models(example: str, folder: Path) -> bool:
     return compared(example, folder, exported(folder))
+
+
+def tools(example: str, folder: Path) -> bool:
+    """MiniLM as ONNX Runtime's optimizer, converter and quantizers leave it."""
+    from huggingface_hub import hf_hub_download
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+    from onnxruntime.transformers import float16, optimizer
+
+    source, quantized = (hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx") for name in ["model", "model_quantized"])
+    optimized, halved, in_4_bits = (folder / f"minilm_{name}.onnx" for name in ["optimized", "f16", "q4"])
+    optimizer.optimize_model(source, "bert", num_heads=12, hidden_size=384, opt_level=0).save_model_to_file(str(optimized))
+    onnx.save(float16.convert_float_to_float16(onnx.load(source), keep_io_types=True), halved)
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
+    quantizer.process()
+    onnx.save(quantizer.model.model, in_4_bits)
+    mask = (np.arange(17) < np.array([[17], [9], [3]])).astype(np.int64)
+    tokens = np.random.default_rng(0).integers(1000, 30000, mask.shape)
+    inputs = [{"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}]
+    # An f16 is rounded by 5e-4. In 8 bits, a last bit decides how an activation is rounded, and the layers magnify that:
+    # ONNX Runtime with and without its optimizations differs by 1e-2.
+    cases = [(optimized, 1e-4), (in_4_bits, 1e-4), (halved, 1e-3), (Path(quantized), 3e-2)]
+    return all([compared(example, folder, [(path, inputs)], allowed) for path, allowed in cases])
 
 
 def speech(example: str, folder: Path) -> bool:
@@ -222,6 +244,6 @@ def speech(example: str, folder: Path) -> bool:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
-        parts = {"nodes": nodes, "models": models, "speech": speech}
+        parts = {"nodes": nodes, "models": models, "tools": tools, "speech": speech}
         verdicts = [parts[name](sys.argv[1], Path(scratch)) for name in sys.argv[2:] or parts]
     sys.exit(not all(verdicts))

@@ -5,16 +5,21 @@ use std::process::{Command, Output};
 
 use crate::common::{assert_contains, chosen_device, fixture_file, folder};
 
-const FEATURES: [(bool, &str); 9] = [
+const FEATURES: [(bool, &str); 14] = [
+    (cfg!(feature = "audio"), "--features=audio"),
     (cfg!(feature = "blas"), "--features=blas"),
     (cfg!(feature = "cuda"), "--features=cuda"),
     (cfg!(feature = "hip"), "--features=hip"),
+    (cfg!(feature = "hub"), "--features=hub"),
     (cfg!(feature = "image"), "--features=image"),
     (cfg!(feature = "linalg"), "--features=linalg"),
+    (cfg!(feature = "llguidance"), "--features=llguidance"),
     (cfg!(feature = "mpi"), "--features=mpi"),
     (cfg!(feature = "ndarray"), "--features=ndarray"),
     (cfg!(feature = "onnx"), "--features=onnx"),
     (cfg!(feature = "pretrained"), "--features=pretrained"),
+    (cfg!(feature = "server"), "--features=server"),
+    (cfg!(feature = "tokenizers"), "--features=tokenizers"),
 ];
 
 pub fn command(example: &str, arguments: &[&str]) -> Command {
