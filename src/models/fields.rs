@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::limits;
 use super::settings::architectures::EVERY_MODEL;
+use super::settings::decoders::own_keys;
 use crate::error::{Error, Result};
 use crate::io::Config;
 use crate::shape::{Dim, Size};
@@ -124,7 +125,7 @@ impl Fields for Config {
             let problem = format!("the architecture `{kind}` is not supported here, only `{kinds}`");
             return Err(Error::unsupported(value.error(problem)));
         }
-        EVERY_MODEL.check(self)?;
+        EVERY_MODEL.check(&self.without(own_keys(&kind)))?;
         Ok(kind)
     }
 }

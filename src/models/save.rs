@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use serde::Serialize;
 use serde_json::Value;
 
 use super::companions::{self, Companions};
@@ -11,7 +12,7 @@ use super::folder::CONFIG;
 use super::{ModelFiles, decoder, gpt2, peft};
 use crate::error::{Error, Result};
 use crate::io::folder::Folder;
-use crate::io::{NamedTensors, files_of_index};
+use crate::io::{Config, NamedTensors, files_of_index};
 use crate::nn::Lora;
 use crate::nn::lora::{Layer, Part};
 use crate::shape::Any;
@@ -85,12 +86,12 @@ impl ModelFiles {
         let (weights, parts) = (Lora::merged_weights(model), Part::all(model));
         self.refuse_wrapper(&parts, folder)?;
         let dtype = dtype_of(&weights, &parts);
-        let mut weights = decoder::layout::as_theirs(weights)?;
+        let mut weights = decoder::layout::as_theirs(weights, self)?;
         if self.is_of("gpt2") {
             weights = weights.renamed(|name| Some(gpt2::their_name(name))).transposed(gpt2::is_transposed);
         }
-        let mut config =
-            self.config().without(&["transformers_weights"]).set("dtype", dtype).set("torch_dtype", dtype);
+        let mut config = self.config().without(&["transformers_weights", "quantization_config"]);
+        config = set_throughout(set_throughout(config, "dtype", dtype), "torch_dtype", dtype);
         if let Some(class) = class_of(self, &parts) {
             if matches!(&class[..], "BertModel" | "RobertaModel" | "XLMRobertaModel") {
                 weights = self.with_pooler(weights)?;
@@ -100,7 +101,7 @@ impl ModelFiles {
         // T5 is untied by its weights alone, and this key would change the scale of its logits.
         let is_untied = |layer: &Layer| layer.is_untied || layer.is_shared && layer.adapter.is_some();
         if !self.is_of("t5") && Layer::all(model).iter().any(is_untied) {
-            config = config.set("tie_word_embeddings", false);
+            config = set_throughout(config, "tie_word_embeddings", false);
         }
 
         let files = Folder {
@@ -154,6 +155,14 @@ impl ModelFiles {
         }
         Ok(weights)
     }
+}
+
+/// transformers may load a text model by its `text_config` alone, so that gets the value too.
+fn set_throughout(mut config: Config, field: &str, value: impl Serialize) -> Config {
+    if let Ok(text) = config.get("text_config") {
+        config = config.set("text_config", text.set(field, &value));
+    }
+    config.set(field, value)
 }
 
 /// transformers converts all weights to the type that the config names, so that must hold whatever has been trained.

@@ -254,7 +254,7 @@ fn a_caller_can_tell_what_is_not_implemented_from_a_bad_config() -> Result<()> {
 fn what_is_not_implemented_is_refused_by_name() {
     let cases = [
         ("llama", r#"{"model_type": "gemma"}"#, "the architecture `gemma` is not supported"),
-        ("llama", r#"{"rope_parameters": {"rope_type": "proportional"}}"#, "the rope scaling `proportional`"),
+        ("llama", r#"{"rope_parameters": {"rope_type": "spiral"}}"#, "the rope scaling `spiral`"),
         ("llama", r#"{"partial_rotary_factor": 0.5}"#, "`partial_rotary_factor` is 0.5"),
         ("llama", r#"{"hidden_act": "gelu"}"#, "`hidden_act` is \"gelu\""),
         ("llama", r#"{"quantization_config": {"bits": 4}}"#, "`quantization_config`"),

@@ -1,6 +1,6 @@
 //! All that tells one decoder from another.
 
-use super::{Families, Rope, rope};
+use super::{Experts, Families, KeySource, Layer, Rope, rope};
 use crate::error::{Error, Result};
 use crate::io::Config;
 use crate::models::fields::Fields;
@@ -41,12 +41,26 @@ pub struct Architecture {
     pub fused_projections: bool,
     /// Whether each head's queries and keys have a norm, as in Qwen3.
     pub head_norms: bool,
+    /// Whether each head's values have a norm without weights, as in Gemma 4.
+    pub value_norms: bool,
+    /// Whether `q_proj` also gives a gate for attention's result, as in Qwen3.5.
+    pub attention_gate: bool,
+    /// Whether each head has a sink, as in gpt-oss.
+    pub attention_sinks: bool,
     /// Whether attention and the MLP have a norm after them too, as in Gemma.
     pub sandwich_norms: bool,
     /// Whether norms scale by 1 plus their weights, as in Gemma.
     pub zero_centered_norms: bool,
     /// Whether an MLP's gate goes through the tanh GELU, and not SiLU.
     pub gelu_gate: bool,
+    /// In place of the experts' plain SwiGLU, as in gpt-oss.
+    pub expert_clamp: Option<ClampedSwiGlu>,
+    /// The path of a router, beside its `experts`.
+    pub router_name: &'static str,
+    /// An embedding of each token for each layer, as in Gemma 4.
+    pub layer_inputs: Option<LayerInputs>,
+    /// Whether each layer's result is multiplied by a stored number, as in Gemma 4.
+    pub layer_scalars: bool,
     /// Multiplies the embeddings.
     pub embedding_scale: Option<f64>,
     /// Multiplies attention's scores, in place of `1 / sqrt(head_dim)`.
@@ -94,30 +108,23 @@ macro_rules! through_pointers {
 }
 through_pointers!(&T, &mut T, Box<T>, std::rc::Rc<T>, std::sync::Arc<T>);
 
-/// One layer of an [`Architecture`].
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Layer {
-    /// `None` for a layer that knows no positions.
-    pub rope: Option<Rope>,
-    /// A token attends to this many, itself among them.
-    pub window: Option<usize>,
-    /// In place of the MLP.
-    pub experts: Option<Experts>,
-}
-
-/// The sizes of a [`MixtureOfExperts`](crate::nn::MixtureOfExperts).
+/// The sizes of the embeddings that Gemma 4 has for each layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Experts {
-    /// How many there are.
-    pub count: usize,
-    /// How many each token goes through.
-    pub chosen: usize,
-    /// The features within each.
-    pub intermediate_size: usize,
-    /// Whether the chosen ones' probabilities are scaled to a sum of 1.
-    pub normalized: bool,
+pub struct LayerInputs {
+    /// The tokens that have one.
+    pub vocab_size: usize,
+    /// The features for each layer.
+    pub size: usize,
+}
+
+/// The numbers of [`MixtureOfExperts::clamped`](crate::nn::MixtureOfExperts::clamped).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ClampedSwiGlu {
+    /// Multiplies the gate within its sigmoid.
+    pub alpha: f64,
+    /// The bound on the gate and on the up projection.
+    pub limit: f64,
 }
 
 impl Architecture {
@@ -152,7 +159,7 @@ impl Architecture {
             kv_heads,
             head_dim,
             context: rope.context(context).min(limits::CONTEXT),
-            layers: vec![Layer { rope: Some(rope), window: None, experts: None }; layers],
+            layers: vec![Layer { rope: Some(rope), ..Layer::default() }; layers],
             norm_eps: config.eps("rms_norm_eps", 1e-6)?,
             tied_head: config.or("tie_word_embeddings", false)?,
             qkv_bias: attention_bias,
@@ -160,9 +167,16 @@ impl Architecture {
             mlp_bias: config.or("mlp_bias", false)?,
             fused_projections: false,
             head_norms: false,
+            value_norms: false,
+            attention_gate: false,
+            attention_sinks: false,
             sandwich_norms: false,
             zero_centered_norms: false,
             gelu_gate: false,
+            expert_clamp: None,
+            router_name: "gate",
+            layer_inputs: None,
+            layer_scalars: false,
             embedding_scale: None,
             attention_scale: None,
             attention_cap: None,
@@ -172,35 +186,69 @@ impl Architecture {
         })
     }
 
+    /// The features of a head of `layer`.
+    pub fn head_dim_of(&self, layer: &Layer) -> usize {
+        layer.head_dim.unwrap_or(self.head_dim)
+    }
+
+    /// The heads of the keys and the values of `layer`.
+    pub fn kv_heads_of(&self, layer: &Layer) -> usize {
+        layer.kv_heads.unwrap_or(self.kv_heads)
+    }
+
     /// Refuses what would otherwise fail only when the model runs.
     pub(super) fn check(&self) -> Result<()> {
-        let Self { heads, kv_heads, head_dim, .. } = *self;
+        self.check_layer(&Layer::default(), &[])?;
+        for (at, layer) in self.layers.iter().enumerate() {
+            self.check_layer(layer, &self.layers[..at])?;
+        }
+        for rate in [self.attention_dropout, self.residual_dropout] {
+            Error::check_setting("a rate of dropout", rate, (0.0..=1.0).contains(&rate), "from 0 to 1")?;
+        }
+        let limit = self.expert_clamp.map(|clamp| clamp.limit);
+        let numbers = [self.embedding_scale, self.attention_scale, self.attention_cap, self.logit_cap, limit];
+        for number in numbers.into_iter().flatten() {
+            Error::check_setting("a scale or a cap", number, number > 0.0 && number.is_finite(), "above 0")?;
+        }
+        let has_features = self.layer_inputs.is_none_or(|inputs| inputs.size > 0);
+        Error::check_setting("the size of a layer's input", 0.0, has_features, "at least 1")
+    }
+
+    fn check_layer(&self, layer: &Layer, earlier: &[Layer]) -> Result<()> {
+        let (heads, kv_heads, head_dim) = (self.heads, self.kv_heads_of(layer), self.head_dim_of(layer));
         if kv_heads == 0 || !heads.is_multiple_of(kv_heads) {
             return Err(Error::unsupported(format_args!(
                 "{heads} query heads do not split among {kv_heads} key heads"
             )));
         }
-        for Layer { rope, window, experts } in &self.layers {
-            let turned = rope.as_ref().map_or(0, Rope::rotary_dim);
-            Error::check_setting("a rope's width", turned as f64, turned <= head_dim, "at most a head's")?;
-            Error::check_setting("a rope's width", turned as f64, turned.is_multiple_of(2), "even")?;
-            Error::check_setting("a window", 0.0, *window != Some(0), "at least 1")?;
-            if let &Some(Experts { count, chosen, .. }) = experts {
-                let is_valid = (1..=count).contains(&chosen);
-                Error::check_setting(
-                    "the chosen experts",
-                    chosen as f64,
-                    is_valid,
-                    "at least 1 and at most all",
-                )?;
+        let turned = layer.rope.as_ref().map_or(0, Rope::rotary_dim);
+        Error::check_setting("a rope's width", turned as f64, turned <= head_dim, "at most a head's")?;
+        Error::check_setting("a rope's width", turned as f64, turned.is_multiple_of(2), "even")?;
+        Error::check_setting("a window", 0.0, layer.window != Some(0), "at least 1")?;
+        if let Some(Experts { count, chosen, .. }) = layer.experts {
+            let is_valid = (1..=count).contains(&chosen);
+            Error::check_setting(
+                "the chosen experts",
+                chosen as f64,
+                is_valid,
+                "at least 1 and at most all",
+            )?;
+        }
+        if let Some(delta) = &layer.delta {
+            delta.check()?;
+        }
+        if self.fused_projections && (self.attention_gate || layer.keys != KeySource::Own) {
+            return Err(Error::unsupported("a fused projection has queries, keys and values, and no gate"));
+        }
+        if let KeySource::Layer(source) = layer.keys {
+            let sizes = |it: &Layer| (it.delta, it.window, self.kv_heads_of(it), self.head_dim_of(it));
+            let has_keys = |it: &&Layer| it.delta.is_none() && !matches!(it.keys, KeySource::Layer(_));
+            if earlier.get(source).filter(has_keys).map(sizes) != Some(sizes(layer)) {
+                return Err(Error::unsupported(format_args!(
+                    "layer {} shares the keys of layer {source}, which must come before it, and have keys of its own and the same heads and window",
+                    earlier.len()
+                )));
             }
-        }
-        for rate in [self.attention_dropout, self.residual_dropout] {
-            Error::check_setting("a rate of dropout", rate, (0.0..=1.0).contains(&rate), "from 0 to 1")?;
-        }
-        let numbers = [self.embedding_scale, self.attention_scale, self.attention_cap, self.logit_cap];
-        for number in numbers.into_iter().flatten() {
-            Error::check_setting("a scale or a cap", number, number > 0.0 && number.is_finite(), "above 0")?;
         }
         Ok(())
     }

@@ -3,13 +3,17 @@
 mod architecture;
 mod block;
 mod families;
+mod layer;
+mod layer_inputs;
 pub(super) mod layout;
 mod rope;
 
-pub use architecture::{Architecture, Experts, Layer, ToArchitecture};
+pub use architecture::{Architecture, ClampedSwiGlu, LayerInputs, ToArchitecture};
 use block::{Block, HeadDim};
 pub use families::Families;
-pub(super) use families::{FULL, SLIDING};
+pub(super) use families::{FULL, LINEAR, SLIDING};
+pub use layer::{Experts, KeySource, Layer};
+use layer_inputs::LayerEmbeddings;
 pub use rope::Rope;
 
 use super::dims::HiddenSize;
@@ -17,7 +21,7 @@ use super::loading::{build, fill};
 use super::transformer::evaluating;
 use super::{Batch, HiddenStates, LanguageModel, Logits, ModelFiles, Seq, Tokens, Vocab, tied};
 use crate::TensorOf;
-use crate::nn::{Cache, Positions};
+use crate::nn::{Cache, Positions, Rotation};
 use crate::prelude::*;
 
 /// A transformer that predicts the next token, of any [`Architecture`].
@@ -31,6 +35,8 @@ pub struct CausalLm {
     blocks: Vec<Block>,
     #[module(rename = "model.norm")]
     norm: RmsNorm<HiddenSize>,
+    #[module(rename = "model")]
+    layer_embeddings: Option<LayerEmbeddings>,
     lm_head: Dense<HiddenSize, Vocab>,
     #[module(skip)]
     architecture: Architecture,
@@ -56,26 +62,36 @@ impl CausalLm {
         let vocab_size = Vocab::size(architecture.vocab_size);
         let hidden_size = HiddenSize::size(architecture.hidden_size);
         let tokens = Embedding::new_sized(vocab_size, hidden_size, rng);
-        let blocks =
-            architecture.layers.iter().map(|layer| block::block(&architecture, layer, rng)).collect();
+        let blocks = architecture.layers.iter().map(|layer| Block::new(&architecture, layer, rng)).collect();
         let lm_head = if architecture.tied_head {
             tokens.tied_head()
         } else {
             Dense::new_sized(hidden_size, vocab_size, rng).without_bias()
         };
         let norm = block::norm(&architecture, hidden_size);
+        let layer_embeddings =
+            architecture.layer_inputs.map(|sizes| LayerEmbeddings::new(&architecture, sizes, rng));
 
-        let mut ropes: Vec<&Rope> = Vec::new();
-        for rope in architecture.layers.iter().filter_map(|layer| layer.rope.as_ref()) {
+        let rope_of = |layer: &Layer| Some((layer.rope.clone()?, architecture.head_dim_of(layer)));
+        let (mut ropes, mut rotaries) = (Vec::new(), Vec::new());
+        for rope in architecture.layers.iter().filter_map(rope_of) {
             if !ropes.contains(&rope) {
+                rotaries.push(rope.0.rotary(HeadDim::size(rope.1))?);
                 ropes.push(rope);
             }
         }
-        let head_dim = HeadDim::size(architecture.head_dim);
-        let rotaries = ropes.iter().map(|rope| rope.rotary(head_dim)).collect::<Result<_>>()?;
-        let index_of = |layer: &Layer| ropes.iter().position(|&rope| Some(rope) == layer.rope.as_ref());
+        let index_of = |layer| rope_of(layer).and_then(|own| ropes.iter().position(|rope| *rope == own));
         let rotary_of_layer = architecture.layers.iter().map(index_of).collect();
-        Ok(evaluating(Self { tokens, blocks, norm, lm_head, architecture, rotaries, rotary_of_layer }))
+        Ok(evaluating(Self {
+            tokens,
+            blocks,
+            norm,
+            layer_embeddings,
+            lm_head,
+            architecture,
+            rotaries,
+            rotary_of_layer,
+        }))
     }
 
     /// The model in `files`, of one of the library's [`Families`].
@@ -88,7 +104,11 @@ impl CausalLm {
 
     fn load_as(architecture: &Architecture, files: &ModelFiles, precision: Precision) -> Result<Self> {
         let mut model = build(files, |_, rng| Self::new(architecture, rng))?;
-        let mut weights = layout::as_ours(files.weights()?)?;
+        let stored = match files.gguf() {
+            Some(gguf) => gguf.weights_for(precision)?,
+            None => files.weights()?,
+        };
+        let mut weights = layout::as_ours(&stored, files, architecture)?;
         if architecture.tied_head {
             let names = ["model.embed_tokens.weight", "lm_head.weight"];
             weights = tied::untie_if_different(&mut model.lm_head, weights, names)?;
@@ -101,6 +121,10 @@ impl CausalLm {
     /// Its sizes and options.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
+    }
+
+    fn rotations(&self, positions: &Positions) -> Vec<Rotation<HeadDim>> {
+        self.rotaries.iter().map(|rotary| rotary.at_positions(positions)).collect()
     }
 }
 
@@ -118,14 +142,24 @@ impl LanguageModel for CausalLm {
         if let Some(scale) = self.architecture.embedding_scale {
             x = x * scale as f32;
         }
-        let rotations: Vec<_> = self.rotaries.iter().map(|rotary| rotary.at_positions(positions)).collect();
-        for (layer, block) in self.blocks.iter().enumerate() {
-            let rotation = self.rotary_of_layer[layer].map(|index| &rotations[index]);
-            x = block.attend(&x, rotation, &AttentionOptions::new(), cache.layer(layer));
-            if layer + 1 == self.blocks.len() {
+        let mut layer_inputs =
+            self.layer_embeddings.as_ref().map(|embeddings| embeddings.forward(tokens, &x));
+        let mut rotations = self.rotations(positions);
+        let layers = &self.architecture.layers;
+        // Past this layer nothing is kept of a token, so only those go on whose logits are wanted.
+        let last_to_keep = layers.iter().rposition(|layer| !matches!(layer.keys, KeySource::Layer(_)));
+        let mut keys = vec![None; layers.len()];
+        for (at, block) in self.blocks.iter().enumerate() {
+            let rotation = self.rotary_of_layer[at].map(|index| &rotations[index]);
+            let source = if let KeySource::Layer(source) = layers[at].keys { source } else { at };
+            x = block.attend(&x, rotation, cache, source, &mut keys[source]);
+            if Some(at) == last_to_keep {
                 x = positions.wanted(&x);
+                layer_inputs = layer_inputs.map(|all| positions.wanted(&all));
+                rotations = self.rotations(&positions.of_wanted());
             }
-            x = block.feed_forward(&x);
+            let inputs = self.layer_embeddings.as_ref().zip(layer_inputs.as_ref());
+            x = block.feed_forward(&x, inputs.map(|(embeddings, all)| embeddings.of_layer(all, at)));
         }
         self.norm.forward(&x)
     }

@@ -70,7 +70,9 @@ impl Rope {
     pub(super) fn read(config: &Config, rope: &Config, head_dim: usize, context: usize) -> Result<Self> {
         const SHARE: &str = "partial_rotary_factor";
         let share = holder(SHARE, [rope, config])?.number(SHARE, Some(1.0), 0.0..=1.0)?;
-        let rotary_dim = (head_dim as f64 * share) as usize;
+        let turned = (head_dim as f64 * share) as usize;
+        let kind: String = rope.or("rope_type", rope.or("type", "default".to_owned())?)?;
+        let (pairs, rotary_dim) = (turned / 2, if kind == "proportional" { head_dim } else { turned });
         if !rotary_dim.is_multiple_of(2) {
             return Err(config.error(format_args!("the rope's width of {rotary_dim} does not divide by 2")));
         }
@@ -80,9 +82,10 @@ impl Rope {
         };
         let factor = |default| rope.number("factor", default, POSITIVE);
         // A config that gains a scaling often keeps the context that the model was trained on.
-        let (scaling, reach) = match &rope.or("rope_type", rope.or("type", "default".to_owned())?)?[..] {
+        let (scaling, reach) = match &kind[..] {
             "default" => return Ok(Self::new(rotary_dim, base)),
             "linear" => (RopeScaling::Linear { factor: factor(None)? }, factor(None)? * original()?),
+            "proportional" => (RopeScaling::Proportional { pairs, factor: factor(Some(1.0))? }, 0.0),
             "llama3" => {
                 // Llama 3.2 states a context that is stretched, but by less than its factor.
                 let is_left_alone = context as f64 <= original()?;
@@ -95,7 +98,7 @@ impl Rope {
             }
             "longrope" | "su" => {
                 let factor = factor(Some(context as f64 / original()?))?;
-                (longrope(rope, rotary_dim / 2, factor, original()?)?, factor * original()?)
+                (longrope(rope, pairs, factor, original()?)?, factor * original()?)
             }
             "dynamic" => {
                 let factor = rope.number("factor", None, 1.0..=*POSITIVE.end())?;

@@ -1,11 +1,9 @@
 //! PEFT names a tensor after its place in a running model of transformers, which is not always that in the model's files.
 
-use crate::DynTensor;
 use crate::error::Result;
-use crate::io::{Entry, NamedTensors, TensorFile};
-use crate::models::decoder::layout::unfused;
+use crate::io::TensorFile;
+use crate::models::decoder::layout::{experts, nested, unnested};
 use crate::models::{ModelFiles, gpt2};
-use crate::shape::Any;
 
 pub(super) const PREFIX: &str = "base_model.model.";
 
@@ -20,13 +18,6 @@ const VIT: [[&str; 2]; 7] = [
     [".output.dense.", ".mlp.fc2."],
 ];
 
-/// How the names of our stacks of experts end.
-const EXPERTS: [&str; 3] =
-    [".experts.gate_proj.weight", ".experts.up_proj.weight", ".experts.down_proj.weight"];
-/// transformers has `[experts, 2 * hidden, width]` for the first two, and `[experts, width, hidden]` for the third.
-const GATE_UP: &str = ".experts.gate_up_proj";
-const DOWN: &str = ".experts.down_proj";
-
 pub(super) fn unprefixed(name: &str) -> &str {
     name.strip_prefix(PREFIX).unwrap_or(name)
 }
@@ -40,6 +31,9 @@ pub(super) fn their_name(base: &ModelFiles, name: &str) -> String {
             name = name.replacen(ours, theirs, 1);
         }
         name
+    } else if base.is_of("gemma4") || base.is_of("gemma4_unified") {
+        // `AutoModelForCausalLM` gives the whole of these, and of Qwen3.5 only the text model.
+        nested(name)
     } else {
         name.to_owned()
     }
@@ -55,7 +49,7 @@ fn our_name(base: &ModelFiles, name: &str) -> String {
         }
         name
     } else {
-        name.to_owned()
+        unnested(name)
     }
 }
 
@@ -72,25 +66,6 @@ pub(super) fn is_transposed(base: &ModelFiles, their_name: &str) -> bool {
     base.is_of("gpt2") && gpt2::is_transposed(their_name) && !their_name.contains(".lora_")
 }
 
-/// The path of the layer, if `name` is one of its stacks of experts.
-pub(super) fn mixture_of(name: &str) -> Option<&str> {
-    EXPERTS.iter().find_map(|ending| name.strip_suffix(ending))
-}
-
-/// The experts of the layer at `path`, as transformers holds them. `tensors` are all of the model's.
-pub(super) fn their_experts(path: &str, tensors: &NamedTensors) -> Result<[(String, DynTensor); 2]> {
-    let [gate, up, down] = EXPERTS.map(|ending| tensors.get::<Any, f32>(&format!("{path}{ending}")));
-    let (gate, up, down) = (gate?, up?, down?);
-    let (width, hidden) = (gate.size::<-1>().get(), down.size::<-1>().get());
-    let experts = gate.size::<0>().get() / hidden.max(1);
-    let by_expert = [experts, hidden, width];
-    let gate_up = DynTensor::try_cat(&[&gate.try_reshape(&by_expert)?, &up.try_reshape(&by_expert)?], 1)?;
-    Ok([
-        (format!("{path}{GATE_UP}"), gate_up),
-        (format!("{path}{DOWN}"), down.try_reshape(&[experts, width, hidden])?),
-    ])
-}
-
 /// PEFT's tensors under our paths and in our layouts.
 pub(super) fn as_ours(base: &ModelFiles, file: &TensorFile) -> Result<TensorFile> {
     let rename = |name: &str| {
@@ -102,6 +77,5 @@ pub(super) fn as_ours(base: &ModelFiles, file: &TensorFile) -> Result<TensorFile
         (!is_unused).then(|| our_name(base, &name.replacen(".base_layer.", ".", 1)))
     };
     let file = file.transposed(|name| is_transposed(base, name)).renamed(rename)?;
-    let ours = |entry: &Entry| unfused(entry).unwrap_or_else(|| vec![entry.clone()]);
-    file.with_entries(file.entries().iter().flat_map(ours).collect())
+    experts::stacked(&file, base)
 }

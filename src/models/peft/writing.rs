@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::names::{self, PREFIX};
 use crate::io::NamedTensors;
 use crate::models::ModelFiles;
+use crate::models::decoder::layout::experts;
 use crate::models::save::class_of;
 use crate::module::Adapter;
 use crate::nn::lora::{AdapterSettings, Layer, Part};
@@ -49,7 +50,7 @@ pub(super) fn contents<M: Module + ?Sized>(
     let loose: BTreeSet<&str> = changed.map(String::as_str).filter(|name| !is_within(&whole, name)).collect();
 
     let values = Lora::weights_merging(model, |name| is_within(&whole, name));
-    let tensors = tensors(values, &targets, &whole, &loose)?
+    let tensors = tensors(base, values, &targets, &whole, &loose)?
         .renamed(|name| Some(format!("{PREFIX}{}", names::their_name(base, name))))
         .transposed(|name| names::is_transposed(base, name))
         .with_metadata("format", "pt");
@@ -66,6 +67,7 @@ pub(super) fn contents<M: Module + ?Sized>(
 
 /// What PEFT needs of the model's `values`, still under our paths. `loose` has changed outside the modules to save.
 fn tensors(
+    base: &ModelFiles,
     values: NamedTensors,
     targets: &[Target],
     whole: &BTreeSet<&str>,
@@ -79,7 +81,7 @@ fn tensors(
             (!is_within(whole, name)).then(|| name.to_owned())
         } else if is_within(whole, name) {
             Some(name.to_owned())
-        } else if !loose.contains(name) || names::mixture_of(name).is_some() {
+        } else if !loose.contains(name) || experts::mixture_of(name).is_some() {
             None
         } else if adapted.contains(module) {
             Some(format!("{module}.base_layer.{role}"))
@@ -98,11 +100,9 @@ fn tensors(
             tensors = tensors.with(format!("{norm}num_batches_tracked"), &Tensor::<(), i64>::zeros());
         }
     }
-    let mixtures: BTreeSet<&str> = loose.iter().filter_map(|name| names::mixture_of(name)).collect();
+    let mixtures: BTreeSet<&str> = loose.iter().filter_map(|name| experts::mixture_of(name)).collect();
     for mixture in mixtures {
-        for (name, experts) in names::their_experts(mixture, &values)? {
-            tensors = tensors.with(name, &experts);
-        }
+        experts::add_fused(&mut tensors, mixture, &values, base)?;
     }
     Ok(tensors)
 }
@@ -148,7 +148,7 @@ fn modules_to_save<'a>(
     // A copy of a module would cut its ties.
     for name in changed.iter().filter(|part| part.paths.len() == 1).map(|part| &part.paths[0]) {
         let (module, role) = split(name);
-        let is_special = is_t5_table(name) || names::mixture_of(name).is_some();
+        let is_special = is_t5_table(name) || experts::mixture_of(name).is_some();
         if role != "bias" && !module.is_empty() && !containers.contains(module) && !is_special {
             whole.insert(module);
         }
@@ -159,7 +159,7 @@ fn modules_to_save<'a>(
 /// transformers takes the weights of a router and of some of Mamba's layers without calling a linear layer.
 fn can_be_adapted(base: &ModelFiles, path: &str) -> bool {
     let is_of_mamba = base.is_of("mamba") && (path.ends_with(".dt_proj") || path.ends_with(".out_proj"));
-    !is_of_mamba && !path.ends_with(".mlp.gate")
+    !is_of_mamba && !path.ends_with(".mlp.gate") && !path.ends_with(".mlp.router")
 }
 
 /// The adapters outside the modules to save.

@@ -1,6 +1,8 @@
 //! Tensors that are made of others in a file, for formats that lay a model out in another way than we do. Rows move as
 //! they are stored, so quantized ones stay so, and only once they are read.
 
+mod recoded;
+
 use std::sync::Arc;
 
 use super::entry::Data;
@@ -27,6 +29,38 @@ impl Entry {
             return self;
         };
         Self { shape: vec![count(rows), cols], ..self }
+    }
+
+    /// The same values in another shape. The rows of a quantized one must still be whole blocks.
+    pub(crate) fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        let bytes = self.stored.bytes(shape).ok();
+        if self.is_column_major || bytes.is_none() || bytes != self.stored.bytes(&self.shape).ok() {
+            return Err(self.error(format_args!("cannot be read in the shape {shape:?}")));
+        }
+        Ok(Self { shape: shape.to_vec(), ..self.clone() })
+    }
+
+    /// A tensor of three axes with its last two swapped.
+    pub(crate) fn with_matrices_transposed(&self) -> Self {
+        let (old, dtype) = (self.clone(), self.dtype().unwrap_or(DType::F32));
+        let transpose = move || {
+            let values = old.read(dtype, true)?.t();
+            bytes_of(&values.reshape(&[values.len()]).array()?)
+        };
+        let mut transposed = self.made_as(dtype, transpose);
+        transposed.shape.swap(1, 2);
+        transposed
+    }
+
+    /// One of this name and shape, whose elements `make` gives by rows, in little-endian order.
+    fn made_as(&self, dtype: DType, make: impl Fn() -> Result<Bytes> + Send + Sync + 'static) -> Self {
+        Self {
+            stored: Stored::As(dtype),
+            order: ByteOrder::Little,
+            is_column_major: false,
+            data: Data::Made(Arc::new(make)),
+            ..self.clone()
+        }
     }
 
     /// Its row `i` is the row `source(i)` of this one, along the first axis.
@@ -119,14 +153,16 @@ impl Entry {
             bytes.extend(values.into_iter().flat_map(|value| change(value).to_le_bytes()));
             Ok(Bytes::new(bytes))
         };
-        Self {
-            stored: Stored::As(DType::F32),
-            order: ByteOrder::Little,
-            is_column_major: false,
-            data: Data::Made(Arc::new(apply)),
-            ..self.clone()
-        }
+        self.made_as(DType::F32, apply)
     }
+}
+
+/// By rows, in little-endian order.
+fn bytes_of(values: &Array) -> Result<Bytes> {
+    let len = values.layout().len().saturating_mul(values.dtype().size());
+    let mut bytes = try_with_capacity(len)?;
+    values.write_to(&mut bytes).map_err(|_| Error::out_of_memory(len))?;
+    Ok(Bytes::new(bytes))
 }
 
 impl TensorFile {
@@ -139,9 +175,6 @@ impl TensorFile {
     }
 
     fn with_values(&self, name: String, values: &Array) -> Result<Self> {
-        let len = values.layout().len().saturating_mul(values.dtype().size());
-        let mut bytes = try_with_capacity(len)?;
-        values.write_to(&mut bytes).map_err(|_| Error::out_of_memory(len))?;
         let mut entries: Vec<Entry> =
             self.entries().iter().filter(|entry| entry.name != name).cloned().collect();
         entries.push(Entry {
@@ -150,7 +183,7 @@ impl TensorFile {
             stored: Stored::As(values.dtype()),
             order: ByteOrder::Little,
             is_column_major: false,
-            data: Data::Copied(Bytes::new(bytes)),
+            data: Data::Copied(bytes_of(values)?),
             precision: None,
             path: self.path().into(),
         });

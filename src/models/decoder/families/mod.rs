@@ -1,11 +1,15 @@
 //! What the config of each `model_type` means. Absent fields have the defaults that transformers gives them.
 
+mod gemma;
+mod gemma4;
+mod gpt_oss;
+mod mixtral;
+mod qwen3_5;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
-
-use super::{Architecture, CausalLm, Experts, Rope, rope};
+use super::{Architecture, CausalLm, Experts, rope};
 use crate::Precision;
 use crate::error::Result;
 use crate::io::Config;
@@ -18,6 +22,7 @@ type Family = Arc<dyn Fn(&Config) -> Result<Architecture> + Send + Sync>;
 
 pub(in crate::models) const SLIDING: &str = "sliding_attention";
 pub(in crate::models) const FULL: &str = "full_attention";
+pub(in crate::models) const LINEAR: &str = "linear_attention";
 
 /// The families of decoders, by the `model_type` of their configs.
 ///
@@ -48,13 +53,19 @@ impl Families {
     /// Those that come with the library.
     pub fn new() -> Self {
         Self(BTreeMap::new())
-            .with("gemma2", gemma2)
-            .with("gemma3_text", gemma3)
+            .with("gemma2", gemma::gemma2)
+            .with("gemma3_text", gemma::gemma3)
+            .with_nested("gemma4", gemma4::architecture)
+            .with_nested("gemma4_unified", gemma4::unified)
+            .with("gpt_oss", gpt_oss::architecture)
             .with("llama", llama)
             .with("mistral", mistral)
+            .with("mixtral", mixtral::architecture)
             .with("phi3", phi3)
             .with("qwen2", qwen2)
             .with("qwen3", qwen3)
+            .with_nested("qwen3_5", qwen3_5::dense)
+            .with_nested("qwen3_5_moe", qwen3_5::with_experts)
             .with("qwen3_moe", qwen3_moe)
             .with("smollm3", smollm3)
     }
@@ -68,6 +79,19 @@ impl Families {
     ) -> Self {
         self.0.insert(model_type.to_owned(), Arc::new(family));
         self
+    }
+
+    /// For a model that also sees or hears: its text model alone, whose `model_type` ends in `_text`, and as its `text_config`.
+    fn with_nested(self, model_type: &str, family: fn(&Config) -> Result<Architecture>) -> Self {
+        let text_type = format!("{model_type}_text");
+        self.with(&text_type, family).with(model_type, move |config| {
+            let text = config.get("text_config")?.set("model_type", &text_type);
+            text.kind("model_type", &[&text_type])?;
+            let mut architecture = family(&text)?;
+            // Either may say so. A head that differs from the embedding is untied when it is loaded.
+            architecture.tied_head |= config.or("tie_word_embeddings", false)?;
+            Ok(architecture)
+        })
     }
 
     pub(in crate::models) fn kinds(&self) -> Vec<&str> {
@@ -107,6 +131,33 @@ fn window(config: &Config) -> Result<Option<usize>> {
     config.optional_number("sliding_window", 1..=usize::MAX)
 }
 
+/// Whether each layer is of the first of two `kinds`, by `layer_types` or else as `implied`.
+fn layers_of_kind(
+    config: &Config,
+    layers: usize,
+    [kind, other]: [&str; 2],
+    implied: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>> {
+    let implied = (0..layers).map(|at| if implied(at) { kind } else { other }.to_owned()).collect();
+    let is_valid =
+        |kinds: &Vec<String>| kinds.len() == layers && kinds.iter().all(|it| it == kind || it == other);
+    let expected = format!("`{other}` or `{kind}` for each layer");
+    let kinds = config.checked("layer_types", Some(implied), &expected, is_valid)?;
+    Ok(kinds.iter().map(|it| it == kind).collect())
+}
+
+/// Experts whose chosen probabilities sum to 1, from the fields for their number, the number chosen, and their size.
+fn experts(config: &Config, [count, chosen, size]: [&str; 3]) -> Result<Experts> {
+    let count = config.number(count, None, 1..=limits::EXPERTS)?;
+    Ok(Experts {
+        count,
+        chosen: config.number(chosen, None, 1..=count)?,
+        intermediate_size: config.number(size, None, 1..=limits::INTERMEDIATE_SIZE)?,
+        normalized: true,
+        ..Experts::default()
+    })
+}
+
 /// Gives `window` to the layers that `layer_types` names, or without that to those for which `slides` holds.
 /// Returns which they are.
 fn set_windows(
@@ -115,17 +166,7 @@ fn set_windows(
     window: Option<usize>,
     slides: impl Fn(usize) -> bool,
 ) -> Result<Vec<bool>> {
-    let layers = architecture.layers.len();
-    let implied = (0..layers).map(|at| if slides(at) { SLIDING } else { FULL }.to_owned()).collect();
-    let is_valid =
-        |kinds: &Vec<String>| kinds.len() == layers && kinds.iter().all(|it| it == SLIDING || it == FULL);
-    let kinds = config.checked(
-        "layer_types",
-        Some(implied),
-        &format!("`{FULL}` or `{SLIDING}` for each layer"),
-        is_valid,
-    )?;
-    let sliding: Vec<bool> = kinds.iter().map(|kind| kind == SLIDING).collect();
+    let sliding = layers_of_kind(config, architecture.layers.len(), [SLIDING, FULL], slides)?;
     for (layer, &slides) in architecture.layers.iter_mut().zip(&sliding) {
         layer.window = window.filter(|&window| slides && window < architecture.context);
     }
@@ -180,17 +221,8 @@ fn qwen3(config: &Config) -> Result<Architecture> {
 fn qwen3_moe(config: &Config) -> Result<Architecture> {
     let config = &keys::QWEN3_MOE.apply(config)?;
     let mut architecture = with_one_window(turning_whole_heads(config)?, chosen_window(config)?);
-    let count = config.number("num_experts", Some(128), 1..=limits::EXPERTS)?;
-    let experts = Experts {
-        count,
-        chosen: config.number("num_experts_per_tok", Some(8), 1..=count)?,
-        intermediate_size: config.number(
-            "moe_intermediate_size",
-            Some(768),
-            1..=limits::INTERMEDIATE_SIZE,
-        )?,
-        normalized: config.or("norm_topk_prob", false)?,
-    };
+    let experts = experts(config, ["num_experts", "num_experts_per_tok", "moe_intermediate_size"])?;
+    let experts = Experts { normalized: config.or("norm_topk_prob", false)?, ..experts };
     let step = config.number("decoder_sparse_step", Some(1), 1..=usize::MAX)?;
     let dense: Vec<usize> = config.or("mlp_only_layers", Vec::new())?;
     for (at, layer) in architecture.layers.iter_mut().enumerate() {
@@ -234,76 +266,4 @@ fn phi3(config: &Config) -> Result<Architecture> {
     let architecture =
         Architecture { fused_projections: true, residual_dropout, ..Architecture::read(config, &rope)? };
     Ok(with_one_window(architecture, window(config)?))
-}
-
-/// What Gemma 2 and 3 share. Each `pattern`th layer attends to all, and the others slide. Returns which do, too.
-fn gemma(config: &Config, rope: &Config, pattern: usize) -> Result<(Architecture, Vec<bool>)> {
-    let config = &keys::GEMMA.apply(config)?;
-    refuse_partial_rope(&[config, rope])?;
-    let mut architecture = Architecture::read(config, rope)?;
-    let slides = |layer: usize| !(layer + 1).is_multiple_of(pattern);
-    let sliding = set_windows(&mut architecture, config, window(config)?, slides)?;
-    let scalar: f64 = config.number("query_pre_attn_scalar", Some(256.0), 1e-9..=1e30)?;
-    let architecture = Architecture {
-        sandwich_norms: true,
-        zero_centered_norms: true,
-        gelu_gate: true,
-        embedding_scale: Some((architecture.hidden_size as f64).sqrt()),
-        attention_scale: Some(scalar.sqrt().recip()),
-        attention_cap: config.optional_number("attn_logit_softcapping", 1e-9..=1e30)?,
-        logit_cap: config.optional_number("final_logit_softcapping", 1e-9..=1e30)?,
-        ..architecture
-    };
-    Ok((architecture, sliding))
-}
-
-fn gemma2(config: &Config) -> Result<Architecture> {
-    let config = &keys::GEMMA2.apply(config)?;
-    Ok(gemma(config, &rope::parameters(config)?, 2)?.0)
-}
-
-/// The ropes of Gemma 3's full layers and of its sliding ones. `rope_scaling` overrides keys of the first.
-fn gemma3_ropes(config: &Config) -> Result<[Config; 2]> {
-    let ropes: Map<String, Value> = config.or("rope_parameters", Map::new())?;
-    if ropes.keys().any(|kind| kind != FULL && kind != SLIDING) {
-        return Err(config.error(format_args!("`rope_parameters` must have only `{FULL}` and `{SLIDING}`")));
-    }
-    let of_layers = |kind| match ropes.get(kind) {
-        Some(Value::Null) | None => Ok(Config::of("default").set("rope_type", "default")),
-        Some(_) => config.get("rope_parameters")?.get(kind),
-    };
-    let (mut global, mut local) = (of_layers(FULL)?, of_layers(SLIDING)?);
-    let scaling: Map<String, Value> = config.or("rope_scaling", Map::new())?;
-    for (key, value) in scaling.iter().filter(|(_, value)| !value.is_null()) {
-        global = global.set(key, value);
-    }
-    // transformers would pass over the older name, and so leave the rope as it was.
-    if let (Some(older), Some(kind)) = (scaling.get("type"), global.optional::<Value>("rope_type")?)
-        && *older != kind
-    {
-        return Err(config.error("`rope_scaling` must name its kind under `rope_type`"));
-    }
-    if local.get("rope_theta").is_err() {
-        local = local.set("rope_theta", config.or("rope_local_base_freq", 1e4)?);
-    }
-    refuse_partial_rope(&[&local])?;
-    Ok([global, local])
-}
-
-fn gemma3(config: &Config) -> Result<Architecture> {
-    let config = &keys::GEMMA3.apply(config)?;
-    let [global, local] = gemma3_ropes(config)?;
-    let pattern = config.number("sliding_window_pattern", Some(6), 1..=usize::MAX)?;
-    let (mut architecture, sliding) = gemma(config, &global, pattern)?;
-    // Its configs state the context that their linear scaling has already stretched.
-    if global.or("rope_type", String::new())? == "linear" {
-        architecture.context = config.number("max_position_embeddings", None, 1..=limits::CONTEXT)?;
-    }
-    let local = Rope::read(config, &local, architecture.head_dim, architecture.context)?;
-    for (layer, slides) in architecture.layers.iter_mut().zip(sliding) {
-        if slides {
-            layer.rope = Some(local.clone());
-        }
-    }
-    Ok(Architecture { head_norms: true, ..architecture })
 }

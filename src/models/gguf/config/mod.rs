@@ -1,5 +1,8 @@
 //! From GGUF's metadata to a `config.json`.
 
+mod gemma4;
+mod qwen3_5;
+
 use serde_json::{Map, Value, json};
 
 use super::Gguf;
@@ -9,16 +12,23 @@ use crate::models::decoder::{FULL, SLIDING};
 use crate::models::limits;
 
 /// GGUF's name for each, its `model_type`, and its class in transformers.
-const ARCHITECTURES: [[&str; 3]; 8] = [
+const ARCHITECTURES: [[&str; 3]; 12] = [
     ["gemma2", "gemma2", "Gemma2ForCausalLM"],
     ["gemma3", "gemma3_text", "Gemma3ForCausalLM"],
+    ["gemma4", "gemma4_text", "Gemma4ForCausalLM"],
+    ["gpt-oss", "gpt_oss", "GptOssForCausalLM"],
     ["llama", "llama", "LlamaForCausalLM"],
     ["phi3", "phi3", "Phi3ForCausalLM"],
     ["qwen2", "qwen2", "Qwen2ForCausalLM"],
     ["qwen3", "qwen3", "Qwen3ForCausalLM"],
+    ["qwen35", "qwen3_5_text", "Qwen3_5ForCausalLM"],
+    ["qwen35moe", "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"],
     ["qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM"],
     ["smollm3", "smollm3", "SmolLM3ForCausalLM"],
 ];
+
+/// Those that may have experts. Mixtral is a `llama` that has.
+const WITH_EXPERTS: [&str; 5] = ["gemma4", "gpt-oss", "llama", "qwen35moe", "qwen3moe"];
 
 /// Keys after the architecture's name, and the fields that they are.
 const FIELDS: [[&str; 2]; 13] = [
@@ -70,6 +80,12 @@ impl Gguf {
         self.get(&key)
     }
 
+    /// A list of the architecture's own, with an item for each layer. It is empty if there is none.
+    fn own_list(&self, key: &str) -> Result<Vec<Value>> {
+        let key = format!("{}.{key}", self.architecture()?[0]);
+        Ok(self.metadata.items(&key).take(limits::LAYERS + 1).collect())
+    }
+
     pub(super) fn fields(&self, table: &[[&str; 2]]) -> Result<Fields> {
         let mut fields = Fields::new();
         for [key, field] in table {
@@ -81,14 +97,16 @@ impl Gguf {
     pub fn config(&self) -> Result<Config> {
         let [name, model_type, class] = self.architecture()?;
         let has = |tensor| self.file.entry(tensor).is_some();
-        let mut fields = self.fields(&FIELDS)?;
+        let is_common = |[key, _]: &[&str; 2]| name != "gemma4" || !gemma4::BY_LAYER.contains(key);
+        let mut fields = self.fields(&Vec::from_iter(FIELDS.into_iter().filter(is_common)))?;
         for field in REQUIRED {
             fields.entry(field).or_insert(Value::Null);
         }
         let heads = fields["num_attention_heads"].clone();
         fields.entry("num_key_value_heads").or_insert(heads);
         let size = |field: &str| fields.get(field).and_then(Value::as_u64);
-        if name != "qwen3moe" && size("num_experts") > Some(0) {
+        let has_experts = size("num_experts") > Some(0);
+        if has_experts && !WITH_EXPERTS.contains(&name) {
             return Err(Error::unsupported(
                 self.error(format!("a mixture of experts of the architecture `{name}` is not implemented")),
             ));
@@ -97,7 +115,11 @@ impl Gguf {
             .zip(size("num_attention_heads"))
             .and_then(|(all, heads)| all.checked_div(heads));
         let head_dim = size("head_dim").or(shared_width).unwrap_or(1);
-        let rope = self.rope(head_dim, size("max_position_embeddings"))?;
+        let mut rope = self.rope(head_dim, size("max_position_embeddings"))?;
+        if name == "gpt-oss" && rope["rope_type"] == "yarn" && rope.get("truncate").is_none() {
+            // Its first files were written before there was a key for this.
+            rope["truncate"] = false.into();
+        }
         self.refuse_the_rest(name, head_dim, &rope)?;
         let window = self.own::<u64>("attention.sliding_window")?.filter(|&window| window > 0);
         let layers = size("num_hidden_layers").unwrap_or(0).min(limits::LAYERS as u64);
@@ -124,6 +146,17 @@ impl Gguf {
                     "sliding_attention": {"rope_type": "default", "rope_theta": self.own("rope.freq_base_swa")?.unwrap_or(1e4)},
                 },
             }),
+            "gemma4" => gemma4::fields(self, layers, head_dim, &rope)?,
+            "gpt-oss" => json!({
+                "intermediate_size": size("moe_intermediate_size"),
+                "sliding_window": window,
+                "layer_types": self.layer_types(layers, 2)?,
+                "attention_bias": has("blk.0.attn_output.bias"),
+            }),
+            "llama" if has_experts => {
+                json!({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]})
+            }
+            "qwen35" | "qwen35moe" => qwen3_5::fields(self, &fields, layers)?,
             "phi3" => json!({
                 "sliding_window": window,
                 "original_max_position_embeddings": rope.get("original_max_position_embeddings").map_or(4096.into(), Value::clone),
@@ -155,31 +188,34 @@ impl Gguf {
         let only = |key: &str, implemented: &[Value]| self.only(&format!("{name}.{key}"), implemented);
         self.only("prism.hadamard.version", &[])?;
         only("attention.causal", &[true.into()])?;
-        only("nextn_predict_layers", &[0.into()])?;
+        if !name.starts_with("qwen35") {
+            only("nextn_predict_layers", &[0.into()])?;
+        }
+        only("expert_weights_scale", &[0.into(), 1.into()])?;
         only("expert_group_count", &[0.into(), 1.into()])?;
         only("attention.value_length", &[head_dim.into()])?;
-        if name.starts_with("gemma") {
+        if matches!(name, "gemma2" | "gemma3") {
             for key in ["attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"]
             {
                 only(key, &[head_dim.into()])?;
             }
         }
         match name {
-            "gemma2" => only("rope.freq_base_swa", &[rope["rope_theta"].clone()]),
+            "gemma2" | "gpt-oss" => only("rope.freq_base_swa", &[rope["rope_theta"].clone()]),
             "gemma3" => only("rope.scaling.attn_factor", &[1.into()]),
             _ => Ok(()),
         }
     }
 
-    /// Which of Gemma's layers slide. The file has a switch for each, or the period of those that do not.
+    /// Which layers slide. The file has a switch for each, or the period of those that do not.
     fn layer_types(&self, layers: u64, usual_period: u64) -> Result<Vec<&'static str>> {
-        let key = format!("{}.attention.sliding_window_pattern", self.architecture()?[0]);
+        const KEY: &str = "attention.sliding_window_pattern";
         let kind = |slides| if slides { SLIDING } else { FULL };
-        if self.metadata.items(&key).len() > 0 {
-            let switches = self.metadata.items(&key).take(limits::LAYERS + 1);
-            return Ok(switches.map(|switch| kind(switch != false && switch != 0)).collect());
+        let switches = self.own_list(KEY)?;
+        if !switches.is_empty() {
+            return Ok(switches.into_iter().map(|switch| kind(switch != false && switch != 0)).collect());
         }
-        let period = self.get(&key)?.unwrap_or(usual_period);
+        let period = self.own(KEY)?.unwrap_or(usual_period);
         Ok((1..=layers).map(|number| kind(!number.is_multiple_of(period))).collect())
     }
 }
