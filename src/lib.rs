@@ -175,7 +175,8 @@ pub mod __private {
 #[cfg(doctest)]
 mod manual {
     macro_rules! pages {
-        ($($name:ident $path:literal)*) => {$(
+        ($($(#[$condition:meta])? $name:ident $path:literal)*) => {$(
+            $(#[$condition])?
             #[doc = include_str!($path)]
             struct $name;
         )*};
@@ -194,6 +195,8 @@ mod manual {
         Files "../docs/files.md"
         Models "../docs/models.md"
         Serving "../docs/serving.md"
+        #[cfg(feature = "tokenizers")]
+        Server "../docs/server.md"
         Encoders "../docs/encoders.md"
         Onnx "../docs/onnx.md"
         Plugins "../docs/plugins.md"
