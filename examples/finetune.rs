@@ -32,7 +32,7 @@ struct Options {
     /// Also saves the whole model at the end, as a folder for transformers
     #[arg(long, value_name = "DIR")]
     merged: Option<PathBuf>,
-    /// How the frozen weights are kept: f32, bf16, f16, q8, q8_0, q4, q4_k, q5_k or q6_k [default: f32, or as in the GGUF file]
+    /// How the frozen weights are kept: f32, bf16, f16, q8, q4, or a type of GGUF such as q8_0 or q4_k [default: f32, or as in the GGUF file]
     #[arg(long, value_parser = common::pretrained::weights)]
     weights: Option<Precision>,
     /// The rank of each adapter

@@ -25,6 +25,13 @@ pub struct On {
 
 /// Reads the command line, runs the example, and prints whatever goes wrong.
 pub fn run<O: Parser>(example: impl FnOnce(O, &ArgMatches) -> Result<ExitCode, Failure>) -> ExitCode {
+    // The warnings of the library and of this example, unless `RUST_LOG` asks for more or less.
+    let filter = env_logger::Env::new().default_filter_or(concat!(
+        "shapewise=warn,",
+        env!("CARGO_CRATE_NAME"),
+        "=warn"
+    ));
+    env_logger::Builder::from_env(filter).init();
     let parsed =
         O::command().try_get_matches().and_then(|matches| Ok((O::from_arg_matches(&matches)?, matches)));
     match parsed.map_err(in_one_line).and_then(|(options, matches)| example(options, &matches)) {

@@ -11,7 +11,7 @@ pub struct Model {
     /// A name on the Hugging Face hub, such as HuggingFaceTB/SmolLM2-135M-Instruct, a folder, or a GGUF file
     #[arg(long, value_name = "NAME_OR_PATH")]
     model: PathBuf,
-    /// How the weights are kept: f32, bf16, f16, q8, q8_0, q4, q4_k, q5_k or q6_k [default: f32, or as in the GGUF file]
+    /// How the weights are kept: f32, bf16, f16, q8, q4, or a type of GGUF such as q8_0 or q4_k [default: f32, or as in the GGUF file]
     #[arg(long, value_parser = weights)]
     weights: Option<Precision>,
     /// LoRA adapters: a file from the example `finetune`, or PEFT's folder

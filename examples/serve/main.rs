@@ -30,7 +30,6 @@ use server::Server;
 use tokio::sync::oneshot;
 
 fn main() -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
     common::run(|options: Options, _| run(&options).map(|()| ExitCode::SUCCESS))
 }
 
