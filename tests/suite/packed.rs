@@ -266,7 +266,8 @@ fn documents_that_do_not_fit_say_why() {
 
 #[test]
 fn a_gpu_holds_no_mask_for_documents() -> Result<()> {
-    const LEN: usize = 1 << 15;
+    // The peak is that of the whole process, so a mask must be far larger than all that other tests hold.
+    const LEN: usize = 1 << 18;
     let device: Device = "dry:h100+mixed".parse()?;
     let ids = on(device, &ids_of(&[&[LEN / 4; 4]])).into_dyn();
     let inputs = [0; 3].map(|_| on(device, &DynTensor::ones_sized(Sizes::any([1, 1, LEN, 16]))));
