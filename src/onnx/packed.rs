@@ -14,6 +14,9 @@ use crate::memory::try_zeros;
 /// The values of a block, in both encodings here.
 const RUN: usize = 32;
 
+/// The attribute that has the packed weights of a `MatMulNBits`. A file that has it itself is refused.
+pub(super) const PACKED: &str = "packed";
+
 #[derive(Clone)]
 pub(super) enum Packed {
     Bytes(Arc<ByteMatrix>),

@@ -1,22 +1,26 @@
 //! Quantized, halved and optimized ONNX files against ONNX Runtime (`tests/fixtures/make_onnx_quantized.py`).
 
+use shapewise::DType;
 use shapewise::io::TensorFile;
 use shapewise::onnx::{Model, Value};
 use shapewise::prelude::*;
-use shapewise::{DType, Profile};
 
 use crate::common::*;
 
-/// Each output's name, its values on `device`, and those of ONNX Runtime.
-fn outputs(name: &str, device: Device) -> Result<Vec<(String, Vec<f64>, Vec<f64>)>> {
+/// A model, its outputs on `device`, and the file with those of ONNX Runtime.
+fn run(name: &str, device: Device) -> Result<(Model, Vec<Value>, TensorFile)> {
     let path = fixture_file("../onnx_quantized").join(name);
     let mut model = Model::open(path.with_extension("onnx"))?;
     model.to_device(device)?;
     let file = TensorFile::open(path.with_extension("npz"))?;
-    let input = |port: &shapewise::onnx::Port| -> Result<Value> {
-        Value::from(file.get::<Any, f64>(port.name())?).cast(port.element_type()).to_device(device)
-    };
+    let input = |port: &shapewise::onnx::Port| port.read(&file)?.to_device(device);
     let results = model.forward(&model.inputs().iter().map(input).collect::<Result<Vec<_>>>()?)?;
+    Ok((model, results, file))
+}
+
+/// Each output's name, its values, and those of ONNX Runtime.
+fn outputs(name: &str, device: Device) -> Result<Vec<(String, Vec<f64>, Vec<f64>)>> {
+    let (model, results, file) = run(name, device)?;
     let mut outputs = Vec::new();
     for (port, got) in model.outputs().iter().zip(results) {
         let (label, wanted) =
@@ -29,7 +33,8 @@ fn outputs(name: &str, device: Device) -> Result<Vec<(String, Vec<f64>, Vec<f64>
 
 #[test]
 fn each_operator_gives_the_values_of_onnx_runtime() -> Result<()> {
-    for name in ["integer_products", "few_bits", "encoder_operators", "decoder_operators"] {
+    for name in ["integer_products", "few_bits", "static_operators", "encoder_operators", "decoder_operators"]
+    {
         for device in devices() {
             for (label, got, wanted) in outputs(name, device)? {
                 match label.contains("MatMulInteger") && !label.contains("ToFloat") {
@@ -66,14 +71,19 @@ fn a_model_gives_the_values_of_onnx_runtime_after_each_of_its_tools() -> Result<
 }
 
 #[test]
-fn such_models_take_our_kernels_and_decode_no_matrix() -> Result<()> {
-    for name in ["optimized", "int8", "optimized_int8", "static", "q4", "f16"] {
-        let (outcome, profile) = Profile::record(|| outputs(&format!("bert_{name}"), Device::cpu()));
-        outcome?;
-        let profile = profile.to_string();
-        assert!(name == "static" || profile.contains("attention"), "{name}: {profile}");
-        let is_slow = |row: &&str| row.contains("decode") || row.contains("matmul") && row.contains("f64");
-        assert_eq!(profile.lines().find(is_slow), None, "{name}: {profile}");
+fn such_models_take_our_kernels() -> Result<()> {
+    // The bytes of a block of each of the six matrices, where they are packed.
+    let cases =
+        [("int8", 32), ("optimized_int8", 32), ("static", 32), ("q4", 24), ("q4_integer", 24), ("f16", 0)];
+    for (name, block) in cases {
+        let (_, results, _) = run(&format!("bert_{name}"), Device::cpu())?;
+        let graph = results[0].cast(DType::F32.into()).typed::<Any, f32>()?.graph_text();
+        let is_packed = |row: &&str| row.contains(": u8 [") && row.ends_with(&format!(", {block}] = data"));
+        assert_eq!(graph.lines().filter(is_packed).count(), if block > 0 { 6 } else { 0 }, "{name}: {graph}");
+        let is_slow =
+            |row: &&str| row.contains("= decode") || row.contains("= matmul") && !row.contains(": f32 [");
+        assert_eq!(graph.lines().find(is_slow), None, "{name}");
+        assert!(name == "static" || graph.contains("= attention"), "{name}: {graph}");
     }
     Ok(())
 }

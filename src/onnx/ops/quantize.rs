@@ -32,7 +32,7 @@ fn spread(call: &Call, at: usize, x: &Node) -> Result<Node> {
 }
 
 /// The nearest integers of `element_type` to `steps + zero`.
-fn rounded(steps: &Node, zero: &Node, element_type: ElementType) -> Edge {
+pub(super) fn rounded(steps: &Node, zero: &Node, element_type: ElementType) -> Edge {
     let (low, high) = element_type.range();
     let floats = steps.cast(DType::F32).unary(Unary::Round).add(zero.cast(DType::F32)).max(low).min(high);
     let mut edge = Edge::typed(&floats, element_type);

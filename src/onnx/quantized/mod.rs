@@ -3,18 +3,20 @@
 mod patterns;
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::Operators;
 use super::call::Call;
 use super::constant::Constant;
 use super::element::ElementType;
-use super::graph::{Graph, Step};
+use super::graph::{Attribute, Graph, Step};
 use super::ops::{BlockedMatrix, NEWEST_OPSET};
 use super::packed::{self, ByteMatrix, Packed};
 use super::weights::Weight;
 use crate::Rng;
 use crate::error::Result;
+use crate::graph::{Node, Weights};
 use crate::ir::DType;
 use crate::module::Stream;
 
@@ -39,6 +41,8 @@ fn is_byte(element_type: ElementType) -> bool {
 struct Packer<'a> {
     constants: HashMap<usize, Constant>,
     weights: HashMap<usize, &'a Weight>,
+    /// What has been packed in 4 bits, by its inputs, its sizes and its accuracy. Steps may share a matrix.
+    nibbles: HashMap<([Option<usize>; 3], [usize; 3], bool), Weights>,
     /// How often each edge is read.
     uses: HashMap<usize, usize>,
     operators: &'a Operators,
@@ -46,7 +50,13 @@ struct Packer<'a> {
 
 pub(super) fn pack(graph: &mut Graph, weights: &[Weight], operators: &Operators) -> Result<()> {
     let weights = weights.iter().map(|weight| (weight.edge, weight)).collect();
-    let mut packer = Packer { constants: HashMap::new(), weights, uses: HashMap::new(), operators };
+    let mut packer = Packer {
+        constants: HashMap::new(),
+        weights,
+        nibbles: HashMap::new(),
+        uses: HashMap::new(),
+        operators,
+    };
     let mut owned = Vec::new();
     graph.for_each(&mut |graph| {
         owned.push(graph.constants.iter().map(|(edge, _)| *edge).collect::<Vec<_>>());
@@ -111,10 +121,12 @@ impl Packer<'_> {
         Ok(())
     }
 
-    /// Whatever does not suit the kernels is left to the operator, which decodes it on each call or says what is wrong.
+    /// The packed weights become the step's attribute `PACKED`, in place of three inputs. Whatever does not suit the kernels
+    /// is left to the operator, which decodes it on each call or says what is wrong.
     fn pack_nibbles(&mut self, step: &mut Step) -> Result<()> {
         let edges: Vec<_> = (0..5).map(|at| self.constant(step, at).map(Constant::edge)).collect();
-        let is_known = |at: usize| edges[at].is_some() || step.inputs.get(at).is_none_or(Option::is_none);
+        let input = |at: usize| step.inputs.get(at).copied().flatten();
+        let is_known = |at: usize| edges[at].is_some() || input(at).is_none();
         // Only its attributes and these constants are read.
         let stream = &Stream::new(&mut Rng::new(0));
         let call = Call {
@@ -125,26 +137,26 @@ impl Packer<'_> {
             trips: 0,
         };
         let Ok(matrix) = BlockedMatrix::of(&call) else { return Ok(()) };
-        let is_exact = !matches!(call.int("accuracy_level"), Ok(Some(4)));
-        drop(call);
-        let Some(Some(edge)) = step.inputs.get(1).copied() else { return Ok(()) };
-        if matrix.bits != 4
-            || !matrix.block.is_multiple_of(32)
-            || !is_known(3)
-            || !is_known(4)
-            || self.uses[&edge] > 1
-        {
+        if matrix.bits != 4 || !matrix.block.is_multiple_of(32) || !is_known(3) || !is_known(4) {
             return Ok(());
         }
-        let [quants, scales, zeros] =
-            [&matrix.quants, &matrix.scales, &matrix.zeros].map(|node| node.array());
-        let (scales, zeros) = (scales?, zeros?);
+        let is_exact = !matches!(call.int("accuracy_level"), Ok(Some(4)));
+        drop(call);
         let sizes = [matrix.rows, matrix.depth, matrix.block];
-        let weights =
-            packed::nibbles(&quants?.dense()?, [&scales.dense()?, &zeros.dense()?], sizes, is_exact)?;
-        self.constants
-            .insert(edge, Constant::packed(weights.decoded(), DType::F32.into(), Packed::Nibbles(weights)));
-        for at in [2, 3] {
+        let weights = match self.nibbles.entry(([1, 2, 3].map(input), sizes, is_exact)) {
+            Entry::Occupied(shared) => shared.get().clone(),
+            Entry::Vacant(place) => {
+                let [quants, scales, zeros] =
+                    [&matrix.quants, &matrix.scales, &matrix.zeros].map(Node::array);
+                let (scales, zeros) = (scales?, zeros?);
+                let weights =
+                    packed::nibbles(&quants?.dense()?, [&scales.dense()?, &zeros.dense()?], sizes, is_exact)?;
+                place.insert(weights).clone()
+            }
+        };
+        let constant = Constant::packed(weights.decoded(), DType::F32.into(), Packed::Nibbles(weights));
+        step.attributes.push((packed::PACKED.to_owned(), Attribute::Tensor(constant)));
+        for at in 1..4 {
             self.release(step.inputs.get_mut(at));
         }
         Ok(())

@@ -9,7 +9,7 @@ use crate::onnx::element::ElementType;
 use crate::onnx::ops::Outputs;
 use crate::onnx::ops::checked::{self, indices, one, raw, require, reshape};
 use crate::onnx::origin::Origin;
-use crate::onnx::packed::padded_product;
+use crate::onnx::packed::{PACKED, padded_product};
 
 fn bits(call: &Call) -> Result<usize> {
     let bits = call.count("bits", Some(4))?;
@@ -79,8 +79,8 @@ pub(super) fn matmul(call: &Call) -> Result<Outputs> {
         x.shape().last() == Some(&depth),
         format_args!("its input is {:?}, and `K` is {depth}", x.shape()),
     )?;
-    let y = match &call.edge(1)?.origin {
-        Origin::Weights(packed) if call.optional(2).is_none() => padded_product(&x.cast(DType::F32), packed),
+    let y = match call.tensor(PACKED)?.map(|edge| edge.origin) {
+        Some(Origin::Weights(packed)) => padded_product(&x.cast(DType::F32), &packed),
         _ => {
             let BlockedMatrix { bits, block, quants, scales, zeros, .. } = BlockedMatrix::of(call)?;
             let matrix = dequantized(&unpacked(&quants, bits, depth)?, [&scales, &zeros], block)?;

@@ -6,6 +6,7 @@ mod blocked;
 mod grouped;
 mod norm;
 mod products;
+mod qlinear;
 
 pub(in crate::onnx) use blocked::BlockedMatrix;
 
@@ -14,7 +15,7 @@ use super::elementwise::real;
 use super::{Operator, Outputs, operators, quantize};
 use crate::error::Result;
 use crate::graph::Node;
-use crate::ir::Composite;
+use crate::ir::{Binary, Composite};
 use crate::onnx::call::Call;
 
 const ATTENTION: &str =
@@ -45,6 +46,16 @@ operators! { call:
     "GatherBlockQuantized" ["bits block_size gather_axis quantize_axis"] => blocked::gather(call),
     "QuantizeLinear" ["axis"] => quantize::quantize(call),
     "DequantizeLinear" ["axis"] => quantize::dequantize(call),
+
+    "QLinearAdd" => qlinear::binary(call, Binary::Add),
+    "QLinearMul" => qlinear::binary(call, Binary::Mul),
+    "QLinearSigmoid" => qlinear::unary(call, |x| Ok(x.composite(Composite::Sigmoid))),
+    "QLinearLeakyRelu" ["alpha"] => qlinear::unary(call, |x| Ok(x.leaky_relu(&x.number(call.number("alpha", 0.01)?)))),
+    "QLinearSoftmax" ["axis opset"] => qlinear::softmax(call),
+    "QLinearConcat" ["axis"] => qlinear::join(call),
+    "QLinearGlobalAveragePool" ["channels_last"] => qlinear::global_pool(call),
+    "QLinearAveragePool" ["auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides"] => qlinear::average_pool(call),
+    "QGemm" ["alpha transA transB"] => qlinear::gemm(call),
 }
 
 /// `x` plus the input at `at`, if there is one.
