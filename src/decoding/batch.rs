@@ -251,13 +251,26 @@ impl SessionBatch {
         Ok(events)
     }
 
+    /// The sequences' states may take as much memory again as the keys and values of so many `tokens`.
+    fn budget_of(&self, tokens: usize) -> Result<Budget> {
+        self.engines[0].with_runner(|runner| {
+            let room = runner.cache.bytes_per_token().saturating_mul(tokens);
+            let fitting = room.checked_div(runner.state_bytes()).filter(|_| room > 0);
+            let sequences = fitting.map_or(MAX_SEQUENCES, |fitting| fitting.clamp(1, MAX_SEQUENCES));
+            Ok(Budget { tokens, sequences, can_preempt: runner.rope.stretches_from.is_none() })
+        })
+    }
+
     fn schedule(&mut self) {
-        // If the model fails here, the step meets that error again, and reports it.
-        let keeps_its_rope =
-            || self.engines[0].with_runner(|runner| Ok(runner.rope.stretches_from.is_none()));
-        let can_preempt =
-            self.limits.budget.is_none() || self.is_empty() || keeps_its_rope().unwrap_or(false);
-        self.queue.schedule(Budget { tokens: self.limits.budget.unwrap_or(usize::MAX), can_preempt });
+        let unlimited = Budget { tokens: usize::MAX, sequences: MAX_SEQUENCES, can_preempt: true };
+        let budget = match self.limits.budget {
+            // If the model fails here, the step meets that error again, and reports it.
+            Some(tokens) if !self.is_empty() => {
+                self.budget_of(tokens).unwrap_or(Budget { tokens, can_preempt: false, ..unlimited })
+            }
+            _ => unlimited,
+        };
+        self.queue.schedule(budget);
         for at in 0..self.queue.running.len() {
             let engine = self.engine_for(self.queue.running[at].session.engine.dtype);
             move_in(&mut self.queue.running[at].session, &self.engines[engine]);

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use super::job::Job;
-use super::scheduler::MAX_SEQUENCES;
 use super::{Session, Ticket};
 use crate::ir::PAGE;
 
@@ -36,6 +35,8 @@ impl Member {
 #[derive(Clone, Copy)]
 pub(super) struct Budget {
     pub tokens: usize,
+    /// How many may run at once.
+    pub sequences: usize,
     /// Whether a sequence that is read again gets the keys that it had. If not, each counts at its final length.
     pub can_preempt: bool,
 }
@@ -79,7 +80,7 @@ impl Queue {
             self.waiting.insert(newest.ticket, newest);
         }
         let mut taken = needed(&self.running, to_begin);
-        while self.running.len() < MAX_SEQUENCES
+        while self.running.len() < budget.sequences
             && let Some(oldest) = self.waiting.first_entry()
         {
             taken = taken.saturating_add(oldest.get().pages_after(to_begin));

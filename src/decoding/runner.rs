@@ -138,6 +138,11 @@ impl<'a> Runner<'a> {
             && tokens.node().shape()[0] == self.scheduler.padded(sequences.len())
     }
 
+    /// What the states of one sequence take.
+    pub fn state_bytes(&self) -> usize {
+        self.zero_states.iter().map(|state| state.node().len() * size_of::<f32>()).sum()
+    }
+
     /// Adds a 0 to each sequence, which stands for its row of `tokens`, and queues the pass that reads those.
     pub fn read_ahead(&mut self, sequences: &mut [&mut Sequence], tokens: &Tokens) {
         let mut unread = Vec::new();

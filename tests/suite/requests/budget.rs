@@ -130,3 +130,17 @@ pub fn serve_a_crowd(model: &Model) -> Result<()> {
 fn no_reply_depends_on_the_crowd() -> Result<()> {
     serve_a_crowd(&model_with("gemma2", &json!({"max_position_embeddings": 4096})))
 }
+
+#[test]
+fn requests_wait_for_room_for_their_states() -> Result<()> {
+    // In f16, a token's 2 x 2 x 8 keys and values take 64 bytes, so the pages have room for 10 requests.
+    let model = on_test_device(load(fixture_file("../families").join("qwen3_5"))?);
+    let mut batch = SessionBatch::new(model.clone()).cache_in(Precision::F16)?.cache_budget(320);
+    for _ in 0..10 {
+        batch.join(session(&model, &[1]), greedy(3));
+    }
+    batch.step()?;
+    // Each of two delta layers keeps 4 x 8 x 8 floats, and 3 steps of 64 for its convolution.
+    assert_eq!(10 - batch.waiting(), 320 * 64 / (2 * (256 + 3 * 64) * 4));
+    Ok(())
+}
