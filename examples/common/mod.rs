@@ -31,7 +31,8 @@ pub fn run<O: Parser>(example: impl FnOnce(O, &ArgMatches) -> Result<ExitCode, F
         env!("CARGO_CRATE_NAME"),
         "=warn"
     ));
-    env_logger::Builder::from_env(filter).init();
+    // What tokenizers traces is the user's text.
+    env_logger::Builder::from_env(filter).filter_module("tokenizers", log::LevelFilter::Warn).init();
     let parsed =
         O::command().try_get_matches().and_then(|matches| Ok((O::from_arg_matches(&matches)?, matches)));
     match parsed.map_err(in_one_line).and_then(|(options, matches)| example(options, &matches)) {

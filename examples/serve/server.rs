@@ -51,10 +51,10 @@ impl Server {
         if let Err(cause) = &template {
             log::warn!("chats will be refused: {cause}");
         }
-        // A model that recommends nothing reads as greedy, and OpenAI's default is to sample.
+        // A model that recommends no temperature reads as greedy, and OpenAI's default is to sample.
         let mut sampling = files.sampling()?;
-        if sampling == Sampling::greedy() {
-            sampling = Sampling::temperature(1.0);
+        if sampling == sampling.clone().with_temperature(0.0) {
+            sampling = sampling.with_temperature(1.0);
         }
         let (tokenizer, end_tokens) = (Tokenizer::load(&files)?, files.end_tokens()?);
         let embeddings =

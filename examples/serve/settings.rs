@@ -75,8 +75,10 @@ impl Settings {
             return Err(ApiError::invalid(param, problem).code("context_length_exceeded"));
         }
         let max_tokens = self.max_tokens_after(tokens, context)?;
-        let mut request =
-            Request::new(max_tokens, self.sampling.clone()).decode_with(decoder).stop_strings(&self.stop);
+        let mut request = Request::new(max_tokens, self.sampling.clone()).decode_with(decoder);
+        if !self.stop.is_empty() {
+            request = request.stop_strings(&self.stop);
+        }
         if !self.ignore_eos {
             request = request.stop_at(server.end_tokens.clone());
         }

@@ -43,7 +43,7 @@ fn gguf_on_the_hub(name: &Path) -> Option<(PathBuf, &str)> {
 
 impl ModelFiles {
     /// A folder or a GGUF file, or else a name like `openai-community/gpt2` or `owner/model/file.gguf`, which needs the
-    /// feature `pretrained`. A name may end in `@` and a branch, a tag or a commit. For a split GGUF file, name any part.
+    /// feature `hub`. A name may end in `@` and a branch, a tag or a commit. For a split GGUF file, name any part.
     ///
     /// A file from the hub is downloaded when it is first needed, into the cache that Python's libraries use. All are
     /// of the commit that the cached ones are of.

@@ -87,7 +87,7 @@ impl ModelFiles {
     /// settings. [`open`](Self::open) and transformers both load it. It may be the folder that they came from.
     ///
     /// Adapters are merged into what is written, and the model keeps them. Merged and quantized weights are written as f32.
-    /// The tokenizer of a GGUF file is written only with the feature `pretrained`.
+    /// The tokenizer of a GGUF file is written only with the feature `tokenizers`.
     ///
     /// # Errors
     /// If the folder has files of another model that these would not replace, `model` has theirs only as a field, or a file

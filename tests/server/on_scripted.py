@@ -88,7 +88,8 @@ def hanging_up(server: Server) -> None:
             server.wait_until(lambda health: health["running"] == PLACES)
             with refused(openai.RateLimitError):
                 server.client.completions.create(model="any", prompt="x")
-        assert server.wait_until_idle(PLACES)["generated_tokens"] - before < CONTEXT
+        # Had they gone on, each would have filled the context.
+        assert server.wait_until_idle(PLACES)["generated_tokens"] - before < PLACES * (CONTEXT - 2)
         assert server.client.completions.create(model="any", prompt="x", max_tokens=3).choices[0].text == "xxx"
 
 

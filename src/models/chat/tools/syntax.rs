@@ -1,6 +1,7 @@
 //! Reads what follows the opener of a call, in each format.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde_json::{Deserializer, Map, Value};
 
@@ -15,9 +16,9 @@ pub(super) enum Miss {
 
 type Read<T> = Result<T, Miss>;
 
-/// The schema of each function's parameters, by its name.
+/// The schema of each function's parameters, by its name. The parsers of many replies share them.
 #[derive(Clone, Debug)]
-pub(super) struct Tools(BTreeMap<String, Value>);
+pub(super) struct Tools(Arc<BTreeMap<String, Value>>);
 
 impl Tools {
     pub fn new(tools: &Value) -> Self {
@@ -25,7 +26,7 @@ impl Tools {
             let function = tool.get("function").unwrap_or(tool);
             Some((function["name"].as_str()?.to_owned(), function["parameters"].clone()))
         };
-        Self(tools.as_array().into_iter().flatten().filter_map(entry).collect())
+        Self(Arc::new(tools.as_array().into_iter().flatten().filter_map(entry).collect()))
     }
 
     /// The value that XML's `text` stands for. Strings are written bare there, so only the schema tells `"1"` from `1`.
