@@ -71,7 +71,7 @@ def main() -> None:
     options = parser.parse_args()
     serve, workloads = options.serve or built("--example", "serve"), options.workloads or built("--bench", "workloads")
 
-    command = [serve, "--model", MODEL, "--weights", "q8", "--cache", "f16", "--port", "0"]
+    command = [serve, "--model", MODEL, "--weights", "q8_0", "--cache", "f16", "--port", "0"]
     environment = {name: value for name, value in os.environ.items() if name != "SHAPEWISE_API_KEY"}
     guided = {"response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": SCHEMA}}}
     rounds = []
