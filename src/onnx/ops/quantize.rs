@@ -67,7 +67,10 @@ pub(super) fn dequantize(call: &Call) -> Result<Outputs> {
 
 /// `x` as UINT8, with the scale and the zero point that its range asks for.
 pub(super) fn quantized_dynamically(x: &Node) -> [Edge; 3] {
-    let [low, high] = [Reduction::Min, Reduction::Max].map(|op| extreme(x, &x.all_axes(), op).reshape(&[]));
+    // Row by row first, so that this joins the kernel that computes the rows, such as a norm.
+    let axes = x.all_axes();
+    let of_all = |op| extreme(&extreme(x, &axes[axes.len().saturating_sub(1)..], op), &axes, op).reshape(&[]);
+    let [low, high] = [Reduction::Min, Reduction::Max].map(of_all);
     let (low, high) = (low.min(0.0), high.max(0.0));
     let span = high.sub(&low);
     let scale = span.div(255.0).except_where(&span.eq(0.0), 1.0);
