@@ -74,7 +74,7 @@ def main(generate: str, corpus: str, folder: Path) -> bool:
     differences = []
     for kind in KINDS:
         path = folder / f"{kind}.gguf"
-        run("llama-quantize", *(["--imatrix", importance] if kind == "Q4_0" else []), whole, path, kind)
+        run("llama-quantize", *(["--imatrix", str(importance)] if kind == "Q4_0" else []), whole, path, kind)
         model = hf.AutoModelForCausalLM.from_pretrained(folder, gguf_file=path.name, dtype=torch.float32)
         with torch.no_grad():
             wanted = model(tokens, labels=tokens).loss.item()
