@@ -49,7 +49,7 @@ fn each_operator_gives_the_values_of_onnx_runtime() -> Result<()> {
 
 #[test]
 fn a_model_gives_the_values_of_onnx_runtime_after_each_of_its_tools() -> Result<()> {
-    // f16 rounds to 5e-4 at each `Cast`, and the two libraries round the inputs of `q4_integer` to 8 bits in their own ways.
+    // f16 rounds to 5e-4 at each `Cast`.
     let cases = [
         ("optimized", 1e-5),
         ("int8", 1e-5),
@@ -57,7 +57,6 @@ fn a_model_gives_the_values_of_onnx_runtime_after_each_of_its_tools() -> Result<
         ("static", 1e-5),
         ("q4", 1e-5),
         ("f16", 2e-3),
-        ("q4_integer", 2e-2),
     ];
     for (name, allowed) in cases {
         for device in cpus() {
@@ -66,6 +65,18 @@ fn a_model_gives_the_values_of_onnx_runtime_after_each_of_its_tools() -> Result<
                 assert!(error < allowed, "{label} errs by {error}");
             }
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn four_bits_with_rounded_inputs_err_about_as_much_as_in_onnx_runtime() -> Result<()> {
+    let (_, _, exact) = outputs("bert_q4", Device::cpu())?.remove(0);
+    for device in cpus() {
+        let (label, ours, theirs) = outputs("bert_q4_integer", device)?.remove(0);
+        let [ours, theirs] = [ours, theirs].map(|values| relative_error(&values, &exact));
+        // Our 8 bits must also hold the sums of neighbours, which makes a step up to twice as large.
+        assert!(ours < 2.0 * theirs, "{label} errs by {ours}, and ONNX Runtime by {theirs}");
     }
     Ok(())
 }
