@@ -54,7 +54,7 @@ pub(crate) use shards::files_of_index;
 pub(crate) use tokens::TokenReader;
 pub use tokens::TokenType;
 
-#[cfg(any(feature = "audio", feature = "tokenizers"))]
+#[cfg(feature = "audio")]
 pub(crate) use crate::backend::Bytes;
 
 /// What is wrong with a file, without its name.
