@@ -11,7 +11,6 @@ import os
 import statistics
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -43,23 +42,20 @@ def workload_speed(workloads: str) -> float:
 
 
 def server_speed(port: int, settings: dict[str, Any]) -> float:
-    """Tokens a second, as the median of a few runs."""
-
-    def client(number: int) -> None:
-        body = {"prompt": [1000 + number], "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, **settings}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-        events = connection.getresponse().read().split(b"data: ")
-        connection.close()
-        assert len(events) > 2 and json.loads(events[-2])["usage"]["completion_tokens"] == TOKENS, events[-2:]
-
+    """Tokens a second, as the median of a few runs. One thread plays all clients, so that they take little of the cores."""
     times = []
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        for _ in range(3):
-            start = time.perf_counter()
-            list(pool.map(client, range(CLIENTS)))
-            times.append(time.perf_counter() - start)
+    for _ in range(3):
+        start = time.perf_counter()
+        connections = [http.client.HTTPConnection("127.0.0.1", port) for _ in range(CLIENTS)]
+        for number, connection in enumerate(connections):
+            body = {"prompt": [1000 + number], "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, **settings}
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        for connection in connections:
+            events = connection.getresponse().read().split(b"data: ")
+            connection.close()
+            assert len(events) > 2 and json.loads(events[-2])["usage"]["completion_tokens"] == TOKENS, events[-2:]
+        times.append(time.perf_counter() - start)
     return CLIENTS * TOKENS / statistics.median(times)
 
 
