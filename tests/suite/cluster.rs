@@ -325,13 +325,17 @@ fn a_rank_that_panics_fails_or_strays_ends_the_job() -> Result<()> {
             _ if cluster.rank() == 0 => {}
             "panics" => panic!("out of luck"),
             "fails" => return Err(Error::custom("no data")),
+            "leaves" => return Ok(()),
             _ => return cluster.any(false).map(drop),
         }
         return cluster.mean(1., 1).map(drop);
     }
-    for (how, message) in
-        [("panics", "out of luck"), ("fails", "rank 1 has left the job"), ("strays", "is in another call")]
-    {
+    for (how, message) in [
+        ("panics", "out of luck"),
+        ("fails", "no data"),
+        ("leaves", "rank 1 has left the job"),
+        ("strays", "is in another call"),
+    ] {
         assert_contains(&failed(on_ranks(2, Path::new(how))), &[message]);
     }
     // Only rank 0 writes, so only it fails, and its reason must not be lost as the job ends.

@@ -4,6 +4,7 @@
 #![cfg_attr(not(feature = "mpi"), allow(dead_code, reason = "there is no other transport"))]
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use crate::error::{Error, Result};
 
@@ -39,11 +40,25 @@ pub(super) struct Link {
     pub transport: Box<dyn Transport>,
     /// Why no more can be exchanged, once all ranks know that.
     ended: Cell<Option<(usize, bool)>>,
+    /// It is dropped after the transport, whose end all ranks reach together.
+    pause: Pause,
+}
+
+/// `mpirun` kills all ranks once one has exited with an error. So a rank that fails only because another has left waits for
+/// that one to say why.
+struct Pause(Duration);
+
+const TIME_TO_EXPLAIN: Duration = Duration::from_secs(5);
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        std::thread::sleep(self.0);
+    }
 }
 
 impl Link {
     pub fn new(transport: Box<dyn Transport>) -> Self {
-        Self { transport, ended: Cell::new(None) }
+        Self { transport, ended: Cell::new(None), pause: Pause(Duration::ZERO) }
     }
 
     /// Runs `rest` on the two words of each rank, if all are in this call. It must not fail on some ranks alone:
@@ -124,6 +139,9 @@ impl Drop for Link {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.transport.abort();
+        }
+        if let Some((_, true)) = self.ended.get() {
+            self.pause.0 = TIME_TO_EXPLAIN;
         }
         // Whether or not the others are leaving too, all then know that nothing follows.
         let _ = self.exchange(Call::Leave, [0; 2], |_| Ok(()));
